@@ -10,6 +10,7 @@ include <time.h>
 match subsystem drm name card[0-9]*
 match subsystem drm name renderD[0-9]*
 allow read, mmap
+sharing concurrent for name renderD[0-9]*
 
 # A render node does not bring its card, which would hand over the display.
 related device/drm/renderD*
@@ -223,3 +224,20 @@ ioctl DRM_IOCTL_IRQ_BUSID, DRM_IOCTL_SET_UNIQUE, DRM_IOCTL_MODESET_CTL, DRM_IOCT
     DRM_IOCTL_AGP_ACQUIRE, DRM_IOCTL_AGP_RELEASE, DRM_IOCTL_AGP_ENABLE, DRM_IOCTL_AGP_INFO,
     DRM_IOCTL_AGP_ALLOC, DRM_IOCTL_AGP_FREE, DRM_IOCTL_AGP_BIND, DRM_IOCTL_AGP_UNBIND:
     refuse EINVAL "for user-space mode setting, which takes physical addresses and has left Linux"
+
+# Between concurrent guests, a number that is valid in every open file stays with its maker.
+on DRM_IOCTL_GEM_FLINK, DRM_IOCTL_GEM_OPEN: own flink name while handle
+on DRM_IOCTL_GEM_CLOSE, DRM_IOCTL_MODE_DESTROY_DUMB: disown flink handle
+on DRM_IOCTL_GEM_OPEN: need flink name
+
+# `escape drm_properties` checks the framebuffers that properties name.
+on DRM_IOCTL_MODE_ADDFB*: own framebuffer fb_id while fb_id
+on DRM_IOCTL_MODE_RMFB: disown framebuffer self
+on DRM_IOCTL_MODE_CLOSEFB: disown framebuffer fb_id
+on DRM_IOCTL_MODE_GETFB*, DRM_IOCTL_MODE_DIRTYFB, DRM_IOCTL_MODE_SETCRTC, DRM_IOCTL_MODE_SETPLANE,
+    DRM_IOCTL_MODE_PAGE_FLIP: need framebuffer fb_id
+
+on DRM_IOCTL_GET_MAGIC: own magic magic while magic
+on DRM_IOCTL_AUTH_MAGIC: need magic magic
+
+on read, DRM_IOCTL_WAIT_VBLANK, DRM_IOCTL_SYNCOBJ_*WAIT: waits

@@ -6,6 +6,7 @@ include <linux/input.h>
 
 match subsystem input name event[0-9]*
 allow read, write
+sharing foreground
 
 # Like evdev's own, this starts as CLOCK_REALTIME, which is 0.
 variable clock
@@ -65,3 +66,17 @@ ioctl EVIOCGRAB, EVIOCREVOKE: value
 ioctl EVIOCSCLOCKID: in int after { set clock = self }
 ioctl EVIOCGMASK: in struct input_mask misdeclared { codes_ptr: inout bytes[codes_size] }
 ioctl EVIOCSMASK: in struct input_mask { codes_ptr: in bytes[codes_size] }
+
+# A guest in the background has no file open, and so no queue of events. The escape releases its
+# keys, and hides the device's state from it.
+state open reusable
+on departure: escape input_events
+on read: waits
+on EVIOCG[!R]*, EVIOCGREP, EVIOCSCLOCKID, EVIOCSMASK: free
+on EVIOCGRAB, EVIOCREVOKE: defer
+
+on EVIOCSCLOCKID: replay
+on EVIOCSMASK: replay by type
+on EVIOCGRAB: replay if arg
+on EVIOCGRAB: forget EVIOCGRAB if !arg
+on EVIOCREVOKE: replay

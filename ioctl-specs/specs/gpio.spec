@@ -6,6 +6,7 @@ include <linux/gpio.h>
 include <time.h>
 
 match subsystem gpio name gpiochip[0-9]*
+sharing concurrent
 allow read
 
 queries GPIO_GET_CHIPINFO_IOCTL, GPIO_*GET_LINEINFO*

@@ -6,6 +6,7 @@ include <linux/i2c.h>
 include <linux/i2c-dev.h>
 
 match subsystem i2c-dev name i2c-[0-9]*
+sharing concurrent
 attribute name
 
 allow read, write

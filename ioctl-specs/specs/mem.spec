@@ -4,6 +4,7 @@ spec mem
 include <linux/random.h>
 
 match major 1 minor 3,5,7..9
+sharing concurrent
 allow read, write, mmap, stream
 data bytes
 

@@ -5,6 +5,7 @@ shim sound
 include <sound/asound.h>
 
 match subsystem sound name controlC[0-9]*
+sharing concurrent
 
 # snd_ctl_get_preferred_subdevice() looks for a control file that the same thread has opened.
 allow read, same_thread

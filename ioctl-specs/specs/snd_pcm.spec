@@ -112,3 +112,21 @@ ioctl SNDRV_PCM_IOCTL_WRITEN_FRAMES: inout struct snd_xfern always misdeclared {
 ioctl SNDRV_PCM_IOCTL_READN_FRAMES: inout struct snd_xfern always misdeclared {
     bufs: in __u64[channels] { self: inout bytes[frames * sample_bits / 8] }
 }
+
+# A stream that holds no samples can be closed, and set up again later.
+state stopped reusable
+state running
+on read, write, SNDRV_PCM_IOCTL_*_FRAMES, SNDRV_PCM_IOCTL_START: enter running
+on SNDRV_PCM_IOCTL_DROP, SNDRV_PCM_IOCTL_DRAIN, SNDRV_PCM_IOCTL_PREPARE, SNDRV_PCM_IOCTL_HW_FREE,
+    SNDRV_PCM_IOCTL_HW_PARAMS: enter stopped
+on SNDRV_PCM_IOCTL_LINK: refuse ENOSYS "a link would not outlast the close"
+on departure: close
+
+on SNDRV_PCM_IOCTL_USER_PVERSION, SNDRV_PCM_IOCTL_TTSTAMP: replay
+on SNDRV_PCM_IOCTL_HW_PARAMS: replay
+on SNDRV_PCM_IOCTL_SW_PARAMS: replay
+on SNDRV_PCM_IOCTL_PREPARE: replay
+on SNDRV_PCM_IOCTL_HW_FREE: forget SNDRV_PCM_IOCTL_HW_PARAMS
+on SNDRV_PCM_IOCTL_HW_FREE, SNDRV_PCM_IOCTL_HW_PARAMS: forget SNDRV_PCM_IOCTL_SW_PARAMS
+on SNDRV_PCM_IOCTL_HW_FREE, SNDRV_PCM_IOCTL_HW_PARAMS, SNDRV_PCM_IOCTL_DROP, SNDRV_PCM_IOCTL_DRAIN:
+    forget SNDRV_PCM_IOCTL_PREPARE

@@ -6,6 +6,7 @@ shim sound
 include <sound/asound.h>
 
 match subsystem sound name timer
+sharing concurrent
 allow read
 data bytes
 

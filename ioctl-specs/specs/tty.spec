@@ -70,3 +70,24 @@ ioctl TIOCLINUX: refuse ENOTTY "for virtual consoles"
 ioctl TCGETX, TCSETX, TCSETXF, TCSETXW,
     TIOCSERGWILD, TIOCSERSWILD, TIOCSERGSTRUCT, TIOCSERGETMULTI, TIOCSERSETMULTI:
     refuse ENOTTY "no longer in Linux"
+
+# A guest keeps the port until it has been quiet for long enough that no reply is on its way.
+state quiet reusable
+state talking reusable after 500 ms
+on read, write, TIOCSBRK, TCSBRKP, TIOCMSET, TIOCMBI?: enter talking
+on read, TIOCMIWAIT: waits
+
+# The port stays open, as closing it would drop DTR. TCSBRK with 1 is tcdrain().
+on departure: call TCSBRK 1
+on departure: call TIOCCBRK
+on departure: call TIOCNXCL
+on arrival: call TCFLSH TCIFLUSH
+
+on TIOCSSERIAL: save TIOCGSERIAL for TIOCSSERIAL
+on TCSETS*, TCSETA*, TIOCSSOFTCAR: save TCGETS2 for TCSETS2
+on TIOCSRS485: save TIOCGRS485 for TIOCSRS485
+on TIOCSISO7816: save TIOCGISO7816 for TIOCSISO7816
+on TIOCSWINSZ: save TIOCGWINSZ for TIOCSWINSZ
+on TIOCMSET, TIOCMBI?: save TIOCMGET for TIOCMSET
+on TIOCEXCL: replay
+on TIOCNXCL: forget TIOCEXCL

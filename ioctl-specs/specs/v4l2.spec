@@ -225,3 +225,36 @@ ioctl VIDIOC_S_JPEGCOMP: in struct v4l2_jpegcompression
 ioctl VIDIOC_G_ENC_INDEX: out struct v4l2_enc_idx
 ioctl VIDIOC_ENCODER_CMD, VIDIOC_TRY_ENCODER_CMD: inout struct v4l2_encoder_cmd
 ioctl VIDIOC_DECODER_CMD, VIDIOC_TRY_DECODER_CMD: inout struct v4l2_decoder_cmd
+
+# videobuf2 gives the queue to the file that has buffers. `read` makes its own, until the close.
+state idle reusable
+state buffers
+state reading
+on VIDIOC_REQBUFS, VIDIOC_CREATE_BUFS: enter buffers if count
+on VIDIOC_REQBUFS in buffers: enter idle if !count
+on read, write, VIDIOC_OVERLAY in idle: enter reading
+
+on VIDIOC_QUERYCAP, VIDIOC_ENUM*: free
+on VIDIOC_DQEVENT: waits
+# An open file would hear of the other guests' controls.
+on departure: close
+
+# Each of these can reset those below it.
+on VIDIOC_S_INPUT: save VIDIOC_G_INPUT for VIDIOC_S_INPUT
+on VIDIOC_S_OUTPUT: save VIDIOC_G_OUTPUT for VIDIOC_S_OUTPUT
+on VIDIOC_S_AUDIO: save VIDIOC_G_AUDIO for VIDIOC_S_AUDIO
+on VIDIOC_S_STD: save VIDIOC_G_STD for VIDIOC_S_STD
+on VIDIOC_S_DV_TIMINGS: save VIDIOC_G_DV_TIMINGS for VIDIOC_S_DV_TIMINGS
+on VIDIOC_S_FREQUENCY: save VIDIOC_G_FREQUENCY for VIDIOC_S_FREQUENCY by tuner
+on VIDIOC_S_FMT: save VIDIOC_G_FMT for VIDIOC_S_FMT by type
+on VIDIOC_S_CROP: save VIDIOC_G_CROP for VIDIOC_S_CROP by type
+on VIDIOC_S_SELECTION: save VIDIOC_G_SELECTION for VIDIOC_S_SELECTION by type, target
+on VIDIOC_S_PARM: save VIDIOC_G_PARM for VIDIOC_S_PARM by type
+on VIDIOC_S_JPEGCOMP: save VIDIOC_G_JPEGCOMP for VIDIOC_S_JPEGCOMP
+on VIDIOC_S_CTRL: save VIDIOC_G_CTRL for VIDIOC_S_CTRL by id
+on VIDIOC_S_EXT_CTRLS: save VIDIOC_G_EXT_CTRLS for VIDIOC_S_EXT_CTRLS by controls.id
+
+on VIDIOC_S_PRIORITY: replay
+on VIDIOC_SUBSCRIBE_EVENT: replay by type, id
+on VIDIOC_UNSUBSCRIBE_EVENT: forget VIDIOC_SUBSCRIBE_EVENT by type, id
+on VIDIOC_UNSUBSCRIBE_EVENT: forget VIDIOC_SUBSCRIBE_EVENT if !type

@@ -7,6 +7,7 @@ use std::fmt;
 use devfile_table::format::{Escape, Op};
 
 use crate::matcher::Matcher;
+use crate::parse_model;
 
 /// A piece of C, which only the C compiler can make sense of.
 #[derive(Clone)]
@@ -40,6 +41,9 @@ pub struct File {
     /// The specs of the descriptors that ioctls make.
     pub kinds: Vec<String>,
     pub ioctls: Vec<Ioctl>,
+    /// The optional ioctls that the headers lack.
+    pub absent: Vec<String>,
+    pub model: parse_model::Lines,
     /// The pointers that some `sum` ranges over.
     pub summed: HashSet<FieldPath>,
 }
@@ -51,6 +55,7 @@ impl File {
         of_data
             .chain(refusals.flat_map(|rules| &rules.needs))
             .chain(self.ioctls.iter().flat_map(|ioctl| &ioctl.needs))
+            .chain(&self.model.needs)
     }
 }
 

@@ -107,6 +107,15 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// A word that may have wildcards.
+    pub fn pattern(&mut self, what: &str) -> Result<&'a str> {
+        let ends = |c| !is_word_char(c) && !"*?[]!-".contains(c);
+        match self.rest.find(ends).unwrap_or(self.rest.len()) {
+            0 => self.expected(what),
+            len => Ok(self.take(len)),
+        }
+    }
+
     /// Decimal, or hexadecimal after `0x`.
     pub fn number(&mut self) -> Result<u64> {
         let word = self.peek_word();

@@ -41,8 +41,10 @@ impl Headers {
             let mut probe = Probe::new(&file.includes);
             names.into_iter().for_each(|name| probe.is_defined(name));
             let defined = probe.run(directory)?;
-            file.ioctls
-                .retain(|ioctl| !ioctl.optional || defined.constant(&ioctl.number.name) != 0);
+            let absent = file.ioctls.extract_if(.., |ioctl| {
+                ioctl.optional && defined.constant(&ioctl.number.name) == 0
+            });
+            file.absent = absent.map(|ioctl| ioctl.number.name.text).collect();
         }
 
         let mut probe = Probe::new(&file.includes);

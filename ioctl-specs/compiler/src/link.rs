@@ -12,7 +12,7 @@ use crate::ast::{Argument, CText, Data, File, Ioctl};
 use crate::headers::Headers;
 use crate::lower::{lower, lower_mmap, lower_record, lower_write};
 use crate::spec::{Notes, Spec};
-use crate::{Fault, Result, bail};
+use crate::{Fault, Result, bail, link_model};
 
 /// The low bits of a number, which count the commands of one type.
 const IOC_NR_BITS: u32 = 8;
@@ -84,6 +84,7 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         .iter()
         .map(|ioctl| ioctl.number.name.text.clone())
         .collect();
+    let defaults = file.model.defaults.iter();
     Ok(Spec {
         table,
         notes: Notes {
@@ -92,6 +93,8 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
             attributes: file.attributes.clone(),
             related: file.related.clone(),
             queries: queries(file)?,
+            sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
+            model: link_model::link(file, headers, &entries)?,
         },
     })
 }

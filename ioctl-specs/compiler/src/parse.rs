@@ -127,10 +127,17 @@ impl Parser<'_> {
             self.refusals("write", |file| &mut file.write)?;
         } else if self.cursor.eat("variable") {
             self.variable()?;
+        } else if self.cursor.eat("sharing") {
+            self.sharing()?;
+        } else if self.cursor.eat("state") {
+            self.state()?;
+        } else if self.cursor.eat("on") {
+            self.on()?;
         } else {
             return self.cursor.expected(
                 "`ioctl`, `optional`, `rules`, `include`, `match`, `allow`, `shim`, `data`, \
-                 `mmap`, `write`, `variable`, `queries`, `attribute` or `related`",
+                 `mmap`, `write`, `variable`, `queries`, `attribute`, `related`, `sharing`, \
+                 `state` or `on`",
             );
         }
         Ok(())

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
 use crate::matcher::Matcher;
+use crate::model::{Model, Sharing};
 
 /// What the host knows of a spec beyond the table that it hands out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +22,11 @@ pub(crate) struct Notes {
     pub related: Vec<String>,
     #[serde(default)]
     pub queries: BTreeSet<String>,
+    /// The default policies, each for some nodes or for all.
+    #[serde(default)]
+    pub sharing: Vec<(Sharing, Option<Matcher>)>,
+    #[serde(default)]
+    pub model: Model,
 }
 
 /// Whether `path` stays below the sysfs directory that it starts from, links aside.
@@ -52,6 +58,18 @@ impl Spec {
             .matchers
             .iter()
             .any(|matcher| matcher.matches(subsystem, name, major, minor))
+    }
+
+    /// The policy for a node, unless the user chooses another.
+    pub fn sharing(&self, subsystem: &str, name: &str, major: u32, minor: u32) -> Sharing {
+        let fits = |nodes: &Matcher| nodes.matches(subsystem, name, major, minor);
+        let mut lines = self.notes.sharing.iter();
+        let line = lines.find(|(_, nodes)| nodes.as_ref().is_none_or(fits));
+        line.map_or(Sharing::Exclusive, |line| line.0)
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.notes.model
     }
 
     /// The name of each of the table's entries.

@@ -1,0 +1,279 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Resolves the names of ioctls and fields in a state model.
+
+use std::rc::Rc;
+
+use devfile_table::format::Entry;
+use devfile_table::{DIR_IN, DIR_OUT, READ, WRITE};
+
+use crate::ast::{self, Argument, CText, File, Ioctl, Statement, Step, Target};
+use crate::ctype::{Kind, Type};
+use crate::headers::Headers;
+use crate::model::{Calls, Effect, Field, Model, Rule};
+use crate::parse_model::{self as written, OwnCall};
+use crate::{Result, bail};
+
+struct Linker<'a> {
+    file: &'a File,
+    headers: &'a Headers,
+    /// One for each of the file's ioctls.
+    entries: &'a [Entry],
+}
+
+/// What a rule is about. `read` and `write` have no ioctl.
+type Subject<'a> = (Calls, Option<&'a Ioctl>);
+
+pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> {
+    let (lines, linker) = (
+        &file.model,
+        Linker {
+            file,
+            headers,
+            entries,
+        },
+    );
+    let mut rules = Vec::new();
+    for (order, rule) in (0..).zip(&lines.rules) {
+        for name in &rule.calls {
+            for subject in linker.subjects(name)? {
+                rules.push(linker.rule(order, rule, subject, name.line)?);
+            }
+        }
+    }
+    let own_calls = |calls: &[OwnCall]| -> Result<Vec<_>> {
+        calls.iter().map(|call| linker.own_call(call)).collect()
+    };
+    let model = Model {
+        states: lines.states.clone(),
+        rules,
+        on_arrival: own_calls(&lines.on_arrival)?,
+        on_departure: own_calls(&lines.on_departure)?,
+        closes: lines.closes,
+        input_events: lines.input_events,
+    };
+    if let Some((line, sharing, _)) = lines.defaults.iter().find(|line| !model.allows(line.1)) {
+        bail!(
+            *line,
+            "{sharing} needs a state model that suits it: add `state` lines, or choose exclusive"
+        );
+    }
+    Ok(model)
+}
+
+fn target_of(ioctl: &Ioctl) -> Option<&Target> {
+    match &ioctl.argument {
+        Argument::Pointer(target) => Some(target),
+        _ => None,
+    }
+}
+
+fn descend(ty: Rc<Type>, path: &[Step]) -> Option<(u32, Rc<Type>)> {
+    path.iter().try_fold((0, ty), |(start, ty), step| {
+        let (offset, inner) = match (step, &ty.kind) {
+            (Step::Member(name), Kind::Integer { .. }) if name == "self" => (0, ty.clone()),
+            (Step::Member(name), _) => ty.member(name)?,
+            (Step::Index(index), Kind::Array { element, count }) if index < count => {
+                (index * element.size, element.clone())
+            }
+            (Step::Index(_), _) => return None,
+        };
+        Some((start + offset, inner))
+    })
+}
+
+/// The offset and width of an integer.
+fn integer(ty: Rc<Type>, path: &[Step]) -> Option<(u32, u32)> {
+    let (offset, ty) = descend(ty, path)?;
+    matches!(ty.kind, Kind::Integer { .. }).then_some((offset, ty.size))
+}
+
+impl<'a> Linker<'a> {
+    fn ioctls(&self, name: &CText) -> Result<Vec<(&'a Entry, &'a Ioctl)>> {
+        let CText { text, line } = name;
+        let fits = |name: &str| glob::Pattern::new(text).is_ok_and(|it| it.matches(name));
+        let all = self.entries.iter().zip(&self.file.ioctls);
+        let found = Vec::from_iter(all.filter(|(_, ioctl)| fits(&ioctl.number.name.text)));
+        if found.is_empty() && !self.file.absent.iter().any(|name| fits(name)) {
+            bail!(
+                *line,
+                "{text:?} fits none of this spec's ioctls: name one, with `*` for any characters"
+            );
+        }
+        Ok(found)
+    }
+
+    fn subjects(&self, name: &CText) -> Result<Vec<Subject<'a>>> {
+        let (calls, flag) = match name.text.as_str() {
+            "read" => (Calls::Read, READ),
+            "write" => (Calls::Write, WRITE),
+            _ => {
+                let subject = |(entry, ioctl): (&Entry, _)| {
+                    let (first, last, mask) =
+                        (entry.first.get(), entry.last.get(), entry.mask.get());
+                    (Calls::Ioctls { first, last, mask }, Some(ioctl))
+                };
+                return Ok(self.ioctls(name)?.into_iter().map(subject).collect());
+            }
+        };
+        if self.file.flags & flag == 0 {
+            let CText { text, line } = name;
+            bail!(*line, "`{text}` is not forwarded: add `allow {text}`");
+        }
+        Ok(vec![(calls, None)])
+    }
+
+    /// An ioctl that the engine makes itself, so that it must have one number.
+    fn single(&self, name: &CText) -> Result<(u32, &'a Ioctl)> {
+        match self.ioctls(name)?[..] {
+            [(entry, ioctl)] if entry.first == entry.last && ioctl.number.size_name.is_none() => {
+                let number = self.headers.constant(&ioctl.number.first) & i128::from(u32::MAX);
+                Ok((number.try_into().unwrap_or(0), ioctl))
+            }
+            _ => bail!(
+                name.line,
+                "{} is not one number: name a single ioctl",
+                name.text
+            ),
+        }
+    }
+
+    fn own_call(&self, call: &OwnCall) -> Result<(u32, u64)> {
+        let (cmd, ioctl) = self.single(&call.ioctl)?;
+        let value = call.value.as_ref().map(|text| self.headers.constant(text));
+        match (&ioctl.argument, value.map(u64::try_from)) {
+            (Argument::None, None) => Ok((cmd, 0)),
+            (Argument::Value(_), Some(Ok(value))) => Ok((cmd, value)),
+            _ => bail!(
+                call.ioctl.line,
+                "`call` takes an ioctl without an argument, or a `value` one and its value"
+            ),
+        }
+    }
+
+    fn accessor(&self, name: &CText, dir: u32, verb: &str) -> Result<(u32, Rc<Type>)> {
+        let (cmd, ioctl) = self.single(name)?;
+        match target_of(ioctl).filter(|target| target.dir & dir != 0) {
+            Some(target) => Ok((cmd, self.headers.ctype(&target.element))),
+            None => bail!(
+                name.line,
+                "{} {verb} no struct: write `save GETTER for SETTER`",
+                name.text
+            ),
+        }
+    }
+
+    fn field(&self, ioctl: Option<&Ioctl>, field: &ast::Field) -> Result<Field> {
+        let is_value = field.path == [Step::Member("arg".into())];
+        let found = match ioctl.map(|ioctl| &ioctl.argument) {
+            Some(Argument::Value(_)) if is_value => Some(Field::Value),
+            Some(Argument::Pointer(target)) => self.member(target, &field.path),
+            _ => None,
+        };
+        let Some(found) = found else {
+            let name = ioctl.map_or("this call", |ioctl| &ioctl.number.name.text);
+            bail!(
+                field.line,
+                "{name} has no integer `{field}`: compare with the header"
+            );
+        };
+        Ok(found)
+    }
+
+    fn member(&self, target: &Target, path: &[Step]) -> Option<Field> {
+        let ty = self.headers.ctype(&target.element);
+        if let Some((offset, width)) = integer(ty.clone(), path) {
+            return Some(Field::Member { offset, width });
+        }
+        target.block.iter().find_map(|statement| {
+            let Statement::Follow(pointer, elements) = statement else {
+                return None;
+            };
+            let rest = path.strip_prefix(&pointer.path[..])?;
+            let element = self.headers.ctype(&elements.element);
+            let (offset, width) = integer(element.clone(), rest)?;
+            Some(Field::Each {
+                slot: descend(ty.clone(), &pointer.path)?.0,
+                stride: element.size,
+                offset,
+                width,
+            })
+        })
+    }
+
+    fn rule(&self, order: u32, rule: &written::Rule, subject: Subject, line: u32) -> Result<Rule> {
+        let (calls, ioctl) = subject;
+        let effect = self.effect(&rule.effect, ioctl)?;
+        let is_recorded = matches!(
+            effect,
+            Effect::Defer | Effect::Save { .. } | Effect::Replay { .. }
+        );
+        if is_recorded && ioctl.is_none() {
+            bail!(line, "only ioctls can be in a context: remove this line");
+        }
+        let condition = match &rule.condition {
+            Some((field, wanted)) => Some((self.field(ioctl, field)?, *wanted)),
+            None => None,
+        };
+        Ok(Rule {
+            calls,
+            order,
+            states: rule.states,
+            condition,
+            effect,
+        })
+    }
+
+    fn effect(&self, effect: &written::Effect, ioctl: Option<&Ioctl>) -> Result<Effect> {
+        let field = |field| self.field(ioctl, field);
+        let fields = |key: &[ast::Field]| -> Result<Vec<_>> {
+            key.iter().map(|field| self.field(ioctl, field)).collect()
+        };
+        Ok(match effect {
+            written::Effect::Enter(state) => Effect::Enter(*state),
+            written::Effect::Refuse(ast::Refusal { errno }) => {
+                match i32::try_from(self.headers.constant(errno)) {
+                    Ok(number @ 1..=133) => Effect::Refuse(number),
+                    _ => bail!(errno.line, "{} is no errno: name one", errno.text),
+                }
+            }
+            written::Effect::Free => Effect::Free,
+            written::Effect::Waits => Effect::Waits,
+            written::Effect::Defer => Effect::Defer,
+            written::Effect::Save(getter, setter, key) => {
+                let (get, got) = self.accessor(getter, DIR_OUT, "returns")?;
+                let (set, given) = self.accessor(setter, DIR_IN, "takes")?;
+                if got.size != given.size {
+                    bail!(
+                        setter.line,
+                        "{} does not take what {} returns: name a pair",
+                        setter.text,
+                        getter.text
+                    );
+                }
+                let key = fields(key)?;
+                Effect::Save { get, set, key }
+            }
+            written::Effect::Replay(key) => Effect::Replay { key: fields(key)? },
+            written::Effect::Forget(name, key) => {
+                let cmd = self.single(name)?.0;
+                Effect::Forget {
+                    cmd,
+                    key: fields(key)?,
+                }
+            }
+            written::Effect::Own(space, name, handle) => Effect::Own {
+                space: space.clone(),
+                name: field(name)?,
+                handle: field(handle)?,
+            },
+            written::Effect::Disown(space, handle) => Effect::Disown {
+                space: space.clone(),
+                handle: field(handle)?,
+            },
+            written::Effect::Need(space, name) => Effect::Need {
+                space: space.clone(),
+                name: field(name)?,
+            },
+        })
+    }
+}
