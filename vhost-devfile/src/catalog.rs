@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::node::{Description, Origin};
 use crate::policy::{self, Policy};
+use crate::sharing::Choices;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,6 +45,7 @@ pub struct Catalog {
     builtin: usize,
     /// Empty allows all.
     allowed: Vec<String>,
+    pub sharing: Choices,
 }
 
 impl Catalog {
@@ -56,6 +58,7 @@ impl Catalog {
             pinned: Vec::new(),
             named: Vec::new(),
             allowed: allowed.to_vec(),
+            sharing: Choices::default(),
         };
         for option in options {
             match option

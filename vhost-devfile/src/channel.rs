@@ -1,46 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What a worker and its supervisor say about nodes: JSON, each message behind its length.
+//! What the daemon's processes say to each other: JSON, each message behind its length.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use crate::node::{Description, Facts};
-use crate::roster::Key;
-
-/// Far above any list of nodes. A worker may have been taken over, so this is checked.
-const MAX_SIZE: usize = 1 << 20;
-
-#[derive(Serialize, Deserialize)]
-pub enum Request {
-    /// Gets a [`Listing`].
-    List,
-    /// Gets an `Option<Grant>`.
-    Take { key: Key, wishes: Wishes },
-}
-
-/// What a node's spec asks of sysfs.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Wishes {
-    pub attributes: Vec<String>,
-    pub related: Vec<String>,
-}
-
-/// The inventory's generation, and its nodes.
-pub type Listing = (u64, Vec<(Key, Description)>);
-
-/// Comes with an `O_PATH` descriptor of the node.
-#[derive(Serialize, Deserialize)]
-pub struct Grant {
-    pub node: Facts,
-    pub identity: Vec<u8>,
-}
+/// Above any list of pages or settings. A worker may have been taken over, so this is checked.
+const MAX_SIZE: usize = 4 << 20;
 
 pub fn send(
     mut socket: &UnixStream,
@@ -79,7 +51,7 @@ mod tests {
     fn an_oversized_message_is_refused_unread() {
         let (mut worker, supervisor) = UnixStream::pair().unwrap();
         worker.write_all(&usize::MAX.to_ne_bytes()).unwrap();
-        let error = receive::<Request>(&supervisor).err().unwrap();
+        let error = receive::<()>(&supervisor).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::InvalidData);
     }
 }

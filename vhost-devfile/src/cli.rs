@@ -5,20 +5,24 @@
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Parser, Subcommand};
 use log::LevelFilter;
 
 use crate::catalog::Catalog;
 use crate::inventory::Devices;
+use crate::limits::MAX_GUESTS;
+use crate::node::Node;
 use crate::policy::Policy;
 use crate::sandbox::Sandbox;
 use crate::supervisor::{Config, Endpoint, watch};
 use crate::transport::Notify;
-use crate::worker::Role;
+use crate::worker::{Peers, Role};
+use crate::{relay, sharing};
 
 const ROLES: &str = "\
 Roles:
@@ -40,9 +44,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// Create this vhost-user socket for the guest's QEMU
+    /// Create this vhost-user socket for a guest's QEMU; may be repeated, once for each guest
     #[arg(long, value_name = "PATH")]
-    socket_path: Option<PathBuf>,
+    socket_path: Vec<PathBuf>,
 
     /// Use this inherited vhost-user socket, listening or connected
     #[arg(long, value_name = "FDNUM", value_parser = clap::value_parser!(RawFd).range(0..))]
@@ -57,13 +61,15 @@ pub struct Args {
     #[arg(long, conflicts_with = "link_socket")]
     hotplug: bool,
 
-    /// Be the relay, and create this vhost-user socket for the driver VM's QEMU
+    /// Be the relay, and create this vhost-user socket for the driver VM's QEMU; one for each
+    /// guest, in the same order
     #[arg(long, value_name = "PATH", conflicts_with = "link")]
-    link_socket: Option<PathBuf>,
+    link_socket: Vec<PathBuf>,
 
-    /// Be the engine in a driver VM, and reach the relay through this node
+    /// Be the engine in a driver VM, and reach the relay through this node; one for each guest.
+    /// * stands for any characters, also in nodes that come later
     #[arg(long, value_name = "NODE")]
-    link: Option<PathBuf>,
+    link: Vec<PathBuf>,
 
     /// Use this spec, a file or a built-in name: for the node PATH, or else for the nodes that
     /// it matches and those of unknown class; may be repeated
@@ -76,6 +82,9 @@ pub struct Args {
 
     #[command(flatten)]
     policy: Policy,
+
+    #[command(flatten)]
+    sharing: sharing::Options,
 
     /// Go on if the kernel lacks seccomp or Landlock
     #[arg(long)]
@@ -116,8 +125,10 @@ pub enum Command {
     List(crate::list::Args),
     /// Check QEMU, the kernel and permissions, and say how to fix what is wrong
     Doctor(crate::doctor::Args),
-    /// Show a running daemon's guest, open files, mappings, operations and refusals
+    /// Show a running daemon's guests, open files, mappings, operations and refusals
     Status(crate::status::Args),
+    /// Add or remove a guest of a running daemon, or bring one to the foreground
+    Guest(sharing::command::Args),
     /// Build and run a driver VM
     #[command(subcommand)]
     DriverVm(crate::launcher::Command),
@@ -130,6 +141,7 @@ impl Command {
             Self::List(args) => crate::list::run(&args),
             Self::Doctor(args) => crate::doctor::run(&args),
             Self::Status(args) => crate::status::run(&args),
+            Self::Guest(args) => sharing::command::run(args).map(|()| ExitCode::SUCCESS),
             Self::DriverVm(command) => command.run().map(|()| ExitCode::SUCCESS),
         }
     }
@@ -147,7 +159,95 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
         .filter(|seconds| !seconds.is_zero())
+        // Any clock can be read that far ahead.
+        .map(|seconds| seconds.min(Duration::from_secs(u32::MAX.into())))
         .ok_or("expected a positive number of seconds")
+}
+
+impl Args {
+    /// With each one's weight.
+    fn guests(&self) -> anyhow::Result<Vec<(Peers<Endpoint>, u32)>> {
+        let weights = &self.sharing.weight;
+        if let Some((path, _)) = weights.iter().find(|it| !self.socket_path.contains(&it.0)) {
+            bail!(
+                "--weight {}=...: no --socket-path has this path",
+                path.display()
+            );
+        }
+        let mut sockets = Vec::new();
+        sockets.extend(
+            self.fd
+                .map(Endpoint::inherit)
+                .transpose()?
+                .map(|fd| (fd, 1)),
+        );
+        sockets.extend(self.socket_path.iter().map(|path| {
+            let weight = weights.iter().rfind(|it| it.0 == *path);
+            (Endpoint::Path(path.clone()), weight.map_or(1, |it| it.1))
+        }));
+        let (guests, links) = (sockets.len(), self.link_socket.len());
+        ensure!(
+            links == 0 || links == guests,
+            "{guests} guests and {links} links: give a --link-socket for each --socket-path"
+        );
+        ensure!(
+            guests + self.link.len() <= MAX_GUESTS,
+            "a daemon serves at most {MAX_GUESTS} guests"
+        );
+        let mut links = self.link_socket.iter().cloned().map(Endpoint::Path);
+        let guests = sockets
+            .into_iter()
+            .map(|(guest, weight)| match links.next() {
+                Some(link) => (Peers::Both(guest, link), weight),
+                None => (Peers::Guest(guest), weight),
+            });
+        let nodes = self.link.iter().cloned().map(Peers::LinkNode);
+        Ok(guests.chain(nodes.map(|node| (node, 1))).collect())
+    }
+
+    fn role(&self, nodes: &[Arc<Node>]) -> anyhow::Result<Role> {
+        if !self.link.is_empty() {
+            let notify = self.notify;
+            return Ok(Role::Engine { notify });
+        }
+        let mut catalog = Catalog::load(&self.spec, &self.allow_class)?;
+        catalog.restrict(&self.policy)?;
+        catalog.sharing = (&self.sharing).into();
+        let notify = self.notify.unwrap_or(Notify::Adaptive);
+        if !self.link_socket.is_empty() {
+            let options = relay::Options {
+                notify,
+                heartbeat_timeout: self.heartbeat_timeout,
+                // Only the relay can hold calls back while there is no driver VM.
+                use_kvm: !self.no_kvm_extension && !self.sharing.reattach,
+            };
+            return Ok(Role::Relay { catalog, options });
+        }
+        self.check_choices(&catalog, nodes)?;
+        Ok(Role::Host { catalog, notify })
+    }
+
+    /// On the host the nodes are known, so a choice that would have no effect is an error.
+    fn check_choices(&self, catalog: &Catalog, nodes: &[Arc<Node>]) -> anyhow::Result<()> {
+        let specs = catalog.pinned_paths().map(|path| ("spec", path));
+        let mut pinned = specs.chain(catalog.sharing.pinned_paths().map(|it| ("sharing", it)));
+        if let Some((flag, path)) = pinned.find(|it| !self.device.iter().any(|path| path == it.1)) {
+            bail!("--{flag} {}=...: no --device has this path", path.display());
+        }
+        let mut specs = Vec::new();
+        for node in nodes {
+            let (_, spec) = catalog.choose(&node.description)?;
+            catalog.sharing.terms(&node.description, spec)?;
+            specs.push(spec);
+        }
+        if let Some(policy) = catalog.sharing.general()
+            && specs.len() == self.device.len()
+            && !specs.iter().any(|spec| spec.model().allows(policy))
+        {
+            bail!("--sharing {policy}: no --device has a state model for this: choose another");
+        }
+        Ok(())
+    }
 }
 
 impl TryFrom<Args> for Config {
@@ -155,54 +255,15 @@ impl TryFrom<Args> for Config {
 
     fn try_from(args: Args) -> anyhow::Result<Self> {
         // First, because an open descriptor of ours could be taken for the inherited one.
-        let inherited = args.fd.map(Endpoint::inherit).transpose()?;
+        let guests = args.guests()?;
         let (devices, nodes) = Devices::check(&args.device, args.hotplug)?;
-        let sandbox = Sandbox::plan(args.allow_weak_sandbox)?;
-        let config = |role| Self {
-            role,
+        Ok(Self {
+            sandbox: Sandbox::plan(args.allow_weak_sandbox)?,
+            role: args.role(&nodes)?,
+            guests,
             devices,
-            sandbox,
             read_only: args.policy.read_only,
             watch: args.watch,
-        };
-        let guest = match (args.link, inherited, args.socket_path) {
-            (Some(link), ..) => {
-                return Ok(config(Role::Engine {
-                    link,
-                    notify: args.notify,
-                }));
-            }
-            (_, Some(socket), _) => socket,
-            (_, _, Some(path)) => Endpoint::Path(path),
-            _ => bail!("give --socket-path, --fd or --link"),
-        };
-        let mut catalog = Catalog::load(&args.spec, &args.allow_class)?;
-        catalog.restrict(&args.policy)?;
-        let notify = args.notify.unwrap_or(Notify::Adaptive);
-        if let Some(link) = args.link_socket.map(Endpoint::Path) {
-            let heartbeat_timeout = args.heartbeat_timeout;
-            return Ok(config(Role::Relay {
-                guest,
-                link,
-                catalog,
-                notify,
-                heartbeat_timeout,
-                use_kvm: !args.no_kvm_extension,
-            }));
-        }
-        if let Some(path) = catalog
-            .pinned_paths()
-            .find(|path| !args.device.iter().any(|device| device == path))
-        {
-            bail!("--spec {}=...: no --device has this path", path.display());
-        }
-        for node in &nodes {
-            catalog.choose(&node.description)?;
-        }
-        Ok(config(Role::Host {
-            guest,
-            catalog,
-            notify,
-        }))
+        })
     }
 }

@@ -7,6 +7,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
 use devfile_protocol::{self as wire, PAGE_SIZE};
+use devfile_spec::model::Sharing;
 use nix::Result;
 use nix::errno::Errno;
 
@@ -33,6 +34,7 @@ pub trait Mapper: Send + Sync + 'static {
 pub struct OfferedNode {
     pub entry: wire::Node,
     pub identity: Arc<[u8]>,
+    pub sharing: Sharing,
 }
 
 #[derive(Default)]
@@ -62,7 +64,8 @@ impl Offer {
     }
 
     pub fn publish(&self, nodes: Vec<OfferedNode>, kinds: BTreeSet<usize>) {
-        self.monitor.set_nodes(nodes.iter().map(|node| node.entry));
+        let entries = nodes.iter().map(|node| (node.entry, node.sharing));
+        self.monitor.set_nodes(entries);
         let mut state = self.state.locked();
         state.kinds = kinds;
         if !state.withdrawn && state.nodes != nodes {

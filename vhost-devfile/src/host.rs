@@ -11,7 +11,7 @@ use vhost::vhost_user::Listener;
 
 use crate::catalog::Catalog;
 use crate::control::{Control, Mapper, Offer};
-use crate::engine::Engine;
+use crate::engine::{Engine, Pin};
 use crate::inventory;
 use crate::limits::MAX_CALLS;
 use crate::local_site::LocalSite;
@@ -42,14 +42,14 @@ struct Host {
     inventory: Arc<inventory::Client>,
     catalog: Arc<Catalog>,
     notify: Notify,
-    windows: Arc<Windows<()>>,
+    windows: Arc<Windows<Option<Pin>>>,
 }
 
 struct Session {
     pools: Vec<Pool>,
     site: Arc<LocalSite>,
     offer: Arc<Offer>,
-    lease: Lease<()>,
+    lease: Lease<Option<Pin>>,
 }
 
 impl Device for Host {
@@ -78,6 +78,15 @@ impl Device for Host {
             if !site.is_closed() {
                 log::warn!("{error:#}: the nodes are withdrawn");
                 offer.withdraw();
+            }
+        })?;
+
+        let (bulletin, monitor) = (engine.bulletin.clone(), session.offer.monitor.clone());
+        sys::spawn("reports", move || {
+            let mut known = 0;
+            while let Some((sequence, held)) = bulletin.next(known) {
+                monitor.set_held(held);
+                known = sequence;
             }
         })?;
 
@@ -114,7 +123,7 @@ impl Drop for Session {
 /// Has QEMU map the device's own descriptor.
 struct DeviceMapper {
     engine: Arc<Engine>,
-    lease: Lease<()>,
+    lease: Lease<Option<Pin>>,
 }
 
 impl Mapper for DeviceMapper {
@@ -123,6 +132,7 @@ impl Mapper for DeviceMapper {
     fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place) -> Result<u32> {
         let file = self.engine.file(handle)?;
         file.check_mappable(mmap.offset)?;
+        let pin = file.pin()?;
         // QEMU always maps shared and readable, and reports no errno. So the driver is also
         // asked from here: first if the caller wants something else, afterwards for its reason.
         let as_qemu_maps = wire::MAP_SHARED | wire::MAP_READ;
@@ -134,7 +144,7 @@ impl Mapper for DeviceMapper {
             offset: mmap.offset,
             len: mmap.len,
         };
-        match self.lease.map(place, &[run], ()) {
+        match self.lease.map(place, &[run], pin) {
             // User space cannot learn the type that the driver chose.
             Ok(()) => Ok(wire::CACHE_WB),
             Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
@@ -142,6 +152,6 @@ impl Mapper for DeviceMapper {
     }
 
     fn unmap(&self, place: Place) -> Result<()> {
-        self.lease.unmap(place)
+        self.lease.unmap(place).map(drop)
     }
 }

@@ -3,6 +3,7 @@
 //! Forwards device files into a QEMU guest; see `docs/architecture.md`.
 
 mod catalog;
+mod channel;
 mod cli;
 mod config;
 mod control;
@@ -28,6 +29,7 @@ mod policy;
 mod relay;
 mod roster;
 mod sandbox;
+mod sharing;
 mod status;
 mod supervisor;
 mod sys;

@@ -37,3 +37,12 @@ pub const MAX_MAPPED: u64 = 8 << 30;
 
 /// Each run of pages costs QEMU a VMA, and `vm.max_map_count` can be 65,530.
 pub const MAX_RUNS: usize = devfile_protocol::link::MAX_RUNS;
+
+/// Guests of one daemon.
+pub const MAX_GUESTS: usize = 64;
+
+/// Bytes of the calls that restore a guest's state on one node.
+pub const MAX_CONTEXT: usize = 512 << 10;
+
+/// Global names that a guest has made on one node.
+pub const MAX_NAMES: usize = 65_536;

@@ -1,27 +1,52 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! Keeps an engine's nodes in step with this machine's, on the host and in a driver VM alike.
+//!
+//! A node that may be reattached stays listed for a while after it has gone. Its successor is then
+//! not listed, and takes its place unseen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use devfile_protocol::MAX_NODES;
 use devfile_table::Table;
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Share};
 use crate::inventory::{self, Wishes};
 use crate::node::Description;
 use crate::roster::{Key, Site, Terms};
 use crate::sys::Locked;
 
+#[derive(Clone, Copy)]
+enum Whereabouts {
+    /// The inventory's key.
+    Here(Key),
+    AwayUntil(Instant),
+}
+
+/// A node that the engine has.
+struct Bound {
+    id: u32,
+    share: Arc<Share>,
+    description: Description,
+    wishes: Wishes,
+    patience: Option<Duration>,
+    whereabouts: Whereabouts,
+}
+
 #[derive(Default)]
 struct Known {
-    /// The inventory's generation at the last `list`.
+    /// The inventory's generation and keys at the last `list`.
     generation: u64,
-    /// The nodes that the engine has.
-    ids: BTreeMap<Key, u32>,
+    seen: BTreeSet<Key>,
+    /// By the key that the roster knows.
+    bound: BTreeMap<Key, Bound>,
+    /// Added to the inventory's keys, which an earlier driver VM has used too.
+    key_offset: Key,
 }
 
 pub struct LocalSite {
@@ -29,6 +54,11 @@ pub struct LocalSite {
     inventory: Arc<inventory::Client>,
     known: Mutex<Known>,
     closed: AtomicBool,
+}
+
+/// The inventory has made sure that a path leads to the same device as before.
+fn may_succeed(new: &Description, old: &Description) -> bool {
+    (&new.path, new.origin, &new.subsystem) == (&old.path, old.origin, &old.subsystem)
 }
 
 impl LocalSite {
@@ -50,21 +80,71 @@ impl LocalSite {
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::SeqCst)
     }
+
+    /// Returns whether the node stays listed. A successor is taken out of `new`.
+    fn follow(
+        &self,
+        node: &mut Bound,
+        present: &BTreeSet<Key>,
+        new: &mut Vec<&(Key, Description)>,
+    ) -> bool {
+        let path = node.description.path.display();
+        let deadline = match (node.whereabouts, node.patience) {
+            (Whereabouts::Here(key), _) if present.contains(&key) => return true,
+            (Whereabouts::Here(_), None) => return false,
+            (Whereabouts::Here(_), Some(patience)) => {
+                node.share.lose();
+                Instant::now() + patience
+            }
+            (Whereabouts::AwayUntil(deadline), _) => deadline,
+        };
+        node.whereabouts = Whereabouts::AwayUntil(deadline);
+        if let Some(index) = new
+            .iter()
+            .position(|it| may_succeed(&it.1, &node.description))
+        {
+            let key = new.remove(index).0;
+            let taken = self.inventory.take(key, node.wishes.clone());
+            if taken.and_then(|it| node.share.attach(key, it.0)).is_ok() {
+                log::info!("{path}: reattached");
+                node.whereabouts = Whereabouts::Here(key);
+                return true;
+            }
+        }
+        let may_return = Instant::now() < deadline;
+        if !may_return {
+            log::warn!("{path}: has not come back in time: its files fail");
+        }
+        may_return
+    }
 }
 
 impl Site for LocalSite {
     fn list(&self) -> Result<Vec<(Key, Description)>> {
-        let mut known = self.known.locked();
+        let known = &mut *self.known.locked();
         let (generation, nodes) = self.inventory.list()?;
         known.generation = generation;
-        known.ids.retain(|bound, id| {
-            let present = nodes.iter().any(|(key, _)| key == bound);
-            if !present {
-                self.engine.remove_node(*id);
+        let present = BTreeSet::from_iter(nodes.iter().map(|(key, _)| *key));
+        let mut new = Vec::from_iter(nodes.iter().filter(|it| !known.seen.contains(&it.0)));
+        known.bound.retain(|_, node| {
+            let stays = self.follow(node, &present, &mut new);
+            if !stays {
+                self.engine.remove_node(node.id);
             }
-            present
+            stays
         });
-        Ok(nodes)
+        known.seen = present;
+
+        let bound = known.bound.values().map(|node| node.whereabouts);
+        let is_bound =
+            |key| (bound.clone()).any(|it| matches!(it, Whereabouts::Here(own) if own == key));
+        let others = nodes.into_iter().filter(|(key, _)| !is_bound(*key));
+        let others = others.map(|(key, node)| (key.wrapping_add(known.key_offset), node));
+        let own = known
+            .bound
+            .iter()
+            .map(|(key, it)| (*key, it.description.clone()));
+        Ok(own.chain(others).take(MAX_NODES).collect())
     }
 
     fn add_kind(&self, table: &Table) -> Result<()> {
@@ -77,15 +157,48 @@ impl Site for LocalSite {
             attributes: terms.attributes.to_vec(),
             related: terms.related.to_vec(),
         };
-        let (node, identity) = self.inventory.take(key, wishes)?;
-        self.engine.add_node(id, node, terms.table.clone())?;
-        self.known.locked().ids.insert(key, id);
+        let mut known = self.known.locked();
+        let (table, sharing) = (terms.table.clone(), terms.sharing.clone());
+        let (share, description, whereabouts, identity) = if let Some((node, left)) = &terms.away {
+            known.key_offset = known.key_offset.max(key);
+            let share = self.engine.add_node(id, node, table, sharing)?;
+            let deadline = Instant::now().checked_add(*left).ok_or(Errno::EINVAL)?;
+            (
+                share,
+                node.clone(),
+                Whereabouts::AwayUntil(deadline),
+                Vec::new(),
+            )
+        } else {
+            let own = key.wrapping_sub(known.key_offset);
+            let (node, identity) = self.inventory.take(own, wishes.clone())?;
+            let description = node.description.clone();
+            let share = self.engine.add_node(id, &description, table, sharing)?;
+            share.attach(own, node)?;
+            (share, description, Whereabouts::Here(own), identity)
+        };
+        let node = Bound {
+            id,
+            share,
+            description,
+            wishes,
+            patience: terms.sharing.reattach,
+            whereabouts,
+        };
+        known.bound.insert(key, node);
         Ok(identity)
     }
 
     fn watch(&self) -> Result<()> {
-        let generation = self.known.locked().generation;
-        self.inventory.wait_for_change(generation, &self.closed);
+        let known = self.known.locked();
+        let deadlines = known.bound.values().filter_map(|it| match it.whereabouts {
+            Whereabouts::AwayUntil(deadline) => Some(deadline),
+            Whereabouts::Here(_) => None,
+        });
+        let (generation, deadline) = (known.generation, deadlines.min());
+        drop(known);
+        self.inventory
+            .wait_for_change(generation, &self.closed, deadline);
         if self.is_closed() {
             return Err(Errno::ENODEV);
         }

@@ -3,7 +3,7 @@
 //! The log: one line for each record on standard error, at a rate that a peer cannot raise.
 
 use std::io::Write;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -60,10 +60,21 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+static LABEL: OnceLock<String> = OnceLock::new();
+
+/// Puts this in front of each of the process's lines.
+pub fn set_label(label: String) {
+    LABEL.get_or_init(|| label);
+}
+
+pub fn label() -> &'static str {
+    LABEL.get().map_or("", String::as_str)
+}
+
 /// Writes a line in one piece, since several processes share the log.
 pub fn line(text: std::fmt::Arguments) {
     // A log that has been closed is no reason to stop serving.
-    let _ = std::io::stderr().write_all(format!("vhost-devfile: {text}\n").as_bytes());
+    let _ = std::io::stderr().write_all(format!("vhost-devfile: {}{text}\n", label()).as_bytes());
 }
 
 pub fn init(level: LevelFilter) {

@@ -24,6 +24,11 @@ pub trait Grants {
     fn read_back(&mut self, _offset: usize, _into: &mut [u8]) -> Result<()> {
         Err(Errno::ENOSYS)
     }
+
+    /// Writes at once, where `write` may wait for the completion.
+    fn write_through(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+        self.write(offset, data)
+    }
 }
 
 /// Answers requests, on as many threads as there are requests in flight.
@@ -105,6 +110,11 @@ impl Message<'_> {
         self.grants.write(self.written, data)?;
         self.written += data.len();
         Ok(())
+    }
+
+    /// Shows the relay that the call may have had an effect.
+    pub fn mark_begun(&mut self) -> Result<()> {
+        self.grants.write_through(0, Reply::default().as_bytes())
     }
 
     pub fn put_padding(&mut self) -> Result<()> {

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use devfile_protocol as wire;
+use devfile_spec::Spec;
 use devfile_table::Table;
 use nix::Result;
 use nix::errno::Errno;
 
 use crate::catalog::Catalog;
 use crate::control::{Offer, OfferedNode};
-use crate::identity;
 use crate::node::{Description, Origin};
+use crate::{identity, sharing};
 
 /// How often one update asks for the nodes that new ones bring along. Any left come next time.
 const MAX_ROUNDS: usize = 4;
@@ -31,6 +32,9 @@ pub struct Terms<'a> {
     pub table: &'a Table,
     pub attributes: &'a [String],
     pub related: &'a [String],
+    pub sharing: &'a sharing::Terms,
+    /// Set for a node that an earlier site had, with how long it may take to come back.
+    pub away: Option<(Description, Duration)>,
 }
 
 /// Where the nodes are: this machine, or a driver VM, whose answers may be anything.
@@ -49,11 +53,31 @@ pub trait Site {
     fn watch(&self) -> Result<()>;
 }
 
+impl<'a> Terms<'a> {
+    fn new(spec: &'a Spec, sharing: &'a sharing::Terms) -> Self {
+        Self {
+            table: spec.table(),
+            attributes: spec.attributes(),
+            related: spec.related(),
+            sharing,
+            away: None,
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Admitted {
+    offered: OfferedNode,
+    description: Description,
+    sharing: sharing::Terms,
+}
+
 /// Lasts from one reset of the guest to the next.
+#[derive(Clone)]
 pub struct Roster {
     catalog: Arc<Catalog>,
     /// The site's last list; `None` for a node that has been refused.
-    nodes: BTreeMap<Key, Option<OfferedNode>>,
+    nodes: BTreeMap<Key, Option<Admitted>>,
     /// The specs that the site has as kinds.
     kinds: BTreeSet<usize>,
     next_id: u32,
@@ -93,7 +117,11 @@ impl Roster {
     /// Returns whether the node may bring others along.
     fn admit(&mut self, site: &impl Site, key: Key, node: &Description) -> Result<bool> {
         let catalog = self.catalog.clone();
-        let (spec_id, spec) = match catalog.choose(node) {
+        let choose = || {
+            let (id, spec) = catalog.choose(node)?;
+            anyhow::Ok((id, spec, catalog.sharing.terms(node, spec)?))
+        };
+        let (spec_id, spec, sharing) = match choose() {
             Ok(choice) => choice,
             Err(error) => {
                 match node.origin {
@@ -108,17 +136,9 @@ impl Roster {
                 return Ok(false);
             }
         };
-        for (kind_id, kind) in catalog.kinds_of(spec) {
-            if self.kinds.insert(kind_id) {
-                site.add_kind(kind.table())?;
-            }
-        }
+        self.add_kinds(site, spec)?;
         let id = self.take_id()?;
-        let terms = Terms {
-            table: spec.table(),
-            attributes: spec.attributes(),
-            related: spec.related(),
-        };
+        let terms = Terms::new(spec, &sharing);
         let identity = match site.bind(key, id, &terms) {
             Err(Errno::ENOENT) => return Ok(false),
             identity => identity?,
@@ -135,9 +155,50 @@ impl Roster {
                 name: wire::field(&node.name).ok_or(Errno::ENAMETOOLONG)?,
             },
             identity: identity.into(),
+            sharing: sharing.sharing,
         };
-        self.nodes.insert(key, Some(offered));
-        Ok(!terms.related.is_empty())
+        let admitted = Admitted {
+            offered,
+            description: node.clone(),
+            sharing,
+        };
+        self.nodes.insert(key, Some(admitted));
+        Ok(!spec.related().is_empty())
+    }
+
+    fn add_kinds(&mut self, site: &impl Site, spec: &Spec) -> Result<()> {
+        for (kind_id, kind) in self.catalog.kinds_of(spec) {
+            if self.kinds.insert(kind_id) {
+                site.add_kind(kind.table())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps only the nodes that can be reattached. `None` if there is none.
+    pub fn for_next_site(mut self) -> Option<Self> {
+        let stays = |node: &Admitted| node.sharing.reattach.is_some();
+        self.nodes.retain(|_, it| it.as_ref().is_some_and(stays));
+        (!self.nodes.is_empty()).then_some(self)
+    }
+
+    /// Has a new site list the nodes of the last, and wait so long for them to come back.
+    pub fn expect_back(&mut self, site: &impl Site, patience: Duration) -> Result<()> {
+        let catalog = self.catalog.clone();
+        self.kinds.clear();
+        for (key, node) in self.nodes.clone() {
+            let Some(node) = node else { continue };
+            let entry = node.offered.entry;
+            let spec = catalog.specs().get(entry.spec as usize);
+            let spec = spec.ok_or(Errno::EINVAL)?;
+            self.add_kinds(site, spec)?;
+            let terms = Terms {
+                away: Some((node.description, patience)),
+                ..Terms::new(spec, &node.sharing)
+            };
+            site.bind(key, entry.id, &terms)?;
+        }
+        Ok(())
     }
 
     fn take_id(&mut self) -> Result<u32> {
@@ -147,13 +208,14 @@ impl Roster {
     }
 
     pub fn publish(&self, offer: &Offer) {
-        let mut nodes: Vec<_> = self.nodes.values().flatten().cloned().collect();
+        let admitted = self.nodes.values().flatten();
+        let mut nodes = Vec::from_iter(admitted.map(|node| node.offered.clone()));
         nodes.sort_by_key(|node| node.entry.id);
         offer.publish(nodes, self.kinds.clone());
     }
 
     /// Keeps `offer` up to date, and returns why it no longer can.
-    pub fn follow(mut self, site: &impl Site, offer: &Offer) -> anyhow::Error {
+    pub fn follow(&mut self, site: &impl Site, offer: &Offer) -> anyhow::Error {
         loop {
             let changed = site.watch().context("cannot watch the nodes");
             if let Err(error) = changed.and_then(|()| self.update(site)) {

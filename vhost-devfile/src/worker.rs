@@ -4,9 +4,8 @@
 
 use std::os::fd::{FromRawFd, RawFd};
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use log::LevelFilter;
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
@@ -16,81 +15,82 @@ use crate::catalog::Catalog;
 use crate::driver_vm::{self, LinkNode};
 use crate::sandbox::{self, Sandbox};
 use crate::transport::{self, Notify};
-use crate::{engine, host, inventory, logging, monitor, relay};
+use crate::{engine, host, inventory, logging, monitor, relay, sharing};
 
 /// The hidden argument that makes the program a worker.
 pub const FLAG: &str = "--worker";
 
-/// `S` stands for a vhost-user socket.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Role<S> {
+pub enum Role {
     Host {
-        guest: S,
         catalog: Catalog,
         notify: Notify,
     },
     Relay {
-        guest: S,
-        link: S,
         catalog: Catalog,
-        notify: Notify,
-        heartbeat_timeout: Duration,
-        use_kvm: bool,
+        options: relay::Options,
     },
     Engine {
-        link: PathBuf,
         notify: Option<Notify>,
     },
 }
 
-impl<S> Role<S> {
+impl Role {
     pub fn catalog(&self) -> Option<&Catalog> {
         match self {
             Self::Host { catalog, .. } | Self::Relay { catalog, .. } => Some(catalog),
             Self::Engine { .. } => None,
         }
     }
+}
 
-    pub fn map_sockets<T, E>(self, mut map: impl FnMut(S) -> Result<T, E>) -> Result<Role<T>, E> {
+/// How a worker reaches its VMs. `S` stands for a vhost-user socket.
+#[derive(Serialize, Deserialize)]
+pub enum Peers<S> {
+    Guest(S),
+    /// The guest's, and that of its link in the driver VM.
+    Both(S, S),
+    LinkNode(PathBuf),
+}
+
+impl<S> Peers<S> {
+    pub fn guest(&self) -> Option<&S> {
+        match self {
+            Self::Guest(guest) | Self::Both(guest, _) => Some(guest),
+            Self::LinkNode(_) => None,
+        }
+    }
+
+    pub fn as_ref(&self) -> Peers<&S> {
+        match self {
+            Self::Guest(guest) => Peers::Guest(guest),
+            Self::Both(guest, link) => Peers::Both(guest, link),
+            Self::LinkNode(path) => Peers::LinkNode(path.clone()),
+        }
+    }
+
+    pub fn map_sockets<T, E>(self, mut map: impl FnMut(S) -> Result<T, E>) -> Result<Peers<T>, E> {
         Ok(match self {
-            Self::Host {
-                guest,
-                catalog,
-                notify,
-            } => Role::Host {
-                guest: map(guest)?,
-                catalog,
-                notify,
-            },
-            Self::Relay {
-                guest,
-                link,
-                catalog,
-                notify,
-                heartbeat_timeout,
-                use_kvm,
-            } => Role::Relay {
-                guest: map(guest)?,
-                link: map(link)?,
-                catalog,
-                notify,
-                heartbeat_timeout,
-                use_kvm,
-            },
-            Self::Engine { link, notify } => Role::Engine { link, notify },
+            Self::Guest(guest) => Peers::Guest(map(guest)?),
+            Self::Both(guest, link) => Peers::Both(map(guest)?, map(link)?),
+            Self::LinkNode(path) => Peers::LinkNode(path),
         })
     }
 }
 
 /// What a worker reads from its standard input. It inherits the descriptors.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Orders {
-    pub role: Role<RawFd>,
+    pub role: Role,
+    pub peers: Peers<RawFd>,
     /// For an engine: the sockets to the supervisor's inventory.
     pub inventory: Option<[RawFd; 2]>,
+    pub arbiter: RawFd,
     pub monitor: Option<monitor::Orders>,
     pub sandbox: Sandbox,
     pub log_level: LevelFilter,
+    /// Tells its lines from those of other guests.
+    pub label: Option<String>,
     pub supervisor: u32,
 }
 
@@ -117,6 +117,7 @@ pub fn run() -> anyhow::Result<()> {
     let orders: Orders = serde_json::from_reader(std::io::stdin().lock())
         .with_context(|| format!("{FLAG} is for the daemon's own use"))?;
     logging::init(orders.log_level);
+    orders.label.into_iter().for_each(logging::set_label);
     // Started through /proc/self/exe, the process would be listed as "exe".
     prctl::set_name(c"vhost-devfile")?;
     prepare(orders.supervisor).context("cannot set up a worker")?;
@@ -124,39 +125,24 @@ pub fn run() -> anyhow::Result<()> {
         let sockets = orders.inventory.context("the orders name no inventory")?;
         anyhow::Ok(inventory::Client::start(sockets.map(adopt))?)
     };
-    match orders.role {
-        Role::Host {
-            guest,
-            catalog,
-            notify,
-        } => {
+    let arbiter = adopt(orders.arbiter);
+    match (orders.role, orders.peers) {
+        (Role::Host { catalog, notify }, Peers::Guest(guest)) => {
             orders.sandbox.enter()?;
             monitor::init(orders.monitor)?;
+            sharing::client::start(arbiter, |_, _| {})?;
             host::run(adopt(guest), inventory()?, catalog, notify)
         }
-        Role::Relay {
-            guest,
-            link,
-            catalog,
-            notify,
-            heartbeat_timeout,
-            use_kvm,
-        } => {
+        (Role::Relay { catalog, options }, Peers::Both(guest, link)) => {
             orders.sandbox.enter()?;
             monitor::init(orders.monitor)?;
-            relay::run(
-                adopt(guest),
-                adopt(link),
-                catalog,
-                notify,
-                heartbeat_timeout,
-                use_kvm,
-            )
+            relay::run(adopt(guest), adopt(link), arbiter, catalog, options)
         }
-        Role::Engine { link, notify } => {
+        (Role::Engine { notify }, Peers::LinkNode(link)) => {
             let link = LinkNode::start(&link).with_context(|| link.display().to_string())?;
             orders.sandbox.enter()?;
-            driver_vm::run(link, inventory()?, notify)
+            driver_vm::run(link, inventory()?, arbiter, notify)
         }
+        _ => bail!("the orders do not fit the role"),
     }
 }

@@ -77,6 +77,11 @@ pub struct Device {
 impl Device {
     /// Negotiates with the back end, and starts the queues.
     pub fn new(socket: UnixStream, role: Role) -> Result<Self> {
+        Self::with_memory(socket, role, Arc::new(Memory::shared(RAM_SIZE)?))
+    }
+
+    /// For another device of the same VM.
+    pub fn with_memory(socket: UnixStream, role: Role, memory: Arc<Memory>) -> Result<Self> {
         let shape = role.shape();
         let mut frontend = Frontend::from_stream(socket, shape.queues as u64);
         let features = 1 << VIRTIO_F_VERSION_1
@@ -101,7 +106,6 @@ impl Device {
         frontend.set_owner()?;
         frontend.reset_device()?;
 
-        let memory = Arc::new(Memory::shared(RAM_SIZE)?);
         frontend.set_features(features)?;
         frontend.add_mem_region(&VhostUserMemoryRegionInfo {
             guest_phys_addr: 0,

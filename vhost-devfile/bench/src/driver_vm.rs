@@ -36,8 +36,8 @@ pub struct DriverVm {
     pub arena_size: u64,
     next_available: [u16; DOORBELLS],
     next_used: [u16; DOORBELLS],
-    /// A `WATCH` that came while another request was expected.
-    watch: Option<Chain>,
+    /// A `WATCH` or a `REPORT` that came while another request was expected.
+    endless: Vec<Chain>,
 }
 
 /// Describes /dev/zero under any name.
@@ -55,12 +55,22 @@ pub fn zero_named(name: &[u8]) -> Description {
 
 impl DriverVm {
     pub fn connect(socket: &Path) -> Self {
+        Self::on(Device::new(connect(socket).unwrap(), Role::Link).unwrap())
+    }
+
+    /// The same VM, with the same RAM, as another guest's link has it.
+    pub fn with_another_link(&self, socket: &Path) -> Self {
+        let (socket, memory) = (connect(socket).unwrap(), self.device.memory.clone());
+        Self::on(Device::with_memory(socket, Role::Link, memory).unwrap())
+    }
+
+    fn on(device: Device) -> Self {
         let mut vm = Self {
-            device: Device::new(connect(socket).unwrap(), Role::Link).unwrap(),
+            device,
             arena_size: 0,
             next_available: [0; DOORBELLS],
             next_used: [0; DOORBELLS],
-            watch: None,
+            endless: Vec::new(),
         };
         vm.start_session();
         vm
@@ -69,7 +79,7 @@ impl DriverVm {
     pub fn start_session(&mut self) {
         let start = self.send(link::OP_START);
         self.arena_size = self.finish(start).try_into().unwrap();
-        (self.next_available, self.next_used, self.watch) = Default::default();
+        (self.next_available, self.next_used, self.endless) = Default::default();
     }
 
     /// Sends a request on the session queue.
@@ -145,33 +155,48 @@ impl DriverVm {
 
     /// Takes the next control request, which must be `op`, and answers any pings before it.
     pub fn expect(&mut self, op: u16) -> Chain {
-        if let Some(watch) = self.watch.take_if(|_| op == link::OP_WATCH) {
-            return watch;
+        wait_for("a control request", || self.try_expect(op)).unwrap()
+    }
+
+    fn try_expect(&mut self, op: u16) -> Option<Chain> {
+        if let Some(index) = self.endless.iter().position(|it| it.request().0.op == op) {
+            return Some(self.endless.remove(index));
         }
         loop {
-            let chain = self.take(QUEUE_CONTROL);
+            let chain = self.try_take(QUEUE_CONTROL)?;
             match chain.request().0.op {
-                found if found == op => return chain,
-                link::OP_WATCH => assert!(self.watch.replace(chain).is_none()),
+                found if found == op => return Some(chain),
+                found @ (link::OP_WATCH | link::OP_REPORT) => {
+                    assert!(self.endless.iter().all(|it| it.request().0.op != found));
+                    self.endless.push(chain);
+                }
                 link::OP_PING => self.answer(&chain, 0, &[]),
                 other => panic!("expected operation {op}, not {other}"),
             }
         }
     }
 
+    /// Answers such a request if one has come.
+    pub fn agree_to(&mut self, op: u16) {
+        if let Some(chain) = self.try_expect(op) {
+            self.answer(&chain, 0, &[]);
+        }
+    }
+
+    pub fn greet(&mut self, features: u64) {
+        let hello = self.expect(link::OP_HELLO);
+        let answer = Hello {
+            version: VERSION,
+            reserved: 0,
+            features,
+        };
+        self.answer(&hello, 0, answer.as_bytes());
+    }
+
     /// Plays the engine's part of the handshake, in which the relay binds `bound` nodes.
     /// Each node's key is its place in the list.
     pub fn offer(&mut self, nodes: &[Description], bound: usize) {
-        let hello = self.expect(link::OP_HELLO);
-        self.answer(
-            &hello,
-            0,
-            Hello {
-                version: VERSION,
-                ..Hello::default()
-            }
-            .as_bytes(),
-        );
+        self.greet(0);
         let keyed = (0..)
             .zip(nodes)
             .map(|(key, &node)| Description { key, ..node });

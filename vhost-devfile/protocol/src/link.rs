@@ -2,7 +2,7 @@
 
 //! What passes between the relay and a driver VM: `virtio_devfile_link.h`, and the arena.
 
-use crate::NAME_SIZE;
+use crate::{MAX_NODES, NAME_SIZE};
 
 shared_with_c! {
     const DEFAULT_ID: u32 = 61;
@@ -71,6 +71,15 @@ shared_with_c! {
 
 /// In [`Hello`] and its answer: the guest's event and request queues are served through KVM.
 pub const FEATURE_KVM: u64 = 1;
+/// Likewise: there are [`OP_SEAT`], [`OP_REPORT`] and [`Bind::sharing_size`].
+pub const FEATURE_SHARING: u64 = 2;
+/// Likewise: reports have checkpoints, there is [`OP_RESTORE`], and [`NOT_BEGUN`] holds.
+pub const FEATURE_REATTACH: u64 = 4;
+
+/// The relay puts this where a request's reply goes. The engine changes it before any effect.
+pub const NOT_BEGUN: i64 = i64::MIN;
+
+pub const MAX_CHECKPOINT: usize = 4 << 20;
 
 pub const CHANNEL_EVENT: u16 = 0;
 pub const CHANNEL_REQUEST: u16 = 1;
@@ -82,7 +91,7 @@ pub const OP_HELLO: u16 = 96;
 /// Answered with a [`Description`] of each node.
 pub const OP_DESCRIBE: u16 = 97;
 /// [`Bind`], followed by a compiled spec, its attributes and its related patterns, of which each
-/// ends with a NUL. Answered with the node's identity.
+/// ends with a NUL, and by how it is shared, in JSON. Answered with the node's identity.
 pub const OP_BIND: u16 = 98;
 /// [`crate::Mmap`]; answered with [`Held`] and its [`Run`]s.
 pub const OP_HOLD: u16 = 99;
@@ -93,6 +102,12 @@ pub const OP_PING: u16 = 101;
 pub const OP_KIND: u16 = 102;
 /// Answered once the last answer to [`OP_DESCRIBE`] is out of date.
 pub const OP_WATCH: u16 = 103;
+/// [`Seat`]; answered once the foreground is as it says.
+pub const OP_SEAT: u16 = 104;
+/// [`Known`]; answered with a later [`Report`], and a checkpoint if one is possible.
+pub const OP_REPORT: u16 = 105;
+/// The last engine's checkpoint, or nothing if it has made none.
+pub const OP_RESTORE: u16 = 106;
 
 // How a node was chosen: by a path, by a USB device's ids, or through another node's spec.
 pub const ORIGIN_PATH: u32 = 0;
@@ -123,7 +138,25 @@ wire_structs! {
         size: u32,
         attributes_size: u32,
         related_size: u32,
-        reserved: u32,
+        sharing_size: u32,
+    }
+
+    struct Seat {
+        guest: u64,
+        weight: u32,
+        foreground: u32,
+    }
+
+    struct Known {
+        sequence: u64,
+    }
+
+    /// `chords` counts the times that one has brought the guest to the foreground.
+    struct Report {
+        sequence: u64,
+        chords: u32,
+        nr_held: u32,
+        held: [u32; MAX_NODES],
     }
 
     struct Kind {

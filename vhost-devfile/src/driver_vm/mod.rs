@@ -7,6 +7,7 @@ mod link_node;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
@@ -14,24 +15,30 @@ use devfile_protocol::{self as wire, link};
 use devfile_table::Table;
 use nix::Result;
 use nix::errno::Errno;
+use serde::de::DeserializeOwned;
 
 use self::hypercalls::{Channel, Events};
 pub use self::link_node::LinkNode;
-use crate::engine::Engine;
+use crate::engine::{Engine, Pin};
 use crate::inventory;
 use crate::limits::{MAX_CALLS, MAX_CONTROL_CALLS};
 use crate::local_site::LocalSite;
 use crate::message::{Message, Service};
 use crate::node::{Description, Origin};
 use crate::roster::{Key, Site, Terms};
+use crate::sharing::{Request, Seat, client};
 use crate::sys::{self, Locked, Mapping};
 use crate::transport::pool::Pool;
 use crate::transport::{EventRing, Notify, Ring};
+
+/// Beside the guest's mappings: a `WATCH`, a `REPORT` and a `SEAT`.
+const RELAYS_OWN_CALLS: u32 = 3;
 
 /// Serves one session. The process must end afterwards: that closes the guest's files.
 pub fn run(
     link: LinkNode,
     inventory: Arc<inventory::Client>,
+    arbiter: UnixStream,
     notify: Option<Notify>,
 ) -> anyhow::Result<()> {
     let rings = link.rings().context("cannot start the link's rings")?;
@@ -42,13 +49,16 @@ pub fn run(
         notify,
         serving: Mutex::new(None),
         mappings: Mutex::default(),
+        foreground: Mutex::default(),
     });
+    let own = service.clone();
+    client::start(arbiter, move |seat, _| own.note_foreground(seat.foreground))?;
     let control = &rings[wire::QUEUE_CONTROL..=wire::QUEUE_CONTROL];
     let _pool = Pool::start(
         service.clone(),
         control,
         Notify::Interrupt,
-        MAX_CONTROL_CALLS,
+        MAX_CONTROL_CALLS + RELAYS_OWN_CALLS,
     )?;
     Ok(service.link.wait_until_over()?)
 }
@@ -56,6 +66,7 @@ pub fn run(
 struct Serving {
     site: LocalSite,
     through_kvm: bool,
+    reattaches: bool,
     _pool: Pool,
 }
 
@@ -68,7 +79,15 @@ struct LinkControl {
     /// Set once a guest has come.
     serving: Mutex<Option<Arc<Serving>>>,
     /// By hold. A driver counts its mappings, so each lasts as long as the guest's.
-    mappings: Mutex<BTreeMap<u32, Mapping>>,
+    mappings: Mutex<BTreeMap<u32, (Mapping, Option<Pin>)>>,
+    foreground: Mutex<Foreground>,
+}
+
+#[derive(Default)]
+struct Foreground {
+    /// As far as the relay knows, or is about to.
+    is_ours: bool,
+    chords: u32,
 }
 
 fn encode(key: Key, node: &Description) -> link::Description {
@@ -108,12 +127,28 @@ fn get_texts(message: &mut Message, size: u32) -> Result<Vec<String>> {
     Ok(texts.split_terminator('\0').map(str::to_owned).collect())
 }
 
+fn get_json<T: DeserializeOwned>(message: &mut Message, size: usize) -> Result<T> {
+    if size > link::MAX_CHECKPOINT {
+        return Err(Errno::E2BIG);
+    }
+    let mut bytes = vec![0; size];
+    message.get_bytes(&mut bytes)?;
+    serde_json::from_slice(&bytes).map_err(|error| {
+        log::warn!("cannot read what the relay has sent ({error}): use one version for both");
+        Errno::EPROTO
+    })
+}
+
 impl LinkControl {
     fn serving(&self) -> Result<Arc<Serving>> {
         self.serving.locked().clone().ok_or(Errno::EPROTO)
     }
 
-    fn start_engine(&self, notify: Notify, kvm_offered: bool) -> io::Result<Serving> {
+    fn start_engine(&self, notify: Notify, features: u64) -> io::Result<Serving> {
+        let (kvm_offered, reattaches) = (
+            features & link::FEATURE_KVM != 0,
+            features & link::FEATURE_REATTACH != 0,
+        );
         let requests = kvm_offered.then(|| Channel::open(&self.link, link::CHANNEL_REQUEST));
         let requests = requests.transpose()?.filter(Channel::works);
         let through_kvm = requests.is_some();
@@ -126,10 +161,11 @@ impl LinkControl {
             )
         } else {
             let events = EventRing::new(self.rings[wire::QUEUE_EVENT].clone());
-            let (engine, requests) = (
-                Engine::start(events, None)?,
-                &self.rings[wire::QUEUE_REQUEST..],
-            );
+            let engine = Engine::start(events, None)?;
+            if reattaches {
+                engine.prepare_for_successor();
+            }
+            let requests = &self.rings[wire::QUEUE_REQUEST..];
             (
                 Pool::start(engine.clone(), requests, notify, MAX_CALLS)?,
                 engine,
@@ -138,6 +174,7 @@ impl LinkControl {
         Ok(Serving {
             site: LocalSite::new(self.inventory.clone(), engine),
             through_kvm,
+            reattaches: reattaches && !through_kvm,
             _pool: pool,
         })
     }
@@ -150,13 +187,19 @@ impl LinkControl {
         }
         let notify = self.notify.unwrap_or(Notify::from_wire(hello.notify));
         let started = self
-            .start_engine(notify, hello.features & link::FEATURE_KVM != 0)
+            .start_engine(notify, hello.features)
             .map_err(|error| sys::errno_of(&error))?;
-        let features = if started.through_kvm {
-            link::FEATURE_KVM
-        } else {
-            0
-        };
+        let features = hello.features & link::FEATURE_SHARING
+            | if started.through_kvm {
+                link::FEATURE_KVM
+            } else {
+                0
+            }
+            | if started.reattaches {
+                link::FEATURE_REATTACH
+            } else {
+                0
+            };
         *serving = Some(Arc::new(started));
         message.put(&wire::Hello {
             version: wire::VERSION,
@@ -179,23 +222,82 @@ impl LinkControl {
 
     fn bind(&self, message: &mut Message) -> Result<()> {
         let bind: link::Bind = message.get()?;
+        let table = get_table(message, bind.size)?;
+        let attributes = get_texts(message, bind.attributes_size)?;
+        let related = get_texts(message, bind.related_size)?;
+        let (sharing, away) = match bind.sharing_size {
+            0 => Default::default(),
+            size => get_json(message, size as usize)?,
+        };
         let terms = Terms {
-            table: &get_table(message, bind.size)?,
-            attributes: &get_texts(message, bind.attributes_size)?,
-            related: &get_texts(message, bind.related_size)?,
+            table: &table,
+            attributes: &attributes,
+            related: &related,
+            sharing: &sharing,
+            away,
         };
         let identity = self.serving()?.site.bind(bind.key, bind.node, &terms)?;
         message.put(&identity[..])
     }
 
+    fn seat(&self, message: &mut Message) -> Result<()> {
+        let seat: link::Seat = message.get()?;
+        let seat = Seat {
+            guest: seat.guest,
+            weight: seat.weight,
+            foreground: seat.foreground != 0,
+        };
+        self.foreground.locked().is_ours = seat.foreground;
+        client::ask(&Request::Sit(seat), None).map(drop)
+    }
+
+    /// Only a chord brings the guest to the foreground without the relay's having asked.
+    fn note_foreground(&self, is_ours: bool) {
+        let mut foreground = self.foreground.locked();
+        if !std::mem::replace(&mut foreground.is_ours, is_ours) && is_ours {
+            foreground.chords = foreground.chords.wrapping_add(1);
+            let serving = self.serving();
+            serving
+                .iter()
+                .for_each(|it| it.site.engine.bulletin.announce());
+        }
+    }
+
+    fn report(&self, message: &mut Message) -> Result<()> {
+        let (known, serving) = (message.get::<link::Known>()?, self.serving()?);
+        let engine = &serving.site.engine;
+        let (sequence, held) = engine.bulletin.next(known.sequence).ok_or(Errno::ENODEV)?;
+        let mut report = link::Report {
+            sequence,
+            chords: self.foreground.locked().chords,
+            ..link::Report::default()
+        };
+        for (place, id) in report.held.iter_mut().zip(held) {
+            *place = id;
+            report.nr_held += 1;
+        }
+        message.put(&report)?;
+        let checkpoint = serving.reattaches.then(|| engine.checkpoint()).flatten();
+        let bytes = checkpoint.and_then(|it| serde_json::to_vec(&it).ok());
+        let bytes = bytes.filter(|bytes| bytes.len() <= link::MAX_CHECKPOINT);
+        message.put(&bytes.unwrap_or_default()[..])
+    }
+
+    fn restore(&self, message: &mut Message) -> Result<()> {
+        let checkpoint = match message.request_len() - size_of::<wire::Request>() {
+            0 => Default::default(),
+            size => get_json(message, size)?,
+        };
+        self.serving()?.site.engine.restore(checkpoint)
+    }
+
     fn hold(&self, message: &mut Message) -> Result<()> {
         let mmap: wire::Mmap = message.get()?;
         let serving = self.serving()?;
-        let mapping = serving
-            .site
-            .engine
-            .file(message.header.handle)?
-            .map(&mmap)?;
+        let file = serving.site.engine.file(message.header.handle)?;
+        file.check_mappable(mmap.offset)?;
+        let pin = file.pin()?;
+        let mapping = file.map(&mmap)?;
         let flags = if serving.through_kvm {
             link::HOLD_IO
         } else {
@@ -212,7 +314,8 @@ impl LinkControl {
                     );
                 }
             })?;
-        self.mappings.locked().insert(held.id, mapping);
+        self.mappings.locked().insert(held.id, (mapping, pin));
+        serving.site.engine.bulletin.wait_until_kept();
         message.put(&held)?;
         message.put(&runs[..])
     }
@@ -240,6 +343,9 @@ impl Service for LinkControl {
             link::OP_WATCH => self.serving()?.site.watch(),
             link::OP_HOLD => self.hold(message),
             link::OP_DROP => self.drop_hold(message),
+            link::OP_SEAT => self.seat(message),
+            link::OP_REPORT => self.report(message),
+            link::OP_RESTORE => self.restore(message),
             link::OP_PING => Ok(()),
             _ => Err(Errno::ENOSYS),
         }

@@ -14,6 +14,8 @@ use crate::sys::interrupt::Interrupter;
 struct Slot {
     call: Option<u64>,
     cancelled: bool,
+    /// The engine wants the call out of the driver, and will make it again.
+    nudged: bool,
     interrupter: Interrupter,
 }
 
@@ -36,6 +38,17 @@ impl Callers {
     }
 }
 
+/// Interrupts a thread's call without the guest's having cancelled it.
+pub struct Nudger(Arc<Mutex<Slot>>);
+
+impl Nudger {
+    pub fn nudge(&self) {
+        let mut slot = self.0.locked();
+        slot.nudged = true;
+        slot.interrupter.start();
+    }
+}
+
 /// One thread's membership of [`Callers`].
 pub struct Caller {
     callers: Arc<Callers>,
@@ -49,6 +62,7 @@ impl Caller {
         let slot = Arc::new(Mutex::new(Slot {
             call: None,
             cancelled: false,
+            nudged: false,
             interrupter,
         }));
         callers.slots.locked().push(slot.clone());
@@ -76,6 +90,27 @@ impl Caller {
         self.in_call
     }
 
+    pub fn is_cancelled(&self) -> bool {
+        self.slot.locked().cancelled
+    }
+
+    pub fn nudger(&self) -> Nudger {
+        Nudger(self.slot.clone())
+    }
+
+    pub fn is_only_nudged(&self) -> bool {
+        let slot = self.slot.locked();
+        slot.nudged && !slot.cancelled
+    }
+
+    /// Call it once nobody will use this thread's [`Nudger`] any more.
+    pub fn end_nudge(&self) {
+        let mut slot = self.slot.locked();
+        if std::mem::take(&mut slot.nudged) && !slot.cancelled {
+            slot.interrupter.stop();
+        }
+    }
+
     /// Runs `wait`, during which a cancel goes to the thread of `other` instead of to this one.
     pub fn on_behalf<T>(&self, other: &mut Interrupter, wait: impl FnOnce() -> T) -> T {
         self.swap_interrupter(other);
@@ -87,7 +122,7 @@ impl Caller {
     fn swap_interrupter(&self, other: &mut Interrupter) {
         let mut slot = self.slot.locked();
         std::mem::swap(&mut slot.interrupter, other);
-        if slot.cancelled {
+        if slot.cancelled || slot.nudged {
             other.stop();
             slot.interrupter.start();
         }

@@ -2,7 +2,7 @@
 
 //! The checks that no table can express. A spec asks for one by name.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use devfile_protocol::ERESTART;
 use devfile_table::Buffer;
@@ -10,21 +10,24 @@ use devfile_table::format::Escape;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::{File, Scratch};
+use super::Scratch;
+use super::share::Owned;
 use crate::sys::file::fd_arg;
 use crate::sys::interrupt::syscall;
 
-/// Runs over the copies that the driver is about to get.
+/// Runs over the copies that the driver is about to get. `names` are the guest's, if others use
+/// the device at the same time.
 pub fn check(
     escape: Escape,
-    file: &File,
+    fd: BorrowedFd,
+    names: Option<&Owned>,
     cmd: u32,
     buffers: &[Buffer],
     scratch: &Scratch,
 ) -> Result<()> {
     match escape {
-        Escape::DrmProperties => drm_properties(file, cmd, buffers, scratch),
-        Escape::V4l2Payloads => v4l2_payloads(file, buffers, scratch),
+        Escape::DrmProperties => drm_properties(fd, names, cmd, buffers, scratch),
+        Escape::V4l2Payloads => v4l2_payloads(fd, buffers, scratch),
     }
 }
 
@@ -50,7 +53,13 @@ const PROP_VALUES_PTR: u32 = 32;
 
 /// What a property's value is depends on its id, which is assigned at run time. Only its name
 /// tells: `OUT_FENCE_PTR`, `WRITEBACK_OUT_FENCE_PTR` and `IN_FENCE_FD` in `drm_atomic_uapi.c`.
-fn drm_properties(file: &File, cmd: u32, buffers: &[Buffer], scratch: &Scratch) -> Result<()> {
+fn drm_properties(
+    fd: BorrowedFd,
+    names: Option<&Owned>,
+    cmd: u32,
+    buffers: &[Buffer],
+    scratch: &Scratch,
+) -> Result<()> {
     let bytes = |parent, slot| {
         let index = buffers
             .iter()
@@ -64,7 +73,7 @@ fn drm_properties(file: &File, cmd: u32, buffers: &[Buffer], scratch: &Scratch) 
         return ids
             .iter()
             .zip(values)
-            .try_for_each(|(id, value)| check_property(file, *id, *value));
+            .try_for_each(|(id, value)| check_property(fd, names, *id, *value));
     }
     // Both structs that set one property begin with its value and its id. The driver extends a
     // short struct with zeros.
@@ -76,11 +85,16 @@ fn drm_properties(file: &File, cmd: u32, buffers: &[Buffer], scratch: &Scratch) 
     let [value @ .., a, b, c, d] = start;
     match buffers.first() {
         Some(argument) if argument.len as usize > bytes(None, 0).len() => Err(Errno::EFAULT),
-        _ => check_property(file, [a, b, c, d], value),
+        _ => check_property(fd, names, [a, b, c, d], value),
     }
 }
 
-fn check_property(file: &File, id: [u8; 4], value: [u8; 8]) -> Result<()> {
+fn check_property(
+    fd: BorrowedFd,
+    names: Option<&Owned>,
+    id: [u8; 4],
+    value: [u8; 8],
+) -> Result<()> {
     let mut property = GetProperty {
         prop_id: u32::from_ne_bytes(id),
         ..GetProperty::default()
@@ -88,7 +102,7 @@ fn check_property(file: &File, id: [u8; 4], value: [u8; 8]) -> Result<()> {
     // SAFETY: with both counts 0, the driver writes to the struct alone.
     Errno::result(unsafe {
         libc::ioctl(
-            file.fd().as_raw_fd(),
+            fd.as_raw_fd(),
             DRM_IOCTL_MODE_GETPROPERTY,
             &raw mut property,
         )
@@ -98,7 +112,10 @@ fn check_property(file: &File, id: [u8; 4], value: [u8; 8]) -> Result<()> {
     if name.ends_with("_PTR") && value != 0 || name.ends_with("_FD") && value != -1 {
         return Err(Errno::EINVAL);
     }
-    Ok(())
+    match names.filter(|_| name.ends_with("FB_ID")) {
+        Some(names) => names.check("framebuffer", value.cast_unsigned()),
+        None => Ok(()),
+    }
 }
 
 /// `struct v4l2_query_ext_ctrl`, in words: `id` is the first, and `flags` at [`CONTROL_FLAGS`].
@@ -114,7 +131,7 @@ const ID_BEFORE_PTR: u32 = 12;
 
 /// The spec goes by a control's `size`, but `user_to_new()` by its type. So a plain control with a
 /// size would take our address for its value, and keep it for the guest to read.
-fn v4l2_payloads(file: &File, buffers: &[Buffer], scratch: &Scratch) -> Result<()> {
+fn v4l2_payloads(fd: BorrowedFd, buffers: &[Buffer], scratch: &Scratch) -> Result<()> {
     for payload in buffers {
         // The argument points to the controls, and they to their payloads.
         let Some(controls @ 1..) = payload.parent else {
@@ -129,7 +146,7 @@ fn v4l2_payloads(file: &File, buffers: &[Buffer], scratch: &Scratch) -> Result<(
         let mut query: ControlQuery = [0; _];
         query[0] = u32::from_ne_bytes(*id) & V4L2_CTRL_ID_MASK;
         let address = query.as_mut_ptr() as u64;
-        let arguments = [fd_arg(file.fd()), VIDIOC_QUERY_EXT_CTRL, address, 0, 0];
+        let arguments = [fd_arg(fd), VIDIOC_QUERY_EXT_CTRL, address, 0, 0];
         // SAFETY: the driver writes to the struct alone.
         match i32::try_from(-unsafe { syscall(libc::SYS_ioctl, arguments) }) {
             Ok(0) if query[CONTROL_FLAGS] & V4L2_CTRL_FLAG_HAS_PAYLOAD != 0 => {}

@@ -7,14 +7,18 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use devfile_protocol as wire;
+use devfile_spec::model::Call;
 use devfile_table::Table;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::mman::ProtFlags;
 
+use super::cancel::Caller;
 use super::kept::Regions;
 use super::opener::Opener;
+use super::references::foreign_fd;
+use super::share::{Data, Pin, Place, Tenancy};
 use super::{Class, Readiness};
 use crate::message::negated;
 use crate::sys::{self, Locked, Mapping};
@@ -33,11 +37,22 @@ struct Armed {
     sequence: u32,
 }
 
+/// What the guest has asked to hear of the file.
+#[derive(Default)]
+struct Watch {
+    armed: Option<Armed>,
+    signals: bool,
+    /// The real file is another guest's concern for now, so none of this applies to it.
+    is_detached: bool,
+}
+
 pub struct File {
     fd: OwnedFd,
     handle: u32,
     /// After `fd`, so that the driver has let go of them when they are dropped.
     pub(super) regions: Regions,
+    /// After `fd`, so that no other guest gets the device before it is closed.
+    pub(super) tenancy: Option<Tenancy>,
     pub(super) class: Arc<Class>,
     /// The thread that opened the file, if the driver cares.
     pub(super) opener: Option<Arc<Opener>>,
@@ -47,8 +62,15 @@ pub struct File {
     /// Of the real file, which only `llseek` moves.
     position: AtomicI64,
     /// Also orders changes to the real file's status flags.
-    armed: Mutex<Option<Armed>>,
+    watch: Mutex<Watch>,
 }
+
+/// Those that a guest can ask for.
+pub const OPEN_FLAGS: OFlag = OFlag::O_ACCMODE
+    .union(OFlag::O_APPEND)
+    .union(OFlag::O_EXCL)
+    .union(OFlag::O_SYNC)
+    .union(OFlag::O_NONBLOCK);
 
 pub fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
     let has = |flag| flags & flag != 0;
@@ -106,15 +128,31 @@ impl File {
             fd,
             handle,
             regions: Regions::default(),
+            tenancy: None,
             class,
             opener: None,
             readiness: readiness.clone(),
             abilities: made & ABILITIES,
             nonblocking: AtomicBool::new(nonblocking),
             position: AtomicI64::new(0),
-            armed: Mutex::new(None),
+            watch: Mutex::default(),
         };
         Ok((file, made))
+    }
+
+    /// One whose real file has yet to be opened again.
+    pub(super) fn closed(
+        handle: u32,
+        class: Arc<Class>,
+        readiness: &Arc<Readiness>,
+        abilities: u32,
+    ) -> Result<Self> {
+        let fd = foreign_fd()?.try_clone_to_owned();
+        let fd = fd.map_err(|error| sys::errno_of(&error))?;
+        let (mut file, _) = Self::new(fd, handle, class, readiness)?;
+        file.abilities = abilities & ABILITIES;
+        file.watch.locked().is_detached = true;
+        Ok(file)
     }
 
     pub fn spec(&self) -> &Table {
@@ -129,24 +167,38 @@ impl File {
         self.abilities
     }
 
+    pub(super) fn is_nonblocking(&self) -> bool {
+        self.nonblocking.load(Ordering::Acquire)
+    }
+
     /// Catches up with what has happened to the guest's file without a call to its driver.
     pub(super) fn follow(&self, header: &wire::Request) -> Result<()> {
         let nonblocking = header.flags & wire::REQ_NONBLOCK != 0;
-        if self.nonblocking.load(Ordering::Acquire) != nonblocking {
-            let _order = self.armed.locked();
+        if self.is_nonblocking() != nonblocking {
+            let _order = self.watch.locked();
             sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, nonblocking)?;
             self.nonblocking.store(nonblocking, Ordering::Release);
         }
         if header.flags & wire::REQ_POLL_IDLE != 0 {
-            let mut armed = self.armed.locked();
-            if armed
-                .take_if(|armed| armed.sequence == header.poll_idle)
-                .is_some()
-            {
-                self.readiness.unwatch(self.fd());
-            }
+            let mut watch = self.watch.locked();
+            let idle = watch.armed.take_if(|it| it.sequence == header.poll_idle);
+            idle.inspect(|_| self.readiness.unwatch(self.fd()));
         }
         Ok(())
+    }
+
+    /// Runs a call once its guest may have the device.
+    pub(super) fn call(
+        &self,
+        caller: &Caller,
+        call: Call,
+        data: Data,
+        run: impl Fn() -> i64,
+    ) -> Result<i64> {
+        match &self.tenancy {
+            Some(tenancy) => tenancy.call(self, caller, call, data, run),
+            None => Ok(run()),
+        }
     }
 
     pub(super) fn poll(&self, poll: &wire::Poll) -> Result<i64> {
@@ -158,32 +210,97 @@ impl File {
             })?;
         }
         // After arming, so that no edge falls between the two.
-        sys::file::poll(self.fd(), events).map(i64::from)
+        let run = || sys::file::poll(self.fd(), events).map(i64::from);
+        match &self.tenancy {
+            Some(tenancy) => tenancy.poll(self, events, run),
+            None => run(),
+        }
     }
 
     fn arm(&self, mut new: Armed) -> Result<()> {
-        let mut armed = self.armed.locked();
-        if let Some(old) = *armed {
+        let mut watch = self.watch.locked();
+        if let Some(old) = watch.armed {
             new.events |= old.events;
             if old.sequence.wrapping_sub(new.sequence).cast_signed() > 0 {
                 new.sequence = old.sequence;
             }
-            if new.events != old.events {
+            if new.events != old.events && !watch.is_detached {
                 self.readiness.widen(self.fd(), self.handle, new.events)?;
             }
-        } else {
+        } else if !watch.is_detached {
             self.readiness.watch(self.fd(), self.handle, new.events)?;
         }
-        *armed = Some(new);
+        watch.armed = Some(new);
         Ok(())
     }
 
     pub(super) fn fasync(&self, fasync: &wire::Fasync) -> Result<i64> {
-        let _order = self.armed.locked();
-        if fasync.on != 0 {
+        let mut watch = self.watch.locked();
+        if !watch.is_detached {
+            self.set_signals(fasync.on != 0)?;
+        }
+        watch.signals = fasync.on != 0;
+        Ok(0)
+    }
+
+    fn set_signals(&self, on: bool) -> Result<()> {
+        if on {
             self.readiness.forward_sigio(self.fd(), self.handle)?;
         }
-        sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, fasync.on != 0).map(|()| 0)
+        sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, on)
+    }
+
+    pub(super) fn is_armed(&self) -> bool {
+        self.watch.locked().armed.is_some()
+    }
+
+    pub(super) fn signals(&self) -> bool {
+        self.watch.locked().signals
+    }
+
+    pub(super) fn with_status_flags_fixed<T>(&self, run: impl FnOnce() -> T) -> T {
+        let _order = self.watch.locked();
+        run()
+    }
+
+    /// Has those who wait on the file look again.
+    pub(super) fn notify(&self) {
+        self.readiness.notify(self.handle, POLL_EVENTS);
+    }
+
+    pub(super) fn signal(&self) {
+        if self.signals() {
+            self.readiness.signal(self.handle);
+        }
+    }
+
+    /// Stops watching the real file, and perhaps closes it. The descriptor stays this file's.
+    pub(super) fn detach(&self, closes: bool) -> Place {
+        let mut watch = self.watch.locked();
+        watch.is_detached = true;
+        self.readiness.unwatch(self.fd());
+        // This fails only if the driver has gone.
+        let _ = sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, false);
+        drop(watch);
+        let close = || sys::file::redirect(self.fd(), foreign_fd()?);
+        match closes && close().is_ok() {
+            true => Place::Closed,
+            false => Place::Aside,
+        }
+    }
+
+    /// Applies to the real file what the guest has asked for meanwhile.
+    pub(super) fn attach(&self) -> Result<()> {
+        let mut watch = self.watch.locked();
+        sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, self.is_nonblocking())?;
+        if let Some(armed) = watch.armed {
+            self.readiness.watch(self.fd(), self.handle, armed.events)?;
+        }
+        if watch.signals {
+            self.set_signals(true)?;
+        }
+        watch.is_detached = false;
+        Ok(())
     }
 
     pub(super) fn llseek(&self, seek: &wire::Llseek) -> i64 {
@@ -208,6 +325,11 @@ impl File {
         self.spec().check_mmap(offset).map_err(Errno::from_raw)
     }
 
+    /// Waits until the guest has the device, which it then keeps while it has the pin.
+    pub fn pin(&self) -> Result<Option<Pin>> {
+        self.tenancy.as_ref().map(Tenancy::pin).transpose()
+    }
+
     /// Maps the file into this process, just as the guest's caller asked.
     pub fn map(&self, mmap: &wire::Mmap) -> Result<Mapping> {
         self.check_mappable(mmap.offset)?;
@@ -227,5 +349,8 @@ impl File {
 impl Drop for File {
     fn drop(&mut self) {
         self.readiness.forget(self.fd.as_fd(), self.handle);
+        if let Some(tenancy) = &self.tenancy {
+            tenancy.closing(self);
+        }
     }
 }

@@ -47,8 +47,7 @@ impl Files {
         vacancy(&mut self.0.locked(), handle).map(drop)
     }
 
-    pub fn insert(&self, handle: u32, file: File) -> Result<()> {
-        let file = Arc::new(file);
+    pub fn insert(&self, handle: u32, file: Arc<File>) -> Result<()> {
         // A clone, so that a refused file is closed only after the lock has been dropped.
         vacancy(&mut self.0.locked(), handle)?.insert(handle, file.clone());
         Ok(())
@@ -61,6 +60,10 @@ impl Files {
             .as_mut()
             .and_then(|files| files.remove(&handle))
             .ok_or(Errno::EBADF)
+    }
+
+    pub fn all(&self) -> Open {
+        self.0.locked().clone().unwrap_or_default()
     }
 
     /// Takes all files, and refuses any more.

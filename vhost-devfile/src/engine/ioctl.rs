@@ -3,7 +3,10 @@
 //! Replays an ioctl: walks the spec over a private copy, and replaces every pointer and
 //! descriptor.
 
+use std::os::fd::BorrowedFd;
+
 use devfile_protocol::{self as wire, MAX_BUFFERS, MAX_REFERENCES, padded};
+use devfile_spec::model::Field;
 use devfile_table::format::Escape;
 use devfile_table::{
     Action, BY_VALUE, Buffer, Call, DIR_IN, DIR_OUT, Reference, Refusal, Results, Source, Walked,
@@ -12,10 +15,13 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
+use super::cancel::Caller;
 use super::references::Resolved;
+use super::share::{Ioctl, Owned};
 use super::{Engine, File, Scratch, Thread, escape};
 use crate::limits::MAX_TRANSFER;
 use crate::message::Message;
+use crate::sharing::Saved;
 use crate::sys::Locked;
 use crate::sys::file::fd_arg;
 use crate::sys::interrupt::syscall;
@@ -45,6 +51,14 @@ struct Replay<'a, 'm> {
     message: &'a mut Message<'m>,
 }
 
+/// A call that has been walked, and is ready for the driver.
+struct Ready<'a> {
+    lists: &'a Lists,
+    scratch: &'a mut Scratch,
+    cmd: u32,
+    wire_arg: u64,
+}
+
 pub fn replay(
     engine: &Engine,
     file: &File,
@@ -59,7 +73,7 @@ pub fn replay(
         scratch,
         message,
     }
-    .run();
+    .run(&thread.caller);
     lists.buffers.clear();
     lists.references.clear();
     (lists.first_unsure, lists.escape) = (None, None);
@@ -67,33 +81,23 @@ pub fn replay(
 }
 
 impl Replay<'_, '_> {
-    fn run(&mut self) -> Result<i64> {
+    fn run(&mut self, caller: &Caller) -> Result<i64> {
         let call = self.read_lists()?;
         let walked = self.walk(&call)?;
         self.check_room()?;
-        if let Some(escape) = self.lists.escape {
-            escape::check(
-                escape,
-                self.file,
-                call.cmd,
-                &self.lists.buffers,
-                self.scratch,
-            )?;
-        }
-
-        self.set_pointers(Self::pointer)?;
-        for reference in &self.lists.references {
-            reference.set(self.scratch)?;
-        }
-        let arg = self.argument(&walked);
-        let arguments = [fd_arg(self.file.fd()), call.cmd.into(), arg, 0, 0];
-        // SAFETY: the spec vouches that the driver follows no pointer but those just set, and
-        // stays within their lengths. They lead to scratch or kept memory, to which no
-        // reference is alive.
-        let result = unsafe { syscall(libc::SYS_ioctl, arguments) };
+        let mut ready = Ready {
+            lists: self.lists,
+            scratch: self.scratch,
+            cmd: call.cmd,
+            wire_arg: walked.wire_arg,
+        };
+        let result = match &self.file.tenancy {
+            Some(tenancy) => tenancy.ioctl(self.file, caller, &mut ready)?,
+            None => ready.issue(self.file.fd(), None)?,
+        };
 
         // No address or descriptor of ours may reach the guest.
-        self.set_pointers(|_, _| 0)?;
+        self.scratch.set_pointers(&self.lists.buffers, |_, _| 0)?;
         for reference in &mut self.lists.references {
             reference.finish(self.engine, self.scratch, result >= 0)?;
         }
@@ -245,45 +249,12 @@ impl Replay<'_, '_> {
             .need_room(padded(4 * (buffers.len() + references.len())) + data)
     }
 
-    fn argument(&self, walked: &Walked) -> u64 {
-        let mut buffers = self.lists.buffers.iter();
-        if let Some(index) = buffers.rposition(|buffer| buffer.parent.is_none()) {
-            return self.pointer(index);
-        }
-        let descriptor = self.lists.references.first().and_then(Resolved::by_value);
-        descriptor.map_or(walked.wire_arg, |fd| i64::from(fd).cast_unsigned())
-    }
-
-    fn pointer(&self, index: usize) -> u64 {
-        match self.lists.buffers[index].address {
-            0 => 0,
-            _ => self.scratch.address(index) as u64,
-        }
-    }
-
     fn field(&mut self, buffer: u32, offset: u32, width: usize) -> Result<&mut [u8]> {
         let field = offset as usize..offset as usize + width;
         self.scratch
             .bytes_mut(buffer as usize)
             .get_mut(field)
             .ok_or(Errno::EPROTO)
-    }
-
-    /// Stores `pointer` of each nested buffer in its parent.
-    fn set_pointers(&mut self, pointer: fn(&Self, usize) -> u64) -> Result<()> {
-        for index in 0..self.lists.buffers.len() {
-            if let Buffer {
-                parent: Some(parent),
-                slot,
-                ..
-            } = self.lists.buffers[index]
-            {
-                let value = pointer(self, index).to_ne_bytes();
-                self.field(parent, slot, value.len())?
-                    .copy_from_slice(&value);
-            }
-        }
-        Ok(())
     }
 
     fn copy_out(&mut self, result: i64) -> Result<()> {
@@ -310,6 +281,106 @@ impl Replay<'_, '_> {
             message.put(bytes)?;
             message.put_padding()
         })
+    }
+}
+
+impl Ready<'_> {
+    /// The buffer that the driver gets as the argument.
+    fn outermost(&self) -> Option<usize> {
+        let mut buffers = self.lists.buffers.iter();
+        buffers.rposition(|buffer| buffer.parent.is_none())
+    }
+
+    fn arg(&self) -> u64 {
+        match self.outermost() {
+            Some(index) if self.lists.buffers[index].address == 0 => 0,
+            Some(index) => self.scratch.address(index) as u64,
+            None => {
+                let descriptor = self.lists.references.first().and_then(Resolved::by_value);
+                descriptor.map_or(self.wire_arg, |fd| i64::from(fd).cast_unsigned())
+            }
+        }
+    }
+}
+
+/// The integer at `offset`, extended with zeros, and whether all of it is there.
+fn integer(bytes: &[u8], offset: u32, width: u32) -> (u64, bool) {
+    let present = bytes
+        .iter()
+        .skip(offset as usize)
+        .take(width.min(8) as usize);
+    let is_whole = present.len() == width as usize;
+    (
+        present.rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+        is_whole,
+    )
+}
+
+impl Ioctl for Ready<'_> {
+    fn cmd(&self) -> u32 {
+        self.cmd
+    }
+
+    fn has_escape(&self) -> bool {
+        self.lists.escape.is_some()
+    }
+
+    fn issue(&mut self, fd: BorrowedFd, names: Option<&Owned>) -> Result<i64> {
+        let buffers = &self.lists.buffers;
+        if let Some(escape) = self.lists.escape {
+            escape::check(escape, fd, names, self.cmd, buffers, self.scratch)?;
+        }
+        self.scratch
+            .set_pointers(buffers, |scratch, index| scratch.address(index) as u64)?;
+        for reference in &self.lists.references {
+            reference.set(self.scratch)?;
+        }
+        let arguments = [fd_arg(fd), self.cmd.into(), self.arg(), 0, 0];
+        // SAFETY: the spec vouches that the driver follows no pointer but those just set, and
+        // stays within their lengths. They lead to scratch or kept memory, to which no
+        // reference is alive.
+        Ok(unsafe { syscall(libc::SYS_ioctl, arguments) })
+    }
+
+    fn field(&self, field: Field) -> (Vec<u64>, bool) {
+        let bytes = |index: Option<usize>| index.map_or(&[][..], |index| self.scratch.bytes(index));
+        let found = match field {
+            Field::Value => vec![(self.wire_arg, true)],
+            Field::Member { offset, width } => {
+                vec![integer(bytes(self.outermost()), offset, width)]
+            }
+            Field::Each {
+                slot,
+                stride,
+                offset,
+                width,
+            } => {
+                let parent = self.outermost().and_then(|index| index.try_into().ok());
+                let mut buffers = self.lists.buffers.iter();
+                let array = buffers
+                    .position(|it| it.parent.is_some() && (it.parent, it.slot) == (parent, slot));
+                let elements = bytes(array).chunks(stride.max(1) as usize);
+                elements.map(|it| integer(it, offset, width)).collect()
+            }
+        };
+        let is_whole = found.iter().all(|it| it.1);
+        (found.into_iter().map(|it| it.0).collect(), is_whole)
+    }
+
+    fn argument(&mut self) -> &mut [u8] {
+        match self.outermost() {
+            Some(index) => self.scratch.bytes_mut(index),
+            None => &mut [],
+        }
+    }
+
+    fn save(&self) -> Saved {
+        Saved {
+            cmd: self.cmd,
+            arg: self.wire_arg,
+            buffers: self.scratch.copies(&self.lists.buffers),
+            ..Saved::default()
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //!
 //! The guest is hostile here. No value of its own reaches a driver as an address or a descriptor.
 
+mod bulletin;
 mod cancel;
 mod escape;
 mod file;
@@ -14,32 +15,39 @@ mod opener;
 mod readiness;
 mod references;
 mod scratch;
+mod share;
 mod transfer;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use devfile_protocol as wire;
+use devfile_spec::model::Call;
 use devfile_table::Table;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::time::{ClockId, clock_gettime};
 
+pub use self::bulletin::Bulletin;
 use self::cancel::{Caller, Callers};
 pub use self::file::File;
 use self::files::Files;
 use self::kept::Keeper;
-use self::opener::{Opener, Openers};
+use self::opener::Openers;
 use self::readiness::Readiness;
 pub use self::readiness::block_signals;
 use self::scratch::Scratch;
+use self::share::Tenancy;
+pub use self::share::{Pin, Share};
 use crate::message::{EventSink, GuestPages, Message, Service};
-use crate::node::Node;
+use crate::node::{Description, Node};
+use crate::sharing::Terms;
 use crate::sys::{self, Locked};
 
 /// How long a reset waits for drivers to let go of the guest's pages.
@@ -61,14 +69,17 @@ impl Class {
             unknown_ioctls: Mutex::default(),
         })
     }
-}
 
-type Export = (Arc<Node>, Arc<Class>);
+    fn allows(&self, flags: OFlag) -> bool {
+        let only_reads = flags & OFlag::O_ACCMODE == OFlag::O_RDONLY;
+        only_reads || self.spec.flags() & devfile_table::READ_ONLY == 0
+    }
+}
 
 /// Serves one guest from one reset to the next.
 pub struct Engine {
-    /// By id.
-    nodes: Mutex<BTreeMap<u32, Export>>,
+    /// By node id.
+    shares: Mutex<BTreeMap<u32, Arc<Share>>>,
     /// By the name of their spec.
     kinds: Mutex<BTreeMap<String, Arc<Class>>>,
     files: Files,
@@ -77,6 +88,9 @@ pub struct Engine {
     callers: Arc<Callers>,
     openers: Openers,
     readiness: Arc<Readiness>,
+    pub bulletin: Arc<Bulletin>,
+    /// The relay sends calls again that this engine has not begun.
+    may_be_succeeded: AtomicBool,
 }
 
 pub struct Thread {
@@ -93,7 +107,7 @@ impl Engine {
         pages: Option<Arc<dyn GuestPages>>,
     ) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            nodes: Mutex::default(),
+            shares: Mutex::default(),
             kinds: Mutex::default(),
             files: Files::new(),
             on_host: pages.is_some(),
@@ -101,22 +115,44 @@ impl Engine {
             callers: Arc::default(),
             openers: Openers::default(),
             readiness: Readiness::start(events)?,
+            bulletin: Arc::default(),
+            may_be_succeeded: AtomicBool::new(false),
         }))
     }
 
-    /// Lets the guest open a node.
-    pub fn add_node(&self, id: u32, node: Arc<Node>, spec: Table) -> Result<()> {
-        let class = Class::new(node.description.path.display().to_string(), spec);
-        match self.nodes.locked().entry(id) {
-            Entry::Vacant(entry) => entry.insert((node, class)),
-            Entry::Occupied(_) => return Err(Errno::EEXIST),
-        };
-        Ok(())
+    /// Makes room for a node, which the guest can open once it has been attached.
+    pub fn add_node(
+        &self,
+        id: u32,
+        node: &Description,
+        spec: Table,
+        terms: Terms,
+    ) -> Result<Arc<Share>> {
+        let class = Class::new(node.path.display().to_string(), spec);
+        match self.shares.locked().entry(id) {
+            Entry::Vacant(entry) => {
+                let share = Share::new(id, class, terms, self.bulletin.clone());
+                Ok(entry.insert(share).clone())
+            }
+            Entry::Occupied(_) => Err(Errno::EEXIST),
+        }
     }
 
     /// Its open files live on, and fail as their driver sees fit.
     pub fn remove_node(&self, id: u32) {
-        self.nodes.locked().remove(&id);
+        let share = self.shares.locked().remove(&id);
+        share.inspect(|share| share.end());
+        self.bulletin.touch();
+    }
+
+    fn share(&self, id: u32) -> Result<Arc<Share>> {
+        self.shares.locked().get(&id).cloned().ok_or(Errno::ENODEV)
+    }
+
+    /// From now on, no call is answered before the relay has a checkpoint with its effect.
+    pub fn prepare_for_successor(&self) {
+        self.bulletin.keep_checkpoints();
+        self.may_be_succeeded.store(true, Ordering::SeqCst);
     }
 
     /// Gives the spec for descriptors that drivers make.
@@ -133,7 +169,10 @@ impl Engine {
     /// Cancels all calls and closes all files. No request may be admitted later.
     pub fn close(&self) {
         self.readiness.stop();
+        self.bulletin.close();
         self.callers.cancel(|_| true);
+        let shares = std::mem::take(&mut *self.shares.locked());
+        shares.values().for_each(|share| share.end());
         let files = self.files.close().unwrap_or_default().into_values();
         // Closing a serial port can wait for its output to drain. Failing a thread, we wait.
         let (mut keeping, others): (Vec<_>, Vec<_>) = files.partition(|file| file.regions.any());
@@ -145,43 +184,51 @@ impl Engine {
     fn open(&self, caller: &Caller, message: &mut Message) -> Result<i64> {
         let header = message.header;
         let open: wire::Open = message.get()?;
-        let (node, class) = self
-            .nodes
-            .locked()
-            .get(&open.node)
-            .cloned()
-            .ok_or(Errno::ENODEV)?;
+        let share = self.share(open.node)?;
+        // The last engine may have opened it, and crashed before its answer.
+        if self.may_be_succeeded.load(Ordering::Relaxed) {
+            let _ = self.files.remove(header.handle);
+        }
         self.files.check_vacant(header.handle)?;
-        let flags = file::open_flags(&header, open.flags);
-        let only_reads = flags & OFlag::O_ACCMODE == OFlag::O_RDONLY;
-        if class.spec.flags() & devfile_table::READ_ONLY != 0 && !only_reads {
+        let (class, flags) = (&share.class, file::open_flags(&header, open.flags));
+        if !class.allows(flags) {
             return Err(Errno::EACCES);
         }
         let same_thread = class.spec.flags() & devfile_table::SAME_THREAD != 0;
         let opener = same_thread
             .then(|| self.openers.get(header.thread))
             .transpose()?;
-        let opened = match &opener {
+        let open = |node: Arc<Node>| match &opener {
             Some(opener) => opener.open(node, flags, caller),
             None => node.open(flags),
         };
-        match opened {
-            Ok(fd) => Ok((self.adopt(fd, header.handle, class, opener)? & file::ABILITIES).into()),
+        let wrap = |fd, tenancy| {
+            let (mut file, _) = File::new(fd, header.handle, class.clone(), &self.readiness)?;
+            (file.opener, file.tenancy) = (opener.clone(), Some(tenancy));
+            Ok(Arc::new(file))
+        };
+        match share.open(caller, flags, open, wrap) {
+            Ok(file) => {
+                let abilities = file.abilities();
+                self.files.insert(header.handle, file)?;
+                Ok(abilities.into())
+            }
             Err(result) => Ok(result),
         }
     }
 
-    /// Gives a descriptor to the guest, and returns its `MADE*` and `FILE_*` bits.
+    /// Gives the guest a descriptor that a driver has made, and returns its `MADE*` and `FILE_*`
+    /// bits.
     fn adopt(
         &self,
         fd: OwnedFd,
         handle: u32,
         class: Arc<Class>,
-        opener: Option<Arc<Opener>>,
+        tenancy: Option<Tenancy>,
     ) -> Result<u32> {
         let (mut file, made) = File::new(fd, handle, class, &self.readiness)?;
-        file.opener = opener;
-        self.files.insert(handle, file).map(|()| made)
+        file.tenancy = tenancy;
+        self.files.insert(handle, Arc::new(file)).map(|()| made)
     }
 
     fn dispatch(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
@@ -199,8 +246,14 @@ impl Engine {
             wire::OP_IOCTL => ioctl::replay(self, &*file()?, thread, message),
             wire::OP_POLL => file()?.poll(&message.get()?),
             wire::OP_FASYNC => file()?.fasync(&message.get()?),
-            wire::OP_LLSEEK => Ok(file()?.llseek(&message.get()?)),
-            wire::OP_FSYNC => Ok(file()?.fsync(&message.get()?)),
+            wire::OP_LLSEEK => {
+                let (file, seek) = (file()?, message.get()?);
+                file.call(&thread.caller, Call::Other, None, || file.llseek(&seek))
+            }
+            wire::OP_FSYNC => {
+                let (file, fsync) = (file()?, message.get()?);
+                file.call(&thread.caller, Call::Other, None, || file.fsync(&fsync))
+            }
             wire::OP_KEEP => file()?.regions.keep(&self.keeper, message),
             wire::OP_UNKEEP => file()?.regions.unkeep(&message.get()?),
             wire::OP_STORE => file()?.regions.store(&mut thread.scratch, message),
@@ -208,6 +261,17 @@ impl Engine {
             wire::OP_CLOCK => message.put(&read_clocks()).map(|()| 0),
             _ => Err(Errno::ENOSYS),
         }
+    }
+
+    /// Leaves the relay able to tell, after a crash at any point, what has become of the call.
+    fn dispatch_for_successor(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
+        message.mark_begun()?;
+        let result = self.dispatch(thread, message);
+        if let wire::OP_OPEN | wire::OP_RELEASE | wire::OP_FASYNC = message.header.op {
+            self.bulletin.touch();
+        }
+        self.bulletin.wait_until_kept();
+        result
     }
 }
 
@@ -255,7 +319,10 @@ impl Service for Engine {
         if !thread.caller.in_call() {
             return Err(Errno::EAGAIN);
         }
-        let result = self.dispatch(thread, message);
+        let result = match self.may_be_succeeded.load(Ordering::Relaxed) {
+            true => self.dispatch_for_successor(thread, message),
+            false => self.dispatch(thread, message),
+        };
         thread.caller.end();
         thread.scratch.clear();
         result

@@ -148,6 +148,23 @@ impl Readiness {
         sys::file::redirect_sigio(fd, file_signal())
     }
 
+    /// Reports an edge that no driver has.
+    pub fn notify(&self, handle: u32, events: u32) {
+        self.state
+            .locked()
+            .pending
+            .entry(handle)
+            .or_default()
+            .events |= events;
+        self.waker.wake();
+    }
+
+    /// Likewise, a `SIGIO` for input.
+    pub fn signal(&self, handle: u32) {
+        self.state.locked().pending.entry(handle).or_default().sigio |= 1 << SIGIO_CODES.start();
+        self.waker.wake();
+    }
+
     /// Called before a file is closed. A mapping in QEMU can keep it open, and so in epoll.
     pub fn forget(&self, fd: BorrowedFd, handle: u32) {
         let mut state = self.state.locked();

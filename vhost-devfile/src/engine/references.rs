@@ -2,7 +2,7 @@
 
 //! Gives a driver the engine's own descriptors and kept memory in place of the guest's.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, OnceLock};
 
 use devfile_protocol::{HANDLE_CLOSED, HANDLE_FOREIGN, IGNORED};
@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::kept::Region;
+use super::share::Tenancy;
 use super::{Class, Engine, File, Scratch, scratch};
 use crate::sys::Locked;
 
@@ -19,22 +20,19 @@ use crate::sys::Locked;
 const CLOSED_FD: RawFd = RawFd::MAX;
 
 /// A file that no driver takes for one of its own, and that leads nowhere.
-fn foreign_fd() -> Result<RawFd> {
+pub fn foreign_fd() -> Result<BorrowedFd<'static>> {
     static FOREIGN: OnceLock<Result<OwnedFd>> = OnceLock::new();
     let pipe = || nix::unistd::pipe2(OFlag::O_CLOEXEC).map(|(reader, _)| reader);
-    FOREIGN
-        .get_or_init(pipe)
-        .as_ref()
-        .map(AsRawFd::as_raw_fd)
-        .map_err(|errno| *errno)
+    let foreign = FOREIGN.get_or_init(pipe).as_ref();
+    foreign.map(AsFd::as_fd).map_err(|errno| *errno)
 }
 
 /// What a field is given. A file or a region is held for the call.
 enum Stand {
     Descriptor(RawFd, Option<Arc<File>>),
     Address(u64, Option<Arc<Region>>),
-    /// The handle and the class of the file that the driver may make.
-    Vacancy(u32, Arc<Class>),
+    /// For the file that the driver may make.
+    Vacancy(u32, Arc<Class>, Option<Tenancy>),
 }
 
 pub struct Resolved {
@@ -63,7 +61,7 @@ impl Resolved {
             }
             Target::DescriptorIn => match word {
                 HANDLE_CLOSED => Stand::Descriptor(CLOSED_FD, None),
-                HANDLE_FOREIGN => Stand::Descriptor(foreign_fd()?, None),
+                HANDLE_FOREIGN => Stand::Descriptor(foreign_fd()?.as_raw_fd(), None),
                 handle => {
                     let other = engine.files.get(handle)?;
                     Stand::Descriptor(other.fd().as_raw_fd(), Some(other))
@@ -73,7 +71,8 @@ impl Resolved {
                 engine.files.check_vacant(word)?;
                 let name = file.spec().kinds().nth(kind);
                 let class = name.and_then(|name| engine.kinds.locked().get(name).cloned());
-                Stand::Vacancy(word, class.ok_or(Errno::ENOTTY)?)
+                let tenancy = file.tenancy.as_ref().map(Tenancy::offspring).transpose()?;
+                Stand::Vacancy(word, class.ok_or(Errno::ENOTTY)?, tenancy)
             }
             Target::Kept { .. } if reference.value == 0 => Stand::Address(0, None),
             Target::Kept { .. } if word == 0 => Stand::Address(scratch::nowhere()? as u64, None),
@@ -137,13 +136,18 @@ impl Resolved {
             Stand::Address(address, _) => {
                 self.word = clear(self.field(scratch)?, address.to_ne_bytes())
             }
-            Stand::Vacancy(handle, class) => {
+            Stand::Vacancy(..) => {
                 let fd = RawFd::from_ne_bytes(std::mem::take(self.field(scratch)?));
                 // A driver that fails may have stored a number that it then gave back.
-                if succeeded && fd >= 0 {
+                if succeeded
+                    && fd >= 0
+                    && let Stand::Vacancy(handle, class, tenancy) = &mut self.stand
+                {
                     // SAFETY: the spec vouches that a number stored here is a new descriptor.
                     let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-                    self.word = engine.adopt(fd, *handle, class.clone(), None).unwrap_or(0);
+                    self.word = engine
+                        .adopt(fd, *handle, class.clone(), tenancy.take())
+                        .unwrap_or(0);
                 }
             }
         }

@@ -5,6 +5,7 @@
 use std::sync::OnceLock;
 
 use devfile_protocol::padded;
+use devfile_table::Buffer;
 use nix::Result;
 use nix::errno::Errno;
 
@@ -119,6 +120,43 @@ impl Scratch {
         let (start, valid) = self.buffers[index];
         // SAFETY: as in `bytes`; and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(start, valid) }
+    }
+
+    /// Stores `pointer` of each nested buffer in its parent, or 0 if it is NULL.
+    pub fn set_pointers(
+        &mut self,
+        buffers: &[Buffer],
+        pointer: fn(&Self, usize) -> u64,
+    ) -> Result<()> {
+        for (index, buffer) in buffers.iter().enumerate() {
+            if let Some(parent) = buffer.parent {
+                let value = if buffer.address == 0 {
+                    0
+                } else {
+                    pointer(self, index)
+                };
+                let rest = self
+                    .bytes_mut(parent as usize)
+                    .get_mut(buffer.slot as usize..);
+                *rest
+                    .and_then(<[u8]>::first_chunk_mut)
+                    .ok_or(Errno::EPROTO)? = value.to_ne_bytes();
+            }
+        }
+        Ok(())
+    }
+
+    /// The buffers' valid bytes, in which each pointer is 0 or 1.
+    pub fn copies(&self, buffers: &[Buffer]) -> Vec<Vec<u8>> {
+        let mut copies = Vec::from_iter((0..buffers.len()).map(|index| self.bytes(index).to_vec()));
+        for buffer in buffers {
+            let parent = buffer.parent.and_then(|it| copies.get_mut(it as usize));
+            let rest = parent.and_then(|parent| parent.get_mut(buffer.slot as usize..));
+            if let Some(field) = rest.and_then(<[u8]>::first_chunk_mut) {
+                *field = u64::from(buffer.address != 0).to_ne_bytes();
+            }
+        }
+        copies
     }
 
     pub fn clear(&mut self) {

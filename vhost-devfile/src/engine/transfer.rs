@@ -5,6 +5,7 @@
 use std::ffi::c_long;
 
 use devfile_protocol::{FILE_PREAD, MAX_SEGMENTS, Transfer};
+use devfile_spec::model::Call;
 use nix::Result;
 use nix::errno::Errno;
 
@@ -15,6 +16,7 @@ use crate::sys::interrupt::syscall;
 
 /// One direction's system calls.
 struct Calls {
+    call: Call,
     spec_flag: u32,
     plain: c_long,
     positioned: c_long,
@@ -23,6 +25,7 @@ struct Calls {
 }
 
 const READ: Calls = Calls {
+    call: Call::Read,
     spec_flag: devfile_table::READ,
     plain: libc::SYS_read,
     positioned: libc::SYS_pread64,
@@ -31,6 +34,7 @@ const READ: Calls = Calls {
 };
 
 const WRITE: Calls = Calls {
+    call: Call::Write,
     spec_flag: devfile_table::WRITE,
     plain: libc::SYS_write,
     positioned: libc::SYS_pwrite64,
@@ -41,7 +45,7 @@ const WRITE: Calls = Calls {
 pub fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i64> {
     let (transfer, buffer) = prepare(&READ, file, thread, message)?;
     message.need_room(transfer.valid as usize)?;
-    let result = replay(&READ, file, thread, &transfer, buffer);
+    let result = replay(&READ, file, thread, &transfer, buffer)?;
     let data = thread.scratch.bytes(buffer);
     message.put(&data[..usize::try_from(result).unwrap_or(0).min(data.len())])?;
     Ok(result)
@@ -69,7 +73,7 @@ pub fn write(
             .map_err(Errno::from_raw)?;
         rest = after;
     }
-    Ok(replay(&WRITE, file, thread, &transfer, buffer))
+    replay(&WRITE, file, thread, &transfer, buffer)
 }
 
 /// Sets up the buffer, and the segments that divide it.
@@ -112,7 +116,7 @@ fn replay(
     thread: &mut Thread,
     transfer: &Transfer,
     buffer: usize,
-) -> i64 {
+) -> Result<i64> {
     let positioned = file.abilities() & FILE_PREAD != 0;
     let (number, address, count) = if thread.segments.is_empty() {
         let number = if positioned {
@@ -134,13 +138,11 @@ fn replay(
         )
     };
     let offset = transfer.offset.cast_unsigned();
+    let arguments = [fd_arg(file.fd()), address, count.into(), offset, 0];
     // SAFETY: the buffer, or the segments that add up to it, span `len` bytes of scratch memory
     // or guard pages, and no reference to them is alive. The spec vouches that the data holds
     // no pointers.
-    unsafe {
-        syscall(
-            number,
-            [fd_arg(file.fd()), address, count.into(), offset, 0],
-        )
-    }
+    let run = || unsafe { syscall(number, arguments) };
+    let data = Some((&mut thread.scratch, buffer));
+    file.call(&thread.caller, calls.call, data, run)
 }

@@ -23,6 +23,7 @@ use crate::limits::MAX_MAPPED;
 use crate::message::{Message, Service, negated};
 use crate::monitor::{Monitor, Outcome};
 use crate::node::Node;
+use crate::sharing::Terms;
 use crate::transport::window::Place;
 use crate::transport::{EventRing, Notify, Ring, pool};
 
@@ -141,9 +142,9 @@ impl<'a> Guest<'a> {
         let events = EventRing::new(Ring::new(ring.memory()));
         let engine = Engine::start(events, Some(ring.clone())).unwrap();
         for (id, spec) in (0..).zip([spec.clone(), named("mem")]) {
-            engine
-                .add_node(id, NODES[id as usize].clone(), spec)
-                .unwrap();
+            let node = &NODES[id as usize];
+            let share = engine.add_node(id, &node.description, spec, Terms::default());
+            share.unwrap().attach(id, node.clone()).unwrap();
         }
         spec.kinds().for_each(|kind| engine.add_kind(named(kind)));
         let control = Control {
@@ -156,13 +157,14 @@ impl<'a> Guest<'a> {
         control.offer.withdraw();
         let monitor = Monitor::tracing(CATALOG.clone());
         monitor.set_nodes((0..).zip([spec.name(), "mem"]).map(|(id, name)| {
-            devfile_protocol::Node {
+            let node = devfile_protocol::Node {
                 id,
                 spec: CATALOG
                     .kind(name)
                     .map_or(0, |(id, _)| id.try_into().unwrap()),
                 name: field(name).unwrap(),
-            }
+            };
+            (node, Terms::default().sharing)
         }));
         let daemon = Daemon {
             control,

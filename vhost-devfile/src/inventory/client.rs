@@ -7,12 +7,14 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Instant;
 
 use nix::Result;
 use nix::errno::Errno;
 use serde::de::DeserializeOwned;
 
-use super::channel::{self, Grant, Listing, Request, Wishes};
+use super::messages::{Grant, Listing, Request, Wishes};
+use crate::channel;
 use crate::node::Node;
 use crate::roster::Key;
 use crate::sys::{self, Locked};
@@ -63,10 +65,13 @@ impl Client {
     }
 
     /// Waits for a later generation, unless [`Self::give_up`] is called with the same flag.
-    pub fn wait_for_change(&self, generation: u64, given_up: &AtomicBool) {
-        drop(self.generation.locked_when(&self.changed, |latest| {
-            *latest > generation || given_up.load(Ordering::SeqCst)
-        }));
+    pub fn wait_for_change(&self, generation: u64, given_up: &AtomicBool, until: Option<Instant>) {
+        drop(
+            self.generation
+                .locked_until(&self.changed, until, |latest| {
+                    *latest > generation || given_up.load(Ordering::SeqCst)
+                }),
+        );
     }
 
     pub fn give_up(&self, given_up: &AtomicBool) {

@@ -2,9 +2,9 @@
 
 //! Which nodes of this machine the user has chosen, as devices come and go.
 
-mod channel;
 mod claim;
 mod client;
+mod messages;
 mod selector;
 mod server;
 mod sysfs;
@@ -23,12 +23,12 @@ use log::Level;
 use nix::errno::Errno;
 use nix::sys::inotify::Inotify;
 
-use self::channel::Listing;
-pub use self::channel::Wishes;
 use self::claim::Claims;
 pub use self::client::Client;
+use self::messages::Listing;
+pub use self::messages::Wishes;
 pub use self::selector::{Devices, Selector};
-pub use self::server::Server;
+pub use self::server::{Server, Visit};
 use self::sysfs::Relation;
 use self::watch::{Interests, Watcher};
 use crate::node::{self, Description, Node};
@@ -60,8 +60,9 @@ struct State {
     claims: Claims,
     watcher: Option<Watcher>,
     last: Survey,
-    /// The `related` patterns of the nodes that have any.
-    related: BTreeMap<Key, Vec<Relation>>,
+    /// By worker: the `related` patterns of the nodes that have any.
+    related: BTreeMap<u64, BTreeMap<Key, Vec<Relation>>>,
+    last_worker: u64,
     last_key: Key,
     /// Counts the changes to `last.nodes`.
     generation: u64,
@@ -89,6 +90,7 @@ impl Inventory {
             watcher: watcher.ok(),
             last: Survey::default(),
             related: BTreeMap::new(),
+            last_worker: 0,
             last_key: 0,
             generation: 0,
         };
@@ -150,21 +152,32 @@ impl Inventory {
         found.map(|(_, node)| node.clone())
     }
 
-    /// Lists the nodes that `relations` lead to from this one, for as long as it is there.
-    fn bring_along(&self, key: Key, relations: Vec<Relation>) {
-        if !relations.is_empty() {
-            let mut state = self.state.locked();
-            state.related.insert(key, relations);
+    fn add_worker(&self) -> u64 {
+        let mut state = self.state.locked();
+        state.last_worker += 1;
+        let worker = state.last_worker;
+        state.related.insert(worker, BTreeMap::new());
+        worker
+    }
+
+    /// Lists the nodes that `relations` lead to from this one, while it and the worker are there.
+    fn bring_along(&self, worker: u64, key: Key, relations: Vec<Relation>) {
+        let mut state = self.state.locked();
+        if let Some(own) = state.related.get_mut(&worker)
+            && !relations.is_empty()
+        {
+            own.insert(key, relations);
             state.refresh(Level::Debug);
             self.changed.notify_all();
         }
     }
 
     /// The next worker may have other specs.
-    fn forget_relations(&self) {
+    fn remove_worker(&self, worker: u64) {
         let mut state = self.state.locked();
-        state.related.clear();
+        state.related.remove(&worker);
         state.refresh(Level::Debug);
+        self.changed.notify_all();
     }
 
     /// Returns a later generation, unless [`Self::give_up`] is called with the same flag.
@@ -206,8 +219,9 @@ impl State {
         for (level, remark) in now.remarks.difference(&before.remarks) {
             log::log!(*level, "{remark}");
         }
-        self.related
-            .retain(|key, _| now.nodes.iter().any(|(present, _)| present == key));
+        for related in self.related.values_mut() {
+            related.retain(|key, _| now.nodes.iter().any(|(present, _)| present == key));
+        }
     }
 
     fn survey(&mut self) -> Survey {
@@ -229,8 +243,19 @@ impl State {
         let mut next = 0;
         while let Some((key, node)) = survey.nodes.get(next) {
             next += 1;
-            if let Some(relations) = self.related.get(key) {
-                let found = sysfs::related_nodes(node, relations);
+            let mut relations = Vec::new();
+            for relation in self
+                .related
+                .values()
+                .filter_map(|own| own.get(key))
+                .flatten()
+            {
+                if !relations.contains(relation) {
+                    relations.push(relation.clone());
+                }
+            }
+            if !relations.is_empty() {
+                let found = sysfs::related_nodes(node, &relations);
                 survey.interests.all_of_dev();
                 self.enter(&mut survey, found);
             }

@@ -10,12 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use devfile_spec::Spec;
 
 use super::Inventory;
-use super::channel::{self, Grant, Request, Wishes};
+use super::messages::{Grant, Request, Wishes};
 use super::sysfs::Relation;
 use crate::catalog::Catalog;
 use crate::node::{Description, Node};
 use crate::roster::Key;
-use crate::{identity, sys};
+use crate::{channel, identity, sys};
 
 /// Far above any spec. Each is a search of sysfs at every change.
 const MAX_PATTERNS: usize = 32;
@@ -26,20 +26,30 @@ pub struct Server {
     catalog: Option<Arc<Catalog>>,
 }
 
+/// Lasts as long as a worker. The nodes that only it has asked for go with it.
+pub struct Visit(Arc<Inventory>, u64);
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.remove_worker(self.1);
+    }
+}
+
 impl Server {
     pub fn new(inventory: Arc<Inventory>, catalog: Option<Arc<Catalog>>) -> Arc<Self> {
         Arc::new(Self { inventory, catalog })
     }
 
     /// Returns the sockets for a new worker's [`super::Client`], and serves until they are closed.
-    pub fn start(self: &Arc<Self>) -> io::Result<[UnixStream; 2]> {
-        self.inventory.forget_relations();
+    pub fn start(self: &Arc<Self>) -> io::Result<(Visit, [UnixStream; 2])> {
+        let worker = self.inventory.add_worker();
+        let visit = Visit(self.inventory.clone(), worker);
         let (requests, their_requests) = UnixStream::pair()?;
         let (changes, their_changes) = UnixStream::pair()?;
         let over = Arc::new(AtomicBool::new(false));
         let (server, ended) = (self.clone(), over.clone());
         sys::spawn("answer", move || {
-            let error = server.answer(&requests);
+            let error = server.answer(worker, &requests);
             if error.kind() == ErrorKind::InvalidData {
                 log::warn!("a worker has sent a malformed request: it gets no more nodes");
             }
@@ -53,15 +63,15 @@ impl Server {
                 generation = inventory.wait_for_change(generation, &over);
             }
         })?;
-        Ok([their_requests, their_changes])
+        Ok((visit, [their_requests, their_changes]))
     }
 
-    fn answer(&self, socket: &UnixStream) -> io::Error {
+    fn answer(&self, worker: u64, socket: &UnixStream) -> io::Error {
         loop {
             let answered = channel::receive(socket).and_then(|(request, _)| match request {
                 Request::List => channel::send(socket, &self.inventory.list(), None),
                 Request::Take { key, wishes } => {
-                    let (grant, node) = self.grant(key, wishes).unzip();
+                    let (grant, node) = self.grant(worker, key, wishes).unzip();
                     channel::send(socket, &grant, node.as_deref().map(Node::inode))
                 }
             });
@@ -71,7 +81,7 @@ impl Server {
         }
     }
 
-    fn grant(&self, key: Key, wishes: Wishes) -> Option<(Grant, Arc<Node>)> {
+    fn grant(&self, worker: u64, key: Key, wishes: Wishes) -> Option<(Grant, Arc<Node>)> {
         let node = self.inventory.node(key)?;
         let (attributes, relations) = match &self.catalog {
             Some(catalog) => {
@@ -87,7 +97,7 @@ impl Server {
         if !node.is_present() {
             return None;
         }
-        self.inventory.bring_along(key, relations);
+        self.inventory.bring_along(worker, key, relations);
         let grant = Grant {
             node: node.facts(),
             identity,
@@ -124,18 +134,19 @@ mod tests {
     use super::*;
 
     /// Serves /dev/zero, which has /dev/null as a neighbour in sysfs.
-    fn client_of(catalog: Option<Catalog>) -> (Arc<Client>, Key) {
+    fn client_of(catalog: Option<Catalog>) -> (Arc<Client>, Key, Visit) {
         let (devices, _) = Devices::check(&["/dev/zero".into()], false).unwrap();
         let server = Server::new(Inventory::start(devices).unwrap(), catalog.map(Arc::new));
-        let client = Client::start(server.start().unwrap()).unwrap();
+        let (visit, sockets) = server.start().unwrap();
+        let client = Client::start(sockets).unwrap();
         let key = client.list().unwrap().1[0].0;
-        (client, key)
+        (client, key, visit)
     }
 
     #[test]
     fn a_worker_cannot_wish_for_other_nodes_or_files() {
         for catalog in [None, Some(Catalog::load(&[], &[]).unwrap())] {
-            let (client, key) = client_of(catalog);
+            let (client, key, _visit) = client_of(catalog);
             let wishes = Wishes {
                 attributes: vec!["/proc/version".into(), "../null/dev".into()],
                 related: ["subsystem/null", "../null", "**"].map(String::from).into(),
@@ -150,7 +161,7 @@ mod tests {
 
     #[test]
     fn a_worker_gets_no_node_of_a_class_that_is_not_allowed() {
-        let (client, key) = client_of(Some(Catalog::load(&[], &["tty".into()]).unwrap()));
+        let (client, key, _visit) = client_of(Some(Catalog::load(&[], &["tty".into()]).unwrap()));
         assert!(client.take(key, Wishes::default()).is_err());
     }
 }

@@ -58,6 +58,7 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
 }
 
 /// A pattern of a `related` line, and how far it may lead.
+#[derive(Clone, PartialEq)]
 pub enum Relation {
     Anywhere(String),
     /// To nodes of the same device only.

@@ -38,7 +38,8 @@ pub const MOUNTS: [(&CStr, &CStr); 3] = [
 const PULSE_PORT: &str = "/dev/ttyS1";
 pub const PULSE_PERIOD: Duration = Duration::from_secs(2);
 
-const LINK_NODE: &str = "/dev/devfile-link0";
+/// One for each guest.
+const LINK_NODES: &str = "/dev/devfile-link*";
 
 /// In a container the daemon may be process 1 too, but under its own name.
 pub fn is_this_process() -> bool {
@@ -70,7 +71,7 @@ fn serve() -> Result<Infallible> {
     let options = std::env::args_os().filter(|word| word.as_encoded_bytes().starts_with(b"--"));
     let engine = Command::new(PATH)
         .arg0("vhost-devfile")
-        .args(["--link", LINK_NODE, "--hotplug"])
+        .args(["--link", LINK_NODES, "--hotplug"])
         .args(options)
         .spawn()
         .context("cannot start the engine")?;

@@ -8,19 +8,18 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, FromRawFd, IntoRawFd, RawFd};
+use std::ops::Deref;
+use std::os::fd::{AsFd, FromRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use devfile_protocol::{MAX_NODES, NAME_SIZE};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::ProtFlags;
 use zerocopy::FromZeros;
 
 use super::OPERATIONS;
 use super::histogram::Histogram;
-use crate::sys::{Mapping, kvm};
+use crate::sys::{self, Mapping, kvm};
 
 /// The kinds of refusal that are kept: the most recent ones.
 const REFUSALS: usize = 32;
@@ -92,6 +91,9 @@ pub struct Node {
     pub name: Text,
     pub spec: Text,
     pub files: Counter,
+    pub sharing: Text,
+    /// This guest has the node, and no other can use it.
+    pub held: Counter,
 }
 
 #[derive(FromZeros)]
@@ -108,7 +110,7 @@ pub struct Refusal {
 #[derive(FromZeros)]
 #[repr(C)]
 pub struct Board {
-    // Since the daemon started.
+    // Since the guest was added.
     pub operations: [Operation; OPERATIONS.len()],
     pub refused: Counter,
     pub refusals: [Refusal; REFUSALS],
@@ -131,29 +133,47 @@ pub struct Board {
     pub kvm: [Counter; KVM_COUNTERS],
 }
 
-impl Board {
-    /// For the supervisor. Also returns the file, which workers inherit.
-    pub fn create() -> io::Result<(&'static Self, RawFd)> {
-        let file = File::from(memfd_create("devfile-status", MFdFlags::MFD_ALLOW_SEALING)?);
-        file.set_len(size_of::<Self>() as u64)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-        Ok((Self::map(&file)?, file.into_raw_fd()))
+/// A board in a file.
+pub struct Mapped(Mapping);
+
+impl Mapped {
+    /// For the supervisor. Also returns the file, for a guest's workers.
+    pub fn create() -> io::Result<(Self, File)> {
+        let file = sys::file::of_fixed_size("devfile-status", size_of::<Board>())?;
+        Ok((Self::of(&file)?, file))
     }
 
+    fn of(file: &File) -> io::Result<Self> {
+        let (len, prot) = (
+            size_of::<Board>(),
+            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+        );
+        Ok(Self(Mapping::of_file(
+            file.as_fd(),
+            0,
+            len as u64,
+            prot,
+            true,
+        )?))
+    }
+}
+
+impl Deref for Mapped {
+    type Target = Board;
+
+    fn deref(&self) -> &Board {
+        // SAFETY: the mapping starts at a page, and its file cannot shrink. All fields are atomic
+        // integers, so any bytes are valid and another process may change them.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+impl Board {
     /// For a worker.
     pub(super) fn adopt(fd: RawFd) -> io::Result<&'static Self> {
         // SAFETY: the supervisor left this file open for us, and nothing else owns it.
-        Self::map(&unsafe { File::from_raw_fd(fd) })
-    }
-
-    fn map(file: &File) -> io::Result<&'static Self> {
-        let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let mapping = Mapping::of_file(file.as_fd(), 0, size_of::<Self>() as u64, prot, true)?;
-        let mapping = std::mem::ManuallyDrop::new(mapping);
-        // SAFETY: the mapping starts at a page, is never removed, and its file cannot shrink. All
-        // fields are atomic integers, so any bytes are valid and another process may change them.
-        Ok(unsafe { &*mapping.as_ptr().cast() })
+        let file = unsafe { File::from_raw_fd(fd) };
+        Ok(Box::leak(Box::new(Mapped::of(&file)?)))
     }
 
     /// One that no other process sees.
@@ -187,8 +207,7 @@ mod tests {
 
     #[test]
     fn a_worker_cannot_resize_the_file() {
-        // SAFETY: `create` has given the descriptor away.
-        let file = unsafe { File::from_raw_fd(Board::create().unwrap().1) };
+        let (_, file) = Mapped::create().unwrap();
         for len in [0, 1 << 30] {
             let error = file.set_len(len).unwrap_err();
             assert_eq!(error.raw_os_error(), Some(libc::EPERM));

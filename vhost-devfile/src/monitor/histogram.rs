@@ -37,10 +37,13 @@ impl Histogram {
     }
 
     /// For each of `percents`, a duration that so many did not exceed. `None` if there were none.
-    pub fn percentiles<const N: usize>(&self, percents: [u8; N]) -> Option<[Duration; N]> {
+    pub fn percentiles<const N: usize>(all: &[&Self], percents: [u8; N]) -> Option<[Duration; N]> {
         let mut total = 0;
-        let running = self.0.each_ref().map(|count| {
-            total += u128::from(count.get());
+        let running: [u128; BUCKETS] = std::array::from_fn(|bucket| {
+            total += all
+                .iter()
+                .map(|it| u128::from(it.0[bucket].get()))
+                .sum::<u128>();
             total
         });
         (total > 0).then(|| {
@@ -67,18 +70,24 @@ mod tests {
     #[test]
     fn percentiles_follow_the_weights() {
         let histogram = Histogram::new_zeroed();
-        assert_eq!(histogram.percentiles([50]), None);
+        assert_eq!(Histogram::percentiles(&[&histogram], [50]), None);
         for (nanoseconds, weight) in [(1, 50), (5, 48), (9, 1), (13, 1)] {
             histogram.record(Duration::from_nanos(nanoseconds), weight);
         }
         let expected = [1, 5, 9, 13].map(Duration::from_nanos);
-        assert_eq!(histogram.percentiles([50, 90, 99, 100]), Some(expected));
+        assert_eq!(
+            Histogram::percentiles(&[&histogram], [50, 90, 99, 100]),
+            Some(expected)
+        );
     }
 
     #[test]
     fn the_longest_duration_has_a_bucket() {
         let histogram = Histogram::new_zeroed();
         histogram.record(Duration::MAX, u64::MAX);
-        assert_eq!(histogram.percentiles([50]), Some([middle_of(BUCKETS - 1)]));
+        assert_eq!(
+            Histogram::percentiles(&[&histogram], [50]),
+            Some([middle_of(BUCKETS - 1)])
+        );
     }
 }

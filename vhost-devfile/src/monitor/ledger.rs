@@ -2,11 +2,12 @@
 
 //! What a guest has: its nodes, files and mappings. Each change is posted on the board.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use devfile_protocol as wire;
 use devfile_spec::Spec;
+use devfile_spec::model::Sharing;
 use devfile_table::Table;
 use devfile_table::format::Op;
 
@@ -30,6 +31,7 @@ pub struct Ledger {
     board: Option<&'static Board>,
     /// In the board's order, with their numbers of open files.
     nodes: Vec<(wire::Node, u64)>,
+    held: BTreeSet<u32>,
     files: BTreeMap<u32, File>,
     /// Lengths, by window and offset.
     mappings: BTreeMap<(u32, u64), u64>,
@@ -54,6 +56,7 @@ impl Ledger {
             catalog,
             board: Some(board),
             nodes: Vec::new(),
+            held: BTreeSet::new(),
             files: BTreeMap::new(),
             mappings: BTreeMap::new(),
             mapped_bytes: 0,
@@ -66,7 +69,9 @@ impl Ledger {
         }
     }
 
-    pub fn set_nodes(&mut self, nodes: impl Iterator<Item = wire::Node>) {
+    pub fn set_nodes(&mut self, nodes: impl Iterator<Item = (wire::Node, Sharing)>) {
+        let (nodes, policies): (Vec<_>, Vec<_>) = nodes.unzip();
+        let nodes = nodes.into_iter();
         let files_of = |id| {
             self.files
                 .values()
@@ -80,14 +85,22 @@ impl Ledger {
             let table = node.and_then(|node| self.catalog.table(node.spec as usize));
             slot.name.set(&text(node.map_or("", name)));
             slot.spec.set(&text(table.map_or("", Table::name)));
+            let policy = policies.get(index).map_or("", |policy| policy.name());
+            slot.sharing.set(&text(policy));
         }
         self.post_counts();
         board.serving.set(1);
     }
 
+    pub fn set_held(&mut self, nodes: BTreeSet<u32>) {
+        self.held = nodes;
+        self.post_counts();
+    }
+
     fn post_counts(&self) {
         let Some(board) = self.board else { return };
-        for (slot, (_, files)) in board.nodes.iter().zip(&self.nodes) {
+        for (slot, (node, files)) in board.nodes.iter().zip(&self.nodes) {
+            slot.held.set(self.held.contains(&node.id).into());
             slot.files.set(*files);
         }
         board.files.set(self.files.len() as u64);

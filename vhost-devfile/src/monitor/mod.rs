@@ -16,12 +16,14 @@ mod tests;
 mod trace;
 mod watched;
 
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use devfile_protocol as wire;
+use devfile_spec::model::Sharing;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -157,8 +159,13 @@ impl Monitor {
         }
     }
 
-    pub fn set_nodes(&self, nodes: impl Iterator<Item = wire::Node>) {
+    pub fn set_nodes(&self, nodes: impl Iterator<Item = (wire::Node, Sharing)>) {
         self.ledger.locked().set_nodes(nodes);
+    }
+
+    /// The ids of the nodes that no other guest can use now.
+    pub fn set_held(&self, nodes: BTreeSet<u32>) {
+        self.ledger.locked().set_held(nodes);
     }
 
     /// The guest's files and mappings are gone, whatever calls may yet end.

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use crate::logging;
 use crate::sys::{self, Locked};
 
 /// A call that has run for this long is shown as unfinished, within as long again.
@@ -40,7 +41,7 @@ pub struct Line(Option<String>);
 
 impl Line {
     fn new(text: String) -> Self {
-        Self(Some(text + "\n"))
+        Self(Some(format!("{}{text}\n", logging::label())))
     }
 
     pub fn print(self) {

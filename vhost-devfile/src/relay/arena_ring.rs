@@ -124,6 +124,11 @@ impl<T> ArenaRing<T> {
         self.owed = true;
     }
 
+    /// Takes back all that is in flight. Nothing may be posted afterwards.
+    pub fn abandon(&mut self) -> impl Iterator<Item = (Space, T)> {
+        self.slots.iter_mut().filter_map(Option::take)
+    }
+
     /// Rings the engine if it needs that. Call it again after a pause of the driver VM.
     pub fn notify(&mut self) {
         if !self.owed {

@@ -4,16 +4,20 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use devfile_protocol as wire;
-use devfile_protocol::link::FEATURE_KVM;
+use devfile_protocol::link::{FEATURE_KVM, FEATURE_REATTACH, FEATURE_SHARING, OP_RESTORE};
 use nix::Result;
 use nix::errno::Errno;
 
 use super::link::Link;
 use super::pages::{self, Hold};
+use super::parked::Parked;
 use super::pump::Pump;
+use super::reports::{self, Checkpoint};
 use super::{Relay, bypass, remote_site};
 use crate::control::{Control, Mapper, Offer};
 use crate::roster::Roster;
@@ -22,6 +26,9 @@ use crate::transport::Ring;
 use crate::transport::pool::Pool;
 use crate::transport::vhost::Device;
 use crate::transport::window::{Channel, Lease, Place, Windows};
+
+/// How often the rings are looked at while there is no engine.
+const PARKED_TICK: Duration = Duration::from_millis(20);
 
 pub struct GuestDevice {
     relay: Arc<Relay>,
@@ -44,18 +51,19 @@ impl Device for GuestDevice {
     const QUEUES: usize = wire::MAX_QUEUES;
 
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {
+        let options = &self.relay.options;
         let guest = Arc::new(Guest {
             relay: self.relay.clone(),
             rings: rings.to_vec(),
             offer: Offer::new(self.relay.catalog.clone()),
-            lease: self.windows.lease(),
+            windows: self.windows.clone(),
             waker: Arc::new(Waker::new()?),
             link: Mutex::new(None),
             gone: AtomicBool::new(false),
         });
         let control = Control {
             catalog: self.relay.catalog.clone(),
-            notify: self.relay.notify,
+            notify: options.notify,
             offer: guest.offer.clone(),
             mapper: guest.clone(),
         };
@@ -77,9 +85,11 @@ impl Drop for Session {
     fn drop(&mut self) {
         let guest = &self.guest;
         guest.relay.lobby.give_up(&guest.gone);
-        guest.link.locked().iter().for_each(|link| link.end());
+        if let Some((link, lease)) = &*guest.link.locked() {
+            link.end();
+            lease.end_later();
+        }
         guest.offer.withdraw();
-        guest.lease.end_later();
     }
 }
 
@@ -88,33 +98,91 @@ struct Guest {
     relay: Arc<Relay>,
     rings: Vec<Arc<Ring>>,
     offer: Arc<Offer>,
-    lease: Lease<Hold>,
+    windows: Arc<Windows<Hold>>,
     waker: Arc<Waker>,
-    link: Mutex<Option<Arc<Link>>>,
+    link: Mutex<Option<(Arc<Link>, Lease<Hold>)>>,
     gone: AtomicBool,
 }
 
+/// What an engine that has gone leaves to the next.
+struct Estate {
+    roster: Roster,
+    checkpoint: Vec<u8>,
+    /// Requests and events.
+    parked: [Parked; 2],
+    deadline: Instant,
+}
+
 impl Guest {
-    /// Pairs the guest with the first engine that works, and relays until either has gone.
+    /// Pairs the guest with the first engine that works, and relays until either has gone. With
+    /// `--reattach`, another engine may take over.
     fn serve(&self) {
-        while let Some(link) = self.relay.lobby.claim(&self.gone) {
-            let mut roster = Roster::new(self.relay.catalog.clone());
-            match self.greet(&link).and_then(|()| roster.update(&*link)) {
-                Ok(()) => return self.relay_through(&link, roster),
+        let mut estate = None;
+        while let Some(link) = self.next_link(estate.as_mut()) {
+            match self.prepare(&link, estate.as_ref()) {
+                Ok(roster) => {
+                    estate = self.relay_through(&link, roster, estate);
+                    if estate.is_none() {
+                        break;
+                    }
+                }
                 // Whatever ended it has been logged, if it was a fault.
                 Err(_) if link.is_over() => {}
                 Err(error) => log::warn!("cannot use the driver VM's engine: {error:#}"),
             }
             link.end();
         }
+        self.offer.withdraw();
     }
 
-    /// Settles which way the calls are to go.
-    fn greet(&self, link: &Link) -> anyhow::Result<()> {
+    fn next_link(&self, estate: Option<&mut Estate>) -> Option<Arc<Link>> {
+        let lobby = &self.relay.lobby;
+        let Some(estate) = estate else {
+            return lobby.claim(&self.gone, None);
+        };
+        while !self.gone.load(Ordering::SeqCst) {
+            if estate.deadline <= Instant::now() {
+                log::warn!("the driver VM has not come back in time: its nodes are withdrawn");
+                break;
+            }
+            estate.parked[0].tend(&self.rings[wire::QUEUE_REQUEST..], &self.offer.monitor);
+            if let Some(link) = lobby.claim(&self.gone, Some(Instant::now() + PARKED_TICK)) {
+                return Some(link);
+            }
+        }
+        None
+    }
+
+    fn prepare(&self, link: &Arc<Link>, estate: Option<&Estate>) -> anyhow::Result<Roster> {
+        self.greet(link)?;
+        let mut roster = Roster::new(self.relay.catalog.clone());
+        if let Some(estate) = estate {
+            anyhow::ensure!(link.has(FEATURE_REATTACH), "it cannot reattach: update it");
+            roster = estate.roster.clone();
+            let left = estate.deadline.saturating_duration_since(Instant::now());
+            let expected = roster.expect_back(&**link, left);
+            let restored = expected.and_then(|()| link.call(OP_RESTORE, 0, &estate.checkpoint, 0));
+            restored.context("it cannot take over the guest's files")?;
+        }
+        roster.update(&**link)?;
+        Ok(roster)
+    }
+
+    /// Settles which way the calls are to go, and says whose they are.
+    fn greet(&self, link: &Arc<Link>) -> anyhow::Result<()> {
+        let (options, sharing) = (&self.relay.options, &self.relay.catalog.sharing);
         let connect = || bypass::connect(&self.rings, &link.rings);
-        let linked = self.relay.use_kvm && link.link_in_kvm(connect);
-        let offered = if linked { FEATURE_KVM } else { 0 };
-        if remote_site::greet(link, self.relay.notify, offered)? & FEATURE_KVM != 0 {
+        let linked = options.use_kvm && link.link_in_kvm(connect);
+        let offered = FEATURE_SHARING
+            | if linked { FEATURE_KVM } else { 0 }
+            | sharing.reattach.map_or(0, |_| FEATURE_REATTACH);
+        remote_site::greet(link, options.notify, offered)?;
+        if link.has(FEATURE_SHARING) {
+            self.relay.seat_on(link)?;
+        } else if sharing.any() {
+            log::warn!("the driver VM's engine ignores --sharing and --reattach: update it");
+        }
+        if link.has(FEATURE_KVM) {
             log::info!("the guest's calls go through KVM");
             return Ok(());
         }
@@ -128,55 +196,121 @@ impl Guest {
         Ok(())
     }
 
-    fn relay_through(&self, link: &Arc<Link>, roster: Roster) {
+    fn relay_through(
+        &self,
+        link: &Arc<Link>,
+        roster: Roster,
+        estate: Option<Estate>,
+    ) -> Option<Estate> {
+        let (checkpoint, mut parked) = match estate {
+            Some(estate) => (estate.checkpoint, estate.parked),
+            None => Default::default(),
+        };
+        let checkpoint = Arc::new(Mutex::new(Some(checkpoint)));
         // An error means that either VM has gone.
-        let _ = self.carry_calls(link, roster);
-        self.offer.withdraw();
+        let followed = self.carry_calls(link, roster, &checkpoint, &mut parked);
+        link.end();
+        let patience = self.relay.catalog.sharing.reattach;
+        let patience =
+            patience.filter(|_| link.has(FEATURE_REATTACH) && !self.gone.load(Ordering::SeqCst));
+        let estate = patience.and_then(|patience| {
+            Some(Estate {
+                roster: followed.ok()?.recv().ok()?.for_next_site()?,
+                checkpoint: checkpoint.locked().take()?,
+                parked,
+                deadline: Instant::now() + patience,
+            })
+        });
+        match &estate {
+            Some(estate) => {
+                log::info!("the driver VM's engine has gone: calls wait for the next");
+                self.offer.monitor.set_held(Default::default());
+                estate.roster.publish(&self.offer);
+            }
+            None => self.offer.withdraw(),
+        }
         link.end_and_unmap();
+        estate
     }
 
-    fn carry_calls(&self, link: &Arc<Link>, roster: Roster) -> Result<()> {
+    /// Returns the channel on which the roster comes back.
+    fn carry_calls(
+        &self,
+        link: &Arc<Link>,
+        roster: Roster,
+        checkpoint: &Arc<Checkpoint>,
+        parked: &mut [Parked; 2],
+    ) -> Result<mpsc::Receiver<Roster>> {
         // The link must know the lease before a mapping can be made through it.
-        link.attach(self.lease.clone(), self.waker.clone())?;
-        *self.link.locked() = Some(link.clone());
+        let lease = self.windows.lease();
+        link.attach(lease.clone(), self.waker.clone())?;
+        *self.link.locked() = Some((link.clone(), lease));
         if self.gone.load(Ordering::SeqCst) {
             return Err(Errno::ENODEV);
         }
         if let Some(kvm) = link.kvm() {
             bypass::start(&kvm, &self.rings, &link.rings)?;
-            self.publish(link, roster);
+            let followed = self.follow(link, roster, checkpoint)?;
             bypass::watch(link, &kvm, &self.rings, &self.waker);
-        } else {
-            let pump = Pump::new(link, &self.rings, &self.waker, &self.offer.monitor)?;
-            self.publish(link, roster);
-            if let Err(breach) = pump.run(self.relay.notify) {
-                link.fail(&breach);
-            }
+            return Ok(followed);
         }
-        Ok(())
+        let mut pump = Pump::new(link, &self.rings, &self.waker, &self.offer.monitor)?;
+        let followed = self.follow(link, roster, checkpoint)?;
+        pump.resume(std::mem::take(parked));
+        if let Err(breach) = pump.run(self.relay.options.notify) {
+            link.fail(&breach);
+        }
+        *parked = pump.park();
+        Ok(followed)
     }
 
-    fn publish(&self, link: &Arc<Link>, roster: Roster) {
+    /// Publishes the nodes, and starts the threads that hear from the engine.
+    fn follow(
+        &self,
+        link: &Arc<Link>,
+        mut roster: Roster,
+        checkpoint: &Arc<Checkpoint>,
+    ) -> Result<mpsc::Receiver<Roster>> {
         roster.publish(&self.offer);
+        let (done, followed) = mpsc::channel();
+        self.listen("roster", link, move |link, offer| {
+            let error = roster.follow(link, offer);
+            let _ = done.send(roster);
+            error
+        })?;
+        if link.has(FEATURE_SHARING) {
+            let checkpoint = link.has(FEATURE_REATTACH).then(|| checkpoint.clone());
+            self.listen("reports", link, move |link, offer| {
+                let Err(errno) = reports::follow(link, &offer.monitor, checkpoint.as_deref());
+                anyhow::Error::new(errno).context("cannot get its report")
+            })?;
+        }
+        Ok(followed)
+    }
+
+    fn listen(
+        &self,
+        name: &str,
+        link: &Arc<Link>,
+        run: impl FnOnce(&Link, &Offer) -> anyhow::Error + Send + 'static,
+    ) -> Result<()> {
         let (link, offer) = (link.clone(), self.offer.clone());
-        let started = sys::spawn("roster", move || {
-            let error = roster.follow(&*link, &offer);
+        let started = sys::spawn(name, move || {
+            let error = run(&link, &offer);
             if !link.is_over() {
                 log::warn!("cannot use the driver VM's engine: {error:#}");
                 link.end();
             }
         });
-        if let Err(error) = started {
-            log::warn!("cannot start a thread, so devices cannot come and go: {error}");
-        }
+        started.map_err(|error| {
+            log::warn!("cannot start a thread: {error}");
+            sys::errno_of(&error)
+        })
     }
 
-    fn link(&self) -> Result<Arc<Link>> {
-        self.link
-            .locked()
-            .clone()
-            .filter(|link| !link.is_over())
-            .ok_or(Errno::ENODEV)
+    fn link(&self) -> Result<(Arc<Link>, Lease<Hold>)> {
+        let link = self.link.locked().clone();
+        link.filter(|it| !it.0.is_over()).ok_or(Errno::ENODEV)
     }
 }
 
@@ -184,10 +318,12 @@ impl Mapper for Arc<Guest> {
     const FEATURES: u64 = 0;
 
     fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place) -> Result<u32> {
-        pages::map(&*self.link()?, &self.lease, handle, mmap, place)
+        let (link, lease) = self.link()?;
+        pages::map(&link, &lease, handle, mmap, place)
     }
 
     fn unmap(&self, place: Place) -> Result<()> {
-        pages::unmap(&*self.link()?, &self.lease, place)
+        let (link, lease) = self.link()?;
+        pages::unmap(&link, &lease, place)
     }
 }

@@ -2,13 +2,13 @@
 
 //! One session with an engine: its control calls, its heartbeat and its end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use devfile_protocol::link::{OP_PING, OP_WATCH, QUEUE_DOORBELL, RINGS};
+use devfile_protocol::link::{OP_PING, OP_REPORT, OP_WATCH, QUEUE_DOORBELL, RINGS};
 use devfile_protocol::{QUEUE_CONTROL, Reply, Request};
 use nix::Result;
 use nix::errno::Errno;
@@ -17,10 +17,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Breach;
 use super::arena::Arena;
 use super::arena_ring::{ArenaRing, Returned};
-use super::pages::{Hold, Ram};
+use super::pages::Hold;
 use crate::sys::{self, Locked, Waker, kvm};
-use crate::transport::Ring;
 use crate::transport::window::Lease;
+use crate::transport::{Memory, Ring};
 
 const HEARTBEAT_TICK: Duration = Duration::from_millis(500);
 
@@ -32,8 +32,8 @@ struct State {
     ring: ArenaRing<u64>,
     last_id: u64,
     answers: BTreeMap<u64, Returned<u64>>,
-    /// The id of the `WATCH` in flight. It may take for ever, so it needs no heartbeat.
-    watch: Option<u64>,
+    /// The ids of the `WATCH` and the `REPORT`. They may take for ever, so they need no heartbeat.
+    endless: BTreeSet<u64>,
     /// The ticks for which a ping has been waiting.
     ping_age: Option<u32>,
     /// The guest's windows, and the thread that serves the guest.
@@ -44,7 +44,8 @@ struct State {
 
 pub struct Link {
     pub arena: Arc<Arena>,
-    pub ram: Arc<Ram>,
+    /// Those that both ends have.
+    features: AtomicU64,
     /// Those of the link device.
     pub rings: Vec<Arc<Ring>>,
     state: Mutex<State>,
@@ -69,12 +70,12 @@ impl Link {
         let waker = Arc::new(Waker::new()?);
         doorbell.wake_on_kick(&waker)?;
         let link = Arc::new(Self {
-            ram: Ram::new(doorbell.clone()),
+            features: AtomicU64::new(0),
             state: Mutex::new(State {
                 ring: ArenaRing::new(arena.clone(), RINGS[QUEUE_CONTROL], doorbell),
                 last_id: 0,
                 answers: BTreeMap::new(),
-                watch: None,
+                endless: BTreeSet::new(),
                 ping_age: None,
                 guest: None,
                 kvm: None,
@@ -94,6 +95,19 @@ impl Link {
             }
         })?;
         Ok(link)
+    }
+
+    pub fn set_features(&self, features: u64) {
+        self.features.store(features, Ordering::SeqCst);
+    }
+
+    pub fn has(&self, feature: u64) -> bool {
+        self.features.load(Ordering::SeqCst) & feature != 0
+    }
+
+    /// The driver VM's RAM. Each of the link device's rings has the current memory table.
+    pub fn ram(&self) -> Memory {
+        self.rings[QUEUE_DOORBELL + QUEUE_CONTROL].memory()
     }
 
     /// The arena's event or request ring, whose doorbell then wakes `waker`.
@@ -213,8 +227,8 @@ impl Link {
                 ..Request::default()
             };
             self.post(&mut state, header, body, room)?;
-            if op == OP_WATCH {
-                state.watch = Some(header.id);
+            if op == OP_WATCH || op == OP_REPORT {
+                state.endless.insert(header.id);
             } else {
                 self.rouse_monitor();
             }
@@ -254,7 +268,7 @@ impl Link {
                 if answer.tag == PING {
                     state.ping_age = None;
                 } else {
-                    state.watch.take_if(|id| *id == answer.tag);
+                    state.endless.remove(&answer.tag);
                     state.answers.insert(answer.tag, answer);
                     self.changed.notify_all();
                 }
@@ -265,7 +279,7 @@ impl Link {
             if next_tick.is_some_and(|tick| tick <= now) {
                 next_tick = None;
                 self.dormant.store(true, Ordering::SeqCst);
-                let own_calls = state.ring.in_flight() - usize::from(state.watch.is_some());
+                let own_calls = state.ring.in_flight() - state.endless.len();
                 if own_calls > 0 || self.guest_calls.load(Ordering::SeqCst) > 0 {
                     self.dormant.store(false, Ordering::SeqCst);
                     self.beat(&mut state, timeout)?;

@@ -130,7 +130,7 @@ impl SessionQueue {
         if current.reset {
             return Err(Errno::ENODEV);
         }
-        let link = Link::start(arena, &self.rings, self.relay.heartbeat_timeout)
+        let link = Link::start(arena, &self.rings, self.relay.options.heartbeat_timeout)
             .map_err(|error| sys::errno_of(&error))?;
         current.link = Some(link.clone());
         self.relay.lobby.enter(link);

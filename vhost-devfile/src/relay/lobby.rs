@@ -4,6 +4,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Instant;
 
 use super::link::Link;
 use crate::sys::Locked;
@@ -21,11 +22,11 @@ impl Lobby {
     }
 
     /// Waits for a link, unless [`Self::give_up`] is called with the same flag.
-    pub fn claim(&self, given_up: &AtomicBool) -> Option<Arc<Link>> {
+    pub fn claim(&self, given_up: &AtomicBool, deadline: Option<Instant>) -> Option<Arc<Link>> {
         let given_up = || given_up.load(Ordering::SeqCst);
         let mut waiting = self
             .waiting
-            .locked_when(&self.changed, |link| link.is_some() || given_up());
+            .locked_until(&self.changed, deadline, |link| link.is_some() || given_up());
         waiting.take_if(|_| !given_up())
     }
 

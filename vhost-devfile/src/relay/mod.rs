@@ -15,19 +15,26 @@ mod link;
 mod link_device;
 mod lobby;
 mod pages;
+mod parked;
 mod pump;
 mod remote_site;
+mod reports;
 mod watch;
 
-use std::sync::{Arc, mpsc};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use vhost::vhost_user::Listener;
 
 use self::guest::GuestDevice;
+use self::link::Link;
 use self::link_device::LinkDevice;
 use self::lobby::Lobby;
 use crate::catalog::Catalog;
+use crate::sharing::{Seat, client};
+use crate::sys::Locked;
 use crate::transport::Notify;
 use crate::transport::vhost::{Device, serve_one};
 use crate::transport::window::Channel;
@@ -38,32 +45,57 @@ use crate::{monitor, sys};
 #[error("the driver VM has {0}")]
 struct Breach(&'static str);
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Options {
+    pub notify: Notify,
+    pub heartbeat_timeout: Duration,
+    pub use_kvm: bool,
+}
+
 struct Relay {
     catalog: Arc<Catalog>,
-    notify: Notify,
-    heartbeat_timeout: Duration,
-    use_kvm: bool,
+    options: Options,
     lobby: Lobby,
+    /// The link whose engine knows of the guest's seat.
+    seated: Mutex<Weak<Link>>,
+}
+
+impl Relay {
+    /// Tells an engine whose calls it gets, now and after each of the user's commands.
+    fn seat_on(&self, link: &Arc<Link>) -> nix::Result<()> {
+        *self.seated.locked() = Arc::downgrade(link);
+        client::seat().map_or(Ok(()), |seat| remote_site::seat(link, seat))
+    }
+
+    fn obey(&self, seat: Seat) {
+        let link = self.seated.locked().upgrade();
+        // An engine that has gone needs no word, and the next gets the seat as it is then.
+        link.inspect(|link| _ = remote_site::seat(link, seat));
+    }
 }
 
 /// Serves each socket's VMs one after the other, so that either VM outlives the other.
 pub fn run(
     guest: Listener,
     link: Listener,
+    arbiter: UnixStream,
     catalog: Catalog,
-    notify: Notify,
-    heartbeat_timeout: Duration,
-    use_kvm: bool,
+    mut options: Options,
 ) -> anyhow::Result<()> {
-    let catalog = Arc::new(catalog);
+    // A trace is of the calls that pass through this process.
+    options.use_kvm &= !monitor::is_tracing();
     let relay = Arc::new(Relay {
-        catalog,
-        notify,
-        heartbeat_timeout,
-        // A trace is of the calls that pass through this process.
-        use_kvm: use_kvm && !monitor::is_tracing(),
+        catalog: Arc::new(catalog),
+        options,
         lobby: Lobby::default(),
+        seated: Mutex::default(),
     });
+    let own = relay.clone();
+    client::start(arbiter, move |seat, is_commanded| {
+        if is_commanded {
+            own.obey(seat);
+        }
+    })?;
     let (failed, failure) = mpsc::channel();
     keep_serving(guest, relay.clone(), GuestDevice::new, failed.clone())?;
     keep_serving(link, relay, LinkDevice::new, failed)?;

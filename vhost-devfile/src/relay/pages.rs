@@ -2,115 +2,93 @@
 
 //! Maps pages of the driver VM into the guest's windows, after checking that they are its own.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::fs::{File, TryLockError};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use devfile_protocol::link::{self, Held, OP_DROP, OP_HOLD, Unhold};
 use devfile_protocol::{self as wire, PAGE_SIZE};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{Address, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Breach;
 use super::link::Link;
 use crate::limits::MAX_RUNS;
-use crate::sys::{self, Locked, kvm};
+use crate::sharing::{Request, client};
+use crate::sys::{self, kvm};
+use crate::transport;
 use crate::transport::window::{Lease, Place, Run};
-use crate::transport::{self, Ring};
 
-#[derive(Default)]
-struct Claims {
-    holds: usize,
-    /// Locked files, by device and inode.
-    files: BTreeMap<(u64, u64), File>,
+/// Pages that the engine holds for one mapping, and that the supervisor keeps from other guests.
+pub struct Hold {
+    id: u32,
+    claims: Vec<u64>,
 }
 
-/// The driver VM's RAM.
-///
-/// A page of it may be in one guest's window only. Relays do not know of each other, so one that
-/// has any page mapped keeps the files behind that RAM locked.
-pub struct Ram {
-    /// Any ring of the link device: each has the current memory table.
-    ring: Arc<Ring>,
-    claims: Mutex<Claims>,
-}
-
-impl Ram {
-    pub fn new(ring: Arc<Ring>) -> Arc<Self> {
-        Arc::new(Self {
-            ring,
-            claims: Mutex::default(),
-        })
-    }
-
-    fn claim(self: &Arc<Self>, memory: &GuestMemoryMmap, id: u32) -> Result<Hold> {
-        self.claims.locked().holds += 1;
-        let hold = Hold {
+impl Hold {
+    fn claim(id: u32, runs: &[Run]) -> Result<Self> {
+        let mut hold = Self {
             id,
-            ram: self.clone(),
+            claims: Vec::new(),
         };
-        for file in memory.iter().filter_map(|region| region.file_offset()) {
-            self.lock_file(file.file())?;
-        }
-        Ok(hold)
-    }
-
-    fn lock_file(&self, file: &File) -> Result<()> {
-        let failed = |error: std::io::Error| {
-            log::warn!("cannot lock the driver VM's memory file: {error}");
-            sys::errno_of(&error)
-        };
-        let metadata = file.metadata().map_err(failed)?;
-        if let Entry::Vacant(entry) = self
-            .claims
-            .locked()
-            .files
-            .entry((metadata.dev(), metadata.ino()))
-        {
+        let mut runs = Vec::from_iter(runs);
+        runs.sort_by_key(|run| run.fd.as_raw_fd());
+        for of_file in runs.chunk_by(|one, other| one.fd.as_raw_fd() == other.fd.as_raw_fd()) {
             // QEMU passes all relays the same open file, and so the same lock.
-            let own = sys::file::reopen(file.as_fd(), OFlag::O_RDONLY).map_err(|_| {
+            let file = sys::file::reopen(of_file[0].fd, OFlag::O_RDONLY).map_err(|_| {
                 log::warn!(
                     "cannot open the driver VM's memory file: use memory-backend-memfd, or a \
                      file in /dev/shm or /dev/hugepages that this user can read"
                 );
                 Errno::EACCES
             })?;
-            let own = File::from(own);
-            match own.try_lock() {
-                Ok(()) => entry.insert(own),
-                Err(TryLockError::Error(error)) => return Err(failed(error)),
-                Err(TryLockError::WouldBlock) => {
-                    log::warn!(
-                        "refusing a mapping: another daemon has this driver VM's pages mapped"
-                    );
-                    return Err(Errno::EBUSY);
-                }
-            };
+            let request = Request::Map(of_file.iter().map(|it| (it.offset, it.len)).collect());
+            let claim = client::ask(&request, Some(file.as_fd())).map_err(|errno| {
+                let (why, errno) = match errno {
+                    Errno::EEXIST => (
+                        "one of its pages is in another guest's window",
+                        Errno::EBUSY,
+                    ),
+                    Errno::EBUSY => ("another daemon has this driver VM's pages mapped", errno),
+                    _ => (errno.desc(), errno),
+                };
+                log::warn!("refusing a mapping: {why}");
+                errno
+            })?;
+            hold.claims.push(claim);
         }
-        Ok(())
+        Ok(hold)
     }
-}
-
-/// Pages that the engine holds for one mapping.
-pub struct Hold {
-    id: u32,
-    ram: Arc<Ram>,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut claims = self.ram.claims.locked();
-        claims.holds -= 1;
-        if claims.holds == 0 {
-            claims.files.clear();
+        for &claim in &self.claims {
+            // This fails only if the supervisor has gone.
+            let _ = client::ask(&Request::Unmap(claim), None);
         }
     }
+}
+
+/// The parts of `claimed` that are RAM.
+fn within_ram<'a>(memory: &'a GuestMemoryMmap, claimed: &[link::Run]) -> Vec<Run<'a>> {
+    let parts = memory.iter().flat_map(|region| {
+        let first = region.start_addr().raw_value();
+        claimed.iter().filter_map(move |run| {
+            let (file, start) = (region.file_offset()?, run.address.max(first));
+            let end = run
+                .address
+                .saturating_add(run.len)
+                .min(first + region.len());
+            (start < end).then(|| Run {
+                fd: file.file().as_fd(),
+                offset: file.start() + (start - first),
+                len: end - start,
+            })
+        })
+    });
+    parts.collect()
 }
 
 fn locate(
@@ -157,10 +135,10 @@ pub fn map(
     };
     let (held, runs) = parse(&reply).map_err(breached)?;
     let runs = Vec::from_iter(runs);
-    let memory = link.ram.ring.memory();
+    let memory = link.ram();
     let located = locate(&memory, runs.iter().copied(), mmap.len);
     let mapped = match link.kvm() {
-        Some(kvm) => link.ram.claim(&memory, held.id).and_then(|hold| {
+        Some(kvm) => Hold::claim(held.id, &within_ram(&memory, &runs)).and_then(|hold| {
             match (map_in_kvm(&kvm, &runs, mmap), located) {
                 (Ok(file), _) => {
                     let (fd, offset, len) = (file.as_fd(), 0, mmap.len);
@@ -176,7 +154,7 @@ pub fn map(
         }),
         None => {
             let runs = located.map_err(breached)?;
-            let hold = link.ram.claim(&memory, held.id);
+            let hold = Hold::claim(held.id, &runs);
             hold.and_then(|hold| lease.map(place, &runs, hold))
         }
     };
@@ -203,6 +181,8 @@ pub fn unmap(link: &Link, lease: &Lease<Hold>, place: Place) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use vm_memory::{FileOffset, GuestAddress};
 
     use super::*;
@@ -252,18 +232,10 @@ mod tests {
     }
 
     #[test]
-    fn only_one_relay_at_a_time_maps_a_driver_vm() {
-        let memory = ram();
-        let (first, second) = (
-            Ram::new(Ring::new(memory.clone())),
-            Ram::new(Ring::new(memory.clone())),
-        );
-        let holds = [
-            first.claim(&memory, 1).unwrap(),
-            first.claim(&memory, 2).unwrap(),
-        ];
-        assert_eq!(second.claim(&memory, 1).err(), Some(Errno::EBUSY));
-        drop(holds);
-        assert!(second.claim(&memory, 1).is_ok());
+    fn the_ram_in_a_run_that_reaches_beyond_it_is_claimed() {
+        let (address, len, memory) = (0x1000, 0x10_0000, ram());
+        let runs = within_ram(&memory, &[link::Run { address, len }]);
+        let runs = Vec::from_iter(runs.iter().map(|run| (run.offset, run.len)));
+        assert_eq!(runs, [(0x1000, 0x1000), (0x2000, 0x1000)]);
     }
 }

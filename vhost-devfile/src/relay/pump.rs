@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use devfile_protocol::link::{FEATURE_REATTACH, NOT_BEGUN};
 use devfile_protocol::{QUEUE_EVENT, QUEUE_REQUEST, Reply};
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
@@ -13,6 +14,7 @@ use super::Breach;
 use super::arena::{Arena, Space};
 use super::arena_ring::{ArenaRing, Returned};
 use super::link::Link;
+use super::parked::{self, Parked};
 use super::watch;
 use crate::limits::MAX_PART;
 use crate::message::negated;
@@ -24,18 +26,25 @@ use crate::transport::{Chain, LiveRing, Notify, Ring, Spinner};
 const ENOUGH_EVENT_BUFFERS: usize = 16;
 
 /// Where a chain in the arena came from.
-struct Origin {
-    ring: usize,
-    chain: Chain,
-    call: Option<Call>,
+pub struct Origin {
+    pub ring: usize,
+    pub chain: Chain,
+    pub call: Option<Call>,
+    /// Its place among the lane's chains.
+    pub sequence: u64,
 }
 
 /// Some of the guest's rings, and the arena's ring that they feed.
 struct Lane<'a> {
-    guest: Vec<Arc<Ring>>,
+    guest: &'a [Arc<Ring>],
     engine: ArenaRing<Origin>,
     /// Answers on their way to the guest. They stay here while it is paused.
     answers: VecDeque<Returned<Origin>>,
+    /// What an earlier engine has left undone. It goes before anything new.
+    backlog: VecDeque<parked::Call>,
+    /// The engine says whether it has begun a call.
+    marks: bool,
+    last_sequence: u64,
     spare_chains: Vec<Chain>,
     /// With this many chains at the engine, the guest's kicks are of no use.
     enough: usize,
@@ -43,13 +52,16 @@ struct Lane<'a> {
     monitor: Option<&'a Monitor>,
 }
 
-impl Lane<'_> {
-    fn new(guest: &[Arc<Ring>], engine: ArenaRing<Origin>, enough: usize) -> Self {
+impl<'a> Lane<'a> {
+    fn new(guest: &'a [Arc<Ring>], engine: ArenaRing<Origin>, enough: usize) -> Self {
         Self {
-            guest: guest.to_vec(),
+            guest,
             enough: enough.min(engine.capacity()),
             engine,
             answers: VecDeque::new(),
+            backlog: VecDeque::new(),
+            marks: false,
+            last_sequence: 0,
             spare_chains: Vec::new(),
             monitor: None,
         }
@@ -59,11 +71,18 @@ impl Lane<'_> {
         self.engine.in_flight() + self.answers.len()
     }
 
+    fn has_room(&self) -> bool {
+        self.outstanding() < self.engine.capacity()
+    }
+
     /// Takes at most one chain from each ring. Returns whether there was any.
     fn forward(&mut self, arena: &Arc<Arena>) -> bool {
+        if !self.backlog.is_empty() {
+            return self.forward_backlog(arena);
+        }
         let mut moved = false;
         for (index, ring) in self.guest.iter().enumerate() {
-            if self.outstanding() >= self.engine.capacity() {
+            if !self.has_room() {
                 break;
             }
             let Some(mut live) = ring.lock_live() else {
@@ -75,30 +94,68 @@ impl Lane<'_> {
                 continue;
             }
             moved = true;
-            let call = watch::begin(self.monitor, &live, &chain);
-            match copy_in(&live, &chain, arena) {
-                Ok(space) => {
-                    let ring = index;
-                    self.engine.post(space, Origin { ring, chain, call });
-                }
-                Err(errno) => {
-                    let line = watch::end(self.monitor.zip(call), &live, &chain, Err(errno));
-                    let reply = live.write(
-                        &chain,
-                        0,
-                        Reply {
-                            result: negated(errno),
-                        }
-                        .as_bytes(),
-                    );
-                    live.complete(&chain, reply.map_or(0, |()| size_of::<Reply>()));
-                    line.print();
-                    self.spare_chains.push(chain);
-                }
-            }
+            let origin = Origin {
+                ring: index,
+                call: watch::begin(self.monitor, &live, &chain),
+                chain,
+                sequence: 0,
+            };
+            self.send(live, origin, arena);
         }
         self.engine.notify();
         moved
+    }
+
+    fn forward_backlog(&mut self, arena: &Arc<Arena>) -> bool {
+        let next = self.backlog.front().filter(|_| self.has_room());
+        let live = next.and_then(|call| self.guest[call.origin.ring].lock_live());
+        let Some((live, call)) = live.and_then(|live| Some((live, self.backlog.pop_front()?)))
+        else {
+            return false;
+        };
+        match call.may_be_sent(&live) {
+            true => self.send(live, call.origin, arena),
+            false => call.answer(live, self.monitor, negated(Errno::EIO)),
+        }
+        self.engine.notify();
+        true
+    }
+
+    fn send(&mut self, live: LiveRing, mut origin: Origin, arena: &Arc<Arena>) {
+        match copy_in(&live, &origin.chain, arena) {
+            Ok(space) => {
+                if self.marks {
+                    space
+                        .reply(size_of::<Reply>())
+                        .copy_from(NOT_BEGUN.as_bytes());
+                }
+                self.last_sequence += 1;
+                origin.sequence = self.last_sequence;
+                self.engine.post(space, origin);
+            }
+            Err(errno) => {
+                let Origin { chain, call, .. } = origin;
+                let line = watch::end(self.monitor.zip(call), &live, &chain, Err(errno));
+                let result = negated(errno);
+                let reply = live.write(&chain, 0, Reply { result }.as_bytes());
+                live.complete(&chain, reply.map_or(0, |()| size_of::<Reply>()));
+                line.print();
+                self.spare_chains.push(chain);
+            }
+        }
+    }
+
+    fn park(&mut self) -> Parked {
+        let mut sent = Vec::from_iter(self.engine.abandon());
+        sent.sort_by_key(|(_, origin)| origin.sequence);
+        let sent = sent.into_iter().map(|(space, origin)| parked::Call {
+            origin,
+            sent: Some(space),
+        });
+        Parked {
+            calls: sent.chain(self.backlog.drain(..)).collect(),
+            answers: std::mem::take(&mut self.answers),
+        }
     }
 
     /// Returns whether anything has moved.
@@ -166,7 +223,7 @@ pub struct Pump<'a> {
 impl<'a> Pump<'a> {
     pub fn new(
         link: &'a Link,
-        rings: &[Arc<Ring>],
+        rings: &'a [Arc<Ring>],
         waker: &'a Arc<Waker>,
         monitor: &'a Monitor,
     ) -> nix::Result<Self> {
@@ -179,6 +236,7 @@ impl<'a> Pump<'a> {
             waker,
             requests: Lane {
                 monitor: Some(monitor),
+                marks: link.has(FEATURE_REATTACH),
                 ..Lane::new(requests, link.data_ring(QUEUE_REQUEST, waker)?, usize::MAX)
             },
             events: Lane::new(
@@ -199,8 +257,22 @@ impl<'a> Pump<'a> {
         Ok(calls | self.events.deliver()? | self.events.forward(arena))
     }
 
+    /// Takes over the requests and the events of an earlier pump.
+    pub fn resume(&mut self, parked: [Parked; 2]) {
+        for (lane, parked) in [&mut self.requests, &mut self.events]
+            .into_iter()
+            .zip(parked)
+        {
+            (lane.backlog, lane.answers) = (parked.calls, parked.answers);
+        }
+    }
+
+    pub fn park(mut self) -> [Parked; 2] {
+        [self.requests.park(), self.events.park()]
+    }
+
     /// Runs until the link is over.
-    pub fn run(mut self, notify: Notify) -> Result<(), Breach> {
+    pub fn run(&mut self, notify: Notify) -> Result<(), Breach> {
         let mut spinner = Spinner::new(notify);
         let mut suppressed = false;
         while !self.link.is_over() {

@@ -13,10 +13,11 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::link::Link;
 use crate::node::{Description, Origin, is_valid_name};
 use crate::roster::{Key, Site, Terms};
+use crate::sharing::Seat;
 use crate::transport::Notify;
 
-/// Returns those of `features` that the engine has too.
-pub fn greet(link: &Link, notify: Notify, features: u64) -> anyhow::Result<u64> {
+/// Agrees on those of `features` that the engine has too.
+pub fn greet(link: &Link, notify: Notify, features: u64) -> anyhow::Result<()> {
     let hello = link::Hello {
         version: wire::VERSION,
         notify: notify.to_wire(),
@@ -31,7 +32,21 @@ pub fn greet(link: &Link, notify: Notify, features: u64) -> anyhow::Result<u64> 
         "it speaks version {version}, not {}: update it",
         wire::VERSION
     );
-    Ok(hello.features & features)
+    link.set_features(hello.features & features);
+    Ok(())
+}
+
+pub fn seat(link: &Link, seat: Seat) -> Result<()> {
+    let seat = link::Seat {
+        guest: seat.guest,
+        weight: seat.weight,
+        foreground: seat.foreground.into(),
+    };
+    match link.call(link::OP_SEAT, 0, seat.as_bytes(), 0) {
+        // Another guest's engine is slow to let go, which is no fault of this one's.
+        Ok(_) | Err(Errno::ETIMEDOUT) => Ok(()),
+        Err(errno) => Err(errno),
+    }
 }
 
 fn checked(raw: &link::Description) -> Option<Description> {
@@ -97,15 +112,19 @@ impl Site for Link {
     fn bind(&self, key: Key, id: u32, terms: &Terms) -> Result<Vec<u8>> {
         let table = terms.table.as_bytes();
         let (attributes, related) = (terminated(terms.attributes), terminated(terms.related));
+        let sharing = match self.has(link::FEATURE_SHARING) {
+            true => serde_json::to_vec(&(terms.sharing, &terms.away)).map_err(|_| Errno::EINVAL)?,
+            false => Vec::new(),
+        };
         let bind = link::Bind {
             key,
             node: id,
             size: size(table)?,
             attributes_size: size(&attributes)?,
             related_size: size(&related)?,
-            reserved: 0,
+            sharing_size: size(&sharing)?,
         };
-        let body = [bind.as_bytes(), table, &attributes, &related].concat();
+        let body = [bind.as_bytes(), table, &attributes, &related, &sharing].concat();
         self.call(OP_BIND, 0, &body, MAX_IDENTITY_SIZE)
     }
 

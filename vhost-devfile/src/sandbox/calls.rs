@@ -23,13 +23,13 @@ use crate::sys::file::F_SETSIG;
 const WITH_ANY_ARGUMENTS: &[c_long] = &[
     // On a node, or another descriptor that the worker has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
-    SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup,
+    SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3,
     // Whether a node's device is still there.
     SYS_fstat, SYS_newfstatat, SYS_statx,
     // The sockets that it has inherited or been sent.
     SYS_accept4, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_shutdown,
-    // The arena, the lock on a driver VM's memory, and the stand-in for a foreign descriptor.
-    SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_flock, SYS_pipe2,
+    // The arena, and the stand-in for a foreign descriptor.
+    SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_pipe2,
     // Waiting.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_signalfd4,
     SYS_futex, SYS_sched_yield, SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall,

@@ -98,7 +98,7 @@ impl Sandbox {
         }
     }
 
-    /// For a relay, which opens the driver VM's memory file to lock it. A memfd needs no rule.
+    /// For a relay, which opens the driver VM's memory file for the supervisor to lock. A memfd needs no rule.
     pub fn for_relay(self) -> Self {
         self.for_nodes(vec!["/dev/shm".into(), "/dev/hugepages".into()], false)
     }

@@ -8,6 +8,7 @@ mod snapshot;
 
 use std::fs;
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -18,14 +19,15 @@ use anyhow::{Context, anyhow, ensure};
 pub use self::server::Server;
 pub use self::snapshot::Role;
 use self::snapshot::Snapshot;
-use crate::{logging, output};
+use crate::sharing::command::Order;
+use crate::{channel, logging, output};
 
 const EXTENSION: &str = "status";
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Far above any snapshot.
-const MAX_ANSWER: u64 = 1 << 20;
+const MAX_ANSWER: u64 = 16 << 20;
 
 const NOT_OURS: &str = "permission denied: run this as the daemon's user, or as root";
 
@@ -81,17 +83,17 @@ fn status_sockets(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     Ok(sockets)
 }
 
-fn receive(socket: &Path) -> io::Result<Vec<u8>> {
+fn receive(socket: &Path) -> io::Result<(Vec<u8>, UnixStream)> {
     let stream = UnixStream::connect(socket)?;
     stream.set_read_timeout(Some(PATIENCE))?;
     let mut answer = Vec::new();
-    stream.take(MAX_ANSWER).read_to_end(&mut answer)?;
-    Ok(answer)
+    (&stream).take(MAX_ANSWER).read_to_end(&mut answer)?;
+    Ok((answer, stream))
 }
 
-fn ask(socket: &Path) -> anyhow::Result<Snapshot> {
+fn ask(socket: &Path) -> anyhow::Result<(Snapshot, UnixStream)> {
     let fault = |why: &str| anyhow!("{}: {why}", socket.display());
-    let answer = receive(socket).map_err(|error| match error.kind() {
+    let (answer, stream) = receive(socket).map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
             fault("no such socket: start the daemon, or check its --socket-path")
         }
@@ -103,10 +105,24 @@ fn ask(socket: &Path) -> anyhow::Result<Snapshot> {
     ensure!(!answer.is_empty(), fault(NOT_OURS));
     let snapshot = serde_json::from_slice(&answer)
         .map_err(|_| fault("cannot read the answer: use the same version as the daemon"))?;
-    Ok(Snapshot {
-        socket: socket.into(),
-        ..snapshot
-    })
+    let socket = socket.into();
+    Ok((Snapshot { socket, ..snapshot }, stream))
+}
+
+/// Returns once the daemon has carried it out.
+pub fn give_order(socket: &Path, order: &Order) -> anyhow::Result<()> {
+    let (_, stream) = ask(socket)?;
+    let (reply, theirs) = UnixStream::pair()?;
+    reply.set_read_timeout(Some(4 * PATIENCE))?;
+    let sent = channel::send(&stream, order, Some(theirs.as_fd()));
+    drop(theirs);
+    match sent.and_then(|()| channel::receive::<Result<(), String>>(&reply)) {
+        Ok((outcome, _)) => outcome.map_err(anyhow::Error::msg),
+        Err(error) => Err(anyhow!(
+            "{}: no answer ({error}): see whether the daemon is stopped, or older than this",
+            socket.display()
+        )),
+    }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -128,8 +144,17 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     sockets.sort();
     sockets.dedup();
 
-    let mut ask = |socket: &Path| ask(socket).map_err(&mut complain).ok();
-    let earlier: Vec<_> = sockets.iter().filter_map(|socket| ask(socket)).collect();
+    let mut ask = |socket: &Path| Some(ask(socket).map_err(&mut complain).ok()?.0);
+    let mut earlier: Vec<Snapshot> = Vec::new();
+    for snapshot in sockets.iter().filter_map(|socket| ask(socket)) {
+        // A daemon answers beside each of its guests' sockets.
+        if !earlier
+            .iter()
+            .any(|other| other.is_of_same_daemon(&snapshot))
+        {
+            earlier.push(snapshot);
+        }
+    }
     if !earlier.is_empty() {
         std::thread::sleep(args.interval);
     }

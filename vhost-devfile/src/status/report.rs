@@ -45,14 +45,44 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         Some(false) => writeln!(out, "Driver VM: no QEMU is connected")?,
         None => {}
     }
-    if snapshot.guests.is_empty() {
+    if snapshot.seats.len() > 1 {
+        write_seats(out, snapshot)?;
+    } else if snapshot.guests.is_empty() {
         writeln!(out, "Guest: no QEMU is connected")?;
     }
     for guest in &snapshot.guests {
+        match snapshot.seats.len() {
+            ..=1 => write!(out, "Guest: ")?,
+            _ => write!(out, "\nGuest {}: ", guest.socket)?,
+        }
         write_guest(out, guest)?;
     }
     write_operations(out, &snapshot.operations)?;
     write_refusals(out, snapshot)
+}
+
+fn write_seats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+    let columns = [
+        ("GUEST", Left),
+        ("CONNECTED", Left),
+        ("FOREGROUND", Left),
+        ("WEIGHT", Right),
+        ("CALLS", Right),
+        ("HOLDS", Left),
+    ];
+    let word = |holds| if holds { "yes" } else { "no" }.to_owned();
+    let rows = snapshot.seats.iter().map(|seat| {
+        [
+            or_dash(Some(seat.socket.clone())),
+            word(seat.connected),
+            word(seat.foreground),
+            seat.weight.to_string(),
+            seat.calls.to_string(),
+            or_dash(Some(seat.holds.join(", "))),
+        ]
+    });
+    writeln!(out)?;
+    write_table(out, columns, rows)
 }
 
 fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
@@ -76,18 +106,28 @@ fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
             guest.mapped_bytes.div_ceil(1024)
         ),
     };
-    writeln!(out, "Guest: {state}")?;
+    writeln!(out, "{state}")?;
     if guest.nodes.is_empty() {
         return Ok(());
     }
     writeln!(out)?;
     let rows = guest.nodes.iter().map(|node| {
         let files = or_dash(guest.kvm.is_none().then(|| node.open_files.to_string()));
-        [node.name.clone(), node.spec.clone(), files]
+        [
+            node.name.clone(),
+            node.spec.clone(),
+            files,
+            node.sharing.clone(),
+        ]
     });
     write_table(
         out,
-        [("NODE", Left), ("SPEC", Left), ("FILES", Right)],
+        [
+            ("NODE", Left),
+            ("SPEC", Left),
+            ("FILES", Right),
+            ("SHARING", Left),
+        ],
         rows,
     )
 }

@@ -2,67 +2,113 @@
 
 //! The supervisor's end of the status socket.
 
-use std::io::{self, Write};
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Uid, geteuid};
 
-use super::snapshot::{Role, Snapshot};
-use crate::monitor::board::Board;
-use crate::sys;
+use super::snapshot::{Role, Seated, Snapshot};
+use crate::channel;
+use crate::monitor::board::Mapped;
+use crate::sharing::command::Order;
+use crate::sharing::{Arbiter, GuestId};
+use crate::sys::{self, Locked};
 
-/// How long a client that does not read, or a lack of descriptors, holds up the next.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a client may keep silent or not read, and the rest after a lack of descriptors.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Server {
-    board: &'static Board,
     role: Role,
+    arbiter: Arc<Arbiter>,
+    obey: Box<dyn Fn(Order) -> anyhow::Result<()> + Send + Sync>,
+    guests: Mutex<BTreeMap<GuestId, (Option<PathBuf>, Mapped)>>,
     started: Instant,
     worker_failures: AtomicU64,
 }
 
 impl Server {
-    pub fn new(board: &'static Board, role: Role) -> Arc<Self> {
+    pub fn new(
+        role: Role,
+        arbiter: Arc<Arbiter>,
+        obey: impl Fn(Order) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            board,
             role,
+            arbiter,
+            obey: Box::new(obey),
+            guests: Mutex::default(),
             started: Instant::now(),
             worker_failures: AtomicU64::new(0),
         })
     }
 
-    pub fn worker_has_ended(&self, failed: bool) {
-        self.board.end_worker();
+    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>, board: Mapped) {
+        self.guests.locked().insert(guest, (socket, board));
+    }
+
+    pub fn remove(&self, guest: GuestId) {
+        self.guests.locked().remove(&guest);
+    }
+
+    pub fn worker_has_ended(&self, guest: GuestId, failed: bool) {
+        if let Some((_, board)) = self.guests.locked().get(&guest) {
+            board.end_worker();
+        }
         self.worker_failures
             .fetch_add(failed.into(), Ordering::Relaxed);
     }
 
-    /// Sends each client a snapshot. It reads nothing from them.
+    /// Serves until the socket is shut down.
     pub fn serve(self: Arc<Self>, listener: UnixListener) -> io::Result<()> {
         sys::spawn("status", move || {
             for client in listener.incoming() {
+                let server = self.clone();
                 match client {
                     // A client that has gone needs no answer.
-                    Ok(client) => _ = self.answer(client),
+                    Ok(client) => _ = sys::spawn("client", move || _ = server.answer(client)),
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => return,
                     Err(_) => std::thread::sleep(PATIENCE),
                 }
             }
         })
     }
 
+    fn snapshot(&self) -> Snapshot {
+        let guests = self.guests.locked();
+        let seated = Vec::from_iter(guests.iter().map(|(guest, (socket, board))| Seated {
+            socket: socket.as_deref(),
+            seat: self.arbiter.seat(*guest),
+            board,
+        }));
+        let failures = self.worker_failures.load(Ordering::Relaxed);
+        Snapshot::read(&seated, self.role, self.started.elapsed(), failures)
+    }
+
+    /// Sends a snapshot, which ends with the stream. An order that follows it brings a socket for
+    /// its outcome.
     fn answer(&self, mut client: UnixStream) -> io::Result<()> {
         // The socket's mode may have been widened together with its neighbour's.
         let user = Uid::from_raw(getsockopt(&client, sockopt::PeerCredentials)?.uid());
         if user != geteuid() && !user.is_root() {
             return Ok(());
         }
-        let failures = self.worker_failures.load(Ordering::Relaxed);
-        let snapshot = Snapshot::read(self.board, self.role, self.started.elapsed(), failures);
         client.set_write_timeout(Some(PATIENCE))?;
-        client.write_all(&serde_json::to_vec(&snapshot)?)
+        client.set_read_timeout(Some(PATIENCE))?;
+        client.write_all(&serde_json::to_vec(&self.snapshot())?)?;
+        client.shutdown(Shutdown::Write)?;
+
+        let (order, Some(reply)) = channel::receive(&client)? else {
+            return Ok(());
+        };
+        let outcome = (self.obey)(order).map_err(|error| format!("{error:#}"));
+        channel::send(&OwnedFd::from(reply).into(), &outcome, None)
     }
 }

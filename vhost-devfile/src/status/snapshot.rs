@@ -2,13 +2,15 @@
 
 //! A daemon's state at one moment, as its status socket sends it and `--json` prints it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::monitor::board::{self, Board};
+use crate::monitor::histogram::Histogram;
 use crate::monitor::{OPERATIONS, errno_name};
+use crate::sharing::Seat;
 use crate::sys::kvm;
 
 #[derive(Serialize, Deserialize)]
@@ -19,13 +21,17 @@ pub struct Snapshot {
     pub uptime_seconds: f64,
     pub worker_failures: u64,
     pub role: Role,
-    /// Only a relay has this.
+    /// Only a relay has this. It says whether any guest's link is connected.
     pub driver_vm_connected: Option<bool>,
+    /// One for each guest that may connect, in the order in which they were added.
+    #[serde(default)]
+    pub seats: Vec<SeatReport>,
+    /// Those that have.
     pub guests: Vec<Guest>,
-    /// Those that have occurred.
+    /// Those that have occurred, of all guests.
     pub operations: Vec<Operation>,
     pub refused: u64,
-    /// The most recent first.
+    /// Guest by guest, the most recent first.
     pub refusals: Vec<Refusal>,
 }
 
@@ -44,8 +50,30 @@ pub enum State {
     Running,
 }
 
+/// A guest, as the supervisor knows it.
+pub struct Seated<'a> {
+    pub socket: Option<&'a Path>,
+    pub seat: Seat,
+    pub board: &'a Board,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SeatReport {
+    /// Empty for a socket that has no path.
+    pub socket: String,
+    pub connected: bool,
+    pub weight: u32,
+    pub foreground: bool,
+    pub calls: u64,
+    /// The nodes that no other guest can use now.
+    pub holds: Vec<String>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Guest {
+    /// As in its seat.
+    #[serde(default)]
+    pub socket: String,
     pub state: State,
     pub open_files: u64,
     pub mappings: u64,
@@ -59,6 +87,8 @@ pub struct Guest {
 pub struct Node {
     pub name: String,
     pub spec: String,
+    #[serde(default)]
+    pub sharing: String,
     pub open_files: u64,
 }
 
@@ -89,15 +119,43 @@ pub struct Refusal {
     pub count: u64,
 }
 
+/// Any of the counters may be at its highest.
+fn total(counts: impl Iterator<Item = u64>) -> u64 {
+    counts.fold(0, u64::saturating_add)
+}
+
+impl Seated<'_> {
+    fn name(&self) -> String {
+        let name = self.socket.map(|path| path.display().to_string());
+        name.unwrap_or_default()
+    }
+
+    fn report(&self) -> SeatReport {
+        let held = self.board.nodes.iter().filter(|node| node.held.get() != 0);
+        let names = held.map(|node| node.name.get());
+        SeatReport {
+            socket: self.name(),
+            connected: self.board.guest_connected.get() != 0,
+            weight: self.seat.weight,
+            foreground: self.seat.foreground,
+            calls: total(self.board.operations.iter().map(|it| it.started.get())),
+            holds: names.filter(|name| !name.is_empty()).collect(),
+        }
+    }
+}
+
 impl Guest {
-    fn read(board: &Board) -> Self {
+    fn read(seated: &Seated) -> Self {
+        let board = seated.board;
         let node = |node: &board::Node| Node {
             name: node.name.get(),
             spec: node.spec.get(),
+            sharing: node.sharing.get(),
             open_files: node.files.get(),
         };
         let nodes = board.nodes.iter().map(node);
         Self {
+            socket: seated.name(),
             state: match (board.started.get(), board.serving.get()) {
                 (0, _) => State::NoDriver,
                 (_, 0) => State::NoEngine,
@@ -114,9 +172,11 @@ impl Guest {
 }
 
 impl Operation {
-    fn read(name: &str, counters: &board::Operation) -> Self {
-        let (calls, ended) = (counters.started.get(), counters.ended.get());
-        let percentiles = counters.latency.percentiles([50, 90, 99]);
+    fn read(name: &str, guests: &[&board::Operation]) -> Self {
+        let sum = |of: fn(&board::Operation) -> u64| total(guests.iter().map(|it| of(it)));
+        let (calls, ended) = (sum(|it| it.started.get()), sum(|it| it.ended.get()));
+        let latencies = Vec::from_iter(guests.iter().map(|it| &it.latency));
+        let percentiles = Histogram::percentiles(&latencies, [50, 90, 99]);
         let latency_us = percentiles.map(|times| {
             let [p50, p90, p99] = times.map(|time| time.as_nanos() as f64 / 1000.0);
             Latency { p50, p90, p99 }
@@ -126,8 +186,8 @@ impl Operation {
             calls,
             per_second: None,
             in_flight: calls.saturating_sub(ended),
-            failed: counters.failed.get(),
-            bytes: counters.bytes.get(),
+            failed: sum(|it| it.failed.get()),
+            bytes: sum(|it| it.bytes.get()),
             latency_us,
         }
     }
@@ -148,11 +208,18 @@ fn refusals(board: &Board) -> Vec<Refusal> {
 }
 
 impl Snapshot {
-    /// The board may hold anything, and change meanwhile.
-    pub fn read(board: &Board, role: Role, uptime: Duration, worker_failures: u64) -> Self {
-        let operations = OPERATIONS.iter().zip(&board.operations);
-        let operations = operations.map(|((_, name), counters)| Operation::read(name, counters));
-        let guest = (board.guest_connected.get() != 0).then(|| Guest::read(board));
+    /// A board may hold anything, and change meanwhile.
+    pub fn read(guests: &[Seated], role: Role, uptime: Duration, worker_failures: u64) -> Self {
+        let boards = || guests.iter().map(|guest| guest.board);
+        let operations = OPERATIONS.iter().enumerate().map(|(index, (_, name))| {
+            Operation::read(
+                name,
+                &Vec::from_iter(boards().map(|it| &it.operations[index])),
+            )
+        });
+        let connected = guests
+            .iter()
+            .filter(|it| it.board.guest_connected.get() != 0);
         Self {
             socket: PathBuf::new(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -161,12 +228,19 @@ impl Snapshot {
             worker_failures,
             role,
             driver_vm_connected: (role == Role::Relay)
-                .then(|| board.driver_vm_connected.get() != 0),
-            guests: Vec::from_iter(guest),
+                .then(|| boards().any(|board| board.driver_vm_connected.get() != 0)),
+            seats: guests.iter().map(Seated::report).collect(),
+            guests: connected.map(Guest::read).collect(),
             operations: operations.filter(|operation| operation.calls > 0).collect(),
-            refused: board.refused.get(),
-            refusals: refusals(board),
+            refused: total(boards().map(|board| board.refused.get())),
+            refusals: boards().flat_map(refusals).collect(),
         }
+    }
+
+    /// Daemons in different containers can have the same process id, but not the same sockets too.
+    pub fn is_of_same_daemon(&self, other: &Self) -> bool {
+        let sockets = |it: &Self| Vec::from_iter(it.seats.iter().map(|seat| seat.socket.clone()));
+        self.pid == other.pid && self.seats.len() > 1 && sockets(self) == sockets(other)
     }
 
     pub fn add_rates_since(&mut self, earlier: &Self) {
@@ -187,23 +261,33 @@ impl Snapshot {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
-    use std::os::fd::FromRawFd;
     use std::os::unix::fs::FileExt;
 
     use super::*;
 
+    fn alone(board: &Board) -> [Seated<'_>; 1] {
+        let seat = Seat {
+            guest: 0,
+            weight: 1,
+            foreground: true,
+        };
+        let socket = None;
+        [Seated {
+            socket,
+            seat,
+            board,
+        }]
+    }
+
     #[test]
     fn whatever_a_worker_writes_is_shown_in_printable_text() {
-        let (board, fd) = Board::create().unwrap();
-        // SAFETY: `create` has given the descriptor away.
-        let file = unsafe { File::from_raw_fd(fd) };
+        let (board, file) = board::Mapped::create().unwrap();
         let mut random = vec![0; size_of::<Board>()];
         fastrand::Rng::with_seed(1).fill(&mut random);
         let filled = [0xff, 0x1b, b'\n'].map(|byte| vec![byte; random.len()]);
         for bytes in filled.into_iter().chain([random]) {
             file.write_all_at(&bytes, 0).unwrap();
-            let snapshot = Snapshot::read(board, Role::Relay, Duration::ZERO, 0);
+            let snapshot = Snapshot::read(&alone(&board), Role::Relay, Duration::ZERO, 0);
             let snapshot = serde_json::from_slice(&serde_json::to_vec(&snapshot).unwrap());
             let mut text = Vec::new();
             super::super::report::write(&mut text, &snapshot.unwrap()).unwrap();
@@ -221,7 +305,8 @@ mod tests {
     #[test]
     fn a_rate_is_the_calls_between_two_snapshots_over_their_time() {
         let board = Board::private();
-        let read = |seconds| Snapshot::read(board, Role::Host, Duration::from_secs(seconds), 0);
+        let read =
+            |seconds| Snapshot::read(&alone(board), Role::Host, Duration::from_secs(seconds), 0);
         board.operations[0].started.set(100);
         let earlier = read(10);
         board.operations[0].started.set(160);

@@ -1,43 +1,39 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The process that the user starts. It owns the sockets, finds the nodes, handles signals and
-//! keeps a worker running. It maps no VM's memory and opens no device.
+//! The process that the user starts. It owns the sockets, finds the nodes, arbitrates, handles
+//! signals and keeps a worker running for each guest. It maps no VM's memory and opens no device.
 
+mod guests;
+mod keeper;
 mod launch;
+mod links;
 mod socket;
 mod splice;
 pub mod watch;
 
-use std::process::ExitStatus;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
 
-use anyhow::Context;
 use log::LevelFilter;
-use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::unbounded_channel;
 
-use self::launch::Launcher;
+use self::guests::Guests;
+use self::launch::Common;
 pub use self::socket::Endpoint;
-use self::socket::Socket;
 use self::watch::Watch;
 use crate::inventory::{self, Devices, Inventory};
 use crate::sandbox::Sandbox;
+use crate::sharing::command::Order;
+use crate::sharing::{Arbiter, Duty};
 use crate::sys;
-use crate::worker::{Orders, Role};
-
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
-
-/// A worker that has lasted this long was not failing at its start.
-const SETTLED: Duration = Duration::from_secs(10);
-
-/// How long a killed worker gets to close its files. A serial port may drain for longer.
-const EXIT_GRACE: Duration = Duration::from_secs(1);
+use crate::worker::{Peers, Role};
 
 /// The options, checked.
 pub struct Config {
-    pub role: Role<Endpoint>,
+    pub role: Role,
+    /// With each one's weight.
+    pub guests: Vec<(Peers<Endpoint>, u32)>,
     /// None for a relay.
     pub devices: Devices,
     pub sandbox: Sandbox,
@@ -45,6 +41,15 @@ pub struct Config {
     pub watch: watch::Options,
 }
 
+/// What other threads ask of the one that starts the workers.
+enum Event {
+    Order(Order, mpsc::Sender<anyhow::Result<()>>),
+    Link(PathBuf),
+    /// The one connection of an inherited socket has ended.
+    HangUp,
+}
+
+// On one thread, since a worker's parent-death signal is tied to the thread that started it.
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
     // Whatever our parent left open is not for a worker. Only kernels without Landlock lack this.
@@ -53,15 +58,24 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut sockets = Vec::new();
-    let role = config.role.map_sockets(|endpoint| {
-        let socket = Socket::open(endpoint)?;
-        let fd = socket.inheritable_fd();
-        sockets.push(socket);
-        fd
-    })?;
-    let watch = config.watch.start(&role, sockets.first())?;
-    let (nodes, sandbox) = match &role {
+    let (events, mut inbox) = unbounded_channel();
+    let mut opened = Vec::new();
+    for (peers, weight) in config.guests {
+        match &peers {
+            Peers::LinkNode(pattern) if links::is_pattern(pattern) => {
+                let events = events.clone();
+                links::follow(pattern, move |node| _ = events.send(Event::Link(node)))?;
+            }
+            _ => opened.push((peers.map_sockets(socket::Socket::open)?, weight)),
+        }
+    }
+    let arbiter = Arbiter::new(match config.role {
+        Role::Host { .. } => Duty::Host,
+        Role::Relay { .. } => Duty::Relay,
+        Role::Engine { .. } => Duty::DriverVm,
+    });
+    let watch = Watch::start(config.watch, &config.role, &arbiter, events.clone())?;
+    let (nodes, sandbox) = match &config.role {
         Role::Relay { .. } => (None, config.sandbox.for_relay()),
         engine => {
             let inventory = Inventory::start(config.devices)?;
@@ -72,82 +86,36 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
             (Some(inventory::Server::new(inventory, catalog)), sandbox)
         }
     };
-    let orders = Orders {
-        role,
-        inventory: None,
-        monitor: watch.as_ref().map(|watch| watch.orders),
+    let common = Common {
+        role: config.role,
         sandbox,
         log_level,
-        supervisor: std::process::id(),
+        nodes,
+        arbiter,
+        is_shared: (opened.len() > 1).into(),
     };
-    let launcher = Launcher { orders, nodes };
-    let hang_up = sockets.iter_mut().find_map(Socket::take_hang_up);
+    let mut guests = Guests::new(common, watch, events);
+    for (peers, weight) in opened {
+        guests.add(peers, weight)?;
+    }
 
-    let stop = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            Some(_) = async { Some(hang_up?.await) } => {}
-        }
-    };
-    keep_worker(&launcher, watch.as_ref(), stop).await
-}
-
-async fn keep_worker(
-    launcher: &Launcher,
-    watch: Option<&Watch>,
-    stop: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let mut stop = std::pin::pin!(stop);
-    let mut backoff = FIRST_BACKOFF;
-    loop {
-        let started = Instant::now();
-        let Some(status) = run_worker(launcher, &mut stop)
-            .await
-            .context("cannot start a worker")?
-        else {
-            return Ok(());
+    let result = loop {
+        let event = tokio::select! {
+            _ = terminate.recv() => None,
+            _ = interrupt.recv() => None,
+            error = guests.failure() => break Err(error),
+            event = inbox.recv() => event,
         };
-        if let Some(watch) = watch {
-            watch.server.worker_has_ended(!status.success());
+        match event {
+            None | Some(Event::HangUp) => break Ok(()),
+            Some(Event::Order(order, reply)) => guests.obey(order, reply),
+            Some(Event::Link(node)) => {
+                if let Err(error) = guests.add(Peers::LinkNode(node), 1) {
+                    log::warn!("{error:#}");
+                }
+            }
         }
-        // A worker ends by itself when its guest has gone.
-        if status.success() || started.elapsed() >= SETTLED {
-            backoff = FIRST_BACKOFF;
-        }
-        let mut pause = FIRST_BACKOFF.saturating_sub(started.elapsed());
-        if !status.success() {
-            log::warn!("the worker has failed ({status}): starting another in {backoff:?}");
-            pause = backoff;
-            backoff = (2 * backoff).min(MAX_BACKOFF);
-        }
-        tokio::select! {
-            () = &mut stop => return Ok(()),
-            () = tokio::time::sleep(pause) => {}
-        }
-    }
-}
-
-/// Returns `None` if `stop` came first.
-async fn run_worker(
-    launcher: &Launcher,
-    stop: impl Future<Output = ()>,
-) -> std::io::Result<Option<ExitStatus>> {
-    let (mut child, orders) = launcher.launch()?;
-    let stdin = child.stdin.take();
-    let work = async {
-        if let Some(mut stdin) = stdin {
-            // A worker that does not read this has died, which its status will say.
-            let _ = stdin.write_all(&orders).await;
-        }
-        child.wait().await
     };
-    tokio::select! {
-        biased;
-        () = stop => {}
-        status = work => return status.map(Some),
-    }
-    // A worker has no state to save: the kernel closes its files.
-    let _ = tokio::time::timeout(EXIT_GRACE, child.kill()).await;
-    Ok(None)
+    guests.stop().await;
+    result
 }

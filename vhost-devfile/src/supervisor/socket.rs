@@ -4,7 +4,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,6 @@ use nix::sys::stat::{Mode, fchmod};
 use tokio::sync::oneshot;
 
 use super::splice;
-use crate::sys;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -155,8 +154,8 @@ impl Socket {
         self.listener.try_clone()
     }
 
-    pub fn inheritable_fd(&self) -> Result<RawFd, Error> {
-        sys::file::inheritable(self.listener.as_fd()).map_err(|errno| Error::Other(errno.into()))
+    pub fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
     }
 
     /// For a socket that came connected: resolves when its one connection has ended.

@@ -2,14 +2,21 @@
 
 //! Sets up what lets the user watch the daemon: the status socket, and the workers' trace.
 
-use std::os::fd::RawFd;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
+use anyhow::Result;
+use nix::sys::socket::{Shutdown, shutdown};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::Event;
 use super::socket::Socket;
-use crate::monitor::board::Board;
+use crate::monitor::board::Mapped;
+use crate::sharing::{Arbiter, GuestId};
+use crate::status;
 use crate::worker::Role;
-use crate::{monitor, status};
 
 /// Enough for any structure and most messages, and no burden on the relay, which has one thread.
 const MAX_PAYLOAD: i64 = 4096;
@@ -18,7 +25,7 @@ const MAX_PAYLOAD: i64 = 4096;
 #[group(id = "watch")]
 pub struct Options {
     /// Answer `vhost-devfile status` at this path, which gets the ending .status if it lacks it
-    /// [default: that of the guest's socket]
+    /// [default: that of each guest's socket]
     #[arg(long, value_name = "PATH", conflicts_with = "link")]
     status_socket: Option<PathBuf>,
 
@@ -32,46 +39,95 @@ pub struct Options {
     trace_payload: Option<u16>,
 }
 
-pub struct Watch {
-    pub orders: monitor::Orders,
-    pub server: Arc<status::Server>,
-    _socket: Option<Socket>,
+/// A status socket, which is served until this is dropped.
+struct Desk(Socket);
+
+impl Desk {
+    fn open(path: PathBuf, server: &Arc<status::Server>) -> Result<Self> {
+        let socket = Socket::bind_private(path)?;
+        server.clone().serve(socket.listener()?)?;
+        Ok(Self(socket))
+    }
 }
 
-impl Options {
+impl Drop for Desk {
+    fn drop(&mut self) {
+        let _ = shutdown(self.0.as_fd().as_raw_fd(), Shutdown::Both);
+    }
+}
+
+pub struct Watch {
+    server: Arc<status::Server>,
+    trace: Option<usize>,
+    /// From `--status-socket`.
+    desk: Option<Desk>,
+}
+
+/// One guest's part.
+pub struct Watched {
+    pub board: File,
+    pub trace: Option<usize>,
+    server: Arc<status::Server>,
+    guest: GuestId,
+    _desk: Option<Desk>,
+}
+
+impl Watch {
     /// Returns `None` in a driver VM, as the relay sees the same calls.
-    pub fn start(
-        self,
-        role: &Role<RawFd>,
-        guest: Option<&Socket>,
-    ) -> anyhow::Result<Option<Watch>> {
+    pub(super) fn start(
+        options: Options,
+        role: &Role,
+        arbiter: &Arc<Arbiter>,
+        events: UnboundedSender<Event>,
+    ) -> Result<Option<Self>> {
         let role = match role {
             Role::Host { .. } => status::Role::Host,
             Role::Relay { .. } => status::Role::Relay,
             Role::Engine { .. } => return Ok(None),
         };
-        let socket = match self.status_socket {
-            Some(path) => Some(Socket::bind_private(status::socket_named(&path))?),
-            // Nobody has asked for this one, so the daemon goes on without it.
-            None => guest.and_then(Socket::path).and_then(|guest| {
-                Socket::bind_private(status::socket_beside(&guest))
-                    .inspect_err(|error| log::info!("no status: {error}: use --status-socket"))
-                    .ok()
-            }),
-        };
-        let (board, file) = Board::create()?;
-        let server = status::Server::new(board, role);
-        if let Some(socket) = &socket {
-            server.clone().serve(socket.listener()?)?;
-        }
-        let trace = self.trace_payload.or(self.trace.then_some(0));
-        Ok(Some(Watch {
-            orders: monitor::Orders {
-                board: file,
-                trace: trace.map(usize::from),
-            },
+        let server = status::Server::new(role, arbiter.clone(), move |order| {
+            let (reply, outcome) = mpsc::channel();
+            let _ = events.send(Event::Order(order, reply));
+            outcome.recv()?
+        });
+        let path = options.status_socket.as_deref().map(status::socket_named);
+        let trace = options.trace_payload.or(options.trace.then_some(0));
+        Ok(Some(Self {
+            desk: path.map(|path| Desk::open(path, &server)).transpose()?,
+            trace: trace.map(usize::from),
             server,
-            _socket: socket,
         }))
+    }
+
+    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>) -> Result<Watched> {
+        let (board, file) = Mapped::create()?;
+        let beside = socket.as_deref().filter(|_| self.desk.is_none());
+        let beside = beside.map(status::socket_beside);
+        self.server.add(guest, socket, board);
+        // Nobody has asked for this one, so the daemon goes on without it.
+        let desk = beside.and_then(|path| {
+            Desk::open(path, &self.server)
+                .inspect_err(|error| log::info!("no status: {error}: use --status-socket"))
+                .ok()
+        });
+        Ok(Watched {
+            board: file,
+            trace: self.trace,
+            server: self.server.clone(),
+            guest,
+            _desk: desk,
+        })
+    }
+}
+
+impl Watched {
+    pub fn worker_has_ended(&self, failed: bool) {
+        self.server.worker_has_ended(self.guest, failed);
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.server.remove(self.guest);
     }
 }

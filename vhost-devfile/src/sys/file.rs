@@ -4,11 +4,14 @@
 //! [interrupted](super::interrupt), and return the kernel's result as it is.
 
 use std::ffi::c_int;
+use std::fs::File;
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::fd_paths;
 use super::interrupt::syscall;
@@ -109,4 +112,21 @@ pub fn close_all_on_exec() -> Result<()> {
 /// Lets the programs that this process starts inherit a descriptor, and returns its number.
 pub fn inheritable(fd: BorrowedFd) -> Result<RawFd> {
     fcntl(fd, FcntlArg::F_SETFD(FdFlag::empty())).map(|_| fd.as_raw_fd())
+}
+
+/// Zeroed memory that whoever it is shared with cannot resize.
+pub fn of_fixed_size(name: &str, len: usize) -> io::Result<File> {
+    let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
+    let file = File::from(memfd_create(name, flags)?);
+    file.set_len(len as u64)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
+}
+
+/// Closes the file that `fd` leads to, and has it lead to that of `other`.
+pub fn redirect(fd: BorrowedFd, other: BorrowedFd) -> Result<()> {
+    // SAFETY: no argument is a pointer, and `fd` is open throughout, so it stays its owner's.
+    let result = unsafe { libc::dup3(other.as_raw_fd(), fd.as_raw_fd(), libc::O_CLOEXEC) };
+    Errno::result(result).map(drop)
 }

@@ -101,10 +101,11 @@ impl Interrupter {
     }
 
     pub fn start(&mut self) {
-        self.set(Expiration::IntervalDelayed(
-            TimeSpec::new(0, 1),
-            REPEAT.into(),
-        ));
+        self.start_after(Duration::from_nanos(1));
+    }
+
+    pub fn start_after(&mut self, delay: Duration) {
+        self.set(Expiration::IntervalDelayed(delay.into(), REPEAT.into()));
     }
 
     /// On the interrupted thread, no signal is left pending when this returns.

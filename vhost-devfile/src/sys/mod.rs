@@ -2,6 +2,7 @@
 
 //! Safe wrappers for what the standard library and `nix` lack.
 
+mod bell;
 pub mod fd_paths;
 pub mod file;
 pub mod interrupt;
@@ -13,7 +14,9 @@ mod waker;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
+pub use bell::Bell;
 pub use mapping::Mapping;
 use nix::errno::Errno;
 pub use reserve::Reserved;
@@ -27,6 +30,14 @@ pub trait Locked<T> {
 
     /// Waits on `changed` until `ready` holds.
     fn locked_when(&self, changed: &Condvar, ready: impl FnMut(&T) -> bool) -> MutexGuard<'_, T>;
+
+    /// The same, but no longer than until `deadline`.
+    fn locked_until(
+        &self,
+        changed: &Condvar,
+        deadline: Option<Instant>,
+        ready: impl FnMut(&T) -> bool,
+    ) -> MutexGuard<'_, T>;
 }
 
 impl<T> Locked<T> for Mutex<T> {
@@ -42,6 +53,20 @@ impl<T> Locked<T> for Mutex<T> {
         changed
             .wait_while(self.locked(), |state| !ready(state))
             .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn locked_until(
+        &self,
+        changed: &Condvar,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&T) -> bool,
+    ) -> MutexGuard<'_, T> {
+        let Some(deadline) = deadline else {
+            return self.locked_when(changed, ready);
+        };
+        let left = deadline.saturating_duration_since(Instant::now());
+        let wait = changed.wait_timeout_while(self.locked(), left, |state| !ready(state));
+        wait.unwrap_or_else(PoisonError::into_inner).0
     }
 }
 

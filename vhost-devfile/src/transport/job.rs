@@ -112,6 +112,10 @@ impl<Q: Source> Grants for Job<'_, Q> {
         Ok(())
     }
 
+    fn write_through(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+        self.source.write(&self.hand, offset, data)
+    }
+
     fn read_back(&mut self, offset: usize, into: &mut [u8]) -> Result<()> {
         let staged = &self.staged_out[staged_range(offset, into.len())];
         let (front, rest) = into.split_at_mut(staged.len());

@@ -51,13 +51,13 @@ pub fn resources(daemon: &Daemon) -> [usize; 3] {
 }
 
 /// A link like udev's, whose directories exist only while it does.
-struct ById {
+pub struct ById {
     root: TempDir,
-    link: PathBuf,
+    pub link: PathBuf,
 }
 
 impl ById {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let root = TempDir::new().unwrap();
         // The daemon watches the last directory that exists, and its parent. /tmp is too busy.
         fs::create_dir(root.path().join("dev")).unwrap();
@@ -72,13 +72,13 @@ impl ById {
         fs::rename(new, &self.link).unwrap();
     }
 
-    fn plug(&self) -> Pty {
+    pub fn plug(&self) -> Pty {
         let pty = Pty::new();
         self.point_at(&pty);
         pty
     }
 
-    fn unplug(&self, pty: Pty) {
+    pub fn unplug(&self, pty: Pty) {
         drop(pty);
         fs::remove_dir_all(self.root.path().join("dev/serial")).unwrap();
     }

@@ -29,7 +29,7 @@ fn run(arguments: &[&str], path: &Path) -> Output {
     status.arg(path).output().unwrap()
 }
 
-fn status_when(socket: &Path, holds: impl Fn(&Value) -> bool) -> Value {
+pub fn status_when(socket: &Path, holds: impl Fn(&Value) -> bool) -> Value {
     let found = wait_for("a status", || {
         let daemons: Value = serde_json::from_slice(&run(&["--json"], socket).stdout).unwrap();
         daemons.get(0).filter(|status| holds(status)).cloned()
@@ -37,7 +37,7 @@ fn status_when(socket: &Path, holds: impl Fn(&Value) -> bool) -> Value {
     found.unwrap()
 }
 
-fn status(socket: &Path) -> Value {
+pub fn status(socket: &Path) -> Value {
     status_when(socket, |_| true)
 }
 
@@ -110,10 +110,10 @@ fn files_mappings_and_calls_are_counted_until_the_guest_goes() {
     let during = status(&served.socket);
     let expected = json!([{
         "state": "running", "open_files": 3, "mappings": 2, "mapped_bytes": 8 * 4096,
-        "kvm": null,
+        "kvm": null, "socket": served.socket,
         "nodes": [
-            { "name": "null", "spec": "mem", "open_files": 1 },
-            { "name": "zero", "spec": "mem", "open_files": 2 },
+            { "name": "null", "spec": "mem", "sharing": "concurrent", "open_files": 1 },
+            { "name": "zero", "spec": "mem", "sharing": "concurrent", "open_files": 2 },
         ],
     }]);
     assert_eq!(during["guests"], expected);
@@ -194,7 +194,8 @@ fn a_relay_counts_what_passes_through_it() {
 
     let during = status(&relayed.served.socket);
     assert_eq!(during["driver_vm_connected"], true);
-    let nodes = json!([{ "name": "zero", "spec": "mem", "open_files": 2 }]);
+    let nodes =
+        json!([{ "name": "zero", "spec": "mem", "sharing": "concurrent", "open_files": 2 }]);
     assert_eq!(during["guests"][0]["nodes"], nodes);
     assert_eq!(counts(&during, "read"), json!([1, 0, 0, 2]));
     assert_eq!(counts(&during, "ioctl"), json!([3, 0, 2, 0]));

@@ -74,12 +74,14 @@ pub enum Target {
     AtMost(f64),
     /// Of our rate over the other's.
     AtLeast(f64),
+    /// Our time over the other's is only reported.
+    None,
 }
 
 impl Target {
     fn ratio(self, time: f64, other: f64) -> f64 {
         match self {
-            Self::AtMost(_) => time / other,
+            Self::AtMost(_) | Self::None => time / other,
             Self::AtLeast(_) => other / time,
         }
     }
@@ -89,6 +91,7 @@ impl Target {
         match self {
             Self::AtMost(limit) => ratio / limit,
             Self::AtLeast(limit) => limit / ratio,
+            Self::None => 0.0,
         }
     }
 }
@@ -98,6 +101,7 @@ impl fmt::Display for Target {
         f.pad(&match self {
             Self::AtMost(limit) => format!("<= {limit}"),
             Self::AtLeast(limit) => format!(">= {limit}"),
+            Self::None => "none".into(),
         })
     }
 }
@@ -132,6 +136,7 @@ impl Row {
             met: match target {
                 Target::AtMost(limit) => ratio <= limit,
                 Target::AtLeast(limit) => ratio >= limit,
+                Target::None => true,
             },
             ratio,
             target,

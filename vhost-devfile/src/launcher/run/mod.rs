@@ -31,13 +31,14 @@ pub struct Args {
     #[arg(value_name = "IMAGE")]
     image: PathBuf,
 
-    /// Run the relay too, and create this vhost-user socket for the guest's QEMU
+    /// Run the relay too, and create this vhost-user socket for a guest's QEMU; may be repeated
     #[arg(long, value_name = "PATH", group = "relay")]
-    socket_path: Option<PathBuf>,
+    socket_path: Vec<PathBuf>,
 
-    /// Connect to the relay that has this --link-socket [default: --socket-path and ".link"]
+    /// Connect to the relay that has this --link-socket; one for each guest, and any further ones
+    /// for guests that are added later [default: each --socket-path and ".link"]
     #[arg(long, value_name = "PATH", group = "relay")]
-    link_socket: Option<PathBuf>,
+    link_socket: Vec<PathBuf>,
 
     /// Give the VM this PCI device, which must be bound to vfio-pci; may be repeated
     #[arg(long, value_name = "[DDDD:]BB:DD.F")]
@@ -106,12 +107,13 @@ pub struct Args {
 }
 
 impl Args {
-    fn link_socket(&self) -> PathBuf {
-        self.link_socket.clone().unwrap_or_else(|| {
-            let mut path = self.socket_path.clone().unwrap_or_default();
+    fn link_sockets(&self) -> Vec<PathBuf> {
+        let unnamed = self.socket_path.iter().skip(self.link_socket.len());
+        let defaults = unnamed.cloned().map(|mut path| {
             path.as_mut_os_string().push(".link");
             path
-        })
+        });
+        self.link_socket.iter().cloned().chain(defaults).collect()
     }
 }
 

@@ -147,10 +147,20 @@ impl Qemu {
         add("-initrd", text(&image.initramfs())?);
         add("-append", &command_line(&args.kernel_arg, &engine)?);
 
-        let path = text(&args.link_socket())?.replace(',', ",,");
-        let socket = format!("socket,id=link,path={path},reconnect-ms=500");
-        add("-chardev", &socket);
-        add("-device", "virtio-devfile-link,chardev=link");
+        for (index, path) in args.link_sockets().iter().enumerate() {
+            // The first keeps the plain name, which the user's own arguments may have.
+            let id = if index == 0 {
+                "link".into()
+            } else {
+                format!("link{index}")
+            };
+            let path = text(path)?.replace(',', ",,");
+            add(
+                "-chardev",
+                &format!("socket,id={id},path={path},reconnect-ms=500"),
+            );
+            add("-device", &format!("virtio-devfile-link,chardev={id}"));
+        }
 
         // Drivers of PCI Express devices expect a port above them.
         for (port, address) in (1..).zip(&args.pci) {

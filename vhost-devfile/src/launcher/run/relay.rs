@@ -32,20 +32,23 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(args: &Args) -> Result<Self> {
-        let link_socket = args.link_socket();
+        let links = args.link_sockets();
+        // The relay makes them in order.
+        let link_socket = links[args.socket_path.len().saturating_sub(1)].clone();
         let earlier_socket = stamp(&link_socket);
-        let start = |socket_path| {
+        let start = || {
             // By its real name, which is then its name in `ps`.
-            child::command(std::env::current_exe()?, Signal::SIGTERM)
-                .arg("--socket-path")
-                .arg(socket_path)
-                .arg("--link-socket")
-                .arg(&link_socket)
+            let mut command = child::command(std::env::current_exe()?, Signal::SIGTERM);
+            for (guest, link) in args.socket_path.iter().zip(&links) {
+                command.arg("--socket-path").arg(guest);
+                command.arg("--link-socket").arg(link);
+            }
+            command
                 .args(args.allow_class.iter().flat_map(|c| ["--allow-class", c]))
                 .args(&args.relay_arg)
                 .spawn()
         };
-        let process = args.socket_path.as_ref().map(start).transpose();
+        let process = (!args.socket_path.is_empty()).then(start).transpose();
         Ok(Self {
             process: process.context("cannot start the relay")?,
             link_socket,

@@ -5,6 +5,7 @@
 mod floor;
 mod measure;
 mod rows;
+mod sharing;
 
 use std::path::PathBuf;
 

@@ -14,6 +14,7 @@ use nix::unistd::gettid;
 
 use crate::floor::{self, PingPong};
 use crate::measure::{self, Cpus, measure_mean, with_all_cpus_busy};
+use crate::sharing;
 
 type Measure = fn(&Bench, &str) -> Result<Row>;
 
@@ -34,6 +35,18 @@ pub const ALL: &[(&str, Measure)] = &[
     ("idle-interrupt", |bench, name| idle(bench, name, "interrupt")),
     ("idle-poll", |bench, name| idle(bench, name, "poll")),
     ("idle-adaptive", |bench, name| idle(bench, name, "adaptive")),
+    ("shared-2", |bench, name| sharing::throughput(bench, name, 2)),
+    ("shared-4", |bench, name| sharing::throughput(bench, name, 4)),
+    ("shared-8", |bench, name| sharing::throughput(bench, name, 8)),
+    ("shared-32", |bench, name| sharing::throughput(bench, name, 32)),
+    ("shared-memory-2", |bench, name| sharing::memory(bench, name, 2)),
+    ("shared-memory-4", |bench, name| sharing::memory(bench, name, 4)),
+    ("shared-memory-8", |bench, name| sharing::memory(bench, name, 8)),
+    ("shared-memory-32", |bench, name| sharing::memory(bench, name, 32)),
+    ("shared-fair", |bench, name| sharing::fairness(bench, name, "/dev/zero", 1, 1)),
+    ("shared-fair-slow", |bench, name| sharing::fairness(bench, name, "/dev/urandom", 1 << 16, 1)),
+    ("shared-fair-weight-3", |bench, name| sharing::fairness(bench, name, "/dev/zero", 1, 3)),
+    ("shared-handoff-tty", sharing::handoff),
 ];
 
 /// Far longer than any spin.
@@ -42,8 +55,8 @@ const IDLE: Duration = Duration::from_secs(1);
 const COUNTED: u32 = 200;
 
 pub struct Bench {
-    daemon: PathBuf,
-    runs: u16,
+    pub daemon: PathBuf,
+    pub runs: u16,
     allowed: Vec<usize>,
     cpus: Cpus,
 }

@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! All that the next engine needs to carry on with a guest's files, if this one's VM crashes.
+//!
+//! The relay keeps it unread. The next engine trusts it no more than it does a guest.
+
+use std::sync::Arc;
+
+use devfile_protocol as wire;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+
+use super::state::{Place, Tenant};
+use super::{Tenancy, Use};
+use crate::engine::{Engine, File, file};
+use crate::sharing::Saved;
+use crate::sys::Locked;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// By node id.
+    settings: Vec<(u32, Vec<Saved>)>,
+    files: Vec<OpenFile>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OpenFile {
+    handle: u32,
+    node: u32,
+    flags: i32,
+    abilities: u32,
+    signals: bool,
+    context: Vec<Saved>,
+}
+
+fn describe(handle: u32, file: &File) -> Option<OpenFile> {
+    let tenancy = file.tenancy.as_ref().filter(|it| it.is_gated())?;
+    let (share, signals) = (tenancy.share(), file.signals());
+    let state = share.state.locked();
+    let tenant = state.tenants.get(&tenancy.serial)?;
+    let is_restorable = share.terms.reattach.is_some()
+        && !state.has_ended
+        && tenant.place != Place::Dead
+        && tenant.reusable_at(&share.terms.model).is_some();
+    is_restorable.then(|| OpenFile {
+        handle,
+        node: share.id,
+        flags: tenant.flags.bits(),
+        abilities: file.abilities(),
+        signals,
+        context: state.context.of(Some(tenancy.serial)),
+    })
+}
+
+impl Engine {
+    /// `None` while the guest has a file or a mapping that could not be restored.
+    pub fn checkpoint(&self) -> Option<Checkpoint> {
+        if self.bulletin.has_pins() {
+            return None;
+        }
+        let shares = Vec::from_iter(self.shares.locked().values().cloned());
+        let settings = shares
+            .iter()
+            .map(|it| (it.id, it.state.locked().context.of(None)));
+        let files = self.files.all();
+        let files = files.iter().map(|(handle, file)| describe(*handle, file));
+        Some(Checkpoint {
+            settings: settings.filter(|it| !it.1.is_empty()).collect(),
+            files: files.collect::<Option<_>>()?,
+        })
+    }
+
+    /// The nodes must be known, and still away.
+    pub fn restore(&self, checkpoint: Checkpoint) -> Result<()> {
+        for (node, settings) in checkpoint.settings {
+            // One without a file may have been withdrawn since.
+            if let Ok(share) = self.share(node) {
+                let mut state = share.state.locked();
+                settings
+                    .into_iter()
+                    .for_each(|it| state.context.set(None, it));
+                state.is_unrestored = true;
+            }
+        }
+        for saved in checkpoint.files {
+            let share = self.share(saved.node)?;
+            let flags = OFlag::from_bits_retain(saved.flags) & file::OPEN_FLAGS;
+            if share.terms.reattach.is_none() || !share.class.allows(flags) {
+                return Err(Errno::EINVAL);
+            }
+            let tenancy = Tenancy::new(Use::new(&share)?, None);
+            let (serial, class) = (tenancy.serial, share.class.clone());
+            let mut file = File::closed(saved.handle, class, &self.readiness, saved.abilities)?;
+            file.fasync(&wire::Fasync {
+                on: saved.signals.into(),
+                reserved: 0,
+            })?;
+            file.tenancy = Some(tenancy);
+            let file = Arc::new(file);
+            let mut state = share.state.locked();
+            let tenant = Tenant::new(&file, flags, Place::Closed);
+            state.tenants.insert(serial, tenant);
+            for call in saved.context {
+                state.context.set(Some(serial), call);
+            }
+            drop(state);
+            self.files.insert(saved.handle, file)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A worker's end of its line to the arbiter. Like the log, it belongs to the process.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
+
+use devfile_spec::model::Sharing;
+use nix::Result;
+use nix::errno::Errno;
+
+use super::messages::{MemberId, Notice, Request, Saved, Seat, Standing};
+use super::tally::Tally;
+use crate::channel;
+use crate::roster::Key;
+use crate::sys::{self, Locked};
+
+/// Hears how things stand for a member. It must not block, nor [`ask`].
+pub trait Listener: Send + Sync {
+    fn hear(&self, member: MemberId, standing: Standing, originals: Vec<Saved>);
+}
+
+type Answer = (Result<u64>, Option<File>);
+
+struct Client {
+    socket: Mutex<UnixStream>,
+    /// Locked from a request to its answer.
+    answers: Mutex<mpsc::Receiver<Answer>>,
+    listeners: Mutex<BTreeMap<MemberId, Weak<dyn Listener>>>,
+    last_member: AtomicU32,
+    seat: Mutex<Seat>,
+}
+
+static CLIENT: OnceLock<Client> = OnceLock::new();
+static WEIGHT: AtomicU32 = AtomicU32::new(1);
+
+/// `obey` gets the seat whenever it changes, with `true` if the user has just given a command.
+/// That waits for it to return.
+pub fn start(socket: UnixStream, obey: impl Fn(Seat, bool) + Send + 'static) -> io::Result<()> {
+    let (Notice::Seat(seat, mut obeyed), _) = channel::receive(&socket)? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    WEIGHT.store(seat.weight, Ordering::Relaxed);
+    let (answered, answers) = mpsc::channel();
+    let own = Client {
+        socket: Mutex::new(socket.try_clone()?),
+        answers: Mutex::new(answers),
+        listeners: Mutex::default(),
+        last_member: AtomicU32::new(0),
+        seat: Mutex::new(seat),
+    };
+    let client = CLIENT.get_or_init(|| own);
+    tell(&Request::Obeyed(obeyed));
+
+    // `obey` may wait for a driver VM, and so may a thread that waits for an answer.
+    let (moved, moves) = mpsc::channel();
+    sys::spawn("seat", move || {
+        while let Ok(first) = moves.recv() {
+            let (seat, command) = moves.try_iter().last().unwrap_or(first);
+            let is_new = std::mem::replace(&mut obeyed, command) != command;
+            obey(seat, is_new);
+            tell(&Request::Obeyed(command));
+        }
+    })?;
+    sys::spawn("arbiter", move || {
+        while let Ok((notice, file)) = channel::receive(&socket) {
+            match notice {
+                Notice::Answer(result) => {
+                    _ = answered.send((result.map_err(Errno::from_raw), file))
+                }
+                Notice::Seat(seat, command) => {
+                    WEIGHT.store(seat.weight, Ordering::Relaxed);
+                    *client.seat.locked() = seat;
+                    let _ = moved.send((seat, command));
+                }
+                Notice::Standing(member, standing, originals) => {
+                    let listener = client.listeners.locked().get(&member).cloned();
+                    if let Some(listener) = listener.as_ref().and_then(Weak::upgrade) {
+                        listener.hear(member, standing, originals);
+                    }
+                }
+            }
+        }
+        // What this worker has may now be given to another.
+        std::process::exit(1);
+    })
+}
+
+/// `None` outside a worker.
+pub fn seat() -> Option<Seat> {
+    CLIENT.get().map(|client| *client.seat.locked())
+}
+
+pub fn weight() -> u32 {
+    WEIGHT.load(Ordering::Relaxed)
+}
+
+/// Sends a request that is not answered.
+pub fn tell(request: &Request) {
+    if let Some(client) = CLIENT.get() {
+        // The thread that reads the line sees its end too.
+        let _ = channel::send(&client.socket.locked(), request, None);
+    }
+}
+
+/// Outside a worker there is no other guest, and all is granted.
+fn exchange(request: &Request, fd: Option<BorrowedFd>) -> Answer {
+    let Some(client) = CLIENT.get() else {
+        return (Ok(0), None);
+    };
+    let answers = client.answers.locked();
+    let sent = channel::send(&client.socket.locked(), request, fd);
+    let answer = sent.ok().and_then(|()| answers.recv().ok());
+    answer.unwrap_or((Err(Errno::EIO), None))
+}
+
+pub fn ask(request: &Request, fd: Option<BorrowedFd>) -> Result<u64> {
+    exchange(request, fd).0
+}
+
+/// A guest's part in one device. Dropping it gives up all that it holds.
+pub struct Member(MemberId);
+
+impl Member {
+    pub fn new(listener: Option<Weak<dyn Listener>>) -> Arc<Self> {
+        let Some(client) = CLIENT.get() else {
+            return Arc::new(Self(0));
+        };
+        let id = client.last_member.fetch_add(1, Ordering::Relaxed);
+        let listener = listener.map(|listener| (id, listener));
+        client.listeners.locked().extend(listener);
+        Arc::new(Self(id))
+    }
+
+    pub fn id(&self) -> MemberId {
+        self.0
+    }
+
+    /// For a concurrent device, returns its tally and the member's slot there.
+    pub fn join(&self, key: Key, sharing: Sharing) -> Result<Option<(Tally, usize)>> {
+        let (slot, file) = exchange(&Request::Join(self.0, key, sharing), None);
+        let slot = usize::try_from(slot?).map_err(|_| Errno::EPROTO)?;
+        file.map(|file| Ok((Tally::map(&file)?, slot))).transpose()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if let Some(client) = CLIENT.get() {
+            client.listeners.locked().remove(&self.0);
+        }
+        tell(&Request::Leave(self.0));
+    }
+}

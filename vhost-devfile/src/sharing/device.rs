@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Which guest has one device, and which is next.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::sync::Arc;
+
+use devfile_spec::model::Sharing;
+use nix::Result;
+use nix::errno::Errno;
+
+use super::messages::{GuestId, MemberId, Saved, Standing};
+use super::tally;
+use crate::limits::MAX_CONTEXT;
+
+/// A worker's serial number, and its own for the member.
+pub type Name = (u64, MemberId);
+
+pub struct Member {
+    pub guest: GuestId,
+    pub sharing: Sharing,
+    pub standing: Standing,
+    /// Its place in the queue.
+    ticket: Option<u64>,
+    pub arrived: bool,
+    slot: usize,
+}
+
+#[derive(Default)]
+pub struct Device {
+    pub members: BTreeMap<Name, Member>,
+    last_holder: Option<GuestId>,
+    /// In the order in which they were first changed.
+    pub originals: Vec<Saved>,
+    tally: Option<Arc<File>>,
+    /// Gives out tickets and numbers of grants.
+    clock: u64,
+    progress: u64,
+}
+
+impl Device {
+    /// Returns the member's slot, and for a concurrent device the tally that this is in.
+    pub fn join(
+        &mut self,
+        name: Name,
+        guest: GuestId,
+        sharing: Sharing,
+    ) -> Result<(usize, Option<Arc<File>>)> {
+        let is_vacant = |slot: &usize| self.members.values().all(|member| member.slot != *slot);
+        let slot = (0..tally::SLOTS).find(is_vacant).ok_or(Errno::EUSERS)?;
+        if sharing == Sharing::Concurrent && self.tally.is_none() {
+            self.tally = Some(Arc::new(tally::create()?));
+        }
+        let member = Member {
+            guest,
+            sharing,
+            standing: Standing::default(),
+            ticket: None,
+            arrived: false,
+            slot,
+        };
+        self.members.insert(name, member);
+        self.announce_slots();
+        Ok((slot, self.tally.clone()))
+    }
+
+    pub fn leave(&mut self, leaves: impl Fn(Name) -> bool) {
+        self.members.retain(|name, _| !leaves(*name));
+        self.announce_slots();
+        self.tally.take_if(|_| self.members.is_empty());
+    }
+
+    fn announce_slots(&self) {
+        let (Some(file), Some(first)) = (&self.tally, self.members.values().next()) else {
+            return;
+        };
+        let is_shared = self
+            .members
+            .values()
+            .any(|other| other.guest != first.guest);
+        let slots = self.members.values().map(|member| member.slot + 1);
+        tally::set_extent(file, slots.max().filter(|_| is_shared).unwrap_or(0));
+    }
+
+    fn holder(&self) -> Option<GuestId> {
+        let mut members = self.members.values();
+        let holder = members.find(|member| member.standing.grant.is_some());
+        holder.map(|member| member.guest)
+    }
+
+    /// A guest that has been reset may still be closing its files, which is not in its own way.
+    pub fn claim(&mut self, name: Name) -> Result<()> {
+        let holder = self.holder();
+        let member = self.members.get_mut(&name).ok_or(Errno::ENODEV)?;
+        if holder.is_some_and(|holder| holder != member.guest) {
+            return Err(Errno::EBUSY);
+        }
+        self.clock += 1;
+        self.progress += 1;
+        let last = self.last_holder.replace(member.guest);
+        member.standing.after_another = last.is_some_and(|last| last != member.guest);
+        member.standing.grant = Some(self.clock);
+        (member.ticket, member.arrived) = (None, false);
+        Ok(())
+    }
+
+    pub fn want(&mut self, name: Name, wants: bool) {
+        self.clock += 1;
+        if let Some(member) = self.members.get_mut(&name) {
+            let waits = wants && member.standing.grant.is_none();
+            member.ticket = member.ticket.or(Some(self.clock)).filter(|_| waits);
+        }
+    }
+
+    pub fn release(&mut self, name: Name) {
+        if let Some(member) = self.members.get_mut(&name) {
+            member.standing.grant = None;
+        }
+    }
+
+    fn holds(&self, name: Name) -> bool {
+        let member = self.members.get(&name);
+        member.is_some_and(|member| member.standing.grant.is_some())
+    }
+
+    pub fn note_progress(&mut self, name: Name) {
+        self.progress += u64::from(self.holds(name));
+    }
+
+    pub fn note_original(&mut self, name: Name, setting: Saved) {
+        let cost: usize = self
+            .originals
+            .iter()
+            .chain([&setting])
+            .map(Saved::cost)
+            .sum();
+        let is_new = !self.originals.iter().any(|known| known.replaces(&setting));
+        if self.holds(name) && is_new && cost <= MAX_CONTEXT {
+            self.originals.push(setting);
+        }
+    }
+
+    /// Brings the standings up to date. `chord` is the round, if a chord would switch.
+    pub fn settle(&mut self, foreground: Option<GuestId>, chord: Option<u64>) {
+        let follows = |(_, member): &(&Name, &Member)| member.sharing == Sharing::Foreground;
+        let followers = self.members.iter().filter(follows);
+        let followers =
+            Vec::from_iter(followers.map(|(name, it)| (*name, Some(it.guest) == foreground)));
+        for &(name, is_in_front) in &followers {
+            self.want(name, is_in_front);
+        }
+        while let Some(next) = self.next_in_line()
+            && self.claim(next).is_ok()
+        {}
+
+        // If the foreground guest is not running, another's worker must see the chord.
+        let watcher = followers
+            .iter()
+            .max_by_key(|(name, in_front)| (*in_front, *name));
+        let anyone_waits = self.next_in_line().is_some();
+        for (name, member) in &mut self.members {
+            let standing = &mut member.standing;
+            let follows = member.sharing == Sharing::Foreground;
+            let is_behind = Some(member.guest) != foreground;
+            standing.wanted =
+                standing.grant.is_some() && if follows { is_behind } else { anyone_waits };
+            standing.progress = member.ticket.map_or(0, |_| self.progress);
+            standing.chord = chord.filter(|_| follows);
+            standing.watches = chord.is_some() && watcher.is_some_and(|it| it.0 == *name);
+        }
+    }
+
+    fn next_in_line(&self) -> Option<Name> {
+        let waiting = self.members.iter();
+        let waiting = waiting.filter_map(|(name, member)| Some((member.ticket?, *name)));
+        waiting.min().map(|(_, name)| name)
+    }
+
+    /// Whether the foreground guest gets the device's input, and no other.
+    pub fn has_switched(&self, foreground: Option<GuestId>) -> bool {
+        let members = self.members.values();
+        let mut followers = members.filter(|member| member.sharing == Sharing::Foreground);
+        followers.all(|member| match member.standing.grant {
+            Some(_) => Some(member.guest) == foreground && member.arrived,
+            None => Some(member.guest) != foreground,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Guest `n` is the member `(n, 0)`.
+    fn shared(sharing: Sharing) -> Device {
+        let mut device = Device::default();
+        for guest in 0..3 {
+            device.join((guest, 0), guest, sharing).unwrap();
+        }
+        device
+    }
+
+    #[test]
+    fn turns_come_in_the_order_of_asking() {
+        let mut device = shared(Sharing::Handoff);
+        let mut holders = Vec::new();
+        for guest in [1, 2, 0] {
+            device.want((guest, 0), true);
+        }
+        for _ in 0..5 {
+            device.settle(None, None);
+            let holder = device.holder().unwrap();
+            assert!(device.members[&(holder, 0)].standing.wanted);
+            device.release((holder, 0));
+            device.want((holder, 0), true);
+            holders.push(holder);
+        }
+        assert_eq!(holders, [1, 2, 0, 1, 2]);
+    }
+
+    #[test]
+    fn the_next_foreground_guest_waits_until_the_last_has_let_go() {
+        let mut device = shared(Sharing::Foreground);
+        device.settle(Some(0), None);
+        device.settle(Some(2), None);
+        assert_eq!(device.holder(), Some(0));
+        device.release((0, 0));
+        device.settle(Some(2), None);
+        assert_eq!(device.holder(), Some(2));
+        assert!(device.members[&(2, 0)].standing.after_another);
+    }
+
+    #[test]
+    fn only_the_holder_says_what_a_setting_was_and_only_once() {
+        let mut device = shared(Sharing::Handoff);
+        let setting = |arg| Saved {
+            arg,
+            ..Saved::default()
+        };
+        device.claim((0, 0)).unwrap();
+        for (guest, value) in [(1, 1), (0, 2), (0, 3)] {
+            device.note_original((guest, 0), setting(value));
+        }
+        assert_eq!(device.originals, [setting(2)]);
+    }
+}

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What a worker and the arbiter say to each other.
+
+use devfile_spec::model::Sharing;
+use serde::{Deserialize, Serialize};
+
+use crate::roster::Key;
+
+/// Unique among the daemons that may share a driver VM. A daemon's own ascend as they are added.
+pub type GuestId = u64;
+
+/// A worker's number for its part in one device.
+pub type MemberId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub guest: GuestId,
+    pub weight: u32,
+    pub foreground: bool,
+}
+
+/// An ioctl that can be made again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saved {
+    pub cmd: u32,
+    pub arg: u64,
+    /// In the order of the walk. A pointer in them is 0 or 1.
+    pub buffers: Vec<Vec<u8>>,
+    /// Tells it from other calls with this number.
+    pub key: Vec<u64>,
+    /// Its rule's place in the model.
+    pub order: u32,
+}
+
+impl Saved {
+    pub fn replaces(&self, other: &Self) -> bool {
+        self.cmd == other.cmd && self.key == other.key
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn cost(&self) -> usize {
+        let buffers = self.buffers.iter().map(|bytes| 32 + bytes.len());
+        128 + 8 * self.key.len() + buffers.sum::<usize>()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Is answered with a slot, and for a concurrent device with its [`super::tally`].
+    Join(MemberId, Key, Sharing),
+    Leave(MemberId),
+    /// Takes the device if no other guest has it. Is answered.
+    Claim(MemberId),
+    /// Is answered.
+    Unclaim(MemberId),
+    /// Queues the member for the device.
+    Want(MemberId),
+    /// The guest's files are on the device that it has been granted.
+    Arrived(MemberId),
+    Release(MemberId),
+    /// The holder cannot give the device up, but is not idle.
+    Progress(MemberId),
+    /// What a setting was before any guest changed it.
+    Original(MemberId, Saved),
+    /// The chord was pressed in this round.
+    Chord(MemberId, u64),
+    /// From an engine in a driver VM: what its relay has said. Is answered once it has effect.
+    Sit(Seat),
+    /// From a relay: its driver VM has brought this guest to the foreground.
+    Foreground,
+    /// The worker has acted on the command with this number.
+    Obeyed(u64),
+    /// Offsets and lengths in the file that comes along. Is answered with a number for `Unmap`.
+    Map(Vec<(u64, u64)>),
+    /// Is answered.
+    Unmap(u64),
+}
+
+/// How things stand for a member. A slow worker gets only the latest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    /// Counts the grants. Set while the member has the device.
+    pub grant: Option<u64>,
+    /// Another guest had the device before this grant.
+    pub after_another: bool,
+    /// The member is to give it up.
+    pub wanted: bool,
+    /// Changes while the member waits, whenever that may be getting it somewhere.
+    pub progress: u64,
+    /// The number of the round, if a chord would switch to another guest.
+    pub chord: Option<u64>,
+    /// The member is to look out for the chord, even with no file open.
+    pub watches: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Notice {
+    /// A number, or an errno.
+    Answer(Result<u64, i32>),
+    /// With a new grant come the original settings.
+    Standing(MemberId, Standing, Vec<Saved>),
+    /// With the number of the user's last command.
+    Seat(Seat, u64),
+}

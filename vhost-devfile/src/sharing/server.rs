@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The supervisor's end of a worker's line to the arbiter. A worker that does not read blocks only
+//! the two threads here.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use super::Arbiter;
+use super::messages::{GuestId, Notice};
+use crate::channel;
+use crate::sys::{self, Locked};
+
+struct Line {
+    arbiter: Arc<Arbiter>,
+    serial: u64,
+    socket: UnixStream,
+    /// Keeps the notices in the order in which they were taken.
+    sending: Mutex<()>,
+}
+
+/// Drop it once the worker has ended, and so has no file open: what it held is then free.
+pub struct Attendance(Arc<Line>);
+
+impl Attendance {
+    /// Also returns the worker's end.
+    pub fn begin(arbiter: &Arc<Arbiter>, guest: Option<GuestId>) -> io::Result<(Self, UnixStream)> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let attendance = Self(Arc::new(Line {
+            arbiter: arbiter.clone(),
+            serial: arbiter.admit(guest),
+            socket,
+            sending: Mutex::new(()),
+        }));
+        let line = attendance.0.clone();
+        sys::spawn("arbiter", move || {
+            let _ = line.answer();
+            // A worker that has lost this line ends.
+            let _ = line.socket.shutdown(Shutdown::Both);
+        })?;
+        let line = attendance.0.clone();
+        sys::spawn("notices", move || {
+            while line.arbiter.wait_for_news(line.serial) && line.send(None, None).is_ok() {}
+        })?;
+        Ok((attendance, theirs))
+    }
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        self.0.arbiter.dismiss(self.0.serial);
+        let _ = self.0.socket.shutdown(Shutdown::Both);
+    }
+}
+
+impl Line {
+    fn answer(&self) -> io::Result<Infallible> {
+        loop {
+            let (request, file) = channel::receive(&self.socket)?;
+            let (answer, file) = match self.arbiter.serve(self.serial, request, file) {
+                None => continue,
+                Some(Ok((number, file))) => (Ok(number), file),
+                Some(Err(errno)) => (Err(errno as i32), None),
+            };
+            self.send(Some(Notice::Answer(answer)), file.as_deref())?;
+        }
+    }
+
+    /// What a request has changed reaches the worker before its answer.
+    fn send(&self, answer: Option<Notice>, file: Option<&File>) -> io::Result<()> {
+        let _order = self.sending.locked();
+        for notice in self.arbiter.take_news(self.serial) {
+            channel::send(&self.socket, &notice, None)?;
+        }
+        answer.map_or(Ok(()), |answer| {
+            channel::send(&self.socket, &answer, file.map(File::as_fd))
+        })
+    }
+}

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A condition variable whose waits end at an [interrupt](super::interrupt), as a driver's do.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Instant;
+
+use nix::sys::time::TimeSpec;
+
+use super::Locked;
+use super::interrupt::syscall;
+
+#[derive(Default)]
+pub struct Bell {
+    rings: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+impl Bell {
+    fn futex(&self, operation: i32, value: u32, timeout: Option<&libc::timespec>) {
+        let operation = (operation | libc::FUTEX_PRIVATE_FLAG).cast_unsigned();
+        let timeout = timeout.map_or(0, |timeout| std::ptr::from_ref(timeout) as u64);
+        let word = self.rings.as_ptr() as u64;
+        // SAFETY: the word and the timeout outlive the call, which writes to neither.
+        unsafe {
+            syscall(
+                libc::SYS_futex,
+                [word, operation.into(), value.into(), timeout, 0],
+            )
+        };
+    }
+
+    /// Follows a change that was made under the waiters' lock. Costs little if none waits.
+    pub fn ring(&self) {
+        self.wake(i32::MAX.cast_unsigned());
+    }
+
+    pub fn ring_for_one(&self) {
+        self.wake(1);
+    }
+
+    fn wake(&self, count: u32) {
+        if self.sleepers.load(Ordering::SeqCst) > 0 {
+            self.rings.fetch_add(1, Ordering::SeqCst);
+            self.futex(libc::FUTEX_WAKE, count, None);
+        }
+    }
+
+    /// `guard` is of `mutex`. May return early.
+    pub fn wait<'a, T>(
+        &self,
+        mutex: &'a Mutex<T>,
+        guard: MutexGuard<'a, T>,
+        deadline: Option<Instant>,
+    ) -> MutexGuard<'a, T> {
+        self.sleepers.fetch_add(1, Ordering::SeqCst);
+        let rings = self.rings.load(Ordering::SeqCst);
+        drop(guard);
+        let left = deadline.map(|at| TimeSpec::from(at.saturating_duration_since(Instant::now())));
+        self.futex(libc::FUTEX_WAIT, rings, left.as_ref().map(AsRef::as_ref));
+        self.sleepers.fetch_sub(1, Ordering::SeqCst);
+        mutex.locked()
+    }
+}

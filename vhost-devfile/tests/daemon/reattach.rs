@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! `--reattach`: files outlast a replug, and calls outlast a driver VM.
+
+use devfile_bench::driver_vm::{Chain, DriverVm};
+use devfile_bench::{Answer, Guest, PATIENCE, wait_for};
+use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARING, Report};
+use devfile_protocol::*;
+use tempfile::TempDir;
+use zerocopy::IntoBytes;
+
+use crate::handoff::User;
+use crate::hotplug::{ById, await_ids, ids};
+use crate::relay::FILE;
+use crate::support::{Served, assert_pending, error};
+
+fn serve(by_id: &ById, timeout: &str) -> (Served, User) {
+    let link = by_id.link.to_str().unwrap();
+    let served = Served::start([
+        "--device",
+        link,
+        "--reattach",
+        "--reattach-timeout",
+        timeout,
+    ]);
+    let user = User::new(served.guest());
+    (served, user)
+}
+
+#[test]
+fn a_file_outlasts_replugs_with_its_settings_and_its_waiting_calls() {
+    let by_id = ById::new();
+    let mut pty = by_id.plug();
+    let (_served, mut user) = serve(&by_id, "600");
+    user.set_rate(libc::B4800);
+    for _ in 0..5 {
+        let read = user.guest.start_read(user.file, 8).unwrap();
+        assert_pending(&mut user.guest, read);
+        by_id.unplug(pty);
+        let write = user.guest.start_write(user.file, b"once").unwrap();
+        assert_pending(&mut user.guest, write);
+
+        pty = by_id.plug();
+        assert_eq!(user.guest.finish(write).unwrap().result, 4);
+        assert_eq!(user.write(b"."), 1);
+        assert_eq!(pty.receive(5), b"once.");
+        pty.send(b"reply");
+        assert_eq!(user.guest.finish(read).unwrap(), Answer::bytes(b"reply"));
+        assert_eq!((user.rate(), ids(&mut user.guest)), (libc::B4800, vec![0]));
+    }
+}
+
+#[test]
+fn a_poll_sees_no_hang_up_and_is_woken_by_the_new_device() {
+    let by_id = ById::new();
+    let pty = by_id.plug();
+    let (_served, User { mut guest, file }) = serve(&by_id, "600");
+    let readable = libc::POLLIN as u32;
+    guest.poll(file, readable, Some(1)).unwrap();
+    by_id.unplug(pty);
+    assert_eq!(guest.poll(file, readable, Some(2)).unwrap(), 0);
+    let pty = by_id.plug();
+    assert_eq!(guest.write(file, b"x").unwrap(), 1);
+    pty.send(b"y");
+    while guest.poll(file, readable, Some(3)).unwrap() != i64::from(readable) {
+        assert!(guest.next_event(PATIENCE).unwrap().is_some());
+    }
+}
+
+#[test]
+fn a_file_fails_if_its_device_stays_away() {
+    let by_id = ById::new();
+    let pty = by_id.plug();
+    let (_served, mut user) = serve(&by_id, "0.3");
+    by_id.unplug(pty);
+    assert_eq!(user.read(), Answer::error(libc::ENODEV));
+    await_ids(&mut user.guest, &[]);
+    let _pty = by_id.plug();
+    await_ids(&mut user.guest, &[1]);
+    assert_eq!(user.write(b"x"), error(libc::ENODEV));
+}
+
+const CHECKPOINT: &[u8] = b"whatever the engine needs";
+
+/// A relay whose mock engine offers a port, and has made a checkpoint.
+struct Relayed {
+    guest: Guest,
+    vm: DriverVm,
+    _served: Served,
+    _directory: TempDir,
+}
+
+fn port() -> Description {
+    Description {
+        major: 188,
+        name: field("ttyUSB0").unwrap(),
+        subsystem: field("tty").unwrap(),
+        ..Description::default()
+    }
+}
+
+fn agree(vm: &mut DriverVm, op: u16) -> Chain {
+    let chain = vm.expect(op);
+    vm.answer(&chain, 0, &[]);
+    chain
+}
+
+fn greet(vm: &mut DriverVm) {
+    vm.greet(FEATURE_SHARING | FEATURE_REATTACH);
+    agree(vm, link::OP_SEAT);
+}
+
+impl Relayed {
+    fn start(timeout: &str, checkpoint: &[u8]) -> Self {
+        let directory = TempDir::new().unwrap();
+        let socket = directory.path().join("link");
+        let link = format!("--link-socket={}", socket.display());
+        let options = [
+            "--heartbeat-timeout=600",
+            "--reattach",
+            "--reattach-timeout",
+        ];
+        let mut served = Served::start([&options[..], &[timeout, &link]].concat());
+        served.daemon.wait_for_socket(&socket).unwrap();
+        let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
+        greet(&mut vm);
+        vm.describe(&[port()]);
+        agree(&mut vm, link::OP_BIND);
+        let report = vm.expect(link::OP_REPORT);
+        vm.answer(
+            &report,
+            0,
+            &[Report::default().as_bytes(), checkpoint].concat(),
+        );
+        // The next says that the relay has this one.
+        vm.expect(link::OP_REPORT);
+        wait_for("the port", || guest.nodes().unwrap().1.pop()).unwrap();
+        Self {
+            guest,
+            vm,
+            _served: served,
+            _directory: directory,
+        }
+    }
+
+    fn begin_next_call(&mut self) {
+        let chain = self.vm.take(QUEUE_REQUEST);
+        self.vm.arena().write(chain.writable.address, &0i64);
+    }
+
+    fn crash(&mut self) {
+        let stop = self.vm.send(link::OP_STOP);
+        self.vm.finish(stop);
+    }
+
+    fn restart(&mut self) {
+        let vm = &mut self.vm;
+        vm.start_session();
+        greet(vm);
+        agree(vm, link::OP_BIND);
+        assert_eq!(agree(vm, link::OP_RESTORE).request().1, CHECKPOINT);
+        vm.describe(&[port()]);
+    }
+
+    fn expect_withdrawal(&mut self) {
+        let generation = self.guest.nodes().unwrap().0;
+        let watch = self.guest.start_watch(generation).unwrap();
+        assert_eq!(
+            self.guest.finish(watch).unwrap(),
+            Answer::error(libc::ECONNRESET)
+        );
+    }
+}
+
+#[test]
+fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
+    let mut relayed = Relayed::start("600", CHECKPOINT);
+    let read = relayed.guest.start_read(FILE, 1).unwrap();
+    relayed.begin_next_call();
+    let begun = relayed.guest.start_write(FILE, b"perhaps").unwrap();
+    relayed.begin_next_call();
+    let unbegun = relayed.guest.start_write(FILE, b"not yet").unwrap();
+    relayed.vm.take(QUEUE_REQUEST);
+    relayed.crash();
+
+    let [cancelled, later] = [(); 2].map(|()| relayed.guest.start_write(FILE, b"later").unwrap());
+    assert_pending(&mut relayed.guest, later);
+    assert_eq!(relayed.guest.cancel(cancelled).unwrap(), 0);
+    assert_eq!(
+        relayed.guest.finish(cancelled).unwrap(),
+        Answer::error(ERESTART)
+    );
+
+    relayed.restart();
+    for call in [read, unbegun, later] {
+        let chain = relayed.vm.take(QUEUE_REQUEST);
+        assert_eq!(chain.request().0.id, call.id);
+        relayed.vm.answer(&chain, 0, &[]);
+        assert_eq!(relayed.guest.finish(call).unwrap().result, 0);
+    }
+    assert_eq!(
+        relayed.guest.finish(begun).unwrap(),
+        Answer::error(libc::EIO)
+    );
+    assert!(relayed.vm.try_take(QUEUE_REQUEST).is_none());
+    assert_eq!(ids(&mut relayed.guest), [0]);
+}
+
+#[test]
+fn the_epoch_ends_if_the_state_cannot_be_restored_or_no_engine_comes() {
+    for (timeout, checkpoint) in [("600", &[][..]), ("0.2", CHECKPOINT)] {
+        let mut relayed = Relayed::start(timeout, checkpoint);
+        relayed.crash();
+        relayed.expect_withdrawal();
+    }
+}
+
+#[test]
+fn a_malformed_report_ends_the_engines_session() {
+    let mut relayed = Relayed::start("600", CHECKPOINT);
+    relayed.crash();
+    relayed.restart();
+    let (report, wait) = (
+        relayed.vm.expect(link::OP_REPORT),
+        relayed.vm.send(link::OP_WAIT),
+    );
+    let overlong = Report {
+        nr_held: u32::MAX,
+        ..Report::default()
+    };
+    relayed.vm.answer(&report, 0, overlong.as_bytes());
+    assert_eq!(relayed.vm.finish(wait), 0);
+    relayed.restart();
+}
