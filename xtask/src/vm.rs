@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use crate::agent::{Job, Process, Sink};
-use crate::rig::{Config, Mode, Rig};
+use crate::rig::{Config, Mode, Rig, Vm};
 use crate::setup::Parts;
 use crate::setup::kernel::{Kernel, KernelArgs, Kernels};
 
@@ -24,6 +24,9 @@ const GRACE: Duration = Duration::from_secs(30);
 pub struct Args {
     #[arg(long, value_enum, default_value_t)]
     mode: Mode,
+    /// Run COMMAND in so many guests at once, with $GUEST counting from 0; they share the devices
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=12))]
+    guests: u8,
     /// A script to run where the devices live, before the daemon starts; it may leave processes running
     #[arg(long, value_name = "SHELL")]
     setup: Option<String>,
@@ -58,9 +61,14 @@ fn boot_and_run(args: Args) -> Result<u8> {
         args.mode != Mode::Host || args.qemu_arg.is_empty(),
         "--qemu-arg is for the driver VM, and --mode host has none"
     );
+    ensure!(
+        args.mode != Mode::Native || args.guests == 1,
+        "--guests is for sharing, and --mode native has one VM"
+    );
     let parts = parts(args.mode, args.kernels.kernels())?;
     let config = Config {
         mode: args.mode,
+        guests: args.guests.into(),
         setup: args.setup,
         devices: args.device,
         share: args.share,
@@ -70,12 +78,18 @@ fn boot_and_run(args: Args) -> Result<u8> {
     };
     let rig = Rig::boot(&parts, config, parts.deadline())?;
 
-    let job = Job::new(args.command)
-        .keep_stdin()
-        .output(Sink::Stdout, Sink::Stderr);
-    let command = rig.guest().spawn(job)?;
-    forward_stdin(command.clone());
-    let status = wait(&rig, &command).map_err(|error| rig.explain(error))?;
+    let start = |guest: &Vm| {
+        let job = Job::new(&args.command).keep_stdin();
+        guest.spawn(job.output(Sink::Stdout, Sink::Stderr))
+    };
+    let commands: Vec<_> = rig.guests().iter().map(start).collect::<Result<_>>()?;
+    forward_stdin(commands[0].clone());
+    commands[1..].iter().for_each(Process::close_stdin);
+    let mut status = 0;
+    for command in &commands {
+        let own = wait(&rig, command).map_err(|error| rig.explain(error))?;
+        status = if status == 0 { own } else { status };
+    }
     if parts.has_debug_kernel() {
         rig.scan_for_leaks().map_err(|error| rig.explain(error))?;
         rig.check_kernels()?;

@@ -2,7 +2,7 @@
 //! The benchmark's rows as a picture: how far each is from its target.
 
 use anyhow::Result;
-use devfile_report::Row;
+use devfile_report::{Row, Target};
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
@@ -25,7 +25,7 @@ fn place(row: &Row, ratio: f64) -> i32 {
 }
 
 pub fn of(rows: &[Row]) -> Result<String> {
-    let rows = rows.iter();
+    let rows = rows.iter().filter(|row| row.target != Target::None);
     let rows = Vec::from_iter(rows.filter_map(|row| Some((row, row.comparison.as_ref()?.ratios))));
     let bottom = MARGIN + LINE * i32::try_from(rows.len())?;
     let mut svg = String::new();

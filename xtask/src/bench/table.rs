@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! The benchmark's rows as text.
 
-use devfile_report::Row;
+use devfile_report::{Row, Target};
 
 /// Three tables: ratios, times and counts. Each has the rows that have such figures.
 pub fn of(rows: &[Row]) -> String {
@@ -22,7 +22,11 @@ fn ratios(row: &Row) -> Option<Vec<String>> {
         Some(comparison) => (comparison.ratios.to_string(), comparison.beside.clone()),
         None => (format!("{:.6}", row.ratio), String::new()),
     };
-    let verdict = if row.met { "met" } else { "MISSED" };
+    let verdict = match (row.target, row.met) {
+        (Target::None, _) => "",
+        (_, true) => "met",
+        (_, false) => "MISSED",
+    };
     Some(vec![ratio, row.target.to_string(), verdict.into(), beside])
 }
 
@@ -67,7 +71,7 @@ fn table(rows: &[Row], heads: &str, cells: fn(&Row) -> Option<Vec<String>>) -> O
 
 #[cfg(test)]
 mod tests {
-    use devfile_report::{Sample, Target};
+    use devfile_report::Sample;
 
     use super::*;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 
-use super::{Rig, daemon_args, vm};
+use super::{Rig, Vm, daemon_args, numbered, vm};
 use crate::agent::{Job, Process};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -43,8 +43,17 @@ impl Rig<'_> {
         self.site
             .deadline
             .retry("the guest's nodes to go", PATIENCE, || {
-                Ok(self.guest().sh(LIST_NODES)?.is_empty().then_some(()))
+                let running = self.guests().iter().filter(|it| !it.is_off());
+                let lists: Result<String> = running.map(|it| it.sh(LIST_NODES)).collect();
+                Ok(lists?.is_empty().then_some(()))
             })
+    }
+
+    /// Runs one of the daemon's commands on the host, with a guest's socket as its last argument.
+    pub fn command(&self, words: &[&str], guest: usize) -> Result<Vec<u8>> {
+        let socket = self.socket(&numbered("guest", guest));
+        let job = Job::new([self.site.daemon()]).args(words).args([socket]);
+        self.host().run(job)?.success()
     }
 
     /// The daemon on this machine: with a driver VM, the relay.
@@ -73,15 +82,27 @@ impl Rig<'_> {
         if !config.mode.is_relayed() || self.engine.is_some() || !self.has_devices() {
             return Ok(());
         }
-        let job = Job::new(["vhost-devfile", "--link", "/dev/devfile-link0"])
+        let link = match config.guests {
+            1 => "/dev/devfile-link0",
+            _ => "/dev/devfile-link*",
+        };
+        let job = Job::new(["vhost-devfile", "--link", link])
             .args(self.device_args())
             .args(daemon_args::split(&config.daemon_args).engine);
         self.engine = Some(self.site.spawn_logged(self.driver(), "engine", job)?);
         Ok(())
     }
 
-    /// Waits until the guest has a node for each device, and sets `$DEVICES` there.
+    /// Waits until each guest has a node for each device, and sets `$DEVICES` there.
     pub fn wait_for_nodes(&mut self) -> Result<()> {
+        for index in 0..self.guests.len() {
+            let nodes = self.nodes_of(&self.guests[index])?;
+            self.guests[index].set_env("DEVICES", nodes);
+        }
+        Ok(())
+    }
+
+    fn nodes_of(&self, guest: &Vm) -> Result<String> {
         let devices = &self.site.config.devices;
         let mut nodes = Vec::new();
         // A node that is named twice is offered once.
@@ -97,16 +118,15 @@ impl Rig<'_> {
             let what = format!("{device} to appear in the guest");
             nodes.push(self.site.deadline.retry(&what, PATIENCE, || {
                 self.check_running()?;
-                let list = self.guest().sh(LIST_NODES)?;
+                let list = guest.sh(LIST_NODES)?;
                 let mut lines = list.lines();
                 Ok(lines
                     .find_map(|l| l.strip_prefix(&format!("{id} ")))
                     .map(str::to_owned))
             })?);
         }
-        self.guest().sh("udevadm settle")?;
-        self.guest_mut().set_env("DEVICES", nodes.join(" "));
-        Ok(())
+        guest.sh("udevadm settle")?;
+        Ok(nodes.join(" "))
     }
 
     pub(super) fn start_on_host(&mut self) -> Result<()> {
@@ -114,17 +134,20 @@ impl Rig<'_> {
         if self.daemon.is_some() || (!config.mode.is_relayed() && !self.has_devices()) {
             return Ok(());
         }
-        let mut sockets = vec![("--socket-path", self.socket("guest"))];
+        let for_each_guest =
+            |option, name| (0..config.guests).map(move |index| (option, numbered(name, index)));
+        let mut sockets = Vec::from_iter(for_each_guest("--socket-path", "guest"));
         let mut job = Job::new([self.site.daemon()]);
         if !config.mode.is_relayed() {
             job = job.args(self.device_args()).args(&config.daemon_args);
         } else {
-            sockets.push(("--link-socket", self.socket("link")));
+            sockets.extend(for_each_guest("--link-socket", "link"));
             job = job.args(daemon_args::split(&config.daemon_args).relay);
             if !vm::has_kvm() && !daemon_args::has(&config.daemon_args, "--heartbeat-timeout") {
                 job = job.args([EMULATED_HEARTBEAT_TIMEOUT]);
             }
         }
+        let sockets = Vec::from_iter(sockets.iter().map(|it| (it.0, self.socket(&it.1))));
         for (option, path) in &sockets {
             job = job.args([option.as_ref(), path.as_os_str()]);
         }
@@ -157,7 +180,12 @@ impl Rig<'_> {
     }
 
     /// QEMU's arguments for `device`, connected to the daemon's socket `name`.
-    pub(super) fn vhost_user_args(&self, device: &str, name: &str) -> Result<Vec<String>> {
+    pub(super) fn vhost_user_args(
+        &self,
+        device: &str,
+        id: &str,
+        name: &str,
+    ) -> Result<Vec<String>> {
         ensure!(
             self.site.parts.product.is_some(),
             "the product has not been built"
@@ -168,9 +196,9 @@ impl Rig<'_> {
         let reconnect = if is_ours { ",reconnect-ms=500" } else { "" };
         Ok(vec![
             "-chardev".into(),
-            format!("socket,id=devfile-socket,path={path}{reconnect}"),
+            format!("socket,id={id}-socket,path={path}{reconnect}"),
             "-device".into(),
-            format!("{device},id=devfile,chardev=devfile-socket"),
+            format!("{device},id={id},chardev={id}-socket"),
         ])
     }
 

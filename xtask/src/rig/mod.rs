@@ -63,6 +63,7 @@ impl Mode {
 #[derive(Clone, PartialEq)]
 pub struct Config {
     pub mode: Mode,
+    pub guests: usize,
     /// A shell script that runs where the devices live, before the daemon opens them.
     pub setup: Option<String>,
     pub devices: Vec<String>,
@@ -95,6 +96,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             mode: Mode::default(),
+            guests: 1,
             setup: None,
             devices: Vec::new(),
             share: None,
@@ -114,9 +116,17 @@ impl Default for Config {
     }
 }
 
+/// The name of a guest's VM or socket, or of its link. The first has no number.
+fn numbered(name: &str, index: usize) -> String {
+    match index {
+        0 => name.into(),
+        _ => format!("{name}{index}"),
+    }
+}
+
 /// Dropping it ends everything that it started.
 pub struct Rig<'a> {
-    guest: Option<Vm>,
+    guests: Vec<Vm>,
     driver: Option<Vm>,
     /// On this machine: the relay, or in host mode the whole daemon.
     daemon: Option<Process>,
@@ -129,7 +139,7 @@ impl<'a> Rig<'a> {
     /// Boots the VMs, runs the set-up, starts the daemon and waits for the guest's nodes.
     pub fn boot(parts: &'a Parts, config: Config, deadline: Deadline) -> Result<Self> {
         let mut rig = Self {
-            guest: None,
+            guests: Vec::new(),
             driver: None,
             daemon: None,
             engine: None,
@@ -139,16 +149,28 @@ impl<'a> Rig<'a> {
         Ok(rig)
     }
 
-    /// The guest, or in native mode the driver VM.
+    /// The first guest, or in native mode the driver VM.
     pub fn guest(&self) -> &Vm {
-        self.guest.as_ref().unwrap_or_else(|| self.driver())
+        self.guests.first().unwrap_or_else(|| self.driver())
     }
 
     pub fn guest_mut(&mut self) -> &mut Vm {
-        self.guest
-            .as_mut()
+        self.guests
+            .first_mut()
             .or(self.driver.as_mut())
             .expect("a rig has a VM")
+    }
+
+    /// In native mode, the driver VM.
+    pub fn guests(&self) -> &[Vm] {
+        match self.guests.is_empty() {
+            true => self.driver.as_slice(),
+            false => &self.guests,
+        }
+    }
+
+    pub fn guests_mut(&mut self) -> &mut [Vm] {
+        &mut self.guests
     }
 
     pub fn driver(&self) -> &Vm {
@@ -205,7 +227,7 @@ impl<'a> Rig<'a> {
     }
 
     fn vms(&self) -> impl Iterator<Item = &Vm> {
-        let inner = self.guest.iter().chain(&self.driver);
+        let inner = self.guests.iter().chain(&self.driver);
         inner.chain(self.site.outer.as_deref())
     }
 
@@ -221,34 +243,46 @@ impl<'a> Rig<'a> {
             _ if config.outer_only => return Ok(()),
             Mode::Native => {
                 self.driver = Some(Vm::launch(&self.site, "driver-vm", &config.qemu_args)?);
+                self.driver_mut().set_env("GUEST", "0");
                 return self.set_up_driver_vm();
             }
             Mode::Host | Mode::NestedHost => {
                 self.site.set_host_env("DEVICES", &config.devices.join(" "));
                 self.run_own_setup()?;
                 self.start_on_host()?;
-                self.launch_guest()?;
+                self.launch_guests()?;
             }
             Mode::DriverVm | Mode::Kvm => {
                 self.start_on_host()?;
-                let link = self.vhost_user_args("virtio-devfile-link", "link")?;
-                let args = [link, config.qemu_args].concat();
+                let mut args = Vec::new();
+                for index in 0..config.guests {
+                    let (id, name) = (numbered("devfile", index), numbered("link", index));
+                    args.extend(self.vhost_user_args("virtio-devfile-link", &id, &name)?);
+                }
+                args.extend(config.qemu_args);
                 self.driver = Some(Vm::launch(&self.site, "driver-vm", &args)?);
-                self.launch_guest()?;
+                self.launch_guests()?;
                 self.set_up_driver_vm()?;
                 self.start_engine()?;
             }
         }
-        self.guest().wait_ready()?;
-        // udev has loaded it already, unless that failed: then this says why.
-        self.guest().sh("modprobe virtio_devfile")?;
+        for guest in &self.guests {
+            guest.wait_ready()?;
+            // udev has loaded it already, unless that failed: then this says why.
+            guest.sh("modprobe virtio_devfile")?;
+        }
         self.wait_for_nodes()
     }
 
-    fn launch_guest(&mut self) -> Result<()> {
-        let mut args = self.vhost_user_args(self.site.config.guest_device, "guest")?;
-        args.extend_from_slice(&self.site.config.guest_qemu_args);
-        self.guest = Some(Vm::launch(&self.site, "guest", &args)?);
+    fn launch_guests(&mut self) -> Result<()> {
+        for index in 0..self.site.config.guests {
+            let (device, name) = (self.site.config.guest_device, numbered("guest", index));
+            let mut args = self.vhost_user_args(device, "devfile", &name)?;
+            args.extend_from_slice(&self.site.config.guest_qemu_args);
+            let mut guest = Vm::launch(&self.site, &name, &args)?;
+            guest.set_env("GUEST", index.to_string());
+            self.guests.push(guest);
+        }
         Ok(())
     }
 

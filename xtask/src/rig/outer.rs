@@ -8,10 +8,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Mode, Site, Vm, kit};
+use super::{Mode, Site, Vm, kit, numbered};
 use crate::setup::{Parts, kvm};
-
-const INNER_VMS: [&str; 2] = ["guest", "driver-vm"];
 
 /// The patched modules, for the outer VM's kernel. The first call takes minutes.
 pub fn kvm_modules(parts: &Parts) -> Result<PathBuf> {
@@ -33,10 +31,11 @@ pub(super) fn boot(site: &Site) -> Result<Vm> {
     }
     let mut args = kit::make(site.parts, &site.scratch, &extras)?;
     args.extend(["-device".into(), "virtio-serial-pci,id=inner".into()]);
-    for vm in INNER_VMS {
+    let guests = (0..site.config.guests).map(|index| numbered("guest", index));
+    for vm in guests.chain(["driver-vm".into()]) {
         // QEMU reports a first connection that fails as an error, though it tries again.
-        site.agent_listener(vm)?;
-        for (name, chardev) in site.channels(vm, &format!("{vm}-")) {
+        site.agent_listener(&vm)?;
+        for (name, chardev) in site.channels(&vm, &format!("{vm}-")) {
             let port = format!("virtserialport,bus=inner.0,chardev={vm}-{name},name={vm}-{name}");
             args.extend(["-chardev".into(), chardev, "-device".into(), port]);
         }

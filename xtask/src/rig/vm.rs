@@ -202,6 +202,10 @@ impl Vm {
         self.excused = self.console().rfind('\n').unwrap_or(0);
     }
 
+    pub(super) fn is_off(&self) -> bool {
+        self.powered_off
+    }
+
     pub fn qemu(&self) -> &Process {
         &self.qemu
     }
@@ -277,7 +281,7 @@ fn machine(site: &Site, parts: &Parts, id: &str) -> Job {
     };
     let (mut memory_mib, mut kernel_args) = (site.config.memory_mib, KERNEL_ARGS.to_owned());
     if id == "outer-vm" {
-        memory_mib = 2 * memory_mib + OUTER_MIB;
+        memory_mib = (1 + u32::try_from(site.config.guests).unwrap_or(1)) * memory_mib + OUTER_MIB;
         kernel_args += " intel_iommu=on";
     }
     if parts.root.kernel == Kernel::Debug {

@@ -9,6 +9,7 @@ use devfile_report::Target::{AtLeast, AtMost};
 use devfile_report::{Row, Sample, Target};
 
 use super::harness::{Harness, Shared};
+use super::scenarios::sharing;
 use crate::agent::{Agent, Job};
 use crate::rig::{Config, Mode, Rig, option_value};
 use crate::setup::kernel::Kernels;
@@ -85,6 +86,22 @@ const IN_DRIVER_VM: &[Comparison] = &[
     },
 ];
 
+/// Two guests take turns.
+const SHARED: &[Comparison] = &[
+    Comparison {
+        name: "guest-handoff-camera",
+        beside: "the holder's call",
+        target: Target::None,
+        run: |rig| sharing::switch_and_stay(rig, "camera"),
+    },
+    Comparison {
+        name: "guest-handoff-pcm",
+        beside: "the holder's call",
+        target: Target::None,
+        run: |rig| sharing::switch_and_stay(rig, "pcm"),
+    },
+];
+
 fn stopwatch(place: &Agent, work: &str, path: &str) -> Result<f64> {
     let script = format!("set -- $DEVICES; exec $PROGRAMS/stopwatch {work} {path}");
     Ok(place.sh(&script)?.parse()?)
@@ -158,7 +175,7 @@ struct Group {
     comparisons: &'static [Comparison],
 }
 
-const GROUPS: [Group; 2] = [
+const GROUPS: [Group; 3] = [
     Group {
         config: beside_peers,
         guest_setup: "mkdir /tmp/fs; mount -t virtiofs fs /tmp/fs
@@ -169,6 +186,11 @@ const GROUPS: [Group; 2] = [
         config: with_camera,
         guest_setup: "",
         comparisons: IN_DRIVER_VM,
+    },
+    Group {
+        config: |_| Ok(sharing::config(Mode::DriverVm)),
+        guest_setup: "",
+        comparisons: SHARED,
     },
 ];
 

@@ -18,6 +18,7 @@ mod passthrough;
 mod policy;
 mod recovery;
 mod references;
+pub mod sharing;
 mod sound;
 mod spec_tools;
 mod timestamps;
@@ -36,6 +37,7 @@ pub const ALL: &[&[Scenario]] = &[
     policy::ALL,
     recovery::ALL,
     references::ALL,
+    sharing::ALL,
     sound::ALL,
     spec_tools::ALL,
     timestamps::ALL,
@@ -48,6 +50,7 @@ pub const SLOW: &[&[Scenario]] = &[
     operating::SLOW,
     passthrough::SLOW,
     recovery::SLOW,
+    sharing::SLOW,
     spec_tools::SLOW,
 ];
 
@@ -67,5 +70,6 @@ pub const NESTED: &[&[Scenario]] = &[
     kvm_selftests::NESTED,
     kvm::NESTED,
     kvm_costs::NESTED,
+    sharing::NESTED,
 ];
 pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

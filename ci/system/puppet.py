@@ -1,0 +1,116 @@
+# SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+"""Evaluates each line of its input, and prints the value or the errno. Files stay open in between."""
+
+import fcntl
+import os
+import select
+import struct
+import sys
+import termios
+import threading
+
+from common import DEVICES, outcome
+
+EVENT = struct.Struct("qqHHi")
+EV_KEY = 1
+EVIOCGKEY, EVIOCGRAB, EVIOCGNAME = 0x80604518, 0x40044590, 0x80404506
+
+# For each DRM ioctl, its number and its struct's size.
+DRM = {
+    "flink": (0x0A, 8),
+    "gem_open": (0x0B, 16),
+    "add_fb": (0xAE, 28),
+    "get_fb": (0xAD, 28),
+    "remove_fb": (0xAF, 4),
+    "create_dumb": (0xB2, 32),
+}
+
+
+def node(index, flags=0):
+    return os.open(DEVICES[index], os.O_RDWR | os.O_NOCTTY | flags)
+
+
+def press(fd, *keys):
+    """A negative key is released."""
+    for key in keys:
+        os.write(fd, EVENT.pack(0, 0, EV_KEY, abs(key), key > 0) + bytes(EVENT.size))
+
+
+def keys(fd, count):
+    """Waits for so many, and returns them as `press` takes them, with any others that have come."""
+    seen = []
+    while select.select([fd], [], [], None if len(seen) < count else 0)[0]:
+        events = EVENT.iter_unpack(os.read(fd, 4096))
+        seen += [code if value else -code for _, _, kind, code, value in events if kind == EV_KEY]
+    return seen
+
+
+def down(fd):
+    bits = int.from_bytes(fcntl.ioctl(fd, EVIOCGKEY, bytes(96)), "little")
+    return [key for key in range(768) if bits >> key & 1]
+
+
+def grab(fd):
+    return fcntl.ioctl(fd, EVIOCGRAB, 1)
+
+
+def name(fd):
+    return fcntl.ioctl(fd, EVIOCGNAME, bytes(64)).rstrip(b"\0").decode()
+
+
+def drm(fd, call, *words):
+    number, size = DRM[call]
+    argument = bytearray(struct.pack(f"{len(words)}I", *words).ljust(size, b"\0"))
+    fcntl.ioctl(fd, 0xC0006400 | size << 16 | number, argument)
+    return struct.unpack(f"{size // 4}I", argument)
+
+
+def publish(fd):
+    """Makes a buffer, and returns its flink name and the id of a framebuffer."""
+    _, _, _, _, handle, pitch, *_ = drm(fd, "create_dumb", 64, 64, 32)
+    return drm(fd, "flink", handle)[1], drm(fd, "add_fb", 0, 64, 64, pitch, 32, 24, handle)[0]
+
+
+def reach(fd, flink, framebuffer):
+    calls = ("gem_open", flink), ("get_fb", framebuffer)
+    return [outcome(lambda call=call: drm(fd, *call) and "ok") for call in calls]
+
+
+def set_line(fd):
+    """Neither the rate nor the modem lines are those of a port that has just been opened."""
+    settings = termios.tcgetattr(fd)
+    settings[1] = settings[3] = 0
+    settings[4] = settings[5] = termios.B57600
+    termios.tcsetattr(fd, termios.TCSANOW, settings)
+    fcntl.ioctl(fd, termios.TIOCMBIC, struct.pack("i", termios.TIOCM_DTR))
+
+
+def line(fd):
+    (lines,) = struct.unpack("i", fcntl.ioctl(fd, termios.TIOCMGET, bytes(4)))
+    is_fast = termios.tcgetattr(fd)[4] == termios.B57600
+    return is_fast, bool(lines & termios.TIOCM_DTR), bool(lines & termios.TIOCM_RTS)
+
+
+class Counter(threading.Thread):
+    """Writes numbered records until it is told to stop."""
+
+    def __init__(self, fd):
+        super().__init__(daemon=True)
+        self.fd, self.errors, self.stopping = fd, [], threading.Event()
+        self.start()
+
+    def run(self):
+        number = 0
+        while not self.stopping.wait(0.05):
+            number += 1
+            if isinstance(result := outcome(os.write, self.fd, b"<%d>" % number), str):
+                self.errors.append(result)
+
+    def stop(self):
+        self.stopping.set()
+        self.join()
+        return " ".join(self.errors)
+
+
+for command in sys.stdin:
+    print(outcome(eval, command, globals()), flush=True)
