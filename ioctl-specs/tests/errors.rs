@@ -180,6 +180,27 @@ errors! {
     fifth_variable: "variable a\nvariable b\nvariable c\nvariable d\nvariable e" => 7, "at most 4";
 }
 
+fn model(lines: &str) -> String {
+    let ioctl = "ioctl T_PLAIN: inout struct t_fill { ids: in int[count] }";
+    format!("{ioctl}\nstate idle reusable\n{lines}")
+}
+
+// State models
+errors! {
+    unknown_policy: "sharing fair" => 3, "choose from concurrent";
+    policy_without_a_model: "sharing handoff" => 3, "needs a state model";
+    foreground_with_a_busy_state: model("state busy\nsharing foreground") => 6, "needs a state model";
+    busy_first_state: "state busy" => 3, "add `reusable`";
+    repeated_state: model("state idle") => 5, "exists";
+    unknown_state: model("on T_PLAIN: enter busy") => 5, "no state `busy`";
+    unknown_effect: model("on T_PLAIN: leave") => 5, "expected `enter`";
+    rule_for_no_ioctl: model("on T_NONE*: free") => 5, "fits none";
+    rule_for_a_call_that_is_not_allowed: model("on read: waits") => 5, "add `allow read`";
+    key_that_is_no_integer: model("on T_PLAIN: replay by nothing") => 5, "no integer `nothing`";
+    read_in_a_context: model("allow read\non read: replay") => 6, "only ioctls";
+    own_call_with_a_pointer: model("on arrival: call T_PLAIN") => 5, "`call` takes";
+}
+
 fn with_variable(record: &str, text: &str) -> String {
     format!("variable v\n{}", rules(record, text))
 }

@@ -191,11 +191,8 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
     let served = Served::start(["--device=/dev/zero"]);
     let mut first = served.guest();
     let file = first.open(0, READ_WRITE).unwrap();
-    let (before, socket) = (
-        resources(&served.daemon),
-        served.socket.with_file_name("new"),
-    );
-    for _ in 0..3 {
+    let socket = served.socket.with_file_name("new");
+    let mut come_and_go = || {
         obey(
             "add",
             &served.socket,
@@ -208,7 +205,10 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
         obey("remove", &socket, &[]);
         assert!(!socket.exists() && !socket.with_extension("status").exists());
         assert_eq!(first.read(file, 1).unwrap(), Answer::bytes(&[0]));
-    }
+    };
+    come_and_go();
+    let before = resources(&served.daemon);
+    (0..10).for_each(|_| come_and_go());
     let settled = || {
         resources(&served.daemon)
             .iter()

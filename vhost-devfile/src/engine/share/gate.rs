@@ -120,6 +120,7 @@ impl Share {
     pub(super) fn must_leave(&self, state: &State) -> bool {
         let is_reusable = || state.reusable_at(&self.terms.model);
         state.standing.wanted
+            && self.changes_hands()
             && (self.terms.sharing == Sharing::Foreground
                 || is_reusable().is_some_and(|at| at <= Instant::now()))
     }

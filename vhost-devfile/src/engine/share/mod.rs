@@ -23,6 +23,7 @@ use std::time::Instant;
 
 use devfile_spec::model::Sharing;
 use nix::Result;
+use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 pub use self::calls::{Data, Ioctl};
@@ -166,8 +167,10 @@ impl Share {
             let entry = self.is_gated().then(|| self.enter(&mut errand));
             let entry = entry.transpose()?;
             let node = self.state.locked().node.clone();
-            let Some(node) = node else {
-                continue;
+            let node = match node {
+                Some(node) => node,
+                None if entry.is_some() => continue,
+                None => return Err(negated(Errno::ENODEV)),
             };
             let share = Use::new(self).map_err(negated)?;
             let must_repeat = |result| {
