@@ -8,7 +8,7 @@
 
 #define PCM_FRAMES 4096
 
-static bool is_second;
+static bool is_second, is_dropped;
 static struct queue queue = {.type = V4L2_BUF_TYPE_VIDEO_CAPTURE, .planes = 1};
 
 static bool is_blank(const uint8_t *bytes, size_t size)
@@ -100,14 +100,17 @@ static void set_up_pcm(void)
     REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PREPARE));
 }
 
-// Says whether the ring has anyone's samples, and leaves its own there.
+// Checks that the ring has none of the other guest's samples, and leaves its own there.
 static void hold_pcm(void)
 {
     int16_t samples[PCM_FRAMES];
     struct snd_xferi transfer = {.buf = samples, .frames = PCM_FRAMES};
     struct snd_pcm_status status;
-    uint8_t *ring = map(queue.fd, sizeof(samples), 0);
 
+    // The first time, the stream must still be prepared from before the other guest's turn.
+    if (is_dropped)
+        REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PREPARE));
+    uint8_t *ring = map(queue.fd, sizeof(samples), 0);
     REQUIRE(!memchr(ring, is_second ? 'A' : 'B', sizeof(samples)));
     memset(samples, is_second ? 'B' : 'A', sizeof(samples));
     REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_WRITEI_FRAMES, &transfer));
@@ -119,7 +122,7 @@ static void hold_pcm(void)
 static void free_pcm(void)
 {
     REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_DROP));
-    REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PREPARE));
+    is_dropped = true;
 }
 
 static void touch_pcm(void)

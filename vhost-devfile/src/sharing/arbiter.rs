@@ -312,10 +312,7 @@ impl Arbiter {
             }),
             (Request::Sit(seat), Duty::DriverVm) => {
                 self.change(|books| books.sit(serial, seat));
-                Some(match self.wait_until(Books::has_switched) {
-                    true => Ok((0, None)),
-                    false => Err(Errno::ETIMEDOUT),
-                })
+                None
             }
             (Request::Obeyed(number), _) => self.change(|books| {
                 books.workers.get_mut(&serial)?.obeyed = number;
@@ -326,6 +323,11 @@ impl Arbiter {
             }
             (request, _) => self.change(|books| books.serve_member(serial, request)),
         }
+    }
+
+    /// Returns `false` if the foreground has not settled in time.
+    pub(super) fn wait_for_switch(&self) -> bool {
+        self.wait_until(Books::has_switched)
     }
 
     /// Returns `false` once the worker has been dismissed.

@@ -30,7 +30,8 @@ pub struct Member {
 #[derive(Default)]
 pub struct Device {
     pub members: BTreeMap<Name, Member>,
-    last_holder: Option<GuestId>,
+    last_holder: Option<(Name, GuestId)>,
+    has_changed_hands: bool,
     /// In the order in which they were first changed.
     pub originals: Vec<Saved>,
     tally: Option<Arc<File>>,
@@ -98,8 +99,11 @@ impl Device {
         }
         self.clock += 1;
         self.progress += 1;
-        let last = self.last_holder.replace(member.guest);
-        member.standing.after_another = last.is_some_and(|last| last != member.guest);
+        let last = self.last_holder.replace((name, member.guest));
+        self.has_changed_hands |= last.is_some_and(|last| last.1 != member.guest);
+        // A guest may have been reset before it had cleared up after the one before.
+        member.standing.after_another =
+            self.has_changed_hands && last.is_some_and(|last| last.0 != name);
         member.standing.grant = Some(self.clock);
         (member.ticket, member.arrived) = (None, false);
         Ok(())
@@ -229,6 +233,18 @@ mod tests {
         device.settle(Some(2), None);
         assert_eq!(device.holder(), Some(2));
         assert!(device.members[&(2, 0)].standing.after_another);
+    }
+
+    #[test]
+    fn a_reset_does_not_hide_that_another_guest_has_had_the_device() {
+        let mut device = shared(Sharing::Handoff);
+        device.join((1, 1), 1, Sharing::Handoff).unwrap();
+        let follows_another = [(1, 0), (1, 1), (0, 0), (1, 0), (1, 0), (1, 1)].map(|name| {
+            device.claim(name).unwrap();
+            device.release(name);
+            device.members[&name].standing.after_another
+        });
+        assert_eq!(follows_another, [false, false, true, true, false, true]);
     }
 
     #[test]

@@ -82,7 +82,7 @@ pub enum Request {
 pub struct Standing {
     /// Counts the grants. Set while the member has the device.
     pub grant: Option<u64>,
-    /// Another guest had the device before this grant.
+    /// The device may still have another guest's settings or data.
     pub after_another: bool,
     /// The member is to give it up.
     pub wanted: bool,

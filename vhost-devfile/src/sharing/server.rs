@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! The supervisor's end of a worker's line to the arbiter. A worker that does not read blocks only
-//! the two threads here.
+//! the threads here.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -9,10 +9,11 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::Arbiter;
-use super::messages::{GuestId, Notice};
+use super::messages::{GuestId, Notice, Request};
 use crate::channel;
 use crate::sys::{self, Locked};
 
@@ -22,6 +23,7 @@ struct Line {
     socket: UnixStream,
     /// Keeps the notices in the order in which they were taken.
     sending: Mutex<()>,
+    awaits_switch: AtomicBool,
 }
 
 /// Drop it once the worker has ended, and so has no file open: what it held is then free.
@@ -36,6 +38,7 @@ impl Attendance {
             serial: arbiter.admit(guest),
             socket,
             sending: Mutex::new(()),
+            awaits_switch: AtomicBool::new(false),
         }));
         let line = attendance.0.clone();
         sys::spawn("arbiter", move || {
@@ -59,9 +62,14 @@ impl Drop for Attendance {
 }
 
 impl Line {
-    fn answer(&self) -> io::Result<Infallible> {
+    fn answer(self: &Arc<Self>) -> io::Result<Infallible> {
         loop {
             let (request, file) = channel::receive(&self.socket)?;
+            if let Request::Sit(_) = request {
+                self.arbiter.serve(self.serial, request, None);
+                self.answer_after_switch()?;
+                continue;
+            }
             let (answer, file) = match self.arbiter.serve(self.serial, request, file) {
                 None => continue,
                 Some(Ok((number, file))) => (Ok(number), file),
@@ -69,6 +77,20 @@ impl Line {
             };
             self.send(Some(Notice::Answer(answer)), file.as_deref())?;
         }
+    }
+
+    /// Not on the thread that reads: the switch needs this worker's next requests.
+    fn answer_after_switch(self: &Arc<Self>) -> io::Result<()> {
+        if self.awaits_switch.swap(true, Ordering::SeqCst) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let line = self.clone();
+        sys::spawn("switch", move || {
+            let answer = line.arbiter.wait_for_switch().then_some(0);
+            line.awaits_switch.store(false, Ordering::SeqCst);
+            // The thread that reads sees the line's end too.
+            let _ = line.send(Some(Notice::Answer(answer.ok_or(libc::ETIMEDOUT))), None);
+        })
     }
 
     /// What a request has changed reaches the worker before its answer.

@@ -10,7 +10,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
-use super::gate::{Entry, Errand};
+use super::gate::{Entry, Errand, is_hung_up};
 use super::state::Place;
 use super::{Owned, Tenancy, saved};
 use crate::engine::cancel::Caller;
@@ -176,7 +176,7 @@ impl Tenancy {
             // A tty that has been hung up reads as empty.
             let is_empty = call == Call::Read && result == 0 && share.terms.reattach.is_some();
             if entry.must_repeat(result, Some(file.fd()))
-                || (is_empty && share.has_been_unplugged(Some(file.fd())))
+                || (is_empty && share.has_been_unplugged(|| is_hung_up(file.fd())))
             {
                 return Ok(None);
             }
@@ -350,6 +350,7 @@ impl Tenancy {
             if share.terms.model.input_events {
                 ready |= libc::POLLOUT | libc::POLLWRNORM;
             }
+            state.is_polled |= state.is_granted();
             if share.terms.sharing == Sharing::Handoff && state.ask_at.is_none() {
                 state.ask();
             }
@@ -360,9 +361,9 @@ impl Tenancy {
             return Ok(ready);
         };
         let result = run()?;
-        let is_hung_up = result & i64::from(libc::POLLHUP | libc::POLLERR) != 0;
+        let has_failed = result & i64::from(libc::POLLHUP | libc::POLLERR) != 0;
         Ok(
-            match is_hung_up && share.has_been_unplugged(Some(file.fd())) {
+            match has_failed && share.has_been_unplugged(|| is_hung_up(file.fd())) {
                 true => ready,
                 false => ready | result,
             },

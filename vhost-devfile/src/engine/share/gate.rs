@@ -26,6 +26,10 @@ const UNPLUG_TICK: Duration = Duration::from_millis(10);
 
 pub const RESTART: i64 = -(ERESTART as i64);
 
+pub fn is_hung_up(fd: BorrowedFd) -> bool {
+    sys::file::poll(fd, 0).is_ok_and(|events| events & libc::POLLHUP.cast_unsigned() != 0)
+}
+
 /// A call on its way to the driver.
 pub struct Errand<'a> {
     caller: Option<&'a Caller>,
@@ -228,8 +232,9 @@ impl Share {
         own.into_iter().chain(behind).min_by_key(|it| it.0)
     }
 
-    /// Whether a failure comes from the node's going, which is then noted.
-    pub(super) fn has_been_unplugged(&self, fd: Option<BorrowedFd>) -> bool {
+    /// Whether a failure comes from the node's going, which is then noted. That is waited for
+    /// while `is_likely` holds.
+    pub(super) fn has_been_unplugged(&self, is_likely: impl Fn() -> bool) -> bool {
         let node = self.state.locked().node.clone();
         let Some(node) = node else {
             return self.terms.reattach.is_some();
@@ -237,14 +242,12 @@ impl Share {
         if self.terms.reattach.is_none() || self.state.locked().has_ended {
             return false;
         }
-        let is_hung_up = |fd| {
-            let events = sys::file::poll(fd, 0).unwrap_or(0);
-            events & (libc::POLLHUP | libc::POLLERR).cast_unsigned() != 0
-        };
         let deadline = Instant::now() + UNPLUG_PATIENCE;
         while node.is_present() {
-            let is_lost = self.state.locked().is_lost;
-            if is_lost || !fd.is_some_and(is_hung_up) || Instant::now() > deadline {
+            let state = self.state.locked();
+            let (is_lost, must_leave) = (state.is_lost, self.must_leave(&state));
+            drop(state);
+            if is_lost || must_leave || !is_likely() || Instant::now() > deadline {
                 return is_lost;
             }
             std::thread::sleep(UNPLUG_TICK);
@@ -275,7 +278,10 @@ impl Entry<'_> {
             Errno::ENXIO,
             Errno::ENOENT,
             Errno::EBADFD,
-        ]) && self.share.has_been_unplugged(fd)
+        ]) && self.share.has_been_unplugged(|| {
+            // A USB driver says this before it has heard of the disconnection.
+            fd.is_some_and(|fd| is(&[Errno::ENODEV]) || is_hung_up(fd))
+        })
     }
 }
 

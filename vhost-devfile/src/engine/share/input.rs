@@ -128,6 +128,8 @@ pub struct Input {
     /// The chord has been pressed, so all that follows is for the next guest.
     pub is_muted: bool,
     pub grabs: bool,
+    /// The driver has dropped a stale key's release from the queue, but not its scan code.
+    hides_scans: bool,
     /// A bit for each slot of a touch device that has a finger.
     touches: u64,
     slot: i32,
@@ -141,6 +143,25 @@ pub struct Input {
 impl Input {
     pub fn has_leftovers(&self) -> bool {
         !self.leftovers.is_empty()
+    }
+
+    /// `before` were down when the guest got the device, and `now` are since the file is open.
+    pub fn come_to_front(&mut self, before: &Keys, now: Keys) {
+        let mut still = *before;
+        still.retain(&now);
+        (self.stale, self.hides_scans, self.is_muted) = (now, still != *before, false);
+    }
+
+    /// Takes the stale keys out of an answer to `EVIOCGKEY`.
+    fn filter_keys(&mut self, bytes: &mut [u8]) {
+        let known = self.stale.0.iter_mut().zip(&mut self.down.0);
+        for (byte, (stale, down)) in bytes.iter_mut().zip(known) {
+            self.hides_scans |= *stale & !*byte != 0;
+            *stale &= *byte;
+            *byte &= !*stale;
+            // The releases that the driver has just dropped stay owed, and harm nobody.
+            *down |= *byte;
+        }
     }
 
     /// Returns whether the guest may see the event. `chord` is empty unless it would switch.
@@ -163,12 +184,13 @@ impl Input {
                 false
             }
             (EV_KEY, key) => {
+                self.hides_scans = false;
                 self.stale.set(key, false);
                 self.down.set(key, event.value != 0);
                 true
             }
             // It comes before its key, and would name it.
-            (EV_MSC, MSC_SCAN) => self.stale.is_empty(),
+            (EV_MSC, MSC_SCAN) => self.stale.is_empty() && !self.hides_scans,
             (EV_ABS, ABS_MT_SLOT) => {
                 self.slot = event.value;
                 true
@@ -285,15 +307,7 @@ impl Share {
                 state.watcher.iter().for_each(|watcher| watcher.wake());
             }
             _ if !has_turn || input.is_muted => hide_state(number, bytes),
-            NR_GET_KEYS => {
-                let known = input.stale.0.iter_mut().zip(&mut input.down.0);
-                for (byte, (stale, down)) in bytes.iter_mut().zip(known) {
-                    *stale &= *byte;
-                    *byte &= !*stale;
-                    // The releases that the driver has just dropped stay owed, and harm nobody.
-                    *down |= *byte;
-                }
-            }
+            NR_GET_KEYS => input.filter_keys(bytes),
             _ => {}
         }
     }
@@ -379,6 +393,14 @@ mod tests {
             SYN,
         ];
         assert_eq!(seen(&mut input, &[old, new].concat()), new);
+    }
+
+    #[test]
+    fn nor_is_its_scan_code_when_the_driver_has_dropped_its_release() {
+        let mut input = Input::default();
+        input.stale.set(30, true);
+        input.filter_keys(&mut [0; KEY_BYTES]);
+        assert_eq!(seen(&mut input, &[(EV_MSC, MSC_SCAN, 7), SYN]), []);
     }
 
     #[test]

@@ -134,12 +134,16 @@ pub fn read(spec: &Table, fd: BorrowedFd, get: u32, like: &Saved) -> Result<Save
     })
 }
 
-pub fn read_again(spec: &Table, fd: BorrowedFd, model: &Model, setting: &Saved) -> Result<Saved> {
-    let getter = model.rules.iter().find_map(|rule| match rule.effect {
-        Effect::Save { get, set, .. } if set == setting.cmd => Some(get),
+pub fn getter(model: &Model, setter: u32) -> Option<u32> {
+    model.rules.iter().find_map(|rule| match rule.effect {
+        Effect::Save { get, set, .. } if set == setter => Some(get),
         _ => None,
-    });
-    read(spec, fd, getter.ok_or(Errno::EINVAL)?, setting)
+    })
+}
+
+pub fn read_again(spec: &Table, fd: BorrowedFd, model: &Model, setting: &Saved) -> Result<Saved> {
+    let get = getter(model, setting.cmd).ok_or(Errno::EINVAL)?;
+    read(spec, fd, get, setting)
 }
 
 pub fn is_deferred(model: &Model, call: &Saved) -> bool {

@@ -100,6 +100,8 @@ pub struct State {
     pub has_asked: bool,
     /// When to ask again for calls that have been interrupted.
     pub ask_at: Option<Instant>,
+    /// A poll has been turned away as the turn was ending, too early to ask for the next.
+    pub is_polled: bool,
     pub last_progress: Instant,
 
     pub phase: Phase,
@@ -139,6 +141,7 @@ impl State {
             released: 0,
             has_asked: false,
             ask_at: None,
+            is_polled: false,
             last_progress: Instant::now(),
             phase: Phase::Out,
             arrived: Instant::now(),

@@ -149,7 +149,7 @@ impl Share {
         let grant = state.standing.grant;
         drop(state);
 
-        let is_polled = files.iter().any(|(_, file)| file.is_armed());
+        let is_armed = files.iter().any(|(_, file)| file.is_armed());
         if stays {
             files.iter().for_each(|(_, file)| file.notify());
         } else {
@@ -168,6 +168,7 @@ impl Share {
             state.released = grant.unwrap_or(0);
             state.tell(Request::Release);
         }
+        let is_polled = std::mem::take(&mut state.is_polled) || is_armed;
         let has_waiting_calls = is_handoff && (was_interrupted || is_polled);
         state.ask_at = has_waiting_calls.then(|| Instant::now() + PASSIVE_REST);
         state.phase = Phase::Out;
@@ -288,7 +289,7 @@ impl Share {
             let outcome = outcome.and_then(|()| self.restore_file(*serial, file));
             let place = match outcome.and_then(|()| file.attach()) {
                 Ok(()) => Place::On,
-                Err(_) if !is_back && self.has_been_unplugged(None) => file.detach(true),
+                Err(_) if !is_back && self.has_been_unplugged(|| false) => file.detach(true),
                 Err(errno) => {
                     let label = &self.class.label;
                     log::warn!(
@@ -328,14 +329,16 @@ impl Share {
 
     /// Undoes what other guests have set, last first, and sets what this one has.
     fn restore_settings(&self, file: &File) -> Result<()> {
-        let mut state = self.state.locked();
-        let is_unwiped = std::mem::take(&mut state.is_unwiped);
-        if !std::mem::take(&mut state.is_unrestored) {
+        let state = self.state.locked();
+        if !state.is_unrestored {
             return Ok(());
         }
         let (own, mut originals) = (state.context.of(None), state.originals.clone());
+        let is_unwiped = state.is_unwiped;
         drop(state);
-        originals.retain(|original| !own.iter().any(|it| it.replaces(original)));
+        // They are other workers' word, and another call could block for ever.
+        let is_setting = |it: &Saved| saved::getter(&self.terms.model, it.cmd).is_some();
+        originals.retain(|it| is_setting(it) && !own.iter().any(|own| own.replaces(it)));
         let set = |setting| saved::run(file.spec(), file.fd(), setting).map(drop);
         // One may apply only under a setting that another has undone.
         originals.iter().rev().for_each(|it| _ = set(it));
@@ -343,8 +346,11 @@ impl Share {
         for &(cmd, arg) in self.terms.model.on_arrival.iter().filter(|_| is_unwiped) {
             self.make(file, cmd, arg);
         }
+        // Only now, as a file that is opened meanwhile must wait for all this.
+        let mut state = self.state.locked();
+        (state.is_unrestored, state.is_unwiped) = (false, false);
         // Or no file could ever be opened again.
-        restored.inspect_err(|_| self.state.locked().context.clear_settings())
+        restored.inspect_err(|_| state.context.clear_settings())
     }
 
     fn restore_file(&self, serial: u64, file: &File) -> Result<()> {
@@ -364,8 +370,9 @@ impl Share {
         }
         if self.terms.model.input_events {
             let down = Keys::down_on(file.fd());
-            if let Some(tenant) = self.state.locked().tenants.get_mut(&serial) {
-                (tenant.input.stale, tenant.input.is_muted) = (down, false);
+            let state = &mut *self.state.locked();
+            if let Some(tenant) = state.tenants.get_mut(&serial) {
+                tenant.input.come_to_front(&state.stale_keys, down);
             }
         }
         Ok(())
