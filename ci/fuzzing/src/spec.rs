@@ -37,6 +37,15 @@ const BUG: &str = "report this bug";
 const UNSOUND: &str = "spec s\nvariable v\nioctl T_TAGGED: in struct t_tagged {
 let w = v\nif w { text: in char[len] } else { text: opaque }\n}";
 
+/// The lines of a state model, with the names of the second text.
+const MODEL: &str = "spec s\nallow read\nioctl EVIOCGRAB: value
+ioctl EVIOCSMASK: inout struct input_mask misdeclared { codes_ptr: in bytes[codes_size] }
+sharing handoff for name a*\nstate a reusable after 5 ms\nstate b
+on read, EVIOCG* in a, b: enter b\non EVIOCGRAB: refuse EPERM \"\" if !arg
+on EVIOCSMASK: save EVIOCSMASK for EVIOCSMASK by type, codes_ptr.self
+on EVIOCSMASK: own n type while codes_size\non EVIOCGRAB: need n arg\non EVIOCGRAB: disown n arg
+on arrival: call EVIOCGRAB EV_SYN\non departure: close";
+
 thread_local! {
     static NAMES: [Names; 3] = TEXTS.map(|(directory, text)| {
         Names::of(text, &path_in(directory)).expect("the spec compiles")
@@ -58,6 +67,7 @@ pub fn constructs() -> Spec {
 fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = vec![[&[0], &constructs().to_bytes()[..]].concat()];
     seeds.push([&[0], UNSOUND.as_bytes()].concat());
+    seeds.push([&[1], MODEL.as_bytes()].concat());
     for (names, (_, text)) in (0..).zip(TEXTS) {
         let variables = text.lines().filter(|line| line.starts_with("variable"));
         let variables = Vec::from_iter(variables).join("\n");
@@ -232,4 +242,9 @@ fn run(input: &[u8]) -> bool {
 #[test]
 fn any_text_gives_a_sound_table_or_an_error() {
     TARGET.check(1500);
+}
+
+#[test]
+fn the_seed_for_state_models_compiles() {
+    assert!(run(&[&[1], MODEL.as_bytes()].concat()));
 }

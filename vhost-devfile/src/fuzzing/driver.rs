@@ -54,7 +54,11 @@ impl StandIn {
         self.addresses.extend(&seen.addresses);
 
         let mut tape = Tape::new(&self.tape);
-        let result = i64::from(tape.mostly(0i16)).max(-i64::from(libc::EHWPOISON));
+        let result = match i32::from(tape.mostly(0i16)).saturating_neg() {
+            // The engine might wait for the node to go.
+            libc::ENODEV => -i64::from(libc::EIO),
+            errno => -i64::from(errno.min(libc::EHWPOISON)),
+        };
         for (buffer, bytes) in &mut seen.buffers {
             let written = tape.blob();
             let len = written.len().min(bytes.len());

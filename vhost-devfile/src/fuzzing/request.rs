@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! A guest's requests, from their descriptors to the system call. The first byte of an input
-//! chooses the spec under which `/dev/null` is open as handle 1. Then come the requests.
+//! chooses the spec under which `/dev/null` is open as handle 1. Then come the requests. With an
+//! input of odd length, the spec's state model applies too.
 
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use devfile_bench::ring::Descriptor;
 use devfile_fuzzing::walk::{self, Caller};
 use devfile_fuzzing::{Tape, Target};
 use devfile_protocol::*;
+use devfile_spec::model::Sharing;
 use devfile_table::{self as table, DIR_IN, DIR_OUT, Table};
 use nix::Result;
 use zerocopy::{FromBytes, IntoBytes};
@@ -54,6 +57,19 @@ fn named(name: &str) -> Table {
         .find(|spec| spec.name() == name)
         .unwrap()
         .clone()
+}
+
+/// These need no arbiter, yet have a context kept and global names checked.
+fn terms(spec: &Table, has_model: bool) -> Terms {
+    match CATALOG.kind(spec.name()).filter(|_| has_model) {
+        Some((_, spec)) => Terms {
+            sharing: Sharing::Concurrent,
+            model: spec.model().clone(),
+            reattach: (!spec.model().states.is_empty()).then_some(Duration::MAX),
+            ..Terms::default()
+        },
+        None => Terms::default(),
+    }
 }
 
 /// Checks what the control queue lets through to the windows.
@@ -143,7 +159,8 @@ impl<'a> Guest<'a> {
         let engine = Engine::start(events, Some(ring.clone())).unwrap();
         for (id, spec) in (0..).zip([spec.clone(), named("mem")]) {
             let node = &NODES[id as usize];
-            let share = engine.add_node(id, &node.description, spec, Terms::default());
+            let terms = terms(&spec, !input.len().is_multiple_of(2));
+            let share = engine.add_node(id, &node.description, spec, terms);
             share.unwrap().attach(id, node.clone()).unwrap();
         }
         spec.kinds().for_each(|kind| engine.add_kind(named(kind)));

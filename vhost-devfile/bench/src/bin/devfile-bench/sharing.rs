@@ -9,8 +9,8 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use devfile_bench::{Daemon, Guest, READ_WRITE};
-use devfile_protocol::{Buffer, Ioctl, OP_IOCTL};
+use devfile_bench::{Daemon, Guest, READ_WRITE, Segment};
+use devfile_protocol::{Buffer, Ioctl, OP_IOCTL, OP_READ, QUEUE_REQUEST, Reply, Transfer};
 use devfile_report::Target::{AtLeast, AtMost};
 use devfile_report::{Row, Sample, Target};
 use tempfile::TempDir;
@@ -25,6 +25,29 @@ const FLOOD: usize = 128;
 
 /// Longer than the shortest turn, so that a switch waits for nothing but itself.
 const PAST_A_TURN: Duration = Duration::from_millis(80);
+
+/// A read that can be in flight many times at once, as nobody looks at its bytes.
+fn read_chain(guest: &mut Guest, file: u32, len: u32) -> Result<[Segment; 2]> {
+    let transfer = Transfer {
+        len,
+        valid: len,
+        ..Transfer::default()
+    };
+    let request = [guest.request(OP_READ, file).as_bytes(), transfer.as_bytes()].concat();
+    let segment = |len: usize, writable| {
+        anyhow::Ok(Segment {
+            address: guest.device.memory.allocate(len as u64),
+            len: len.try_into()?,
+            writable,
+        })
+    };
+    let chain = [
+        segment(request.len(), false)?,
+        segment(size_of::<Reply>() + len as usize, true)?,
+    ];
+    guest.device.memory.write(chain[0].address, &request[..]);
+    Ok(chain)
+}
 
 /// Guests that each have the node open.
 struct Crowd {
@@ -66,23 +89,22 @@ impl Crowd {
     fn read(&mut self, depth: impl Fn(usize) -> usize, len: u32) -> Result<Vec<f64>> {
         let start = &Barrier::new(self.guests.len());
         let read = move |(guest, file): &mut (Guest, u32), depth| {
+            let chain = read_chain(guest, *file, len)?;
+            let queue = &mut guest.device.queues[QUEUE_REQUEST];
             let (mut calls, mut count) = (VecDeque::new(), 0.0);
             start.wait();
             let end = Instant::now() + PASS;
             while Instant::now() < end {
                 while calls.len() < depth {
-                    calls.push_back(guest.start_read(*file, len)?);
+                    calls.push_back(queue.send_chain(&chain)?);
                 }
                 let oldest = calls.pop_front().context("no call")?;
-                ensure!(
-                    guest.finish(oldest)?.result == i64::from(len),
-                    "a read failed"
-                );
+                ensure!(queue.wait(oldest)? == chain[1].len, "a read failed");
                 count += 1.0;
             }
             calls
                 .into_iter()
-                .try_for_each(|call| guest.finish(call).map(drop))?;
+                .try_for_each(|it| queue.wait(it).map(drop))?;
             Ok(count)
         };
         std::thread::scope(|scope| {
