@@ -56,7 +56,7 @@ pub fn run(report: &mut Report, kernels: Kernels) -> Result<()> {
     if kernels.driver_vm == Kernel::Debug {
         scenarios.splice(..0, wanted(&[self_test::ON_DEBUG_KERNEL]));
     }
-    let slow = wanted(scenarios::SLOW);
+    let slow = [wanted(&[self_test::SLOW]), wanted(scenarios::SLOW)].concat();
     let mut nested = wanted(scenarios::NESTED);
     scenarios.extend(slow.into_iter().filter(|(name, _)| report.wants_slow(name)));
     if kernels != Kernels::default() {

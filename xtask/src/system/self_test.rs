@@ -51,6 +51,12 @@ pub const ALL: &[Scenario] = &[
     },
 ];
 
+pub const SLOW: &[Scenario] = &[Scenario {
+    name: "harness/vm-runs-in-each-guest",
+    limit: LIMIT,
+    run: vm_runs_in_each_guest,
+}];
+
 pub const ON_DEBUG_KERNEL: &[Scenario] = &[
     Scenario {
         name: "harness/debug/kernel-faults-fail",
@@ -246,4 +252,18 @@ fn heirs(tmpdir: &Path) -> usize {
     environments
         .filter(|env| env.split(|&byte| byte == 0).any(|v| v == mark.as_bytes()))
         .count()
+}
+
+fn vm_runs_in_each_guest(harness: &Harness) -> Result<()> {
+    let script = r#"echo "$GUEST $(head -c 3 $DEVICES | wc -c)"; exit $((7 * GUEST))"#;
+    let job = xtask_vm(&["--guests=2", "--device=/dev/zero", "--", "sh", "-c", script]);
+    let output = harness.host.run(job)?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let mut lines = Vec::from_iter(text.lines());
+    lines.sort_unstable();
+    ensure!(
+        output.status == 7 && lines == ["0 3", "1 3"],
+        output.describe("xtask")
+    );
+    Ok(())
 }

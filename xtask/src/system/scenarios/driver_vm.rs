@@ -42,6 +42,11 @@ pub const SLOW: &[Scenario] = &[
         limit: LIMIT,
         run: stuck_driver,
     },
+    Scenario {
+        name: "driver-vm/guests-share-a-port-that-outlasts-a-panic",
+        limit: LIMIT,
+        run: shared_and_reattached,
+    },
 ];
 
 /// Lets QMP's `inject-nmi` panic the kernel.
@@ -245,5 +250,71 @@ fn stuck_driver(harness: &Harness) -> Result<()> {
         check_released(&reader)?;
         supervisor.up()?;
         rig.guest().sh(open).map(drop)
+    })
+}
+
+/// Holds the first device's port, and has a line of its input go round for each.
+const ECHO_LINES: &str = r#"port=/dev/$(cat /sys/class/devfile/devfile0-*/devname)
+exec 3<>$port
+stty raw -echo 57600 <&3
+while read -r line; do
+    echo "$line" >&3
+    read -r back <&3
+    echo "$back at $(stty speed <&3)"
+done"#;
+
+/// To the daemon, each of the guest's three devices is a guest of its own.
+fn shared_and_reattached(harness: &Harness) -> Result<()> {
+    let files = Files::build(harness, "serial", SERIAL_MODULES)?;
+    let path = |name: &str| harness.work.join(name);
+    let option = |flag: &str, name| format!("--{flag}={}", path(name).display());
+    let own = [
+        option("socket-path", "second.sock"),
+        option("link-socket", "first.link"),
+        option("link-socket", "second.link"),
+        option("link-socket", "spare.link"),
+    ];
+    let reattach = [
+        "--relay-arg=--reattach",
+        "--relay-arg=--reattach-timeout=300",
+    ];
+    let own = own.each_ref().map(String::as_str);
+    let options = [&[SERIAL, NMI_PANICS][..], &own, &reattach, &PATIENT].concat();
+    let mut supervisor = files.start(harness, "--socket-path", &options)?;
+    let config = supervised::guest_of(&[&files.socket, &path("second.sock"), &path("late.sock")]);
+    harness.with_rig(config, |rig| {
+        let await_ports = |count| {
+            let ports = "$(ls /dev | grep -c ttyUSB)";
+            rig.guest()
+                .sh(&format!("until [ {ports} = {count} ]; do sleep 0.1; done"))
+        };
+        supervisor.up()?;
+        await_ports(2)?;
+        let holder = rig.guest().spawn(Job::shell(ECHO_LINES).keep_stdin())?;
+        let echo = |word: &str| {
+            holder.write(format!("{word}\n").as_bytes())?;
+            let line = holder.line()?;
+            ensure!(
+                line == format!("{word} at 57600"),
+                "{word} came back as {line}"
+            );
+            let open = "for port in /dev/ttyUSB*; do (: <$port) 2>&1 || true; done | grep -c busy";
+            rig.guest().sh(open)
+        };
+        ensure!(echo("before")? == "1", "the port is not exclusive");
+
+        let add = Job::new([&supervised::product(harness.parts)?.daemon])
+            .args([Path::new("guest"), Path::new("add"), &files.socket])
+            .args([
+                option("socket-path", "late.sock"),
+                option("link-socket", "spare.link"),
+            ]);
+        harness.host.run(add)?.success()?;
+        await_ports(3)?;
+
+        files.inject_nmi()?;
+        supervisor.fails("Kernel panic - not syncing: NMI")?;
+        ensure!(echo("after")? == "2", "the port is no longer exclusive");
+        supervisor.stop()
     })
 }
