@@ -234,7 +234,8 @@ on VIDIOC_REQBUFS, VIDIOC_CREATE_BUFS: enter buffers if count
 on VIDIOC_REQBUFS in buffers: enter idle if !count
 on read, write, VIDIOC_OVERLAY in idle: enter reading
 
-on VIDIOC_QUERYCAP, VIDIOC_ENUM*: free
+# What udev and device lists ask. The other enumerations depend on the chosen input.
+on open, VIDIOC_QUERYCAP, VIDIOC_ENUMINPUT, VIDIOC_ENUMOUTPUT: free
 on VIDIOC_DQEVENT: waits
 # An open file would hear of the other guests' controls.
 on departure: close

@@ -198,6 +198,7 @@ errors! {
     rule_for_a_call_that_is_not_allowed: model("on read: waits") => 5, "add `allow read`";
     key_that_is_no_integer: model("on T_PLAIN: replay by nothing") => 5, "no integer `nothing`";
     read_in_a_context: model("allow read\non read: replay") => 6, "only ioctls";
+    open_with_an_effect: model("on open: enter idle") => 5, "can only be `free`";
     own_call_with_a_pointer: model("on arrival: call T_PLAIN") => 5, "`call` takes";
 }
 

@@ -20,7 +20,7 @@ struct Linker<'a> {
     entries: &'a [Entry],
 }
 
-/// What a rule is about. `read` and `write` have no ioctl.
+/// What a rule is about. `open`, `read` and `write` have no ioctl.
 type Subject<'a> = (Calls, Option<&'a Ioctl>);
 
 pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> {
@@ -104,6 +104,7 @@ impl<'a> Linker<'a> {
 
     fn subjects(&self, name: &CText) -> Result<Vec<Subject<'a>>> {
         let (calls, flag) = match name.text.as_str() {
+            "open" => return Ok(vec![(Calls::Open, None)]),
             "read" => (Calls::Read, READ),
             "write" => (Calls::Write, WRITE),
             _ => {
@@ -209,6 +210,9 @@ impl<'a> Linker<'a> {
         );
         if is_recorded && ioctl.is_none() {
             bail!(line, "only ioctls can be in a context: remove this line");
+        }
+        if calls == Calls::Open && effect != Effect::Free {
+            bail!(line, "`open` can only be `free`: remove it from this line");
         }
         let condition = match &rule.condition {
             Some((field, wanted)) => Some((self.field(ioctl, field)?, *wanted)),

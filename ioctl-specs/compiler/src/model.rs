@@ -97,6 +97,7 @@ pub struct State {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
+    Open,
     Read,
     Write,
     Ioctl(u32),
@@ -106,6 +107,7 @@ pub enum Call {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Calls {
+    Open,
     Read,
     Write,
     /// As in a table's entry.
@@ -119,7 +121,9 @@ pub enum Calls {
 impl Calls {
     pub fn covers(self, call: Call) -> bool {
         match (self, call) {
-            (Self::Read, Call::Read) | (Self::Write, Call::Write) => true,
+            (Self::Open, Call::Open) | (Self::Read, Call::Read) | (Self::Write, Call::Write) => {
+                true
+            }
             (Self::Ioctls { first, last, mask }, Call::Ioctl(cmd)) => {
                 (first..=last).contains(&(cmd & mask))
             }

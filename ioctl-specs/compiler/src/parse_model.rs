@@ -23,7 +23,7 @@ pub struct Lines {
 }
 
 pub struct Rule {
-    /// `read`, `write` or patterns for the names of ioctls.
+    /// `open`, `read`, `write` or patterns for the names of ioctls.
     pub calls: Vec<CText>,
     pub states: u32,
     pub condition: Option<(Field, bool)>,

@@ -88,6 +88,20 @@ impl Forwarded {
         launch.start(work, None)
     }
 
+    /// Reads a byte from a node that is handed over by a state model, which names only `write`.
+    pub fn modelled(program: &Path, mode: &str) -> Result<Self> {
+        let mut launch = Launch::new(program, mode)?;
+        let (node, spec) = (Work::Byte.node(), launch.directory.path().join("spec"));
+        let text = "spec turns\nallow read, write\nsharing handoff
+            state idle reusable\nstate busy\non write: enter busy";
+        std::fs::write(&spec, text)?;
+        launch.command.args(["--device", node]);
+        launch
+            .command
+            .arg(format!("--spec={node}={}", spec.display()));
+        launch.start(Work::Byte, None)
+    }
+
     /// Reads a byte through the relay.
     pub fn relayed(program: &Path, mode: &str) -> Result<Self> {
         let mut launch = Launch::new(program, mode)?;

@@ -51,6 +51,12 @@ fn other_files_and_blocked_calls_add_nothing() {
 }
 
 #[test]
+fn a_state_model_adds_nothing_to_a_call_that_it_does_not_name() {
+    let modelled = Forwarded::modelled(daemon(), "poll").unwrap();
+    expect(modelled.into_counter().unwrap(), 1.0, 0.0, 57.0);
+}
+
+#[test]
 fn polled_ioctl_takes_the_same_however_many_pointers_it_has() {
     expect(counter("poll", Work::FlatIoctl), 1.0, 0.0, 288.0);
     expect(counter("poll", Work::NestedIoctl), 1.0, 0.0, 280.0);

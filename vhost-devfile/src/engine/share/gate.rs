@@ -69,7 +69,12 @@ impl<'a> Errand<'a> {
         Self {
             caller: Some(caller),
             tenant: None,
-            is_free: share.terms.sharing == Sharing::Foreground,
+            is_free: share.terms.sharing == Sharing::Foreground
+                || share
+                    .terms
+                    .model
+                    .rules_for(Call::Open)
+                    .any(|it| it.effect == Effect::Free),
             ..Self::to_map(0)
         }
     }

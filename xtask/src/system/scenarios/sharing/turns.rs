@@ -95,7 +95,11 @@ fn at_once(rig: &Rig, script: &str) -> Result<Vec<String>> {
 }
 
 pub fn camera(rig: &Rig) -> Result<()> {
-    alternate(rig, ("camera", CAMERA), RESET_CAMERA, |_| Ok(()))?;
+    alternate(rig, ("camera", CAMERA), RESET_CAMERA, |holder| {
+        // What udev runs does not wait for a turn.
+        let identify = "set -- $DEVICES; /usr/lib/udev/v4l_id $2 | grep -q :capture:";
+        rig.guests()[1 - holder].sh(identify).map(drop)
+    })?;
     // Each guest's format has outlasted its file.
     let capture =
         "set -- $DEVICES; v4l2-ctl -d $2 --stream-mmap --stream-count=3 --stream-to=- | wc -c";
