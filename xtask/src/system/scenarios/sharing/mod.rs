@@ -9,6 +9,7 @@ mod turns;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use self::puppet::Puppet;
 pub use self::turns::switch_and_stay;
@@ -38,7 +39,7 @@ pub const NESTED: &[Scenario] = &[
     Scenario {
         name: "sharing/kvm",
         limit: LIMIT,
-        run: |harness| share(harness, Mode::Kvm),
+        run: share_through_kvm,
     },
 ];
 
@@ -55,10 +56,12 @@ const DEVICES: [&str; 4] = [
     "/dev/dri/by-path/platform-vkms-card",
 ];
 
-const SETUP: &str = r#"modprobe vivid n_devs=1 node_types=0x1 num_inputs=1 input_types=0
-modprobe snd_aloop pcm_substreams=1
-modprobe -a uinput vgem
-insmod $PROGRAMS/modules/vkms.ko
+const PCM_AND_DISPLAY: &str = "modprobe snd_aloop pcm_substreams=1
+modprobe vgem
+insmod $PROGRAMS/modules/vkms.ko";
+
+const KEYBOARD_AND_CAMERA: &str = r#"modprobe vivid n_devs=1 node_types=0x1 num_inputs=1 input_types=0
+modprobe uinput
 python3 -c '
 import evdev, os, signal
 keyboard = evdev.UInput({evdev.ecodes.EV_KEY: range(1, 128)}, name="shared")
@@ -70,7 +73,7 @@ pub fn config(mode: Mode) -> Config {
     Config {
         mode,
         guests: 2,
-        setup: Some(SETUP.into()),
+        setup: Some(format!("{PCM_AND_DISPLAY}\n{KEYBOARD_AND_CAMERA}")),
         devices: DEVICES.map(String::from).into(),
         daemon_args: vec![
             "--sharing=handoff".into(),
@@ -81,18 +84,39 @@ pub fn config(mode: Mode) -> Config {
     }
 }
 
+fn puppets(rig: &Rig) -> Result<(Puppet, [Puppet; 2])> {
+    let guest = |index: usize| Puppet::start(&rig.guests()[index]);
+    Ok((Puppet::start(rig.device_side())?, [guest(0)?, guest(1)?]))
+}
+
 fn share(harness: &Harness, mode: Mode) -> Result<()> {
     harness.with_rig(config(mode), |rig| {
-        let far = Puppet::start(rig.device_side())?;
-        let guests = [
-            Puppet::start(&rig.guests()[0])?,
-            Puppet::start(&rig.guests()[1])?,
-        ];
+        let (far, guests) = puppets(rig)?;
         foreground::run(harness, rig, &far, &guests).context("the keyboard")?;
         global_names(&far, &guests).context("the display")?;
         turns::camera(rig).context("the camera")?;
         turns::pcm(rig).context("the PCM")?;
         outlives_a_guest(harness, rig)?;
+        rig.stop_daemon()?;
+        rig.guests_mut()[1].power_off()
+    })
+}
+
+/// Three VMs share one emulated CPU, so this has only what KVM carries: calls, events and pages.
+fn share_through_kvm(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some(KEYBOARD_AND_CAMERA.into()),
+        devices: vec![DEVICES[KEYBOARD].into(), DEVICES[CAMERA].into()],
+        daemon_args: vec!["--sharing=handoff".into(), "--handoff-timeout=600".into()],
+        ..config(Mode::Kvm)
+    };
+    harness.with_rig(config, |rig| {
+        let (far, guests) = puppets(rig)?;
+        foreground::run(harness, rig, &far, &guests).context("the keyboard")?;
+        let status: Value = serde_json::from_slice(&rig.command(&["status", "--json"], 0)?)?;
+        let has_kvm = |guest: usize| status[0]["guests"][guest]["kvm"].is_object();
+        ensure!(has_kvm(0) && has_kvm(1), "not through KVM: {status}");
+        outlives_a_guest(harness, rig).context("the camera")?;
         rig.stop_daemon()?;
         rig.guests_mut()[1].power_off()
     })
