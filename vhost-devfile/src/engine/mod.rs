@@ -44,6 +44,8 @@ use self::readiness::Readiness;
 pub use self::readiness::block_signals;
 use self::scratch::Scratch;
 use self::share::Tenancy;
+#[cfg(any(test, fuzzing))]
+pub use self::share::replay;
 pub use self::share::{Pin, Share};
 use crate::message::{EventSink, GuestPages, Message, Service};
 use crate::node::{Description, Node};

@@ -2,6 +2,7 @@
 
 //! The daemon's fuzz targets, which also run as seeded tests; see `docs/testing.md`.
 
+pub mod checkpoint;
 pub(crate) mod driver;
 pub mod identity;
 pub mod request;

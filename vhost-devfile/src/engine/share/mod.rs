@@ -31,6 +31,8 @@ use self::fair::Fair;
 use self::gate::{Entry, Errand};
 use self::names::Names;
 pub use self::names::Owned;
+#[cfg(any(test, fuzzing))]
+pub use self::saved::run as replay;
 pub use self::state::Place;
 use self::state::{State, Tenant};
 use super::cancel::Caller;

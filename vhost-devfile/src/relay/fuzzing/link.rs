@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! An engine's answers on the link's control ring: its greeting, its descriptions and identities,
-//! and the pages behind a mapping. An input is the answers, in the order in which the relay asks.
+//! its reports, and the pages behind a mapping. An input is the answers, in the order in which the
+//! relay asks.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
@@ -10,7 +11,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use devfile_bench::ring::{self, Descriptor, Used};
 use devfile_fuzzing::{Tape, Target, guest};
-use devfile_protocol::link::{Description, Held, OP_PING, Run};
+use devfile_protocol::link::{Description, Held, MAX_CHECKPOINT, OP_PING, Report, Run};
 use devfile_protocol::*;
 use vhost::vhost_user::Backend;
 use zerocopy::{FromBytes, IntoBytes};
@@ -22,7 +23,7 @@ use crate::fuzzing::request::CheckedMapper;
 use crate::fuzzing::vm::{Driver, Heap, IN_FILE, Ram};
 use crate::relay::arena::Arena;
 use crate::relay::link::Link;
-use crate::relay::{pages, remote_site};
+use crate::relay::{pages, remote_site, reports};
 use crate::roster::{Roster, Site};
 use crate::sys::Locked;
 use crate::transport::window::{Channel, Place, Windows};
@@ -211,6 +212,15 @@ fn check_mapping(link: &Link) -> bool {
     cache.inspect(|&cache| assert!(cache <= CACHE_UC)).is_ok()
 }
 
+/// Returns whether the last good report had a checkpoint.
+fn check_reports(link: &Link, offer: &Offer) -> bool {
+    let checkpoint = Mutex::new(None);
+    let Err(_) = reports::follow(link, &offer.monitor, Some(&checkpoint));
+    let kept = checkpoint.into_inner().unwrap();
+    kept.inspect(|bytes| assert!((1..=MAX_CHECKPOINT).contains(&bytes.len())))
+        .is_some()
+}
+
 fn run(input: &[u8]) -> bool {
     let (ram, arena) = (Ram::new(), Arena::new().unwrap());
     let doorbell = Engine::start(&ram, &arena, Tape::new(input));
@@ -219,6 +229,7 @@ fn run(input: &[u8]) -> bool {
 
     let greeted = remote_site::greet(&link, Notify::Interrupt, 0).is_ok();
     let mapped = check_mapping(&link);
+    let reported = check_reports(&link, &offer);
     let mut nodes = 0;
     for _ in 0..3 {
         if roster.update(&*link).is_err() {
@@ -232,7 +243,7 @@ fn run(input: &[u8]) -> bool {
     }
     link.end();
     doorbell.kill();
-    greeted && mapped && nodes > 0
+    greeted && mapped && reported && nodes > 0
 }
 
 fn seeds() -> Vec<Vec<u8>> {
@@ -246,6 +257,12 @@ fn seeds() -> Vec<Vec<u8>> {
     };
     let runs = [(0x7000, 0x3000), (0xf000, 0x1000)].map(|(address, len)| Run { address, len });
     let pages = [held.as_bytes(), runs.as_bytes()].concat();
+    let report = Report {
+        nr_held: 2,
+        chords: 1,
+        ..Report::default()
+    };
+    let report = [report.as_bytes(), b"{}"].concat();
     let node = |key, name, subsystem, major, minor| Description {
         key,
         major,
@@ -261,7 +278,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let camera = node(3, "video0", "video4linux", 81, 0);
     let (zero, both, camera) = (zero.as_bytes(), [zero, keys], camera.as_bytes());
     let tape = |answers: &[&[u8]]| {
-        let all = [hello.as_bytes(), &pages]
+        let all = [hello.as_bytes(), &pages, &report, &[]]
             .into_iter()
             .chain(answers.iter().copied());
         Vec::from_iter(all.flat_map(|data| [&[0], &Tape::sized(data)[..], &[0, 0]].concat()))
