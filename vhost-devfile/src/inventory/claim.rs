@@ -135,8 +135,11 @@ impl Claims {
             return Err(Error::Missing(path.into()));
         }
         let mut seen = Claim { device, links };
-        let holds = self.holders.get(&index);
-        let holds = holds.is_some_and(|holder| holder.is_same(&node));
+        let holder = self.holders.get(&index).filter(|it| it.is_same(&node));
+        let holds = holder.is_some();
+        // The inventory keeps the first look's descriptor, so a later one would be a second.
+        let unchanged = holder.filter(|it| it.description == node.description);
+        let kept = unchanged.unwrap_or(&node).clone();
         // While a node is there, its device may move in sysfs, as an rfcomm port does when open.
         if let Some(claim) = self.claims.get(&index)
             && holds
@@ -150,8 +153,8 @@ impl Claims {
             }
             _ => self.claims.insert(index, seen),
         };
-        self.holders.insert(index, node.clone());
-        Ok(node)
+        self.holders.insert(index, kept.clone());
+        Ok(kept)
     }
 }
 
@@ -172,6 +175,13 @@ mod tests {
         std::os::unix::fs::symlink("target", &link).unwrap();
         let links = vec![Stamp::of(&link.symlink_metadata().unwrap())];
         Claim { device, links }
+    }
+
+    #[test]
+    fn a_second_look_at_a_node_keeps_no_second_descriptor() {
+        let mut claims = Claims::default();
+        let mut find = || claims.find(0, Path::new("/dev/zero"), &mut Interests::default());
+        assert!(Arc::ptr_eq(&find().unwrap(), &find().unwrap()));
     }
 
     #[test]
