@@ -253,9 +253,8 @@ fn stuck_driver(harness: &Harness) -> Result<()> {
     })
 }
 
-/// Holds the first device's port, and has a line of its input go round for each.
-const ECHO_LINES: &str = r#"port=/dev/$(cat /sys/class/devfile/devfile0-*/devname)
-exec 3<>$port
+/// Holds one device's port, and has a line of its input go round for each.
+const ECHO_LINES: &str = r#"exec 3<>/dev/ttyUSB0
 stty raw -echo 57600 <&3
 while read -r line; do
     echo "$line" >&3
