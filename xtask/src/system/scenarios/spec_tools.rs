@@ -29,16 +29,14 @@ const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenar
     }
 }
 
-pub const ALL: &[Scenario] = &[
+pub const ALL: &[Scenario] = &[scenario("spec-tools/adding-a-device", adding_a_device)];
+
+/// The suites in a list can share a VM.
+pub const SLOW: &[Scenario] = &[
     scenario(
         "spec-tools/broken-specs-are-caught",
         broken_specs_are_caught,
     ),
-    scenario("spec-tools/adding-a-device", adding_a_device),
-];
-
-/// The suites in a list can share a VM.
-pub const SLOW: &[Scenario] = &[
     scenario("spec-tools/verify/storage-and-buffers", |harness| {
         verify(
             harness,
