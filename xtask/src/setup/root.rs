@@ -24,6 +24,9 @@ const PACKAGES: &[&str] = &[
     "alsa-utils,evtest,gpiod,i2c-tools,libdrm-tests,libinput-tools,python3-hid",
     "ffmpeg,gstreamer1.0-plugins-good,gstreamer1.0-tools,v4l-utils",
     "kmscube,libgl1-mesa-dri,sg3-utils,smartmontools,spi-tools",
+    "e2fsprogs,fdisk,fio",
+    "ethtool,iperf3,iproute2,iputils-ping",
+    "ibverbs-providers,ibverbs-utils,perftest,rdmacm-utils",
 ];
 
 const OPTIONS: &[&str] = &[
