@@ -199,6 +199,7 @@ errors! {
     key_that_is_no_integer: model("on T_PLAIN: replay by nothing") => 5, "no integer `nothing`";
     read_in_a_context: model("allow read\non read: replay") => 6, "only ioctls";
     open_with_an_effect: model("on open: enter idle") => 5, "can only be `free`";
+    repeatable_in_one_state: model("on fsync in idle: repeatable") => 5, "as a whole";
     own_call_with_a_pointer: model("on arrival: call T_PLAIN") => 5, "`call` takes";
 }
 

@@ -58,6 +58,11 @@ fn each_node_has_one_spec_or_none() {
         (("drm", "renderD128", 226, 128), "drm"),
         (("gpio", "gpiochip0", 254, 0), "gpio"),
         (("spidev", "spidev0.1", 153, 1), "spidev"),
+        (("block", "nvme0n1p2", 259, 2), "block"),
+        (("block", "ram5", 1, 5), "block"),
+        (("macvtap", "tap7", 240, 1), "tap"),
+        (("net", "tap0", 10, 200), "tap"),
+        (("misc", "tun", 10, 200), ""),
         (("mem", "zero", 1, 5), "mem"),
         (("mem", "urandom", 1, 9), "mem"),
         (("mem", "mem", 1, 1), ""),
@@ -86,6 +91,7 @@ fn each_spec_has_its_shim_and_operations() {
         .collect();
     let bytes = READ | WRITE | COMPAT_DATA;
     let expected = [
+        ("block", "block", bytes),
         ("dmabuf", "", MMAP),
         ("drm", "drm", READ | COMPAT_DATA | MMAP),
         ("evdev", "input", READ | WRITE),
@@ -107,10 +113,30 @@ fn each_spec_has_its_shim_and_operations() {
         ("stream", "", bytes | STREAM),
         ("sync_file", "", 0),
         ("syncobj", "", 0),
+        ("tap", "net", bytes),
         ("tty", "tty", bytes | STREAM | ASYNC_OWNER),
         ("v4l2", "v4l2", bytes | MMAP),
     ];
     assert_eq!(found, expected);
+}
+
+#[test]
+fn a_disk_is_never_taken_from_a_guest_and_repeats_no_scsi_command() {
+    use devfile_spec::model::{Call, Effect, Sharing};
+
+    let block = shipped("block");
+    let model = block.model();
+    assert!(!model.allows(Sharing::Handoff) && !model.allows(Sharing::Foreground));
+    let repeats = |call| {
+        model
+            .rules_for(call)
+            .any(|it| it.effect == Effect::Repeatable)
+    };
+    let (discard, sg_io) = (Call::Ioctl(0x1277), Call::Ioctl(0x2285));
+    assert_eq!(
+        [Call::Write, Call::Fsync, discard, sg_io].map(repeats),
+        [true, true, true, false]
+    );
 }
 
 #[test]

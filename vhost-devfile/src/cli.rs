@@ -52,8 +52,8 @@ pub struct Args {
     #[arg(long, value_name = "FDNUM", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
 
-    /// Forward this node, which may be a symbolic link, or the nodes of the USB device
-    /// usb:VVVV:PPPP[:SERIAL]; may be repeated
+    /// Forward this node, which may be a symbolic link, the nodes of the USB device
+    /// usb:VVVV:PPPP[:SERIAL], or the tap or macvtap tap:NAME; may be repeated
     #[arg(long, value_name = "PATH")]
     device: Vec<PathBuf>,
 

@@ -3,6 +3,7 @@
 //! `vhost-devfile list`: this machine's nodes, from sysfs. It opens none, as that alone resets some
 //! devices.
 
+use std::cmp::Ordering;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -52,8 +53,9 @@ impl Access {
     /// As a worker has it.
     pub fn of(node: &Description) -> Self {
         let number = libc::makedev(node.major, node.minor);
-        let is_it =
-            |found: fs::Metadata| found.file_type().is_char_device() && found.rdev() == number;
+        let is_it = |found: fs::Metadata| {
+            found.file_type().is_block_device() == node.is_disk() && found.rdev() == number
+        };
         let may = |mode| {
             let access = || faccessat(AT_FDCWD, &node.path, mode, AtFlags::AT_EACCESS);
             sandbox::without_capabilities(access).is_ok()
@@ -129,8 +131,9 @@ impl Listed {
             major: major.parse().ok()?,
             minor: minor.parse().ok()?,
         };
-        // A raw node is never offered, and the device above it is only its hub.
-        let ids = identity::usb_ids(node.major, node.minor).filter(|_| node.subsystem != "usb");
+        // `usb:` brings neither a raw node nor a disk.
+        let ids =
+            identity::usb_ids(directory).filter(|_| node.subsystem != "usb" && !node.is_disk());
         let usb = ids.map(|ids| {
             let serial = ids.serial.map(|serial| format!(":{serial}"));
             let serial = serial.unwrap_or_default();
@@ -160,6 +163,13 @@ impl Listed {
             })
     }
 
+    /// Those that a spec covers come first, then all by class and number.
+    fn order(&self, other: &Self) -> Ordering {
+        let [own, other] =
+            [self, other].map(|it| (it.spec.is_none(), &it.class, it.major, it.minor));
+        own.cmp(&other)
+    }
+
     fn row(&self) -> [String; 5] {
         let device = Vec::from_iter(self.usb.iter().chain(&self.label).map(String::as_str));
         [
@@ -177,9 +187,13 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
-/// Those that a spec covers come first, then all by class and number.
 pub fn nodes(catalog: &Catalog) -> anyhow::Result<Vec<Listed>> {
     nodes_in(Path::new("/sys/dev/char"), catalog)
+}
+
+/// Apart, since most are this machine's own, and nobody is to be advised to open them up.
+fn disks(catalog: &Catalog) -> Vec<Listed> {
+    nodes_in(Path::new("/sys/dev/block"), catalog).unwrap_or_default()
 }
 
 fn nodes_in(directory: &Path, catalog: &Catalog) -> anyhow::Result<Vec<Listed>> {
@@ -187,14 +201,7 @@ fn nodes_in(directory: &Path, catalog: &Catalog) -> anyhow::Result<Vec<Listed>> 
         .map_err(|error| anyhow!("{}: {error}: mount sysfs", directory.display()))?;
     let read = |entry: fs::DirEntry| Listed::read(&entry.path(), catalog);
     let mut nodes: Vec<_> = entries.flatten().filter_map(read).collect();
-    nodes.sort_by_cached_key(|node| {
-        (
-            node.spec.is_none(),
-            node.class.clone(),
-            node.major,
-            node.minor,
-        )
-    });
+    nodes.sort_by(Listed::order);
     Ok(nodes)
 }
 
@@ -204,7 +211,10 @@ fn write(out: &mut dyn Write, nodes: &[Listed]) -> io::Result<()> {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut nodes = nodes(&Catalog::load(&args.spec, &[])?)?;
+    let catalog = Catalog::load(&args.spec, &[])?;
+    let mut nodes = nodes(&catalog)?;
+    nodes.extend(disks(&catalog));
+    nodes.sort_by(Listed::order);
     nodes.retain(|node| node.spec.is_some() || !args.covered);
     output::print(|out| match args.json {
         true => output::write_json(out, &nodes),

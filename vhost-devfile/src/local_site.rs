@@ -92,6 +92,8 @@ impl LocalSite {
         let deadline = match (node.whereabouts, node.patience) {
             (Whereabouts::Here(key), _) if present.contains(&key) => return true,
             (Whereabouts::Here(_), None) => return false,
+            // Without power it has lost writes that the guest's next flush is meant to cover.
+            (Whereabouts::Here(_), _) if node.description.is_disk() => return false,
             (Whereabouts::Here(_), Some(patience)) => {
                 node.share.lose();
                 Instant::now() + patience
@@ -130,6 +132,8 @@ impl Site for LocalSite {
             let stays = self.follow(node, &present, &mut new);
             if !stays {
                 self.engine.remove_node(node.id);
+            } else if node.description.is_disk() {
+                self.engine.announce_change(&node.share);
             }
             stays
         });

@@ -20,7 +20,7 @@ struct Linker<'a> {
     entries: &'a [Entry],
 }
 
-/// What a rule is about. `open`, `read` and `write` have no ioctl.
+/// What a rule is about. `open`, `read`, `write` and `fsync` have no ioctl.
 type Subject<'a> = (Calls, Option<&'a Ioctl>);
 
 pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> {
@@ -50,6 +50,7 @@ pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> 
         on_departure: own_calls(&lines.on_departure)?,
         closes: lines.closes,
         input_events: lines.input_events,
+        stays: lines.stays,
     };
     if let Some((line, sharing, _)) = lines.defaults.iter().find(|line| !model.allows(line.1)) {
         bail!(
@@ -105,6 +106,7 @@ impl<'a> Linker<'a> {
     fn subjects(&self, name: &CText) -> Result<Vec<Subject<'a>>> {
         let (calls, flag) = match name.text.as_str() {
             "open" => return Ok(vec![(Calls::Open, None)]),
+            "fsync" => return Ok(vec![(Calls::Fsync, None)]),
             "read" => (Calls::Read, READ),
             "write" => (Calls::Write, WRITE),
             _ => {
@@ -214,6 +216,12 @@ impl<'a> Linker<'a> {
         if calls == Calls::Open && effect != Effect::Free {
             bail!(line, "`open` can only be `free`: remove it from this line");
         }
+        if effect == Effect::Repeatable && (rule.condition.is_some() || rule.states != u32::MAX) {
+            bail!(
+                line,
+                "`repeatable` holds for a call as a whole: remove `in` and `if`"
+            );
+        }
         let condition = match &rule.condition {
             Some((field, wanted)) => Some((self.field(ioctl, field)?, *wanted)),
             None => None,
@@ -242,6 +250,7 @@ impl<'a> Linker<'a> {
             }
             written::Effect::Free => Effect::Free,
             written::Effect::Waits => Effect::Waits,
+            written::Effect::Repeatable => Effect::Repeatable,
             written::Effect::Defer => Effect::Defer,
             written::Effect::Save(getter, setter, key) => {
                 let (get, got) = self.accessor(getter, DIR_OUT, "returns")?;

@@ -47,9 +47,8 @@ impl Matcher {
                 .as_ref()
                 .is_none_or(|ranges| ranges.iter().any(|range| range.contains(&number)))
         };
-        self.subsystem
-            .as_deref()
-            .is_none_or(|wanted| wanted == subsystem)
+        // Disks have numbers of their own: 1:5 is /dev/zero, and also /dev/ram5.
+        (self.subsystem.as_deref()).map_or(subsystem != "block", |wanted| wanted == subsystem)
             && self.name.as_deref().is_none_or(fits)
             && within(&self.major, major)
             && within(&self.minor, minor)

@@ -68,6 +68,9 @@ pub struct Model {
     pub closes: bool,
     /// The engine's code for `struct input_event` applies.
     pub input_events: bool,
+    /// No guest gives the device up while it has it open: the model is for reattaching.
+    #[serde(default)]
+    pub stays: bool,
 }
 
 impl Model {
@@ -76,6 +79,7 @@ impl Model {
         let is_reusable = |state: &State| state.reusable_after_ms.is_some();
         match sharing {
             Sharing::Concurrent | Sharing::Exclusive => true,
+            _ if self.stays => false,
             Sharing::Foreground => !self.states.is_empty() && self.states.iter().all(is_reusable),
             Sharing::Handoff => !self.states.is_empty() && !self.input_events,
         }
@@ -100,6 +104,7 @@ pub enum Call {
     Open,
     Read,
     Write,
+    Fsync,
     Ioctl(u32),
     /// One that no rule can name.
     Other,
@@ -110,6 +115,7 @@ pub enum Calls {
     Open,
     Read,
     Write,
+    Fsync,
     /// As in a table's entry.
     Ioctls {
         first: u32,
@@ -121,9 +127,8 @@ pub enum Calls {
 impl Calls {
     pub fn covers(self, call: Call) -> bool {
         match (self, call) {
-            (Self::Open, Call::Open) | (Self::Read, Call::Read) | (Self::Write, Call::Write) => {
-                true
-            }
+            (Self::Open, Call::Open) | (Self::Fsync, Call::Fsync) => true,
+            (Self::Read, Call::Read) | (Self::Write, Call::Write) => true,
             (Self::Ioctls { first, last, mask }, Call::Ioctl(cmd)) => {
                 (first..=last).contains(&(cmd & mask))
             }
@@ -152,6 +157,8 @@ pub enum Effect {
     Free,
     /// The call may block for ever, and can be interrupted and made again.
     Waits,
+    /// Making the call twice does no harm, so the next engine may.
+    Repeatable,
     /// Without the turn, the call is only recorded.
     Defer,
     /// The call changes a setting of the device, which `get` reads and `set` writes.

@@ -19,11 +19,12 @@ pub struct Lines {
     pub on_departure: Vec<OwnCall>,
     pub closes: bool,
     pub input_events: bool,
+    pub stays: bool,
     pub needs: Vec<Need>,
 }
 
 pub struct Rule {
-    /// `open`, `read`, `write` or patterns for the names of ioctls.
+    /// `open`, `read`, `write`, `fsync` or patterns for the names of ioctls.
     pub calls: Vec<CText>,
     pub states: u32,
     pub condition: Option<(Field, bool)>,
@@ -35,6 +36,7 @@ pub enum Effect {
     Refuse(Refusal),
     Free,
     Waits,
+    Repeatable,
     Defer,
     Save(CText, CText, Vec<Field>),
     Replay(Vec<Field>),
@@ -112,11 +114,13 @@ impl Parser<'_> {
     fn departure(&mut self) -> Result<()> {
         if self.cursor.eat("close") {
             self.file.model.closes = true;
+        } else if self.cursor.eat("never") {
+            self.file.model.stays = true;
         } else if self.cursor.eat("escape") {
             self.cursor.expect("input_events")?;
             (self.file.model.input_events, self.file.model.closes) = (true, true);
         } else {
-            let call = self.own_call("`call`, `close` or `escape`")?;
+            let call = self.own_call("`call`, `close`, `never` or `escape`")?;
             self.file.model.on_departure.push(call);
         }
         Ok(())
@@ -194,6 +198,8 @@ impl Parser<'_> {
             Effect::Free
         } else if self.cursor.eat("waits") {
             Effect::Waits
+        } else if self.cursor.eat("repeatable") {
+            Effect::Repeatable
         } else if self.cursor.eat("defer") {
             Effect::Defer
         } else if self.cursor.eat("save") {
@@ -214,8 +220,8 @@ impl Parser<'_> {
             Effect::Need(self.new_name()?, self.field()?)
         } else {
             return self.cursor.expected(
-                "`enter`, `refuse`, `free`, `waits`, `defer`, `save`, `replay`, `forget`, `own`, \
-                 `disown` or `need`",
+                "`enter`, `refuse`, `free`, `waits`, `repeatable`, `defer`, `save`, `replay`, \
+                 `forget`, `own`, `disown` or `need`",
             );
         })
     }

@@ -81,6 +81,10 @@ shared_with_c! {
     const FILE_PREAD: u32 = 0x2;
     const FILE_POLL: u32 = 0x4;
 
+    const TRANSFER_SYNC: u32 = 0x1;
+    const TRANSFER_BATCH: u32 = 0x2;
+
+    const MAX_BATCHED: u32 = 65792;
     const MAX_SEGMENTS: usize = 1024;
     const MAX_BUFFERS: usize = 2048;
     const MAX_REFERENCES: usize = 64;
@@ -196,6 +200,11 @@ shared_with_c! {
         len: u32,
         valid: u32,
         nr_segments: u32,
+        flags: u32,
+    }
+
+    struct Batched = batched {
+        len: u32,
         reserved: u32,
     }
 

@@ -4,6 +4,7 @@
 //!
 //! The guest is hostile here. No value of its own reaches a driver as an address or a descriptor.
 
+mod batch;
 mod bulletin;
 mod cancel;
 mod escape;
@@ -33,6 +34,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::time::{ClockId, clock_gettime};
+use zerocopy::{FromZeros, IntoBytes};
 
 pub use self::bulletin::Bulletin;
 use self::cancel::{Caller, Callers};
@@ -147,6 +149,16 @@ impl Engine {
         self.bulletin.touch();
     }
 
+    /// Has the guest look at what a node says of itself, as for a `POLLPRI` of its driver's.
+    pub fn announce_change(&self, share: &Share) {
+        for (handle, file) in self.files.all() {
+            if Arc::ptr_eq(&file.class, &share.class) {
+                self.readiness
+                    .notify(handle, libc::POLLPRI.cast_unsigned().into());
+            }
+        }
+    }
+
     fn share(&self, id: u32) -> Result<Arc<Share>> {
         self.shares.locked().get(&id).cloned().ok_or(Errno::ENODEV)
     }
@@ -254,7 +266,7 @@ impl Engine {
             }
             wire::OP_FSYNC => {
                 let (file, fsync) = (file()?, message.get()?);
-                file.call(&thread.caller, Call::Other, None, || file.fsync(&fsync))
+                file.call(&thread.caller, Call::Fsync, None, || file.fsync(&fsync))
             }
             wire::OP_KEEP => file()?.regions.keep(&self.keeper, message),
             wire::OP_UNKEEP => file()?.regions.unkeep(&message.get()?),
@@ -265,9 +277,27 @@ impl Engine {
         }
     }
 
+    /// Only the relay, which is trusted, could change the request after this look.
+    fn may_repeat(&self, message: &mut Message) -> Result<bool> {
+        let call = match message.header.op {
+            wire::OP_WRITE => Call::Write,
+            wire::OP_FSYNC => Call::Fsync,
+            wire::OP_IOCTL => {
+                let mut ioctl = wire::Ioctl::new_zeroed();
+                message.peek_request(size_of::<wire::Request>(), ioctl.as_mut_bytes())?;
+                Call::Ioctl(ioctl.cmd)
+            }
+            _ => return Ok(false),
+        };
+        let file = self.file(message.header.handle)?;
+        Ok(file.tenancy.as_ref().is_some_and(|it| it.may_repeat(call)))
+    }
+
     /// Leaves the relay able to tell, after a crash at any point, what has become of the call.
     fn dispatch_for_successor(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
-        message.mark_begun()?;
+        if !self.may_repeat(message).unwrap_or(false) {
+            message.mark_begun()?;
+        }
         let result = self.dispatch(thread, message);
         if let wire::OP_OPEN | wire::OP_RELEASE | wire::OP_FASYNC = message.header.op {
             self.bulletin.touch();

@@ -4,14 +4,14 @@
 
 use std::ffi::c_long;
 
-use devfile_protocol::{FILE_PREAD, MAX_SEGMENTS, Transfer};
+use devfile_protocol::{FILE_PREAD, MAX_SEGMENTS, TRANSFER_BATCH, TRANSFER_SYNC, Transfer};
 use devfile_spec::model::Call;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::{File, Thread};
-use crate::message::Message;
-use crate::sys::file::fd_arg;
+use super::{File, Thread, batch};
+use crate::message::{Message, negated};
+use crate::sys::file::{fd_arg, fsync};
 use crate::sys::interrupt::syscall;
 
 /// One direction's system calls.
@@ -43,9 +43,13 @@ const WRITE: Calls = Calls {
 };
 
 pub fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i64> {
-    let (transfer, buffer) = prepare(&READ, file, thread, message)?;
+    let transfer = begin(&READ, file, thread, message)?;
+    if transfer.flags & TRANSFER_BATCH != 0 {
+        return batch::read(file, thread, message, &transfer);
+    }
+    let buffer = prepare(&transfer, thread, message)?;
     message.need_room(transfer.valid as usize)?;
-    let result = replay(&READ, file, thread, &transfer, buffer)?;
+    let result = read_into(file, thread, &transfer, buffer)?;
     let data = thread.scratch.bytes(buffer);
     message.put(&data[..usize::try_from(result).unwrap_or(0).min(data.len())])?;
     Ok(result)
@@ -57,8 +61,31 @@ pub fn write(
     thread: &mut Thread,
     message: &mut Message,
 ) -> Result<i64> {
-    let (transfer, buffer) = prepare(&WRITE, file, thread, message)?;
+    let transfer = begin(&WRITE, file, thread, message)?;
+    if transfer.flags & TRANSFER_BATCH != 0 {
+        return batch::write(file, on_host, thread, message, &transfer);
+    }
+    let buffer = prepare(&transfer, thread, message)?;
     message.get_bytes(thread.scratch.bytes_mut(buffer))?;
+    write_from(file, on_host, thread, &transfer, buffer)
+}
+
+pub(super) fn read_into(
+    file: &File,
+    thread: &mut Thread,
+    transfer: &Transfer,
+    buffer: usize,
+) -> Result<i64> {
+    replay(&READ, file, thread, transfer, buffer)
+}
+
+pub(super) fn write_from(
+    file: &File,
+    on_host: bool,
+    thread: &mut Thread,
+    transfer: &Transfer,
+    buffer: usize,
+) -> Result<i64> {
     let mut rest = thread.scratch.bytes(buffer);
     // Many drivers take each segment for a write of its own.
     for len in thread
@@ -73,29 +100,37 @@ pub fn write(
             .map_err(Errno::from_raw)?;
         rest = after;
     }
-    replay(&WRITE, file, thread, &transfer, buffer)
+    replay(&WRITE, file, thread, transfer, buffer)
 }
 
-/// Sets up the buffer, and the segments that divide it.
-fn prepare(
+fn begin(
     calls: &Calls,
     file: &File,
     thread: &mut Thread,
     message: &mut Message,
-) -> Result<(Transfer, usize)> {
+) -> Result<Transfer> {
     if file.spec().flags() & calls.spec_flag == 0 {
         return Err(Errno::EINVAL);
     }
     let transfer: Transfer = message.get()?;
-    if transfer.nr_segments as usize > MAX_SEGMENTS {
+    let has_known_flags = match transfer.flags {
+        0 | TRANSFER_BATCH => true,
+        flags => flags == TRANSFER_SYNC && calls.call == Call::Write,
+    };
+    if !has_known_flags || transfer.nr_segments as usize > MAX_SEGMENTS {
         return Err(Errno::EPROTO);
     }
+    thread.segments.clear();
+    Ok(transfer)
+}
+
+/// Sets up the buffer, and the segments that divide it.
+fn prepare(transfer: &Transfer, thread: &mut Thread, message: &mut Message) -> Result<usize> {
     if transfer.nr_segments > 0 {
         // ALSA takes the first segment's length for each of them.
         thread.scratch.wipe_rest();
     }
     let buffer = thread.scratch.add(transfer.len, transfer.valid)?;
-    thread.segments.clear();
     let mut total = 0;
     for _ in 0..transfer.nr_segments {
         let iov_len = message.get::<u32>()? as usize;
@@ -107,7 +142,7 @@ fn prepare(
         return Err(Errno::EPROTO);
     }
     message.skip_padding();
-    Ok((transfer, buffer))
+    Ok(buffer)
 }
 
 fn replay(
@@ -142,7 +177,15 @@ fn replay(
     // SAFETY: the buffer, or the segments that add up to it, span `len` bytes of scratch memory
     // or guard pages, and no reference to them is alive. The spec vouches that the data holds
     // no pointers.
-    let run = || unsafe { syscall(number, arguments) };
+    let call = || unsafe { syscall(number, arguments) };
+    let run = || match call() {
+        written @ 1.. if transfer.flags == TRANSFER_SYNC => match fsync(file.fd(), true) {
+            0 => written,
+            // Not a restart, as the data has been written.
+            _ => negated(Errno::EIO),
+        },
+        result => result,
+    };
     let data = Some((&mut thread.scratch, buffer));
     file.call(&thread.caller, calls.call, data, run)
 }

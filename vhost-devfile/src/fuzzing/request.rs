@@ -410,6 +410,12 @@ fn seeds() -> Vec<Vec<u8>> {
         valid: 150,
         ..transfer
     };
+    let batch = Transfer {
+        len: 16,
+        valid: 16,
+        flags: TRANSFER_BATCH,
+        ..transfer
+    };
     let keep = Keep {
         region: 1,
         len: 5000,
@@ -473,6 +479,7 @@ fn seeds() -> Vec<Vec<u8>> {
             one(OP_MMAP, &[mmap.as_bytes()]),
             one(OP_MUNMAP, &[&[0; 16]]),
         ],
+        vec![one(OP_WRITE, &[batch.as_bytes(), 3u64.as_bytes(), &[1; 8]])],
         vec![readable_after_writable],
         vec![one(OP_ECHO, &[&[1; 200]]), one(OP_ECHO, &[&[2; 9]])],
     ];

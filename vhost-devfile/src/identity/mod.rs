@@ -8,6 +8,8 @@ mod sysfs;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
+
 use devfile_protocol::identity::{ATTRIBUTE, Attribute, Record};
 use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
 use zerocopy::IntoBytes;
@@ -40,7 +42,7 @@ fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
         append(&mut identity, kind, &body);
     }
     for path in attributes {
-        let Some(value) = node.bytes(path) else {
+        let Some(value) = node.bytes(path).or_else(|| node.whole().bytes(path)) else {
             continue;
         };
         let appended = field(path).and_then(|path| {
@@ -56,8 +58,8 @@ fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
 
 /// Gives a node's parents and those of `attributes` that it has. A node that sysfs does not know,
 /// such as a pty, has an empty identity.
-pub fn describe(major: u32, minor: u32, attributes: &[String]) -> Vec<u8> {
-    Device::of_node(major, minor).map_or_else(Vec::new, |node| describe_device(&node, attributes))
+pub fn describe(sysfs: &Path, attributes: &[String]) -> Vec<u8> {
+    Device::at(sysfs).map_or_else(Vec::new, |node| describe_device(&node, attributes))
 }
 
 fn usb_ids_of(node: &Device) -> Option<UsbIds> {
@@ -72,6 +74,6 @@ fn usb_ids_of(node: &Device) -> Option<UsbIds> {
 }
 
 /// The ids of the USB device that a node belongs to.
-pub fn usb_ids(major: u32, minor: u32) -> Option<UsbIds> {
-    usb_ids_of(&Device::of_node(major, minor)?)
+pub fn usb_ids(sysfs: &Path) -> Option<UsbIds> {
+    usb_ids_of(&Device::at(sysfs)?)
 }

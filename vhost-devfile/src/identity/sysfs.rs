@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 
 use devfile_protocol::identity::MAX_VALUE_SIZE;
 
+use crate::node::disk;
+
 pub struct Device(PathBuf);
 
 impl Device {
@@ -17,8 +19,9 @@ impl Device {
         fs::canonicalize(path).ok().map(Self)
     }
 
-    pub fn of_node(major: u32, minor: u32) -> Option<Self> {
-        Self::at(format!("/sys/dev/char/{major}:{minor}"))
+    /// For a partition, its disk.
+    pub fn whole(&self) -> Self {
+        Self(disk::whole(&self.0).into())
     }
 
     /// The directories above it, nearest first.

@@ -157,8 +157,8 @@ fn what_is_too_long_is_cut_or_left_out() {
 
 #[test]
 fn a_node_without_hardware_has_an_empty_identity() {
-    assert!(describe(1, 3, &[]).is_empty());
-    assert_eq!(usb_ids(1, 3), None);
+    assert!(describe("/sys/dev/char/1:3".as_ref(), &[]).is_empty());
+    assert_eq!(usb_ids("/sys/dev/char/1:3".as_ref()), None);
 }
 
 #[test]

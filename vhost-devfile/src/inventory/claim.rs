@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::trail::{self, Stamp};
 use super::watch::Interests;
 use crate::identity;
-use crate::node::{Description, Error, Node};
+use crate::node::{Error, Node};
 
 /// The lines of a `uevent` file by which a device says what it is. Devices that have them get a
 /// new place in sysfs each time that they come.
@@ -45,14 +45,16 @@ impl Fingerprint {
         let Some(sysfs) = node.sysfs() else {
             return Ok(Self::Inode(Stamp::of(&node.metadata()?)));
         };
+        if let Some(label) = node.label() {
+            return Ok(Self::Labelled(vec![label.into()]));
+        }
         let uevent = fs::read_to_string(sysfs.join("device/uevent")).unwrap_or_default();
         let label: Vec<_> = uevent
             .lines()
             .filter(|line| LABELS.iter().any(|key| line.starts_with(key)))
             .map(str::to_owned)
             .collect();
-        let Description { major, minor, .. } = node.description;
-        Ok(match identity::usb_ids(major, minor) {
+        Ok(match identity::usb_ids(sysfs) {
             Some(usb) => {
                 let port = sysfs.ancestors().find(|dir| dir.join("idVendor").exists());
                 let port = Unit::Port(port.unwrap_or(sysfs).into());

@@ -9,6 +9,7 @@ mod selector;
 mod server;
 mod sysfs;
 mod trail;
+mod uevents;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -30,8 +31,9 @@ pub use self::messages::Wishes;
 pub use self::selector::{Devices, Selector};
 pub use self::server::{Server, Visit};
 use self::sysfs::Relation;
+use self::uevents::{Uevent, Uevents};
 use self::watch::{Interests, Watcher};
-use crate::node::{self, Description, Node};
+use crate::node::{self, Description, Node, disk, tap};
 use crate::roster::Key;
 use crate::sys::{self, Locked};
 
@@ -64,7 +66,7 @@ struct State {
     related: BTreeMap<u64, BTreeMap<Key, Vec<Relation>>>,
     last_worker: u64,
     last_key: Key,
-    /// Counts the changes to `last.nodes`.
+    /// Counts the changes to `last.nodes`, and to the disks among them.
     generation: u64,
 }
 
@@ -83,6 +85,9 @@ impl Inventory {
             );
         });
         let events = watcher.as_ref().ok().map(Watcher::events);
+        let uevents = Uevents::open().inspect_err(|errno| {
+            log::info!("cannot hear of resized disks and new taps: no netlink socket ({errno})");
+        });
         let Devices { selectors, claims } = devices;
         let mut state = State {
             selectors,
@@ -103,7 +108,23 @@ impl Inventory {
             let own = inventory.clone();
             sys::spawn("inventory", move || own.follow(&events))?;
         }
+        if let Ok(uevents) = uevents {
+            let own = inventory.clone();
+            sys::spawn("uevents", move || own.follow_uevents(&uevents))?;
+        }
         Ok(inventory)
+    }
+
+    fn follow_uevents(&self, uevents: &Uevents) {
+        while let Ok(event) = uevents.wait() {
+            let mut state = self.state.locked();
+            if state.minds(&event) {
+                state.refresh(Level::Info);
+                // A disk that is still the same may have another size.
+                state.generation += u64::from(event != Uevent::Interface);
+                self.changed.notify_all();
+            }
+        }
     }
 
     fn follow(&self, events: &Inotify) {
@@ -195,6 +216,15 @@ impl Inventory {
 }
 
 impl State {
+    fn minds(&self, event: &Uevent) -> bool {
+        let mut ours = self.last.nodes.iter().filter_map(|(_, node)| node.sysfs());
+        match event {
+            Uevent::Interface => (self.selectors.iter()).any(|it| matches!(it, Selector::Tap(_))),
+            Uevent::Disk(changed) => ours.any(|own| own == changed || disk::whole(own) == changed),
+            Uevent::Any => true,
+        }
+    }
+
     /// Changes are logged at `level`.
     fn refresh(&mut self, level: Level) {
         // A change that came before its directory was watched shows only in another look.
@@ -229,6 +259,10 @@ impl State {
         for (index, selector) in self.selectors.clone().iter().enumerate() {
             let found = match selector {
                 Selector::Path(path) => vec![self.claims.find(index, path, &mut survey.interests)],
+                Selector::Tap(name) => {
+                    survey.interests.all_of_dev();
+                    vec![tap::find(name).map(Arc::new)]
+                }
                 Selector::Usb(usb) => {
                     survey.interests.all_of_dev();
                     sysfs::nodes_of_usb_device(usb)

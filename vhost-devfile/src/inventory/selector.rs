@@ -12,12 +12,14 @@ use devfile_protocol::MAX_NODES;
 use super::claim::Claims;
 use super::watch::Interests;
 use crate::identity::UsbIds;
-use crate::node::{Error, Node};
+use crate::node::{Error, Node, tap};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
     Path(PathBuf),
     Usb(UsbSelector),
+    /// An interface's name.
+    Tap(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +63,15 @@ impl Selector {
             "--device {}: the path is not UTF-8: name a symbolic link to it",
             text.display()
         );
+        if let Some(name) = text.to_str().and_then(|it| it.strip_prefix(tap::PREFIX)) {
+            ensure!(
+                tap::is_interface_name(name),
+                "--device {}: not an interface's name: write tap:NAME, with up to 15 letters, \
+                 digits and _.-",
+                text.display()
+            );
+            return Ok(Self::Tap(name.into()));
+        }
         if !text.as_os_str().as_encoded_bytes().starts_with(b"usb:") {
             return Ok(Self::Path(text.into()));
         }
@@ -76,8 +87,10 @@ impl Selector {
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Path(text) | Self::Usb(UsbSelector { text, .. })) = self;
-        text.display().fmt(f)
+        match self {
+            Self::Path(text) | Self::Usb(UsbSelector { text, .. }) => text.display().fmt(f),
+            Self::Tap(name) => write!(f, "{}{name}", tap::PREFIX),
+        }
     }
 }
 
@@ -99,10 +112,11 @@ impl Devices {
         let mut claims = Claims::default();
         let mut nodes = Vec::new();
         for (index, selector) in selectors.iter().enumerate() {
-            let Selector::Path(path) = selector else {
-                continue;
+            let found = match selector {
+                Selector::Path(path) => claims.find(index, path, &mut Interests::default()),
+                Selector::Tap(name) => tap::find(name).map(Arc::new),
+                Selector::Usb(_) => continue,
             };
-            let found = claims.find(index, path, &mut Interests::default());
             match found.and_then(|node| node.check_access().map(|()| node)) {
                 Ok(node) => nodes.push(node),
                 Err(Error::Missing(_) | Error::NotInGroup(..) | Error::Denied(_)) if may_wait => {}
@@ -144,6 +158,9 @@ mod tests {
             "usb:403:6001",
             "usb:+403:6001",
             "usb:0403:6001:",
+            "tap:",
+            "tap:../lo",
+            "tap:sixteen-letters-",
         ] {
             assert!(Selector::parse(text.as_ref()).is_err(), "{text}");
         }

@@ -91,8 +91,7 @@ impl Server {
             }
             None => vet(wishes, &node.description),
         };
-        let Description { major, minor, .. } = node.description;
-        let identity = identity::describe(major, minor, &attributes);
+        let identity = identity::describe(&node.description.sysfs_link(), &attributes);
         // Otherwise that may have been the identity of the next device with this number.
         if !node.is_present() {
             return None;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::selector::UsbSelector;
 use crate::identity;
-use crate::node::{Description, Error, Node, Origin};
+use crate::node::{Error, Node, Origin};
 
 /// Returns the character node that the kernel has made for a directory of sysfs, if any.
 fn node_of(device: &Path) -> Option<Result<Node, Error>> {
@@ -20,7 +20,8 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
         Ok(node) if node.sysfs() != Some(device) => None,
         // A raw usbfs node would hand over the whole device, past all specs.
         Ok(node) if node.description.subsystem == "usb" => None,
-        Err(Error::Block(_)) => None,
+        // A disk is forwarded only by name.
+        Ok(node) if node.description.is_disk() => None,
         found => Some(found),
     }
 }
@@ -28,14 +29,12 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
 /// In the order of their places in sysfs, which is that of the device's interfaces.
 pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Error>> {
     let selected =
-        |major, minor| identity::usb_ids(major, minor).is_some_and(|ids| selector.matches(&ids));
+        |sysfs: &Path| identity::usb_ids(sysfs).is_some_and(|ids| selector.matches(&ids));
     let device_of = |entry: fs::DirEntry| {
         // This spares the hundreds of other devices a search for their ids.
         let target = fs::read_link(entry.path()).ok()?;
         target.to_str().filter(|path| path.contains("/usb"))?;
-        let number = entry.file_name().into_string().ok()?;
-        let (major, minor) = number.split_once(':')?;
-        selected(major.parse().ok()?, minor.parse().ok()?).then(|| entry.path())
+        Some(entry.path()).filter(|link| selected(link))
     };
     let entries = fs::read_dir("/sys/dev/char").into_iter().flatten();
     let mut devices: Vec<PathBuf> = entries
@@ -45,10 +44,8 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
         .collect();
     devices.sort();
     // Asked again now that the node is pinned, as another device may have taken its place.
-    let still_selected = |node: &Node| {
-        let Description { major, minor, .. } = node.description;
-        selected(major, minor) && node.is_present()
-    };
+    let still_selected =
+        |node: &Node| selected(&node.description.sysfs_link()) && node.is_present();
     devices
         .iter()
         .filter_map(|device| node_of(device))

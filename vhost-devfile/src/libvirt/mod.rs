@@ -26,6 +26,7 @@ use self::metadata::Entry;
 use self::runtime::Runtime;
 use self::virsh::Virsh;
 use self::xml::Xml;
+use crate::node::tap;
 
 /// In place of a domain's name.
 const STDIN: &str = "-";
@@ -117,8 +118,8 @@ impl Change {
         };
         let mut entries = Vec::new();
         for text in &self.device {
-            let is_usb = text.starts_with("usb:");
-            let path = if is_usb {
+            let is_selector = text.starts_with("usb:") || text.starts_with(tap::PREFIX);
+            let path = if is_selector {
                 text.clone()
             } else {
                 absolute(text)?

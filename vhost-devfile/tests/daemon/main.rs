@@ -2,6 +2,7 @@
 
 //! Tests of the real binary through its sockets, with a user-space front end and no VM.
 
+mod batches;
 mod blocking;
 mod canary;
 mod command_line;

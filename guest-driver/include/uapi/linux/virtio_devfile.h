@@ -191,12 +191,24 @@ struct virtio_devfile_open {
 
 #define VIRTIO_DEVFILE_MAX_SEGMENTS	1024
 
+#define VIRTIO_DEVFILE_TRANSFER_SYNC	0x1	/* answered once it is durable */
+#define VIRTIO_DEVFILE_TRANSFER_BATCH	0x2	/* the data is a list of messages */
+
 /* READ and WRITE. Followed by nr_segments lengths (__le32), padded to 8. */
 struct virtio_devfile_transfer {
 	__le64 offset;
 	__le32 len;
 	__le32 valid;
 	__le32 nr_segments;
+	__le32 flags;
+};
+
+/* 64 KiB, and room for headers. */
+#define VIRTIO_DEVFILE_MAX_BATCHED	65792
+
+/* A message of a batch. Followed by len bytes, padded to 8. */
+struct virtio_devfile_batched {
+	__le32 len;
 	__le32 reserved;
 };
 

@@ -13,7 +13,7 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::state::{Place, Tenant};
-use super::{Tenancy, Use};
+use super::{Share, Tenancy, Use};
 use crate::engine::{Engine, File, file};
 use crate::sharing::Saved;
 use crate::sys::Locked;
@@ -23,6 +23,9 @@ pub struct Checkpoint {
     /// By node id.
     settings: Vec<(u32, Vec<Saved>)>,
     files: Vec<OpenFile>,
+    /// By node id.
+    #[serde(default)]
+    labels: Vec<(u32, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +69,9 @@ impl Engine {
             .map(|it| (it.id, it.state.locked().context.of(None)));
         let files = self.files.all();
         let files = files.iter().map(|(handle, file)| describe(*handle, file));
+        let label = |share: &Arc<Share>| Some((share.id, share.state.locked().label.clone()?));
         Some(Checkpoint {
+            labels: shares.iter().filter_map(label).collect(),
             settings: settings.filter(|it| !it.1.is_empty()).collect(),
             files: files.collect::<Option<_>>()?,
         })
@@ -82,6 +87,11 @@ impl Engine {
                     .into_iter()
                     .for_each(|it| state.context.set(None, it));
                 state.is_unrestored = true;
+            }
+        }
+        for (node, label) in checkpoint.labels {
+            if let Ok(share) = self.share(node) {
+                share.state.locked().label = Some(label);
             }
         }
         for saved in checkpoint.files {

@@ -21,7 +21,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use devfile_spec::model::Sharing;
+use devfile_spec::model::{Call, Effect, Sharing};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -110,8 +110,15 @@ impl Share {
 
     /// Gives the share its node, at first or when that has come back.
     pub fn attach(&self, key: Key, node: Arc<Node>) -> Result<()> {
+        let mut state = self.state.locked();
+        if state.label.is_some() && state.label.as_deref() != node.label() {
+            log::warn!("{}: not reattached: it is another disk", self.class.label);
+            return Err(Errno::ENODEV);
+        }
+        state.label = node.label().map(str::to_owned);
         let member = Member::new(Some(self.own.clone()));
-        self.state.locked().member = Some(member.clone());
+        state.member = Some(member.clone());
+        drop(state);
         let tally = member.join(key, self.terms.sharing)?;
         let mut state = self.state.locked();
         state.fair = tally.map(|(tally, slot)| Arc::new(Fair::new(tally, slot)));
@@ -309,6 +316,12 @@ impl Tenancy {
 
     fn is_gated(&self) -> bool {
         self.pin.is_none() && self.share().is_gated()
+    }
+
+    /// Whether the next engine may make this call again, however far this one gets.
+    pub fn may_repeat(&self, call: Call) -> bool {
+        let mut rules = self.share().terms.model.rules_for(call);
+        self.is_gated() && rules.any(|rule| rule.effect == Effect::Repeatable)
     }
 
     /// For a descriptor that this file's driver may make.

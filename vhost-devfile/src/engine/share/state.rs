@@ -88,6 +88,8 @@ pub struct Running {
 pub struct State {
     /// `None` while it is away.
     pub node: Option<Arc<Node>>,
+    /// That of the first node, which any later one must have.
+    pub label: Option<String>,
     /// The steward has yet to close the files of a node that has gone.
     pub is_lost: bool,
     pub has_ended: bool,
@@ -133,6 +135,7 @@ impl State {
     pub fn new() -> Self {
         Self {
             node: None,
+            label: None,
             is_lost: false,
             has_ended: false,
             member: None,

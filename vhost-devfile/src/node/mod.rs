@@ -2,6 +2,9 @@
 
 //! A device node on this machine.
 
+pub mod disk;
+pub mod tap;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,6 +18,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::{AccessFlags, Group, faccessat};
 use serde::{Deserialize, Serialize};
 
+use self::disk::Medium;
 use crate::message::negated;
 use crate::{sandbox, sys};
 
@@ -22,10 +26,12 @@ use crate::{sandbox, sys};
 pub enum Error {
     #[error("{0}: no such device node: check the path, or add --hotplug to wait for the device")]
     Missing(PathBuf),
-    #[error("{0}: not a device node: name a character device, such as /dev/ttyUSB0")]
+    #[error("{0}: not a device node: name one, such as /dev/ttyUSB0")]
     NotADevice(PathBuf),
-    #[error("{0}: is a block device: only character devices can be forwarded")]
-    Block(PathBuf),
+    #[error(
+        "{0}: neither a macvtap nor a tap with one queue: make one with `ip link` or `ip tuntap`"
+    )]
+    NotATap(PathBuf),
     #[error("{0}: permission denied: add this user to the group \"{1}\"")]
     NotInGroup(PathBuf, String),
     #[error("{0}: permission denied: give this user access, for instance with a udev rule")]
@@ -66,6 +72,20 @@ pub struct Description {
     pub minor: u32,
 }
 
+impl Description {
+    pub fn is_disk(&self) -> bool {
+        self.subsystem == disk::SUBSYSTEM
+    }
+
+    /// Where sysfs has the device, if it does.
+    pub fn sysfs_link(&self) -> PathBuf {
+        match self.subsystem.as_str() {
+            tap::SUBSYSTEM => tap::sysfs_link(&self.name),
+            _ => numbered_link(self.is_disk(), self.major, self.minor),
+        }
+    }
+}
+
 fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || "_.-".contains(c)
 }
@@ -97,12 +117,13 @@ fn last_component(path: &Path) -> String {
         .into_owned()
 }
 
-fn sysfs_link(major: u32, minor: u32) -> String {
-    format!("/sys/dev/char/{major}:{minor}")
+fn numbered_link(is_disk: bool, major: u32, minor: u32) -> PathBuf {
+    let kind = if is_disk { "block" } else { "char" };
+    format!("/sys/dev/{kind}/{major}:{minor}").into()
 }
 
-fn device_with_number(major: u32, minor: u32) -> Option<u64> {
-    Some(fs::metadata(sysfs_link(major, minor)).ok()?.ino())
+fn device_at(link: &Path) -> Option<u64> {
+    Some(fs::metadata(link).ok()?.ino())
 }
 
 /// What a worker is told of a [`Node`].
@@ -111,6 +132,7 @@ pub struct Facts {
     description: Description,
     place: (u64, u64),
     device: Option<u64>,
+    medium: Option<Medium>,
 }
 
 pub struct Node {
@@ -123,6 +145,7 @@ pub struct Node {
     sysfs: Option<PathBuf>,
     /// That directory's inode number. sysfs does not reuse it, and keeps it if the device moves.
     device: Option<u64>,
+    medium: Option<Medium>,
 }
 
 impl Node {
@@ -138,16 +161,14 @@ impl Node {
             .open(path)
             .map_err(failed)?;
         let metadata = inode.metadata().map_err(failed)?;
-        if metadata.file_type().is_block_device() {
-            return Err(Error::Block(path.into()));
-        }
-        if !metadata.file_type().is_char_device() {
+        let is_disk = metadata.file_type().is_block_device();
+        if !is_disk && !metadata.file_type().is_char_device() {
             return Err(Error::NotADevice(path.into()));
         }
 
         let (major, minor) = (libc::major(metadata.rdev()), libc::minor(metadata.rdev()));
-        let device = device_with_number(major, minor);
-        let sysfs = fs::canonicalize(sysfs_link(major, minor)).ok();
+        let link = numbered_link(is_disk, major, minor);
+        let (device, sysfs) = (device_at(&link), fs::canonicalize(&link).ok());
         let name = match &sysfs {
             Some(directory) => last_component(directory),
             // /dev/pts/3 is "pts3", as the kernel has it.
@@ -159,9 +180,11 @@ impl Node {
                 }
             }
         };
-        let subsystem = sysfs
-            .as_ref()
-            .and_then(|directory| fs::read_link(directory.join("subsystem")).ok());
+        let subsystem = match &sysfs {
+            _ if is_disk => Some(disk::SUBSYSTEM.into()),
+            Some(directory) => fs::read_link(directory.join("subsystem")).ok(),
+            None => None,
+        };
         let description = Description {
             path: path.into(),
             origin: Origin::Path,
@@ -174,6 +197,7 @@ impl Node {
             description,
             inode,
             place: (metadata.dev(), metadata.ino()),
+            medium: sysfs.as_deref().filter(|_| is_disk).map(Medium::of),
             sysfs,
             device,
         })
@@ -184,6 +208,7 @@ impl Node {
             description: self.description.clone(),
             place: self.place,
             device: self.device,
+            medium: self.medium.clone(),
         }
     }
 
@@ -199,6 +224,7 @@ impl Node {
             place: facts.place,
             sysfs: None,
             device: facts.device,
+            medium: facts.medium,
         }
     }
 
@@ -223,22 +249,30 @@ impl Node {
         self.sysfs.as_deref()
     }
 
+    /// Tells a disk from any other that may get its name.
+    pub fn label(&self) -> Option<&str> {
+        Some(&self.medium.as_ref()?.label)
+    }
+
     /// Once this is false, the node's number may be another device's.
     pub fn is_present(&self) -> bool {
-        let Description { major, minor, .. } = self.description;
         // A node that was made by hand, as in a container, outlives its device.
         self.metadata().is_ok_and(|now| now.nlink() > 0)
-            && device_with_number(major, minor) == self.device
+            && device_at(&self.description.sysfs_link()) == self.device
     }
 
     /// Whether `later` is this node still, and not a successor.
     pub fn is_same(&self, later: &Self) -> bool {
-        self.place == later.place && self.device == later.device && self.is_present()
+        (self.place, self.device, &self.medium) == (later.place, later.device, &later.medium)
+            && self.is_present()
     }
 
     /// Whether both lead to one device.
     pub fn is_alias(&self, other: &Self) -> bool {
-        self.place == other.place || (self.device.is_some() && self.device == other.device)
+        match self.device.zip(other.device) {
+            Some((own, others)) => own == others,
+            None => self.place == other.place,
+        }
     }
 
     /// Whether a worker could open the node. Having no capabilities, not even root's always can.
@@ -269,7 +303,17 @@ impl Node {
                 .ok_or(negated(Errno::ENODEV))
         };
         present()?;
+        let flags = match self.description.is_disk() {
+            true => disk::open_flags(flags),
+            false => flags,
+        };
         let file = sys::file::reopen(self.inode.as_fd(), flags)?;
+        if self.description.subsystem == tap::SUBSYSTEM {
+            tap::attach(file.as_fd(), &self.description.name).map_err(negated)?;
+        }
+        if (self.medium.as_ref()).is_some_and(|medium| !medium.is_behind(file.as_fd())) {
+            return Err(negated(Errno::ENODEV));
+        }
         // The open went by the number, which may have changed hands in between.
         present().map(|()| file)
     }
