@@ -56,6 +56,21 @@ struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size
 	return call;
 }
 
+/* Readies a call that has finished for another, with lengths no greater than it was made with. */
+void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size_t results_len)
+{
+	call->request_len = sizeof(*call->request) + body_len;
+	call->reply_len = sizeof(*call->reply) + results_len;
+	memset(call->request, 0, call->request_len);
+	memset(call->reply, 0, call->reply_len);
+	call->request->op = cpu_to_le16(op);
+	call->pins = NULL;
+	call->may_block = false;
+	call->answered = false;
+	call->cancelled = false;
+	call->chain.deadline = 0;
+}
+
 static void devfile_call_free(struct devfile_call *call)
 {
 	if (call->epilogue)
@@ -88,7 +103,7 @@ void devfile_call_put_atomic(struct devfile_call *call)
 }
 
 /* Makes a list that starts at @sg, and returns the entry after its last. */
-static struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len)
+struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len)
 {
 	if (!is_vmalloc_addr(start)) {
 		sg_set_buf(sg++, start, len);
@@ -97,6 +112,7 @@ static struct scatterlist *devfile_describe(struct scatterlist *sg, void *start,
 	while (len) {
 		size_t part = min(len, PAGE_SIZE - offset_in_page(start));
 
+		sg_unmark_end(sg);
 		sg_set_page(sg++, vmalloc_to_page(start), part, offset_in_page(start));
 		start += part;
 		len -= part;

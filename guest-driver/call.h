@@ -48,7 +48,9 @@ struct devfile_chain {
  * @refs: one for the caller, one for the queue while a chain may be in flight
  * @dev: referenced
  * @epilogue: optional; runs in process context when the last reference goes
- * @context: for @epilogue
+ * @finish: optional; runs in any context, under no lock of ours, once the queue
+ *	is done with the call
+ * @context: for @epilogue and @finish
  * @may_block: the real driver may keep it for any length of time
  * @under_lock: its caller may hold a lock, and so must not freeze while it waits
  * @abandoned: the caller gave up before the answer came; written by the caller
@@ -85,6 +87,7 @@ struct devfile_call {
 	refcount_t refs;
 	struct devfile_device *dev;
 	void (*epilogue)(struct devfile_call *call);
+	void (*finish)(struct devfile_call *call);
 	void *context;
 	bool may_block;
 	bool under_lock;
@@ -156,11 +159,16 @@ struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size
 					size_t results_len);
 void devfile_call_put(struct devfile_call *call);
 void devfile_call_put_atomic(struct devfile_call *call);
+void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size_t results_len);
+struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len);
 void devfile_call_prepare(struct devfile_call *call);
 void devfile_call_post(struct devfile_call *call);
 s64 devfile_call_result(const struct devfile_call *call, s64 max);
 size_t devfile_call_results_len(const struct devfile_call *call);
 int devfile_call_malformed(const struct devfile_call *call);
+
+/* client.c */
+void *devfile_client_encode(struct virtio_devfile_ioctl *body, unsigned int cmd, size_t len);
 
 /* wait.c */
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max);

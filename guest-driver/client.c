@@ -12,18 +12,19 @@ static const struct file_operations devfile_client_fops = {
 };
 
 /**
- * devfile_client_open() - open a node for the shim's own use
+ * devfile_client_open_as() - open a node for the shim's own use
  * @identity: the node, which the caller keeps alive
+ * @mode: O_RDONLY or O_RDWR
  *
  * Like every call on the file, this waits for the far side, which may never
  * answer: do it in a task that can be killed.
  *
- * Return: a file for kernel_read(), devfile_client_ioctl() and fput(), or an
- * error pointer.
+ * Return: a file for kernel_read(), the functions below and fput(), or an error
+ * pointer.
  */
-struct file *devfile_client_open(struct devfile_identity *identity)
+struct file *devfile_client_open_as(struct devfile_identity *identity, int mode)
 {
-	struct file *file = anon_inode_getfile("[devfile]", &devfile_client_fops, NULL, O_RDONLY);
+	struct file *file = anon_inode_getfile("[devfile]", &devfile_client_fops, NULL, mode);
 	int err;
 
 	if (IS_ERR(file))
@@ -35,41 +36,83 @@ struct file *devfile_client_open(struct devfile_identity *identity)
 	}
 	return file;
 }
+EXPORT_SYMBOL_GPL(devfile_client_open_as);
+
+struct file *devfile_client_open(struct devfile_identity *identity)
+{
+	return devfile_client_open_as(identity, O_RDONLY);
+}
 EXPORT_SYMBOL_GPL(devfile_client_open);
 
-/**
- * devfile_client_ioctl() - make an ioctl whose argument holds only numbers
- * @file: from devfile_client_open()
- * @cmd: its size and direction must be those of the spec, or the engine refuses it
- * @arg: kernel memory; what is written to it is the far side's word, unchecked
- *
- * Return: the driver's result, or an errno.
- */
-int devfile_client_ioctl(struct file *file, unsigned int cmd, void *arg)
+/* An fput() of the only reference, after which the next open finds the real file closed. */
+void devfile_client_close(struct file *file)
 {
-	size_t len = _IOC_SIZE(cmd), counts_len = ALIGN(sizeof(__le32), 8);
-	size_t in_len = _IOC_DIR(cmd) & _IOC_WRITE ? len : 0;
-	size_t out_len = _IOC_DIR(cmd) & _IOC_READ ? len : 0;
-	struct virtio_devfile_buffer *buffer;
+	devfile_file_close(file->private_data);
+	file->private_data = NULL;
+	fput(file);
+}
+EXPORT_SYMBOL_GPL(devfile_client_close);
+
+/* The file's name in io.h. Once the file is closed, calls that have it give -EBADF. */
+u32 devfile_client_handle(const struct file *file)
+{
+	return devfile_file_of(file)->handle;
+}
+EXPORT_SYMBOL_GPL(devfile_client_handle);
+
+/* Woken, in any context, at each event of the file's. Leave it before closing the file. */
+wait_queue_head_t *devfile_client_events(const struct file *file)
+{
+	return &devfile_file_of(file)->wait;
+}
+EXPORT_SYMBOL_GPL(devfile_client_events);
+
+/* Fills in an ioctl whose argument is one buffer, and returns the place for its bytes. */
+void *devfile_client_encode(struct virtio_devfile_ioctl *body, unsigned int cmd, size_t len)
+{
+	struct virtio_devfile_buffer *buffer = (void *)(body + 1);
+
+	body->cmd = cpu_to_le32(cmd);
+	body->arg = cpu_to_le64(1);
+	body->nr_buffers = cpu_to_le16(1);
+	buffer->len = cpu_to_le32(len);
+	buffer->valid = cpu_to_le32(len);
+	return buffer + 1;
+}
+
+/* Makes an ioctl whose argument is a number. */
+int devfile_client_command(struct file *file, unsigned int cmd, u64 value)
+{
 	struct virtio_devfile_ioctl *body;
 	struct devfile_call *call;
 	int ret;
 
-	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_IOCTL,
-				 sizeof(*body) + (len ? sizeof(*buffer) : 0) + ALIGN(in_len, 8),
-				 len ? counts_len + ALIGN(out_len, 8) : 0);
+	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_IOCTL, sizeof(*body), 0);
 	if (!call)
 		return -ENOMEM;
 	body = devfile_call_body(call);
 	body->cmd = cpu_to_le32(cmd);
-	if (len) {
-		body->arg = cpu_to_le64(1);
-		body->nr_buffers = cpu_to_le16(1);
-		buffer = (void *)(body + 1);
-		buffer->len = cpu_to_le32(len);
-		buffer->valid = cpu_to_le32(len);
-		memcpy(buffer + 1, arg, in_len);
-	}
+	body->arg = cpu_to_le64(value);
+	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, INT_MAX);
+	devfile_call_put(call);
+	return ret;
+}
+EXPORT_SYMBOL_GPL(devfile_client_command);
+
+static int devfile_client_exchange(struct file *file, unsigned int cmd, void *arg, size_t in_len,
+				   size_t out_len)
+{
+	size_t head = sizeof(struct virtio_devfile_ioctl) + sizeof(struct virtio_devfile_buffer);
+	size_t counts_len = ALIGN(sizeof(__le32), 8);
+	struct devfile_call *call;
+	int ret;
+
+	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_IOCTL, head + ALIGN(in_len, 8),
+				 counts_len + ALIGN(out_len, 8));
+	if (!call)
+		return -ENOMEM;
+	memcpy(devfile_client_encode(devfile_call_body(call), cmd, max(in_len, out_len)), arg,
+	       in_len);
 
 	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, INT_MAX);
 	if (ret >= 0 && out_len) {
@@ -81,4 +124,29 @@ int devfile_client_ioctl(struct file *file, unsigned int cmd, void *arg)
 	devfile_call_put(call);
 	return ret;
 }
+
+/**
+ * devfile_client_ioctl() - make an ioctl whose argument holds only numbers
+ * @file: from devfile_client_open()
+ * @cmd: its size and direction must be those of the spec, or the engine refuses it
+ * @arg: kernel memory; what is written to it is the far side's word, unchecked
+ *
+ * Return: the driver's result, or an errno.
+ */
+int devfile_client_ioctl(struct file *file, unsigned int cmd, void *arg)
+{
+	size_t len = _IOC_SIZE(cmd);
+
+	if (!len)
+		return devfile_client_command(file, cmd, 0);
+	return devfile_client_exchange(file, cmd, arg, _IOC_DIR(cmd) & _IOC_WRITE ? len : 0,
+				       _IOC_DIR(cmd) & _IOC_READ ? len : 0);
+}
 EXPORT_SYMBOL_GPL(devfile_client_ioctl);
+
+/* Likewise for one that only returns @len bytes, whatever its number says. */
+int devfile_client_query(struct file *file, unsigned int cmd, void *result, size_t len)
+{
+	return devfile_client_exchange(file, cmd, result, 0, len);
+}
+EXPORT_SYMBOL_GPL(devfile_client_query);

@@ -28,6 +28,19 @@
  */
 #define DEVFILE_TTY_NO_PORTS	(devfile_linux > KERNEL_VERSION(6, 13, 0) ? BIT(8) : 0)
 
+/* Requests now merge unasked. */
+#if devfile_linux >= KERNEL_VERSION(6, 14, 0)
+#define DEVFILE_BLK_MQ_MERGE	0
+#else
+#define DEVFILE_BLK_MQ_MERGE	BLK_MQ_F_SHOULD_MERGE
+#endif
+
+#if devfile_linux >= KERNEL_VERSION(6, 15, 0)
+#define devfile_rq_map_sg(rq, sg)	blk_rq_map_sg(rq, sg)
+#else
+#define devfile_rq_map_sg(rq, sg)	({ typeof(rq) __rq = (rq); blk_rq_map_sg(__rq->q, __rq, sg); })
+#endif
+
 #if devfile_linux >= KERNEL_VERSION(6, 12, 0)
 
 #include <linux/unaligned.h>
@@ -37,11 +50,22 @@
 #define devfile_gpio_device(chip)	gpio_device_to_device((chip)->gpiodev)
 #define devfile_sound_control(card)	((card)->ctl_dev)
 
+#define ONLY_6_1(...)
+#define devfile_opened_disk		struct gendisk
+#define devfile_gendisk(opened)		(opened)
+#define devfile_open_and_close_disk(devt) do {						\
+	struct file *__file = bdev_file_open_by_dev(devt, BLK_OPEN_READ, NULL, NULL);	\
+											\
+	if (!IS_ERR(__file))								\
+		fput(__file);								\
+} while (0)
+
 #elif devfile_linux == KERNEL_VERSION(6, 1, 0)
 
 /* A stable update may add any of these names, so each is a macro that follows its header. */
 #include <asm/unaligned.h>
 #include <linux/anon_inodes.h>
+#include <linux/blk-mq.h>
 #include <linux/device.h>
 #include <linux/file.h>
 #include <linux/kthread.h>
@@ -280,6 +304,63 @@ static inline struct device *devfile_find_gpio_device(struct device *parent, voi
 }
 
 #define devfile_gpio_device(chip)	devfile_find_gpio_device((chip)->parent, (chip)->gpiodev)
+
+#ifdef CONFIG_BLOCK
+
+#define ONLY_6_1(...)			__VA_ARGS__
+#define devfile_opened_disk		struct block_device
+#define devfile_gendisk(opened)		((opened)->bd_disk)
+#define blk_mode_t			fmode_t
+#define BLK_OPEN_WRITE			FMODE_WRITE
+#define BLK_FEAT_WRITE_CACHE		BIT(0)
+#define BLK_FEAT_FUA			BIT(1)
+#define BLK_FEAT_ROTATIONAL		BIT(2)
+
+static inline void devfile_open_and_close_disk(dev_t devt)
+{
+	struct block_device *bdev = blkdev_get_by_dev(devt, FMODE_READ, NULL);
+
+	if (!IS_ERR(bdev))
+		blkdev_put(bdev, FMODE_READ);
+}
+
+#define queue_limits devfile_queue_limits
+struct queue_limits {
+	unsigned int features, logical_block_size, physical_block_size, io_min, io_opt;
+	unsigned int max_hw_sectors, max_segments, max_segment_size, max_write_zeroes_sectors;
+	unsigned int max_hw_discard_sectors, discard_granularity;
+};
+
+static inline struct gendisk *devfile_alloc_disk(struct blk_mq_tag_set *tags,
+						 const struct queue_limits *limits, void *data)
+{
+	struct gendisk *disk = blk_mq_alloc_disk(tags, data);
+	struct request_queue *queue;
+
+	if (IS_ERR(disk))
+		return disk;
+	queue = disk->queue;
+	blk_queue_logical_block_size(queue, limits->logical_block_size);
+	blk_queue_physical_block_size(queue, limits->physical_block_size);
+	blk_queue_io_min(queue, limits->io_min);
+	blk_queue_io_opt(queue, limits->io_opt);
+	blk_queue_max_hw_sectors(queue, limits->max_hw_sectors);
+	blk_queue_max_segments(queue, limits->max_segments);
+	blk_queue_max_segment_size(queue, limits->max_segment_size);
+	blk_queue_max_write_zeroes_sectors(queue, limits->max_write_zeroes_sectors);
+	blk_queue_max_discard_sectors(queue, limits->max_hw_discard_sectors);
+	queue->limits.discard_granularity = limits->discard_granularity;
+	blk_queue_write_cache(queue, limits->features & BLK_FEAT_WRITE_CACHE,
+			      limits->features & BLK_FEAT_FUA);
+	if (!(limits->features & BLK_FEAT_ROTATIONAL))
+		blk_queue_flag_set(QUEUE_FLAG_NONROT, queue);
+	return disk;
+}
+
+#undef blk_mq_alloc_disk
+#define blk_mq_alloc_disk devfile_alloc_disk
+
+#endif /* CONFIG_BLOCK */
 
 #else
 #error "virtio-devfile needs Linux 6.1, or 6.12 or later"

@@ -126,6 +126,9 @@ static int devfile_release(struct inode *inode, struct file *file)
 	struct devfile_file *df = file->private_data;
 	u16 flags = file->f_flags & O_NONBLOCK ? VIRTIO_DEVFILE_REQ_NONBLOCK : 0;
 
+	/* See devfile_client_close(). */
+	if (!df)
+		return 0;
 	df->release->request->flags = cpu_to_le16(flags);
 	devfile_file_close(df);
 	return 0;
@@ -216,6 +219,8 @@ static int devfile_open_remote(struct devfile_file *df, struct file *file)
 	body = devfile_call_body(call);
 	body->node = cpu_to_le32(df->node->id);
 	body->flags = cpu_to_le32(devfile_open_flags(file));
+	/* Any other opener is a shim. */
+	call->under_lock = !S_ISCHR(file_inode(file)->i_mode);
 
 	ret = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, DEVFILE_FILE_BITS);
 	if (call->abandoned) {

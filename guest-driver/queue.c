@@ -147,6 +147,13 @@ static struct devfile_call *devfile_slots_pass_on(const struct devfile_call *cal
 	return next;
 }
 
+static void devfile_hand_back(struct devfile_call *call)
+{
+	if (call->finish)
+		call->finish(call);
+	devfile_call_put_atomic(call);
+}
+
 static void devfile_retire(struct list_head *finished)
 {
 	struct devfile_call *call, *next;
@@ -156,7 +163,7 @@ static void devfile_retire(struct list_head *finished)
 		next = devfile_slots_pass_on(call);
 		if (next)
 			devfile_send(next, finished);
-		devfile_call_put_atomic(call);
+		devfile_hand_back(call);
 	}
 }
 
@@ -164,35 +171,43 @@ static void devfile_retire(struct list_head *finished)
 static void devfile_refuse(struct devfile_call *call, int error)
 {
 	devfile_answer(call, error, 0);
-	devfile_call_put_atomic(call);
+	devfile_hand_back(call);
+}
+
+/* Returns 0, -EINPROGRESS if the call now waits for its slot, or another errno. */
+static int devfile_slots_take(struct devfile_call *call)
+{
+	struct devfile_slots *slots = call->slots;
+
+	guard(spinlock_irqsave)(&slots->lock);
+	if (slots->closed)
+		return -ENODEV;
+	if (call->may_block && !slots->may_block)
+		return -EAGAIN;
+	slots->may_block -= call->may_block;
+	if (!slots->free) {
+		call->waiting = true;
+		list_add_tail(&call->link, &slots->waiting);
+		return -EINPROGRESS;
+	}
+	slots->free--;
+	return 0;
 }
 
 void devfile_queue_submit(struct devfile_call *call)
 {
-	struct devfile_slots *slots = call->slots;
 	LIST_HEAD(finished);
+	int err;
 
 	trace_devfile_submit(call);
 	refcount_inc(&call->refs);
-	scoped_guard(spinlock_irqsave, &slots->lock) {
-		if (slots->closed) {
-			devfile_refuse(call, -ENODEV);
-			return;
-		}
-		if (call->may_block && !slots->may_block) {
-			devfile_refuse(call, -EAGAIN);
-			return;
-		}
-		slots->may_block -= call->may_block;
-		if (!slots->free) {
-			call->waiting = true;
-			list_add_tail(&call->link, &slots->waiting);
-			return;
-		}
-		slots->free--;
+	err = devfile_slots_take(call);
+	if (!err) {
+		devfile_send(call, &finished);
+		devfile_retire(&finished);
+	} else if (err != -EINPROGRESS) {
+		devfile_refuse(call, err);
 	}
-	devfile_send(call, &finished);
-	devfile_retire(&finished);
 }
 
 /* Takes a call back if it still waits for a slot. */
@@ -205,9 +220,10 @@ bool devfile_queue_withdraw(struct devfile_call *call)
 	if (waiting) {
 		call->slots->may_block += call->may_block;
 		devfile_stop_waiting(call);
-		devfile_refuse(call, -ERESTARTSYS);
 	}
 	spin_unlock_irq(&call->slots->lock);
+	if (waiting)
+		devfile_refuse(call, -ERESTARTSYS);
 	return waiting;
 }
 
@@ -344,13 +360,15 @@ void devfile_slots_add(struct devfile_slots *slots, unsigned int count)
 
 void devfile_slots_close(struct devfile_slots *slots)
 {
-	struct devfile_call *call, *next;
+	struct devfile_call *call;
 
 	spin_lock_irq(&slots->lock);
 	slots->closed = true;
-	list_for_each_entry_safe(call, next, &slots->waiting, link) {
+	while ((call = list_first_entry_or_null(&slots->waiting, struct devfile_call, link))) {
 		devfile_stop_waiting(call);
+		spin_unlock_irq(&slots->lock);
 		devfile_refuse(call, -ENODEV);
+		spin_lock_irq(&slots->lock);
 	}
 	spin_unlock_irq(&slots->lock);
 }

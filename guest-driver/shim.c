@@ -131,7 +131,7 @@ ssize_t devfile_shim_show_name(struct devfile_node *node, char *buf)
 ssize_t devfile_shim_show_devname(struct devfile_node *node, char *buf)
 {
 	guard(mutex)(&devfile_shim_lock);
-	if (!node->shim)
+	if (!node->shim || !node->identity.directory)
 		return 0;
 	if (node->shim == &devfile_plain_shim)
 		return sysfs_emit(buf, DEVFILE_DIRECTORY "%s\n", node->name);

@@ -28,7 +28,7 @@ typedef s32 (*devfile_renumber_t)(struct devfile_identity *identity, s32 number,
  * @dev: set by the shim's add(): the device that has the node's number. If its
  *	uevents are suppressed, the core announces it.
  * @directory: set by the shim's add() if the node is not directly in /dev, as
- *	"input/"
+ *	"input/", or to NULL if it has no file there
  * @data: the shim's own
  * @renumber: see devfile_identity_set_renumber()
  */
@@ -76,7 +76,13 @@ int devfile_identity_open(struct devfile_identity *identity, struct file *file,
 
 /* For a shim that uses a node itself. */
 struct file *devfile_client_open(struct devfile_identity *identity);
+struct file *devfile_client_open_as(struct devfile_identity *identity, int mode);
+void devfile_client_close(struct file *file);
+u32 devfile_client_handle(const struct file *file);
+wait_queue_head_t *devfile_client_events(const struct file *file);
 int devfile_client_ioctl(struct file *file, unsigned int cmd, void *arg);
+int devfile_client_command(struct file *file, unsigned int cmd, u64 value);
+int devfile_client_query(struct file *file, unsigned int cmd, void *result, size_t len);
 
 /* The files that the node's spec names in its attribute lines. */
 const void *devfile_identity_bytes(const struct devfile_identity *identity, const char *path,

@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Calls that no task waits for: see io.h. */
+#include <linux/vmalloc.h>
+
+#include "call.h"
+#include "device.h"
+#include "io.h"
+#include "node.h"
+
+#define DEVFILE_IO_IOCTL_LEN \
+	(sizeof(struct virtio_devfile_ioctl) + sizeof(struct virtio_devfile_buffer))
+/* An ioctl's one count of bytes written. */
+#define DEVFILE_IO_RESULTS_LEN	8
+
+/**
+ * struct devfile_io - a call that is made again and again
+ * @call: owns this structure
+ * @done: NULL once abandoned; called within an RCU read section
+ * @context: for @done
+ * @buffer: optional
+ * @buffer_sg: has room to describe @buffer
+ * @pins: what a transfer grants; its pages are someone else's to keep
+ */
+struct devfile_io {
+	struct devfile_call *call;
+	devfile_io_done_t done;
+	void *context;
+	void *buffer;
+	struct scatterlist *buffer_sg;
+	struct devfile_pins pins;
+};
+
+static struct devfile_device *devfile_io_device(const struct devfile_identity *identity)
+{
+	return container_of(identity, struct devfile_node, identity)->dev;
+}
+
+u32 devfile_io_max_len(const struct devfile_identity *identity)
+{
+	return devfile_io_device(identity)->max_transfer;
+}
+EXPORT_SYMBOL_GPL(devfile_io_max_len);
+
+static void devfile_io_finish(struct devfile_call *call)
+{
+	s64 result = devfile_call_result(call, call->pins ? call->pins->len : 0);
+	struct devfile_io *io = call->context;
+	devfile_io_done_t done;
+
+	if (result > 0 && call->pins->writable && devfile_call_results_len(call) < result)
+		result = devfile_call_malformed(call);
+	rcu_read_lock();
+	done = READ_ONCE(io->done);
+	if (done)
+		done(io->context, result);
+	rcu_read_unlock();
+}
+
+static void devfile_io_release(struct devfile_call *call)
+{
+	struct devfile_io *io = call->context;
+
+	call->pins = NULL;
+	kfree(io->buffer_sg);
+	vfree(io->buffer);
+	kfree(io);
+}
+
+/**
+ * devfile_io_alloc() - allocate all that a series of calls needs
+ * @identity: the node
+ * @buffer_size: of the io's own buffer; may be 0
+ * @done: gets each call's outcome
+ * @context: for @done
+ *
+ * Return: the io, or NULL.
+ */
+struct devfile_io *devfile_io_alloc(struct devfile_identity *identity, size_t buffer_size,
+				    devfile_io_done_t done, void *context)
+{
+	struct devfile_io *io = kzalloc(sizeof(*io), GFP_KERNEL);
+	unsigned int nr_pages = PFN_UP(buffer_size);
+
+	if (!io)
+		return NULL;
+	io->call = devfile_call_alloc(devfile_io_device(identity), 0,
+				      DEVFILE_IO_IOCTL_LEN + DEVFILE_IO_MAX_ARGUMENT,
+				      DEVFILE_IO_RESULTS_LEN);
+	if (!io->call) {
+		kfree(io);
+		return NULL;
+	}
+	io->call->context = io;
+	io->call->finish = devfile_io_finish;
+	io->call->epilogue = devfile_io_release;
+	io->done = done;
+	io->context = context;
+	if (!buffer_size)
+		return io;
+
+	io->buffer = vzalloc(buffer_size);
+	io->buffer_sg = kmalloc_array(nr_pages, sizeof(*io->buffer_sg), GFP_KERNEL);
+	if (!io->buffer || !io->buffer_sg) {
+		devfile_io_free(io);
+		return NULL;
+	}
+	sg_init_table(io->buffer_sg, nr_pages);
+	return io;
+}
+EXPORT_SYMBOL_GPL(devfile_io_alloc);
+
+void *devfile_io_buffer(const struct devfile_io *io)
+{
+	return io->buffer;
+}
+EXPORT_SYMBOL_GPL(devfile_io_buffer);
+
+/**
+ * devfile_io_abandon() - cancel a call without waiting for the far side
+ * @io: grants nothing but its own buffer; only devfile_io_free() may follow
+ *
+ * After the next RCU grace period, done() is neither running nor called again.
+ */
+void devfile_io_abandon(struct devfile_io *io)
+{
+	WRITE_ONCE(io->done, NULL);
+	if (io->call->queue && !devfile_queue_withdraw(io->call))
+		devfile_queue_cancel(io->call);
+}
+EXPORT_SYMBOL_GPL(devfile_io_abandon);
+
+/* For an io that is idle or abandoned. */
+void devfile_io_free(struct devfile_io *io)
+{
+	devfile_call_put(io->call);
+}
+EXPORT_SYMBOL_GPL(devfile_io_free);
+
+/* Returns the request's body, zeroed. */
+static void *devfile_io_begin(struct devfile_io *io, u16 op, u32 handle, size_t body_len,
+			      size_t results_len)
+{
+	struct devfile_call *call = io->call;
+
+	devfile_call_reuse(call, op, body_len, results_len);
+	call->request->handle = cpu_to_le32(handle);
+	return devfile_call_body(call);
+}
+
+static void devfile_io_start(struct devfile_io *io)
+{
+	devfile_call_prepare(io->call);
+	devfile_queue_submit(io->call);
+}
+
+void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *transfer)
+{
+	u16 op = transfer->write ? VIRTIO_DEVFILE_OP_WRITE : VIRTIO_DEVFILE_OP_READ;
+	struct virtio_devfile_transfer *body;
+	struct devfile_call *call = io->call;
+
+	body = devfile_io_begin(io, op, transfer->handle, sizeof(*body), 0);
+	body->offset = cpu_to_le64(transfer->offset);
+	body->len = cpu_to_le32(transfer->len);
+	body->valid = cpu_to_le32(transfer->len);
+	body->flags = cpu_to_le32(transfer->flags);
+
+	io->pins.writable = !transfer->write;
+	io->pins.len = transfer->len;
+	io->pins.sg = transfer->sg ?: io->buffer_sg;
+	/*
+	 * A driver VM may claim to have filled pages that it has not. What they
+	 * held before would then pass for its data, and could be written back.
+	 */
+	if (!transfer->sg)
+		devfile_describe(io->buffer_sg, io->buffer, transfer->len);
+	else if (!transfer->write && !(call->dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT))
+		sg_zero_buffer(transfer->sg, sg_nents(transfer->sg), transfer->len, 0);
+
+	call->pins = &io->pins;
+	call->may_block = !transfer->write && transfer->flags & VIRTIO_DEVFILE_TRANSFER_BATCH;
+	devfile_io_start(io);
+}
+EXPORT_SYMBOL_GPL(devfile_io_transfer);
+
+void devfile_io_fsync(struct devfile_io *io, u32 handle)
+{
+	struct virtio_devfile_fsync *body;
+
+	body = devfile_io_begin(io, VIRTIO_DEVFILE_OP_FSYNC, handle, sizeof(*body), 0);
+	body->datasync = cpu_to_le32(1);
+	devfile_io_start(io);
+}
+EXPORT_SYMBOL_GPL(devfile_io_fsync);
+
+/* For an ioctl that reads @len bytes of numbers, and gives 0 or an errno. */
+void devfile_io_ioctl(struct devfile_io *io, u32 handle, unsigned int cmd, const void *arg,
+		      size_t len)
+{
+	void *body = devfile_io_begin(io, VIRTIO_DEVFILE_OP_IOCTL, handle,
+				      DEVFILE_IO_IOCTL_LEN + ALIGN(len, 8), DEVFILE_IO_RESULTS_LEN);
+
+	memcpy(devfile_client_encode(body, cmd, len), arg, len);
+	devfile_io_start(io);
+}
+EXPORT_SYMBOL_GPL(devfile_io_ioctl);

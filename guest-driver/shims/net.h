@@ -1,0 +1,65 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _DEVFILE_NET_H
+#define _DEVFILE_NET_H
+
+#include <linux/netdevice.h>
+
+#include "../io.h"
+
+/* Four full frames of segmentation offload. */
+#define DEVFILE_NET_BATCH	(4 * DEVFILE_NET_MESSAGE)
+#define DEVFILE_NET_MESSAGE	(sizeof(struct virtio_devfile_batched) + VIRTIO_DEVFILE_MAX_BATCHED)
+
+/**
+ * struct devfile_lane - one direction; a single call in flight keeps frames in order
+ * @napi: is scheduled when that call ends
+ * @theirs: the batch that the far side has
+ * @ours: the batch that is being delivered, or filled
+ * @len: the bytes in @ours
+ * @result: of the call, once @ended is set
+ * @ended: set with release semantics, in any context
+ */
+struct devfile_lane {
+	struct napi_struct *napi;
+	struct devfile_io *theirs;
+	struct devfile_io *ours;
+	u32 len;
+	s64 result;
+	bool ended;
+};
+
+/**
+ * struct devfile_net - a forwarded tap
+ * @identity: the node
+ * @netdev: holds this structure
+ * @task: keeps the real file open while the interface is up; under the RTNL
+ * @failed: completed when that file is of no more use
+ * @handle: that file's
+ * @napi: serves both lanes
+ * @rx: belongs to @napi
+ * @delivered: how far into @rx's batch it is
+ * @tx: protected by the transmit queue's lock
+ * @sending: the bytes of frames and headers that the far side has, or 0; likewise
+ * @filled: those in @tx's own batch; likewise
+ */
+struct devfile_net {
+	struct devfile_identity *identity;
+	struct net_device *netdev;
+	struct task_struct *task;
+	struct completion failed;
+	u32 handle;
+	struct napi_struct napi;
+	struct devfile_lane rx;
+	u32 delivered;
+	struct devfile_lane tx;
+	u32 sending;
+	u32 filled;
+};
+
+/* net_frames.c */
+int devfile_net_start(struct devfile_net *net, u32 handle);
+void devfile_net_stop(struct devfile_net *net);
+int devfile_net_poll(struct napi_struct *napi, int budget);
+netdev_tx_t devfile_net_xmit(struct sk_buff *skb, struct net_device *netdev);
+
+#endif /* _DEVFILE_NET_H */
