@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::wait::{WaitStatus, wait};
 
+use super::nic;
 use crate::{logging, sys};
 
 /// The daemon's place in the image, where the kernel looks for its first program.
@@ -68,7 +69,16 @@ fn serve() -> Result<Infallible> {
     load_modules()?;
 
     // The kernel also passes on those of its own arguments that it does not know.
-    let options = std::env::args_os().filter(|word| word.as_encoded_bytes().starts_with(b"--"));
+    let mut options = Vec::new();
+    for word in std::env::args_os().filter(|word| word.as_encoded_bytes().starts_with(b"--")) {
+        match word.to_str().and_then(|it| it.strip_prefix(nic::OPTION)) {
+            Some(name) => {
+                let name = name.to_owned();
+                sys::spawn("nic", move || nic::serve(&name))?;
+            }
+            None => options.push(word),
+        }
+    }
     let engine = Command::new(PATH)
         .arg0("vhost-devfile")
         .args(["--link", LINK_NODES, "--hotplug"])

@@ -6,6 +6,7 @@
 mod build;
 mod image;
 pub mod init;
+mod nic;
 mod run;
 
 #[derive(clap::Subcommand)]

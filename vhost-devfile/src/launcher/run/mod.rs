@@ -23,6 +23,8 @@ use self::relay::Relay;
 use self::watch::Watch;
 use super::image::{Image, USB_CONTROLLER};
 use super::init::PULSE_PERIOD;
+use super::nic;
+use crate::node::tap;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("relay").required(true).multiple(true)))]
@@ -52,6 +54,10 @@ pub struct Args {
     /// [default: the nodes of each --usb device]
     #[arg(long, value_name = "PATH")]
     device: Vec<String>,
+
+    /// Forward this network interface of the VM, such as eth0; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = nic::parse)]
+    nic: Vec<String>,
 
     /// Let the VM offer only nodes whose spec has this name; may be repeated
     #[arg(long, value_name = "NAME", requires = "socket_path")]
@@ -139,10 +145,12 @@ fn check(args: &Args, image: &Image) -> Result<Vec<String>> {
     let mut devices = args.device.clone();
     for choice in &args.usb {
         choice.check(root)?;
-        if args.device.is_empty() {
+        if args.device.is_empty() && args.nic.is_empty() {
             devices.push(choice.selector(root)?);
         }
     }
+    let tap = |name: &String| format!("{}{}", tap::PREFIX, nic::tap_name(name));
+    devices.extend(args.nic.iter().map(tap));
     ensure!(
         !devices.is_empty(),
         "nothing to forward: give --device with a node's path in the VM, such as /dev/video0"

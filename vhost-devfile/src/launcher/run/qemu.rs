@@ -15,6 +15,7 @@ use tokio::process::Child;
 
 use super::{Args, child};
 use crate::launcher::image::Image;
+use crate::launcher::nic;
 
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -142,6 +143,7 @@ impl Qemu {
         add("-object", &ram);
 
         let mut engine: Vec<_> = devices.iter().map(|d| format!("--device={d}")).collect();
+        engine.extend(args.nic.iter().map(|name| format!("{}{name}", nic::OPTION)));
         engine.extend_from_slice(&args.engine_arg);
         add("-kernel", text(&image.kernel())?);
         add("-initrd", text(&image.initramfs())?);
