@@ -14,10 +14,14 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// An emulated driver VM on a busy machine can miss heartbeats for many seconds.
 const EMULATED_HEARTBEAT_TIMEOUT: &str = "--heartbeat-timeout=60";
 
-/// Prints `ID PATH` for each node that the guest has.
+/// Prints `ID PATH` for each node that the guest has, and `ID NAME` for each interface.
 const LIST_NODES: &str = r#"for node in /sys/class/devfile/devfile*-*; do
     name=; read -r name 2>/dev/null <"$node/devname"
     if [ -n "$name" ] && [ -e "/dev/$name" ]; then echo "${node##*-} /dev/$name"; fi
+done
+for link in /sys/class/net/*/devfile; do
+    [ -e "$link" ] && node=$(readlink "$link") || continue
+    name=${link%/*}; echo "${node##*-} ${name##*/}"
 done"#;
 
 impl Rig<'_> {

@@ -28,7 +28,7 @@ pub use vm::{Vm, has_kvm, option_value};
 /// the daemon or the command says what is missing.
 const AWAIT_DEVICES: &str = r#"tries=$((PATIENCE * 10))
 for node; do
-    case $node in usb:*) continue ;; esac
+    case $node in usb:* | tap:*) continue ;; esac
     while [ ! -e "$node" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.1; done
 done"#;
 const NODE_PATIENCE: Duration = Duration::from_secs(10);
@@ -128,6 +128,8 @@ fn numbered(name: &str, index: usize) -> String {
 pub struct Rig<'a> {
     guests: Vec<Vm>,
     driver: Option<Vm>,
+    /// A VM with nothing of ours, for the far end of a cable.
+    peer: Option<Vm>,
     /// On this machine: the relay, or in host mode the whole daemon.
     daemon: Option<Process>,
     /// In the driver VM.
@@ -141,6 +143,7 @@ impl<'a> Rig<'a> {
         let mut rig = Self {
             guests: Vec::new(),
             driver: None,
+            peer: None,
             daemon: None,
             engine: None,
             site: Site::new(parts, config, deadline)?,
@@ -227,7 +230,7 @@ impl<'a> Rig<'a> {
     }
 
     fn vms(&self) -> impl Iterator<Item = &Vm> {
-        let inner = self.guests.iter().chain(&self.driver);
+        let inner = self.guests.iter().chain(&self.driver).chain(&self.peer);
         inner.chain(self.site.outer.as_deref())
     }
 
@@ -254,13 +257,7 @@ impl<'a> Rig<'a> {
             }
             Mode::DriverVm | Mode::Kvm => {
                 self.start_on_host()?;
-                let mut args = Vec::new();
-                for index in 0..config.guests {
-                    let (id, name) = (numbered("devfile", index), numbered("link", index));
-                    args.extend(self.vhost_user_args("virtio-devfile-link", &id, &name)?);
-                }
-                args.extend(config.qemu_args);
-                self.driver = Some(Vm::launch(&self.site, "driver-vm", &args)?);
+                self.launch_driver_vm(&config.qemu_args)?;
                 self.launch_guests()?;
                 self.set_up_driver_vm()?;
                 self.start_engine()?;
@@ -272,6 +269,33 @@ impl<'a> Rig<'a> {
             guest.sh("modprobe virtio_devfile")?;
         }
         self.wait_for_nodes()
+    }
+
+    fn launch_driver_vm(&mut self, qemu_args: &[String]) -> Result<()> {
+        let mut args = Vec::new();
+        for index in 0..self.site.config.guests {
+            let (id, name) = (numbered("devfile", index), numbered("link", index));
+            args.extend(self.vhost_user_args("virtio-devfile-link", &id, &name)?);
+        }
+        args.extend_from_slice(qemu_args);
+        self.driver = Some(Vm::launch(&self.site, "driver-vm", &args)?);
+        Ok(())
+    }
+
+    /// Replaces a driver VM that has been killed, and whose engine has been taken.
+    pub fn relaunch_driver_vm(&mut self, qemu_args: &[String]) -> Result<()> {
+        self.launch_driver_vm(qemu_args)?;
+        self.set_up_driver_vm()?;
+        self.start_engine()
+    }
+
+    pub fn launch_peer(&mut self, qemu_args: &[String]) -> Result<()> {
+        self.peer = Some(Vm::launch(&self.site, "peer-vm", qemu_args)?);
+        self.peer().wait_ready()
+    }
+
+    pub fn peer(&self) -> &Vm {
+        self.peer.as_ref().expect("no peer has been launched")
     }
 
     fn launch_guests(&mut self) -> Result<()> {

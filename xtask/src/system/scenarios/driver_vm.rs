@@ -47,6 +47,11 @@ pub const SLOW: &[Scenario] = &[
         limit: LIMIT,
         run: shared_and_reattached,
     },
+    Scenario {
+        name: "driver-vm/disk-and-nic-outlast-a-panic",
+        limit: LIMIT,
+        run: disk_and_nic,
+    },
 ];
 
 /// Lets QMP's `inject-nmi` panic the kernel.
@@ -314,6 +319,77 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
         files.inject_nmi()?;
         supervisor.fails("Kernel panic - not syncing: NMI")?;
         ensure!(echo("after")? == "2", "the port is no longer exclusive");
+        supervisor.stop()
+    })
+}
+
+/// The cable's other end is a NIC of the guest's own, in a namespace.
+const USE_DISK_AND_NIC: &str = "modprobe virtio_net
+until [ -e /dev/vdfwda ] && [ -e /sys/class/net/fwd0 ]; do sleep 0.1; done
+udevadm settle
+sh $PROGRAMS/ext4.sh /dev/vdfwda >/dev/null
+mkdir /tmp/fs; mount /dev/vdfwda /tmp/fs
+own=$(ls /sys/bus/virtio/drivers/virtio_net/*/net)
+ip netns add peer; ip link set $own netns peer up
+ip -n peer address add 10.0.0.1/24 dev $own
+ip link set fwd0 up; ip address add 10.0.0.2/24 dev fwd0
+cat /sys/class/net/fwd0/address";
+
+const STILL_WORK: &str = "cp /tmp/fs/numbers /tmp/fs/copy; sync /tmp/fs/copy
+until ping -c 1 -W 1 10.0.0.1; do :; done";
+
+fn disk_and_nic(harness: &Harness) -> Result<()> {
+    let files = Files::build(harness, "server", &["nvme", "e1000e", "macvtap"])?;
+    let [disk, cable] = ["disk", "cable"].map(|name| harness.work.join(name));
+    std::fs::File::create(&disk)?.set_len(32 << 20)?;
+    let cable = format!(
+        "stream,id=net,addr.type=unix,addr.path={}",
+        option_value(&cable)
+    );
+    let monitor = format!("unix:{},server=on,wait=off", option_value(&files.monitor));
+    let job = supervised::command(harness.parts, &files.image)?
+        .args([Path::new("--socket-path"), &files.socket])
+        .args(["--device=/dev/nvme0n1", "--nic=eth0", NMI_PANICS])
+        .args([
+            "--relay-arg=--reattach",
+            "--relay-arg=--reattach-timeout=300",
+        ])
+        .args(PATIENT)
+        .args([
+            "--",
+            "-qmp",
+            &monitor,
+            "-device",
+            "nvme,drive=disk,serial=ours",
+        ])
+        .args([
+            "-drive",
+            &format!("if=none,id=disk,format=raw,file={}", option_value(&disk)),
+        ])
+        .args(["-netdev", &format!("{cable},server=off,reconnect-ms=200")])
+        .args([
+            "-device",
+            "e1000e,netdev=net,romfile=,mac=02:00:00:00:00:02",
+        ]);
+    let mut supervisor = Supervisor::start(&harness.host, job)?;
+    let mut config = supervised::guest_of(&[&files.socket]);
+    let own = format!("{cable},server=on");
+    let own = [
+        "-netdev",
+        &own,
+        "-device",
+        "virtio-net-pci,netdev=net,romfile=",
+    ];
+    config.guest_qemu_args.extend(own.map(String::from));
+    harness.with_rig(config, |rig| {
+        supervisor.up()?;
+        let address = rig.guest().sh(USE_DISK_AND_NIC)?;
+        ensure!(address == "02:00:00:00:00:02", "the guest has {address}");
+        rig.guest().sh(STILL_WORK)?;
+        files.inject_nmi()?;
+        supervisor.fails("Kernel panic - not syncing: NMI")?;
+        rig.guest().sh(STILL_WORK)?;
+        rig.guest().sh("umount /tmp/fs; e2fsck -f -n /dev/vdfwda")?;
         supervisor.stop()
     })
 }

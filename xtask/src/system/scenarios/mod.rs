@@ -2,6 +2,7 @@
 //! System tests that need more than a comparison of two outputs. One module for each topic.
 
 mod device_add;
+pub mod disks;
 mod display;
 mod driver_vm;
 mod generic_device;
@@ -13,6 +14,7 @@ mod kvm;
 mod kvm_costs;
 mod kvm_selftests;
 mod lifecycle;
+pub mod network;
 mod operating;
 mod passthrough;
 mod policy;
@@ -33,6 +35,7 @@ pub const ALL: &[&[Scenario]] = &[
     identity::ALL,
     isolation::ALL,
     lifecycle::ALL,
+    network::ALL,
     operating::ALL,
     policy::ALL,
     recovery::ALL,
@@ -45,8 +48,10 @@ pub const ALL: &[&[Scenario]] = &[
 
 /// These run only with `--slow`, and otherwise count as skipped.
 pub const SLOW: &[&[Scenario]] = &[
+    disks::SLOW,
     driver_vm::SLOW,
     installed::SLOW,
+    network::SLOW,
     operating::SLOW,
     passthrough::SLOW,
     recovery::SLOW,

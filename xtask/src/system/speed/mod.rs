@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! The benchmark's rows that are measured from a guest.
 
+mod disks;
+mod network;
+
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -210,6 +213,9 @@ fn row(harness: &Harness, rig: &Rig, comparison: &Comparison, runs: u16) -> Resu
     Ok(Row::compare(name, beside, target, &runs.context(name)?))
 }
 
+/// Measures many rows at once, so many times.
+type Sweep = fn(&Harness, u16) -> Result<Vec<Row>>;
+
 pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for group in GROUPS {
@@ -229,6 +235,25 @@ pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {
             Ok(())
         });
         harness.conclude(result)?;
+    }
+
+    let notified = [disks::names(disks::ADAPTIVE), disks::names(disks::POLL)].concat();
+    let sweeps: [(_, Sweep); 3] = [
+        (notified, disks::by_notification),
+        (disks::names(disks::HOST), disks::beside_virtio_blk),
+        (network::names(), network::beside_native),
+    ];
+    for (names, sweep) in sweeps {
+        if names.iter().any(|name| name.contains(filter)) {
+            eprintln!("measuring {} and {} more", names[0], names.len() - 1);
+            let shared = Shared::get(Kernels::default())?;
+            let harness = Harness::new(&shared, "bench")?;
+            harness.deadline.set(STEP_LIMIT);
+            let result = sweep(&harness, runs).map(|all| {
+                rows.extend(all.into_iter().filter(|row| row.name.contains(filter)));
+            });
+            harness.conclude(result)?;
+        }
     }
     Ok(rows)
 }
