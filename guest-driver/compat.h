@@ -53,11 +53,12 @@
 #define ONLY_6_1(...)
 #define devfile_opened_disk		struct gendisk
 #define devfile_gendisk(opened)		(opened)
+/* Not fput(), which in a kernel thread would wait for the disk in a work that all share. */
 #define devfile_open_and_close_disk(devt) do {						\
 	struct file *__file = bdev_file_open_by_dev(devt, BLK_OPEN_READ, NULL, NULL);	\
 											\
 	if (!IS_ERR(__file))								\
-		fput(__file);								\
+		__fput_sync(__file);							\
 } while (0)
 
 #elif devfile_linux == KERNEL_VERSION(6, 1, 0)

@@ -5,10 +5,13 @@
 /* Each takes a thread of the engine's, and a buffer. */
 #define DEVFILE_DISK_DEPTH	32
 #define DEVFILE_DISK_RETRY_MS	10
+/* The relay gives EIO for a request whose answer a driver VM has taken with it. */
+#define DEVFILE_DISK_RETRIES	3
 
 struct devfile_request {
 	struct devfile_io *io;
 	s64 result;
+	unsigned int retries;
 	struct scatterlist sg[DEVFILE_DISK_SEGMENTS];
 };
 
@@ -85,12 +88,23 @@ static blk_status_t devfile_disk_status(struct request *rq, s64 result)
 	}
 }
 
+static bool devfile_disk_should_retry(struct request *rq)
+{
+	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
+
+	if (test_bit(GD_DEAD, &rq->q->disk->state))
+		return false;
+	return request->result == -ENOMEM ||
+	       (request->result == -EIO && request->retries++ < DEVFILE_DISK_RETRIES);
+}
+
 static void devfile_disk_complete(struct request *rq)
 {
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 	struct request_queue *queue = rq->q;
 
-	if (request->result != -ENOMEM || test_bit(GD_DEAD, &queue->disk->state)) {
+	if (!devfile_disk_should_retry(rq)) {
+		request->retries = 0;
 		blk_mq_end_request(rq, devfile_disk_status(rq, request->result));
 		return;
 	}
@@ -107,6 +121,7 @@ static int devfile_disk_init_request(struct blk_mq_tag_set *tags, struct request
 	struct devfile_disk *disk = container_of(tags, struct devfile_disk, tags);
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 
+	request->retries = 0;
 	sg_init_table(request->sg, ARRAY_SIZE(request->sg));
 	request->io = devfile_io_alloc(disk->identity, 0, devfile_disk_done, rq);
 	return request->io ? 0 : -ENOMEM;

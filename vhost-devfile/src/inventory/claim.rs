@@ -45,16 +45,20 @@ impl Fingerprint {
         let Some(sysfs) = node.sysfs() else {
             return Ok(Self::Inode(Stamp::of(&node.metadata()?)));
         };
-        if let Some(label) = node.label() {
-            return Ok(Self::Labelled(vec![label.into()]));
-        }
         let uevent = fs::read_to_string(sysfs.join("device/uevent")).unwrap_or_default();
-        let label: Vec<_> = uevent
+        let mut label: Vec<_> = uevent
             .lines()
             .filter(|line| LABELS.iter().any(|key| line.starts_with(key)))
             .map(str::to_owned)
             .collect();
-        Ok(match identity::usb_ids(sysfs) {
+        let usb = identity::usb_ids(sysfs);
+        if let Some(medium) = node.medium() {
+            label = medium.label();
+            if usb.is_none() && !medium.has_serial() {
+                label.insert(0, format!("medium {}", medium.sequence));
+            }
+        }
+        Ok(match usb {
             Some(usb) => {
                 let port = sysfs.ancestors().find(|dir| dir.join("idVendor").exists());
                 let port = Unit::Port(port.unwrap_or(sysfs).into());

@@ -20,10 +20,14 @@ const SERIALS: [&str; 4] = ["wwid", "device/wwid", "serial", "device/serial"];
 /// What is in a block node, which can change while the node stays.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Medium {
-    /// The kernel's count, which goes up with each new disk, card or loop file.
-    sequence: Option<u64>,
-    /// The same after a reboot only if the disk has a serial number.
-    pub label: String,
+    /// The kernel's count, which goes up with each new disk, card or loop file. 0 if it has none.
+    pub sequence: u64,
+    boot: String,
+    /// For removable media, that of the drive.
+    serial: Option<String>,
+    is_removable: bool,
+    /// A partition's first sector.
+    start: Option<String>,
 }
 
 fn line(file: &Path) -> Option<String> {
@@ -39,34 +43,49 @@ pub fn whole(sysfs: &Path) -> &Path {
 
 impl Medium {
     pub fn of(sysfs: &Path) -> Self {
-        let disk = whole(sysfs);
-        let sequence = line(&disk.join("diskseq")).and_then(|text| text.parse().ok());
-        let serial = SERIALS.iter().find_map(|file| line(&disk.join(file)));
-        let mut label = serial.unwrap_or_else(|| {
-            let boot = line("/proc/sys/kernel/random/boot_id".as_ref()).unwrap_or_default();
-            format!("disk {} of boot {boot}", sequence.unwrap_or(0))
-        });
-        if let Some(start) = line(&sysfs.join("start")) {
-            label += &format!(" from sector {start}");
+        let of_disk = |file| line(&whole(sysfs).join(file));
+        Self {
+            sequence: of_disk("diskseq").map_or(0, |text| text.parse().unwrap_or(0)),
+            boot: line("/proc/sys/kernel/random/boot_id".as_ref()).unwrap_or_default(),
+            serial: SERIALS.into_iter().find_map(of_disk),
+            is_removable: of_disk("removable").is_some_and(|text| text != "0"),
+            start: line(&sysfs.join("start")),
         }
-        Self { sequence, label }
     }
 
-    pub fn is_behind(&self, fd: BorrowedFd) -> bool {
-        let mut now = 0u64;
-        // SAFETY: the call writes one `u64`.
-        let result = unsafe { libc::ioctl(fd.as_raw_fd(), BLKGETDISKSEQ, &raw mut now) };
-        self.sequence.is_none_or(|own| result == 0 && own == now)
+    /// What a disk keeps when it is replugged.
+    pub fn label(&self) -> Vec<String> {
+        let start = self.start.iter().map(|it| format!("from sector {it}"));
+        self.serial.iter().cloned().chain(start).collect()
+    }
+
+    pub fn has_serial(&self) -> bool {
+        self.serial.is_some()
+    }
+
+    /// Whether requests that were meant for `earlier` may go to this one.
+    pub fn may_succeed(&self, earlier: &Self) -> bool {
+        self.label() == earlier.label()
+            && match self.boot == earlier.boot {
+                true => self.sequence == earlier.sequence,
+                false => self.has_serial() && !self.is_removable,
+            }
     }
 }
 
+/// An open file leads to whatever is in the drive.
+pub fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
+    let mut now = 0u64;
+    // SAFETY: the call writes one `u64`.
+    let mut ask = || unsafe { libc::ioctl(fd.as_raw_fd(), BLKGETDISKSEQ, &raw mut now) };
+    sequence == 0 || (ask() == 0 && now == sequence)
+}
+
 /// A write that has been answered must not be in this machine's page cache alone, and a guest must
-/// not write under a file system that is mounted here.
+/// not write under a file system that is mounted here. One that only reads keeps nobody out.
 pub fn open_flags(wanted: OFlag) -> OFlag {
     let mut flags = wanted | OFlag::O_DIRECT;
-    if wanted & OFlag::O_ACCMODE != OFlag::O_RDONLY {
-        flags |= OFlag::O_EXCL;
-    }
+    flags.set(OFlag::O_EXCL, wanted & OFlag::O_ACCMODE != OFlag::O_RDONLY);
     flags
 }
 
@@ -74,32 +93,57 @@ pub fn open_flags(wanted: OFlag) -> OFlag {
 mod tests {
     use super::*;
 
-    fn label(files: &[(&str, &str)], node: &str) -> String {
+    fn medium(files: &[(&str, &str)], node: &str) -> Medium {
         let disk = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = disk.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        Medium::of(&disk.path().join(node)).label
+        Medium::of(&disk.path().join(node))
     }
 
     #[test]
     fn a_partition_is_known_by_its_disk_and_its_start() {
         let files = [
-            ("diskseq", "7\n"),
             ("device/wwid", "naa.1\n"),
             ("p1/partition", "1\n"),
             ("p1/start", "2048\n"),
         ];
-        assert_eq!(label(&files, ""), "naa.1");
-        assert_eq!(label(&files, "p1"), "naa.1 from sector 2048");
+        assert_eq!(medium(&files, "").label(), ["naa.1"]);
+        assert_eq!(medium(&files, "p1").label(), ["naa.1", "from sector 2048"]);
+    }
+
+    fn disk(boot: &str, sequence: &str, serial: &str, removable: &str) -> Medium {
+        let files = [
+            ("diskseq", sequence),
+            ("serial", serial),
+            ("removable", removable),
+        ];
+        Medium {
+            boot: boot.into(),
+            ..medium(&files, "")
+        }
     }
 
     #[test]
-    fn a_disk_without_a_serial_number_is_known_until_its_medium_changes() {
-        let of = |sequence| label(&[("diskseq", sequence), ("serial", "\n")], "");
-        assert_eq!(of("7\n"), of("7\n"));
-        assert_ne!(of("7\n"), of("8\n"));
+    fn within_a_boot_only_a_disk_that_has_stayed_is_the_same() {
+        assert!(disk("a", "7", "", "1").may_succeed(&disk("a", "7", "", "1")));
+        assert!(!disk("a", "8", "S", "0").may_succeed(&disk("a", "7", "S", "0")));
+    }
+
+    #[test]
+    fn after_a_boot_only_a_fixed_disk_with_the_serial_number_is_the_same() {
+        assert!(disk("b", "1", "S", "0").may_succeed(&disk("a", "7", "S", "0")));
+        assert!(!disk("b", "7", "T", "0").may_succeed(&disk("a", "7", "S", "0")));
+        assert!(!disk("b", "7", "", "0").may_succeed(&disk("a", "7", "", "0")));
+        assert!(!disk("b", "7", "S", "1").may_succeed(&disk("a", "7", "S", "1")));
+    }
+
+    #[test]
+    fn only_a_writer_keeps_others_out() {
+        let is_exclusive = |wanted| open_flags(wanted).contains(OFlag::O_EXCL);
+        assert!(is_exclusive(OFlag::O_RDWR) && is_exclusive(OFlag::O_ACCMODE));
+        assert!(!is_exclusive(OFlag::O_RDONLY | OFlag::O_EXCL));
     }
 }

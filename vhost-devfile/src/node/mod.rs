@@ -249,9 +249,8 @@ impl Node {
         self.sysfs.as_deref()
     }
 
-    /// Tells a disk from any other that may get its name.
-    pub fn label(&self) -> Option<&str> {
-        Some(&self.medium.as_ref()?.label)
+    pub fn medium(&self) -> Option<&Medium> {
+        self.medium.as_ref()
     }
 
     /// Once this is false, the node's number may be another device's.
@@ -311,7 +310,7 @@ impl Node {
         if self.description.subsystem == tap::SUBSYSTEM {
             tap::attach(file.as_fd(), &self.description.name).map_err(negated)?;
         }
-        if (self.medium.as_ref()).is_some_and(|medium| !medium.is_behind(file.as_fd())) {
+        if (self.medium()).is_some_and(|it| !disk::is_behind(it.sequence, file.as_fd())) {
             return Err(negated(Errno::ENODEV));
         }
         // The open went by the number, which may have changed hands in between.

@@ -152,6 +152,10 @@ impl Tenancy {
         mut data: Data,
         run: impl Fn() -> i64,
     ) -> Result<i64> {
+        let run = || match self.share().has_same_medium(file) {
+            true => run(),
+            false => negated(Errno::ENODEV),
+        };
         if !self.is_gated() {
             return self.fairly(caller, call, || Ok(run()));
         }
@@ -197,6 +201,9 @@ impl Tenancy {
         let (share, call) = (self.share(), Call::Ioctl(ioctl.cmd()));
         let issue = |ioctl: &mut dyn Ioctl| {
             self.fairly(caller, call, || {
+                if !share.has_same_medium(file) {
+                    return Err(Errno::ENODEV);
+                }
                 let has_model = file.spec().name() == share.class.spec.name();
                 match share.terms.sharing == Sharing::Concurrent && has_model {
                     true => share

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::state::{Place, Tenant};
 use super::{Share, Tenancy, Use};
 use crate::engine::{Engine, File, file};
+use crate::node::disk::Medium;
 use crate::sharing::Saved;
 use crate::sys::Locked;
 
@@ -25,7 +26,7 @@ pub struct Checkpoint {
     files: Vec<OpenFile>,
     /// By node id.
     #[serde(default)]
-    labels: Vec<(u32, String)>,
+    media: Vec<(u32, Medium)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,9 +70,9 @@ impl Engine {
             .map(|it| (it.id, it.state.locked().context.of(None)));
         let files = self.files.all();
         let files = files.iter().map(|(handle, file)| describe(*handle, file));
-        let label = |share: &Arc<Share>| Some((share.id, share.state.locked().label.clone()?));
+        let medium = |share: &Arc<Share>| Some((share.id, share.state.locked().medium.clone()?));
         Some(Checkpoint {
-            labels: shares.iter().filter_map(label).collect(),
+            media: shares.iter().filter_map(medium).collect(),
             settings: settings.filter(|it| !it.1.is_empty()).collect(),
             files: files.collect::<Option<_>>()?,
         })
@@ -89,9 +90,9 @@ impl Engine {
                 state.is_unrestored = true;
             }
         }
-        for (node, label) in checkpoint.labels {
+        for (node, medium) in checkpoint.media {
             if let Ok(share) = self.share(node) {
-                share.state.locked().label = Some(label);
+                share.state.locked().medium = Some(medium);
             }
         }
         for saved in checkpoint.files {

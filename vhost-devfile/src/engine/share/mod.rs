@@ -18,6 +18,7 @@ mod steward;
 mod watcher;
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -38,7 +39,7 @@ use self::state::{State, Tenant};
 use super::cancel::Caller;
 use super::{Bulletin, Class, File};
 use crate::message::negated;
-use crate::node::Node;
+use crate::node::{Node, disk};
 use crate::roster::Key;
 use crate::sharing::client::{self, Listener, Member};
 use crate::sharing::{Request, Saved, Standing, Terms};
@@ -58,6 +59,8 @@ pub struct Share {
     /// Held from reading a setting to storing it.
     recording: Mutex<()>,
     names: Names,
+    /// That of the state's medium, or 0. Each call reads it.
+    sequence: AtomicU64,
     own: Weak<Self>,
 }
 
@@ -95,8 +98,13 @@ impl Share {
             changed: Bell::default(),
             recording: Mutex::new(()),
             names: Names::default(),
+            sequence: AtomicU64::new(0),
             own: own.clone(),
         })
+    }
+
+    fn has_same_medium(&self, file: &File) -> bool {
+        disk::is_behind(self.sequence.load(Ordering::SeqCst), file.fd())
     }
 
     fn changes_hands(&self) -> bool {
@@ -111,11 +119,20 @@ impl Share {
     /// Gives the share its node, at first or when that has come back.
     pub fn attach(&self, key: Key, node: Arc<Node>) -> Result<()> {
         let mut state = self.state.locked();
-        if state.label.is_some() && state.label.as_deref() != node.label() {
-            log::warn!("{}: not reattached: it is another disk", self.class.label);
+        if let Some(earlier) = &state.medium
+            && !node.medium().is_some_and(|now| now.may_succeed(earlier))
+        {
+            log::warn!(
+                "{}: not reattached: it may be another disk",
+                self.class.label
+            );
             return Err(Errno::ENODEV);
         }
-        state.label = node.label().map(str::to_owned);
+        state.medium = node.medium().cloned();
+        if let Some(medium) = node.medium() {
+            self.sequence.store(medium.sequence, Ordering::SeqCst);
+            self.bulletin.touch();
+        }
         let member = Member::new(Some(self.own.clone()));
         state.member = Some(member.clone());
         drop(state);

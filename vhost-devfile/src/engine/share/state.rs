@@ -16,6 +16,7 @@ use super::watcher::Watcher;
 use crate::engine::File;
 use crate::engine::cancel::Nudger;
 use crate::node::Node;
+use crate::node::disk::Medium;
 use crate::sharing::client::{self, Member};
 use crate::sharing::{Request, Saved, Standing};
 
@@ -88,8 +89,8 @@ pub struct Running {
 pub struct State {
     /// `None` while it is away.
     pub node: Option<Arc<Node>>,
-    /// That of the first node, which any later one must have.
-    pub label: Option<String>,
+    /// That of the last node, if it was a disk.
+    pub medium: Option<Medium>,
     /// The steward has yet to close the files of a node that has gone.
     pub is_lost: bool,
     pub has_ended: bool,
@@ -135,7 +136,7 @@ impl State {
     pub fn new() -> Self {
         Self {
             node: None,
-            label: None,
+            medium: None,
             is_lost: false,
             has_ended: false,
             member: None,

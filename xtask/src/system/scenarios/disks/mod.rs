@@ -22,6 +22,11 @@ pub const SLOW: &[Scenario] = &[
         run: lifetimes,
     },
     Scenario {
+        name: "disks/open-file-stays-with-its-medium",
+        limit: Duration::from_secs(300),
+        run: medium_change,
+    },
+    Scenario {
         name: "disks/host",
         limit: Duration::from_secs(300),
         run: on_host,
@@ -141,6 +146,53 @@ fn synchronous_writes_are_flushed(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+fn failures_are_retried_three_times(rig: &Rig) -> Result<()> {
+    let outcome = |failures| {
+        // So many of WRITE(10) end with DID_NO_CONNECT.
+        rig.driver().sh(&format!(
+            "mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug
+            echo 2 -{failures} 0x2a 1 0 0 0 0 0 | tee /sys/kernel/debug/scsi_debug/*:*/error"
+        ))?;
+        let write = "dd if=/dev/zero of=/dev/sdfwda count=1 oflag=direct status=none";
+        rig.guest().sh(&format!("{write} 2>&1 | sed 's/.*: //'"))
+    };
+    let outcomes = [outcome(3)?, outcome(4)?];
+    ensure!(outcomes == ["", "Input/output error"], "gave {outcomes:?}");
+    Ok(())
+}
+
+/// `LOOP_CHANGE_FD`
+const CHANGE_MEDIUM: &str = r#"cp $WORK/fixed $WORK/other
+python3 -c 'import fcntl, sys; fcntl.ioctl(0, 0x4C06, 3)' </dev/loop1 3<$WORK/other"#;
+
+const READ_FOR_EACH_LINE: &str = "exec 3<$DEVICES
+while read -r _; do dd of=/dev/null count=1 status=none <&3 2>&1 | sed 's/.*: //' | grep . || echo read; done";
+
+/// Without the shim the node is plain, and its files outlast it, as a hostile guest's would.
+fn medium_change(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some("sh $PROGRAMS/disks_setup.sh".into()),
+        devices: vec!["/dev/loop1".into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        rig.stop_daemon()?;
+        until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
+        let ban = "echo install devfile_block false >/etc/modprobe.d/plain.conf";
+        rig.guest().sh(ban)?;
+        rig.start_daemon(&[])?;
+        let reader = rig
+            .guest()
+            .spawn(Job::shell(READ_FOR_EACH_LINE).keep_stdin())?;
+        let read = || reader.write(b"\n").and_then(|()| reader.line());
+        let before = read()?;
+        rig.driver().sh(CHANGE_MEDIUM)?;
+        let outcomes = [before, read()?];
+        ensure!(outcomes == ["read", "No such device"], "gave {outcomes:?}");
+        Ok(())
+    })
+}
+
 fn lifetimes(harness: &Harness) -> Result<()> {
     let config = Config {
         setup: Some(SETUP.into()),
@@ -156,6 +208,7 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         ensure!(size == "16384", "the partition has {size} sectors");
         is_used_in_turn(rig)?;
         synchronous_writes_are_flushed(rig)?;
+        failures_are_retried_three_times(rig)?;
         rig.guest().sh("udevadm settle")?;
         until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
         rig.guest().sh("modprobe devfile_block; udevadm settle")?;
