@@ -178,20 +178,25 @@ static void devfile_refuse(struct devfile_call *call, int error)
 static int devfile_slots_take(struct devfile_call *call)
 {
 	struct devfile_slots *slots = call->slots;
+	unsigned long flags;
+	int err = 0;
 
-	guard(spinlock_irqsave)(&slots->lock);
-	if (slots->closed)
-		return -ENODEV;
-	if (call->may_block && !slots->may_block)
-		return -EAGAIN;
-	slots->may_block -= call->may_block;
-	if (!slots->free) {
+	spin_lock_irqsave(&slots->lock, flags);
+	if (slots->closed) {
+		err = -ENODEV;
+	} else if (call->may_block && !slots->may_block) {
+		err = -EAGAIN;
+	} else if (slots->free) {
+		slots->may_block -= call->may_block;
+		slots->free--;
+	} else {
+		slots->may_block -= call->may_block;
 		call->waiting = true;
 		list_add_tail(&call->link, &slots->waiting);
-		return -EINPROGRESS;
+		err = -EINPROGRESS;
 	}
-	slots->free--;
-	return 0;
+	spin_unlock_irqrestore(&slots->lock, flags);
+	return err;
 }
 
 void devfile_queue_submit(struct devfile_call *call)
