@@ -41,8 +41,13 @@
 #define devfile_rq_map_sg(rq, sg)	({ typeof(rq) __rq = (rq); blk_rq_map_sg(__rq->q, __rq, sg); })
 #endif
 
+/* The type of init_request()'s last parameter, which has become signed. */
+#define devfile_numa_node typeof(_Generic(((struct blk_mq_ops *)NULL)->init_request,	\
+	int (*)(struct blk_mq_tag_set *, struct request *, unsigned int, int) : 0, default : 0U))
+
 #if devfile_linux >= KERNEL_VERSION(6, 12, 0)
 
+#include <linux/hex.h>
 #include <linux/unaligned.h>
 
 /* Classes, buses and the devices that their callbacks get have become const. */

@@ -116,7 +116,7 @@ static void devfile_disk_complete(struct request *rq)
 }
 
 static int devfile_disk_init_request(struct blk_mq_tag_set *tags, struct request *rq,
-				     unsigned int hctx_index, unsigned int numa_node)
+				     unsigned int hctx_index, devfile_numa_node node)
 {
 	struct devfile_disk *disk = container_of(tags, struct devfile_disk, tags);
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
