@@ -9,7 +9,8 @@ seq 300000 >"$place/numbers"
 fio --directory="$place" --size=4M --rw=randwrite --verify=crc32c --verify_fatal=1 \
     --verify_state_save=0 --thread --minimal \
     --name=queued --ioengine=libaio --iodepth=32 --direct=1 --bsrange=4k-1M \
-    --name=cached --bs=16k --fsync=32 | cut -d ';' -f 3,5,6,47
+    --name=cached --bs=16k --fsync=32 >"$place.report"
+cut -d ';' -f 3,5,6,47 "$place.report"
 umount "$place"
 e2fsck -f -n "$1" >/dev/null 2>&1
 mount -o ro "$1" "$place"

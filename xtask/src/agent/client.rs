@@ -210,6 +210,11 @@ impl Agent {
         let stdout = self.run(Job::shell(script))?.success()?;
         Ok(String::from_utf8_lossy(stdout.strip_suffix(b"\n").unwrap_or(&stdout)).into_owned())
     }
+
+    /// Likewise, but each of its commands must succeed, and not only the last.
+    pub fn steps(&self, script: &str) -> Result<String> {
+        self.sh(&format!("set -e\n{script}"))
+    }
 }
 
 impl Drop for Agent {

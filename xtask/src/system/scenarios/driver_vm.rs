@@ -383,13 +383,14 @@ fn disk_and_nic(harness: &Harness) -> Result<()> {
     config.guest_qemu_args.extend(own.map(String::from));
     harness.with_rig(config, |rig| {
         supervisor.up()?;
-        let address = rig.guest().sh(USE_DISK_AND_NIC)?;
+        let address = rig.guest().steps(USE_DISK_AND_NIC)?;
         ensure!(address == "02:00:00:00:00:02", "the guest has {address}");
-        rig.guest().sh(STILL_WORK)?;
+        rig.guest().steps(STILL_WORK)?;
         files.inject_nmi()?;
         supervisor.fails("Kernel panic - not syncing: NMI")?;
-        rig.guest().sh(STILL_WORK)?;
-        rig.guest().sh("umount /tmp/fs; e2fsck -f -n /dev/vdfwda")?;
+        rig.guest().steps(STILL_WORK)?;
+        rig.guest()
+            .steps("umount /tmp/fs; e2fsck -f -n /dev/vdfwda")?;
         supervisor.stop()
     })
 }
