@@ -46,6 +46,7 @@ shared_with_c! {
     const OP_STORE: u16 = 44;
     const OP_FETCH: u16 = 45;
     const OP_CLOCK: u16 = 46;
+    const OP_COMMAND: u16 = 47;
 
     const REQ_NONBLOCK: u16 = 0x1;
     const REQ_POLL_IDLE: u16 = 0x2;

@@ -64,6 +64,7 @@ struct virtio_devfile_config {
 #define VIRTIO_DEVFILE_OP_STORE		44
 #define VIRTIO_DEVFILE_OP_FETCH		45
 #define VIRTIO_DEVFILE_OP_CLOCK		46
+#define VIRTIO_DEVFILE_OP_COMMAND	47
 
 #define VIRTIO_DEVFILE_REQ_NONBLOCK	0x1	/* the file has O_NONBLOCK now */
 #define VIRTIO_DEVFILE_REQ_POLL_IDLE	0x2	/* poll_idle is set */
@@ -232,8 +233,8 @@ struct virtio_devfile_batched {
 #define VIRTIO_DEVFILE_IGNORED		0x2000
 
 /*
- * Followed by nr_buffers buffers, by nr_references references (__le32) padded
- * to 8, and by the bytes that the driver may read.
+ * IOCTL and COMMAND. Followed by nr_buffers buffers, by nr_references references
+ * (__le32) padded to 8, and by the bytes that the driver may read.
  */
 struct virtio_devfile_ioctl {
 	__le64 arg;
