@@ -16,6 +16,7 @@
 #define DEVFILE_SPEC_STREAM		0x08	/* a transfer may be split */
 #define DEVFILE_SPEC_COMPAT_DATA	0x10	/* data suits 32-bit callers */
 #define DEVFILE_SPEC_ASYNC_OWNER	0x20	/* O_ASYNC sets a default owner */
+#define DEVFILE_SPEC_COMMANDS		0x200	/* a write is walked as an ioctl is */
 
 /**
  * struct devfile_spec - a verified table
@@ -76,7 +77,8 @@ enum devfile_reference_type {
  * @len: DEVFILE_KEPT: the memory's length; may be 0
  * @dir: DEVFILE_KEPT: DEVFILE_DIR_*
  * @keyed: if the call succeeds, the file remembers @value under @key, in place
- *	of what it had there. Always set for DEVFILE_KEPT.
+ *	of what it had there. DEVFILE_KEPT without it is pinned: a copy will not
+ *	do, and its key comes with the results.
  * @key: chosen by the spec
  */
 struct devfile_reference {
@@ -90,6 +92,11 @@ struct devfile_reference {
 	bool keyed;
 	u64 key;
 };
+
+static inline bool devfile_reference_is_pinned(const struct devfile_reference *reference)
+{
+	return reference->type == DEVFILE_KEPT && !reference->keyed;
+}
 
 #define DEVFILE_SPEC_VARIABLES		4
 
@@ -108,6 +115,8 @@ struct devfile_reference {
  * @cmd: the ioctl's number
  * @arg: its argument
  * @compat: the caller has the 32-bit ABI
+ * @command: the call is a write. @arg is what is written, and @cmd its first 32
+ *	bits, with its length where an ioctl's number has the size.
  * @max_bytes: the limit on the sum of the lengths, each padded to 8
  * @wire_arg: out: what to send as the argument
  * @after: out: if not 0, a call that succeeds needs devfile_spec_walk_after()
@@ -124,6 +133,7 @@ struct devfile_walk {
 	u32 cmd;
 	u64 arg;
 	bool compat;
+	bool command;
 	u32 max_bytes;
 	u64 wire_arg;
 	u32 after;
@@ -136,6 +146,7 @@ enum devfile_action_type {
 	DEVFILE_SYNC,		/* the driver has filled the memory kept under key */
 	DEVFILE_FORGET,		/* forget, and let go of, all from key to last_key */
 	DEVFILE_RENUMBER,	/* the shim must turn the field's number into the guest's */
+	DEVFILE_ADOPT,		/* keep the call's next pinned memory under key */
 };
 
 enum devfile_time_format {

@@ -72,6 +72,10 @@ static int execute(struct spec_machine *m, const struct spec_insn *insn,
 		action.key = m->regs[insn->a];
 		action.last_key = m->regs[insn->d];
 		return after->act(after, &action);
+	case SPEC_OP_ADOPT:
+		action.type = DEVFILE_ADOPT;
+		action.key = m->regs[insn->a];
+		return after->act(after, &action);
 	case SPEC_OP_GET_VARIABLE:
 		m->regs[insn->a] = after->variables[le32_to_cpu(insn->imm)];
 		return 0;

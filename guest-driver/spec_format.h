@@ -14,7 +14,7 @@
 #define SPEC_MAGIC		0x5346447f	/* "\x7fDFS" */
 #define SPEC_VERSION		1
 #define SPEC_MAX_SIZE		65536
-#define SPEC_KNOWN_FLAGS	0x1bf
+#define SPEC_KNOWN_FLAGS	0x3bf
 #define SPEC_HAS_EXTRAS		0x40	/* struct spec_extras follows the header */
 
 #define SPEC_REGISTERS		16
@@ -53,6 +53,7 @@ struct spec_extras {
 
 #define SPEC_ENTRY_COMPAT	0x1	/* the same for 32-bit callers */
 #define SPEC_ENTRY_VALUE	0x2	/* the argument is a value */
+#define SPEC_ENTRY_COMMAND	0x4	/* for write, not ioctl */
 
 /* The numbers whose bits under mask lie from first to last, and their program. */
 struct spec_entry {
@@ -64,7 +65,7 @@ struct spec_entry {
 } __packed;
 
 #define SPEC_MODE_SIGNED	0x1	/* LOAD */
-#define SPEC_MODE_DIR		0x3	/* ARGUMENT, FOLLOW, KEEP: DEVFILE_DIR_* */
+#define SPEC_MODE_DIR		0x3	/* ARGUMENT, FOLLOW, KEEP, PIN: DEVFILE_DIR_* */
 #define SPEC_MODE_ALWAYS	0x4	/* like scale, matters to the engine only */
 #define SPEC_MODE_KEYED		0x1	/* DESCRIPTOR_IN */
 
@@ -120,6 +121,8 @@ enum spec_op {
 	SPEC_OP_ESCAPE,		/* the engine runs its check number imm */
 	SPEC_OP_EXTEND,		/* as ARGUMENT, and after it: the driver gets this buffer instead */
 	SPEC_OP_DESCRIPTOR_VALUE, /* the argument is a descriptor for the driver */
+	SPEC_OP_PIN,		/* as KEEP, but with no key yet, and never a copy */
+	SPEC_OP_ADOPT,		/* the call's next pinned memory gets the key r[a] */
 };
 
 static inline const struct spec_entry *spec_entries(const struct spec_header *header)

@@ -79,6 +79,7 @@ static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kin
 	case SPEC_OP_DESCRIPTOR_OUT:
 		return field_is_valid(insn) && le16_to_cpu(insn->scale) < nr_kinds;
 	case SPEC_OP_KEEP:
+	case SPEC_OP_PIN:
 		return field_is_valid(insn) && fetch_is_valid(insn) &&
 		       !(insn->mode & SPEC_MODE_ALWAYS);
 	case SPEC_OP_AFTER:
@@ -91,6 +92,8 @@ static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kin
 		return field_is_valid(insn) && insn->mode <= DEVFILE_TIME_TIMEVAL32;
 	case SPEC_OP_RENUMBER:
 		return field_is_valid(insn);
+	case SPEC_OP_ADOPT:
+		return insn->a < SPEC_REGISTERS;
 	case SPEC_OP_SYNC:
 	case SPEC_OP_FORGET:
 		return insn->a < SPEC_REGISTERS && insn->d < SPEC_REGISTERS;

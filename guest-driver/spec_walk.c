@@ -116,7 +116,8 @@ static int follow(struct walker *w, const struct spec_insn *insn)
 
 static int refer(struct walker *w, const struct spec_insn *insn)
 {
-	u32 width = insn->op == SPEC_OP_KEEP ? SPEC_POINTER_SIZE : DESCRIPTOR_SIZE;
+	bool is_memory = insn->op == SPEC_OP_KEEP || insn->op == SPEC_OP_PIN;
+	u32 width = is_memory ? SPEC_POINTER_SIZE : DESCRIPTOR_SIZE;
 	const struct spec_view *parent = &w->m.views[insn->b];
 	struct devfile_reference reference = { .parent = parent->index };
 	int found = claim(w, insn, width, &reference.slot, &reference.value);
@@ -147,7 +148,7 @@ static int refer(struct walker *w, const struct spec_insn *insn)
 		reference.type = DEVFILE_KEPT;
 		reference.len = w->m.regs[insn->d];
 		reference.dir = insn->mode;
-		reference.keyed = true;
+		reference.keyed = insn->op == SPEC_OP_KEEP;
 	}
 	if (reference.keyed)
 		reference.key = w->m.regs[insn->a];
@@ -178,6 +179,7 @@ static int execute(struct walker *w, const struct spec_insn *insn)
 	case SPEC_OP_DESCRIPTOR_IN:
 	case SPEC_OP_DESCRIPTOR_OUT:
 	case SPEC_OP_KEEP:
+	case SPEC_OP_PIN:
 		return refer(w, insn);
 	case SPEC_OP_GET_VARIABLE:
 		w->m.regs[insn->a] = w->walk->variables[le32_to_cpu(insn->imm)];
@@ -239,7 +241,9 @@ int devfile_spec_walk(const struct devfile_spec *spec, struct devfile_walk *walk
 		return DEVFILE_WALK_UNKNOWN;
 
 	flags = le16_to_cpu(entry->flags);
-	if (flags & ~(SPEC_ENTRY_COMPAT | SPEC_ENTRY_VALUE))
+	if (walk->command != !!(flags & SPEC_ENTRY_COMMAND))
+		return DEVFILE_WALK_UNKNOWN;
+	if (flags & ~(SPEC_ENTRY_COMPAT | SPEC_ENTRY_VALUE | SPEC_ENTRY_COMMAND))
 		return -ENOTTY;
 	if (walk->compat && !(flags & SPEC_ENTRY_COMPAT))
 		return DEVFILE_WALK_NO_COMPAT;

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-pub use devfile_spec_compiler::{Error, Names, Spec, compile, is_sysfs_path, model, survey};
+pub use devfile_spec_compiler::{
+    Error, Names, Spec, compile, is_sysfs_path, model, split_class_path, survey,
+};
 
 /// Far above any spec; it stops us from reading a device that was named by mistake.
 const MAX_FILE_SIZE: u64 = 1 << 20;

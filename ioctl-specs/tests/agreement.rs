@@ -63,6 +63,8 @@ fn random_walk(rng: &mut Rng, table: &Table, entry: &Entry) -> (Call, Walk) {
     let constants: Vec<u32> = immediates(program(table, entry), Op::Const).collect();
     // The size of a versioned struct is among the constants.
     let size = match rng.choice(&constants) {
+        // Most commands begin by loading the only length that they take.
+        _ if entry.is_command() && rng.bool() => constants.first().copied().unwrap_or(0),
         Some(&known) if known < 1024 && rng.bool() => known + 4 * rng.u32(..2),
         _ => rng.u32(..40),
     };
@@ -86,10 +88,30 @@ fn random_walk(rng: &mut Rng, table: &Table, entry: &Entry) -> (Call, Walk) {
             8192
         },
     };
-    let walk = walk_with(table, &call, random_variables(rng), |buffer| {
-        random_bytes(rng, buffer.len, &constants)
-    });
+    let reads_halves = |insn: &Insn| insn.op() == Some(Op::Load) && insn.d == 2;
+    let in_halves = program(table, entry).iter().any(reads_halves) && rng.u8(..3) == 0;
+    let walk = walk_with(
+        table,
+        &call,
+        random_variables(rng),
+        |buffer| match in_halves {
+            true => small_halves(rng, buffer.len),
+            false => random_bytes(rng, buffer.len, &constants),
+        },
+    );
     (call, walk)
+}
+
+/// For structs of 16-bit fields, in which a small word leaves every other field 0.
+fn small_halves(rng: &mut Rng, len: u32) -> Vec<u8> {
+    let byte = |at| {
+        if at % 2 == 0 && rng.bool() {
+            rng.u8(..8)
+        } else {
+            0
+        }
+    };
+    (0..len).map(byte).collect()
 }
 
 /// Now and then fewer than `len`.
@@ -133,6 +155,7 @@ fn op_of_reference(reference: &Reference) -> Op {
         Target::DescriptorIn if reference.parent == BY_VALUE => Op::DescriptorValue,
         Target::DescriptorIn => Op::DescriptorIn,
         Target::DescriptorOut { .. } => Op::DescriptorOut,
+        Target::Kept { .. } if reference.is_pinned() => Op::Pin,
         Target::Kept { .. } => Op::Keep,
     }
 }
@@ -144,6 +167,7 @@ fn op_of_action(action: &Action) -> Op {
         Action::Renumber { .. } => Op::Renumber,
         Action::Sync { .. } => Op::Sync,
         Action::Forget { .. } => Op::Forget,
+        Action::Adopt { .. } => Op::Adopt,
     }
 }
 
@@ -196,6 +220,7 @@ fn explore(spec: &Spec, mut visit: impl FnMut(&Call, &Walk)) {
             Op::DescriptorValue,
             Op::DescriptorOut,
             Op::Keep,
+            Op::Pin,
         ] {
             let has_it = immediates(program, op).next().is_some();
             assert_eq!(references.contains(&(op as u8)), has_it, "{op:?} in {name}");
@@ -292,6 +317,7 @@ fn c_and_rust_walk_alike() {
             Op::Timestamp,
             Op::Sync,
             Op::Forget,
+            Op::Adopt,
             Op::Renumber,
         ] {
             let mut programs = table

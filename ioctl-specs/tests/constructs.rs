@@ -5,7 +5,7 @@ mod common;
 
 use common::*;
 use devfile_table::{
-    COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT, MMAP, READ, Refusal, SAME_THREAD,
+    COMMANDS, COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT, MMAP, READ, Refusal, SAME_THREAD,
 };
 use libc::{E2BIG, EBUSY, EDOM, EFAULT, EINVAL, ENOMEM, ENOSYS, EPERM, ERANGE};
 
@@ -48,7 +48,10 @@ fn calculate(op: u8, a: u64, b: u64, small: i8) -> Result<u32, Refusal> {
 fn declarations_reach_the_table() {
     let table = CONSTRUCTS.table();
     assert_eq!((table.name(), table.shim()), ("constructs", "test-shim"));
-    assert_eq!(table.flags(), READ | MMAP | COMPAT_DATA | SAME_THREAD);
+    assert_eq!(
+        table.flags(),
+        READ | MMAP | COMPAT_DATA | SAME_THREAD | COMMANDS
+    );
 }
 
 #[test]

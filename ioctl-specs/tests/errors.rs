@@ -228,3 +228,15 @@ errors! {
     doubling_choices: format!("ioctl T_PLAIN: in int[1{}]", " in (1, 2)".repeat(64)) => 3, "too long";
     doubling_uses: doubling_rules() => 28, "over 32768 rules";
 }
+
+// Commands and pinned memory
+errors! {
+    command_without_header: "command T_PLAIN: int" => 3, "need a header";
+    second_header: "commands int\ncommands int" => 4, "one header";
+    write_beside_commands: "commands int\nallow write" => 3, "past its rules";
+    command_number_with_a_size: "commands int\ncommand T_VALUE: int" => 4, "bits 16 to 29";
+    pointer_in_a_command: "commands int\ncommand T_PLAIN: int + struct t_transfer" => 4, "needs a rule";
+    pinned_in_a_driver_vm: rules("t_lent", "address: in bytes[len] pinned") => 4, "`host_only`";
+    nothing_to_keep: "ioctl T_PLAIN: in int after { keep as (1) }" => 3, "nothing to keep";
+    attribute_that_leaves_its_class: "attribute net[name]/../x" => 3, "bad path";
+}

@@ -11,7 +11,7 @@ use devfile_table::{
 };
 use zerocopy::{IntoBytes, TryFromBytes};
 
-use crate::walk::Caller;
+use crate::walk::{Caller, is_command};
 
 const NO_PARENT: u32 = u32::MAX;
 
@@ -71,6 +71,7 @@ struct Walk<'a, 't> {
     cmd: u32,
     arg: u64,
     compat: bool,
+    command: bool,
     max_bytes: u32,
     wire_arg: u64,
     after: u32,
@@ -202,7 +203,8 @@ extern "C" fn act(after: &mut After, c: &CAction) -> c_int {
         },
         2 => Action::Sync { key, len },
         3 => Action::Forget { key, last_key },
-        _ => Action::Renumber { buffer, offset },
+        4 => Action::Renumber { buffer, offset },
+        _ => Action::Adopt { key },
     }))
 }
 
@@ -259,6 +261,7 @@ impl<'a> Spec<'a> {
             cmd: call.cmd,
             arg: call.arg,
             compat: call.compat,
+            command: is_command(table, call),
             max_bytes: call.max_bytes,
             wire_arg: 0,
             after: 0,

@@ -159,7 +159,7 @@ impl Source for Wire {
 /// and a lie about the variables hides none of the argument's pointers and descriptors from it.
 fn check_call(table: &Table, call: &Call, tape: Tape) {
     let mut guest = Caller::new(call, tape);
-    let Ok(walked) = table.walk(call, &mut guest) else {
+    let Ok(walked) = walk::either(table, call, &mut guest) else {
         return;
     };
     let call = Call {
@@ -167,7 +167,7 @@ fn check_call(table: &Table, call: &Call, tape: Tape) {
         ..*call
     };
     let mut honest = Wire::new(&guest, guest.variables);
-    assert_eq!(table.walk(&call, &mut honest), Ok(walked));
+    assert_eq!(walk::either(table, &call, &mut honest), Ok(walked));
     let slots = guest
         .found
         .buffers
@@ -177,7 +177,7 @@ fn check_call(table: &Table, call: &Call, tape: Tape) {
     assert_eq!(honest.references.len(), guest.found.references.len());
 
     let mut lied_to = Wire::new(&guest, guest.variables.map(|value| (value == 0).into()));
-    if table.walk(&call, &mut lied_to).is_ok() {
+    if walk::either(table, &call, &mut lied_to).is_ok() {
         let replaced = |wire: &Wire| {
             let pointers = wire.slots.iter().filter_map(|b| Some((b.0?, b.1)));
             let fields = pointers.chain(wire.references.iter().copied());

@@ -91,7 +91,7 @@ fn use_first_of_equal_kinds(table: &Table, found: &mut Found) {
 
 fn compare_call(table: &Table, twin: &guest::Spec, call: &Call, tape: &mut Tape) {
     let [mut rust, mut c] = [(); 2].map(|()| Caller::new(call, tape.clone()));
-    let outcome = table.walk(call, &mut rust).map(|walked| {
+    let outcome = walk::either(table, call, &mut rust).map(|walked| {
         rust.answer();
         let mut variables = rust.variables;
         let after = table.walk_after(call, &walked, &mut variables, &mut rust);

@@ -6,7 +6,8 @@ use devfile_table::format::{
     Entry, IOC_SIZE_MASK, IOC_SIZE_SHIFT, MAX_BUFFERS, MAX_ERRNO, MAX_REFERENCES,
 };
 use devfile_table::{
-    Action, BY_VALUE, Buffer, Call, DIR_IN, DIR_OUT, Reference, Results, Source, Target,
+    Action, BY_VALUE, Buffer, Call, DIR_IN, DIR_OUT, Reference, Refusal, Results, Source, Table,
+    Target, Walked,
 };
 
 use crate::Tape;
@@ -28,6 +29,18 @@ pub fn call(entry: &Entry, tape: &mut Tape) -> Call {
         arg: tape.mostly(0x7000),
         compat: tape.rarely(),
         max_bytes: tape.mostly(MAX_BYTES).min(MAX_BYTES),
+    }
+}
+
+pub fn is_command(table: &Table, call: &Call) -> bool {
+    table.entry(call.cmd).is_some_and(Entry::is_command)
+}
+
+/// Walks an ioctl or a command, whichever has this number.
+pub fn either(table: &Table, call: &Call, source: &mut impl Source) -> Result<Walked, Refusal> {
+    match is_command(table, call) {
+        true => table.walk_command(call, source),
+        false => table.walk(call, source),
     }
 }
 
@@ -178,7 +191,7 @@ impl Results for Caller<'_> {
                 self.check_field(buffer, offset, format.width());
             }
             Action::Renumber { buffer, offset } => self.check_field(buffer, offset, 4),
-            Action::Sync { .. } | Action::Forget { .. } => {}
+            Action::Sync { .. } | Action::Forget { .. } | Action::Adopt { .. } => {}
         }
         self.found.actions.push(*action);
         match self.found.actions.len() {

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 
 use devfile_spec::Spec;
 use devfile_table::format::*;
-use devfile_table::{ASYNC_OWNER, COMPAT_DATA, MMAP, READ, SAME_THREAD, STREAM, WRITE};
+use devfile_table::{ASYNC_OWNER, COMMANDS, COMPAT_DATA, MMAP, READ, SAME_THREAD, STREAM, WRITE};
 
-const FLAGS: [(u32, &str); 7] = [
+const FLAGS: [(u32, &str); 8] = [
     (READ, "read"),
     (WRITE, "write"),
     (MMAP, "mmap"),
@@ -15,6 +15,7 @@ const FLAGS: [(u32, &str); 7] = [
     (COMPAT_DATA, "compat_data"),
     (ASYNC_OWNER, "async_owner"),
     (SAME_THREAD, "same_thread"),
+    (COMMANDS, "commands"),
 ];
 
 pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
@@ -30,6 +31,9 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
     }
     let flags = FLAGS.map(|(flag, name)| (table.flags() & flag != 0, name));
     writeln!(out, "flags{}", words(&flags))?;
+    if let Some(reason) = spec.host_only() {
+        writeln!(out, "host_only {reason:?}")?;
+    }
     for path in spec.attributes() {
         writeln!(out, "attribute {path}")?;
     }
@@ -55,7 +59,8 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
             false => format!("{:#010x}..{:#010x}", entry.first, entry.last),
         };
         let traits = words(&[
-            (entry.mask != u32::MAX, "any_size"),
+            (entry.is_command(), "command"),
+            (entry.mask != u32::MAX && !entry.is_command(), "any_size"),
             (entry.flags & ENTRY_VALUE != 0, "value"),
             (entry.flags & ENTRY_COMPAT != 0, "compat"),
         ]);
@@ -120,6 +125,8 @@ fn describe(insn: &Insn) -> String {
         Some(Op::DescriptorIn) => format!("{field}: fd in"),
         Some(Op::DescriptorOut) => format!("{field}: fd out, kind {scale}"),
         Some(Op::Keep) => format!("{field}: {} kept as r{a}", target()),
+        Some(Op::Pin) => format!("{field}: {} pinned", target()),
+        Some(Op::Adopt) => format!("keep as r{a}"),
         Some(Op::After) => format!("results at {imm}"),
         Some(Op::Find) if a == 0 => "v0 = find argument".to_owned(),
         Some(Op::Find) => format!("v{a} = find {field}"),

@@ -28,6 +28,10 @@ pub struct File {
     pub name: String,
     pub shim: String,
     pub flags: u32,
+    /// Why a driver VM's nodes cannot have this spec.
+    pub host_only: Option<String>,
+    /// What every command begins with.
+    pub command_header: Option<CText>,
     pub data: Option<Data>,
     pub mmap: Option<Refusals>,
     pub write: Option<Refusals>,
@@ -73,9 +77,18 @@ pub struct Refusals {
     pub needs: Vec<Need>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Required,
+    /// Left out where the headers lack it.
+    Optional,
+    /// It is written, and its argument is the data.
+    Command,
+}
+
 pub struct Ioctl {
     pub number: Number,
-    pub optional: bool,
+    pub form: Form,
     pub argument: Argument,
     pub after: Vec<Statement>,
     pub needs: Vec<Need>,
@@ -144,7 +157,8 @@ pub enum Reference {
     DescriptorIn(Option<Key>),
     /// Indexes [`File::kinds`].
     DescriptorOut(u16),
-    Kept(Target, Key),
+    /// Without a key, the memory is pinned.
+    Kept(Target, Option<Key>),
 }
 
 #[derive(Clone)]
@@ -155,6 +169,7 @@ pub enum Action {
     /// The field has the seconds, and the next one the microseconds.
     Seconds(Field, Expr),
     Sync(Expr, Key),
+    Adopt(Key),
     /// All keys that begin with the first, with the second, or with one between.
     Forget(Key, Key),
     /// Indexes [`File::variables`].

@@ -43,6 +43,28 @@ pub struct Hazard {
 }
 
 impl Type {
+    /// A struct of `parts`, with no padding. A part's flexible array stands for the parts after it.
+    pub fn joined(parts: &[Rc<Type>]) -> Type {
+        let (mut members, mut size) = (Vec::new(), 0u32);
+        for part in parts {
+            let mut ty = Type::clone(part);
+            if let Kind::Record(own) = &mut ty.kind {
+                own.retain(|member| !matches!(member.ty.kind, Kind::Array { count: 0, .. }));
+            }
+            members.push(Member {
+                name: None,
+                offset: size,
+                ty: Rc::new(ty),
+            });
+            size = size.saturating_add(part.size);
+        }
+        Type {
+            size,
+            kind: Kind::Record(members),
+            varies_by_abi: false,
+        }
+    }
+
     /// Looks inside anonymous members too, as C does.
     pub fn member(&self, name: &str) -> Option<(u32, Rc<Type>)> {
         let Kind::Record(members) = &self.kind else {

@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use object::{Object, ObjectSection};
 
-use crate::ast::{CText, File, Need};
+use crate::ast::{CText, File, Form, Need};
 use crate::ctype::Type;
 use crate::{Fault, Result, dwarf};
 
@@ -17,6 +17,8 @@ use crate::{Fault, Result, dwarf};
 const SPEC_FILE: &str = "<spec>";
 const CONSTANTS_SECTION: &str = ".devfile_constants";
 const TYPE_VARIABLE: &str = "devfile_type_";
+/// Between the parts of a command's type, which C knows only one by one.
+pub const JOINER: &str = " + ";
 const PRELUDE: &str = "\
 #if !defined(__x86_64__) || defined(__ILP32__)
 #error specs describe the x86-64 ABI, and need a C compiler for it
@@ -35,14 +37,14 @@ pub struct Headers {
 impl Headers {
     /// Also drops the optional ioctls that the headers lack.
     pub fn query(file: &mut File, directory: &Path) -> Result<Headers> {
-        let optional = file.ioctls.iter().filter(|ioctl| ioctl.optional);
+        let optional = file.ioctls.iter().filter(|it| it.form == Form::Optional);
         let names: Vec<_> = optional.map(|ioctl| &ioctl.number.name).collect();
         if !names.is_empty() {
             let mut probe = Probe::new(&file.includes);
             names.into_iter().for_each(|name| probe.is_defined(name));
             let defined = probe.run(directory)?;
             let absent = file.ioctls.extract_if(.., |ioctl| {
-                ioctl.optional && defined.constant(&ioctl.number.name) == 0
+                ioctl.form == Form::Optional && defined.constant(&ioctl.number.name) == 0
             });
             file.absent = absent.map(|ioctl| ioctl.number.name.text).collect();
         }
@@ -81,6 +83,7 @@ pub struct Probe {
     initializers: String,
     constants: Vec<String>,
     types: Vec<String>,
+    joined: Vec<String>,
     seen: HashSet<String>,
 }
 
@@ -113,7 +116,9 @@ impl Probe {
     }
 
     pub fn ctype(&mut self, CText { text, line }: &CText) {
-        if !self.types.contains(text) {
+        if text.contains(JOINER) {
+            self.joined.push(text.clone());
+        } else if !self.types.contains(text) {
             let variable = format!("{TYPE_VARIABLE}{}", self.types.len());
             // sizeof gives the clearest error for a struct that no header defines.
             let code =
@@ -171,6 +176,13 @@ impl Probe {
                 .remove(&format!("{TYPE_VARIABLE}{index}"))
                 .ok_or("no DWARF")?;
             headers.types.insert(text, ty);
+        }
+        for text in self.joined {
+            let parts = text
+                .split(JOINER)
+                .map(|part| headers.types.get(part).cloned());
+            let parts: Vec<_> = parts.collect::<Option<_>>().ok_or("a part is missing")?;
+            headers.types.insert(text, Rc::new(Type::joined(&parts)));
         }
         Ok(headers)
     }

@@ -16,6 +16,7 @@ mod matcher;
 pub mod model;
 mod names;
 mod parse;
+mod parse_command;
 mod parse_expr;
 mod parse_model;
 mod parse_rule;
@@ -26,7 +27,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use names::Names;
-pub use spec::{Spec, is_sysfs_path};
+pub use spec::{Spec, is_sysfs_path, split_class_path};
 
 /// Shown as one line: `FILE:LINE: what is wrong: how to fix it`.
 #[derive(Debug)]

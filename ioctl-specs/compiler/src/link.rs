@@ -8,7 +8,7 @@ use devfile_table::{COMPAT_DATA, Table};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
-use crate::ast::{Argument, CText, Data, File, Ioctl};
+use crate::ast::{Argument, CText, Data, File, Form, Ioctl};
 use crate::headers::Headers;
 use crate::lower::{lower, lower_mmap, lower_record, lower_write};
 use crate::spec::{Notes, Spec};
@@ -90,6 +90,7 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         notes: Notes {
             matchers: file.matchers.clone(),
             ioctl_names,
+            host_only: file.host_only.clone(),
             attributes: file.attributes.clone(),
             related: file.related.clone(),
             queries: queries(file)?,
@@ -140,9 +141,18 @@ fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
         );
     }
 
+    let is_command = ioctl.form == Form::Command;
+    if is_command && ioc_size(first) != 0 {
+        let CText { text, line } = &number.name;
+        bail!(
+            *line,
+            "{text} uses bits 16 to 29, in which a command's length travels: leave it out"
+        );
+    }
+
     let any_size =
         matches!(&ioctl.argument, Argument::Pointer(target) if target.modifiers.any_size);
-    let mask = if any_size || number.size_name.is_some() {
+    let mask = if any_size || is_command || number.size_name.is_some() {
         !IOC_SIZE_MASK
     } else {
         !0

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::ast::Need;
+use crate::ast::{Form, Need};
 use crate::headers::Headers;
 use crate::{Error, Fault, Spec, directory_of, link, parse};
 
@@ -29,7 +29,7 @@ impl Names {
             let mut file = parse::parse(text)?;
             let is_known = |need: &Need| self.headers.answers(need);
             file.ioctls
-                .retain(|ioctl| !ioctl.optional || ioctl.needs.iter().all(is_known));
+                .retain(|ioctl| ioctl.form != Form::Optional || ioctl.needs.iter().all(is_known));
             if let Some(Need::Constant(name) | Need::Type(name)) =
                 file.needs().find(|need| !is_known(need))
             {

@@ -72,6 +72,14 @@ pub fn parse(text: &str) -> Result<File> {
             "the rules `{name}` are never used: add `use {name}`, or remove them"
         );
     }
+    if let Some(header) = &parser.file.command_header
+        && parser.file.flags & WRITE != 0
+    {
+        bail!(
+            header.line,
+            "a plain `write` would take a command past its rules: do not allow it"
+        );
+    }
     Ok(parser.file)
 }
 
@@ -80,10 +88,17 @@ impl Parser<'_> {
         let line = self.cursor.line;
         self.needs.clear();
         if self.cursor.eat("ioctl") {
-            self.ioctl(false)?;
+            self.ioctl(Form::Required)?;
         } else if self.cursor.eat("optional") {
             self.cursor.expect("ioctl")?;
-            self.ioctl(true)?;
+            self.ioctl(Form::Optional)?;
+        } else if self.cursor.eat("commands") {
+            self.command_header()?;
+        } else if self.cursor.eat("command") {
+            self.command()?;
+        } else if self.cursor.eat("host_only") {
+            let reason = self.cursor.string("the reason, in double quotes")?;
+            self.file.host_only = Some(reason.to_owned());
         } else if self.cursor.eat("rules") {
             self.rules()?;
         } else if self.cursor.eat("include") {
@@ -136,8 +151,8 @@ impl Parser<'_> {
         } else {
             return self.cursor.expected(
                 "`ioctl`, `optional`, `rules`, `include`, `match`, `allow`, `shim`, `data`, \
-                 `mmap`, `write`, `variable`, `queries`, `attribute`, `related`, `sharing`, \
-                 `state` or `on`",
+                 `mmap`, `write`, `variable`, `queries`, `attribute`, `related`, `commands`, \
+                 `command`, `host_only`, `sharing`, `state` or `on`",
             );
         }
         Ok(())
@@ -220,7 +235,7 @@ impl Parser<'_> {
             true => Ok(path.to_owned()),
             false => bail!(
                 line,
-                "bad path {path:?}: write one like `device/name`, below the node's directory in \
+                "bad path {path:?}: write one like `device/name` or `CLASS[FILE]/name`, below the node's directory in \
                  sysfs; a `related` line may have two single `*`"
             ),
         };
@@ -288,14 +303,19 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn ioctl(&mut self, optional: bool) -> Result<()> {
+    /// Also takes the colon after them.
+    pub fn numbers(&mut self) -> Result<Vec<Number>> {
         let mut numbers = vec![self.number()?];
         while self.cursor.eat_joining(",") {
             numbers.push(self.number()?);
         }
         self.cursor.expect(":")?;
         self.cursor.skip_lines();
+        Ok(numbers)
+    }
 
+    fn ioctl(&mut self, form: Form) -> Result<()> {
+        let numbers = self.numbers()?;
         let argument = if self.cursor.eat("none") {
             Argument::None
         } else if self.cursor.eat("value") {
@@ -305,6 +325,16 @@ impl Parser<'_> {
         } else {
             Argument::Pointer(self.target("`in`, `out`, `inout`, `value`, `none` or `refuse`")?)
         };
+        self.add_ioctls(numbers, argument, form)
+    }
+
+    /// Takes their `after` block, if they have one.
+    pub fn add_ioctls(
+        &mut self,
+        numbers: Vec<Number>,
+        argument: Argument,
+        form: Form,
+    ) -> Result<()> {
         let after = self.after()?;
         for number in numbers {
             let mut needs = [&number.first, &number.last]
@@ -313,7 +343,7 @@ impl Parser<'_> {
             needs.extend_from_slice(&self.needs);
             self.file.ioctls.push(Ioctl {
                 number,
-                optional,
+                form,
                 argument: argument.clone(),
                 after: after.clone(),
                 needs,

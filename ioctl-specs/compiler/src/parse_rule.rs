@@ -30,7 +30,7 @@ impl Parser<'_> {
         let mut modifiers = Modifiers::default();
         loop {
             *match self.cursor.peek_word() {
-                "" | "kept" | "after" => break,
+                "" | "kept" | "pinned" | "after" => break,
                 "always" => &mut modifiers.always,
                 "up_to_result" => &mut modifiers.up_to_result,
                 "any_size" => &mut modifiers.any_size,
@@ -131,8 +131,11 @@ impl Parser<'_> {
             Ok(Escape::DrmProperties)
         } else if self.cursor.eat("v4l2_payloads") {
             Ok(Escape::V4l2Payloads)
+        } else if self.cursor.eat("uverbs_rxe") {
+            Ok(Escape::UverbsRxe)
         } else {
-            self.cursor.expected("`drm_properties` or `v4l2_payloads`")
+            self.cursor
+                .expected("`drm_properties`, `uverbs_rxe` or `v4l2_payloads`")
         }
     }
 
@@ -165,11 +168,14 @@ impl Parser<'_> {
         } else {
             let target =
                 self.target("`in`, `out`, `inout`, `opaque`, `fd`, `recall`, `clear`, `number`, `seconds` or `time`")?;
+            if self.cursor.eat("pinned") {
+                return Ok(Statement::Reference(field, Reference::Kept(target, None)));
+            }
             if !self.cursor.eat("kept") {
                 return Ok(Statement::Follow(field, target));
             }
             self.cursor.expect("as")?;
-            Statement::Reference(field, Reference::Kept(target, self.whole_key()?))
+            Statement::Reference(field, Reference::Kept(target, Some(self.whole_key()?)))
         })
     }
 
@@ -206,6 +212,9 @@ impl Parser<'_> {
             let len = self.expr()?;
             self.cursor.expect("of")?;
             Action::Sync(len, self.whole_key()?)
+        } else if self.cursor.eat("keep") {
+            self.cursor.expect("as")?;
+            Action::Adopt(self.whole_key()?)
         } else if self.cursor.eat("forget") {
             let first = self.key_parts()?;
             let mut last = first.clone();

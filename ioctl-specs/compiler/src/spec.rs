@@ -17,6 +17,8 @@ pub(crate) struct Notes {
     pub matchers: Vec<Matcher>,
     pub ioctl_names: Vec<String>,
     #[serde(default)]
+    pub host_only: Option<String>,
+    #[serde(default)]
     pub attributes: Vec<String>,
     #[serde(default)]
     pub related: Vec<String>,
@@ -29,8 +31,22 @@ pub(crate) struct Notes {
     pub model: Model,
 }
 
+/// Splits `CLASS[FILE]/REST`: a file of the member of a class that one of the node's files names.
+pub fn split_class_path(path: &str) -> Option<[&str; 3]> {
+    let (class, rest) = path.split_once('[')?;
+    let (file, rest) = rest.split_once("]/")?;
+    Some([class, file, rest])
+}
+
 /// Whether `path` stays below the sysfs directory that it starts from, links aside.
 pub fn is_sysfs_path(path: &str, with_stars: bool) -> bool {
+    match split_class_path(path).filter(|_| !with_stars) {
+        Some(parts) => parts.iter().all(|part| is_plain_path(part, false)),
+        None => is_plain_path(path, with_stars),
+    }
+}
+
+fn is_plain_path(path: &str, with_stars: bool) -> bool {
     let allowed =
         |c: char| c.is_ascii_alphanumeric() || "_-.:".contains(c) || (with_stars && c == '*');
     let is_name =
@@ -95,6 +111,11 @@ impl Spec {
             table: self.table.restrict(flags, errno, by_index)?,
             notes: self.notes.clone(),
         })
+    }
+
+    /// Why its nodes cannot come from a driver VM, if they cannot.
+    pub fn host_only(&self) -> Option<&str> {
+        self.notes.host_only.as_deref()
     }
 
     /// The sysfs files that the shim needs, relative to `/sys/dev/char/M:m/`.

@@ -28,6 +28,8 @@ pub enum Action {
     Sync { key: u64, len: u64 },
     /// The driver is done with `key..=last_key`.
     Forget { key: u64, last_key: u64 },
+    /// The next memory that the call has pinned is kept under `key`.
+    Adopt { key: u64 },
     /// The field, of 4 bytes, is a number of the far side's that the guest's shim translates.
     Renumber { buffer: u32, offset: u32 },
 }
@@ -142,6 +144,9 @@ fn action(machine: &Machine, op: Op, insn: &Insn) -> Result<Option<Action>, i32>
         Op::Sync => Some(Action::Sync {
             key: machine.get(insn.a),
             len: machine.get(insn.d),
+        }),
+        Op::Adopt => Some(Action::Adopt {
+            key: machine.get(insn.a),
         }),
         Op::Forget => Some(Action::Forget {
             key: machine.get(insn.a),

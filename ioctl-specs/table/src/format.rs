@@ -11,7 +11,7 @@ pub const VERSION: u32 = 1;
 pub const MAX_SIZE: usize = 65536;
 pub const NAME_SIZE: usize = 32;
 /// A reader ignores other flags, so a new flag can only allow more.
-pub const KNOWN_FLAGS: u32 = 0x1bf;
+pub const KNOWN_FLAGS: u32 = 0x3bf;
 /// A header flag for readers alone: [`Extras`] follow the header.
 pub const HAS_EXTRAS: u32 = 0x40;
 
@@ -86,6 +86,9 @@ pub struct Extras {
 pub const ENTRY_COMPAT: u16 = 0x1;
 /// The argument is a value, to be passed on as it is.
 pub const ENTRY_VALUE: u16 = 0x2;
+/// The entry is for `write`, not `ioctl`. The argument is what is written, and the number is its
+/// first 32 bits, with its length where an ioctl's has the size.
+pub const ENTRY_COMMAND: u16 = 0x4;
 
 /// The numbers whose bits under `mask` lie in `first..=last`, and their program.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -101,6 +104,10 @@ pub struct Entry {
 impl Entry {
     pub fn covers(&self, cmd: u32) -> bool {
         (self.first.get()..=self.last.get()).contains(&(cmd & self.mask.get()))
+    }
+
+    pub fn is_command(&self) -> bool {
+        self.flags & ENTRY_COMMAND != 0
     }
 }
 
@@ -122,7 +129,7 @@ pub struct Insn {
 
 /// `Load`: extend the sign.
 pub const MODE_SIGNED: u8 = 0x1;
-/// `Argument`, `Follow` and `Keep`: `DIR_IN`, `DIR_OUT` or both.
+/// `Argument`, `Follow`, `Keep` and `Pin`: `DIR_IN`, `DIR_OUT` or both.
 pub const MODE_DIR: u8 = 0x3;
 /// `Argument` and `Follow`: the driver writes the buffer even when it fails.
 pub const MODE_ALWAYS: u8 = 0x4;
@@ -219,6 +226,10 @@ pub enum Op {
     Extend = 34,
     /// The argument of a by-value ioctl is a descriptor for the driver.
     DescriptorValue = 35,
+    /// As `Keep`, but with no key yet, and a copy of the memory will not do.
+    Pin = 36,
+    /// Over results: the driver knows the call's next pinned memory by the key `r[a]`.
+    Adopt = 37,
 }
 
 /// A check that no table can express.
@@ -229,6 +240,8 @@ pub enum Escape {
     DrmProperties = 0,
     /// Refuses to give an address to a V4L2 control that would take it for its value.
     V4l2Payloads = 1,
+    /// Refuses a uverbs file whose driver is not rxe.
+    UverbsRxe = 2,
 }
 
 impl Insn {

@@ -36,6 +36,8 @@ pub const ASYNC_OWNER: u32 = 0x20;
 pub const SAME_THREAD: u32 = 0x80;
 /// The engine opens the node only for reading. A policy sets this, never a spec.
 pub const READ_ONLY: u32 = 0x100;
+/// Each `write` is a command, which is walked as an ioctl is.
+pub const COMMANDS: u32 = 0x200;
 
 /// The driver reads the buffer.
 pub const DIR_IN: u32 = 0x1;

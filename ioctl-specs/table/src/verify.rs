@@ -122,6 +122,11 @@ impl Table {
         &self.0.entries
     }
 
+    /// The one that applies to this number.
+    pub fn entry(&self, cmd: u32) -> Option<&Entry> {
+        self.entries().iter().find(|entry| entry.covers(cmd))
+    }
+
     pub fn code(&self) -> &[Insn] {
         &self.0.code
     }
@@ -207,13 +212,14 @@ fn insn_is_valid(insn: &Insn, nr_insns: usize, nr_kinds: usize) -> bool {
         Op::Follow => a < VIEWS && b < a && c < REGISTERS && fetch_is_valid,
         Op::DescriptorIn => field_is_valid && mode & !MODE_KEYED == 0,
         Op::DescriptorOut => field_is_valid && usize::from(insn.scale.get()) < nr_kinds,
-        Op::Keep => field_is_valid && fetch_is_valid && mode & MODE_ALWAYS == 0,
+        Op::Keep | Op::Pin => field_is_valid && fetch_is_valid && mode & MODE_ALWAYS == 0,
         Op::After => (1..nr_insns).contains(&(imm as usize)),
         Op::Find => field_is_valid && a < VIEWS,
         Op::Recall => field_is_valid && matches!(d, 4 | 8),
         Op::Timestamp => field_is_valid && insn.time_format().is_some(),
         Op::Renumber => field_is_valid,
         Op::Escape => true,
+        Op::Adopt => a < REGISTERS,
         Op::Sync | Op::Forget => a < REGISTERS && d < REGISTERS,
         Op::GetVariable | Op::SetVariable => a < REGISTERS && (imm as usize) < VARIABLES,
         _ => a < REGISTERS && b < REGISTERS && c < REGISTERS,

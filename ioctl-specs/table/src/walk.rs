@@ -57,9 +57,16 @@ pub struct Reference {
     pub slot: u32,
     /// The descriptor, sign-extended, or the address.
     pub value: u64,
-    /// If the call succeeds, the file remembers `value` under this. Kept memory always has one.
+    /// If the call succeeds, the file remembers `value` under this.
     pub key: Option<u64>,
     pub target: Target,
+}
+
+impl Reference {
+    /// Whether it is kept memory that must be the caller's own pages. Only that has no key yet.
+    pub fn is_pinned(&self) -> bool {
+        matches!(self.target, Target::Kept { .. }) && self.key.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,10 +138,24 @@ pub struct Walked {
 impl Table {
     /// Fetches the call's buffers, and reports its references.
     pub fn walk(&self, call: &Call, source: &mut impl Source) -> Result<Walked, Refusal> {
-        let entry = self.entries().iter().find(|entry| entry.covers(call.cmd));
-        let entry = entry.ok_or(Refusal::Unknown)?;
+        let entry = self.entry(call.cmd).filter(|entry| !entry.is_command());
+        self.walk_entry(entry.ok_or(Refusal::Unknown)?, call, source)
+    }
+
+    /// The same for a `write`, whose number is as [`ENTRY_COMMAND`] says.
+    pub fn walk_command(&self, call: &Call, source: &mut impl Source) -> Result<Walked, Refusal> {
+        let entry = self.entry(call.cmd).filter(|entry| entry.is_command());
+        self.walk_entry(entry.ok_or(Refusal::Unknown)?, call, source)
+    }
+
+    fn walk_entry(
+        &self,
+        entry: &Entry,
+        call: &Call,
+        source: &mut impl Source,
+    ) -> Result<Walked, Refusal> {
         let flags = entry.flags.get();
-        if flags & !(ENTRY_COMPAT | ENTRY_VALUE) != 0 {
+        if flags & !(ENTRY_COMPAT | ENTRY_VALUE | ENTRY_COMMAND) != 0 {
             return Err(Refusal::Errno(ENOTTY));
         }
         if call.compat && flags & ENTRY_COMPAT == 0 {
@@ -183,7 +204,9 @@ impl<S: Source> Walker<'_, S> {
                 Op::Extend => self.extend(insn)?,
                 Op::DescriptorValue => self.refer_by_value()?,
                 Op::Follow => self.follow(insn)?,
-                Op::DescriptorIn | Op::DescriptorOut | Op::Keep => self.refer(op, insn)?,
+                Op::DescriptorIn | Op::DescriptorOut | Op::Keep | Op::Pin => {
+                    self.refer(op, insn)?
+                }
                 Op::After => self.walked.after = insn.imm.get(),
                 Op::GetVariable => {
                     let value = self.source.variable(insn.imm.get() as usize);
@@ -261,7 +284,7 @@ impl<S: Source> Walker<'_, S> {
     }
 
     fn refer(&mut self, op: Op, insn: &Insn) -> Result<(), i32> {
-        let width = if op == Op::Keep {
+        let width = if matches!(op, Op::Keep | Op::Pin) {
             POINTER_SIZE
         } else {
             DESCRIPTOR_SIZE
@@ -288,7 +311,7 @@ impl<S: Source> Walker<'_, S> {
             }
             _ => {
                 let (len, dir) = (self.length(insn)?, insn.mode.into());
-                (Target::Kept { len, dir }, true)
+                (Target::Kept { len, dir }, op == Op::Keep)
             }
         };
         self.source.refer(&Reference {

@@ -130,6 +130,8 @@ static int act(struct devfile_after *after, const struct devfile_action *a)
 		       a->clock);
 	else if (a->type == DEVFILE_RENUMBER)
 		printf("renumber %u %u, ", a->buffer, a->offset);
+	else if (a->type == DEVFILE_ADOPT)
+		printf("adopt %llu, ", a->key);
 	else if (a->type == DEVFILE_SYNC)
 		printf("sync %llu %llu, ", a->key, a->len);
 	else
@@ -162,6 +164,7 @@ static void replay_walk(const struct devfile_spec *spec, struct replay *replay)
 	replay->walk.cmd = read_number();
 	replay->walk.arg = read_number();
 	replay->walk.compat = read_number();
+	replay->walk.command = read_number();
 	replay->walk.max_bytes = read_number();
 	read_exactly(replay->walk.variables, sizeof(replay->walk.variables));
 	replay->next = 0;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use devfile_spec::{Error, Spec};
-use devfile_table::format::{Escape, IOC_SIZE_MASK, IOC_SIZE_SHIFT};
+use devfile_table::format::{Entry, Escape, IOC_SIZE_MASK, IOC_SIZE_SHIFT};
 use devfile_table::{
     Action, Buffer, Call, DIR_IN, Reference, Refusal, Results, Source, Table, Walked,
 };
@@ -125,6 +125,10 @@ impl<F: FnMut(&Buffer) -> Vec<u8>> Source for Recorder<F> {
     }
 }
 
+pub fn is_command(table: &Table, call: &Call) -> bool {
+    table.entry(call.cmd).is_some_and(Entry::is_command)
+}
+
 pub fn walk_with(
     table: &Table,
     call: &Call,
@@ -142,7 +146,10 @@ pub fn walk_with(
         contents: Vec::new(),
     };
     let mut recorder = Recorder { answer, walk };
-    let walked = table.walk(call, &mut recorder);
+    let walked = match is_command(table, call) {
+        true => table.walk_command(call, &mut recorder),
+        false => table.walk(call, &mut recorder),
+    };
     Walk {
         result: walked.map(|walked| walked.wire_arg),
         after: walked.map_or(0, |walked| walked.after),

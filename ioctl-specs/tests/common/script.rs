@@ -58,6 +58,7 @@ impl Script {
             call.cmd.into(),
             call.arg,
             call.compat.into(),
+            is_command(table, call).into(),
             call.max_bytes.into(),
         ]);
         self.numbers(&walk.variables);
@@ -205,6 +206,7 @@ fn describe_after(after: &After) -> String {
         }
         Action::Renumber { buffer, offset } => format!("renumber {buffer} {offset}, "),
         Action::Sync { key, len } => format!("sync {key} {len}, "),
+        Action::Adopt { key } => format!("adopt {key}, "),
         Action::Forget { key, last_key } => format!("forget {key} {last_key}, "),
     };
     let actions: String = after.actions.iter().map(describe).collect();

@@ -49,6 +49,7 @@ struct t_long { unsigned long a; };
 struct t_old_uid { __kernel_uid_t a; };
 
 #define T_PLAIN		0x5401
+#define T_REGISTER	9
 #define T_NOTHING	_IO('t', 0)
 #define T_VALUE		_IOW('t', 1, int)
 #define T_WRONG		_IOW('t', 2, int)

@@ -126,3 +126,7 @@ ioctl T_FRAMES: in struct t_fill { ids: in bytes[count * frame_size] }
 ioctl T_CHECKED: value { escape drm_properties }
 ioctl T_ITEMS: inout struct t_flexible { items: inout __u32[count] }
 ioctl T_JOIN: value { arg: fd in }
+
+host_only "pinning"
+commands __u32
+command T_REGISTER: __u32 + struct t_lent { address: inout bytes[len] pinned } after { keep as (used) }

@@ -28,6 +28,7 @@ pub fn check(
     match escape {
         Escape::DrmProperties => drm_properties(fd, names, cmd, buffers, scratch),
         Escape::V4l2Payloads => v4l2_payloads(fd, buffers, scratch),
+        Escape::UverbsRxe => uverbs_rxe(fd),
     }
 }
 
@@ -156,4 +157,40 @@ fn v4l2_payloads(fd: BorrowedFd, buffers: &[Buffer], scratch: &Scratch) -> Resul
         }
     }
     Ok(())
+}
+
+/// `struct ib_uverbs_ioctl_hdr`.
+#[repr(C)]
+#[derive(Default)]
+struct VerbsHeader {
+    length: u16,
+    object_id: u16,
+    method_id: u16,
+    num_attrs: u16,
+    reserved1: u64,
+    driver_id: u32,
+    reserved2: u32,
+}
+
+const RDMA_VERBS_IOCTL: u64 = 0xc018_1b01;
+const RDMA_DRIVER_RXE: u32 = 14;
+
+/// Each driver adds data of its own to commands, and others' hold addresses. Names in sysfs are
+/// the administrator's choice, so ask the file: `ib_uverbs_cmd_verbs()` gives `EINVAL` for another
+/// driver's id before it finds that the method does not exist.
+fn uverbs_rxe(fd: BorrowedFd) -> Result<()> {
+    let header = VerbsHeader {
+        length: 24,
+        object_id: u16::MAX,
+        method_id: u16::MAX,
+        driver_id: RDMA_DRIVER_RXE,
+        ..VerbsHeader::default()
+    };
+    // SAFETY: with no attributes, the driver only reads the struct.
+    let result = unsafe { libc::ioctl(fd.as_raw_fd(), RDMA_VERBS_IOCTL, &raw const header) };
+    if Errno::result(result) == Err(Errno::EPROTONOSUPPORT) {
+        return Ok(());
+    }
+    log::warn!("refusing an RDMA device whose driver is not rxe: it needs a spec of its own");
+    Err(Errno::EOPNOTSUPP)
 }

@@ -62,6 +62,12 @@ impl Lowering<'_> {
                     "this describes the argument: move it out of the `after` block"
                 )
             }
+            (Statement::Action(line, Action::Adopt(_)), true) if !self.pins => {
+                bail!(
+                    *line,
+                    "there is nothing to keep: add a `pinned` rule for the argument"
+                )
+            }
             (Statement::Escape(line, _), true) => {
                 bail!(
                     *line,
@@ -176,6 +182,7 @@ impl Lowering<'_> {
                 Op::Sync,
                 pair(self.key(key, Rest::Lowest)?, self.value(len)?),
             ),
+            Action::Adopt(key) => (Op::Adopt, pair(self.key(key, Rest::Lowest)?, 0)),
             Action::Forget(first, last) => {
                 let first = self.key(first, Rest::Lowest)?;
                 (Op::Forget, pair(first, self.key(last, Rest::Highest)?))

@@ -12,7 +12,7 @@ mod scope;
 use devfile_table::format::*;
 use devfile_table::{DIR_IN, DIR_OUT};
 
-use crate::ast::{Argument, CText, Data, File, Ioctl, Refusals, Target};
+use crate::ast::{Argument, CText, Data, File, Form, Ioctl, Refusals, Target};
 use crate::headers::Headers;
 use crate::{Result, bail};
 use after::After;
@@ -23,6 +23,8 @@ use scope::{Branches, Buffer, Position, Scope};
 
 /// A number's top bits are `_IOC_WRITE` and `_IOC_READ`, which equal `DIR_IN` and `DIR_OUT`.
 const IOC_DIR_SHIFT: u32 = 30;
+
+const EINVAL: u32 = 22;
 
 pub struct Program {
     /// Its jumps count from its own start.
@@ -41,6 +43,9 @@ struct Lowering<'a> {
     value_name: Option<&'a str>,
     /// The caller chooses the size of the argument.
     any_size: bool,
+    is_command: bool,
+    /// Some rule has pinned memory.
+    pins: bool,
     /// Set within an `after` block.
     after: Option<After>,
     /// Only a walk over the results saves variables, so there must be one.
@@ -64,6 +69,7 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
     let mut lowering = Lowering {
         size_name: ioctl.number.size_name.as_deref(),
         value_name: matches!(ioctl.argument, Argument::Value(_)).then_some("arg"),
+        is_command: ioctl.form == Form::Command,
         ..Lowering::new(file, headers, &ioctl.number.name)
     };
     let flags = match &ioctl.argument {
@@ -93,8 +99,13 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
         lowering.results(&ioctl.after)?;
     }
     Ok(Program {
+        flags: flags
+            | if lowering.is_command {
+                ENTRY_COMMAND
+            } else {
+                0
+            },
         code: lowering.asm.finish(),
-        flags,
     })
 }
 
@@ -152,6 +163,8 @@ impl<'a> Lowering<'a> {
             size_name: None,
             value_name: None,
             any_size: false,
+            is_command: false,
+            pins: false,
             after: None,
             sets_variable: false,
             hearsay: Hearsay::default(),
@@ -195,16 +208,32 @@ impl<'a> Lowering<'a> {
             self.asm.calculate(Op::Or, len, REG_SIZE, REG_ZERO);
         } else {
             self.length(target, len)?;
+            if self.is_command {
+                self.refuse_other_size(len)?;
+            }
         }
         let fetch = self.fetch(target, len)?;
         self.asm.emit(Op::Argument, fetch);
         self.asm.release(len);
 
         let buffer = self.new_buffer(target)?;
-        if any_size && (cmd >> IOC_DIR_SHIFT) & target.dir & DIR_IN != 0 {
+        let is_read = self.is_command || (cmd >> IOC_DIR_SHIFT) & target.dir & DIR_IN != 0;
+        if any_size && is_read {
             self.refuse_unknown_tail(self.buffers[buffer].element.size)?;
         }
         self.elements(buffer, target)
+    }
+
+    /// A driver may read past a short command, and take the rest of a long one for its own.
+    fn refuse_other_size(&mut self, len: u8) -> Result<()> {
+        let differs = self.asm.register()?;
+        self.asm.calculate(Op::Equal, differs, len, REG_SIZE);
+        self.asm.calculate(Op::Equal, differs, differs, REG_ZERO);
+        let same = self.asm.jump_if_zero(differs);
+        self.asm.refuse(EINVAL);
+        self.asm.land(same);
+        self.asm.release(differs);
+        Ok(())
     }
 
     /// The number is not to be trusted, but a disagreement is usually the spec's mistake.

@@ -4,8 +4,8 @@
 use devfile_table::DIR_OUT;
 use devfile_table::format::*;
 
-use super::Lowering;
 use super::scope::{Scope, Usage};
+use super::{EINVAL, Lowering};
 use crate::ast::{Expr, Field, KEY_BITS, Key, Modifiers, Reference, Target};
 use crate::ctype::Kind;
 use crate::{Result, bail};
@@ -49,11 +49,15 @@ impl Lowering<'_> {
             }
             Reference::Kept(target, key) => {
                 self.check_kept(field, target)?;
-                insn.a = self.key(key, Rest::Lowest)?;
+                match key {
+                    Some(key) => insn.a = self.key(key, Rest::Lowest)?,
+                    None => self.pin(field)?,
+                }
                 insn.d = self.asm.register()?;
                 self.length(target, insn.d)?;
                 insn.mode = self.fetch(target, insn.d)?.mode;
-                (Op::Keep, Usage::Pointer)
+                let op = if key.is_some() { Op::Keep } else { Op::Pin };
+                (op, Usage::Pointer)
             }
         };
         self.access(&place, usage, field)?;
@@ -62,9 +66,19 @@ impl Lowering<'_> {
         Ok(place.offset)
     }
 
+    fn pin(&mut self, field: &Field) -> Result<()> {
+        if self.file.host_only.is_none() {
+            bail!(
+                field.line,
+                "a driver VM cannot be given the pages behind `{field}`: add a `host_only` line"
+            );
+        }
+        self.pins = true;
+        Ok(())
+    }
+
     /// A driver fills a short struct up with zeros, and would take that for our descriptor 0.
-    fn refuse_if_cut_off(&mut self, place: &Scope) -> Result<()> {
-        const EINVAL: u32 = 22;
+    pub(super) fn refuse_if_cut_off(&mut self, place: &Scope) -> Result<()> {
         let short = self.asm.register()?;
         self.asm.set(short, place.offset + place.ty.size);
         self.asm.calculate(Op::Less, short, REG_SIZE, short);

@@ -209,6 +209,10 @@ impl Lowering<'_> {
         }
         let pointer = self.find_pointer(field, Self::find_own)?;
         self.access(&pointer, Usage::Pointer, field)?;
+        // Nothing makes a driver stop at the end of what was written.
+        if self.is_command && self.any_size && pointer.buffer == 0 {
+            self.refuse_if_cut_off(&pointer)?;
+        }
 
         let len = self.asm.register()?;
         self.length(target, len)?;
@@ -249,7 +253,7 @@ impl Lowering<'_> {
             && self.headers.ctype(&target.element).hazards().is_empty()
             && target.block.is_empty()
             && target.modifiers == Modifiers::default();
-        if array.buffer != 0 || argument.repeats || !is_plain {
+        if array.buffer != 0 || argument.repeats || self.is_command || !is_plain {
             bail!(
                 field.line,
                 "a flexible array can only be plain data at the end of the argument: refuse the calls that use `{field}`"
