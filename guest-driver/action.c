@@ -2,6 +2,7 @@
 /* Does what a spec says about the results of an ioctl or a read. */
 #include "action.h"
 #include "file.h"
+#include "reference.h"
 
 /* Call before the request is sent. */
 void devfile_actions_init(struct devfile_actions *actions, struct file *file)
@@ -61,6 +62,10 @@ int devfile_act(struct devfile_actions *actions, const struct devfile_action *ac
 		return devfile_keys_forget(file, action->key, action->last_key, actions->stamp);
 	case DEVFILE_RENUMBER:
 		devfile_renumber(file, data + action->offset, false);
+		return 0;
+	case DEVFILE_ADOPT:
+		if (actions->references)
+			devfile_references_adopt(actions->references, action->key, actions->stamp);
 		return 0;
 	}
 	return -EINVAL;

@@ -7,10 +7,13 @@
 #include "clock.h"
 #include "spec.h"
 
+struct devfile_references;
+
 /**
  * struct devfile_actions - the state of one call's actions
  * @after: the walk, whose callbacks the user sets
  * @file: the call's
+ * @references: the call's, or NULL
  * @stamp: that of the file's keys before the call was sent
  * @variables: the file's before the walk
  * @clocks: for its timestamps
@@ -18,6 +21,7 @@
 struct devfile_actions {
 	struct devfile_after after;
 	struct file *file;
+	struct devfile_references *references;
 	u64 stamp;
 	u64 variables[DEVFILE_SPEC_VARIABLES];
 	struct devfile_clock_view clocks;

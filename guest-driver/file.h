@@ -78,6 +78,9 @@ ssize_t devfile_write_iter(struct kiocb *iocb, struct iov_iter *iter);
 /* ioctl.c */
 long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg);
 
+/* command.c */
+ssize_t devfile_command(struct kiocb *iocb, struct iov_iter *iter);
+
 /* poll.c */
 __poll_t devfile_poll(struct file *file, poll_table *table);
 __poll_t devfile_poll_now(struct file *file, __poll_t events);

@@ -109,6 +109,7 @@ static void devfile_ioctl_encode_references(struct devfile_ioctl *ioctl, __le32 
 static struct devfile_call *devfile_ioctl_encode(struct file *file, struct devfile_ioctl *ioctl)
 {
 	size_t words_len = ALIGN(devfile_nr_references(ioctl) * sizeof(__le32), 8);
+	u16 op = ioctl->walk.command ? VIRTIO_DEVFILE_OP_COMMAND : VIRTIO_DEVFILE_OP_IOCTL;
 	struct virtio_devfile_buffer *buffer;
 	struct virtio_devfile_ioctl *body;
 	struct devfile_range *range;
@@ -116,7 +117,7 @@ static struct devfile_call *devfile_ioctl_encode(struct file *file, struct devfi
 	unsigned int i;
 	u8 *data;
 
-	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_IOCTL,
+	call = devfile_file_call(file, op,
 				 sizeof(*body) + ioctl->count * sizeof(*buffer) + words_len +
 				 ioctl->in_len,
 				 devfile_counts_len(ioctl) + ioctl->out_len);
@@ -181,9 +182,11 @@ static long devfile_ioctl_forward(struct file *file, struct devfile_ioctl *ioctl
 	return err ?: ret;
 }
 
-long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+/* @command is as in struct devfile_walk. */
+long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, bool command)
 {
 	struct devfile_node *node = devfile_file_node(file);
+	long unknown = command ? -EOPNOTSUPP : -ENOTTY;
 	struct devfile_ioctl ioctl = {
 		.walk.fetch = devfile_ioctl_fetch,
 		.walk.refer = devfile_ioctl_refer,
@@ -191,6 +194,7 @@ long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 		.walk.cmd = cmd,
 		.walk.arg = arg,
 		.walk.compat = in_compat_syscall(),
+		.walk.command = command,
 		.walk.max_bytes = min(node->dev->max_transfer, DEVFILE_MAX_IOCTL_DATA),
 		.ranges = ioctl.inline_ranges,
 		.capacity = DEVFILE_INLINE_RANGES,
@@ -207,13 +211,14 @@ long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	case DEVFILE_WALK_UNKNOWN:
 		/* Sent only so that the daemon can log it. */
 		ioctl.walk.wire_arg = 0;
-		ret = devfile_ioctl_forward(file, &ioctl) == -ENODEV ? -ENODEV : -ENOTTY;
+		ret = devfile_ioctl_forward(file, &ioctl) == -ENODEV ? -ENODEV : unknown;
 		break;
 	case DEVFILE_WALK_NO_COMPAT:
 		dev_warn_ratelimited(&node->sysfs,
-				     "%s: ioctl %#x has another layout for 32-bit %s: use a 64-bit program\n",
-				     node->identity.source, cmd, current->comm);
-		ret = -ENOTTY;
+				     "%s: %s %#x has another layout for 32-bit %s: use a 64-bit program\n",
+				     node->identity.source, command ? "command" : "ioctl", cmd,
+				     current->comm);
+		ret = unknown;
 		break;
 	default:
 		/* Likewise, so that it shows in the daemon's status and trace. */
@@ -224,4 +229,9 @@ long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	}
 	devfile_ioctl_free(&ioctl);
 	return ret;
+}
+
+long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	return devfile_ioctl_run(file, cmd, arg, false);
 }

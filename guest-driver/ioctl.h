@@ -67,6 +67,9 @@ static inline size_t devfile_counts_len(const struct devfile_ioctl *ioctl)
 	return ALIGN((ioctl->count + devfile_nr_references(ioctl)) * sizeof(__le32), 8);
 }
 
+/* ioctl.c */
+long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, bool command);
+
 /* results.c */
 int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct devfile_call *call,
 			  bool succeeded);

@@ -71,20 +71,25 @@ void devfile_keys_unclaim(struct devfile_keys *keys, struct devfile_claim *claim
 	spin_unlock_irq(&keys->wait.lock);
 }
 
-/* Finds or makes an entry before a call, so that committing cannot fail. NULL: no room. */
-struct devfile_key *devfile_key_get(struct devfile_keys *keys, u64 key)
+static struct devfile_key *devfile_key_make(struct devfile_keys *keys, u64 key, int max_keys)
 {
 	struct devfile_key *entry = xa_load(&keys->entries, key);
 
 	if (entry)
 		return entry;
-	if (atomic_inc_return(&keys->count) <= DEVFILE_MAX_KEYS)
+	if (atomic_inc_return(&keys->count) <= max_keys)
 		entry = kzalloc(sizeof(*entry), GFP_KERNEL_ACCOUNT);
 	if (entry && !xa_insert(&keys->entries, key, entry, GFP_KERNEL))
 		return entry;
 	kfree(entry);
 	atomic_dec(&keys->count);
 	return NULL;
+}
+
+/* Finds or makes an entry before a call, so that committing cannot fail. NULL: no room. */
+struct devfile_key *devfile_key_get(struct devfile_keys *keys, u64 key)
+{
+	return devfile_key_make(keys, key, DEVFILE_MAX_KEYS);
 }
 
 /* Frees the key's entry if that says nothing. */
@@ -166,6 +171,29 @@ int devfile_key_sync(struct file *file, u64 key, u64 len)
 		err = devfile_region_fetch(file, entry->region, len);
 	devfile_keys_unclaim(keys, &claim);
 	return err;
+}
+
+/*
+ * The driver has taken a region, and named its key. @stamp is from before the call
+ * was sent. The driver has the memory whatever goes wrong here, so the region then
+ * stays until the file is released.
+ */
+void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region, u64 stamp)
+{
+	struct devfile_claim claim = { .first = key, .last = key };
+	struct devfile_keys *keys = devfile_file_keys(file);
+	struct devfile_key *entry;
+
+	if (devfile_keys_claim(keys, &claim, false))
+		return;
+	/* The limit on kept memory bounds these entries. */
+	entry = devfile_key_make(keys, key, INT_MAX);
+	/* No claim has ordered the calls: the driver may have named the key again since. */
+	if (entry && entry->stamp > stamp)
+		devfile_key_doubt(file, entry, region);
+	else if (entry)
+		devfile_key_commit(file, entry, region->address, region);
+	devfile_keys_unclaim(keys, &claim);
 }
 
 /* @stamp is from before the call was sent: the driver may have seen later commits after it. */

@@ -73,6 +73,7 @@ void devfile_key_doubt(struct file *file, struct devfile_key *entry, struct devf
 /* These make their own. */
 int devfile_key_recall(struct file *file, u64 key, u64 *value);
 int devfile_key_sync(struct file *file, u64 key, u64 len);
+void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region, u64 stamp);
 int devfile_keys_forget(struct file *file, u64 first, u64 last, u64 stamp);
 
 #endif /* _DEVFILE_KEY_H */

@@ -67,6 +67,19 @@ static int devfile_referent_keep(struct devfile_referent *referent, struct file 
 	return 0;
 }
 
+static int devfile_referent_pin(struct devfile_referent *referent, struct file *file)
+{
+	struct devfile_region *region = devfile_region_keep(file, &referent->found);
+
+	if (IS_ERR(region))
+		return PTR_ERR(region);
+	if (!region)
+		return referent->found.len ? -EFAULT : 0;
+	referent->region = region;
+	referent->word = region->id;
+	return 0;
+}
+
 static int devfile_referent_prepare(struct devfile_referent *referent, struct file *file)
 {
 	const struct devfile_reference *found = &referent->found;
@@ -88,6 +101,8 @@ static int devfile_referent_prepare(struct devfile_referent *referent, struct fi
 			referent->word = referent->made.df->handle;
 		return err;
 	default:
+		if (devfile_reference_is_pinned(found))
+			return devfile_referent_pin(referent, file);
 		return devfile_referent_keep(referent, file);
 	}
 }
@@ -141,6 +156,7 @@ static void devfile_references_commit(struct devfile_references *references, boo
 		bool ignored = referent->answer & VIRTIO_DEVFILE_IGNORED;
 		struct devfile_key *entry = referent->entry;
 
+		referent->taken = succeeded && devfile_reference_is_pinned(&referent->found);
 		if (!entry)
 			continue;
 		if (succeeded && !ignored)
@@ -183,6 +199,22 @@ int devfile_references_settle(struct devfile_references *references, bool succee
 	return err;
 }
 
+/* Gives the next pinned memory its key. What gets none stays until the file is released. */
+void devfile_references_adopt(struct devfile_references *references, u64 key, u64 stamp)
+{
+	struct devfile_referent *referent;
+
+	devfile_for_each_referent(referent, references) {
+		if (!referent->taken)
+			continue;
+		if (referent->region)
+			devfile_key_adopt(references->file, key, referent->region, stamp);
+		referent->region = NULL;
+		referent->taken = false;
+		return;
+	}
+}
+
 /* Frees @references. @delivered: the caller has its results. */
 void devfile_references_finish(struct devfile_references *references, bool delivered)
 {
@@ -190,6 +222,9 @@ void devfile_references_finish(struct devfile_references *references, bool deliv
 
 	devfile_references_unclaim(references);
 	devfile_for_each_referent(referent, references) {
+		if (devfile_reference_is_pinned(&referent->found) && referent->region &&
+		    !referent->taken)
+			devfile_region_unkeep(references->file, referent->region);
 		if (referent->held)
 			fput(referent->held);
 		devfile_made_finish(&referent->made, devfile_referent_is_made(referent), delivered);

@@ -18,6 +18,7 @@ struct devfile_call;
  * @held: a descriptor for the driver: its file, if that is ours
  * @made: a descriptor that the driver makes
  * @region: kept memory, or NULL for a bad address; new unless @entry has it
+ * @taken: the driver may have @region, which is pinned and has no key yet
  */
 struct devfile_referent {
 	struct devfile_reference found;
@@ -28,6 +29,7 @@ struct devfile_referent {
 	struct file *held;
 	struct devfile_made made;
 	struct devfile_region *region;
+	bool taken;
 };
 
 /**
@@ -62,6 +64,7 @@ int devfile_references_add(struct devfile_references **references,
 			   const struct devfile_reference *found);
 int devfile_references_prepare(struct devfile_references *references, struct file *file);
 int devfile_references_settle(struct devfile_references *references, bool succeeded);
+void devfile_references_adopt(struct devfile_references *references, u64 key, u64 stamp);
 void devfile_references_abandon(struct devfile_references *references, struct devfile_call *call);
 void devfile_references_finish(struct devfile_references *references, bool delivered);
 

@@ -7,6 +7,7 @@
 #include <linux/mm.h>
 #include <linux/pagemap.h>
 #include <linux/sched/mm.h>
+#include <linux/sched/signal.h>
 
 #include "device.h"
 #include "file.h"
@@ -15,7 +16,7 @@
 /* The ring allocates a piece's indirect table atomically, so keep that small. */
 #define DEVFILE_REGION_PIECE	SZ_1M
 
-/* As in videobuf2, the caller's RLIMIT_MEMLOCK is not charged. */
+/* As in videobuf2, the caller's RLIMIT_MEMLOCK is not charged, unless a spec says "pinned". */
 static unsigned int max_kept_mib = 1024;
 module_param(max_kept_mib, uint, 0644);
 MODULE_PARM_DESC(max_kept_mib, "The memory that each device may pin for drivers to keep, in MiB");
@@ -31,6 +32,20 @@ static bool devfile_charge(struct devfile_device *dev, unsigned int nr_pages)
 			     "%s asks drivers to keep too much memory: raise max_kept_mib\n",
 			     current->comm);
 	return false;
+}
+
+/* As ib_umem_get() does. Any user may open the nodes whose drivers need pinned memory. */
+static int devfile_region_lock(struct devfile_region *region)
+{
+	u64 limit = rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT;
+
+	if (!can_do_mlock())
+		return -EPERM;
+	region->locked = true;
+	if (atomic64_add_return(region->nr_pages, &region->mm->pinned_vm) > limit &&
+	    !capable(CAP_IPC_LOCK))
+		return -ENOMEM;
+	return 0;
 }
 
 /* Returns NULL for a bad address. */
@@ -68,6 +83,8 @@ static void devfile_region_unpin(struct devfile_device *dev, struct devfile_regi
 {
 	unpin_user_pages_dirty_lock(region->pages, region->nr_pages, region->dir & DEVFILE_DIR_OUT);
 	atomic_long_sub(region->nr_pages, &dev->kept_pages);
+	if (region->locked)
+		atomic64_sub(region->nr_pages, &region->mm->pinned_vm);
 	mmdrop(region->mm);
 	kvfree(region);
 }
@@ -155,6 +172,23 @@ static bool devfile_looks_mapped(const struct devfile_reference *kept)
 	       !fault_in_readable(start + kept->len - 1, 1);
 }
 
+static int devfile_region_offer(struct file *file, struct devfile_region *region, bool pinned)
+{
+	bool direct = devfile_file_node(file)->dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT;
+	int err;
+
+	if (pinned && !direct)
+		return -EOPNOTSUPP;
+	if (pinned)
+		return devfile_region_lock(region) ?: devfile_region_announce(file, region, true);
+
+	err = devfile_region_announce(file, region, direct);
+	/* The engine cannot map every kind of RAM, nor any number of runs. */
+	if ((err == -EINVAL || err == -ENOMEM) && direct)
+		err = devfile_region_announce(file, region, false);
+	return err;
+}
+
 /* Returns a new region, an error pointer, or NULL if the driver should see a bad address. */
 struct devfile_region *devfile_region_keep(struct file *file, const struct devfile_reference *kept)
 {
@@ -174,10 +208,7 @@ struct devfile_region *devfile_region_keep(struct file *file, const struct devfi
 		return ERR_PTR(-ENOMEM);
 	}
 
-	err = devfile_region_announce(file, region, dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT);
-	/* The engine cannot map every kind of RAM, nor any number of runs. */
-	if ((err == -EINVAL || err == -ENOMEM) && dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT)
-		err = devfile_region_announce(file, region, false);
+	err = devfile_region_offer(file, region, devfile_reference_is_pinned(kept));
 	if (!err)
 		return region;
 	if (!region->stuck)

@@ -17,12 +17,14 @@ struct devfile_reference;
  * @len: its length, not 0
  * @dir: DEVFILE_DIR_*
  * @direct: the engine may have the pages mapped; otherwise it has a copy
+ * @locked: it counts against the RLIMIT_MEMLOCK of @mm
  * @stuck: a call on it was abandoned, so it stays until the file is released
  * @link: in its key's list of doubts, and later among those that await a RELEASE
  * @nr_pages: the length of @pages
  * @pages: pinned, and charged to the binding
  *
- * A region belongs to one key, and is protected by a claim on that.
+ * A region belongs to one key, and is protected by a claim on that. Until it has
+ * a key, it is private to the call that made it.
  */
 struct devfile_region {
 	u32 id;
@@ -31,6 +33,7 @@ struct devfile_region {
 	u32 len;
 	u32 dir;
 	bool direct;
+	bool locked;
 	bool stuck;
 	struct llist_node link;
 	unsigned int nr_pages;

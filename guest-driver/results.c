@@ -104,6 +104,7 @@ static int devfile_ioctl_walk_after(struct file *file, struct devfile_ioctl *ioc
 
 	ioctl->actions.after.bytes = devfile_ioctl_bytes;
 	ioctl->actions.after.act = devfile_ioctl_act;
+	ioctl->actions.references = ioctl->references;
 	devfile_actions_load_variables(&ioctl->actions);
 	for (unsigned int i = 0; i < DEVFILE_SPEC_VARIABLES; i++)
 		if (ioctl->walk.proposed_mask & BIT(i))

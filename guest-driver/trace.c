@@ -15,6 +15,7 @@ static u64 devfile_trace_arg(const struct devfile_call *call)
 	case VIRTIO_DEVFILE_OP_WRITE:
 		return le32_to_cpu(((const struct virtio_devfile_transfer *)body)->len);
 	case VIRTIO_DEVFILE_OP_IOCTL:
+	case VIRTIO_DEVFILE_OP_COMMAND:
 		return le32_to_cpu(((const struct virtio_devfile_ioctl *)body)->cmd);
 	case VIRTIO_DEVFILE_OP_POLL:
 		return le32_to_cpu(((const struct virtio_devfile_poll *)body)->events);

@@ -25,6 +25,7 @@
 	{ VIRTIO_DEVFILE_OP_READ,	"read" },		\
 	{ VIRTIO_DEVFILE_OP_WRITE,	"write" },		\
 	{ VIRTIO_DEVFILE_OP_IOCTL,	"ioctl" },		\
+	{ VIRTIO_DEVFILE_OP_COMMAND,	"command" },		\
 	{ VIRTIO_DEVFILE_OP_POLL,	"poll" },		\
 	{ VIRTIO_DEVFILE_OP_FASYNC,	"fasync" },		\
 	{ VIRTIO_DEVFILE_OP_LLSEEK,	"llseek" },		\

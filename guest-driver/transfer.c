@@ -165,5 +165,7 @@ ssize_t devfile_read_iter(struct kiocb *iocb, struct iov_iter *iter)
 
 ssize_t devfile_write_iter(struct kiocb *iocb, struct iov_iter *iter)
 {
+	if (devfile_file_spec(iocb->ki_filp)->flags & DEVFILE_SPEC_COMMANDS)
+		return devfile_command(iocb, iter);
 	return devfile_transfer(iocb, iter, DEVFILE_SPEC_WRITE);
 }
