@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Replays an ioctl: walks the spec over a private copy, and replaces every pointer and
-//! descriptor.
+//! Replays an ioctl, or a command that is written: walks the spec over a private copy, and
+//! replaces every pointer and descriptor.
 
 use std::os::fd::BorrowedFd;
 
 use devfile_protocol::{self as wire, MAX_BUFFERS, MAX_REFERENCES, padded};
 use devfile_spec::model::Field;
-use devfile_table::format::Escape;
+use devfile_table::format::{Escape, IOC_SIZE_MASK, ioc_size};
 use devfile_table::{
     Action, BY_VALUE, Buffer, Call, DIR_IN, DIR_OUT, Reference, Refusal, Results, Source, Walked,
 };
@@ -57,6 +57,7 @@ struct Ready<'a> {
     scratch: &'a mut Scratch,
     cmd: u32,
     wire_arg: u64,
+    is_command: bool,
 }
 
 pub fn replay(
@@ -84,12 +85,17 @@ impl Replay<'_, '_> {
     fn run(&mut self, caller: &Caller) -> Result<i64> {
         let call = self.read_lists()?;
         let walked = self.walk(&call)?;
+        let is_command = self.is_command();
+        if is_command {
+            self.check_command(call.cmd)?;
+        }
         self.check_room()?;
         let mut ready = Ready {
             lists: self.lists,
             scratch: self.scratch,
             cmd: call.cmd,
             wire_arg: walked.wire_arg,
+            is_command,
         };
         let result = match &self.file.tenancy {
             Some(tenancy) => tenancy.ioctl(self.file, caller, &mut ready)?,
@@ -132,18 +138,27 @@ impl Replay<'_, '_> {
         })
     }
 
+    fn is_command(&self) -> bool {
+        self.message.header.op == wire::OP_COMMAND
+    }
+
     fn walk(&mut self, call: &Call) -> Result<Walked> {
-        let walked = self
-            .file
-            .spec()
-            .walk(call, self)
-            .map_err(|refusal| match refusal {
-                Refusal::Errno(errno) => Errno::from_raw(errno),
-                Refusal::Unknown | Refusal::NoCompat => {
-                    log_unknown(self.file, call.cmd);
-                    Errno::ENOTTY
-                }
-            })?;
+        let (file, cmd) = (self.file, call.cmd);
+        let (walked, what, unknown) = match self.is_command() {
+            true => (
+                file.spec().walk_command(call, self),
+                "command",
+                Errno::EOPNOTSUPP,
+            ),
+            false => (file.spec().walk(call, self), "ioctl", Errno::ENOTTY),
+        };
+        let walked = walked.map_err(|refusal| match refusal {
+            Refusal::Errno(errno) => Errno::from_raw(errno),
+            Refusal::Unknown | Refusal::NoCompat => {
+                log_unknown(file, what, cmd, unknown);
+                unknown
+            }
+        })?;
         let Lists {
             announced,
             words,
@@ -155,6 +170,16 @@ impl Replay<'_, '_> {
             return Err(Errno::EPROTO);
         }
         Ok(walked)
+    }
+
+    /// The driver goes by the number in the data, so that must be the one whose rules were applied.
+    fn check_command(&self, cmd: u32) -> Result<()> {
+        let whole = self.lists.buffers.first().map(|_| self.scratch.bytes(0));
+        let whole = whole.filter(|data| data.len() == ioc_size(cmd) as usize);
+        match whole.ok_or(Errno::EFAULT)?.first_chunk() {
+            Some(&number) if u32::from_le_bytes(number) == cmd & !IOC_SIZE_MASK => Ok(()),
+            _ => Err(Errno::EINVAL),
+        }
     }
 
     /// A guest that lies about a length makes the driver run past a buffer. That is harmless as
@@ -335,11 +360,14 @@ impl Ioctl for Ready<'_> {
         for reference in &self.lists.references {
             reference.set(self.scratch)?;
         }
-        let arguments = [fd_arg(fd), self.cmd.into(), self.arg(), 0, 0];
+        let (number, second, third) = match self.is_command {
+            true => (libc::SYS_write, self.arg(), ioc_size(self.cmd).into()),
+            false => (libc::SYS_ioctl, self.cmd.into(), self.arg()),
+        };
         // SAFETY: the spec vouches that the driver follows no pointer but those just set, and
         // stays within their lengths. They lead to scratch or kept memory, to which no
         // reference is alive.
-        Ok(unsafe { syscall(libc::SYS_ioctl, arguments) })
+        Ok(unsafe { syscall(number, [fd_arg(fd), second, third, 0, 0]) })
     }
 
     fn field(&self, field: Field) -> (Vec<u64>, bool) {
@@ -441,14 +469,14 @@ impl Results for Replay<'_, '_> {
     }
 }
 
-fn log_unknown(file: &File, cmd: u32) {
+fn log_unknown(file: &File, what: &str, cmd: u32, errno: Errno) {
     let mut remembered = file.class.unknown_ioctls.locked();
     if remembered.len() == MAX_REMEMBERED {
         remembered.clear();
     }
     if remembered.insert(cmd) {
         log::warn!(
-            "{}: ioctl {cmd:#010x} is not in the spec \"{}\": refused with ENOTTY",
+            "{}: {what} {cmd:#010x} is not in the spec \"{}\": refused with {errno:?}",
             file.class.label,
             file.spec().name()
         );

@@ -108,6 +108,7 @@ impl Keeper {
             memory,
             page_offset,
             len: keep.len,
+            is_direct: keep.nr_runs != 0,
             _charge: charge,
         })
     }
@@ -117,6 +118,8 @@ pub struct Region {
     memory: Reserved,
     page_offset: usize,
     pub len: u32,
+    /// These are the guest's own pages, and no copy.
+    pub is_direct: bool,
     _charge: Charge,
 }
 

@@ -81,7 +81,8 @@ impl Resolved {
                     .regions
                     .get(word)
                     .ok()
-                    .filter(|region| region.len == len);
+                    .filter(|region| region.len == len)
+                    .filter(|region| region.is_direct || !reference.is_pinned());
                 let region = region.ok_or(Errno::EPROTO)?;
                 Stand::Address(region.address(), Some(region))
             }

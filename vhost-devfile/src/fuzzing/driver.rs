@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Stands in for the driver behind an ioctl. It follows the pointers that it is given, as a real
-//! one would, checks that each is the engine's, and leaves addresses wherever its spec says it may.
+//! Stands in for the driver behind an ioctl or a command. It follows the pointers that it is given,
+//! as a real one would, checks that each is the engine's, and leaves addresses wherever its spec
+//! says it may.
 
 use std::cell::RefCell;
 use std::ffi::c_long;
@@ -10,6 +11,7 @@ use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 
 use devfile_fuzzing::Tape;
 use devfile_protocol::{PAGE_SIZE, VARIABLES};
+use devfile_table::format::IOC_SIZE_SHIFT;
 use devfile_table::{Action, Buffer, Call, DIR_OUT, Reference, Results, Source, Table, Target};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
@@ -38,7 +40,20 @@ impl StandIn {
         CURRENT.take().unwrap().addresses
     }
 
-    fn ioctl(&mut self, cmd: u32, arg: u64) -> i64 {
+    /// A driver takes a command's number from its data.
+    fn write(&mut self, data: u64, len: u32) -> i64 {
+        let mut number = [0; 4];
+        let from = [place(data, number.len())];
+        let valid = process_vm_readv(getpid(), &mut [IoSliceMut::new(&mut number)], &from);
+        assert_eq!(valid, Ok(number.len()));
+        self.call(
+            u32::from_le_bytes(number) | len << IOC_SIZE_SHIFT,
+            data,
+            true,
+        )
+    }
+
+    fn call(&mut self, cmd: u32, arg: u64, is_command: bool) -> i64 {
         let call = Call {
             cmd,
             arg,
@@ -49,7 +64,10 @@ impl StandIn {
             variables: self.variables,
             ..Seen::default()
         };
-        let walked = self.spec.walk(&call, &mut seen);
+        let walked = match is_command {
+            true => self.spec.walk_command(&call, &mut seen),
+            false => self.spec.walk(&call, &mut seen),
+        };
         let walked = walked.expect("a driver gets no call that its spec refuses");
         self.addresses.extend(&seen.addresses);
 
@@ -91,9 +109,17 @@ impl StandIn {
 }
 
 /// The result of a system call, if a stand-in has taken it.
-pub fn intercept(number: c_long, [_, cmd, arg, ..]: [u64; 5]) -> Option<i64> {
-    let cmd = cmd.try_into().ok().filter(|_| number == libc::SYS_ioctl)?;
-    CURRENT.with_borrow_mut(|current| Some(current.as_mut()?.ioctl(cmd, arg)))
+pub fn intercept(number: c_long, [_, second, third, ..]: [u64; 5]) -> Option<i64> {
+    CURRENT.with_borrow_mut(|current| {
+        let driver = current.as_mut()?;
+        match number {
+            libc::SYS_ioctl => Some(driver.call(second.try_into().ok()?, third, false)),
+            libc::SYS_write if driver.spec.flags() & devfile_table::COMMANDS != 0 => {
+                Some(driver.write(second, third.try_into().ok()?))
+            }
+            _ => None,
+        }
+    })
 }
 
 /// One that can be polled, and whose reads never block.

@@ -288,7 +288,14 @@ impl<'a> Guest<'a> {
         let call = walk::call(entry, tape);
         let mut caller = Caller::new(&call, Tape::new(tape.blob()));
         // A guest would not send a call that the spec refuses, but this one does.
-        let _ = spec.walk(&call, &mut caller);
+        let _ = walk::either(&spec, &call, &mut caller);
+        let number = caller
+            .contents
+            .first_mut()
+            .and_then(|it| it.first_chunk_mut());
+        if let Some(number) = number.filter(|_| entry.is_command()) {
+            *number = entry.last.get().to_le_bytes();
+        }
 
         let (mut lists, mut data, mut room) = (Vec::new(), Vec::new(), 0);
         for (buffer, bytes) in caller.found.buffers.iter().zip(&caller.contents) {
@@ -342,7 +349,8 @@ impl<'a> Guest<'a> {
             handle: i32::from(tape.get::<i8>()).cast_unsigned(),
             ..tape.mostly(Request::default())
         };
-        let prepared = (header.op == OP_IOCTL).then(|| self.prepare_ioctl(header, tape));
+        let is_walked = matches!(header.op, OP_IOCTL | OP_COMMAND);
+        let prepared = is_walked.then(|| self.prepare_ioctl(header, tape));
         let (body, room) = prepared
             .flatten()
             .unwrap_or_else(|| (tape.blob().to_vec(), ROOM.into()));
@@ -496,10 +504,15 @@ fn seeds() -> Vec<Vec<u8>> {
                 .take(4)
                 .all(|insn| insn.op() != Some(table::format::Op::End))
             {
-                let start = [number, OP_IOCTL.try_into().unwrap(), 1, 0];
+                // Most commands begin by loading their length.
+                let (op, [low, high, ..]) = match entry.is_command() {
+                    true => (OP_COMMAND, code[0].imm.get().to_le_bytes()),
+                    false => (OP_IOCTL, [0; 4]),
+                };
+                let start = [number, op.try_into().unwrap(), 1, 0];
                 // The second time, the driver fails and descriptors are closed.
                 for (word, driver, given) in [(1u32, &[][..], 0), (2, &[7, 0xff, 0xff], 1)] {
-                    let call = [given, index, 0, 0, 0, 0, 0, 0];
+                    let call = [given, index, low, high, 0, 0, 0, 0];
                     let ioctl = [&start[..], &Tape::sized(driver), &call].concat();
                     let memory = [&[1, 0, 1, 0, 1, 0, 1, 0, 0], [word; 32].as_bytes()].concat();
                     seeds.push([&ioctl[..], &Tape::sized(&memory)].concat());

@@ -54,7 +54,7 @@ impl dyn Exchange + '_ {
     pub(super) fn target(&mut self, header: &wire::Request) -> Target {
         let target = match header.op {
             wire::OP_OPEN => self.body().map(Target::Open),
-            wire::OP_IOCTL => self
+            wire::OP_IOCTL | wire::OP_COMMAND => self
                 .body()
                 .map(|ioctl: wire::Ioctl| Target::Ioctl(ioctl.cmd)),
             wire::OP_MMAP => self

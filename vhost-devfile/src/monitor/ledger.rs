@@ -13,7 +13,7 @@ use devfile_table::format::Op;
 
 use super::board::{Board, text};
 use super::exchange::Target;
-use super::names::{Ioctl, operation_name};
+use super::names::{Ioctl, describes, operation_name};
 use crate::catalog::Catalog;
 use crate::limits::{MAX_FILES, MAX_RUNS};
 
@@ -43,8 +43,8 @@ fn name(node: &wire::Node) -> &str {
 }
 
 /// Whether some call of this number would reach the driver.
-fn allows_ioctl(table: &Table, cmd: u32) -> bool {
-    let entry = table.entries().iter().find(|entry| entry.covers(cmd));
+fn allows_ioctl(table: &Table, op: u16, cmd: u32) -> bool {
+    let entry = table.entry(cmd).filter(|entry| describes(entry, op, cmd));
     let first = entry.and_then(|entry| table.code().get(usize::from(entry.start.get())));
     first.is_some_and(|first| first.op() != Some(Op::Refuse))
 }
@@ -191,8 +191,9 @@ impl Ledger {
     }
 
     /// Another class's spec may name what the file's own lacks.
-    pub fn ioctl(&self, handle: u32, cmd: u32) -> Ioctl<'_> {
-        Ioctl::find(cmd, self.specs_of(handle).chain(self.catalog.specs()))
+    pub fn ioctl(&self, header: &wire::Request, cmd: u32) -> Ioctl<'_> {
+        let specs = self.specs_of(header.handle).chain(self.catalog.specs());
+        Ioctl::find(header.op, cmd, specs)
     }
 
     /// Whether the spec refuses the call, whatever its data.
@@ -207,7 +208,7 @@ impl Ledger {
         let allows = |table| match (header.op, target) {
             (wire::OP_READ, _) => has(table, devfile_table::READ),
             (wire::OP_WRITE, _) => has(table, devfile_table::WRITE),
-            (_, Target::Ioctl(cmd)) => allows_ioctl(table, cmd),
+            (_, Target::Ioctl(cmd)) => allows_ioctl(table, header.op, cmd),
             (_, Target::Mmap(offset)) => {
                 has(table, devfile_table::MMAP) && table.check_mmap(offset).is_ok()
             }
@@ -223,9 +224,10 @@ impl Ledger {
             _ => self.file_name(header.handle),
         };
         let node = text(node.unwrap_or_default());
+        let operation = operation_name(header.op);
         let call = match target {
-            Target::Ioctl(cmd) => text(format_args!("ioctl {}", self.ioctl(header.handle, cmd))),
-            _ => text(operation_name(header.op)),
+            Target::Ioctl(cmd) => text(format_args!("{operation} {}", self.ioctl(header, cmd))),
+            _ => text(operation),
         };
         let errno = result.unsigned_abs();
 

@@ -130,7 +130,7 @@ impl Call<'_> {
             }
             wire::OP_CANCEL | wire::OP_CLOCK => return Some(String::new()),
             wire::OP_READ | wire::OP_WRITE => self.transfer()?,
-            wire::OP_IOCTL => self.ioctl()?,
+            wire::OP_IOCTL | wire::OP_COMMAND => self.ioctl()?,
             wire::OP_MMAP => self.mmap()?,
             wire::OP_POLL => flags(
                 self.exchange.body::<wire::Poll>()?.events.into(),
@@ -167,7 +167,7 @@ impl Call<'_> {
                 let mmap: wire::Mmap = self.exchange.body()?;
                 Some(place(mmap.window, mmap.window_offset))
             }
-            wire::OP_IOCTL => {
+            wire::OP_IOCTL | wire::OP_COMMAND => {
                 let (ioctl, mut text) = (self.exchange.body()?, value.to_string());
                 let add = |handle| text += &format!(" (made {handle})");
                 self.exchange.for_each_made(&ioctl, add);
@@ -221,7 +221,7 @@ impl Call<'_> {
         let ioctl: wire::Ioctl = self.exchange.body()?;
         let (name, takes_value) = {
             let ledger = self.ledger.locked();
-            let name = ledger.ioctl(self.header.handle, ioctl.cmd);
+            let name = ledger.ioctl(self.header, ioctl.cmd);
             let by_value = name
                 .known
                 .is_some_and(|known| known.0.flags & ENTRY_VALUE != 0);

@@ -234,7 +234,7 @@ impl Monitor {
                 self.ledger.locked().open(header.handle, open.node);
             }
             wire::OP_RELEASE => self.ledger.locked().release(header.handle),
-            wire::OP_IOCTL => {
+            wire::OP_IOCTL | wire::OP_COMMAND => {
                 let ioctl: wire::Ioctl = exchange.body()?;
                 exchange.for_each_made(&ioctl, |made| {
                     self.ledger.locked().adopt(made, header.handle);

@@ -10,10 +10,11 @@ use devfile_table::format::{Entry, ioc_size};
 use nix::errno::Errno;
 
 /// The operations that are counted. The last stands for all unknown ones.
-pub const OPERATIONS: [(u16, &str); 18] = [
+pub const OPERATIONS: [(u16, &str); 19] = [
     (wire::OP_READ, "read"),
     (wire::OP_WRITE, "write"),
     (wire::OP_IOCTL, "ioctl"),
+    (wire::OP_COMMAND, "command"),
     (wire::OP_POLL, "poll"),
     (wire::OP_OPEN, "open"),
     (wire::OP_RELEASE, "close"),
@@ -50,7 +51,11 @@ pub fn errno_name(number: u64) -> String {
     errno(number).map_or_else(|| format!("errno {number}"), |errno| format!("{errno:?}"))
 }
 
-/// An ioctl's number, and what a spec says of it.
+pub fn describes(entry: &Entry, op: u16, cmd: u32) -> bool {
+    entry.covers(cmd) && entry.is_command() == (op == wire::OP_COMMAND)
+}
+
+/// An ioctl's or a command's number, and what a spec says of it.
 pub struct Ioctl<'a> {
     cmd: u32,
     pub known: Option<(&'a Entry, &'a str)>,
@@ -58,11 +63,11 @@ pub struct Ioctl<'a> {
 
 impl<'a> Ioctl<'a> {
     /// By the first of `specs` that has it.
-    pub fn find(cmd: u32, mut specs: impl Iterator<Item = &'a Spec>) -> Self {
+    pub fn find(op: u16, cmd: u32, mut specs: impl Iterator<Item = &'a Spec>) -> Self {
         let known = specs.find_map(|spec| {
             let names = spec.ioctl_names().iter().map(String::as_str);
             let mut entries = spec.table().entries().iter().zip(names);
-            entries.find(|(entry, _)| entry.covers(cmd))
+            entries.find(|(entry, _)| describes(entry, op, cmd))
         });
         Self { cmd, known }
     }
@@ -99,7 +104,7 @@ mod tests {
     #[test]
     fn an_ioctl_is_named_by_its_entry_or_by_its_parts() {
         let specs = devfile_spec::builtin();
-        let name = |cmd| Ioctl::find(cmd, specs.iter()).to_string();
+        let name = |cmd| Ioctl::find(wire::OP_IOCTL, cmd, specs.iter()).to_string();
         assert_eq!(name(0x5401), "TCGETS");
         assert_eq!(name(0x8123_4506), "EVIOCGNAME");
         assert_eq!(name(0x8008_4523), "EVIOCGBIT+3");
