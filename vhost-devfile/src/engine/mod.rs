@@ -257,7 +257,7 @@ impl Engine {
             wire::OP_RELEASE => self.files.remove(header.handle).map(|_| 0),
             wire::OP_READ => transfer::read(&*file()?, thread, message),
             wire::OP_WRITE => transfer::write(&*file()?, self.on_host, thread, message),
-            wire::OP_IOCTL => ioctl::replay(self, &*file()?, thread, message),
+            wire::OP_IOCTL | wire::OP_COMMAND => ioctl::replay(self, &*file()?, thread, message),
             wire::OP_POLL => file()?.poll(&message.get()?),
             wire::OP_FASYNC => file()?.fasync(&message.get()?),
             wire::OP_LLSEEK => {
