@@ -30,6 +30,8 @@ pub enum Error {
     NotAllowed(String, String),
     #[error("{0}: {1} is not offered: no spec matches it")]
     Unmatched(String, String),
+    #[error("{0}: not offered from a driver VM, since {1}: forward it from the host")]
+    HostOnly(String, String),
     #[error("spec \"{0}\": no spec \"{1}\" for the descriptors that it makes: add --spec FILE")]
     NoSuchKind(String, String),
 }
@@ -170,8 +172,7 @@ impl Catalog {
             .rev()
             .find(|(path, _)| *path == node.path && node.origin != Origin::Related)
             .map(|pin| pin.1);
-        // A driver VM chooses this text.
-        let path = || node.path.to_string_lossy().escape_debug().to_string();
+        let path = || printable_path(node);
         let id = pinned
             .or_else(|| {
                 self.named
@@ -191,6 +192,20 @@ impl Catalog {
         }
         Ok((id, &self.specs[id]))
     }
+
+    /// The same for a node of a driver VM's.
+    pub fn choose_remote(&self, node: &Description) -> Result<(usize, &Spec), Error> {
+        let (id, spec) = self.choose(node)?;
+        match spec.host_only() {
+            Some(reason) => Err(Error::HostOnly(printable_path(node), reason.into())),
+            None => Ok((id, spec)),
+        }
+    }
+}
+
+/// A driver VM chooses this text.
+fn printable_path(node: &Description) -> String {
+    node.path.to_string_lossy().escape_debug().to_string()
 }
 
 #[cfg(test)]

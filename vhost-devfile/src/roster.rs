@@ -39,6 +39,9 @@ pub struct Terms<'a> {
 
 /// Where the nodes are: this machine, or a driver VM, whose answers may be anything.
 pub trait Site {
+    /// Whether it is a driver VM.
+    const IS_REMOTE: bool = false;
+
     /// The nodes that are there now: at most `MAX_NODES`.
     fn list(&self) -> Result<Vec<(Key, Description)>>;
 
@@ -115,10 +118,13 @@ impl Roster {
     }
 
     /// Returns whether the node may bring others along.
-    fn admit(&mut self, site: &impl Site, key: Key, node: &Description) -> Result<bool> {
+    fn admit<S: Site>(&mut self, site: &S, key: Key, node: &Description) -> Result<bool> {
         let catalog = self.catalog.clone();
         let choose = || {
-            let (id, spec) = catalog.choose(node)?;
+            let (id, spec) = match S::IS_REMOTE {
+                true => catalog.choose_remote(node)?,
+                false => catalog.choose(node)?,
+            };
             anyhow::Ok((id, spec, catalog.sharing.terms(node, spec)?))
         };
         let (spec_id, spec, sharing) = match choose() {

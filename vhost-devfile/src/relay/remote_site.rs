@@ -80,6 +80,8 @@ fn terminated(texts: &[String]) -> Vec<u8> {
 }
 
 impl Site for Link {
+    const IS_REMOTE: bool = true;
+
     fn list(&self) -> Result<Vec<(Key, Description)>> {
         let size = size_of::<link::Description>();
         let mut nodes = Vec::new();
