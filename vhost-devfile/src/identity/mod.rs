@@ -42,7 +42,7 @@ fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
         append(&mut identity, kind, &body);
     }
     for path in attributes {
-        let Some(value) = node.bytes(path).or_else(|| node.whole().bytes(path)) else {
+        let Some(value) = node.attribute(path).or_else(|| node.whole().bytes(path)) else {
             continue;
         };
         let appended = field(path).and_then(|path| {

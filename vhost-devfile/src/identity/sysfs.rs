@@ -50,6 +50,17 @@ impl Device {
         Some(bytes)
     }
 
+    /// A file as a spec's `attribute` line names it.
+    pub fn attribute(&self, path: &str) -> Option<Vec<u8>> {
+        let Some([class, file, rest]) = devfile_spec::split_class_path(path) else {
+            return self.bytes(path);
+        };
+        let member = self
+            .text(file)
+            .filter(|it| crate::node::is_valid_name(it))?;
+        Self::at(format!("/sys/class/{class}/{member}"))?.bytes(rest)
+    }
+
     pub fn text(&self, path: &str) -> Option<String> {
         let bytes = self.bytes(path)?;
         let line = bytes.strip_suffix(b"\n").unwrap_or(&bytes);
