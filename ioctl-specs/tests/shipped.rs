@@ -6,8 +6,8 @@ mod common;
 use common::*;
 use devfile_table::format::TimeFormat;
 use devfile_table::{
-    ASYNC_OWNER, Action, COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT, MMAP, READ, Refusal,
-    SAME_THREAD, STREAM, Target, WRITE,
+    ASYNC_OWNER, Action, COMMANDS, COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT, MMAP, READ,
+    Refusal, SAME_THREAD, STREAM, Target, WRITE,
 };
 use libc::{EINVAL, EIO, ENOTTY, EPERM};
 
@@ -63,6 +63,9 @@ fn each_node_has_one_spec_or_none() {
         (("macvtap", "tap7", 240, 1), "tap"),
         (("net", "tap0", 10, 200), "tap"),
         (("misc", "tun", 10, 200), ""),
+        (("infiniband_verbs", "uverbs0", 231, 192), "uverbs"),
+        (("infiniband_mad", "umad0", 231, 0), ""),
+        (("misc", "rdma_cm", 10, 121), "rdma_cm"),
         (("mem", "zero", 1, 5), "mem"),
         (("mem", "urandom", 1, 9), "mem"),
         (("mem", "mem", 1, 1), ""),
@@ -104,6 +107,7 @@ fn each_spec_has_its_shim_and_operations() {
         ("media", "media", 0),
         ("media_request", "", 0),
         ("mem", "", bytes | STREAM | MMAP),
+        ("rdma_cm", "rdma_cm", COMMANDS),
         ("sg", "sg", MMAP),
         ("snd_control", "sound", READ | COMPAT_DATA | SAME_THREAD),
         ("snd_pcm", "sound", bytes | MMAP | SAME_THREAD),
@@ -115,6 +119,8 @@ fn each_spec_has_its_shim_and_operations() {
         ("syncobj", "", 0),
         ("tap", "net", bytes),
         ("tty", "tty", bytes | STREAM | ASYNC_OWNER),
+        ("uverbs", "uverbs", COMMANDS | READ | MMAP),
+        ("uverbs_events", "", READ),
         ("v4l2", "v4l2", bytes | MMAP),
     ];
     assert_eq!(found, expected);

@@ -6,6 +6,7 @@ mod batches;
 mod blocking;
 mod canary;
 mod command_line;
+mod commands;
 mod config;
 mod costs;
 mod doctor;

@@ -176,3 +176,20 @@ fn malformed_list_ends_the_epoch() {
 fn relay_offers_no_direct_memory() {
     assert_eq!(features(&mut Followed::start(&[]).guest, FEATURE_DIRECT), 0);
 }
+
+#[test]
+fn rdma_device_of_a_driver_vm_is_refused_with_the_reason() {
+    let mut followed = Followed::start(&[]);
+    let verbs = Description {
+        key: 1,
+        subsystem: field("infiniband_verbs").unwrap(),
+        major: 231,
+        ..zero_named(b"uverbs0")
+    };
+    followed.change_to(&[verbs, zero(2)]);
+    let (key, id) = followed.bind(0, &[]);
+    assert_eq!(key, 2);
+    await_ids(&mut followed.guest, &[id]);
+    let reason = "not offered from a driver VM, since registered memory cannot be bounced";
+    followed.served.expect_log(reason);
+}

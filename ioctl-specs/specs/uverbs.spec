@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+# RDMA verbs on rxe: drivers/infiniband/core/uverbs_{main,cmd,ioctl}.c and sw/rxe/rxe_verbs.c.
+spec uverbs
+shim uverbs
+include "rdma_uapi.h"
+
+match subsystem infiniband_verbs
+host_only "registered memory cannot be bounced"
+attribute ibdev, abi_version, infiniband[ibdev]/node_guid, infiniband[ibdev]/sys_image_guid
+attribute infiniband[ibdev]/ports/1/state
+
+# The rings are mapped. Only the files of events can be read, but they share this model.
+allow mmap, read
+
+# A command's length is exact, so a driver finds no private data but what is named here.
+commands struct ib_uverbs_cmd_hdr
+
+# The core fills all of a response that the header announces. rxe's part of one holds only numbers.
+rules plain_response { response: out bytes[out_words * 4] }
+rules extended_response {
+    refuse EINVAL "rxe takes no private data here" if provider_in_words
+    response: out bytes[(out_words + provider_out_words) * 8]
+}
+
+# The device. Every other command, and mmap, needs the context that this one makes.
+command IB_USER_VERBS_CMD_GET_CONTEXT: struct ib_uverbs_get_context {
+    escape uverbs_rxe
+    refuse EINVAL "not rxe's response" if out_words != sizeof(struct ib_uverbs_get_context_resp) / 4
+    response: inout struct ib_uverbs_get_context_resp {
+        async_fd: fd out uverbs_events
+        driver_data: opaque
+    }
+}
+command IB_USER_VERBS_CMD_QUERY_DEVICE: struct ib_uverbs_query_device { use plain_response }
+command IB_USER_VERBS_CMD_QUERY_PORT: struct ib_uverbs_query_port { use plain_response }
+command IB_USER_VERBS_EX_QUERY_DEVICE:
+    struct ib_uverbs_ex_cmd_hdr + struct ib_uverbs_ex_query_device any_size { use extended_response }
+
+# No command reads GIDs, and those in the guest's sysfs could not follow the host's addresses.
+# rdma-core answers this refusal by writing a command instead.
+ioctl RDMA_VERBS_IOCTL: inout struct uverbs_gid_query misdeclared {
+    let is_table = hdr.method_id == UVERBS_METHOD_QUERY_GID_TABLE
+    refuse EPROTONOSUPPORT "only commands are checked" if hdr.object_id != UVERBS_OBJECT_DEVICE ||
+        !(is_table || hdr.method_id == UVERBS_METHOD_QUERY_GID_ENTRY)
+    refuse EINVAL "more attributes than the method has" if hdr.num_attrs > 4
+    hdr.attrs: opaque
+    each attrs {
+        if position() >= hdr.num_attrs {
+        } else if attr_id == UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY && !is_table ||
+            attr_id in (UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES,
+                UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES) && is_table {
+            data: inout bytes[len]
+        } else {
+            refuse EINVAL "not an input that is passed by value" if
+                attr_id > UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS || len > 8
+        }
+    }
+}
+
+# Memory. The peer's address for it is hca_va, which the driver never follows.
+command IB_USER_VERBS_CMD_ALLOC_PD: struct ib_uverbs_alloc_pd { use plain_response }
+command IB_USER_VERBS_CMD_DEALLOC_PD: struct ib_uverbs_dealloc_pd
+command IB_USER_VERBS_CMD_REG_MR: struct ib_uverbs_reg_mr {
+    refuse EOPNOTSUPP "paging on demand would follow the daemon's address space" if
+        access_flags & UVERBS_ACCESS_UNCHECKED
+    refuse EINVAL "not rxe's response" if out_words != sizeof(struct ib_uverbs_reg_mr_resp) / 4
+    response: out struct ib_uverbs_reg_mr_resp { driver_data: opaque }
+    if access_flags & UVERBS_ACCESS_WRITES {
+        start: inout bytes[length] pinned
+    } else {
+        start: in bytes[length] pinned
+    }
+} after {
+    each response { keep as (0, mr_handle) }
+}
+command IB_USER_VERBS_CMD_DEREG_MR: struct ib_uverbs_dereg_mr after { forget (0, mr_handle) }
+command IB_USER_VERBS_CMD_REREG_MR:
+    refuse EOPNOTSUPP "could make memory writable that was pinned for reading"
+command IB_USER_VERBS_CMD_ALLOC_MW: struct ib_uverbs_alloc_mw { use plain_response }
+command IB_USER_VERBS_CMD_DEALLOC_MW: struct ib_uverbs_dealloc_mw
+
+# Completion queues. Here and below, user_handle is only handed back in events.
+command IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL: struct ib_uverbs_create_comp_channel {
+    refuse EINVAL "another response" if out_words != sizeof(struct ib_uverbs_create_comp_channel_resp) / 4
+    response: inout struct ib_uverbs_create_comp_channel_resp { fd: fd out uverbs_events }
+}
+command IB_USER_VERBS_CMD_CREATE_CQ: struct ib_uverbs_create_cq {
+    use plain_response
+    comp_channel: fd in
+}
+command IB_USER_VERBS_EX_CREATE_CQ: struct ib_uverbs_ex_cmd_hdr + struct ib_uverbs_ex_create_cq any_size {
+    use extended_response
+    comp_channel: fd in
+}
+command IB_USER_VERBS_CMD_RESIZE_CQ: struct ib_uverbs_resize_cq { use plain_response }
+command IB_USER_VERBS_CMD_REQ_NOTIFY_CQ: struct ib_uverbs_req_notify_cq
+command IB_USER_VERBS_CMD_DESTROY_CQ: struct ib_uverbs_destroy_cq { use plain_response }
+
+# Queue pairs
+command IB_USER_VERBS_CMD_CREATE_QP: struct ib_uverbs_create_qp { use plain_response }
+command IB_USER_VERBS_EX_CREATE_QP:
+    struct ib_uverbs_ex_cmd_hdr + struct ib_uverbs_ex_create_qp any_size { use extended_response }
+command IB_USER_VERBS_CMD_QUERY_QP: struct ib_uverbs_query_qp { use plain_response }
+command IB_USER_VERBS_CMD_MODIFY_QP: struct ib_uverbs_modify_qp
+command IB_USER_VERBS_EX_MODIFY_QP: struct ib_uverbs_ex_cmd_hdr + struct ib_uverbs_ex_modify_qp any_size {
+    use extended_response
+    base.driver_data: opaque
+}
+command IB_USER_VERBS_CMD_DESTROY_QP: struct ib_uverbs_destroy_qp { use plain_response }
+command IB_USER_VERBS_CMD_CREATE_AH: struct ib_uverbs_create_ah { use plain_response }
+command IB_USER_VERBS_CMD_DESTROY_AH: struct ib_uverbs_destroy_ah
+command IB_USER_VERBS_CMD_ATTACH_MCAST: struct ib_uverbs_attach_mcast
+command IB_USER_VERBS_CMD_DETACH_MCAST: struct ib_uverbs_detach_mcast
+
+# rxe's doorbell. It has no room for requests, which are in the ring.
+command IB_USER_VERBS_CMD_POST_SEND: struct ib_uverbs_post_send { use plain_response }
+command IB_USER_VERBS_CMD_POLL_CQ, IB_USER_VERBS_CMD_POST_RECV, IB_USER_VERBS_CMD_POST_SRQ_RECV:
+    refuse EOPNOTSUPP "the caller has the ring"
+
+# Shared receive queues. A resized one's place comes back through rxe's private pointer.
+command IB_USER_VERBS_CMD_CREATE_SRQ: struct ib_uverbs_create_srq { use plain_response }
+command IB_USER_VERBS_CMD_CREATE_XSRQ: struct ib_uverbs_create_xsrq { use plain_response }
+command IB_USER_VERBS_CMD_MODIFY_SRQ: struct ib_uverbs_modify_srq + struct rxe_modify_srq_cmd {
+    mmap_info_addr: inout struct mminfo
+}
+command IB_USER_VERBS_CMD_QUERY_SRQ: struct ib_uverbs_query_srq { use plain_response }
+command IB_USER_VERBS_CMD_DESTROY_SRQ: struct ib_uverbs_destroy_srq { use plain_response }
+
+command IB_USER_VERBS_CMD_OPEN_XRCD, IB_USER_VERBS_CMD_CLOSE_XRCD, IB_USER_VERBS_CMD_OPEN_QP:
+    refuse EOPNOTSUPP "rxe has no XRC"
+
+# Handles belong to an open file.
+sharing concurrent
+on read: waits
