@@ -18,6 +18,7 @@ pub mod network;
 mod operating;
 mod passthrough;
 mod policy;
+pub mod rdma;
 mod recovery;
 mod references;
 pub mod sharing;
@@ -75,6 +76,7 @@ pub const NESTED: &[&[Scenario]] = &[
     kvm_selftests::NESTED,
     kvm::NESTED,
     kvm_costs::NESTED,
+    rdma::NESTED,
     sharing::NESTED,
 ];
 pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

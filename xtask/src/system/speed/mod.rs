@@ -3,6 +3,7 @@
 
 mod disks;
 mod network;
+mod rdma;
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use devfile_report::Target::{AtLeast, AtMost};
 use devfile_report::{Row, Sample, Target};
 
 use super::harness::{Harness, Shared};
-use super::scenarios::sharing;
+use super::scenarios::{self, sharing};
 use crate::agent::{Agent, Job};
 use crate::rig::{Config, Mode, Rig, option_value};
 use crate::setup::kernel::Kernels;
@@ -174,26 +175,36 @@ fn with_camera(_: &Harness) -> Result<Config> {
 /// Comparisons that share a boot.
 struct Group {
     config: fn(&Harness) -> Result<Config>,
+    is_nested: bool,
     guest_setup: &'static str,
     comparisons: &'static [Comparison],
 }
 
-const GROUPS: [Group; 3] = [
+const GROUPS: [Group; 4] = [
     Group {
         config: beside_peers,
+        is_nested: false,
         guest_setup: "mkdir /tmp/fs; mount -t virtiofs fs /tmp/fs
             udevadm trigger --settle --subsystem-match=virtio-ports",
         comparisons: ON_HOST,
     },
     Group {
         config: with_camera,
+        is_nested: false,
         guest_setup: "",
         comparisons: IN_DRIVER_VM,
     },
     Group {
         config: |_| Ok(sharing::config(Mode::DriverVm)),
+        is_nested: false,
         guest_setup: "",
         comparisons: SHARED,
+    },
+    Group {
+        config: |_| Ok(scenarios::rdma::config()),
+        is_nested: true,
+        guest_setup: "",
+        comparisons: rdma::ALL,
     },
 ];
 
@@ -224,7 +235,10 @@ pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {
         if wanted.is_empty() {
             continue;
         }
-        let shared = Shared::get(Kernels::default())?;
+        let shared = match group.is_nested {
+            true => Shared::nested(Kernels::default())?,
+            false => Shared::get(Kernels::default())?,
+        };
         let harness = Harness::new(&shared, "bench")?;
         harness.deadline.set(STEP_LIMIT);
         let result = harness.with_rig((group.config)(&harness)?, |rig| {
