@@ -15,18 +15,17 @@ const LIMIT: Duration = Duration::from_secs(600);
 const PATIENCE: Duration = Duration::from_secs(60);
 const PROMISE: Duration = Duration::from_secs(2);
 
-pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "hotplug/replug",
-        limit: LIMIT,
-        run: replug,
-    },
-    Scenario {
-        name: "hotplug/choice",
-        limit: LIMIT,
-        run: choice,
-    },
-];
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "hotplug/replug",
+    limit: LIMIT,
+    run: replug,
+}];
+
+pub const SLOW: &[Scenario] = &[Scenario {
+    name: "hotplug/choice",
+    limit: LIMIT,
+    run: choice,
+}];
 
 /// Two serial ports that differ only in this: their serial number, and their id in QEMU.
 const OURS: &str = "ours";

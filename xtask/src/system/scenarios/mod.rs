@@ -51,6 +51,7 @@ pub const ALL: &[&[Scenario]] = &[
 pub const SLOW: &[&[Scenario]] = &[
     disks::SLOW,
     driver_vm::SLOW,
+    hotplug::SLOW,
     installed::SLOW,
     network::SLOW,
     operating::SLOW,
