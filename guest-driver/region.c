@@ -35,24 +35,29 @@ static bool devfile_charge(struct devfile_device *dev, unsigned int nr_pages)
 }
 
 /* As ib_umem_get() does. Any user may open the nodes whose drivers need pinned memory. */
-static int devfile_region_lock(struct devfile_region *region)
+static int devfile_lock_pages(unsigned int nr_pages)
 {
 	u64 limit = rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT;
 
 	if (!can_do_mlock())
 		return -EPERM;
-	region->locked = true;
-	if (atomic64_add_return(region->nr_pages, &region->mm->pinned_vm) > limit &&
-	    !capable(CAP_IPC_LOCK))
-		return -ENOMEM;
-	return 0;
+	if (atomic64_add_return(nr_pages, &current->mm->pinned_vm) <= limit ||
+	    capable(CAP_IPC_LOCK))
+		return 0;
+	atomic64_sub(nr_pages, &current->mm->pinned_vm);
+	return -ENOMEM;
+}
+
+static unsigned int devfile_kept_pages(const struct devfile_reference *kept)
+{
+	return PFN_UP(offset_in_page(kept->value) + kept->len);
 }
 
 /* Returns NULL for a bad address. */
 static struct devfile_region *devfile_region_pin(struct devfile_device *dev,
 						 const struct devfile_reference *kept)
 {
-	unsigned int nr_pages = PFN_UP(offset_in_page(kept->value) + kept->len);
+	unsigned int nr_pages = devfile_kept_pages(kept);
 	unsigned int flags = FOLL_LONGTERM | (kept->dir & DEVFILE_DIR_OUT ? FOLL_WRITE : 0);
 	struct devfile_region *region;
 	int got = -ENOMEM;
@@ -180,7 +185,7 @@ static int devfile_region_offer(struct file *file, struct devfile_region *region
 	if (pinned && !direct)
 		return -EOPNOTSUPP;
 	if (pinned)
-		return devfile_region_lock(region) ?: devfile_region_announce(file, region, true);
+		return devfile_region_announce(file, region, true);
 
 	err = devfile_region_announce(file, region, direct);
 	/* The engine cannot map every kind of RAM, nor any number of runs. */
@@ -193,22 +198,31 @@ static int devfile_region_offer(struct file *file, struct devfile_region *region
 struct devfile_region *devfile_region_keep(struct file *file, const struct devfile_reference *kept)
 {
 	struct devfile_file *df = file->private_data;
+	bool pinned = devfile_reference_is_pinned(kept);
 	struct devfile_device *dev = df->node->dev;
 	struct devfile_region *region;
 	int err;
 
 	if (!devfile_looks_mapped(kept))
 		return NULL;
+	/* First, so that a program past its limit takes nothing of the device's. */
+	err = pinned ? devfile_lock_pages(devfile_kept_pages(kept)) : 0;
+	if (err)
+		return ERR_PTR(err);
 	region = devfile_region_pin(dev, kept);
-	if (IS_ERR_OR_NULL(region))
+	if (IS_ERR_OR_NULL(region)) {
+		if (pinned)
+			atomic64_sub(devfile_kept_pages(kept), &current->mm->pinned_vm);
 		return region;
+	}
+	region->locked = pinned;
 	if (xa_alloc_cyclic(&df->regions, &region->id, region, xa_limit_32b, &df->next_region,
 			    GFP_KERNEL) < 0) {
 		devfile_region_unpin(dev, region);
 		return ERR_PTR(-ENOMEM);
 	}
 
-	err = devfile_region_offer(file, region, devfile_reference_is_pinned(kept));
+	err = devfile_region_offer(file, region, pinned);
 	if (!err)
 		return region;
 	if (!region->stuck)

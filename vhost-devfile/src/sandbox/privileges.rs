@@ -6,7 +6,7 @@ use caps::{CapSet, Capability};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::limits::MAX_DESCRIPTORS;
+use crate::limits::{MAX_DESCRIPTORS, MAX_KEPT};
 
 /// Drivers take a caller's privilege from its capabilities: `CAP_SYS_ADMIN` ignores `TIOCEXCL`,
 /// and lets `TIOCSSERIAL` move a port's registers. So even root keeps none.
@@ -16,6 +16,9 @@ pub fn drop_privileges() -> anyhow::Result<()> {
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
     }
+    // A driver's pins can outlast the regions that the engine counts.
+    let lockable = getrlimit(Resource::RLIMIT_MEMLOCK)?.0.min(MAX_KEPT as u64);
+    setrlimit(Resource::RLIMIT_MEMLOCK, lockable, lockable)?;
     if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
         caps::clear(None, CapSet::Bounding)?;
     }

@@ -42,6 +42,21 @@ fn engine_is_confined() {
 }
 
 #[test]
+fn worker_cannot_raise_its_limit_on_pinned_memory() {
+    let served = Served::start(["--device", "/dev/zero"]);
+    let limits = worker_of(&served.daemon, &served.guest()).join("limits");
+    let limits = std::fs::read_to_string(limits).unwrap();
+    let line = limits
+        .lines()
+        .find_map(|it| it.strip_prefix("Max locked memory"));
+    let bytes = Vec::from_iter(line.unwrap().split_whitespace().flat_map(str::parse::<u64>));
+    assert!(
+        matches!(bytes[..], [soft, hard] if soft == hard && hard <= 1 << 30),
+        "{line:?}"
+    );
+}
+
+#[test]
 fn relay_is_confined() {
     let directory = TempDir::new().unwrap();
     let served = Served::start([Path::new("--link-socket"), &directory.path().join("link")]);
