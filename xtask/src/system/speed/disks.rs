@@ -109,8 +109,10 @@ pub fn beside_virtio_blk(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
     };
     let mut pairs = Vec::new();
     harness.with_rig(config, |rig| {
+        let find = "grep -lx peer /sys/block/*/serial | cut -d / -f 4 | grep .";
+        let peer = format!("/dev/{}", rig.guest().sh(find)?);
         for _ in 0..runs {
-            let other = sweep(harness, rig, "/dev/disk/by-id/virtio-peer")?;
+            let other = sweep(harness, rig, &peer)?;
             pairs.push([sweep(harness, rig, "$DEVICES")?, other]);
         }
         Ok(())
