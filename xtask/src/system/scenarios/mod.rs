@@ -61,12 +61,14 @@ pub const SLOW: &[&[Scenario]] = &[
     spec_tools::SLOW,
 ];
 
-/// These make systems of their own around the root's kernel, so with another they are skipped.
+/// These make systems of their own around the root's kernel, or trace it, so with another they are
+/// skipped.
 pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
     driver_vm::ALL,
     driver_vm::SLOW,
     installed::SLOW,
     passthrough::SLOW,
+    spec_tools::ALL,
     spec_tools::SLOW,
 ];
 
