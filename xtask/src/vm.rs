@@ -44,6 +44,20 @@ pub struct Args {
     daemon_arg: Vec<String>,
     #[command(flatten)]
     kernels: KernelArgs,
+    /// The outer VM's kernel, which with --mode nested-host has KVM and the devices' drivers
+    #[arg(
+        long,
+        value_name = "VERSION",
+        value_enum,
+        conflicts_with = "debug_kernel"
+    )]
+    outer_kernel: Option<Kernel>,
+    /// The virtual CPUs of each VM [default: 2 with KVM, otherwise 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// The memory of each guest and of the driver VM
+    #[arg(long, value_name = "MIB", default_value_t = Config::default().memory_mib)]
+    memory: u32,
     /// What to run, as root
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -65,7 +79,6 @@ fn boot_and_run(args: Args) -> Result<u8> {
         args.mode != Mode::Native || args.guests == 1,
         "--guests is for sharing, and --mode native has one VM"
     );
-    let parts = parts(args.mode, args.kernels.kernels())?;
     let config = Config {
         mode: args.mode,
         guests: args.guests.into(),
@@ -74,8 +87,14 @@ fn boot_and_run(args: Args) -> Result<u8> {
         share: args.share,
         qemu_args: args.qemu_arg,
         daemon_args: args.daemon_arg,
+        outer_kernel: args.outer_kernel,
+        cpus: args.cpus,
+        memory_mib: args.memory,
         ..Config::default()
     };
+    // Before the builds, which can take long.
+    config.check()?;
+    let parts = parts(args.mode, args.kernels.kernels())?;
     let rig = Rig::boot(&parts, config, parts.deadline())?;
 
     let start = |guest: &Vm| {

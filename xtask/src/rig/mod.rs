@@ -10,14 +10,16 @@ pub mod qmp;
 mod site;
 mod vm;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::agent::{Agent, Deadline, Job, Process};
 use crate::setup::Parts;
+use crate::setup::kernel::Kernel;
 pub use console::complaint;
 pub use outer::kvm_modules;
 use site::Site;
@@ -32,6 +34,10 @@ for node; do
     while [ ! -e "$node" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.1; done
 done"#;
 const NODE_PATIENCE: Duration = Duration::from_secs(10);
+
+const CPUS: RangeInclusive<u32> = 1..=64;
+/// With less, the VMs' system does not boot.
+const MEMORY_MIB: RangeInclusive<u32> = 256..=65536;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -82,7 +88,11 @@ pub struct Config {
     /// A script for the outer VM, before it starts the others.
     pub outer_setup: Option<String>,
     pub daemon_args: Vec<String>,
-    /// Of each VM.
+    /// In place of the outer VM's usual kernel.
+    pub outer_kernel: Option<Kernel>,
+    /// Of each VM. The default is 2 with KVM, and otherwise 1.
+    pub cpus: Option<u32>,
+    /// Of each VM. An outer VM has room for those within it, and 1 GiB more.
     pub memory_mib: u32,
     /// For commands on this machine.
     pub host_env: Vec<(String, String)>,
@@ -108,10 +118,45 @@ impl Default for Config {
             outer_only: false,
             outer_setup: None,
             daemon_args: Vec::new(),
+            outer_kernel: None,
+            cpus: None,
             memory_mib: 1024,
             host_env: Vec::new(),
             vm_env: Vec::new(),
             logs: None,
+        }
+    }
+}
+
+impl Config {
+    /// Refuses a machine that cannot be made.
+    pub fn check(&self) -> Result<()> {
+        let within = |value: u32, range: RangeInclusive<u32>, unit| {
+            let (least, most) = (range.start(), range.end());
+            ensure!(
+                range.contains(&value),
+                "a VM can have {least} to {most} {unit}, not {value}"
+            );
+            Ok(())
+        };
+        within(self.cpus.unwrap_or(1), CPUS, "CPUs")?;
+        within(self.memory_mib, MEMORY_MIB, "MiB of memory")?;
+        match (self.outer_kernel, self.mode) {
+            (None, _) => Ok(()),
+            (Some(_), mode) if !mode.is_nested() => {
+                bail!(
+                    "--outer-kernel is for the outer VM, which only the modes nested-host and kvm have"
+                )
+            }
+            (Some(Kernel::Debug), _) => {
+                bail!("give --debug-kernel, in place of --outer-kernel debug")
+            }
+            (Some(kernel), Mode::Kvm) if kernel != Kernel::default() => bail!(
+                "the KVM extension is for Linux {}: --outer-kernel {} needs --mode nested-host",
+                Kernel::default().name(),
+                kernel.name()
+            ),
+            (Some(_), _) => Ok(()),
         }
     }
 }
@@ -140,6 +185,7 @@ pub struct Rig<'a> {
 impl<'a> Rig<'a> {
     /// Boots the VMs, runs the set-up, starts the daemon and waits for the guest's nodes.
     pub fn boot(parts: &'a Parts, config: Config, deadline: Deadline) -> Result<Self> {
+        config.check()?;
         let mut rig = Self {
             guests: Vec::new(),
             driver: None,
@@ -340,5 +386,30 @@ impl<'a> Rig<'a> {
         let wait = Job::shell(AWAIT_DEVICES).args(["sh"]).args(devices);
         let wait = wait.env("PATIENCE", patience.to_string());
         place.run(wait)?.success().map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_machine_that_cannot_be_made_is_refused() {
+        let refusal = |change: fn(&mut Config)| {
+            let mut config = Config {
+                mode: Mode::NestedHost,
+                outer_kernel: Some(Kernel::Backports),
+                cpus: Some(4),
+                ..Config::default()
+            };
+            config.check().unwrap();
+            change(&mut config);
+            config.check().unwrap_err().to_string()
+        };
+        assert!(refusal(|it| it.cpus = Some(0)).contains("1 to 64 CPUs"));
+        assert!(refusal(|it| it.memory_mib = 2).contains("256 to 65536 MiB"));
+        assert!(refusal(|it| it.mode = Mode::Host).contains("is for the outer VM"));
+        assert!(refusal(|it| it.mode = Mode::Kvm).contains("the KVM extension is for"));
+        assert!(refusal(|it| it.outer_kernel = Some(Kernel::Debug)).contains("--debug-kernel"));
     }
 }

@@ -27,7 +27,7 @@ pub(super) fn boot(site: &Site) -> Result<Vm> {
         site.config.outer_extras.clone(),
     );
     if patched && extras.iter().all(|(name, _)| *name != "kvm") {
-        extras.push(("kvm", kvm_modules(site.parts)?));
+        extras.push(("kvm", kvm_modules(site.parts_of("outer-vm"))?));
     }
     let mut args = kit::make(site.parts, &site.scratch, &extras)?;
     args.extend(["-device".into(), "virtio-serial-pci,id=inner".into()]);

@@ -24,6 +24,8 @@ const DAEMON: &str = "usr/local/bin/vhost-devfile";
 
 pub struct Site<'a> {
     pub parts: &'a Parts,
+    /// Those of `config.outer_kernel`.
+    outer_parts: Option<Parts>,
     pub config: Config,
     pub deadline: Deadline,
     /// In the nested modes it stands in for this machine. It must end before `local` does.
@@ -56,6 +58,7 @@ impl<'a> Site<'a> {
         });
         Ok(Self {
             share: share.transpose()?,
+            outer_parts: config.outer_kernel.map(Parts::native).transpose()?,
             parts,
             config,
             deadline,
@@ -66,6 +69,16 @@ impl<'a> Site<'a> {
             disks,
             listeners: RefCell::default(),
         })
+    }
+
+    /// The parts of the VM called `id`.
+    pub fn parts_of(&self, id: &str) -> &Parts {
+        match (id, &self.outer_parts) {
+            ("outer-vm", Some(parts)) => parts,
+            ("outer-vm", None) => self.parts.of_outer_vm(),
+            ("driver-vm", _) => self.parts.of_driver_vm(),
+            _ => self.parts,
+        }
     }
 
     /// Where the daemon and the rig's own VMs run.

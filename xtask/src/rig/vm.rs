@@ -77,11 +77,8 @@ pub struct Vm {
 impl Vm {
     /// Starts QEMU. `id` names its files; `wait_ready` waits for the boot.
     pub(super) fn launch(site: &Site, id: &str, extra_args: &[String]) -> Result<Self> {
-        let parts = match id {
-            "driver-vm" => site.parts.of_driver_vm(),
-            "outer-vm" => site.parts.of_outer_vm(),
-            _ => site.parts,
-        };
+        let parts = site.parts_of(id);
+        let (extra_args, kernel_args) = take_kernel_args(extra_args);
         let name = format!("the {}", id.replace("-vm", " VM"));
         let monitor = site.socket(&format!("{id}.qmp"));
         let console = site.console(id);
@@ -100,7 +97,7 @@ impl Vm {
         let connect = |qemu| accept(&name, &listener, qemu, &site.deadline);
         let early = site.outer.as_ref().map(|outer| connect(&outer.qemu));
         let early = early.transpose()?;
-        let job = machine(site, parts, id)
+        let job = machine(site, parts, id, &kernel_args)
             .args(["-name", id])
             .args(channels.iter().flat_map(|channel| ["-chardev", channel]))
             .args([
@@ -266,18 +263,41 @@ impl DerefMut for Vm {
     }
 }
 
+/// Separates the values of `-append` from QEMU's other arguments. QEMU would keep only the last
+/// value, and a VM cannot find its disks without ours.
+fn take_kernel_args(qemu_args: &[String]) -> (Vec<&String>, String) {
+    let (mut others, mut kernel_args) = (Vec::new(), String::new());
+    let mut args = qemu_args.iter().peekable();
+    while let Some(arg) = args.next() {
+        match args.next_if(|_| arg == "-append") {
+            Some(value) => kernel_args += &format!(" {value}"),
+            None => others.push(arg),
+        }
+    }
+    (others, kernel_args)
+}
+
 /// QEMU's command line for the processor, the memory, the kernel and the disks.
-fn machine(site: &Site, parts: &Parts, id: &str) -> Job {
+fn machine(site: &Site, parts: &Parts, id: &str, extra_kernel_args: &str) -> Job {
     let is_inner = site.outer.is_some();
     let (accel, cpu, cpus) = if has_kvm() {
-        ("kvm", "host", "2")
+        ("kvm", "host", site.config.cpus.unwrap_or(2).to_string())
     } else if is_inner {
-        ("kvm", EMULATED_CPU, "1")
+        (
+            "kvm",
+            EMULATED_CPU,
+            site.config.cpus.unwrap_or(1).to_string(),
+        )
     } else {
         // With two emulated CPUs the stock kernel can oops while it patches its own text.
         // Yet unless a second one is possible, QEMU turns locked instructions into plain ones,
         // and a barrier that the daemon's view of a ring depends on is lost.
-        ("tcg,thread=multi", EMULATED_CPU, "1,maxcpus=2")
+        let cpus = site.config.cpus.unwrap_or(1);
+        (
+            "tcg,thread=multi",
+            EMULATED_CPU,
+            format!("{cpus},maxcpus={}", cpus.max(2)),
+        )
     };
     let (mut memory_mib, mut kernel_args) = (site.config.memory_mib, KERNEL_ARGS.to_owned());
     if id == "outer-vm" {
@@ -323,14 +343,14 @@ fn machine(site: &Site, parts: &Parts, id: &str) -> Job {
             "-machine",
             "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,vmport=off",
         ])
-        .args(["-accel", accel, "-cpu", cpu, "-smp", cpus, "-m", &memory])
+        .args(["-accel", accel, "-cpu", cpu, "-smp", &cpus, "-m", &memory])
         .args([
             "-object",
             &format!("memory-backend-memfd,id=mem,size={memory},share=on"),
         ])
         .args([Path::new("-kernel"), kernel])
         .args([Path::new("-initrd"), initramfs])
-        .args(["-append", &kernel_args]);
+        .args(["-append", &(kernel_args + extra_kernel_args)]);
     for (index, disk) in disks.iter().enumerate() {
         let (id, file) = (format!("xtask-disk{index}"), option_value(disk));
         job = job

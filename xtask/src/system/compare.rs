@@ -58,12 +58,11 @@ impl<'a> Bench<'a> {
             Path::new(VM_WORK)
         };
         let config = Config {
-            mode: group.mode,
             setup: suite.setup.clone(),
             devices: expand(&suite.devices, work),
             qemu_args: expand(&suite.qemu_args, on_host(&harness, group).0),
             daemon_args: daemon_args(&harness, group, first.notify),
-            ..Config::default()
+            ..suite.machines(group.mode)
         };
         let booted = harness.within(RIG_LIMIT, || {
             let rig = harness.boot(config)?;

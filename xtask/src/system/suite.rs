@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::checkout;
-use crate::rig::Mode;
-use crate::setup::kernel::Kernels;
+use crate::rig::{Config, Mode};
+use crate::setup::kernel::{Kernel, Kernels};
 
 /// Tests that have the same set-up, and so can share their VMs.
 #[derive(Deserialize)]
@@ -29,6 +29,10 @@ pub struct Suite {
     pub daemon_args: Vec<String>,
     #[serde(default)]
     kernels: Vec<Kernels>,
+    outer_kernel: Option<Kernel>,
+    cpus: Option<u32>,
+    /// In MiB.
+    memory: Option<u32>,
     #[serde(rename = "test")]
     pub tests: Vec<Test>,
 }
@@ -129,8 +133,23 @@ impl Suite {
                 !modes.contains(&Mode::Native),
                 "{name}: leave out \"native\", which is always run"
             );
+            for mode in modes {
+                suite.machines(*mode).check()?;
+            }
         }
         Ok(suite)
+    }
+
+    /// The part of a rig's configuration that says what its VMs are like.
+    pub fn machines(&self, mode: Mode) -> Config {
+        let usual = Config::default();
+        Config {
+            mode,
+            outer_kernel: self.outer_kernel.filter(|_| mode.is_nested()),
+            cpus: self.cpus,
+            memory_mib: self.memory.unwrap_or(usual.memory_mib),
+            ..usual
+        }
     }
 
     fn modes_of<'a>(&'a self, test: &'a Test) -> &'a [Mode] {
@@ -206,7 +225,7 @@ mod tests {
             names(chosen),
             ["system/s/6.1-with-backports/a/driver-vm/adaptive"]
         );
-        chosen.guest = crate::setup::kernel::Kernel::Debug;
+        chosen.guest = Kernel::Debug;
         assert_eq!(names(chosen), ["system/s/a/driver-vm/adaptive"]);
     }
 
