@@ -130,8 +130,8 @@ struct devfile_call {
  *	is then awaited; a fatal signal abandons it. Only these calls may block,
  *	so only these are refused, with -EAGAIN, when too many are in flight.
  * @DEVFILE_WAIT_KILLABLE: a fatal signal cancels and abandons the call
- * @DEVFILE_WAIT_CLEANUP: the same, but the call is sent whatever happens, and
- *	a task that cannot be killed waits for a limited time
+ * @DEVFILE_WAIT_CLEANUP: the call is sent whatever happens. A signal cancels
+ *	it, and a task that has been or cannot be killed waits for a limited time.
  */
 enum devfile_wait {
 	DEVFILE_WAIT_INTERRUPTIBLE,
@@ -171,6 +171,8 @@ int devfile_call_malformed(const struct devfile_call *call);
 void *devfile_client_encode(struct virtio_devfile_ioctl *body, unsigned int cmd, size_t len);
 
 /* wait.c */
+void devfile_call_start(struct devfile_call *call);
+bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silence);
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max);
 
 /* pin.c */

@@ -20,7 +20,7 @@ static struct devfile_call *devfile_handle_call(struct devfile_file *df, struct 
 	call->request->handle = cpu_to_le32(df->handle);
 	if (READ_ONCE(file->f_flags) & O_NONBLOCK)
 		call->request->flags = cpu_to_le16(VIRTIO_DEVFILE_REQ_NONBLOCK);
-	devfile_poll_note_idle(df, call->request);
+	devfile_poll_note_call(df, call->request);
 	return call;
 }
 
@@ -78,6 +78,7 @@ struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct 
 	if (!df)
 		return NULL;
 	init_waitqueue_head(&df->wait);
+	spin_lock_init(&df->readiness.lock);
 	devfile_keys_init(&df->keys);
 	xa_init_flags(&df->regions, XA_FLAGS_ALLOC1 | XA_FLAGS_ACCOUNT);
 	df->release = devfile_call_alloc(dev, VIRTIO_DEVFILE_OP_RELEASE, 0, 0);
@@ -106,6 +107,8 @@ void devfile_file_free(struct devfile_file *df)
 {
 	if (df->release)
 		devfile_call_put(df->release);
+	if (df->readiness.late)
+		devfile_call_put(df->readiness.late);
 	devfile_keys_exit(&df->keys);
 	put_device(df->keep);
 	xa_erase_irq(&df->node->dev->files, df->handle);

@@ -15,6 +15,22 @@
 	 EPOLLRDBAND | EPOLLWRNORM | EPOLLWRBAND | EPOLLMSG | EPOLLRDHUP)
 
 /**
+ * struct devfile_readiness - what poll falls back on while the far side is late
+ * @other_calls: counts the file's calls that are no POLL
+ * @lock: protects the rest
+ * @late: a POLL that its caller has stopped waiting for, or NULL; referenced
+ * @events: the latest answer to a POLL
+ * @as_of: @other_calls when that POLL was sent
+ */
+struct devfile_readiness {
+	atomic_long_t other_calls;
+	spinlock_t lock;	/* not taken in interrupts */
+	struct devfile_call *late;
+	__poll_t events;
+	long as_of;
+};
+
+/**
  * struct devfile_file - an open file
  * @node: the one that was opened, or whose driver has made the file; referenced
  * @spec: the node's, or that of the file's kind
@@ -23,6 +39,7 @@
  * @release: allocated at open, so that closing cannot fail
  * @wait: those who poll it
  * @sequence: counts its armings
+ * @readiness: what is known of it without an answer
  * @fasync: those who get its SIGIO; protected by fasync_helper()'s locks
  * @keys: what it remembers between calls
  * @variables: its spec's; each is read and written whole
@@ -39,6 +56,7 @@ struct devfile_file {
 	struct devfile_call *release;
 	wait_queue_head_t wait;
 	atomic64_t sequence;
+	struct devfile_readiness readiness;
 	struct fasync_struct *fasync;
 	struct devfile_keys keys;
 	u64 variables[DEVFILE_SPEC_VARIABLES];
@@ -84,7 +102,7 @@ ssize_t devfile_command(struct kiocb *iocb, struct iov_iter *iter);
 /* poll.c */
 __poll_t devfile_poll(struct file *file, poll_table *table);
 __poll_t devfile_poll_now(struct file *file, __poll_t events);
-void devfile_poll_note_idle(struct devfile_file *df, struct virtio_devfile_request *request);
+void devfile_poll_note_call(struct devfile_file *df, struct virtio_devfile_request *request);
 int devfile_fasync(int fd, struct file *file, int on);
 
 /* mmap.c */

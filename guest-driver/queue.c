@@ -250,6 +250,22 @@ void devfile_queue_cancel(struct devfile_call *call)
 	devfile_retire(&finished);
 }
 
+/* For how many jiffies callers have waited on this call's queue with no answer to any. */
+unsigned long devfile_queue_silence(struct devfile_call *call)
+{
+	struct devfile_queue *queue = call->queue;
+	unsigned long silence = 0;
+
+	spin_lock_irq(&queue->lock);
+	if (!READ_ONCE(call->answered)) {
+		if (!queue->silent_since)
+			queue->silent_since = get_jiffies_64();
+		silence = get_jiffies_64() - queue->silent_since;
+	}
+	spin_unlock_irq(&queue->lock);
+	return silence;
+}
+
 static void devfile_queue_collect(struct devfile_queue *queue, struct list_head *finished)
 {
 	struct devfile_chain *chain;
@@ -261,6 +277,7 @@ static void devfile_queue_collect(struct devfile_queue *queue, struct list_head 
 	do {
 		while ((chain = virtqueue_get_buf(queue->vq, &used))) {
 			WRITE_ONCE(queue->stalled, false);
+			queue->silent_since = 0;
 			devfile_chain_end(chain, 0, used, finished);
 		}
 	} while (!queue->spinners && !virtqueue_enable_cb(queue->vq));

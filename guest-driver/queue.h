@@ -27,13 +27,14 @@ struct devfile_slots {
 
 /**
  * struct devfile_queue - the control queue or a request queue
- * @lock: protects @vq, @closed, @backlog and @spinners
+ * @lock: protects @vq, @closed, @backlog, @spinners and @silent_since
  * @vq: the ring; gone an RCU grace period after @closed is set
  * @size: its size; constant
  * @closed: calls fail
  * @backlog: chains that the ring could not take for want of memory, in order
  * @retry: offers @backlog to the ring again
  * @spinners: callers that watch the ring; while there is one, interrupts are off
+ * @silent_since: when a timed wait began after the last answer, in jiffies, or 0
  * @spin_skip: calls to come that will not spin
  * @spin_backoff: @spin_skip after the latest spin that did not pay
  * @stalled: a timed wait has run out, and nothing has been answered since
@@ -48,6 +49,7 @@ struct devfile_queue {
 	struct list_head backlog;
 	struct delayed_work retry;
 	unsigned int spinners;
+	u64 silent_since;
 	unsigned int spin_skip;
 	unsigned int spin_backoff;
 	bool stalled;
@@ -64,6 +66,7 @@ void devfile_queue_fail_all(struct devfile_queue *queue);
 void devfile_queue_submit(struct devfile_call *call);
 bool devfile_queue_withdraw(struct devfile_call *call);
 void devfile_queue_cancel(struct devfile_call *call);
+unsigned long devfile_queue_silence(struct devfile_call *call);
 
 void devfile_queue_interrupt(struct virtqueue *vq);
 void devfile_queue_drain(struct devfile_queue *queue);

@@ -113,13 +113,33 @@ static bool devfile_wait_interruptible(struct devfile_call *call)
 	return devfile_wait_freezable(call);
 }
 
+/*
+ * Closing a serial port waits for its output to drain, unless a signal is
+ * pending. A task that a signal has killed still has that signal pending when
+ * it closes its files. The cancel gives the real driver the same signal.
+ */
+static bool devfile_wait_cleanup(struct devfile_call *call)
+{
+	if (current->flags & (PF_EXITING | PF_KTHREAD)) {
+		if (signal_pending(current))
+			devfile_interrupt(call, DEVFILE_WAIT_CLEANUP);
+		return devfile_wait_briefly(call, DEVFILE_CLEANUP_GRACE);
+	}
+
+	if (!wait_for_completion_interruptible(&call->done))
+		return true;
+	devfile_interrupt(call, DEVFILE_WAIT_CLEANUP);
+	return !wait_for_completion_killable(&call->done) ||
+	       devfile_wait_briefly(call, DEVFILE_FATAL_GRACE);
+}
+
 /* Returns whether the call was answered. */
 static bool devfile_wait(struct devfile_call *call, enum devfile_wait how)
 {
 	bool nonblock = le16_to_cpu(call->request->flags) & VIRTIO_DEVFILE_REQ_NONBLOCK;
 
-	if (how == DEVFILE_WAIT_CLEANUP && current->flags & (PF_EXITING | PF_KTHREAD))
-		return devfile_wait_briefly(call, DEVFILE_CLEANUP_GRACE);
+	if (how == DEVFILE_WAIT_CLEANUP)
+		return devfile_wait_cleanup(call);
 
 	if (how == DEVFILE_WAIT_INTERRUPTIBLE) {
 		if (devfile_wait_interruptible(call))
@@ -136,6 +156,42 @@ static bool devfile_wait(struct devfile_call *call, enum devfile_wait how)
 	return devfile_wait_briefly(call, DEVFILE_FATAL_GRACE);
 }
 
+/* Sends a call. The caller must still put it. */
+void devfile_call_start(struct devfile_call *call)
+{
+	devfile_call_prepare(call);
+	if (devfile_should_spin(call))
+		devfile_submit_and_spin(call);
+	else
+		devfile_queue_submit(call);
+}
+
+/**
+ * devfile_call_wait_timeout() - wait for an answer while the far side seems to run
+ * @call: has been started
+ * @least: wait for at least this many jiffies
+ * @silence: then give up, once the queue has had no answer for this many
+ *
+ * All who wait on a queue count the same silence, so a task that makes many
+ * calls waits for a stopped far side only once. A fatal signal ends the wait.
+ *
+ * Return: whether the call has been answered. If not, it stays in flight.
+ */
+bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silence)
+{
+	while (!try_wait_for_completion(&call->done)) {
+		long left = max(silence - (long)devfile_queue_silence(call), least);
+
+		if (left <= 0 || wait_for_completion_killable_timeout(&call->done, left) < 0) {
+			/* The answer's interrupt may still be on its way. */
+			devfile_queue_drain(call->queue);
+			return try_wait_for_completion(&call->done);
+		}
+		least = 0;
+	}
+	return true;
+}
+
 /**
  * devfile_call_run() - send a call and wait for its outcome
  * @call: the call, which the caller must still put
@@ -148,12 +204,7 @@ static bool devfile_wait(struct devfile_call *call, enum devfile_wait how)
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max)
 {
 	call->may_block = how == DEVFILE_WAIT_INTERRUPTIBLE;
-	devfile_call_prepare(call);
-	if (devfile_should_spin(call))
-		devfile_submit_and_spin(call);
-	else
-		devfile_queue_submit(call);
-
+	devfile_call_start(call);
 	if (devfile_wait(call, how))
 		return devfile_call_result(call, max);
 	call->abandoned = true;

@@ -52,6 +52,7 @@ pub use self::share::{Pin, Share};
 use crate::message::{EventSink, GuestPages, Message, Service};
 use crate::node::{Description, Node};
 use crate::sharing::Terms;
+use crate::sys::interrupt::Interrupter;
 use crate::sys::{self, Locked};
 
 /// How long a reset waits for drivers to let go of the guest's pages.
@@ -188,10 +189,15 @@ impl Engine {
         let shares = std::mem::take(&mut *self.shares.locked());
         shares.values().for_each(|share| share.end());
         let files = self.files.close().unwrap_or_default().into_values();
-        // Closing a serial port can wait for its output to drain. Failing a thread, we wait.
         let (mut keeping, others): (Vec<_>, Vec<_>) = files.partition(|file| file.regions.any());
         keeping.extend(others);
-        let _ = sys::spawn("close", move || drop(keeping));
+        // A driver may keep a close waiting. Failing a thread, we wait.
+        let _ = sys::spawn("close", move || {
+            // As for a process that is killed, a serial port does not wait for its output to drain.
+            let mut interrupter = Interrupter::for_this_thread();
+            interrupter.iter_mut().for_each(Interrupter::start);
+            drop(keeping);
+        });
         self.keeper.wait_for_guest_pages(RESET_GRACE);
     }
 
