@@ -5,13 +5,10 @@
 /* Each takes a thread of the engine's, and a buffer. */
 #define DEVFILE_DISK_DEPTH	32
 #define DEVFILE_DISK_RETRY_MS	10
-/* The relay gives EIO for a request whose answer a driver VM has taken with it. */
-#define DEVFILE_DISK_RETRIES	3
 
 struct devfile_request {
 	struct devfile_io *io;
 	s64 result;
-	unsigned int retries;
 	struct scatterlist sg[DEVFILE_DISK_SEGMENTS];
 };
 
@@ -88,14 +85,12 @@ static blk_status_t devfile_disk_status(struct request *rq, s64 result)
 	}
 }
 
+/* A shortage of memory on the way to the disk will pass, and is not the disk's error. */
 static bool devfile_disk_should_retry(struct request *rq)
 {
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 
-	if (test_bit(GD_DEAD, &rq->q->disk->state))
-		return false;
-	return request->result == -ENOMEM ||
-	       (request->result == -EIO && request->retries++ < DEVFILE_DISK_RETRIES);
+	return request->result == -ENOMEM && !test_bit(GD_DEAD, &rq->q->disk->state);
 }
 
 static void devfile_disk_complete(struct request *rq)
@@ -104,7 +99,6 @@ static void devfile_disk_complete(struct request *rq)
 	struct request_queue *queue = rq->q;
 
 	if (!devfile_disk_should_retry(rq)) {
-		request->retries = 0;
 		blk_mq_end_request(rq, devfile_disk_status(rq, request->result));
 		return;
 	}
@@ -121,7 +115,6 @@ static int devfile_disk_init_request(struct blk_mq_tag_set *tags, struct request
 	struct devfile_disk *disk = container_of(tags, struct devfile_disk, tags);
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 
-	request->retries = 0;
 	sg_init_table(request->sg, ARRAY_SIZE(request->sg));
 	request->io = devfile_io_alloc(disk->identity, 0, devfile_disk_done, rq);
 	return request->io ? 0 : -ENOMEM;

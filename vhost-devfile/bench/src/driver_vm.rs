@@ -130,12 +130,16 @@ impl DriverVm {
 
     /// Puts any entry in a used ring, and rings the relay.
     pub fn push_used(&mut self, ring: usize, used: Used) {
+        self.push_used_silently(ring, used);
+        self.device.queues[QUEUE_DOORBELL + ring].kick().unwrap();
+    }
+
+    pub fn push_used_silently(&mut self, ring: usize, used: Used) {
         let (layout, index) = (Layout::from(RINGS[ring]), self.next_used[ring]);
         self.next_used[ring] = index.wrapping_add(1);
         self.arena().write(layout.used_entry(index), &used);
         self.arena()
             .store(layout.used_index(), self.next_used[ring]);
-        self.device.queues[QUEUE_DOORBELL + ring].kick().unwrap();
     }
 
     pub fn complete(&mut self, chain: &Chain, bytes: &[u8]) {

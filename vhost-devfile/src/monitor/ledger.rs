@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use devfile_protocol as wire;
 use devfile_spec::Spec;
-use devfile_spec::model::Sharing;
+use devfile_spec::model::{Call, Effect, Sharing};
 use devfile_table::Table;
 use devfile_table::format::Op;
 
@@ -215,6 +215,20 @@ impl Ledger {
             _ => true,
         };
         !self.specs_of(header.handle).map(Spec::table).any(allows)
+    }
+
+    /// Whether the spec says that making the call twice does no harm.
+    pub fn is_repeatable(&self, header: &wire::Request, target: Target) -> bool {
+        let call = match (header.op, target) {
+            (wire::OP_WRITE, _) => Call::Write,
+            (wire::OP_FSYNC, _) => Call::Fsync,
+            (wire::OP_IOCTL, Target::Ioctl(cmd)) => Call::Ioctl(cmd),
+            _ => return false,
+        };
+        self.specs_of(header.handle).all(|spec| {
+            let mut rules = spec.model().rules_for(call);
+            rules.any(|rule| rule.effect == Effect::Repeatable)
+        })
     }
 
     pub fn refuse(&mut self, header: &wire::Request, target: Target, result: i64) {

@@ -3,7 +3,8 @@
 //! Watches a guest's calls go by, for `status` and `--trace`.
 //!
 //! It sees only the bytes of requests and replies, so host placement and the relay share it. Both
-//! are a hostile peer's, and nothing that it finds bears on how a call is served.
+//! are a hostile peer's. What it finds bears on a call in only one way: after a crash, a relay asks
+//! it whether the call may be sent again.
 
 pub mod board;
 mod exchange;
@@ -219,6 +220,11 @@ impl Monitor {
             self.ledger.locked().refuse(&header, target, result);
         }
         line.unwrap_or_default()
+    }
+
+    pub fn is_repeatable(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {
+        let target = exchange.target(header);
+        self.ledger.locked().is_repeatable(header, target)
     }
 
     fn is_barred(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {

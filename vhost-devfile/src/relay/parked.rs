@@ -52,7 +52,7 @@ fn is_repeatable(op: u16) -> bool {
 
 impl Call {
     /// Ask only once the next engine has come: until then, one that has hung may yet begin it.
-    pub fn may_be_sent(&self, live: &LiveRing) -> bool {
+    pub fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
         let is_untouched = |space: &Space| {
             let mut mark = [0; size_of::<Reply>()];
             space.reply(mark.len()).copy_to(&mut mark);
@@ -61,6 +61,9 @@ impl Call {
         // An event's buffer has no header.
         self.sent.as_ref().is_none_or(is_untouched)
             || header(live, &self.origin.chain).is_none_or(|it| is_repeatable(it.op))
+            // The engine keeps the mark of such a call only until it writes the reply, and it may
+            // have crashed between that and returning the chain.
+            || watch::is_repeatable(monitor, live, &self.origin.chain)
     }
 
     pub fn answer(self, live: LiveRing, monitor: Option<&Monitor>, result: i64) {

@@ -113,7 +113,7 @@ impl<'a> Lane<'a> {
         else {
             return false;
         };
-        match call.may_be_sent(&live) {
+        match call.may_be_sent(&live, self.monitor) {
             true => self.send(live, call.origin, arena),
             false => call.answer(live, self.monitor, negated(Errno::EIO)),
         }
@@ -298,6 +298,9 @@ impl<'a> Pump<'a> {
                 self.waker.wait(None);
             }
         }
+        // The engine may have answered since the last pass, and then crashed.
+        self.requests.deliver()?;
+        self.events.deliver()?;
         Ok(())
     }
 }

@@ -43,6 +43,17 @@ pub fn begin(monitor: Option<&Monitor>, live: &LiveRing, chain: &Chain) -> Optio
     monitor?.begin(view.get(Part::Request, 0)?, view)
 }
 
+/// Whether the file's spec says that the call may be made twice.
+pub fn is_repeatable(monitor: Option<&Monitor>, live: &LiveRing, chain: &Chain) -> bool {
+    let view: &mut dyn Exchange = &mut View {
+        live,
+        chain,
+        written: 0,
+    };
+    let watched = monitor.zip(view.get(Part::Request, 0));
+    watched.is_some_and(|(monitor, header)| monitor.is_repeatable(&header, view))
+}
+
 /// `written` is the length of the driver VM's reply, or why the relay has refused the call.
 pub fn end(
     watched: Option<(&Monitor, Call)>,

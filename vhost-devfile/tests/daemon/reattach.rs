@@ -3,7 +3,8 @@
 //! `--reattach`: files outlast a replug, and calls outlast a driver VM.
 
 use devfile_bench::driver_vm::{Chain, DriverVm};
-use devfile_bench::{Answer, Guest, PATIENCE, wait_for};
+use devfile_bench::ring::Used;
+use devfile_bench::{Answer, Guest, PATIENCE, READ_WRITE, wait_for};
 use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARING, Report};
 use devfile_protocol::*;
 use tempfile::TempDir;
@@ -12,7 +13,7 @@ use zerocopy::IntoBytes;
 use crate::handoff::User;
 use crate::hotplug::{ById, await_ids, ids};
 use crate::relay::FILE;
-use crate::support::{Served, assert_pending, error};
+use crate::support::{A_WHILE, Served, assert_pending, error};
 
 fn serve(by_id: &ById, timeout: &str) -> (Served, User) {
     let link = by_id.link.to_str().unwrap();
@@ -82,10 +83,11 @@ fn a_file_fails_if_its_device_stays_away() {
 
 const CHECKPOINT: &[u8] = b"whatever the engine needs";
 
-/// A relay whose mock engine offers a port, and has made a checkpoint.
+/// A relay whose mock engine offers a node, and has made a checkpoint.
 struct Relayed {
     guest: Guest,
     vm: DriverVm,
+    node: Description,
     _served: Served,
     _directory: TempDir,
 }
@@ -95,6 +97,15 @@ fn port() -> Description {
         major: 188,
         name: field("ttyUSB0").unwrap(),
         subsystem: field("tty").unwrap(),
+        ..Description::default()
+    }
+}
+
+fn disk() -> Description {
+    Description {
+        major: 8,
+        name: field("sda").unwrap(),
+        subsystem: field("block").unwrap(),
         ..Description::default()
     }
 }
@@ -112,6 +123,10 @@ fn greet(vm: &mut DriverVm) {
 
 impl Relayed {
     fn start(timeout: &str, checkpoint: &[u8]) -> Self {
+        Self::offering(port(), timeout, checkpoint)
+    }
+
+    fn offering(node: Description, timeout: &str, checkpoint: &[u8]) -> Self {
         let directory = TempDir::new().unwrap();
         let socket = directory.path().join("link");
         let link = format!("--link-socket={}", socket.display());
@@ -124,7 +139,7 @@ impl Relayed {
         served.daemon.wait_for_socket(&socket).unwrap();
         let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
         greet(&mut vm);
-        vm.describe(&[port()]);
+        vm.describe(&[node]);
         agree(&mut vm, link::OP_BIND);
         let report = vm.expect(link::OP_REPORT);
         vm.answer(
@@ -134,10 +149,11 @@ impl Relayed {
         );
         // The next says that the relay has this one.
         vm.expect(link::OP_REPORT);
-        wait_for("the port", || guest.nodes().unwrap().1.pop()).unwrap();
+        wait_for("the node", || guest.nodes().unwrap().1.pop()).unwrap();
         Self {
             guest,
             vm,
+            node,
             _served: served,
             _directory: directory,
         }
@@ -146,6 +162,15 @@ impl Relayed {
     fn begin_next_call(&mut self) {
         let chain = self.vm.take(QUEUE_REQUEST);
         self.vm.arena().write(chain.writable.address, &0i64);
+    }
+
+    fn open(&mut self) {
+        let (node, flags) = (0, READ_WRITE);
+        let open = Open { node, flags };
+        let call = self.guest.start(OP_OPEN, FILE, &[open.as_bytes()], 0);
+        let chain = self.vm.take(QUEUE_REQUEST);
+        self.vm.answer(&chain, 0, &[]);
+        assert_eq!(self.guest.finish(call.unwrap()).unwrap().result, 0);
     }
 
     fn crash(&mut self) {
@@ -159,7 +184,7 @@ impl Relayed {
         greet(vm);
         agree(vm, link::OP_BIND);
         assert_eq!(agree(vm, link::OP_RESTORE).request().1, CHECKPOINT);
-        vm.describe(&[port()]);
+        vm.describe(&[self.node]);
     }
 
     fn expect_withdrawal(&mut self) {
@@ -204,6 +229,49 @@ fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
     );
     assert!(relayed.vm.try_take(QUEUE_REQUEST).is_none());
     assert_eq!(ids(&mut relayed.guest), [0]);
+}
+
+#[test]
+fn an_answer_arrives_though_the_engine_crashes_before_it_has_rung() {
+    // Without a checkpoint the nodes are withdrawn, and the answer still counts.
+    for checkpoint in [CHECKPOINT, &[]] {
+        let mut relayed = Relayed::start("600", checkpoint);
+        let write = relayed.guest.start_write(FILE, b"done").unwrap();
+        let chain = relayed.vm.take(QUEUE_REQUEST);
+        // Meanwhile the relay goes to sleep.
+        assert_pending(&mut relayed.guest, write);
+        let reply = Reply { result: 4 };
+        relayed.vm.arena().write(chain.writable.address, &reply);
+        let used = Used {
+            id: chain.head,
+            len: size_of::<Reply>().try_into().unwrap(),
+        };
+        relayed.vm.push_used_silently(QUEUE_REQUEST, used);
+        relayed.crash();
+        assert_eq!(relayed.guest.finish(write).unwrap().result, 4);
+    }
+}
+
+#[test]
+fn a_write_whose_chain_never_came_back_is_repeated_only_on_a_disk() {
+    for (node, expected) in [(disk(), 4), (port(), error(libc::EIO))] {
+        let mut relayed = Relayed::offering(node, "600", CHECKPOINT);
+        relayed.open();
+        let write = relayed.guest.start_write(FILE, b"data").unwrap();
+        let chain = relayed.vm.take(QUEUE_REQUEST);
+        let reply = Reply { result: 4 };
+        relayed.vm.arena().write(chain.writable.address, &reply);
+        relayed.crash();
+
+        relayed.restart();
+        let answer = wait_for("the write's answer", || {
+            if let Some(chain) = relayed.vm.try_take(QUEUE_REQUEST) {
+                relayed.vm.answer(&chain, reply.result, &[]);
+            }
+            relayed.guest.finish_within(write, A_WHILE).unwrap()
+        });
+        assert_eq!(answer.unwrap().result, expected);
+    }
 }
 
 #[test]
