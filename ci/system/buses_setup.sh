@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # Makes the test controller's SPI devices, and a simulated GPIO chip with links to it in $WORK.
-set -eu
+set -euo pipefail
 modprobe -a configfs i2c-core
 for module in irq_sim gpio-sim test_controller; do
     insmod "$PROGRAMS/modules/$module.ko"

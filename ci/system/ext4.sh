@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # Makes a file system on $1, has fio check what it writes there, and checks the result.
-set -eu
+set -euo pipefail
 place=$(mktemp -d)
 mkfs.ext4 -q -F "$1"
 mount "$1" "$place"

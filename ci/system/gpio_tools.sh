@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # libgpiod's tools, with gpio_wire.py as the peer. They find the chip and its lines by name.
-set -eu
+set -euo pipefail
 
 gpiodetect
 # A line keeps its direction from an earlier run. This makes it an input.
@@ -17,8 +17,10 @@ dir=$(mktemp -d)
 mkfifo "$dir/edges" "$dir/changes"
 # Their banners say that they are listening.
 gpiomon --banner --num-events 2 --format '%E on %l' button >"$dir/edges" &
+monitor=$!
 exec 3<"$dir/edges"
 gpionotify --banner --num-events 2 --format '%l is %E' led >"$dir/changes" &
+notifier=$!
 exec 4<"$dir/changes"
 relay() { read -r line && echo "$line"; }
 relay <&3
@@ -32,5 +34,7 @@ gpioinfo button led
 kill $setter
 relay <&4
 relay <&3
+wait $monitor
+wait $notifier
 wait
 gpioinfo button led

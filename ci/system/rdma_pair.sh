@@ -1,8 +1,8 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # Runs a command as the server, then as its client, whose output this prints. They meet over TCP
 # on this machine's loopback. $SERVER_OPTION and $CLIENT_OPTION go to one of them each.
-set -e
+set -euo pipefail
 ip link set lo up
 "$@" ${SERVER_OPTION:+"$SERVER_OPTION"} > "$WORK/server.out" &
 server=$!

@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # Makes rxe0 on an interface that leads nowhere, so that all its traffic comes back to it.
-set -e
+set -euo pipefail
 modprobe -a dummy rdma_rxe rdma_ucm
 ip link set lo up
 ip link add rdma0 mtu 9000 type dummy

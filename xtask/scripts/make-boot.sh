@@ -1,7 +1,7 @@
-#!/bin/sh
+#!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # Runs in the VMs' root. Makes vmlinux and initramfs.cpio for the kernel release $1, given ./init.
-set -eu
+set -euo pipefail
 release=$1
 bzimage=/boot/vmlinuz-$release
 

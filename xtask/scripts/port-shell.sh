@@ -18,7 +18,7 @@ while sleep 0.5; do
     {
         echo "booted $(cat /proc/sys/kernel/random/boot_id)"
         while read -r command; do
-            output=$(sh -c "$command" 2>&1 </dev/null)
+            output=$(sh -eo pipefail -c "$command" 2>&1 </dev/null)
             echo "$? $(printf %s "$output" | tr '\n' ' ')"
         done
     } <>$port >&0

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use crate::agent::{Job, Process, Sink};
+use crate::cmd;
 use crate::rig::{Config, Mode, Rig, Vm};
 use crate::setup::Parts;
 use crate::setup::kernel::{Kernel, KernelArgs, Kernels};
@@ -82,7 +83,8 @@ fn boot_and_run(args: Args) -> Result<u8> {
     let config = Config {
         mode: args.mode,
         guests: args.guests.into(),
-        setup: args.setup,
+        // The user's script is for plain sh, and decides for itself which failures count.
+        setup: (args.setup).map(|script| format!("exec sh -c {}", cmd::quote(&script))),
         devices: args.device,
         share: args.share,
         qemu_args: args.qemu_arg,

@@ -25,6 +25,14 @@ use super::wire::{self, Kind};
 /// This very program, even if a build has replaced its file.
 pub const SELF: &str = "/proc/self/exe";
 
+const STRICT: &str = include_str!("../../scripts/strict.sh");
+
+/// Makes `script` end at its first failure. The result is for bash, as Debian 12's sh has no
+/// `pipefail`.
+pub fn strict(script: &str) -> String {
+    format!("{STRICT}{script}")
+}
+
 /// Where a process's output goes as it arrives.
 #[derive(Clone, Default)]
 pub enum Sink {
@@ -43,6 +51,8 @@ pub enum Sink {
 #[derive(Clone, Default)]
 pub struct Job {
     argv: Vec<OsString>,
+    /// For error messages, in place of `argv`.
+    name: Option<String>,
     env: Vec<OsString>,
     keep_stdin: bool,
     stdout: Sink,
@@ -54,8 +64,14 @@ impl Job {
         Self::default().args(argv)
     }
 
+    /// A script in which every command must succeed.
     pub fn shell(script: &str) -> Self {
-        Self::new(["sh", "-c", script])
+        Self::new(["bash", "-c", &strict(script)]).named(script.trim_start())
+    }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.name = Some(name.to_owned());
+        self
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -166,11 +182,8 @@ impl Agent {
 
     /// Starts a command, in a process group of its own.
     pub fn spawn(&self, job: Job) -> Result<Process> {
-        let name = job
-            .argv
-            .join(OsStr::new(" "))
-            .to_string_lossy()
-            .into_owned();
+        let line = || job.argv.join(OsStr::new(" ")).display().to_string();
+        let name = job.name.clone().unwrap_or_else(line);
         let progress = Arc::new(Progress::default());
         let id = self.channel.register(Destination {
             progress: progress.clone(),
@@ -205,15 +218,10 @@ impl Agent {
         self.spawn(job)?.wait()
     }
 
-    /// Runs a shell script that must succeed, and returns its output less the last newline.
+    /// Runs a script in which every command must succeed, and returns its output less the last newline.
     pub fn sh(&self, script: &str) -> Result<String> {
         let stdout = self.run(Job::shell(script))?.success()?;
         Ok(String::from_utf8_lossy(stdout.strip_suffix(b"\n").unwrap_or(&stdout)).into_owned())
-    }
-
-    /// Likewise, but each of its commands must succeed, and not only the last.
-    pub fn steps(&self, script: &str) -> Result<String> {
-        self.sh(&format!("set -e\n{script}"))
     }
 }
 

@@ -9,6 +9,6 @@ mod process;
 mod server;
 mod wire;
 
-pub use client::{Agent, Job, SELF, Sink};
+pub use client::{Agent, Job, SELF, Sink, strict};
 pub use process::{Deadline, Output, Process};
 pub use server::{Args, run};

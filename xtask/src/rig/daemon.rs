@@ -16,7 +16,7 @@ const EMULATED_HEARTBEAT_TIMEOUT: &str = "--heartbeat-timeout=60";
 
 /// Prints `ID PATH` for each node that the guest has, and `ID NAME` for each interface.
 const LIST_NODES: &str = r#"for node in /sys/class/devfile/devfile*-*; do
-    name=; read -r name 2>/dev/null <"$node/devname"
+    name=; read -r name 2>/dev/null <"$node/devname" || true
     if [ -n "$name" ] && [ -e "/dev/$name" ]; then echo "${node##*-} /dev/$name"; fi
 done
 for link in /sys/class/net/*/devfile; do

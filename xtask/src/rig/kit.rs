@@ -28,8 +28,7 @@ exec /srv/ld-linux-x86-64.so.2 --library-path /srv /srv/qemu -L /srv "$@"
 "#;
 
 /// Mounts the disk at /srv, and installs its QEMU.
-pub const INSTALL: &str = r#"set -e
-mount -t erofs -o ro "/dev/$(ls /sys/bus/pci/devices/0000:00:12.0/virtio*/block)" /srv
+pub const INSTALL: &str = r#"mount -t erofs -o ro "/dev/$(ls /sys/bus/pci/devices/0000:00:12.0/virtio*/block)" /srv
 install -D /srv/wrapper /usr/local/bin/qemu-system-x86_64"#;
 
 pub const LOAD_STOCK_KVM: &str = "modprobe kvm_amd || modprobe kvm_intel";
@@ -37,8 +36,7 @@ pub const LOAD_STOCK_KVM: &str = "modprobe kvm_amd || modprobe kvm_intel";
 /// A script that loads the modules in `dir`.
 pub fn load_kvm(dir: &str) -> String {
     format!(
-        r#"set -e
-        if grep -qw svm /proc/cpuinfo; then vendor=amd; else vendor=intel; fi
+        r#"if grep -qw svm /proc/cpuinfo; then vendor=amd; else vendor=intel; fi
         for module in {dir}/kvm.ko {dir}/kvm-$vendor.ko; do
             for other in $(modinfo -F depends $module | tr , ' '); do
                 [ $other = kvm ] || modprobe $other

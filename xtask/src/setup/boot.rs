@@ -24,7 +24,7 @@ impl Boot {
         let dir = Shelf::open("boot")?.get(&key, "making the initramfs", |dir| {
             fs::write(dir.join("init"), INIT)?;
             fs::write(dir.join("make-boot.sh"), MAKE_BOOT)?;
-            root.command(dir, "sh")
+            root.command(dir, "bash")
                 .args(["make-boot.sh", &root.release])
                 .run()
         })?;

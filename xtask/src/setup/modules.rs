@@ -74,7 +74,10 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
 /// facts that it takes from ours stay the same.
 fn index(root: &Root, updates: &Path) -> Result<PathBuf> {
     let facts = "find . -name '*.ko' | sort | xargs modinfo | grep -E '^(filename|alias|.*dep.*):'";
-    let facts = root.command(updates, "sh").args(["-c", facts]).read()?;
+    let facts = root
+        .command(updates, "bash")
+        .args(["-o", "pipefail", "-c", facts])
+        .read()?;
     let key = root.key.clone().with(INDEX_MODULES).with(facts);
     Shelf::open("module-index")?.get(&key, "indexing the kernel modules", |out| {
         let copy = out.join("updates");

@@ -163,7 +163,7 @@ fn execute(
     devices: Option<&[String]>,
 ) -> Result<Vec<u8>> {
     let job = |script: &str| {
-        let job = Job::new(["sh", "-ec", script]);
+        let job = Job::shell(script);
         devices
             .into_iter()
             .fold(job, |job, devices| job.env("DEVICES", devices.join(" ")))

@@ -41,6 +41,6 @@ fn compiled() -> Result<PathBuf> {
     let key = root.key.clone().with(BUILD).with(source.key().name());
     Shelf::open("programs")?.get(&key, "building the test programs", |dir| {
         source.write_to(dir)?;
-        root.command(dir, "sh").args(["-c", BUILD]).run()
+        root.command(dir, "bash").args(["-c", BUILD]).run()
     })
 }

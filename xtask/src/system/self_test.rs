@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{Harness, Scenario};
-use crate::agent::{Job, SELF};
+use crate::agent::{Agent, Job, SELF};
 use crate::checkout::{self, Snapshot};
 use crate::rig::{self, Config, Mode, Rig};
 use crate::setup::modules;
@@ -19,6 +19,11 @@ use crate::setup::modules;
 const LIMIT: Duration = Duration::from_secs(300);
 
 pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "harness/scripts-are-strict",
+        limit: LIMIT,
+        run: |harness| scripts_are_strict(&harness.host),
+    },
     Scenario {
         name: "harness/kernel-warning-fails",
         limit: LIMIT,
@@ -86,6 +91,24 @@ fn fails_with(result: Result<()>, expected: &str) -> Result<()> {
         error.contains(expected),
         "expected {expected:?} in: {error}"
     );
+    Ok(())
+}
+
+fn scripts_are_strict(place: &Agent) -> Result<()> {
+    for script in [
+        "CHECK; echo done",
+        "CHECK | cksum",
+        "echo | CHECK | cat",
+        "echo $(CHECK)",
+        "for word in $(CHECK; echo a); do :; done",
+        "check() { CHECK; echo done; }; check",
+    ] {
+        place.sh(&script.replace("CHECK", "/bin/true"))?;
+        let result = place.sh(&script.replace("CHECK", "/bin/false"));
+        fails_with(result.map(drop), "exited with status").context(script)?;
+    }
+    // A failure that the script tests for is none.
+    place.sh("word=$(false) || true; until [ $(echo | grep -c a) = 0 ]; do :; done")?;
     Ok(())
 }
 

@@ -82,7 +82,7 @@ impl Bed<'_, '_> {
         let window = format!("virtio-devfile-device.window-size={WINDOW_SIZE}");
         let mut setup = format!("$PROGRAMS/fault_far_end {far_dir}");
         if mode == Mode::DriverVm {
-            setup = format!("{NO_HUGE_PAGES} && {setup}");
+            setup = format!("{NO_HUGE_PAGES}\n{setup}");
         }
         let config = Config {
             mode,

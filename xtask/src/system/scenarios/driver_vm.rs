@@ -327,7 +327,7 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
 const USE_DISK_AND_NIC: &str = "modprobe virtio_net
 until [ -e /dev/vdfwda ] && [ -e /sys/class/net/fwd0 ]; do sleep 0.1; done
 udevadm settle
-sh $PROGRAMS/ext4.sh /dev/vdfwda >/dev/null
+$PROGRAMS/ext4.sh /dev/vdfwda >/dev/null
 mkdir /tmp/fs; mount /dev/vdfwda /tmp/fs
 own=$(ls /sys/bus/virtio/drivers/virtio_net/*/net)
 ip netns add peer; ip link set $own netns peer up
@@ -383,14 +383,13 @@ fn disk_and_nic(harness: &Harness) -> Result<()> {
     config.guest_qemu_args.extend(own.map(String::from));
     harness.with_rig(config, |rig| {
         supervisor.up()?;
-        let address = rig.guest().steps(USE_DISK_AND_NIC)?;
+        let address = rig.guest().sh(USE_DISK_AND_NIC)?;
         ensure!(address == "02:00:00:00:00:02", "the guest has {address}");
-        rig.guest().steps(STILL_WORK)?;
+        rig.guest().sh(STILL_WORK)?;
         files.inject_nmi()?;
         supervisor.fails("Kernel panic - not syncing: NMI")?;
-        rig.guest().steps(STILL_WORK)?;
-        rig.guest()
-            .steps("umount /tmp/fs; e2fsck -f -n /dev/vdfwda")?;
+        rig.guest().sh(STILL_WORK)?;
+        rig.guest().sh("umount /tmp/fs; e2fsck -f -n /dev/vdfwda")?;
         supervisor.stop()
     })
 }

@@ -18,14 +18,13 @@ pub const NESTED: &[Scenario] = &[Scenario {
 /// As docs/installing.md has it.
 const DEVICE: &str = "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
 
-const SET_UP: &str = "set -e
-modprobe -a evdev uinput uhid hid_generic
+const SET_UP: &str = "modprobe -a evdev uinput uhid hid_generic
 python3 $PROGRAMS/far_end.py /tmp/far --input
 python3 $PROGRAMS/human_devices.py /tmp";
 
 const DEVICES: &str = "/tmp/far/data /tmp/far/control /tmp/far/event /tmp/token /tmp/control";
 
-const PROGRAMS: &str = r#"set -e -- $DEVICES
+const PROGRAMS: &str = r#"set -- $DEVICES
 for case in by_read by_epoll; do python3 $PROGRAMS/input_device.py $case; done
 for case in feature_reports one_report_for_each_read; do
     DEVICES="$4 $5 $4" python3 $PROGRAMS/hidapi_program.py $case

@@ -36,19 +36,20 @@ const BY_ID: &str = "/dev/serial/by-id/usb-QEMU_QEMU_USB_SERIAL_ours-if00-port0"
 /// A link that is made to learn that the daemon has seen all that came before.
 const WITNESS: &str = "/tmp/witness";
 
+/// A node may go while this looks at it.
 const SOURCES: &str = r#"for node in /sys/class/devfile/*; do
-    [ -z "$(cat "$node/devname")" ] || cat "$node/source"
+    [ -z "$(cat "$node/devname")" ] || cat "$node/source" || true
 done 2>/dev/null | sort | xargs"#;
 
-/// The threads that are left out follow the load.
+/// The threads that are left out follow the load, and may end while grep reads.
 const ENGINE_RESOURCES: &str = r#"for pid in $(pidof vhost-devfile); do
     ls /proc/$pid/fd | wc -l
-    cat /proc/$pid/fdinfo/* | grep -c '^inotify'
-    cat /proc/$pid/task/*/comm | grep -vc '^pool$'
+    { grep -hs '^inotify' /proc/$pid/fdinfo/* || true; } | wc -l
+    { grep -hsvx pool /proc/$pid/task/*/comm || true; } | wc -l
 done"#;
 
 const GUEST_RESOURCES: &str = "udevadm settle
-    find /sys/devices /sys/class /sys/dev /dev ! -path '/dev/pts/*' | sort | cksum
+    find /sys/devices /sys/class /sys/dev /dev -ignore_readdir_race ! -path '/dev/pts/*' | sort | cksum
     cut -d ' ' -f 1,3 /proc/modules | grep devfile";
 
 /// Holds an input device with the name in its argument, and prints its node.
@@ -104,7 +105,7 @@ fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
 }
 
 fn await_ports(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
-    let script = "ls /dev | grep ttyUSB | xargs";
+    let script = "ls /dev | sed -n /ttyUSB/p | xargs";
     await_output(harness, rig.driver(), script, names)
 }
 
@@ -154,7 +155,12 @@ impl Monitor {
 fn replug(harness: &Harness) -> Result<()> {
     harness.with_rig(config(&format!("--hotplug --device {BY_ID}")), |rig| {
         // The engine has started without the port, and without /dev/serial.
-        await_output(harness, rig.driver(), "pidof vhost-devfile | wc -w", "2")?;
+        await_output(
+            harness,
+            rig.driver(),
+            "{ pidof vhost-devfile || true; } | wc -w",
+            "2",
+        )?;
         let native = unplug_under_program(harness, rig, rig.driver(), |_| Ok(BY_ID.into()))?;
         let forwarded = unplug_under_program(harness, rig, rig.guest(), only_node)?;
         ensure!(

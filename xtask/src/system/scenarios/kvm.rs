@@ -131,7 +131,8 @@ fn lifecycle(harness: &Harness) -> Result<()> {
         caller.0.wait()?;
 
         let shims = "$(ls /sys/module/virtio_devfile/holders)";
-        let reload = format!("rmmod {shims} virtio_devfile; modprobe virtio_devfile");
+        let reload =
+            format!("udevadm settle; rmmod {shims} virtio_devfile; modprobe virtio_devfile");
         rig.guest().sh(&reload)?;
         rig.wait_for_nodes()?;
         let caller = Caller::start(rig)?;
@@ -174,8 +175,7 @@ fn lifecycle(harness: &Harness) -> Result<()> {
 }
 
 /// The outer VM's sound card and display, each behind its IOMMU.
-const ASSIGN: &str = r#"set -e
-modprobe vfio-pci
+const ASSIGN: &str = r#"modprobe vfio-pci
 for device in 0000:00:10.0 0000:00:11.0; do
     cd /sys/bus/pci/devices/$device
     echo vfio-pci >driver_override
@@ -231,7 +231,7 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
         // One second of a level that silence and noise do not have.
         rig.guest()
             .sh("until [ -e /dev/snd/pcmC0D0p ]; do sleep 0.1; done
-            yes a | head -c 192000 | aplay -q -M -D hw:0 -f dat --buffer-size=65536")?;
+            seq 96000 | sed 's/.*/a/' | aplay -q -M -D hw:0 -f dat --buffer-size=65536")?;
         let recording = std::fs::read(&sound)?;
         let heard = recording
             .chunks(2)

@@ -54,7 +54,7 @@ fn live(harness: &Harness, mode: Mode) -> Result<()> {
 
         let shims = "$(ls /sys/module/virtio_devfile/holders)";
         rig.guest().sh(&format!(
-            "rmmod {shims} virtio_devfile; modprobe virtio_devfile"
+            "udevadm settle; rmmod {shims} virtio_devfile; modprobe virtio_devfile"
         ))?;
         rig.wait_for_nodes()?;
         read_survives(rig, &send, false).context("after reloading the module")?;

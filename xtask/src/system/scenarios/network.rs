@@ -31,8 +31,7 @@ pub const NICS: [(&str, &str); 3] = [
     ("ne2k_pci", "ne2k-pci"),
 ];
 
-const TAP_SETUP: &str = "set -e
-modprobe tun
+const TAP_SETUP: &str = "modprobe tun
 ip tuntap add cable mode tap user root
 ip link set cable address 02:00:00:00:00:01 mtu 1400 up
 ip address add 10.0.9.1/24 dev cable";
@@ -44,7 +43,7 @@ const BY_ADDRESS: &str =
 fn until(harness: &Harness, place: &Agent, condition: &str) -> Result<()> {
     let script = format!("if ({condition}) >/dev/null 2>&1; then echo yes; fi");
     harness.deadline.retry(condition, PATIENCE, || {
-        Ok((place.steps(&script)? == "yes").then_some(()))
+        Ok((place.sh(&script)? == "yes").then_some(()))
     })
 }
 
@@ -74,7 +73,7 @@ impl Connection {
 
 fn counter(rig: &Rig, name: &str) -> Result<u64> {
     let script = format!("cat /sys/class/net/fwd0/statistics/{name}");
-    Ok(rig.guest().steps(&script)?.parse()?)
+    Ok(rig.guest().sh(&script)?.parse()?)
 }
 
 /// The frames that have gone one way, and the calls that have carried them.
@@ -105,7 +104,7 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
     };
     harness.with_rig(config, |rig| {
         let (guest, driver) = (rig.guest(), rig.driver());
-        let facts = guest.steps("cd /sys/class/net/$DEVICES; cat address mtu | xargs")?;
+        let facts = guest.sh("cd /sys/class/net/$DEVICES; cat address mtu | xargs")?;
         ensure!(facts == "06:00:00:00:00:01 1400", "the guest has {facts}");
         bring_up_tap(harness, rig)?;
 
@@ -119,7 +118,7 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
         // Each of these is 44 fragments at once.
         for (direction, operation) in [("tx", "write"), ("rx", "read")] {
             let before = traffic(rig, direction, operation)?;
-            guest.steps("ping -c 5 -A -w 60 -s 60000 10.0.9.1")?;
+            guest.sh("ping -c 5 -A -w 60 -s 60000 10.0.9.1")?;
             let after = traffic(rig, direction, operation)?;
             let [frames, calls] = [0, 1].map(|index| after[index] - before[index]);
             ensure!(calls < frames, "{frames} frames took {calls} {operation}s");
@@ -127,19 +126,19 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
         let errors = counter(rig, "tx_errors")? + counter(rig, "rx_errors")?;
         ensure!(errors == 0, "{errors} frames were refused");
 
-        guest.steps("ip link set fwd0 down")?;
+        guest.sh("ip link set fwd0 down")?;
         until(harness, driver, "grep 0 /sys/class/net/cable/carrier")?;
         bring_up_tap(harness, rig)?;
-        driver.steps("ip link delete cable")?;
+        driver.sh("ip link delete cable")?;
         until(harness, guest, "[ ! -e /sys/class/net/fwd0 ]")?;
-        driver.steps(TAP_SETUP)?;
+        driver.sh(TAP_SETUP)?;
         bring_up_tap(harness, rig)?;
 
         // Nothing waits for a far side that does not answer.
         driver.qmp("stop", serde_json::json!({}))?;
-        guest.steps("rmmod devfile_net")?;
+        guest.sh("rmmod devfile_net")?;
         driver.qmp("cont", serde_json::json!({}))?;
-        guest.steps("modprobe devfile_net")?;
+        guest.sh("modprobe devfile_net")?;
         bring_up_tap(harness, rig)
     })
 }
@@ -164,7 +163,7 @@ fn cables(harness: &Harness, is_peer: bool) -> Vec<String> {
 
 /// The driver VM is 10.0.`N`.3 on each NIC, and has a macvtap there for the guest.
 pub fn with_nics(harness: &Harness, daemon_args: &[&str]) -> Config {
-    let mut setup = format!("set -e; modprobe ipv6; {BY_ADDRESS}\n");
+    let mut setup = format!("modprobe ipv6; {BY_ADDRESS}\n");
     for (index, (_, driver)) in NICS.iter().enumerate() {
         setup += &format!(
             "modprobe {driver}; udevadm settle; nic=$(named :0{index}:03)
@@ -186,10 +185,10 @@ pub fn with_nics(harness: &Harness, daemon_args: &[&str]) -> Config {
 /// Boots the peer as 10.0.`N`.1, and returns once the guest, as 10.0.`N`.2, reaches it.
 pub fn connect_peer(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.launch_peer(&cables(harness, true))?;
-    rig.peer().steps("modprobe virtio_net; udevadm settle")?;
+    rig.peer().sh("modprobe virtio_net; udevadm settle")?;
     for index in 0..NICS.len() {
         for (place, side) in [(rig.peer(), 1), (rig.guest(), 2)] {
-            place.steps(&format!(
+            place.sh(&format!(
                 "{BY_ADDRESS}; nic=$(named :0{index}:0{side})
                 ip link set $nic up; ip address add 10.0.{index}.{side}/24 dev $nic"
             ))?;
@@ -229,7 +228,7 @@ fn on_nics(harness: &Harness) -> Result<()> {
         // Without --reattach, a new driver VM is a replug.
         rig.stop_daemon()?;
         rig.start_daemon(&[])?;
-        rig.guest().steps(&format!(
+        rig.guest().sh(&format!(
             "{BY_ADDRESS}; nic=$(named :00:02)
             ip link set $nic up; ip address add 10.0.0.2/24 dev $nic"
         ))?;

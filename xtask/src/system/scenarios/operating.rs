@@ -54,11 +54,12 @@ except PermissionError:
 
 /// Has `doctor` judge nodes that root, without its capabilities, may not or may only partly use.
 const DOCTOR_ON_NODES: &str = r#"cd /dev
-mknod -m 660 grouped c 1 5 && chown nobody:video grouped
+mknod -m 660 grouped c 1 5
+chown nobody:video grouped
 mknod -m 400 readable c 1 5
 chown nobody:dialout ttyS0
-vhost-devfile doctor --device grouped --device readable
-vhost-devfile doctor
+if vhost-devfile doctor --device grouped --device readable; then exit 1; fi
+vhost-devfile doctor || test $? = 1
 vhost-devfile list"#;
 
 /// Looks for each text, whatever the spaces between its words.
@@ -180,7 +181,8 @@ fn driver_vm(harness: &Harness) -> Result<()> {
         let call = "ioctl VIDIOC_S_INPUT";
         let refusal = json!({ "node": "video0", "call": call, "error": "EPERM", "count": 1 });
         check_status(harness, rig, HOLD_BUFFER, 2, refusal)?;
-        let survey = "vhost-devfile doctor --device usb:0627:0001; vhost-devfile list";
+        let survey =
+            "vhost-devfile doctor --device usb:0627:0001 || test $? = 1; vhost-devfile list";
         expect(
             &rig.driver().sh(survey)?,
             &[

@@ -29,15 +29,13 @@ const DEVICES: &[&str] = &[
     "usb-serial,bus=kept.0,chardev=line,always-plugged=on",
 ];
 
-const SET_UP: &str = r#"set -e
-ln -s /usr/bin/busybox /usr/local/bin/xz
+const SET_UP: &str = r#"ln -s /usr/bin/busybox /usr/local/bin/xz
 modprobe vfio-pci
 until [ -e /dev/ttyUSB0 ]; do sleep 0.1; done
 udevadm settle
 chown nobody /dev/kvm"#;
 
-const BIND: &str = r#"set -e
-cd /sys/bus/pci/devices/0000:00:10.0
+const BIND: &str = r#"cd /sys/bus/pci/devices/0000:00:10.0
 echo vfio-pci >driver_override
 echo 0000:00:10.0 >driver/unbind
 echo 0000:00:10.0 >/sys/bus/pci/drivers_probe

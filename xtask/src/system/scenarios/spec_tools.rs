@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::agent::{Job, Output};
+use crate::agent::{Job, Output, strict};
 use crate::checkout;
 use crate::cmd::Run;
 use crate::rig::{Config, Mode, option_value};
@@ -161,7 +161,7 @@ fn install_tool(harness: &Harness, config: &mut Config) -> Result<PathBuf> {
     ]);
     let mount = "mount -r /dev/$(grep -lx tool /sys/block/*/serial | cut -d/ -f4) /usr/local/sbin";
     config.setup = Some(format!(
-        "set -e\n{mount}\n{}",
+        "{mount}\n{}",
         config.setup.take().unwrap_or_default()
     ));
     Ok(tool)
@@ -202,10 +202,9 @@ fn native_runs(harness: &Harness, wanted: &[&str]) -> Result<(Config, Vec<String
             .iter()
             .filter(|test| only.is_none_or(|only| only == test.name))
         {
-            let scripts =
-                [&test.before, &test.peer].map(|script| script.clone().unwrap_or_default());
+            let scripts = [test.before.as_ref(), test.peer.as_ref(), Some(&test.run)];
             command.extend([format!("{name}/{}", test.name), devices.clone()]);
-            command.extend(scripts.into_iter().chain([test.run.clone()]));
+            command.extend(scripts.map(|script| script.map(|it| strict(it)).unwrap_or_default()));
         }
         ensure!(command.len() > before, "no test is called {wanted}");
     }
@@ -249,7 +248,8 @@ fn broken_specs_are_caught(harness: &Harness) -> Result<()> {
         let verified = vm.run(Job::shell("devfile-spec verify /tmp/trace"))?;
         expect_verified(verified, &["i2c", "sg", "v4l2", "dmabuf"])?;
         let left = vm.sh(
-            "mount -t tracefs none /sys/kernel/tracing; cat /sys/kernel/tracing/kprobe_events",
+            "cd /sys/kernel; mountpoint -q tracing || mount -t tracefs none tracing
+            cat tracing/kprobe_events",
         )?;
         ensure!(left.is_empty(), "the tracer has left kprobes behind");
         Ok(())
@@ -306,12 +306,7 @@ fn blocks<'a>(page: &'a str, comment: &'a str) -> impl Iterator<Item = &'a str> 
 
 fn adding_a_device(harness: &Harness) -> Result<()> {
     let page = fs::read_to_string(checkout::top().join("docs/adding-a-device.md"))?;
-    let script = |comment| {
-        format!(
-            "set -e; cd {VM_WORK}{}",
-            blocks(&page, comment).collect::<String>()
-        )
-    };
+    let script = |comment| format!("cd {VM_WORK}{}", blocks(&page, comment).collect::<String>());
     // A date that the guest's own clock cannot have.
     let mut config = Config {
         qemu_args: vec!["-rtc".into(), "base=2001-02-03T04:00:00".into()],

@@ -38,7 +38,7 @@ fn sweep(harness: &Harness, rig: &Rig, disk: &str) -> Result<Vec<f64>> {
              --offset_increment={part}M"
         );
     }
-    let report: Value = serde_json::from_str(&rig.guest().steps(&script)?)?;
+    let report: Value = serde_json::from_str(&rig.guest().sh(&script)?)?;
     let time = |job: &Value| {
         let rate = job["read"]["iops"].as_f64()? + job["write"]["iops"].as_f64()?;
         (rate > 0.0).then(|| 1e6 / rate)

@@ -118,7 +118,8 @@ fn on_both_ports(rig: &Rig, work: &str) -> Result<[f64; 2]> {
 
 /// Returns the time, and the totals. Not all of its tests pass natively.
 fn compliance(place: &Agent) -> Result<(f64, String)> {
-    let script = "set -- $DEVICES; v4l2-compliance -d $2 -s3 | grep '^Total for' | cut -d: -f2-";
+    let script = "set -- $DEVICES
+    { v4l2-compliance -d $2 -s3 || true; } | grep '^Total for' | cut -d: -f2-";
     let start = Instant::now();
     let totals = place.sh(script)?;
     ensure!(!totals.is_empty(), "v4l2-compliance did not finish");

@@ -68,7 +68,7 @@ impl Drop for Loop {
 fn until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
     let script = format!("if {condition}; then echo yes; fi");
     harness.deadline.retry(condition, PATIENCE, || {
-        Ok((rig.guest().steps(&script)? == "yes").then_some(()))
+        Ok((rig.guest().sh(&script)? == "yes").then_some(()))
     })
 }
 
@@ -81,8 +81,8 @@ fn on_host(harness: &Harness) -> Result<()> {
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
-        rig.guest().steps("sh $PROGRAMS/ext4.sh $DEVICES")?;
-        rig.guest().steps("mkdir /tmp/fs; mount $DEVICES /tmp/fs")?;
+        rig.guest().sh("$PROGRAMS/ext4.sh $DEVICES")?;
+        rig.guest().sh("mkdir /tmp/fs; mount $DEVICES /tmp/fs")?;
         std::fs::File::options()
             .write(true)
             .open(&image)?
@@ -90,19 +90,18 @@ fn on_host(harness: &Harness) -> Result<()> {
         packages::as_root("losetup").args(["-c", &disk.0]).run()?;
         until(harness, rig, "lsblk -no SIZE $DEVICES | grep -q 64M")?;
         rig.guest()
-            .steps("resize2fs $DEVICES; umount /tmp/fs; e2fsck -f -n $DEVICES")?;
+            .sh("resize2fs $DEVICES; umount /tmp/fs; e2fsck -f -n $DEVICES")?;
         rig.stop_daemon()?;
         rig.start_daemon(&["--read-only".into()])?;
-        let is_read_only = rig.guest().steps("blockdev --getro $DEVICES")?;
+        let is_read_only = rig.guest().sh("blockdev --getro $DEVICES")?;
         ensure!(is_read_only == "1", "--read-only gives a writable disk");
         rig.guest()
-            .steps("mount $DEVICES /tmp/fs; ls /tmp/fs/numbers")?;
+            .sh("mount $DEVICES /tmp/fs; ls /tmp/fs/numbers")?;
         Ok(())
     })
 }
 
-const SETUP: &str = "set -e
-sh $PROGRAMS/disks_setup.sh
+const SETUP: &str = "$PROGRAMS/disks_setup.sh
 udevadm settle
 mkdir /tmp/fs
 mkfs.ext4 -q /dev/sda
@@ -113,23 +112,23 @@ printf '8192,16384\n' | sfdisk --quiet /dev/ram0";
 const WRITER: &str =
     "echo; while dd if=/dev/zero of=/tmp/fs/file bs=1M count=4 conv=fsync; do :; done";
 
-fn refusal(rig: &Rig, disk: &str) -> Result<String> {
-    let script = format!("dd if={disk} of=/dev/null count=1 status=none 2>&1 | sed 's/.*: //'");
-    rig.guest().steps(&script)
+/// The error of a `command` that must fail.
+fn refusal(rig: &Rig, command: &str) -> Result<String> {
+    let script = format!("{{ ! {command}; }} 2>&1 | sed 's/.*: //'");
+    rig.guest().sh(&script)
 }
 
 fn is_used_in_turn(rig: &Rig) -> Result<()> {
     let (guest, driver) = (rig.guest(), rig.driver());
-    driver.steps("mount /dev/sda /tmp/fs; echo theirs >/tmp/fs/note")?;
-    let refused = refusal(rig, "/dev/sdfwda")?;
+    driver.sh("mount /dev/sda /tmp/fs; echo theirs >/tmp/fs/note")?;
+    let refused = refusal(rig, "dd if=/dev/sdfwda of=/dev/null count=1 status=none")?;
     ensure!(refused == "Device or resource busy", "gave {refused:?}");
-    driver.steps("umount /tmp/fs")?;
-    let note =
-        guest.steps("mount /dev/sdfwda /tmp/fs; cat /tmp/fs/note; echo ours >/tmp/fs/note")?;
+    driver.sh("umount /tmp/fs")?;
+    let note = guest.sh("mount /dev/sdfwda /tmp/fs; cat /tmp/fs/note; echo ours >/tmp/fs/note")?;
     ensure!(note == "theirs", "the guest reads {note:?}");
-    driver.steps("! mount /dev/sda /tmp/fs")?;
-    guest.steps("umount /tmp/fs; udevadm settle")?;
-    let note = driver.steps("mount /dev/sda /tmp/fs; cat /tmp/fs/note; umount /tmp/fs")?;
+    driver.sh("! mount /dev/sda /tmp/fs")?;
+    guest.sh("umount /tmp/fs; udevadm settle")?;
+    let note = driver.sh("mount /dev/sda /tmp/fs; cat /tmp/fs/note; umount /tmp/fs")?;
     ensure!(note == "ours", "the driver VM reads {note:?}");
     Ok(())
 }
@@ -138,29 +137,24 @@ fn is_used_in_turn(rig: &Rig) -> Result<()> {
 fn synchronous_writes_are_flushed(rig: &Rig) -> Result<()> {
     let flushes = || -> Result<u32> {
         let script = "awk '{ print $16 }' /sys/block/loop0/stat";
-        Ok(rig.driver().steps(script)?.parse()?)
+        Ok(rig.driver().sh(script)?.parse()?)
     };
     let before = flushes()?;
     let script = "dd if=/dev/zero of=/dev/vdfwdb bs=4K seek=8000 count=5 oflag=direct,dsync";
-    rig.guest().steps(script)?;
+    rig.guest().sh(script)?;
     let made = flushes()? - before;
     ensure!(made == 10, "five writes have made {made} flushes");
     Ok(())
 }
 
-fn failures_are_retried_three_times(rig: &Rig) -> Result<()> {
-    let outcome = |failures| {
-        // So many of WRITE(10) end with DID_NO_CONNECT.
-        rig.driver().steps(&format!(
-            "mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug
-            echo 2 -{failures} 0x2a 1 0 0 0 0 0 | tee /sys/kernel/debug/scsi_debug/*:*/error"
-        ))?;
-        let write = "dd if=/dev/zero of=/dev/sdfwda count=1 oflag=direct status=none";
-        rig.guest().steps(&format!("{write} 2>&1 | sed 's/.*: //'"))
-    };
-    let outcomes = [outcome(3)?, outcome(4)?];
-    ensure!(outcomes == ["", "Input/output error"], "gave {outcomes:?}");
-    Ok(())
+fn a_failure_is_passed_on(rig: &Rig) -> Result<()> {
+    // The next WRITE(10) ends with DID_NO_CONNECT.
+    let script = "echo 2 -1 0x2a 1 0 0 0 0 0 | tee /sys/kernel/debug/scsi_debug/*:*/error";
+    rig.driver().sh(script)?;
+    let write = "dd if=/dev/zero of=/dev/sdfwda count=1 oflag=direct status=none";
+    let refused = refusal(rig, write)?;
+    ensure!(refused == "Input/output error", "gave {refused:?}");
+    rig.guest().sh(write).map(drop)
 }
 
 /// `LOOP_CHANGE_FD`
@@ -168,12 +162,14 @@ const CHANGE_MEDIUM: &str = r#"cp $WORK/fixed $WORK/other
 python3 -c 'import fcntl, sys; fcntl.ioctl(0, 0x4C06, 3)' </dev/loop1 3<$WORK/other"#;
 
 const READ_FOR_EACH_LINE: &str = "exec 3<$DEVICES
-while read -r _; do dd of=/dev/null count=1 status=none <&3 2>&1 | sed 's/.*: //' | grep . || echo read; done";
+while read -r _; do
+    if error=$(dd of=/dev/null count=1 status=none <&3 2>&1); then echo read; else echo ${error##*: }; fi
+done";
 
 /// Without the shim the node is plain, and its files outlast it, as a hostile guest's would.
 fn medium_change(harness: &Harness) -> Result<()> {
     let config = Config {
-        setup: Some("sh $PROGRAMS/disks_setup.sh".into()),
+        setup: Some("$PROGRAMS/disks_setup.sh".into()),
         devices: vec!["/dev/loop1".into()],
         ..Config::default()
     };
@@ -181,14 +177,14 @@ fn medium_change(harness: &Harness) -> Result<()> {
         rig.stop_daemon()?;
         until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
         let ban = "echo install devfile_block false >/etc/modprobe.d/plain.conf";
-        rig.guest().steps(ban)?;
+        rig.guest().sh(ban)?;
         rig.start_daemon(&[])?;
         let reader = rig
             .guest()
             .spawn(Job::shell(READ_FOR_EACH_LINE).keep_stdin())?;
         let read = || reader.write(b"\n").and_then(|()| reader.line());
         let before = read()?;
-        rig.driver().steps(CHANGE_MEDIUM)?;
+        rig.driver().sh(CHANGE_MEDIUM)?;
         let outcomes = [before, read()?];
         ensure!(outcomes == ["read", "No such device"], "gave {outcomes:?}");
         Ok(())
@@ -205,40 +201,39 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
-        rig.guest().steps("mkdir /tmp/fs; ls /dev/disk/by-uuid/*")?;
-        let size = rig.guest().steps("blockdev --getsz /dev/vdfwdc")?;
+        rig.guest().sh("mkdir /tmp/fs; ls /dev/disk/by-uuid/*")?;
+        let size = rig.guest().sh("blockdev --getsz /dev/vdfwdc")?;
         ensure!(size == "16384", "the partition has {size} sectors");
         is_used_in_turn(rig)?;
         synchronous_writes_are_flushed(rig)?;
-        failures_are_retried_three_times(rig)?;
-        rig.guest().steps("udevadm settle")?;
+        a_failure_is_passed_on(rig)?;
+        rig.guest().sh("udevadm settle")?;
         until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
-        rig.guest()
-            .steps("modprobe devfile_block; udevadm settle")?;
+        rig.guest().sh("modprobe devfile_block; udevadm settle")?;
 
         // Another file behind the same loop device is not the guest's to see.
         let swap = "losetup -d /dev/loop0; udevadm settle; losetup /dev/loop0 $WORK/fixed";
-        rig.driver().steps(swap)?;
+        rig.driver().sh(swap)?;
         until(harness, rig, "[ ! -e /dev/vdfwdb ]")?;
 
         // Despite --reattach, as it may have lost what was in its cache.
-        rig.guest().steps("mount /dev/sdfwda /tmp/fs")?;
+        rig.guest().sh("mount /dev/sdfwda /tmp/fs")?;
         let writer = rig.guest().spawn(Job::shell(WRITER))?;
         writer.line()?;
-        rig.driver().steps("echo 1 >/sys/block/sda/device/delete")?;
+        rig.driver().sh("echo 1 >/sys/block/sda/device/delete")?;
         writer.wait()?;
         until(harness, rig, "[ ! -e /dev/sdfwda ]")?;
-        rig.guest().steps("umount /tmp/fs")?;
-        let left = rig.guest().steps("ls /sys/block | grep fwd")?;
+        rig.guest().sh("umount /tmp/fs")?;
+        let left = rig.guest().sh("ls /sys/block | grep fwd")?;
         ensure!(left == "vdfwdc", "the guest has {left}");
 
         rig.guest()
-            .steps("mkfs.ext4 -q /dev/vdfwdc; mount /dev/vdfwdc /tmp/fs")?;
+            .sh("mkfs.ext4 -q /dev/vdfwdc; mount /dev/vdfwdc /tmp/fs")?;
         let writer = rig.guest().spawn(Job::shell(WRITER))?;
         writer.line()?;
         rig.stop_daemon()?;
         writer.wait()?;
-        rig.guest().steps("umount /tmp/fs")?;
+        rig.guest().sh("umount /tmp/fs")?;
         until(harness, rig, "rmmod devfile_block 2>/dev/null")
     })
 }

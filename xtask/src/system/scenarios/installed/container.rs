@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::agent::{Job, Process};
+use crate::agent::{Job, Process, strict};
 use crate::setup::layers::{self, Bind, Layers};
 use crate::system::Harness;
 
@@ -45,10 +45,13 @@ impl<'a> Container<'a> {
 
     pub fn spawn(&self, script: &str) -> Result<Process> {
         let enter = "nsenter --mount --net --ipc --uts --pid --root --wd --target".split(' ');
-        let job = Job::new(layers::clean_environment())
-            .args(enter)
-            .args([&self.pid, "sh", "-ec", script]);
-        self.harness.host.spawn(job)
+        let job = Job::new(layers::clean_environment()).args(enter).args([
+            &self.pid,
+            "bash",
+            "-c",
+            &strict(script),
+        ]);
+        self.harness.host.spawn(job.named(script.trim_start()))
     }
 
     /// Runs a script that must succeed, and returns its output.

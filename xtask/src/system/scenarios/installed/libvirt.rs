@@ -50,8 +50,8 @@ virsh define /domain.xml";
 const ATTACH: &str = "vhost-devfile libvirt attach guest --device /dev/ttyUSB0 --device /dev/zero";
 const DEFINITION: &str = "virsh dumpxml --inactive --security-info guest";
 
-const MAP_ZERO: &str = "until test -e /dev/devfile/zero; do sleep 0.1; done; python3 -c \
-    'import mmap; print(mmap.mmap(3, 4096)[0])' 3<>/dev/devfile/zero 2>&1 | tail -n 1";
+const MAP_ZERO: &str = "until test -e /dev/devfile/zero; do sleep 0.1; done; { python3 -c \
+    'import mmap; print(mmap.mmap(3, 4096)[0])' 3<>/dev/devfile/zero 2>&1 || true; } | tail -n 1";
 
 /// libvirt shows a password only when asked to, so a careless round trip would lose it.
 const KEEP_PASSWORD: &str = "
@@ -122,7 +122,7 @@ pub fn unpatched_qemu(harness: &Harness) -> Result<()> {
     let debs = [built.daemon.as_path()];
     let layers = Layers::of_vms(&harness.parts.root)?.with(UNPATCHED_HOST, &debs)?;
     with_domain(harness, &layers, &debs, "pc", |host, guest| {
-        host.sh("! qemu-system-x86_64 -device help | grep devfile")?;
+        host.expect("qemu-system-x86_64 -device help | sed -n /devfile/p", "")?;
         host.sh(&format!("{ATTACH} --unpatched-qemu"))?;
         host.sh("virsh start guest")?;
         let qemu = "readlink /proc/$(cat /run/libvirt/qemu/guest.pid)/exe";
@@ -172,7 +172,7 @@ fn with_domain(
         body(&host, &guest)?;
 
         host.sh("virsh destroy guest")?;
-        host.sh("! ls /run/virtio-devfile | grep -E 'sock|pid'")?;
+        host.expect("ls /run/virtio-devfile | sed -nE '/sock|pid/p'", "")?;
         harness.deadline.retry("the daemon to end", PATIENCE, || {
             let processes = host.sh("ps -e -o comm=")?;
             Ok((!processes.contains("vhost-devfile")).then_some(()))

@@ -52,7 +52,7 @@ fn replug(harness: &Harness, rig: &Rig) -> Result<()> {
     harness.deadline.retry("the port to go", PATIENCE, || {
         Ok(rig
             .driver()
-            .sh("ls /dev | grep ttyUSB || true")?
+            .sh("ls /dev | sed -n /ttyUSB/p")?
             .is_empty()
             .then_some(()))
     })?;

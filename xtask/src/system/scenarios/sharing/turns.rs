@@ -97,7 +97,7 @@ fn at_once(rig: &Rig, script: &str) -> Result<Vec<String>> {
 pub fn camera(rig: &Rig) -> Result<()> {
     alternate(rig, ("camera", CAMERA), RESET_CAMERA, |holder| {
         // What udev runs does not wait for a turn.
-        let identify = "set -- $DEVICES; /usr/lib/udev/v4l_id $2 | grep -q :capture:";
+        let identify = "set -- $DEVICES; /usr/lib/udev/v4l_id $2 | grep :capture:";
         rig.guests()[1 - holder].sh(identify).map(drop)
     })?;
     // Each guest's format has outlasted its file.
