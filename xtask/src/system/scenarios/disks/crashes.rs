@@ -11,8 +11,12 @@ use crate::agent::Job;
 use crate::rig::{Config, Rig, option_value};
 use crate::system::Harness;
 
-const KILLS: usize = 20;
+/// Between them, twenty.
+const FEW_KILLS: usize = 2;
+const MANY_KILLS: usize = 18;
 const DISK_BYTES: u64 = 96 << 20;
+/// The file system leaves the block after these free, for a write that waits for nothing else.
+const FILE_SYSTEM_BLOCKS: usize = 24_000;
 
 /// As in ledger.py.
 const SLOTS: u64 = 1024;
@@ -70,50 +74,82 @@ fn kill(rig: &mut Rig) -> Result<()> {
     rig.driver_mut().kill()
 }
 
-pub fn run(harness: &Harness) -> Result<()> {
-    let [image, stranger] = ["image", "stranger"].map(|name| harness.work.join(name));
-    for path in [&image, &stranger] {
-        File::create(path)?.set_len(DISK_BYTES)?;
-    }
-    let ours = nvme(&image, "ours");
+/// Makes a write while the disk has no driver VM, which must wait for the next one. The load alone
+/// may have none waiting, as the crash can leave fio in its reads and the ledger in a flush.
+fn crash(harness: &Harness, rig: &mut Rig, image: &Path, round: usize) -> Result<()> {
+    await_progress(harness, rig)?;
+    kill(rig)?;
+    let mark = format!("round {round}\n");
+    let write = Job::shell(&format!(
+        "dd of=$DEVICES bs={BLOCK} seek={FILE_SYSTEM_BLOCKS} conv=sync oflag=direct status=none"
+    ));
+    let writer = rig.guest().spawn(write.keep_stdin())?;
+    writer.write(mark.as_bytes())?;
+    writer.close_stdin();
+    until(
+        harness,
+        rig,
+        "awk '{ exit !$2 }' /sys/block/vdfwda/inflight",
+    )?;
+    check_ledger(image, durable(rig)?)?;
+    ensure!(writer.ended().is_none(), "a write has not waited");
+
+    rig.relaunch_driver_vm(&nvme(image, "ours"))?;
+    writer.wait()?.success()?;
+    let is_written = fs::read(image)?[FILE_SYSTEM_BLOCKS * BLOCK..].starts_with(mark.as_bytes());
+    ensure!(is_written, "the write that waited is not on the disk");
+    Ok(())
+}
+
+/// Another disk under the same name is a new one, and gets none of the waiting writes.
+fn swap_disks(harness: &Harness, rig: &mut Rig, image: &Path) -> Result<()> {
+    let stranger = harness.work.join("stranger");
+    File::create(&stranger)?.set_len(DISK_BYTES)?;
+    await_progress(harness, rig)?;
+    kill(rig)?;
+    rig.relaunch_driver_vm(&nvme(&stranger, "stranger"))?;
+    until(harness, rig, "[ -e /dev/vdfwdb ]")?;
+    rig.guest()
+        .sh("dd if=/dev/vdfwdb of=/dev/null count=1; udevadm settle")?;
+    let is_blank = fs::read(&stranger)?.iter().all(|byte| *byte == 0);
+    ensure!(is_blank, "another disk has been written to");
+    kill(rig)?;
+    rig.relaunch_driver_vm(&nvme(image, "ours"))
+}
+
+pub fn few(harness: &Harness) -> Result<()> {
+    under_load(harness, |rig, image| {
+        (0..FEW_KILLS).try_for_each(|round| crash(harness, rig, image, round))
+    })
+}
+
+pub fn many(harness: &Harness) -> Result<()> {
+    under_load(harness, |rig, image| {
+        (0..MANY_KILLS).try_for_each(|round| crash(harness, rig, image, round))?;
+        swap_disks(harness, rig, image)
+    })
+}
+
+/// Checks that the guest's programs and its file system outlast `faults` with no error.
+fn under_load(harness: &Harness, faults: impl FnOnce(&mut Rig, &Path) -> Result<()>) -> Result<()> {
+    let image = harness.work.join("image");
+    File::create(&image)?.set_len(DISK_BYTES)?;
     let config = Config {
         setup: Some("modprobe nvme".into()),
         devices: vec!["/dev/nvme0n1".into()],
-        qemu_args: ours.clone(),
+        qemu_args: nvme(&image, "ours"),
         daemon_args: vec!["--reattach".into(), "--reattach-timeout=900".into()],
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
         // A driver VM's boot can take longer than this warning's time under emulation.
         rig.guest()
-            .sh("echo 0 >/proc/sys/kernel/hung_task_timeout_secs
-            mkfs.ext4 -q -b 4096 $DEVICES; mkdir /tmp/fs; mount $DEVICES /tmp/fs")?;
+            .sh(&format!("echo 0 >/proc/sys/kernel/hung_task_timeout_secs
+            mkfs.ext4 -q -b {BLOCK} $DEVICES {FILE_SYSTEM_BLOCKS}; mkdir /tmp/fs; mount $DEVICES /tmp/fs"))?;
         let ledger = Job::shell("exec python3 $PROGRAMS/ledger.py /tmp/fs/ledger /tmp/durable");
         let ledger = rig.guest().spawn(ledger.keep_stdin())?;
         let load = rig.guest().spawn(Job::shell(LOAD))?;
-        for _ in 0..KILLS {
-            await_progress(harness, rig)?;
-            kill(rig)?;
-            until(
-                harness,
-                rig,
-                "awk '{ exit !$2 }' /sys/block/vdfwda/inflight",
-            )?;
-            check_ledger(&image, durable(rig)?)?;
-            rig.relaunch_driver_vm(&ours)?;
-        }
-
-        // Another disk under the same name is a new one, and gets none of the waiting writes.
-        await_progress(harness, rig)?;
-        kill(rig)?;
-        rig.relaunch_driver_vm(&nvme(&stranger, "stranger"))?;
-        until(harness, rig, "[ -e /dev/vdfwdb ]")?;
-        rig.guest()
-            .sh("dd if=/dev/vdfwdb of=/dev/null count=1; udevadm settle")?;
-        let is_blank = fs::read(&stranger)?.iter().all(|byte| *byte == 0);
-        ensure!(is_blank, "another disk has been written to");
-        kill(rig)?;
-        rig.relaunch_driver_vm(&ours)?;
+        faults(rig, &image)?;
         await_progress(harness, rig)?;
 
         rig.guest().sh("touch /tmp/enough")?;

@@ -15,6 +15,12 @@ use crate::rig::{Config, Mode, Rig};
 use crate::setup::packages;
 use crate::system::{Harness, Scenario};
 
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "disks/crashes/few",
+    limit: Duration::from_secs(400),
+    run: crashes::few,
+}];
+
 pub const SLOW: &[Scenario] = &[
     Scenario {
         name: "disks/lifetimes",
@@ -32,9 +38,9 @@ pub const SLOW: &[Scenario] = &[
         run: on_host,
     },
     Scenario {
-        name: "disks/crashes",
+        name: "disks/crashes/many",
         limit: Duration::from_secs(2400),
-        run: crashes::run,
+        run: crashes::many,
     },
 ];
 
