@@ -81,7 +81,7 @@ pub struct Config {
     /// The guest's device, with any properties.
     pub guest_device: &'static str,
     pub outer_qemu_args: Vec<String>,
-    /// Directories for the outer VM's /srv. One called `kvm` replaces the patched modules.
+    /// Directories for the outer VM's /srv.
     pub outer_extras: Vec<(&'static str, PathBuf)>,
     /// Boot nothing within the outer VM.
     pub outer_only: bool,

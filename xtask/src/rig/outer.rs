@@ -26,7 +26,7 @@ pub(super) fn boot(site: &Site) -> Result<Vm> {
         site.config.mode == Mode::Kvm,
         site.config.outer_extras.clone(),
     );
-    if patched && extras.iter().all(|(name, _)| *name != "kvm") {
+    if patched {
         extras.push(("kvm", kvm_modules(site.parts_of("outer-vm"))?));
     }
     let mut args = kit::make(site.parts, &site.scratch, &extras)?;

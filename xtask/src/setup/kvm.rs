@@ -15,7 +15,7 @@ use crate::cmd::{self, Run};
 
 const BUILD: &str = include_str!("../../scripts/build-kvm.sh");
 const BUILD_SELFTESTS: &str = include_str!("../../scripts/build-kvm-selftests.sh");
-const MODULES: [&str; 3] = ["kvm.ko", "kvm-amd.ko", "kvm-intel.ko"];
+pub const MODULES: [&str; 3] = ["kvm.ko", "kvm-amd.ko", "kvm-intel.ko"];
 
 fn top() -> PathBuf {
     checkout::top().join("kvm-patches")

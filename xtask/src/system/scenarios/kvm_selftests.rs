@@ -2,7 +2,7 @@
 //! KVM's selftests, in a VM that has the patched modules.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use crate::agent::Job;
 use crate::checkout;
-use crate::rig::{self, Config, Mode, Rig, kit};
+use crate::rig::{Config, Mode, Rig, kit};
 use crate::setup::kvm;
 use crate::system::{Harness, Scenario};
 
@@ -48,18 +48,20 @@ const UPSTREAM_TESTS: &[&str] = &[
 /// kselftest's status for a test that this machine cannot run.
 const SKIPPED: u8 = 4;
 
-/// Boots a VM that has the selftests in /srv/tests, and loads the `modules`.
+const UNLOAD: &str = "rmmod kvm_amd || rmmod kvm_intel; rmmod kvm";
+
+/// Boots a VM on the patched modules, which has the selftests in /srv/tests and `extras` beside.
 fn with_kvm(
     harness: &Harness,
     tests: &[&str],
-    modules: &Path,
+    extras: &[(&'static str, PathBuf)],
     body: impl FnOnce(&mut Rig) -> Result<()>,
 ) -> Result<()> {
     let tests = kvm::selftests(&harness.parts.root, tests)?;
     let config = Config {
         mode: Mode::Kvm,
         outer_only: true,
-        outer_extras: vec![("tests", tests), ("kvm", modules.to_owned())],
+        outer_extras: [&[("tests", tests)], extras].concat(),
         ..Config::default()
     };
     harness.with_rig(config, body)
@@ -70,8 +72,7 @@ fn selftest(name: &str) -> Job {
 }
 
 fn ours(harness: &Harness) -> Result<()> {
-    let modules = rig::kvm_modules(harness.parts)?;
-    with_kvm(harness, OUR_TESTS, &modules, |rig| {
+    with_kvm(harness, OUR_TESTS, &[], |rig| {
         for name in OUR_TESTS {
             let output = rig.host().run(selftest(name))?;
             harness.log(name, &output.stdout)?;
@@ -89,22 +90,18 @@ fn ours(harness: &Harness) -> Result<()> {
             );
         }
         // This fails if a port, a link or a map is left.
-        rig.host()
-            .sh("rmmod kvm_amd || rmmod kvm_intel; rmmod kvm")
-            .map(drop)
+        rig.host().sh(UNLOAD).map(drop)
     })
 }
 
 fn upstream(harness: &Harness) -> Result<()> {
-    let modules = rig::kvm_modules(harness.parts)?;
-    with_kvm(harness, UPSTREAM_TESTS, &modules, |rig| {
+    with_kvm(harness, UPSTREAM_TESTS, &[], |rig| {
         let statuses = || -> Result<Vec<_>> {
             let run = |name: &&'static str| Ok((*name, rig.host().run(selftest(name))?.status));
             UPSTREAM_TESTS.iter().map(run).collect()
         };
         let patched = statuses()?;
-        rig.host()
-            .sh("rmmod kvm_amd || rmmod kvm_intel; rmmod kvm")?;
+        rig.host().sh(UNLOAD)?;
         rig.host().sh(kit::LOAD_STOCK_KVM)?;
         let stock = statuses()?;
         for (name, status) in stock.iter().filter(|(_, status)| *status != 0) {
@@ -137,27 +134,47 @@ struct Mutants {
     mutant: Vec<Mutant>,
 }
 
+/// Each one's modules take the place of the last one's, in the same VM.
 fn mutants(harness: &Harness) -> Result<()> {
     let list = fs::read_to_string(checkout::top().join("ci/kvm-mutants.toml"))?;
+    let mutants = toml::from_str::<Mutants>(&list)?.mutant;
+    let root = &harness.parts.of_outer_vm().root;
+    let all = harness.work.join("mutants");
+    for (index, Mutant { file, from, to, .. }) in mutants.iter().enumerate() {
+        let modules = kvm::modules(root, &kvm::mutated(root, Path::new(file), from, to)?)?;
+        for name in kvm::MODULES {
+            checkout::copy(&modules.join(name), &all.join(index.to_string()).join(name))?;
+        }
+    }
     let mut survivors = Vec::new();
-    for mutant in toml::from_str::<Mutants>(&list)?.mutant {
-        let Mutant {
-            file,
-            from,
-            to,
-            test,
-        } = mutant;
-        let root = &harness.parts.of_outer_vm().root;
-        let modules = kvm::modules(root, &kvm::mutated(root, Path::new(&file), &from, &to)?)?;
-        with_kvm(harness, OUR_TESTS, &modules, |rig| {
-            let job = selftest(&format!("x86_64/{}", test.0)).args(["-t", &test.1]);
-            let output = rig.host().run(job)?;
-            if !String::from_utf8_lossy(&output.stdout).contains("\nnot ok") {
-                survivors.push(format!("{file}: {from}"));
+    let mut left = mutants.iter().enumerate().peekable();
+    while left.peek().is_some() {
+        with_kvm(harness, OUR_TESTS, &[("mutants", all.clone())], |rig| {
+            rig.host().sh(UNLOAD)?;
+            for (
+                index,
+                Mutant {
+                    file, from, test, ..
+                },
+            ) in left.by_ref()
+            {
+                rig.host()
+                    .sh(&kit::load_kvm(&format!("/srv/mutants/{index}")))?;
+                let job = selftest(&format!("x86_64/{}", test.0)).args(["-t", &test.1]);
+                let output = rig
+                    .host()
+                    .run(job)
+                    .with_context(|| format!("without `{from}`"))?;
+                if !String::from_utf8_lossy(&output.stdout).contains("\nnot ok") {
+                    survivors.push(format!("{file}: {from}"));
+                }
+                // A mutant that leaks cannot be unloaded. The rest then get a new VM.
+                if rig.host().run(Job::shell(UNLOAD))?.status != 0 {
+                    break;
+                }
             }
             Ok(())
-        })
-        .with_context(|| format!("without `{from}`"))?;
+        })?;
     }
     ensure!(
         survivors.is_empty(),
