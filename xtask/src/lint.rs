@@ -28,9 +28,11 @@ const LINTS: &[(&str, Lint)] = &[
 
 pub fn run(report: &mut Report) {
     for (name, lint) in LINTS {
-        report.run(name, || {
-            packages::install(packages::TESTS).and_then(|()| lint())
-        });
+        if report.wants(name) && !report.resume(name) {
+            report.run(name, || {
+                packages::install(packages::TESTS).and_then(|()| lint())
+            });
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod fuzz;
 mod kvm;
 mod lint;
 mod package;
+mod record;
 mod report;
 mod rig;
 mod setup;

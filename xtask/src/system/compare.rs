@@ -22,7 +22,7 @@ pub fn run(report: &mut Report, shared: &Shared, group: &Group) {
     let mut unbootable = false;
     for (index, run) in group.runs.iter().enumerate() {
         let last = index + 1 == group.runs.len();
-        report.run(&run.name, || {
+        let test = || {
             ensure!(!unbootable, "its rig does not start; see above");
             let mut bench = match live.take() {
                 Some(bench) => bench,
@@ -35,7 +35,11 @@ pub fn run(report: &mut Report, shared: &Shared, group: &Group) {
             }
             live = Some(bench);
             Ok(())
-        });
+        };
+        match last {
+            true => report.run(&run.name, test),
+            false => report.run_unconfirmed(&run.name, test),
+        }
     }
 }
 

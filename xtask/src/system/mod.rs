@@ -14,6 +14,7 @@ mod suite;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::unistd::geteuid;
 
 use crate::report::Report;
 use crate::setup::kernel::{Kernel, Kernels};
@@ -29,71 +30,79 @@ pub struct Scenario {
     pub run: fn(&Harness) -> Result<()>,
 }
 
-pub fn run(report: &mut Report, kernels: Kernels) -> Result<()> {
-    let suites = suite::load_all()?;
-    let mut groups: Vec<_> = suites
-        .iter()
-        .flat_map(|suite| suite.groups(kernels))
-        .collect();
-    for group in &mut groups {
-        group.runs.retain(|run| report.wants(&run.name));
-        group
-            .runs
-            .retain(|run| !run.test.slow || report.wants_slow(&run.name));
-        if group.mode.is_nested() {
-            group.runs.retain(|run| report.wants_nested(&run.name));
-        }
+impl Scenario {
+    fn is_in(&self, lists: &[&[Self]]) -> bool {
+        let mut all = lists.iter().copied().flatten();
+        all.any(|other| other.name == self.name)
     }
-    groups.retain(|group| !group.runs.is_empty());
+}
 
-    let wanted = |lists: &[&'static [Scenario]]| -> Vec<_> {
-        let all = lists.iter().copied().flatten();
-        all.map(|scenario| (format!("system/{}", scenario.name), scenario))
-            .filter(|(name, _)| report.wants(name))
-            .collect()
-    };
-    let mut scenarios = [wanted(&[self_test::ALL]), wanted(scenarios::ALL)].concat();
-    if kernels.driver_vm == Kernel::Debug {
-        scenarios.splice(..0, wanted(&[self_test::ON_DEBUG_KERNEL]));
-    }
-    let slow = [wanted(&[self_test::SLOW]), wanted(scenarios::SLOW)].concat();
-    let mut nested = wanted(scenarios::NESTED);
-    scenarios.extend(slow.into_iter().filter(|(name, _)| report.wants_slow(name)));
-    if kernels != Kernels::default() {
-        scenarios.retain(|(name, scenario)| {
-            let mut bound = scenarios::DEFAULT_KERNEL_ONLY.iter().copied().flatten();
-            let is_bound = bound.any(|other| other.name == scenario.name);
-            if is_bound {
-                println!("skipped {name} (it needs the default kernel)");
-                report.skipped += 1;
-            }
-            !is_bound
+/// A scenario, by its full name.
+type Named = (String, &'static Scenario);
+
+const OTHER_KERNEL: &str = "it needs the default kernel";
+
+pub fn run(report: &mut Report, kernels: Kernels) -> Result<()> {
+    // The debug kernel is then the outer VM's.
+    let can_nest = kernels == Kernels::default() || kernels.guest == Kernel::Debug;
+    let suites = suite::load_all()?;
+    let mut groups = Vec::from_iter(suites.iter().flat_map(|suite| suite.groups(kernels)));
+    for group in &mut groups {
+        let can_run = can_nest || !group.mode.is_nested();
+        group.runs.retain(|run| {
+            report.wants(&run.name)
+                && (!run.needs_slow || report.wants_slow(&run.name))
+                && (!run.needs_nested || report.wants_nested(&run.name))
+                && (can_run || report.skip(&run.name, OTHER_KERNEL))
+                && !report.resume(&run.name)
         });
     }
-    nested.retain(|(name, scenario)| {
-        let mut always = scenarios::NESTED_BY_DEFAULT.iter();
-        always.any(|other| other.name == scenario.name) || report.wants_nested(name)
-    });
-    let (mut nested_groups, groups): (Vec<_>, Vec<_>) =
+    groups.retain(|group| !group.runs.is_empty());
+    let (nested_groups, groups): (Vec<_>, Vec<_>) =
         groups.into_iter().partition(|group| group.mode.is_nested());
-    if kernels != Kernels::default() && kernels.guest != Kernel::Debug {
-        let runs = nested_groups.drain(..).flat_map(|group| group.runs);
-        let names = runs.map(|run| run.name);
-        for name in names.chain(nested.drain(..).map(|(name, _)| name)) {
-            println!("skipped {name} (it needs the default kernel)");
-            report.skipped += 1;
-        }
+
+    let mut scenarios = wanted(report, &[self_test::ALL]);
+    if kernels.driver_vm == Kernel::Debug {
+        scenarios.extend(wanted(report, &[self_test::ON_DEBUG_KERNEL]));
     }
+    scenarios.extend(wanted(report, scenarios::ALL));
+    let slow = [
+        wanted(report, &[self_test::SLOW]),
+        wanted(report, scenarios::SLOW),
+    ]
+    .concat();
+    scenarios.extend(slow.into_iter().filter(|(name, _)| report.wants_slow(name)));
+    scenarios.retain(|(name, scenario)| {
+        let is_bound = scenario.is_in(scenarios::DEFAULT_KERNEL_ONLY);
+        let needs_root = scenario.is_in(scenarios::ROOT_ONLY);
+        (!is_bound || kernels == Kernels::default() || report.skip(name, OTHER_KERNEL))
+            && (!needs_root || geteuid().is_root() || report.skip(name, "it needs root"))
+            && !report.resume(name)
+    });
+
+    let mut nested = wanted(report, scenarios::NESTED);
+    nested.retain(|(name, scenario)| {
+        (scenario.is_in(&[scenarios::NESTED_BY_DEFAULT]) || report.wants_nested(name))
+            && (can_nest || report.skip(name, OTHER_KERNEL))
+            && !report.resume(name)
+    });
 
     run_on(report, || Shared::get(kernels), &groups, scenarios)?;
     run_on(report, || Shared::nested(kernels), &nested_groups, nested)
+}
+
+fn wanted(report: &Report, lists: &[&'static [Scenario]]) -> Vec<Named> {
+    let all = lists.iter().copied().flatten();
+    all.map(|scenario| (format!("system/{}", scenario.name), scenario))
+        .filter(|(name, _)| report.wants(name))
+        .collect()
 }
 
 fn run_on(
     report: &mut Report,
     shared: impl FnOnce() -> Result<Shared>,
     groups: &[suite::Group],
-    scenarios: Vec<(String, &Scenario)>,
+    scenarios: Vec<Named>,
 ) -> Result<()> {
     if groups.is_empty() && scenarios.is_empty() {
         return Ok(());

@@ -21,6 +21,7 @@ pub struct Suite {
     pub devices: Vec<String>,
     #[serde(default = "default_modes")]
     modes: Vec<Mode>,
+    by_default: Option<Vec<Mode>>,
     #[serde(default)]
     pub native_in_guest: bool,
     #[serde(default)]
@@ -29,6 +30,8 @@ pub struct Suite {
     pub daemon_args: Vec<String>,
     #[serde(default)]
     kernels: Vec<Kernels>,
+    #[serde(default)]
+    slow_kernels: Vec<Kernels>,
     outer_kernel: Option<Kernel>,
     cpus: Option<u32>,
     /// In MiB.
@@ -45,10 +48,11 @@ pub struct Test {
     pub before: Option<String>,
     pub peer: Option<String>,
     modes: Option<Vec<Mode>>,
+    by_default: Option<Vec<Mode>>,
     #[serde(default = "default_notify")]
     notify: Vec<Notify>,
     #[serde(default)]
-    pub slow: bool,
+    slow: bool,
     /// In seconds.
     #[serde(default = "default_limit")]
     pub limit: u64,
@@ -98,6 +102,8 @@ pub struct Run<'a> {
     pub name: String,
     pub test: &'a Test,
     pub notify: Notify,
+    pub needs_slow: bool,
+    pub needs_nested: bool,
 }
 
 pub fn load_all() -> Result<Vec<Suite>> {
@@ -156,14 +162,20 @@ impl Suite {
         test.modes.as_ref().unwrap_or(&self.modes)
     }
 
+    /// Whether the default run has `test` in `mode`, unless the test is slow.
+    fn is_default(&self, test: &Test, mode: Mode) -> bool {
+        let listed = test.by_default.as_ref().or(self.by_default.as_ref());
+        listed.map_or(!mode.is_nested(), |modes| modes.contains(&mode))
+    }
+
     /// Kernels that the command line has `chosen` take the place of the suite's own.
     pub fn groups(&self, chosen: Kernels) -> impl Iterator<Item = Group<'_>> {
         let own = match chosen == Kernels::default() {
-            true => &self.kernels[..],
-            false => &[],
+            true => [&self.kernels[..], &self.slow_kernels].concat(),
+            false => Vec::new(),
         };
-        let kernels = own.iter().copied().map(Some);
-        let kernels = kernels.chain(own.is_empty().then_some(None));
+        let usual = own.is_empty().then_some(None);
+        let kernels = own.into_iter().map(Some).chain(usual);
         kernels.flat_map(|kernels| self.groups_on(kernels))
     }
 
@@ -180,6 +192,7 @@ impl Suite {
             (Mode::Kvm, "kvm"),
             (Mode::NestedHost, "nested-host"),
         ];
+        let is_slow = kernels.is_some_and(|it| self.slow_kernels.contains(&it));
         modes.into_iter().map(move |(mode, mode_name)| {
             // By way of notifying first, as a change of that restarts the daemon.
             let mut runs = Vec::new();
@@ -187,7 +200,10 @@ impl Suite {
                 for test in &self.tests {
                     if test.notify.contains(&notify) && self.modes_of(test).contains(&mode) {
                         let path = ["system", &suite, &test.name, mode_name, notify.name()];
+                        let is_extra = !self.is_default(test, mode);
                         runs.push(Run {
+                            needs_slow: is_slow || test.slow || (is_extra && !mode.is_nested()),
+                            needs_nested: is_extra && mode.is_nested(),
                             name: path.join("/"),
                             test,
                             notify,
@@ -227,6 +243,23 @@ mod tests {
         );
         chosen.guest = Kernel::Debug;
         assert_eq!(names(chosen), ["system/s/a/driver-vm/adaptive"]);
+    }
+
+    #[test]
+    fn the_default_run_has_the_modes_that_are_listed_for_it() {
+        let text = r#"
+            devices = []
+            modes = ["driver-vm", "nested-host"]
+            test = [
+                { name = "usual", run = "x" },
+                { name = "listed", run = "x", by-default = ["nested-host"] },
+            ]"#;
+        let suite = Suite::parse("s".into(), text).unwrap();
+        let runs = suite.groups(Kernels::default()).flat_map(|it| it.runs);
+        assert_eq!(
+            Vec::from_iter(runs.map(|run| (run.needs_slow, run.needs_nested))),
+            [(false, false), (true, false), (false, true), (false, false)]
+        );
     }
 
     #[test]

@@ -30,10 +30,12 @@ use super::Scenario;
 
 pub const ALL: &[&[Scenario]] = &[
     device_add::ALL,
+    disks::ALL,
     display::ALL,
     driver_vm::ALL,
     hotplug::ALL,
     identity::ALL,
+    installed::ALL,
     isolation::ALL,
     lifecycle::ALL,
     network::ALL,
@@ -66,11 +68,15 @@ pub const SLOW: &[&[Scenario]] = &[
 pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
     driver_vm::ALL,
     driver_vm::SLOW,
+    installed::ALL,
     installed::SLOW,
     passthrough::SLOW,
     spec_tools::ALL,
     spec_tools::SLOW,
 ];
+
+/// These run systems in namespaces of their own, and are skipped for any user but root.
+pub const ROOT_ONLY: &[&[Scenario]] = &[installed::ROOT_ONLY];
 
 /// These need VMs within a VM. Most run only with `--nested`, and otherwise count as skipped.
 pub const NESTED: &[&[Scenario]] = &[

@@ -38,8 +38,10 @@ impl<'a> Container<'a> {
             harness,
             init,
         };
-        let log = container.sh("dpkg --install /run/debs/*.deb")?;
-        harness.log(&format!("{name}-dpkg.log"), log.as_bytes())?;
+        if !debs.is_empty() {
+            let log = container.sh("dpkg --install /run/debs/*.deb")?;
+            harness.log(&format!("{name}-dpkg.log"), log.as_bytes())?;
+        }
         Ok(container)
     }
 

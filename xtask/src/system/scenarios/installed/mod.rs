@@ -6,6 +6,7 @@ mod container;
 mod libvirt;
 mod packages;
 mod port;
+mod readme;
 
 use std::time::Duration;
 
@@ -13,12 +14,15 @@ use anyhow::Result;
 
 use crate::system::{Harness, Scenario};
 
-pub const SLOW: &[Scenario] = &[
-    scenario("installed/libvirt-lifecycle", libvirt::lifecycle),
-    scenario("installed/libvirt-unpatched-qemu", libvirt::unpatched_qemu),
-    scenario("installed/packages", packages::run),
-    scenario("installed/cargo", cargo_install::run),
-];
+const LIBVIRT: Scenario = scenario("installed/libvirt-lifecycle", libvirt::lifecycle);
+const UNPATCHED: Scenario = scenario("installed/libvirt-unpatched-qemu", libvirt::unpatched_qemu);
+const PACKAGES: Scenario = scenario("installed/packages", packages::run);
+const README: Scenario = scenario("installed/readme", readme::run);
+const CARGO: Scenario = scenario("installed/cargo", cargo_install::run);
+
+pub const ALL: &[Scenario] = &[LIBVIRT];
+pub const SLOW: &[Scenario] = &[UNPATCHED, PACKAGES, README, CARGO];
+pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, PACKAGES, README];
 
 /// The limit allows for making the systems' layers.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
