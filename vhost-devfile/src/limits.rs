@@ -8,11 +8,17 @@ pub const MAX_CALLS: u32 = 256;
 /// Control requests in flight: a `WATCH`, and mappings being made or removed.
 pub const MAX_CONTROL_CALLS: u32 = 16;
 
-/// Bytes in one read, write or ioctl: a 1080p frame at four bytes a pixel.
+/// Bytes that one request carries.
 pub const MAX_TRANSFER: u32 = 8 << 20;
 
 /// Bytes in either part of a chain: a transfer, and the headers and lists around it.
 pub const MAX_PART: usize = MAX_TRANSFER as usize + (64 << 10);
+
+/// Bytes in one read or write that goes through a spool: an 8K frame at eight bytes a pixel.
+pub const MAX_SPOOL: u32 = 256 << 20;
+
+/// Bytes in all spools, whether or not a driver has filled them yet.
+pub const MAX_SPOOLED: usize = 2 << 30;
 
 pub const MAX_FILES: usize = 4096;
 

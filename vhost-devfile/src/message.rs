@@ -41,6 +41,14 @@ pub trait Service: Send + Sync + 'static {
     /// Called before `run`, and before the queue's next request is taken. Must not block.
     fn admit(&self, _thread: &mut Self::Thread, _header: &Request) {}
 
+    /// Whether the thread keeps memory for its next call, which `shed` would give back.
+    fn has_spare(&self, _thread: &Self::Thread) -> bool {
+        false
+    }
+
+    /// Called when a thread that has spare memory has been idle for a while.
+    fn shed(&self, _thread: &mut Self::Thread) {}
+
     /// Returns the reply's result. An `Err` drops all that was put into the reply.
     fn run(&self, thread: &mut Self::Thread, message: &mut Message) -> Result<i64>;
 }
@@ -96,9 +104,14 @@ impl Message<'_> {
         self.read = padded(self.read);
     }
 
+    /// How many more bytes fit in the reply.
+    pub fn room(&self) -> usize {
+        self.writable - self.written
+    }
+
     /// Fails unless `len` more bytes fit in the reply. A call checks this before it has effects.
     pub fn need_room(&self, len: usize) -> Result<()> {
-        if len > self.writable - self.written {
+        if len > self.room() {
             return Err(Errno::EPROTO);
         }
         Ok(())

@@ -15,7 +15,7 @@ use crate::catalog::Catalog;
 use crate::driver_vm::{self, LinkNode};
 use crate::sandbox::{self, Sandbox};
 use crate::transport::{self, Notify};
-use crate::{engine, host, inventory, logging, monitor, relay, sharing};
+use crate::{engine, host, inventory, logging, monitor, relay, sharing, sys};
 
 /// The hidden argument that makes the program a worker.
 pub const FLAG: &str = "--worker";
@@ -105,6 +105,7 @@ fn prepare(supervisor: u32) -> anyhow::Result<()> {
         "the supervisor has gone"
     );
     transport::prepare_spinning();
+    sys::memory::prepare();
     Ok(engine::block_signals()?)
 }
 

@@ -47,12 +47,17 @@ shared_with_c! {
     const OP_FETCH: u16 = 45;
     const OP_CLOCK: u16 = 46;
     const OP_COMMAND: u16 = 47;
+    const OP_FEATURES: u16 = 48;
+    const OP_SPOOL_WRITE: u16 = 49;
+    const OP_SPOOL_READ: u16 = 50;
+    const OP_SPOOL_DROP: u16 = 51;
 
     const REQ_NONBLOCK: u16 = 0x1;
     const REQ_POLL_IDLE: u16 = 0x2;
     const ERESTART: i32 = 512;
 
     const FEATURE_DIRECT: u64 = 0x1;
+    const FEATURE_SPOOL: u64 = 0x100;
 
     const NOTIFY_INTERRUPT: u32 = 0;
     const NOTIFY_POLL: u32 = 1;
@@ -84,6 +89,7 @@ shared_with_c! {
 
     const TRANSFER_SYNC: u32 = 0x1;
     const TRANSFER_BATCH: u32 = 0x2;
+    const TRANSFER_SPOOL: u32 = 0x4;
 
     const MAX_BATCHED: u32 = 65792;
     const MAX_SEGMENTS: usize = 1024;
@@ -238,6 +244,20 @@ shared_with_c! {
 
     struct Region = region {
         region: u32,
+        offset: u32,
+        len: u32,
+        reserved: u32,
+    }
+
+    struct FeaturesReply = features_reply {
+        features: u64,
+        max_spool: u32,
+        reserved: u32,
+    }
+
+    struct Spool = spool {
+        id: u64,
+        size: u32,
         offset: u32,
         len: u32,
         reserved: u32,

@@ -19,6 +19,7 @@ use super::kept::Regions;
 use super::opener::Opener;
 use super::references::foreign_fd;
 use super::share::{Data, Pin, Place, Tenancy};
+use super::spool::Spools;
 use super::{Class, Readiness};
 use crate::message::negated;
 use crate::sys::{self, Locked, Mapping};
@@ -53,6 +54,7 @@ pub struct File {
     pub(super) regions: Regions,
     /// After `fd`, so that no other guest gets the device before it is closed.
     pub(super) tenancy: Option<Tenancy>,
+    pub(super) spools: Spools,
     pub(super) class: Arc<Class>,
     /// The thread that opened the file, if the driver cares.
     pub(super) opener: Option<Arc<Opener>>,
@@ -129,6 +131,7 @@ impl File {
             handle,
             regions: Regions::default(),
             tenancy: None,
+            spools: Spools::default(),
             class,
             opener: None,
             readiness: readiness.clone(),

@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::Scratch;
 use crate::limits::{MAX_KEPT, MAX_KEPT_RUNS};
 use crate::message::{GuestPages, Message};
-use crate::sys::{Locked, Reserved};
+use crate::sys::{Locked, Reserved, reserve};
 
 const PAGE: usize = 4096;
 
@@ -89,7 +89,7 @@ impl Keeper {
             bytes,
             vmas: keep.nr_runs.max(1) as usize + 1,
         })?;
-        let mut memory = Reserved::new(bytes)?;
+        let mut memory = Reserved::new(&reserve::KEPT, bytes)?;
         if keep.nr_runs == 0 {
             memory.fill_with_zeros()?;
         } else {

@@ -17,6 +17,7 @@ mod readiness;
 mod references;
 mod scratch;
 mod share;
+mod spool;
 mod transfer;
 
 use std::collections::btree_map::Entry;
@@ -278,6 +279,10 @@ impl Engine {
             wire::OP_UNKEEP => file()?.regions.unkeep(&message.get()?),
             wire::OP_STORE => file()?.regions.store(&mut thread.scratch, message),
             wire::OP_FETCH => file()?.regions.fetch(&mut thread.scratch, message),
+            wire::OP_SPOOL_WRITE => file()?.spools.write(message),
+            wire::OP_SPOOL_READ => file()?.spools.read(message),
+            wire::OP_SPOOL_DROP => Ok(self.file(header.handle)?.spools.discard(&message.get()?)),
+            wire::OP_FEATURES => message.put(&features()).map(|()| 0),
             wire::OP_CLOCK => message.put(&read_clocks()).map(|()| 0),
             _ => Err(Errno::ENOSYS),
         }
@@ -288,6 +293,7 @@ impl Engine {
         let call = match message.header.op {
             wire::OP_WRITE => Call::Write,
             wire::OP_FSYNC => Call::Fsync,
+            wire::OP_FEATURES => return Ok(true),
             wire::OP_IOCTL => {
                 let mut ioctl = wire::Ioctl::new_zeroed();
                 message.peek_request(size_of::<wire::Request>(), ioctl.as_mut_bytes())?;
@@ -310,6 +316,14 @@ impl Engine {
         }
         self.bulletin.wait_until_kept();
         result
+    }
+}
+
+fn features() -> wire::FeaturesReply {
+    wire::FeaturesReply {
+        features: wire::FEATURE_SPOOL,
+        max_spool: spool::max_len(),
+        reserved: 0,
     }
 }
 
@@ -336,7 +350,7 @@ impl Service for Engine {
     fn new_thread(&self) -> io::Result<Thread> {
         Ok(Thread {
             caller: Caller::for_this_thread(&self.callers)?,
-            scratch: Scratch::new()?,
+            scratch: Scratch::default(),
             ioctl: ioctl::Lists::default(),
             segments: Vec::new(),
         })
@@ -347,6 +361,14 @@ impl Service for Engine {
         if header.op != wire::OP_CANCEL {
             thread.caller.begin(header.id);
         }
+    }
+
+    fn has_spare(&self, thread: &Thread) -> bool {
+        thread.scratch.is_warm()
+    }
+
+    fn shed(&self, thread: &mut Thread) {
+        thread.scratch = Scratch::default();
     }
 
     fn run(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {

@@ -10,7 +10,7 @@ use nix::Result;
 use nix::errno::Errno;
 
 use crate::limits::MAX_TRANSFER;
-use crate::sys::Mapping;
+use crate::sys::{Claim, Quota, Reserved, reserve};
 
 const CAPACITY: usize = MAX_TRANSFER as usize;
 const PAGE: usize = 4096;
@@ -18,40 +18,72 @@ const PAGE: usize = 4096;
 /// Each buffer that has a guard of its own costs two VMAs, so a call may have only a few.
 const MAX_APART: usize = 8;
 
-/// Drivers copy front to back, so any guard stops an overrun. This one also stops a driver that
-/// skips ahead by a 32-bit offset.
-const GUARD: usize = 1 << 32;
+/// Between calls, any thread may keep this much of its area in memory.
+const SMALL: usize = 32 << 10;
+
+/// What all threads together may keep beyond that, until they are idle. It spares a series of
+/// large calls the page faults, and is little enough for a small driver VM.
+static WARM: Quota = Quota::new(8 << 20);
 
 /// The address of all memory without a valid byte.
 pub fn nowhere() -> Result<*mut u8> {
-    static NOWHERE: OnceLock<Result<Mapping>> = OnceLock::new();
-    let mapping = NOWHERE.get_or_init(|| Mapping::guarded(0, GUARD));
-    mapping
-        .as_ref()
-        .map(Mapping::as_ptr)
-        .map_err(|errno| *errno)
+    static NOWHERE: OnceLock<Reserved> = OnceLock::new();
+    if let Some(nowhere) = NOWHERE.get() {
+        return Ok(nowhere.as_ptr());
+    }
+    let new = Reserved::new(&reserve::BUFFERS, 0)?;
+    Ok(NOWHERE.get_or_init(|| new).as_ptr())
+}
+
+/// Zeroed bytes that end at a guard.
+pub struct Guarded {
+    memory: Reserved,
+    len: usize,
+}
+
+impl Guarded {
+    pub fn new(len: usize) -> Result<Self> {
+        let mut memory = Reserved::new(&reserve::BUFFERS, len.next_multiple_of(PAGE))?;
+        memory.fill_with_zeros()?;
+        Ok(Self { memory, len })
+    }
+
+    fn as_ptr(&self) -> *mut u8 {
+        let unused = self.len.next_multiple_of(PAGE) - self.len;
+        self.memory.as_ptr().wrapping_add(unused)
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `new` made these bytes accessible, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
 }
 
 /// The buffers of one call. They lie apart from the heap, in front of a guard.
+#[derive(Default)]
 pub struct Scratch {
-    area: Mapping,
+    /// Made when a call needs it.
+    area: Option<Guarded>,
     used: usize,
     /// How far earlier calls have left their bytes in the area.
     stale: usize,
-    apart: Vec<Mapping>,
+    /// How much of the area may be in memory.
+    touched: usize,
+    /// Accounts for `touched`, unless that is small.
+    warm: Option<Claim>,
+    apart: Vec<Guarded>,
     /// Each buffer's start, and its valid length.
     buffers: Vec<(*mut u8, usize)>,
 }
 
 impl Scratch {
-    pub fn new() -> Result<Self> {
-        Ok(Self {
-            area: Mapping::guarded(CAPACITY, GUARD)?,
-            used: 0,
-            stale: 0,
-            apart: Vec::new(),
-            buffers: Vec::new(),
-        })
+    fn area(&mut self) -> Result<*mut u8> {
+        if let Some(area) = &self.area {
+            return Ok(area.as_ptr());
+        }
+        let area = Guarded::new(CAPACITY)?;
+        area.memory.avoid_huge_pages();
+        Ok(self.area.insert(area).as_ptr())
     }
 
     /// Adds a buffer of `len` bytes that faults after the first `valid`, and returns its index.
@@ -64,7 +96,7 @@ impl Scratch {
         let start = if valid == 0 {
             nowhere()?
         } else if valid == len {
-            self.area.as_ptr().wrapping_add(self.used)
+            self.area()?.wrapping_add(self.used)
         } else {
             self.map_apart(valid)?
         };
@@ -73,23 +105,46 @@ impl Scratch {
         Ok(self.buffers.len() - 1)
     }
 
+    /// Adds a buffer that has memory of its own, all of which is valid, and returns its index.
+    pub fn adopt(&mut self, memory: Guarded) -> usize {
+        self.buffers.push((memory.as_ptr(), memory.len));
+        self.apart.push(memory);
+        self.buffers.len() - 1
+    }
+
+    /// Returns memory that starts with the first `len` bytes of a buffer, and outlasts the call.
+    /// The buffer is empty afterwards.
+    pub fn detach(&mut self, index: usize, len: usize) -> Result<Guarded> {
+        let start = self.address(index);
+        let memory = match self.apart.iter().position(|it| it.as_ptr() == start) {
+            Some(position) => self.apart.swap_remove(position),
+            None => {
+                let bytes = self.bytes(index).get(..len).ok_or(Errno::EPROTO)?;
+                let mut copy = Guarded::new(len)?;
+                copy.bytes_mut().copy_from_slice(bytes);
+                copy
+            }
+        };
+        self.buffers[index].1 = 0;
+        Ok(memory)
+    }
+
     /// Returns the start of `len` new bytes that end at a guard.
     fn map_apart(&mut self, len: usize) -> Result<*mut u8> {
         if self.apart.len() == MAX_APART {
             return Err(Errno::EFAULT);
         }
-        let usable = len.next_multiple_of(PAGE);
-        let mapping = Mapping::guarded(usable, GUARD)?;
-        let start = mapping.as_ptr().wrapping_add(usable - len);
-        self.apart.push(mapping);
+        let memory = Guarded::new(len)?;
+        let start = memory.as_ptr();
+        self.apart.push(memory);
         Ok(start)
     }
 
     /// Moves a buffer so that it ends at a guard, unless it does already.
     pub fn isolate(&mut self, index: usize) -> Result<()> {
         let (start, valid) = self.buffers[index];
-        let offset = (start as usize).wrapping_sub(self.area.as_ptr() as usize);
-        if offset < CAPACITY {
+        let holds = |area: &Guarded| start.addr().wrapping_sub(area.as_ptr().addr()) < CAPACITY;
+        if self.area.as_ref().is_some_and(holds) {
             let moved = self.map_apart(valid)?;
             // SAFETY: both have `valid` accessible bytes, in different mappings.
             unsafe { std::ptr::copy_nonoverlapping(start, moved, valid) };
@@ -101,8 +156,9 @@ impl Scratch {
     /// Keeps other calls' data from a driver that runs past a buffer added from now on.
     pub fn wipe_rest(&mut self) {
         let len = std::mem::take(&mut self.stale).saturating_sub(self.used);
-        // SAFETY: this lies within the area, past all buffers.
-        unsafe { self.area.as_ptr().add(self.used).write_bytes(0, len) };
+        if let Some(area) = &mut self.area {
+            area.bytes_mut()[self.used..][..len].fill(0);
+        }
     }
 
     pub fn address(&self, index: usize) -> *mut u8 {
@@ -163,7 +219,26 @@ impl Scratch {
         self.buffers.clear();
         self.apart.clear();
         self.stale = self.stale.max(self.used);
-        self.used = 0;
+        let used = std::mem::take(&mut self.used);
+        if used > self.touched {
+            self.keep_or_unmap(used);
+        }
+    }
+
+    pub fn is_warm(&self) -> bool {
+        self.warm.is_some()
+    }
+
+    fn keep_or_unmap(&mut self, touched: usize) {
+        self.touched = touched;
+        if touched > SMALL {
+            // The old claim goes first, as it would count against the new one.
+            self.warm = None;
+            self.warm = WARM.claim(touched);
+            if self.warm.is_none() {
+                (self.area, self.stale, self.touched) = (None, 0, 0);
+            }
+        }
     }
 }
 
@@ -173,7 +248,7 @@ mod tests {
 
     #[test]
     fn a_call_cannot_outgrow_the_area() {
-        let mut scratch = Scratch::new().unwrap();
+        let mut scratch = Scratch::default();
         assert_eq!(scratch.add(4, 5), Err(Errno::EPROTO));
         assert_eq!(scratch.add(MAX_TRANSFER - 9, MAX_TRANSFER - 9), Ok(0));
         assert_eq!(scratch.add(9, 9), Err(Errno::EPROTO));
@@ -183,7 +258,7 @@ mod tests {
 
     #[test]
     fn an_isolated_buffer_keeps_its_bytes_and_moves_once() {
-        let mut scratch = Scratch::new().unwrap();
+        let mut scratch = Scratch::default();
         let index = scratch.add(16, 16).unwrap();
         scratch.bytes_mut(index).fill(7);
         (0..=MAX_APART).for_each(|_| scratch.isolate(index).unwrap());
@@ -193,7 +268,7 @@ mod tests {
 
     #[test]
     fn an_earlier_calls_bytes_do_not_outlast_a_wipe() {
-        let mut scratch = Scratch::new().unwrap();
+        let mut scratch = Scratch::default();
         scratch.add(64, 64).unwrap();
         scratch.bytes_mut(0).fill(7);
         scratch.clear();
@@ -207,21 +282,22 @@ mod tests {
     /// ALSA's `writev` reads the first segment's length from each segment.
     #[test]
     fn nothing_is_mapped_within_reach_of_a_partly_valid_buffer() {
-        let mut scratch = Scratch::new().unwrap();
+        let mut scratch = Scratch::default();
         scratch.add(8192, 4096).unwrap();
         let end = scratch.address(0) as usize + 4096;
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let guard = maps.lines().find_map(|line| {
-            let (to, rest) = line.strip_prefix(&format!("{end:x}-"))?.split_once(' ')?;
-            rest.starts_with("---")
-                .then(|| usize::from_str_radix(to, 16))
+        let accessible = maps.lines().filter_map(|line| {
+            let (range, rest) = line.split_once(' ')?;
+            let start = usize::from_str_radix(range.split_once('-')?.0, 16).ok()?;
+            (!rest.starts_with("---")).then_some(start)
         });
-        assert!(guard.unwrap().unwrap() - end >= 2 * CAPACITY);
+        let next = accessible.filter(|&start| start >= end).min().unwrap();
+        assert!(next - end >= 1 << 32);
     }
 
     #[test]
     fn a_partly_valid_buffer_ends_at_a_page_boundary() {
-        let mut scratch = Scratch::new().unwrap();
+        let mut scratch = Scratch::default();
         let index = scratch.add(10_000, 5000).unwrap();
         scratch.bytes_mut(index).fill(1);
         assert_eq!((scratch.address(index) as usize + 5000) % PAGE, 0);

@@ -4,15 +4,23 @@
 
 use std::ffi::c_long;
 
-use devfile_protocol::{FILE_PREAD, MAX_SEGMENTS, TRANSFER_BATCH, TRANSFER_SYNC, Transfer};
+use devfile_protocol::{
+    FILE_PREAD, MAX_SEGMENTS, TRANSFER_BATCH, TRANSFER_SPOOL, TRANSFER_SYNC, Transfer,
+};
 use devfile_spec::model::Call;
 use nix::Result;
 use nix::errno::Errno;
 
+use super::scratch::Guarded;
+use super::spool::{self, Spool};
 use super::{File, Thread, batch};
 use crate::message::{Message, negated};
 use crate::sys::file::{fd_arg, fsync};
 use crate::sys::interrupt::syscall;
+
+/// A spooled read up to this size goes to the thread's own buffer. Most return too little to need
+/// the spool, and copying the others is cheaper than a mapping for each.
+const MAX_COPIED: u32 = 1 << 20;
 
 /// One direction's system calls.
 struct Calls {
@@ -47,12 +55,62 @@ pub fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i
     if transfer.flags & TRANSFER_BATCH != 0 {
         return batch::read(file, thread, message, &transfer);
     }
-    let buffer = prepare(&transfer, thread, message)?;
+    if transfer.flags & TRANSFER_SPOOL != 0 {
+        return read_to_spool(file, thread, message, &transfer);
+    }
+    let buffer = prepare(&transfer, None, thread, message)?;
     message.need_room(transfer.valid as usize)?;
     let result = read_into(file, thread, &transfer, buffer)?;
     let data = thread.scratch.bytes(buffer);
     message.put(&data[..usize::try_from(result).unwrap_or(0).min(data.len())])?;
     Ok(result)
+}
+
+/// The reply gets as much as it has room for. If there is more, the file keeps it as a spool.
+fn read_to_spool(
+    file: &File,
+    thread: &mut Thread,
+    message: &mut Message,
+    transfer: &Transfer,
+) -> Result<i64> {
+    let charge = spool::charge(transfer.len)?;
+    let own = (transfer.len > MAX_COPIED).then(|| Guarded::new(transfer.valid as usize));
+    let buffer = prepare(transfer, own.transpose()?, thread, message)?;
+    let result = read_into(file, thread, transfer, buffer)?;
+    let size = u32::try_from(result).unwrap_or(0).min(transfer.valid);
+    let moved = size.min(message.room().try_into().unwrap_or(u32::MAX));
+    message.put(&thread.scratch.bytes(buffer)[..moved as usize])?;
+    if moved < size {
+        let spool = Spool {
+            memory: thread.scratch.detach(buffer, size as usize)?,
+            size,
+            moved,
+            _charge: charge,
+        };
+        file.spools.insert(message.header.id, spool);
+    }
+    Ok(result)
+}
+
+fn write_from_spool(
+    file: &File,
+    on_host: bool,
+    thread: &mut Thread,
+    message: &mut Message,
+    transfer: &Transfer,
+) -> Result<i64> {
+    let mut spool = match transfer.valid {
+        // There was no piece to send.
+        0 => Spool::empty(0)?,
+        _ => file.spools.take(message.header.id)?,
+    };
+    let sizes = [spool.size, spool.moved].map(|size| size as usize);
+    let is_full = sizes == [spool.memory.bytes_mut().len(); 2];
+    if !is_full || spool.size != transfer.valid || transfer.len > spool::max_len() {
+        return Err(Errno::EPROTO);
+    }
+    let buffer = prepare(transfer, Some(spool.memory), thread, message)?;
+    write_from(file, on_host, thread, transfer, buffer)
 }
 
 pub fn write(
@@ -65,7 +123,10 @@ pub fn write(
     if transfer.flags & TRANSFER_BATCH != 0 {
         return batch::write(file, on_host, thread, message, &transfer);
     }
-    let buffer = prepare(&transfer, thread, message)?;
+    if transfer.flags & TRANSFER_SPOOL != 0 {
+        return write_from_spool(file, on_host, thread, message, &transfer);
+    }
+    let buffer = prepare(&transfer, None, thread, message)?;
     message.get_bytes(thread.scratch.bytes_mut(buffer))?;
     write_from(file, on_host, thread, &transfer, buffer)
 }
@@ -114,23 +175,34 @@ fn begin(
     }
     let transfer: Transfer = message.get()?;
     let has_known_flags = match transfer.flags {
-        0 | TRANSFER_BATCH => true,
+        0 | TRANSFER_BATCH | TRANSFER_SPOOL => true,
         flags => flags == TRANSFER_SYNC && calls.call == Call::Write,
     };
-    if !has_known_flags || transfer.nr_segments as usize > MAX_SEGMENTS {
+    if !has_known_flags
+        || transfer.valid > transfer.len
+        || transfer.nr_segments as usize > MAX_SEGMENTS
+    {
         return Err(Errno::EPROTO);
     }
     thread.segments.clear();
     Ok(transfer)
 }
 
-/// Sets up the buffer, and the segments that divide it.
-fn prepare(transfer: &Transfer, thread: &mut Thread, message: &mut Message) -> Result<usize> {
+/// Sets up the buffer, in memory of its `own` if that is given, and the segments that divide it.
+fn prepare(
+    transfer: &Transfer,
+    own: Option<Guarded>,
+    thread: &mut Thread,
+    message: &mut Message,
+) -> Result<usize> {
     if transfer.nr_segments > 0 {
         // ALSA takes the first segment's length for each of them.
         thread.scratch.wipe_rest();
     }
-    let buffer = thread.scratch.add(transfer.len, transfer.valid)?;
+    let buffer = match own {
+        Some(memory) => thread.scratch.adopt(memory),
+        None => thread.scratch.add(transfer.len, transfer.valid)?,
+    };
     let mut total = 0;
     for _ in 0..transfer.nr_segments {
         let iov_len = message.get::<u32>()? as usize;

@@ -441,6 +441,19 @@ fn seeds() -> Vec<Vec<u8>> {
         len: 8,
         ..Region::default()
     };
+    let spooled = Transfer {
+        len: 60_000,
+        valid: 60_000,
+        flags: TRANSFER_SPOOL,
+        ..transfer
+    };
+    let piece = |size, offset| Spool {
+        id: 1,
+        size,
+        offset,
+        len: 8,
+        reserved: 0,
+    };
     let hello = Hello {
         version: VERSION,
         ..Hello::default()
@@ -488,6 +501,24 @@ fn seeds() -> Vec<Vec<u8>> {
             one(OP_MUNMAP, &[&[0; 16]]),
         ],
         vec![one(OP_WRITE, &[batch.as_bytes(), 3u64.as_bytes(), &[1; 8]])],
+        vec![
+            one(OP_FEATURES, &[]),
+            one(OP_READ, &[spooled.as_bytes()]),
+            one(OP_SPOOL_READ, &[piece(60_000, ROOM.into()).as_bytes()]),
+            one(OP_SPOOL_DROP, &[piece(0, 0).as_bytes()]),
+        ],
+        vec![
+            one(OP_SPOOL_WRITE, &[piece(16, 0).as_bytes(), &[1; 8]]),
+            one(OP_SPOOL_WRITE, &[piece(16, 8).as_bytes(), &[2; 8]]),
+            one(
+                OP_WRITE,
+                &[Transfer {
+                    valid: 16,
+                    ..spooled
+                }
+                .as_bytes()],
+            ),
+        ],
         vec![readable_after_writable],
         vec![one(OP_ECHO, &[&[1; 200]]), one(OP_ECHO, &[&[2; 9]])],
     ];

@@ -36,7 +36,7 @@ pub use self::trace::Line;
 use self::trace::{Ticket, Tracer};
 pub use self::watched::Watched;
 use crate::catalog::Catalog;
-use crate::limits::MAX_TRANSFER;
+use crate::limits::MAX_SPOOL;
 use crate::message::negated;
 use crate::sys::{Locked, kvm};
 
@@ -210,7 +210,7 @@ impl Monitor {
         });
         match u64::try_from(result) {
             Ok(len) if matches!(header.op, wire::OP_READ | wire::OP_WRITE) => {
-                counters.bytes.add(len.min(MAX_TRANSFER.into()));
+                counters.bytes.add(len.min(MAX_SPOOL.into()));
             }
             Ok(_) => _ = self.enter_success(&header, exchange),
             Err(_) => counters.failed.add(1),

@@ -10,7 +10,7 @@ use devfile_table::format::{Entry, ioc_size};
 use nix::errno::Errno;
 
 /// The operations that are counted. The last stands for all unknown ones.
-pub const OPERATIONS: [(u16, &str); 19] = [
+pub const OPERATIONS: [(u16, &str); 23] = [
     (wire::OP_READ, "read"),
     (wire::OP_WRITE, "write"),
     (wire::OP_IOCTL, "ioctl"),
@@ -29,6 +29,10 @@ pub const OPERATIONS: [(u16, &str); 19] = [
     (wire::OP_STORE, "store"),
     (wire::OP_FETCH, "fetch"),
     (wire::OP_CLOCK, "clock"),
+    (wire::OP_FEATURES, "features"),
+    (wire::OP_SPOOL_WRITE, "spool_write"),
+    (wire::OP_SPOOL_READ, "spool_read"),
+    (wire::OP_SPOOL_DROP, "spool_drop"),
     (u16::MAX, "unknown"),
 ];
 

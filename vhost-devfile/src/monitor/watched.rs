@@ -33,6 +33,14 @@ impl<S: Service> Service for Watched<S> {
         self.service.admit(thread, header);
     }
 
+    fn has_spare(&self, thread: &S::Thread) -> bool {
+        self.service.has_spare(thread)
+    }
+
+    fn shed(&self, thread: &mut S::Thread) {
+        self.service.shed(thread);
+    }
+
     fn run(&self, thread: &mut S::Thread, message: &mut Message) -> Result<i64> {
         let call = self.monitor.begin(message.header, message);
         let result = self.service.run(thread, message);

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use devfile_protocol::link::ARENA_DATA;
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use range_alloc::RangeAllocator;
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
@@ -26,7 +27,12 @@ pub const ARENA_SIZE: usize = 256 << 20;
 const SMALL: usize = 8 << 10;
 const SMALL_HEAP_END: usize = 24 << 20;
 
+/// Pages up to here stay in memory once they have been used. Those beyond are needed only under
+/// load, and go back to the system with their chain.
+const WARM_END: usize = SMALL_HEAP_END + (8 << 20);
+
 const CACHE_LINE: usize = 64;
+const PAGE: usize = 4096;
 
 pub struct Arena {
     file: Arc<File>,
@@ -71,10 +77,21 @@ impl Arena {
         }
     }
 
+    /// A failure only leaves the pages in memory.
+    fn give_back(&self, range: &Range<usize>) {
+        let start = range.start.max(WARM_END);
+        let len = range.end.saturating_sub(start);
+        if let (Ok(start), Ok(len @ 1..)) = (start.try_into(), len.try_into()) {
+            let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _ = fallocate(self.fd(), mode, start, len);
+        }
+    }
+
     /// Finds room for the two parts of a chain.
     pub fn allocate(self: &Arc<Self>, readable: usize, writable: usize) -> Result<Space> {
         let writable_at = readable.next_multiple_of(CACHE_LINE);
         let len = (writable_at + writable).max(1).next_multiple_of(CACHE_LINE);
+        let len = len.next_multiple_of(if len <= SMALL { 1 } else { PAGE });
         let whole = self
             .heap(len)
             .locked()
@@ -111,6 +128,7 @@ impl Space {
 
 impl Drop for Space {
     fn drop(&mut self) {
+        self.arena.give_back(&self.whole);
         self.arena
             .heap(self.whole.len())
             .locked()

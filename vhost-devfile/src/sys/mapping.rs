@@ -22,21 +22,6 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// `usable` zeroed bytes, then `guard` bytes that fault. Both are whole pages.
-    pub fn guarded(usable: usize, guard: usize) -> Result<Self> {
-        let len = NonZeroUsize::new(usable + guard).ok_or(Errno::EINVAL)?;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
-        // SAFETY: without MAP_FIXED, no existing memory is affected.
-        let start = unsafe { mman::mmap_anonymous(None, len, ProtFlags::PROT_NONE, flags) }?;
-        let mapping = Self {
-            start,
-            len: len.get(),
-        };
-        // SAFETY: the range lies in the mapping just made, which nothing refers to yet.
-        unsafe { mman::mprotect(start, usable, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE) }?;
-        Ok(mapping)
-    }
-
     pub fn of_file(
         fd: BorrowedFd,
         offset: u64,

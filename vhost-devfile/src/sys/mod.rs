@@ -8,17 +8,19 @@ pub mod file;
 pub mod interrupt;
 pub mod kvm;
 mod mapping;
-mod reserve;
+pub mod memory;
+mod quota;
+pub mod reserve;
 mod waker;
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 pub use bell::Bell;
 pub use mapping::Mapping;
 use nix::errno::Errno;
+pub use quota::{Claim, Quota};
 pub use reserve::Reserved;
 pub use waker::Waker;
 
@@ -70,27 +72,10 @@ impl<T> Locked<T> for Mutex<T> {
     }
 }
 
-/// One of a counted number of places, held until it is dropped.
-struct Place(&'static AtomicUsize);
-
-impl Place {
-    fn take(taken: &'static AtomicUsize, limit: usize) -> Option<Self> {
-        let one_more = |taken| (taken < limit).then_some(taken + 1);
-        let counted = taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
-        counted.ok().map(|_| Self(taken))
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 /// Starts a thread that nobody joins. Fails with `EAGAIN` past [`MAX_THREADS`].
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    let place = Place::take(&THREADS, MAX_THREADS).ok_or(Errno::EAGAIN)?;
+    static THREADS: Quota = Quota::new(MAX_THREADS);
+    let place = THREADS.claim(1).ok_or(Errno::EAGAIN)?;
     let counted = move || {
         run();
         drop(place);
@@ -101,18 +86,4 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> 
 
 pub fn errno_of(error: &io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_place_is_refused_at_the_limit_and_comes_back() {
-        static TAKEN: AtomicUsize = AtomicUsize::new(0);
-        let places = [(); 3].map(|()| Place::take(&TAKEN, 2));
-        assert_eq!(places.each_ref().map(Option::is_some), [true, true, false]);
-        drop(places);
-        assert_eq!(TAKEN.load(Ordering::Relaxed), 0);
-    }
 }

@@ -1,38 +1,75 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Address space for memory that drivers keep.
+//! Address space for the memory whose addresses drivers are given.
 //!
-//! A guest can end a region while the driver still knows its address. So regions come from a
-//! range that never holds anything else. They are handed out in a cycle, because a driver that
-//! is given an address again takes it for the same memory.
+//! It comes from zones in which the kernel puts nothing of its own accord: mappings grow down
+//! from 127 TiB, or from 21 TiB if the stack has no limit, and up from 42 TiB in the legacy layout.
+//! So a guard can be a hole, which unlike an inaccessible mapping does not count against
+//! `RLIMIT_AS`.
+//!
+//! A guest can end a region while the driver still knows its address. So kept memory has a zone to
+//! itself. Ranges are handed out in a cycle, because a driver that is given an address again takes
+//! it for the same memory.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
-use std::sync::{Mutex, OnceLock};
+use std::ptr::NonNull;
+use std::sync::{LazyLock, Mutex};
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use vm_memory::VolatileSlice;
 
-use super::{Locked, Mapping};
+use super::Locked;
 
-const RESERVE: usize = 1 << 40;
-const GUARD: usize = 4096;
+const PAGE: usize = 4096;
+const TIB: usize = 1 << 40;
+
+/// Memory that drivers keep after a call.
+pub static KEPT: LazyLock<Zone> = LazyLock::new(|| Zone::new(24 * TIB, TIB, PAGE));
+
+/// The buffers of calls. Drivers copy front to back, so any guard stops an overrun. This one also
+/// stops a driver that skips ahead by a 32-bit offset.
+pub static BUFFERS: LazyLock<Zone> = LazyLock::new(|| Zone::new(26 * TIB, 14 * TIB, 1 << 32));
+
+pub struct Zone {
+    base: usize,
+    /// The bytes after each range that fault.
+    guard: usize,
+    book: Mutex<Book>,
+}
+
+impl Zone {
+    /// The zone starts at a random page in the TiB above `lowest`.
+    fn new(lowest: usize, size: usize, guard: usize) -> Self {
+        let random = usize::try_from(RandomState::new().hash_one(lowest)).unwrap_or(0);
+        Self {
+            base: lowest + random % (TIB / PAGE) * PAGE,
+            guard,
+            book: Mutex::new(Book::new(size)),
+        }
+    }
+}
 
 struct Book {
-    /// Ends by starts, as offsets in the reserve.
+    size: usize,
+    /// Ends by starts, as offsets in the zone.
     taken: BTreeMap<usize, usize>,
     cursor: usize,
 }
 
-static BOOK: Mutex<Book> = Mutex::new(Book {
-    taken: BTreeMap::new(),
-    cursor: 0,
-});
-
 impl Book {
+    fn new(size: usize) -> Self {
+        Self {
+            size,
+            taken: BTreeMap::new(),
+            cursor: 0,
+        }
+    }
+
     fn first_gap(&self, from: usize, len: usize) -> Option<usize> {
         let mut start = from;
         for (&taken, &end) in self.taken.range(from..) {
@@ -41,7 +78,7 @@ impl Book {
             }
             start = end;
         }
-        (RESERVE - start >= len).then_some(start)
+        (self.size - start >= len).then_some(start)
     }
 
     /// The cursor is always at the end of a range or in a gap, never inside a range.
@@ -55,50 +92,64 @@ impl Book {
     }
 }
 
-/// Whole pages of the reserve, followed by a guard page. They fault until they are filled.
+/// Whole pages of a zone, followed by its guard. They fault until they are filled.
 pub struct Reserved {
-    offset: usize,
-    address: usize,
+    zone: &'static Zone,
+    start: NonNull<u8>,
     len: usize,
     zeroed: bool,
 }
 
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Reserved {}
+// SAFETY: a shared reference gives only raw pointers and volatile slices.
+unsafe impl Sync for Reserved {}
+
 impl Reserved {
-    pub fn new(len: usize) -> Result<Self> {
-        static RANGE: OnceLock<Result<Mapping>> = OnceLock::new();
-        let range = RANGE.get_or_init(|| Mapping::guarded(0, RESERVE));
-        let base = range
-            .as_ref()
-            .map_err(|errno| *errno)?
-            .as_ptr()
-            .expose_provenance();
-        let offset = BOOK.locked().take(len + GUARD).ok_or(Errno::ENOMEM)?;
+    pub fn new(zone: &'static Zone, len: usize) -> Result<Self> {
+        // The guard's first page is mapped too, so that an empty range also has a mapping.
+        let mapped = NonZeroUsize::new(len + PAGE).ok_or(Errno::EINVAL)?;
+        let offset = zone.book.locked().take(len + zone.guard);
+        let offset = offset.ok_or(Errno::ENOMEM)?;
+        let address = NonZeroUsize::new(zone.base + offset);
+        let flags = MapFlags::MAP_FIXED_NOREPLACE | MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        // SAFETY: with MAP_FIXED_NOREPLACE, no existing memory is affected.
+        let start = unsafe { mmap_anonymous(address, mapped, ProtFlags::PROT_NONE, flags) }
+            .inspect_err(|_| _ = zone.book.locked().taken.remove(&offset))
+            .map_err(|_| Errno::ENOMEM)?;
         Ok(Self {
-            offset,
-            address: base + offset,
+            zone,
+            start: start.cast(),
             len,
             zeroed: false,
         })
     }
 
-    pub fn address(&self) -> usize {
-        self.address
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
     }
 
-    fn fill(&mut self, prot: ProtFlags) -> Result<()> {
+    pub fn address(&self) -> usize {
+        self.as_ptr().expose_provenance()
+    }
+
+    /// A page takes up memory only once it has been touched.
+    pub fn fill_with_zeros(&mut self) -> Result<()> {
         let flags = MapFlags::MAP_FIXED | MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         self.zeroed = false;
         if let Some(len) = NonZeroUsize::new(self.len) {
             // SAFETY: the range is ours alone, and no slice of it is alive.
-            unsafe { mmap_anonymous(NonZeroUsize::new(self.address), len, prot, flags) }?;
+            unsafe { mmap_anonymous(Some(self.start.addr()), len, prot, flags) }?;
         }
+        self.zeroed = true;
         Ok(())
     }
 
-    pub fn fill_with_zeros(&mut self) -> Result<()> {
-        self.fill(ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-        self.zeroed = true;
-        Ok(())
+    /// For a range of which usually only the first few bytes are touched.
+    pub fn avoid_huge_pages(&self) {
+        // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
+        let _ = unsafe { madvise(self.start.cast(), self.len, MmapAdvise::MADV_NOHUGEPAGE) };
     }
 
     /// Maps `len` bytes of a file, from `offset` on, `at` bytes into the range.
@@ -115,7 +166,7 @@ impl Reserved {
         let mut prot = ProtFlags::PROT_READ;
         prot.set(ProtFlags::PROT_WRITE, writable);
         let flags = MapFlags::MAP_FIXED | MapFlags::MAP_SHARED;
-        let address = NonZeroUsize::new(self.address + at);
+        let address = NonZeroUsize::new(self.address() + at);
         self.zeroed = false;
         // SAFETY: the part lies in our range, and no slice of that is alive.
         unsafe { mmap(address, len, prot, flags, fd, offset.cast_signed()) }.map(drop)
@@ -123,19 +174,21 @@ impl Reserved {
 
     /// The whole range, if it was last filled with zeros.
     pub fn own_memory(&self) -> Option<VolatileSlice<'_>> {
-        let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: the range is readable and writable while `self` is borrowed, and is only
         // ever accessed through such slices or by the kernel.
         self.zeroed
-            .then(|| unsafe { VolatileSlice::new(start, self.len) })
+            .then(|| unsafe { VolatileSlice::new(self.as_ptr(), self.len) })
     }
 }
 
 impl Drop for Reserved {
     fn drop(&mut self) {
+        // SAFETY: the range is ours, and users of `as_ptr` keep it alive.
+        let emptied = unsafe { munmap(self.start.cast(), self.len + PAGE) };
         // A range that cannot be emptied is never used again.
-        if self.fill(ProtFlags::PROT_NONE).is_ok() {
-            BOOK.locked().taken.remove(&self.offset);
+        if emptied.is_ok() {
+            let offset = self.address() - self.zone.base;
+            self.zone.book.locked().taken.remove(&offset);
         }
     }
 }
@@ -146,11 +199,8 @@ mod tests {
 
     #[test]
     fn addresses_are_reused_only_after_a_full_cycle() {
-        let mut book = Book {
-            taken: BTreeMap::new(),
-            cursor: 0,
-        };
-        let quarter = RESERVE / 4;
+        let mut book = Book::new(TIB);
+        let quarter = TIB / 4;
         assert_eq!(
             [(); 2].map(|()| book.take(quarter)),
             [Some(0), Some(quarter)]

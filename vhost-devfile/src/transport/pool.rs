@@ -9,6 +9,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::job::Job;
 use super::source::{Rings, Source};
@@ -18,6 +19,9 @@ use crate::sys::{self, Waker};
 
 /// Threads beyond this many end rather than sleep.
 const MAX_SLEEPERS: usize = 16;
+
+/// A thread that has slept for this long gives back its spare memory.
+const IDLE: Duration = Duration::from_millis(250);
 
 /// Dropping it kills its source. Each thread ends when its call returns.
 pub struct Pool {
@@ -135,7 +139,7 @@ impl<Q: Source, S: Service> Thread<'_, Q, S> {
     fn run(mut self) {
         let pool = self.pool;
         loop {
-            pool.waker.wait(None);
+            self.sleep();
             pool.sleepers.fetch_sub(1, Ordering::SeqCst);
             if pool.closed.load(Ordering::SeqCst) {
                 pool.waker.wake();
@@ -156,6 +160,17 @@ impl<Q: Source, S: Service> Thread<'_, Q, S> {
             }
         }
         pool.threads.fetch_sub(1, Ordering::SeqCst);
+    }
+
+    fn sleep(&mut self) {
+        if !self.service.has_spare(&self.state) {
+            return self.pool.waker.wait(None);
+        }
+        let began = Instant::now();
+        self.pool.waker.wait(Some(IDLE));
+        if began.elapsed() >= IDLE {
+            self.service.shed(&mut self.state);
+        }
     }
 
     /// Takes one request if there is one, and wakes a follower if there are more.

@@ -104,7 +104,7 @@ fn malformed_batches_and_unknown_flags_are_refused() {
     for data in [&whole[..4], &whole[..16], &too_long] {
         assert_eq!(write(&mut guest, file, TRANSFER_BATCH, data), refused);
     }
-    for flags in [TRANSFER_BATCH | TRANSFER_SYNC, 4] {
+    for flags in [TRANSFER_BATCH | TRANSFER_SYNC, 8] {
         assert_eq!(write(&mut guest, file, flags, &whole), refused);
     }
     assert_eq!(read(&mut guest, file, ROOM - 1).result, refused);

@@ -110,7 +110,7 @@ impl Rig {
             .unwrap()
     }
 
-    /// The permissions of the worker's memory at `address`, such as `rw-s`.
+    /// The permissions of the worker's memory at `address`, such as `rw-s`, or `unmapped`.
     fn permissions(&self, address: u64) -> String {
         let maps = fs::read_to_string(self.worker("maps")).unwrap();
         let containing = |line: &str| {
@@ -119,7 +119,8 @@ impl Rig {
             let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
             range.contains(&address).then(|| fields[1].to_owned())
         };
-        maps.lines().find_map(containing).unwrap()
+        let found = maps.lines().find_map(containing);
+        found.unwrap_or_else(|| "unmapped".into())
     }
 
     /// The address of two pages of the guest's.
@@ -168,7 +169,7 @@ fn a_driver_gets_the_guests_own_pages_until_they_are_let_go() {
     assert_eq!(rig.permissions(address - 100 + 2 * PAGE_SIZE), "---p");
 
     assert_eq!(rig.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
-    assert_eq!(rig.permissions(address), "---p");
+    assert_eq!(rig.permissions(address), "unmapped");
     assert_eq!(rig.refer(1, &[KEEP.region]), Err(error(libc::EPROTO)));
 }
 

@@ -65,6 +65,10 @@ struct virtio_devfile_config {
 #define VIRTIO_DEVFILE_OP_FETCH		45
 #define VIRTIO_DEVFILE_OP_CLOCK		46
 #define VIRTIO_DEVFILE_OP_COMMAND	47
+#define VIRTIO_DEVFILE_OP_FEATURES	48
+#define VIRTIO_DEVFILE_OP_SPOOL_WRITE	49
+#define VIRTIO_DEVFILE_OP_SPOOL_READ	50
+#define VIRTIO_DEVFILE_OP_SPOOL_DROP	51
 
 #define VIRTIO_DEVFILE_REQ_NONBLOCK	0x1	/* the file has O_NONBLOCK now */
 #define VIRTIO_DEVFILE_REQ_POLL_IDLE	0x2	/* poll_idle is set */
@@ -108,6 +112,15 @@ struct virtio_devfile_hello_reply {
 	__le32 max_calls;
 	__le32 max_control_calls;
 	__le32 max_transfer;
+};
+
+/* The engine's features. It may be older than the host's daemon, which answers HELLO. */
+#define VIRTIO_DEVFILE_FEATURE_SPOOL	0x100	/* TRANSFER_SPOOL and OP_SPOOL_* */
+
+struct virtio_devfile_features_reply {
+	__le64 features;
+	__le32 max_spool;
+	__le32 reserved;
 };
 
 #define VIRTIO_DEVFILE_MAX_NODES	64
@@ -194,6 +207,7 @@ struct virtio_devfile_open {
 
 #define VIRTIO_DEVFILE_TRANSFER_SYNC	0x1	/* answered once it is durable */
 #define VIRTIO_DEVFILE_TRANSFER_BATCH	0x2	/* the data is a list of messages */
+#define VIRTIO_DEVFILE_TRANSFER_SPOOL	0x4	/* the data goes through a spool */
 
 /* READ and WRITE. Followed by nr_segments lengths (__le32), padded to 8. */
 struct virtio_devfile_transfer {
@@ -202,6 +216,15 @@ struct virtio_devfile_transfer {
 	__le32 valid;
 	__le32 nr_segments;
 	__le32 flags;
+};
+
+/* A piece of the spool of the transfer with this id. In SPOOL_WRITE, followed by len bytes. */
+struct virtio_devfile_spool {
+	__le64 id;
+	__le32 size;
+	__le32 offset;
+	__le32 len;
+	__le32 reserved;
 };
 
 /* 64 KiB, and room for headers. */

@@ -82,7 +82,7 @@ pub fn errno(result: i64) -> Errno {
 pub fn run(spec: &Table, fd: BorrowedFd, call: &Saved) -> Result<Saved> {
     let mut walk = Walk {
         call,
-        scratch: Scratch::new()?,
+        scratch: Scratch::default(),
         buffers: Vec::new(),
         escape: None,
         reads_variable: false,

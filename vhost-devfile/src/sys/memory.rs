@@ -1,0 +1,22 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The machine's memory, and the C library's use of it.
+
+use std::sync::LazyLock;
+
+use nix::sys::sysinfo::sysinfo;
+
+/// In bytes.
+pub static TOTAL: LazyLock<u64> = LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total()));
+
+/// Call it before the process has a second thread or a sandbox.
+pub fn prepare() {
+    LazyLock::force(&TOTAL);
+    // glibc would reserve 64 MiB of address space for each thread, up to eight times the number
+    // of CPUs. The data path allocates nothing, so its threads can share a few heaps.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no argument is a pointer, and no other thread is allocating.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 4)
+    };
+}
