@@ -7,6 +7,17 @@
 #include "device.h"
 #include "file.h"
 
+/* A task that opens a node for a handle that is open already. The VFS passes no argument. */
+struct devfile_clone {
+	struct list_head link;
+	struct task_struct *task;
+	struct devfile_made *made;
+	u32 bits;
+};
+
+static DEFINE_SPINLOCK(devfile_clones_lock);
+static LIST_HEAD(devfile_clones);
+
 /* Returns the word for a descriptor of the caller's, and may set *@held, to be put. */
 u32 devfile_descriptor_hold(struct file *parent, s64 fd, struct file **held)
 {
@@ -32,6 +43,7 @@ int devfile_made_prepare(struct devfile_made *made, struct file *parent, const c
 
 	if (IS_ERR(spec))
 		return PTR_ERR(spec);
+	made->parent = parent;
 	made->df = devfile_file_alloc(node, spec);
 	return made->df ? 0 : -ENOMEM;
 }
@@ -52,6 +64,70 @@ static int devfile_made_flags(u32 bits)
 	}
 }
 
+/* For an open of @node: returns the handle that this task has brought along, if any. */
+struct devfile_file *devfile_made_adopt(const struct devfile_node *node, int *bits)
+{
+	struct devfile_file *df = NULL;
+	struct devfile_clone *clone;
+
+	spin_lock(&devfile_clones_lock);
+	list_for_each_entry(clone, &devfile_clones, link) {
+		if (clone->task != current || !clone->made->df)
+			continue;
+		/* After a replug, the device number may lead elsewhere. */
+		df = clone->made->df->node == node ? clone->made->df : ERR_PTR(-ENODEV);
+		if (!IS_ERR(df))
+			clone->made->df = NULL;
+		*bits = clone->bits;
+	}
+	spin_unlock(&devfile_clones_lock);
+	return df;
+}
+
+/* A descriptor with its node's own spec, such as a DRM lease, is another open file of that node. */
+static bool devfile_made_is_clone(const struct devfile_made *made)
+{
+	return S_ISCHR(file_inode(made->parent)->i_mode) &&
+	       !strcmp(made->df->spec->name, devfile_file_spec(made->parent)->name);
+}
+
+/* Opens the parent's path as the real driver has, so that fstat() and /proc show the node. */
+static struct file *devfile_made_clone(struct devfile_made *made, u32 bits)
+{
+	struct devfile_clone clone = { .task = current, .made = made, .bits = bits };
+	struct file *file;
+
+	spin_lock(&devfile_clones_lock);
+	list_add(&clone.link, &devfile_clones);
+	spin_unlock(&devfile_clones_lock);
+	file = dentry_open(&made->parent->f_path, devfile_made_flags(bits) | O_LARGEFILE,
+			   made->parent->f_cred);
+	spin_lock(&devfile_clones_lock);
+	list_del(&clone.link);
+	spin_unlock(&devfile_clones_lock);
+
+	/* The number now belongs to a driver of the guest's. */
+	if (!IS_ERR(file) && made->df) {
+		fput(file);
+		return ERR_PTR(-ENODEV);
+	}
+	return file;
+}
+
+static struct file *devfile_made_anonymous(struct devfile_made *made, u32 bits)
+{
+	struct file *file;
+
+	/* An inode of its own, since programs tell buffers apart by their numbers. */
+	file = anon_inode_create_getfile(made->df->spec->name, devfile_file_fops(bits), made->df,
+					 devfile_made_flags(bits), NULL);
+	if (IS_ERR(file))
+		return file;
+	file->f_mode |= FMODE_LSEEK | FMODE_PREAD | FMODE_PWRITE;
+	devfile_file_attach(made->df, file, bits);
+	return file;
+}
+
 /* The driver has made it, with these VIRTIO_DEVFILE_MADE_* and VIRTIO_DEVFILE_FILE_*. */
 int devfile_made_reserve(struct devfile_made *made, u32 bits)
 {
@@ -60,15 +136,12 @@ int devfile_made_reserve(struct devfile_made *made, u32 bits)
 
 	if (fd < 0)
 		return fd;
-	/* An inode of its own, since programs tell buffers apart by their numbers. */
-	file = anon_inode_create_getfile(made->df->spec->name, devfile_file_fops(bits), made->df,
-					 devfile_made_flags(bits), NULL);
+	file = devfile_made_is_clone(made) ? devfile_made_clone(made, bits) :
+					     devfile_made_anonymous(made, bits);
 	if (IS_ERR(file)) {
 		put_unused_fd(fd);
 		return PTR_ERR(file);
 	}
-	file->f_mode |= FMODE_LSEEK | FMODE_PREAD | FMODE_PWRITE;
-	devfile_file_attach(made->df, file, bits);
 	*made = (struct devfile_made) { .file = file, .fd = fd };
 	return 0;
 }

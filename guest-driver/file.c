@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Opening and closing, the table of operations, and the simplest of those. */
+#include "descriptor.h"
 #include "device.h"
 #include "file.h"
 #include "region.h"
@@ -236,19 +237,29 @@ static int devfile_open_remote(struct devfile_file *df, struct file *file)
 	return ret;
 }
 
+static struct devfile_file *devfile_open_handle(struct devfile_node *node, struct file *file,
+						int *bits)
+{
+	struct devfile_file *df = devfile_file_alloc(node, &node->spec);
+
+	if (!df)
+		return ERR_PTR(-ENOMEM);
+	*bits = devfile_open_remote(df, file);
+	if (*bits >= 0)
+		return df;
+	devfile_file_free(df);
+	return ERR_PTR(*bits);
+}
+
 /* The caller's cdev keeps this module loaded, directly or through a shim. */
 int devfile_file_open(struct devfile_node *node, struct file *file, struct device *keep)
 {
-	struct devfile_file *df = devfile_file_alloc(node, &node->spec);
+	struct devfile_file *df;
 	int bits;
 
-	if (!df)
-		return -ENOMEM;
-	bits = devfile_open_remote(df, file);
-	if (bits < 0) {
-		devfile_file_free(df);
-		return bits;
-	}
+	df = devfile_made_adopt(node, &bits) ?: devfile_open_handle(node, file, &bits);
+	if (IS_ERR(df))
+		return PTR_ERR(df);
 
 	df->keep = keep;
 	devfile_file_attach(df, file, bits);
