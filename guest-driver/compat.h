@@ -41,6 +41,17 @@
 #define devfile_rq_map_sg(rq, sg)	({ typeof(rq) __rq = (rq); blk_rq_map_sg(__rq->q, __rq, sg); })
 #endif
 
+#if devfile_linux >= KERNEL_VERSION(6, 18, 0)
+#define kern_path_create		start_creating_path
+#define done_path_create		end_creating_path
+#endif
+
+/* Making a node can now break a delegation. The macro must follow the declaration. */
+#if devfile_linux >= KERNEL_VERSION(6, 19, 0)
+#include <linux/fs.h>
+#define vfs_mknod(...)			vfs_mknod(__VA_ARGS__, NULL)
+#endif
+
 /* The type of init_request()'s last parameter, which has become signed. */
 #define devfile_numa_node typeof(_Generic(((struct blk_mq_ops *)NULL)->init_request,	\
 	int (*)(struct blk_mq_tag_set *, struct request *, unsigned int, int) : 0, default : 0U))
@@ -92,6 +103,7 @@
 #define __counted_by(...)
 #endif
 
+#define nop_mnt_idmap			init_user_ns
 #define copy_splice_read		generic_file_splice_read
 #define iter_iov(iter)			((iter)->iov)
 #define vm_flags_set(vma, flags)	((vma)->vm_flags |= (flags))

@@ -44,6 +44,8 @@ static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
 		devfile_unpublish(node);
 		return err;
 	}
+	if (node->shadow)
+		devfile_cdev_claim_node(node->shadow, identity->directory, identity->dev);
 	if (dev_get_uevent_suppress(identity->dev)) {
 		dev_set_uevent_suppress(identity->dev, false);
 		kobject_uevent(&identity->dev->kobj, KOBJ_ADD);
@@ -157,6 +159,24 @@ const struct attribute_group devfile_shim_group = {
 	.attrs = devfile_shim_attrs,
 };
 
+/* Returns NULL for a module that is built in or absent. Only sysfs finds one by its name. */
+static struct module *devfile_module_get(const char *name)
+{
+	struct kset *modules = THIS_MODULE->mkobj.kobj.kset;
+	struct kobject *kobj = kset_find_obj(modules, name);
+	struct module *module;
+
+	if (!kobj && !request_module("%s", name))
+		kobj = kset_find_obj(modules, name);
+	if (!kobj)
+		return NULL;
+	module = container_of(kobj, struct module_kobject, kobj)->mod;
+	if (!try_module_get(module))
+		module = NULL;
+	kobject_put(kobj);
+	return module;
+}
+
 /**
  * devfile_shim_register() - offer a shim to nodes whose spec names it
  * @shim: the shim
@@ -169,9 +189,13 @@ int devfile_shim_register(struct devfile_shim *shim)
 {
 	struct devfile_node *node;
 
+	if (shim->subsystem)
+		shim->held = devfile_module_get(shim->subsystem);
 	guard(mutex)(&devfile_shim_lock);
-	if (devfile_shim_find(shim->name))
+	if (devfile_shim_find(shim->name)) {
+		module_put(shim->held);
 		return -EEXIST;
+	}
 	list_add_tail(&shim->link, &devfile_shims);
 	list_for_each_entry(node, &devfile_all_nodes, shim_link)
 		if (!node->shim && !strcmp(node->spec.shim, shim->name))
@@ -193,6 +217,7 @@ void devfile_shim_unregister(struct devfile_shim *shim)
 		if (node->shim == shim)
 			devfile_unpublish(node);
 	list_del(&shim->link);
+	module_put(shim->held);
 }
 EXPORT_SYMBOL_GPL(devfile_shim_unregister);
 

@@ -48,6 +48,9 @@ struct devfile_identity {
  * @add: makes the node appear. As far as the subsystem allows, opening must
  *	work and its attributes must exist before its uevent is sent.
  * @remove: undoes @add; files may stay open, and opens may be under way
+ * @subsystem: optional; a module that makes the shim's nodes, but that it uses
+ *	no symbol of. The core keeps it loaded while the shim is registered.
+ * @held: the core's own
  * @link: the core's own
  *
  * No two calls of @add and @remove run at once, even for different shims.
@@ -56,6 +59,8 @@ struct devfile_shim {
 	const char *name;
 	int (*add)(struct devfile_identity *identity);
 	void (*remove)(struct devfile_identity *identity);
+	const char *subsystem;
+	struct module *held;
 	struct list_head link;
 };
 
@@ -68,6 +73,7 @@ void devfile_shim_add_again(struct devfile_shim *shim,
 			    bool (*wanted)(const struct devfile_identity *identity));
 
 struct cdev *devfile_cdev_add(dev_t first, unsigned int count, struct module *owner);
+void devfile_cdev_claim_node(const struct cdev *cdev, const char *directory, struct device *dev);
 int devfile_identity_route(struct devfile_identity *identity, dev_t devt);
 int devfile_identity_shadow(struct devfile_identity *identity, dev_t devt, struct module *owner);
 void devfile_identity_set_renumber(struct devfile_identity *identity, devfile_renumber_t renumber);

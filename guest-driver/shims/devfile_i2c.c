@@ -62,6 +62,7 @@ static struct devfile_shim devfile_i2c_shim = {
 	.name = "i2c",
 	.add = devfile_i2c_add,
 	.remove = devfile_i2c_remove,
+	.subsystem = "i2c_dev",
 };
 module_driver(devfile_i2c_shim, devfile_shim_register, devfile_shim_unregister);
 

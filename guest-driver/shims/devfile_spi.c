@@ -103,6 +103,7 @@ static struct devfile_shim devfile_spi_shim = {
 	.name = "spi",
 	.add = devfile_spi_add,
 	.remove = devfile_spi_remove,
+	.subsystem = "spidev",
 };
 module_driver(devfile_spi_shim, devfile_shim_register, devfile_shim_unregister);
 

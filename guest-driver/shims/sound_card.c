@@ -80,6 +80,7 @@ static struct devfile_card *devfile_card_get(struct devfile_identity *identity, 
 		snd_card_free_when_closed(card);
 		return ERR_PTR(err);
 	}
+	devfile_cdev_claim_node(dc->control, "snd/", devfile_sound_control(card));
 	list_add(&dc->link, &devfile_cards);
 	list_for_each_entry(timer, &devfile_timer_nodes, link)
 		if (timer->identity->entry->parent == origin)
