@@ -109,6 +109,10 @@ static struct devfile_standin *devfile_usb_device(const struct devfile_node *nod
 					"%u-%d", DEVFILE_USB_BUS, number);
 	if (!standin)
 		return NULL;
+	/* As in its name. Programs tell by these which nodes belong to one device. */
+	devfile_standin_file(standin, "busnum", "%u", DEVFILE_USB_BUS);
+	devfile_standin_file(standin, "devpath", "%d", number);
+	devfile_standin_file(standin, "devnum", "%d", number);
 	devfile_standin_file(standin, "idVendor", "%04x", le16_to_cpu(usb->vendor_id));
 	devfile_standin_file(standin, "idProduct", "%04x", le16_to_cpu(usb->product_id));
 	devfile_standin_file(standin, "bcdDevice", "%04x", le16_to_cpu(usb->release));
@@ -144,6 +148,13 @@ static struct devfile_standin *devfile_usb_interface(const struct devfile_node *
 	devfile_standin_file(standin, "bInterfaceSubClass", "%02x", code->subclass);
 	devfile_standin_file(standin, "bInterfaceProtocol", "%02x", code->protocol);
 	devfile_standin_file(standin, "bNumEndpoints", "%02x", interface->nr_endpoints);
+	/* Not also a uevent variable, by which udev would load modules of the far side's choice. */
+	devfile_standin_file(standin, "modalias",
+			     "usb:v%04Xp%04Xd%04Xdc%02Xdsc%02Xdp%02Xic%02Xisc%02Xip%02Xin%02X",
+			     le16_to_cpu(usb->vendor_id), le16_to_cpu(usb->product_id),
+			     le16_to_cpu(usb->release), usb->class_code.base,
+			     usb->class_code.subclass, usb->class_code.protocol, code->base,
+			     code->subclass, code->protocol, interface->number);
 	devfile_usb_string(standin, "interface", interface->name);
 	devfile_usb_variables(standin, usb);
 	devfile_standin_variable(standin, "INTERFACE=%u/%u/%u", code->base, code->subclass,
