@@ -2,6 +2,8 @@
 # Video nodes: drivers/media/v4l2-core/v4l2-ioctl.c and videobuf2.
 spec v4l2
 shim v4l2
+include <linux/usb/video.h>
+include <linux/uvcvideo.h>
 include <linux/videodev2.h>
 include <time.h>
 include "recent.h"
@@ -179,6 +181,20 @@ ioctl VIDIOC_G_EXT_CTRLS, VIDIOC_S_EXT_CTRLS, VIDIOC_TRY_EXT_CTRLS:
     }
 }
 
+# A USB camera's vendor controls: drivers/media/usb/uvc/uvc_v4l2.c.
+ioctl UVCIOC_CTRL_QUERY: inout struct uvc_xu_control_query {
+    if query == UVC_SET_CUR { data: in bytes[size] } else { data: out bytes[size] }
+}
+ioctl UVCIOC_CTRL_MAP: inout struct uvc_xu_control_mapping {
+    if v4l2_type == V4L2_CTRL_TYPE_MENU {
+        # UVC_MAX_CONTROL_MENU_ENTRIES, which is private to the driver.
+        refuse EINVAL "too many entries" if menu_count > 32
+        menu_info: in struct uvc_menu_info[menu_count]
+    } else {
+        menu_info: opaque
+    }
+}
+
 # Events
 ioctl VIDIOC_SUBSCRIBE_EVENT, VIDIOC_UNSUBSCRIBE_EVENT: in struct v4l2_event_subscription
 ioctl VIDIOC_DQEVENT: out struct v4l2_event after { timestamp: time CLOCK_MONOTONIC }
@@ -252,8 +268,9 @@ on VIDIOC_S_CROP: save VIDIOC_G_CROP for VIDIOC_S_CROP by type
 on VIDIOC_S_SELECTION: save VIDIOC_G_SELECTION for VIDIOC_S_SELECTION by type, target
 on VIDIOC_S_PARM: save VIDIOC_G_PARM for VIDIOC_S_PARM by type
 on VIDIOC_S_JPEGCOMP: save VIDIOC_G_JPEGCOMP for VIDIOC_S_JPEGCOMP
-on VIDIOC_S_CTRL: save VIDIOC_G_CTRL for VIDIOC_S_CTRL by id
-on VIDIOC_S_EXT_CTRLS: save VIDIOC_G_EXT_CTRLS for VIDIOC_S_EXT_CTRLS by controls.id
+# uvc_ctrl_is_accessible() refuses a control that an automatic mode has made inactive.
+on VIDIOC_S_CTRL: optional save VIDIOC_G_CTRL for VIDIOC_S_CTRL by id
+on VIDIOC_S_EXT_CTRLS: optional save VIDIOC_G_EXT_CTRLS for VIDIOC_S_EXT_CTRLS by controls.id
 
 on VIDIOC_S_PRIORITY: replay
 on VIDIOC_SUBSCRIBE_EVENT: replay by type, id

@@ -33,7 +33,12 @@ pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> 
         },
     );
     let mut rules = Vec::new();
-    for (order, rule) in (0..).zip(&lines.rules) {
+    let mut first_optional = None;
+    for (mut order, rule) in (0..).zip(&lines.rules) {
+        // Several calls may change one optional setting, and the latest must win.
+        if rule.optional {
+            order = *first_optional.get_or_insert(order);
+        }
         for name in &rule.calls {
             for subject in linker.subjects(name)? {
                 rules.push(linker.rule(order, rule, subject, name.line)?);
@@ -232,6 +237,7 @@ impl<'a> Linker<'a> {
             states: rule.states,
             condition,
             effect,
+            optional: rule.optional,
         })
     }
 

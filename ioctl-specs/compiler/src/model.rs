@@ -147,6 +147,9 @@ pub struct Rule {
     /// It applies only if this field is not 0, or with `false` if it is.
     pub condition: Option<(Field, bool)>,
     pub effect: Effect,
+    /// Of a `Save`: the file is restored even if the driver refuses this setting.
+    #[serde(default)]
+    pub optional: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

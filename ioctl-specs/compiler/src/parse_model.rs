@@ -29,6 +29,7 @@ pub struct Rule {
     pub states: u32,
     pub condition: Option<(Field, bool)>,
     pub effect: Effect,
+    pub optional: bool,
 }
 
 pub enum Effect {
@@ -175,6 +176,10 @@ impl Parser<'_> {
         }
         self.cursor.expect(":")?;
         self.cursor.skip_lines();
+        let optional = self.cursor.eat("optional");
+        if optional && self.cursor.peek_word() != "save" {
+            return self.cursor.expected("`save`");
+        }
         let effect = self.effect()?;
         let mut condition = None;
         if self.cursor.eat_joining("if") {
@@ -186,6 +191,7 @@ impl Parser<'_> {
             states,
             condition,
             effect,
+            optional,
         })
     }
 

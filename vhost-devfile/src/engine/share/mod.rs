@@ -13,6 +13,7 @@ mod gate;
 mod input;
 mod names;
 mod saved;
+mod settings;
 mod state;
 mod steward;
 mod watcher;

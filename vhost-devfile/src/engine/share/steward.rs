@@ -15,7 +15,7 @@ use nix::fcntl::OFlag;
 
 use super::input::Keys;
 use super::state::{Phase, Place, State, Tenant};
-use super::{Share, saved};
+use super::{Share, saved, settings};
 use crate::engine::File;
 use crate::message::negated;
 use crate::node::Node;
@@ -339,10 +339,14 @@ impl Share {
         // They are other workers' word, and another call could block for ever.
         let is_setting = |it: &Saved| saved::getter(&self.terms.model, it.cmd).is_some();
         originals.retain(|it| is_setting(it) && !own.iter().any(|own| own.replaces(it)));
-        let set = |setting| saved::run(file.spec(), file.fd(), setting).map(drop);
+        let set = |setting: &Saved| saved::run(file.spec(), file.fd(), setting).map(drop);
         // One may apply only under a setting that another has undone.
-        originals.iter().rev().for_each(|it| _ = set(it));
-        let restored = own.iter().try_for_each(set);
+        originals.reverse();
+        originals.retain(|it| set(it).is_err());
+        for original in &originals {
+            let _ = settings::restore(&self.terms.model, [original], set);
+        }
+        let restored = settings::restore(&self.terms.model, &own, set);
         for &(cmd, arg) in self.terms.model.on_arrival.iter().filter(|_| is_unwiped) {
             self.make(file, cmd, arg);
         }
