@@ -31,6 +31,8 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, O
     let (got, file) = loop {
         match socket.recv_with_fd(&mut header) {
             Err(error) if error.errno() == libc::EINTR => {}
+            // The header has come, but this process has no room for its descriptor.
+            Err(error) if error.errno() == libc::ENOBUFS => break (header.len(), None),
             result => break result?,
         }
     };

@@ -21,6 +21,9 @@ use crate::node::Description;
 use crate::roster::{Key, Site, Terms};
 use crate::sys::Locked;
 
+/// How soon a node is offered again if the worker had no descriptor left for it.
+const RETRY: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy)]
 enum Whereabouts {
     /// The inventory's key.
@@ -47,6 +50,8 @@ struct Known {
     bound: BTreeMap<Key, Bound>,
     /// Added to the inventory's keys, which an earlier driver VM has used too.
     key_offset: Key,
+    /// Set if a node of the last `list` could not be taken.
+    retry_at: Option<Instant>,
 }
 
 pub struct LocalSite {
@@ -125,7 +130,7 @@ impl Site for LocalSite {
     fn list(&self) -> Result<Vec<(Key, Description)>> {
         let known = &mut *self.known.locked();
         let (generation, nodes) = self.inventory.list()?;
-        known.generation = generation;
+        (known.generation, known.retry_at) = (generation, None);
         let present = BTreeSet::from_iter(nodes.iter().map(|(key, _)| *key));
         let mut new = Vec::from_iter(nodes.iter().filter(|it| !known.seen.contains(&it.0)));
         known.bound.retain(|_, node| {
@@ -175,7 +180,12 @@ impl Site for LocalSite {
             )
         } else {
             let own = key.wrapping_sub(known.key_offset);
-            let (node, identity) = self.inventory.take(own, wishes.clone())?;
+            let taken = self.inventory.take(own, wishes.clone());
+            if let Err(Errno::EMFILE) = taken {
+                log::warn!("no descriptor is left for a new node: raise the limit on open files");
+                known.retry_at = Some(Instant::now() + RETRY);
+            }
+            let (node, identity) = taken?;
             let description = node.description.clone();
             let share = self.engine.add_node(id, &description, table, sharing)?;
             share.attach(own, node)?;
@@ -199,7 +209,7 @@ impl Site for LocalSite {
             Whereabouts::AwayUntil(deadline) => Some(deadline),
             Whereabouts::Here(_) => None,
         });
-        let (generation, deadline) = (known.generation, deadlines.min());
+        let (generation, deadline) = (known.generation, deadlines.chain(known.retry_at).min());
         drop(known);
         self.inventory
             .wait_for_change(generation, &self.closed, deadline);

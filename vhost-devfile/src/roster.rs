@@ -49,7 +49,7 @@ pub trait Site {
     fn add_kind(&self, table: &Table) -> Result<()>;
 
     /// Lets the guest open a node as `id`, and has its related nodes listed from now on.
-    /// Returns its identity, or `ENOENT` if it has gone.
+    /// Returns its identity, or `ENOENT` if it has gone, or `EMFILE` if it must wait.
     fn bind(&self, key: Key, id: u32, terms: &Terms) -> Result<Vec<u8>>;
 
     /// Returns once the last list is out of date. Fails with `ENODEV` when the session is over.
@@ -146,7 +146,8 @@ impl Roster {
         let id = self.take_id()?;
         let terms = Terms::new(spec, &sharing);
         let identity = match site.bind(key, id, &terms) {
-            Err(Errno::ENOENT) => return Ok(false),
+            // Out of descriptors, the site lists the node again a little later.
+            Err(Errno::ENOENT | Errno::EMFILE) => return Ok(false),
             identity => identity?,
         };
         if !identity::check(&identity) {

@@ -10,7 +10,6 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::File;
-use crate::limits::MAX_FILES;
 use crate::sys::Locked;
 
 type Open = BTreeMap<u32, Arc<File>>;
@@ -23,7 +22,6 @@ fn vacancy(files: &mut Option<Open>, handle: u32) -> Result<&mut Open> {
         None => Err(Errno::ENODEV),
         Some(_) if handle == HANDLE_CLOSED || handle == HANDLE_FOREIGN => Err(Errno::EPROTO),
         Some(files) if files.contains_key(&handle) => Err(Errno::EPROTO),
-        Some(files) if files.len() >= MAX_FILES => Err(Errno::ENFILE),
         Some(files) => Ok(files),
     }
 }

@@ -98,6 +98,8 @@ fn allowed(fd_paths: u64) -> Vec<Case> {
         (SYS_prctl, vec![is(0, PR_SET_NAME)]),
         (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_DOMAIN)]),
         (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_TYPE)]),
+        // It may read its own limits, and set none.
+        (SYS_prlimit64, vec![is(0, 0), (2, Qword, Eq, 0)]),
         (SYS_tgkill, vec![is(0, own_pid)]),
         (SYS_fcntl, vec![is(1, F_SETOWN), is(2, own_pid)]),
     ];

@@ -101,7 +101,7 @@ impl Engine {
             if share.terms.reattach.is_none() || !share.class.allows(flags) {
                 return Err(Errno::EINVAL);
             }
-            let tenancy = Tenancy::new(Use::new(&share)?, None);
+            let tenancy = Tenancy::new(Use::new(&share)?, share.quota.charge()?, None);
             let (serial, class) = (tenancy.serial, share.class.clone());
             let mut file = File::closed(saved.handle, class, &self.readiness, saved.abilities)?;
             file.fasync(&wire::Fasync {

@@ -12,6 +12,7 @@ mod fair;
 mod gate;
 mod input;
 mod names;
+mod quota;
 mod saved;
 mod settings;
 mod state;
@@ -33,6 +34,7 @@ use self::fair::Fair;
 use self::gate::{Entry, Errand};
 use self::names::Names;
 pub use self::names::Owned;
+use self::quota::{Charge, Quota};
 #[cfg(any(test, fuzzing))]
 pub use self::saved::run as replay;
 pub use self::state::Place;
@@ -60,6 +62,7 @@ pub struct Share {
     /// Held from reading a setting to storing it.
     recording: Mutex<()>,
     names: Names,
+    quota: Quota,
     /// That of the state's medium, or 0. Each call reads it.
     sequence: AtomicU64,
     own: Weak<Self>,
@@ -79,6 +82,7 @@ pub struct Tenancy {
     fair: Option<Arc<Fair>>,
     /// For a descriptor that a driver has made. Its calls pass no gate.
     pin: Option<Pin>,
+    _charge: Charge,
 }
 
 impl Share {
@@ -99,6 +103,7 @@ impl Share {
             changed: Bell::default(),
             recording: Mutex::new(()),
             names: Names::default(),
+            quota: Quota::default(),
             sequence: AtomicU64::new(0),
             own: own.clone(),
         })
@@ -199,6 +204,7 @@ impl Share {
                 None if entry.is_some() => continue,
                 None => return Err(negated(Errno::ENODEV)),
             };
+            let charge = self.quota.charge().map_err(negated)?;
             let share = Use::new(self).map_err(negated)?;
             let must_repeat = |result| {
                 entry
@@ -209,7 +215,7 @@ impl Share {
                 Err(result) if must_repeat(result) => continue,
                 opened => opened?,
             };
-            let file = wrap(fd, Tenancy::new(share, None)).map_err(negated)?;
+            let file = wrap(fd, Tenancy::new(share, charge, None)).map_err(negated)?;
             if let Some(entry) = entry {
                 self.admit(&file, flags, entry);
             }
@@ -315,7 +321,7 @@ impl Drop for Pin {
 }
 
 impl Tenancy {
-    fn new(share: Use, pin: Option<Pin>) -> Self {
+    fn new(share: Use, charge: Charge, pin: Option<Pin>) -> Self {
         let mut state = share.0.state.locked();
         state.last_serial += 1;
         let (serial, fair) = (state.last_serial, state.fair.clone());
@@ -325,6 +331,7 @@ impl Tenancy {
             serial,
             fair,
             pin,
+            _charge: charge,
         }
     }
 
@@ -345,7 +352,8 @@ impl Tenancy {
     /// For a descriptor that this file's driver may make.
     pub fn offspring(&self) -> Result<Self> {
         let share = self.share();
-        Ok(Self::new(Use::new(share)?, Some(Pin::new(share)?)))
+        let charge = share.quota.charge()?;
+        Ok(Self::new(Use::new(share)?, charge, Some(Pin::new(share)?)))
     }
 
     /// Waits for the turn, and keeps it for a mapping.
