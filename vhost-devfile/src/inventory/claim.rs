@@ -3,92 +3,16 @@
 //! Ties each path to the device that was first seen there, since the kernel hands a name such as
 //! `ttyUSB0` or `pts/3` to whatever comes next.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::io;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::fingerprint::{Fingerprint, usb_port};
+use super::sysfs;
 use super::trail::{self, Stamp};
 use super::watch::Interests;
-use crate::identity;
-use crate::node::{Error, Node};
-
-/// The lines of a `uevent` file by which a device says what it is. Devices that have them get a
-/// new place in sysfs each time that they come.
-const LABELS: &[&str] = &["NAME=", "UNIQ=", "HID_ID=", "HID_NAME=", "HID_UNIQ="];
-
-/// What a device keeps when it is replugged, and another does not have.
-#[derive(Clone, Debug, PartialEq)]
-enum Fingerprint {
-    Usb {
-        ids: (u16, u16),
-        unit: Unit,
-        /// Tells apart the devices behind one receiver.
-        label: Vec<String>,
-    },
-    Labelled(Vec<String>),
-    Sysfs(PathBuf),
-    /// Nothing is known of the device, as of a pty: no later node is the same.
-    Inode(Stamp),
-}
-
-/// Which of several USB devices of one make.
-#[derive(Clone, Debug, PartialEq)]
-enum Unit {
-    Serial(String),
-    Port(PathBuf),
-}
-
-impl Fingerprint {
-    fn of(node: &Node) -> io::Result<Self> {
-        let Some(sysfs) = node.sysfs() else {
-            return Ok(Self::Inode(Stamp::of(&node.metadata()?)));
-        };
-        let uevent = fs::read_to_string(sysfs.join("device/uevent")).unwrap_or_default();
-        let mut label: Vec<_> = uevent
-            .lines()
-            .filter(|line| LABELS.iter().any(|key| line.starts_with(key)))
-            .map(str::to_owned)
-            .collect();
-        let usb = identity::usb_ids(sysfs);
-        if let Some(medium) = node.medium() {
-            label = medium.label();
-            if usb.is_none() && !medium.has_serial() {
-                label.insert(0, format!("medium {}", medium.sequence));
-            }
-        }
-        Ok(match usb {
-            Some(usb) => {
-                let port = sysfs.ancestors().find(|dir| dir.join("idVendor").exists());
-                let port = Unit::Port(port.unwrap_or(sysfs).into());
-                Self::Usb {
-                    ids: (usb.vendor, usb.product),
-                    unit: usb.serial.map_or(port, Unit::Serial),
-                    label,
-                }
-            }
-            None if label.is_empty() => Self::Sysfs(sysfs.into()),
-            None => Self::Labelled(label),
-        })
-    }
-
-    fn describe(&self) -> String {
-        match self {
-            Self::Usb { ids, unit, label } => {
-                let unit = match unit {
-                    Unit::Serial(serial) => format!(":{}", serial.escape_debug()),
-                    Unit::Port(port) => format!(" at {}", port.display()),
-                };
-                let ids = format!("usb:{:04x}:{:04x}{unit}", ids.0, ids.1);
-                [&[ids], &label[..]].concat().join(" ")
-            }
-            Self::Labelled(label) => label.join(" "),
-            Self::Sysfs(path) => path.display().to_string(),
-            Self::Inode(_) => "a node that sysfs does not know".into(),
-        }
-    }
-}
+use crate::node::{Error, Node, Origin};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Claim {
@@ -115,17 +39,93 @@ impl Claim {
     }
 }
 
-/// By the path's place among the selectors.
-#[derive(Default)]
-pub struct Claims {
-    claims: BTreeMap<usize, Claim>,
-    /// The node that each claim was last granted to.
-    holders: BTreeMap<usize, Arc<Node>>,
+/// A claim, and what has been seen of its device.
+struct Tie {
+    claim: Claim,
+    /// The node that the claim was last granted to.
+    holder: Arc<Node>,
+    /// That node's USB port.
+    port: Option<PathBuf>,
+    /// The ports of other nodes with the same fingerprint that were there at the same time. Many
+    /// cheap serial adapters have one serial number.
+    twins: BTreeSet<Option<PathBuf>>,
 }
 
+impl Tie {
+    /// Once a fingerprint is known not to be unique, the port must tell.
+    fn admits_port_of(&self, node: &Node) -> bool {
+        self.twins.is_empty() || usb_port(node) == self.port
+    }
+
+    /// A disk is forwarded only by name.
+    fn can_follow(&self) -> bool {
+        self.claim.device.is_distinctive() && !self.holder.description.is_disk()
+    }
+
+    /// The nodes that have the claim's fingerprint now.
+    fn lookalikes(&self) -> Vec<Node> {
+        let mut nodes = sysfs::nodes_of_subsystem(&self.holder.description.subsystem);
+        let fits = |node: &Node| Fingerprint::of(node).is_ok_and(|it| it == self.claim.device);
+        nodes.retain(|node| fits(node) && node.is_present());
+        nodes
+    }
+
+    fn note_twins(&mut self) {
+        let others = self.lookalikes();
+        // Otherwise one of them may be the device itself, come back.
+        if self.holder.is_present() {
+            let twins = others.iter().filter(|it| !it.is_alias(&self.holder));
+            self.twins.extend(twins.map(usb_port));
+        }
+    }
+
+    /// Finds the device under whatever name it has now. While a file of its old node is open, the
+    /// kernel cannot give it that name again.
+    fn follow(&mut self, path: &Path) -> Option<Arc<Node>> {
+        if !self.holder.is_present() {
+            let mut nodes = self.lookalikes();
+            nodes.retain(|it| self.admits_port_of(it) && !self.twins.contains(&usb_port(it)));
+            if nodes.len() > 1 {
+                nodes.retain(|node| usb_port(node) == self.port);
+            }
+            let [node] = <[Node; 1]>::try_from(nodes).ok()?;
+            self.port = usb_port(&node);
+            self.holder = node.chosen_by(Origin::Path, path);
+        }
+        Some(self.holder.clone())
+    }
+}
+
+/// By the path's place among the selectors.
+#[derive(Default)]
+pub struct Claims(BTreeMap<usize, Tie>);
+
 impl Claims {
-    /// Returns the node at `path`, unless it is a stranger.
+    /// Returns the node at `path` unless it is a stranger, or else that of the device which was
+    /// there.
     pub fn find(
+        &mut self,
+        index: usize,
+        path: &Path,
+        interests: &mut Interests,
+    ) -> Result<Arc<Node>, Error> {
+        let mut found = self.find_in_place(index, path, interests);
+        let Some(tie) = self.0.get_mut(&index).filter(|tie| tie.can_follow()) else {
+            return found;
+        };
+        interests.all_of_dev();
+        // A link that has gone or changed, as udev's do, no longer stands for the device.
+        if matches!(found, Err(Error::Missing(_) | Error::Stranger(..)))
+            && trail::follow(path, interests) == tie.claim.links
+            && let Some(node) = tie.follow(path)
+        {
+            found = Ok(node);
+        }
+        tie.note_twins();
+        found
+    }
+
+    fn find_in_place(
         &mut self,
         index: usize,
         path: &Path,
@@ -135,37 +135,57 @@ impl Claims {
         let node = Arc::new(Node::find(path)?);
         let failed = |error| Error::Other(path.into(), error);
         let device = Fingerprint::of(&node).map_err(failed)?;
+        let port = usb_port(&node);
         // If a link or the device has changed meanwhile, these may not belong together. That
         // change brings another look.
         if links != trail::follow(path, interests) || !node.is_present() {
             return Err(Error::Missing(path.into()));
         }
-        let mut seen = Claim { device, links };
-        let holder = self.holders.get(&index).filter(|it| it.is_same(&node));
-        let holds = holder.is_some();
-        // The inventory keeps the first look's descriptor, so a later one would be a second.
-        let unchanged = holder.filter(|it| it.description == node.description);
-        let kept = unchanged.unwrap_or(&node).clone();
-        // While a node is there, its device may move in sysfs, as an rfcomm port does when open.
-        if let Some(claim) = self.claims.get(&index)
-            && holds
-            && node.sysfs().is_some()
-        {
-            seen.device = claim.device.clone();
-        }
-        match self.claims.get(&index) {
-            Some(claim) if !holds && !claim.admits(&seen) => {
-                return Err(Error::Stranger(path.into(), claim.objection_to(&seen)));
+        let seen = Claim { device, links };
+        let tie = match self.0.entry(index) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(Tie {
+                    claim: seen,
+                    holder: node.clone(),
+                    port,
+                    twins: BTreeSet::new(),
+                });
+                return Ok(node);
             }
-            _ => self.claims.insert(index, seen),
         };
-        self.holders.insert(index, kept.clone());
-        Ok(kept)
+        let stranger = |why| Err(Error::Stranger(path.into(), why));
+        if tie.holder.is_same(&node) {
+            // While a node is there, its device may move in sysfs, as an rfcomm port does when open.
+            match node.sysfs() {
+                Some(_) => tie.claim.links = seen.links,
+                None => tie.claim = seen,
+            }
+            // The inventory keeps the first look's descriptor, so a later one would be a second.
+            if tie.holder.description != node.description {
+                tie.holder = node;
+            }
+        } else if !tie.claim.admits(&seen) {
+            return stranger(tie.claim.objection_to(&seen));
+        } else if tie.claim.device == seen.device
+            && tie.can_follow()
+            && !node.is_alias(&tie.holder)
+            && (!tie.admits_port_of(&node) || (tie.holder.is_present() && tie.claim == seen))
+        {
+            return stranger("it may be another device with the same serial number".into());
+        } else {
+            if tie.claim.device != seen.device {
+                tie.twins.clear();
+            }
+            (tie.claim, tie.holder, tie.port) = (seen, node, port);
+        }
+        Ok(tie.holder.clone())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::fingerprint::Unit;
     use super::*;
 
     fn usb(serial: &str) -> Fingerprint {

@@ -4,6 +4,7 @@
 
 mod claim;
 mod client;
+mod fingerprint;
 mod messages;
 mod selector;
 mod server;

@@ -26,6 +26,20 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
     }
 }
 
+/// The character nodes of one class or bus.
+pub fn nodes_of_subsystem(subsystem: &str) -> Vec<Node> {
+    let places = [
+        format!("/sys/class/{subsystem}"),
+        format!("/sys/bus/{subsystem}/devices"),
+    ];
+    let entries = places.iter().flat_map(fs::read_dir).flatten().flatten();
+    let devices = entries.flat_map(|entry| fs::canonicalize(entry.path()));
+    // Such as the 64 virtual consoles, which nobody plugs in.
+    let is_virtual_tty = |device: &PathBuf| device.starts_with("/sys/devices/virtual/tty");
+    let devices = devices.filter(|device| !is_virtual_tty(device));
+    devices.filter_map(|it| node_of(&it)?.ok()).collect()
+}
+
 /// In the order of their places in sysfs, which is that of the device's interfaces.
 pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Error>> {
     let selected =
