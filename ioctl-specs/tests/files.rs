@@ -63,7 +63,13 @@ fn what_is_no_spec_says_so() {
             .contains("save it as UTF-8")
     );
     let error = |path| devfile_spec::load(Path::new(path)).unwrap_err().to_string();
-    assert!(error("/dev/zero").starts_with("/dev/zero: too large"));
+    assert!(error("/dev/zero").starts_with("/dev/zero: a device, not a regular file"));
+    assert!(load(vec![b'#'; 2 << 20]).unwrap_err().contains("too large"));
+    let device = load("spec a\ninclude </dev/zero>\n").unwrap_err();
+    assert!(
+        device.contains("my.spec:2: </dev/zero> is a device"),
+        "{device}"
+    );
     assert!(error("absent.spec").starts_with("absent.spec: No such file"));
 }
 

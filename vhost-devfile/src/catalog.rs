@@ -3,6 +3,7 @@
 //! The specs that the host trusts, and the choice of one for each node.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
 use devfile_spec::Spec;
@@ -62,19 +63,18 @@ impl Catalog {
             allowed: allowed.to_vec(),
             sharing: Choices::default(),
         };
+        // A file is compiled once, however many nodes it is named for.
+        let mut ids = BTreeMap::new();
         for option in options {
-            match option
-                .split_once('=')
-                .filter(|_| !Path::new(option).is_file())
-            {
-                Some((node, spec)) => {
-                    let spec = catalog.add(spec)?;
-                    catalog.pinned.push((node.into(), spec));
-                }
-                None => {
-                    let spec = catalog.add(option)?;
-                    catalog.named.push(spec);
-                }
+            let pin = (option.split_once('=')).filter(|_| !Path::new(option).is_file());
+            let spec = pin.map_or(option.as_str(), |(_, spec)| spec);
+            let id = match ids.entry(spec) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => *new.insert(catalog.add(spec)?),
+            };
+            match pin {
+                Some((node, _)) => catalog.pinned.push((node.into(), id)),
+                None => catalog.named.push(id),
             }
         }
         if let Some(class) = allowed

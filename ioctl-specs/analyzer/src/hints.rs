@@ -2,10 +2,10 @@
 //! What the user knows and the source does not say. `docs/analyzer.md` has the syntax.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use devfile_spec_compiler::input;
 
 #[derive(Default)]
 pub struct Hints {
@@ -19,8 +19,10 @@ pub struct Hints {
 
 impl Hints {
     pub fn load(path: &Path) -> Result<Hints> {
-        let text =
-            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let bytes = input::read(path, input::MAX_TEXT_SIZE)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let text = String::from_utf8_lossy(&bytes);
+        let text = text.trim_start_matches('\u{feff}');
         let mut hints = Hints::default();
         for (number, line) in (1..).zip(text.lines()) {
             let line = line.split('#').next().unwrap_or_default();

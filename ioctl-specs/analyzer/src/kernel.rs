@@ -3,9 +3,11 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use devfile_spec_compiler::input;
 use serde_json::Value;
 
 const CONFIGURATION: &str = "include/generated/autoconf.h";
@@ -197,7 +199,7 @@ fn source_of(build: &Path) -> Option<PathBuf> {
 }
 
 fn read_commands(file: &Path) -> Result<HashMap<PathBuf, Vec<String>>> {
-    let entries: Vec<Value> = serde_json::from_slice(&fs::read(file)?)?;
+    let entries: Vec<Value> = serde_json::from_reader(BufReader::new(input::open(file)?))?;
     let mut commands = HashMap::new();
     for entry in &entries {
         let directory = Path::new(

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use devfile_spec::Spec;
+use devfile_spec::input;
 use devfile_spec::survey::{Command, Survey};
 use devfile_table::format::{Op, ioc_size};
 
@@ -93,7 +94,8 @@ impl Subject {
             spec,
             built_in,
         } = self;
-        let file = fs::read(path).with_context(|| format!("cannot read {label}"))?;
+        let file = input::read(path, input::MAX_TEXT_SIZE)
+            .with_context(|| format!("cannot read {label}"))?;
         let text = (!Spec::is_compiled(&file)).then(|| String::from_utf8_lossy(&file));
         let table = spec.table();
         if let Some(kind) = table.kinds().find(|kind| find(known, kind).is_none()) {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, ensure};
+use devfile_spec::input;
 use devfile_spec::survey::Survey;
 use devfile_tracer::learn::Learner;
 use devfile_tracer::record::record;
@@ -134,7 +135,7 @@ pub fn verify(
         .collect::<Result<_>>()?;
     let mut verifier = Verifier::new(own);
     for (index, path) in spec.iter().enumerate() {
-        let text = fs::read(path).unwrap_or_default();
+        let text = input::read(path, input::MAX_TEXT_SIZE).unwrap_or_default();
         let survey = Survey::new(&String::from_utf8_lossy(&text), path);
         // Without headers, as for a compiled spec, the report has numbers instead.
         for command in survey

@@ -2,6 +2,7 @@
 //! Learns a spec's constants and types by compiling a C file that names them.
 
 use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use object::{Object, ObjectSection};
 
 use crate::ast::{CText, File, Form, Need};
 use crate::ctype::Type;
-use crate::{Fault, Result, dwarf};
+use crate::{Fault, Result, dwarf, input};
 
 /// `#line` gives the C file this name and the spec's line numbers.
 const SPEC_FILE: &str = "<spec>";
@@ -78,6 +79,7 @@ impl Headers {
 
 #[derive(Default)]
 pub struct Probe {
+    includes: Vec<CText>,
     declarations: String,
     /// For each constant, its low 64 bits and whether it is negative.
     initializers: String,
@@ -98,6 +100,7 @@ impl Probe {
             declarations += &at_line(*line, &format!("#include {text}"));
         }
         Probe {
+            includes: includes.to_vec(),
             declarations,
             ..Probe::default()
         }
@@ -128,14 +131,33 @@ impl Probe {
         }
     }
 
+    /// The C compiler would wait for ever on a FIFO, and read a device without end.
+    fn check_includes(&self, directory: &Path) -> Result<()> {
+        for CText { text, line } in &self.includes {
+            let name = Path::new(text.trim_matches(['"', '<', '>']));
+            if (text.starts_with('"') || name.is_absolute())
+                && let Err(why) = input::check(&directory.join(name))
+                && why.kind() == ErrorKind::InvalidInput
+            {
+                return Err(Fault::at(
+                    *line,
+                    format!("{text} is {why}: name a C header"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// The preprocessor's output for the headers and then `text`, with the `#define`s left in.
     pub fn preprocess(&self, text: &str, directory: &Path) -> Result<String> {
+        self.check_includes(directory)?;
         let source = format!("{}{text}", self.declarations);
         let output = compile(&source, directory, &["-E", "-dD"])?;
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 
     pub fn run(self, directory: &Path) -> Result<Headers> {
+        self.check_includes(directory)?;
         let source = format!(
             "{}__attribute__((section(\"{CONSTANTS_SECTION}\")))\n\
              const unsigned long long devfile_constants[] = {{\n{}0 }};\n",

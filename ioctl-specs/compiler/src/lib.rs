@@ -9,6 +9,7 @@ mod ctype;
 mod cursor;
 mod dwarf;
 mod headers;
+pub mod input;
 mod link;
 mod link_model;
 mod lower;

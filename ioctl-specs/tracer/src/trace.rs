@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! A trace, and its file: a line that names the format, then one record of JSON on each line.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use devfile_spec::input;
 use serde::{Deserialize, Serialize};
 
 use crate::ranges::span;
@@ -204,7 +204,7 @@ impl<W: Write> Writer<W> {
 pub fn read(path: &Path, each: &mut dyn FnMut(Record)) -> Result<()> {
     let name = path.display();
     let unreadable = || format!("cannot read the trace {name}");
-    let mut file = BufReader::new(File::open(path).with_context(unreadable)?);
+    let mut file = BufReader::new(input::open(path).with_context(unreadable)?);
     let mut first = Vec::new();
     let mut start = file.by_ref().take(2 * FIRST_LINE.len() as u64);
     start

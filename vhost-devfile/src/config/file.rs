@@ -3,17 +3,15 @@
 //! Reads a configuration file, and checks each key and value against the flag that it stands for.
 
 use std::error::Error;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{anyhow, ensure};
 use clap::{Arg, ArgAction, Command};
+use devfile_spec::input;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// Far above any configuration; it stops us from reading a device that was named by mistake.
-const MAX_SIZE: u64 = 1 << 20;
+use super::MAX_LIST;
 
 /// Flags that ask for something other than a daemon, or for the file itself.
 const NOT_SETTINGS: [&str; 4] = ["help", "version", "print-capabilities", super::FLAG];
@@ -43,16 +41,9 @@ struct Fault(usize, String);
 /// Returns the settings in the order of their lines.
 pub fn read(path: &Path, command: &Command) -> anyhow::Result<Vec<Setting>> {
     let name = path.display();
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
-        .map_err(|error| {
-            anyhow!("{name}: {error}: give --config a file that this user can read")
-        })?;
-    ensure!(
-        bytes.len() as u64 <= MAX_SIZE,
-        "{name}: too large to be a configuration file: check the path"
-    );
+    let bytes = input::read(path, input::MAX_TEXT_SIZE).map_err(|error| {
+        anyhow!("{name}: {error}: give --config a file that this user can read")
+    })?;
     ensure!(
         !bytes.contains(&0),
         "{name}: not UTF-8 text: save it as UTF-8"
@@ -71,6 +62,7 @@ fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
     let table = DeTable::parse(text).map_err(|error| syntax(text, &error))?;
     let mut entries = Vec::from_iter(table.get_ref());
     entries.sort_by_key(|(key, _)| key.span().start);
+    let newlines = Vec::from_iter(text.match_indices('\n').map(|(at, _)| at));
     let mut settings = Vec::new();
     for (key, value) in entries {
         let (at, key) = (key.span().start, key.get_ref().as_ref());
@@ -82,11 +74,16 @@ fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
         let (_, flag) = flags(command)
             .find(|(known, _)| *known == key)
             .ok_or_else(|| Fault(at, unknown_key(key, command)))?;
+        let count = count_entries(value.get_ref());
+        if count > MAX_LIST {
+            let message = format!("`{key}` has {count} entries: give at most {MAX_LIST}");
+            return Err(Fault(at, message));
+        }
         let mut add = |at, value| {
             settings.push(Setting {
                 key: key.into(),
                 value,
-                line: line_at(text, at),
+                line: 1 + newlines.partition_point(|newline| *newline < at),
             });
         };
         match (value.get_ref(), flag.get_action()) {
@@ -105,6 +102,15 @@ fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
         }
     }
     Ok(settings)
+}
+
+/// Some flags take several entries in one value, with commas between them.
+fn count_entries(value: &DeValue) -> usize {
+    match value {
+        DeValue::Array(items) => items.iter().map(|it| count_entries(it.get_ref())).sum(),
+        DeValue::String(text) => text.split(',').count(),
+        _ => 1,
+    }
 }
 
 fn flags(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {

@@ -10,7 +10,7 @@ mod file;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
@@ -19,6 +19,12 @@ use self::file::Setting;
 
 /// The id of the flag that names the file.
 const FLAG: &str = "config";
+
+/// Entries in one list of the file. It is above the number of ioctls in all shipped specs.
+const MAX_LIST: usize = 1024;
+
+/// Entries on the command line, in all.
+const MAX_ARGUMENTS: usize = 4 * MAX_LIST;
 
 /// The settings that a file has added to the command line.
 #[derive(Default)]
@@ -32,6 +38,12 @@ pub fn parse(
     mut command: Command,
     mut arguments: Vec<OsString>,
 ) -> anyhow::Result<(ArgMatches, Config)> {
+    let entries = |text: &OsString| text.as_encoded_bytes().split(|byte| *byte == b',').count();
+    let count: usize = arguments.iter().map(entries).sum();
+    ensure!(
+        count <= MAX_ARGUMENTS,
+        "the command line has {count} entries: give at most {MAX_ARGUMENTS}"
+    );
     // What is required may yet come from the file.
     let lenient = command.clone().ignore_errors(true);
     let config = match lenient.try_get_matches_from(&arguments) {

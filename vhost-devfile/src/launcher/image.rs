@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use devfile_spec::input;
 use serde::{Deserialize, Serialize};
 
 const KERNEL: &str = "kernel";
@@ -62,9 +63,10 @@ impl Image {
     pub fn open(directory: &Path) -> Result<Self> {
         let read = || -> Result<Manifest> {
             for name in [KERNEL, INITRAMFS] {
-                File::open(directory.join(name)).context(name)?;
+                input::open(&directory.join(name)).context(name)?;
             }
-            let text = fs::read(directory.join(MANIFEST)).context(MANIFEST)?;
+            let text =
+                input::read(&directory.join(MANIFEST), input::MAX_TEXT_SIZE).context(MANIFEST)?;
             serde_json::from_slice(&text).context(MANIFEST)
         };
         let manifest = read().map_err(|error| {

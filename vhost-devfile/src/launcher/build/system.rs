@@ -7,10 +7,14 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use devfile_spec::input;
 
 use super::archive::Archive;
 
 const RUNNING_RELEASE: &str = "/proc/sys/kernel/osrelease";
+
+/// Above an uncompressed kernel with its debugging information.
+const MAX_KERNEL_SIZE: u64 = 1 << 30;
 
 pub struct System {
     root: PathBuf,
@@ -69,7 +73,7 @@ impl System {
         ];
         let installed = usual.iter().find(|path| path.exists());
         let path = given.unwrap_or(installed.unwrap_or(&usual[1]));
-        fs::read(path).or_else(|error| {
+        input::read(path, MAX_KERNEL_SIZE).or_else(|error| {
             let advice = match error.kind() {
                 ErrorKind::PermissionDenied => "have root copy it, and name the copy with --kernel",
                 _ => "name its file with --kernel",
