@@ -3,6 +3,7 @@
 #include "drm_calls.h"
 
 #include <linux/dma-buf.h>
+#include <sys/stat.h>
 
 #define MAX_ITEMS	64
 #define UNTOUCHED	0xeeeeeeee
@@ -264,10 +265,15 @@ static void lease(void)
 	struct drm_mode_create_lease create = { ADDRESS(objects), 3, O_CLOEXEC, 0, 0 };
 	struct drm_mode_list_lessees list = { 1, 0, ADDRESS(&lessee) };
 	struct drm_mode_get_lease get = { 4, 0, ADDRESS(seen) };
+	struct stat card, leased;
 
 	set_mode();
 	memcpy(objects, (uint32_t[]){ plane, crtc, connector }, sizeof(objects));
 	MUST(ioctl(fd, DRM_IOCTL_MODE_CREATE_LEASE, &create));
+	MUST(fstat(fd, &card));
+	MUST(fstat(create.fd, &leased));
+	CHECK(S_ISCHR(leased.st_mode) && leased.st_rdev == card.st_rdev);
+	CHECK(leased.st_dev == card.st_dev && leased.st_ino == card.st_ino);
 	MUST(ioctl(fd, DRM_IOCTL_MODE_LIST_LESSEES, &list));
 	CHECK(list.count_lessees == 1 && lessee == create.lessee_id);
 	MUST(ioctl(create.fd, DRM_IOCTL_MODE_GET_LEASE, &get));

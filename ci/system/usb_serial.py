@@ -5,13 +5,16 @@ import fcntl
 import grp
 import os
 import select
+import signal
 import struct
 import sys
 import termios
+import time
+import tty
 
 import serial
 import udev_view
-from common import DEVICES, check, in_child, outcome, run_case
+from common import DEVICES, check, in_child, libc, outcome, run_case
 from serial.tools import list_ports
 
 NODES = [os.path.realpath(device) for device in DEVICES]
@@ -93,6 +96,34 @@ def send_break():
     termios.tcsendbreak(fd, 0)
     fcntl.ioctl(fd, TIOCSBRK)
     fcntl.ioctl(fd, TIOCCBRK)
+
+
+def with_unsent_bytes():
+    """Nobody reads the gadget's end of this port."""
+    fd = os.open(NODES[2], os.O_RDWR | os.O_NOCTTY)
+    tty.setraw(fd, termios.TCSANOW)
+    os.write(fd, bytes(100))
+    assert struct.unpack("i", fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))) != (0,)
+    return fd
+
+
+def signal_ends_close():
+    def killed():
+        with_unsent_bytes()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def interrupted():
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        fd = with_unsent_bytes()
+        signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+        check("close", libc.close(fd), 0)
+
+    for program in killed, interrupted:
+        start = time.monotonic()
+        print("exit code:", in_child(program))
+        os.close(os.open(NODES[2], os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK))
+        # Without a signal, the driver waits 30 s for the bytes to go.
+        check("the port is free", time.monotonic() - start < 25, True)
 
 
 def watch():

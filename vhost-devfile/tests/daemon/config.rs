@@ -150,6 +150,31 @@ fn a_fault_in_a_list_gets_the_line_of_its_item() {
 }
 
 #[test]
+fn an_endless_list_is_refused_as_a_whole() {
+    let items = format!("device = [{}]", "'/dev/zero',".repeat(50_000));
+    let commas = format!("deny-ioctl = '{}'", ["TCGETS"; 50_000].join(","));
+    for (file, key) in [(items, "device"), (commas, "deny-ioctl")] {
+        let expected = format!("d.toml:1: `{key}` has 50000 entries: give at most 1024");
+        assert_eq!(refusal(file.as_bytes(), &[]), expected);
+    }
+}
+
+#[test]
+fn a_fifo_is_refused_as_a_spec_and_as_the_file() {
+    let directory = TempDir::new().unwrap();
+    let fifo = directory.path().join("fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    for flag in ["--spec", "--config"] {
+        let mut command = command();
+        command.current_dir(&directory);
+        command.args(["--socket-path=s", "--device=/dev/zero", flag, "fifo"]);
+        let mut daemon = Daemon::spawn(&mut command).unwrap();
+        assert_eq!(daemon.wait_for_exit().unwrap().code(), Some(1));
+        assert!(daemon.log().contains("fifo: a FIFO, not a regular file"));
+    }
+}
+
+#[test]
 fn a_fault_in_a_flag_is_not_laid_to_the_file() {
     let message = refusal(CLEAN.as_bytes(), &["--device=absent"]);
     assert!(message.starts_with("absent: no such device node"));

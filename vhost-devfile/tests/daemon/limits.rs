@@ -2,12 +2,15 @@
 
 //! A guest at its limits gets an errno at once, and holds up nobody else.
 
-use devfile_bench::{Answer, READ_WRITE};
+use std::process::Command;
+
+use devfile_bench::{Answer, Guest, READ_WRITE};
 use devfile_protocol::*;
 use zerocopy::IntoBytes;
 
+use crate::hotplug::{ById, await_ids};
 use crate::mappings::writable;
-use crate::support::{Pty, error, open};
+use crate::support::{Pty, Served, error, eventually, open};
 
 const MAX_FILES: u32 = 4096;
 
@@ -46,4 +49,56 @@ fn guest_at_its_limit_does_not_stall_another_on_the_same_device() {
     let (_other_served, mut other, file) = open(&pty.path);
     assert_eq!(other.write(file, b"still served").unwrap(), 12);
     assert_eq!(pty.receive(12), b"still served");
+}
+
+/// Sets the soft limit of a running worker, as an administrator can.
+fn limit_worker(served: &Served, descriptors: u32) {
+    let supervisor = served.daemon.pid();
+    let mut processes = served.daemon.processes().into_iter();
+    let worker = processes.find(|pid| *pid != supervisor).unwrap();
+    let mut prlimit = Command::new("prlimit");
+    prlimit.args([
+        format!("--pid={worker}"),
+        format!("--nofile={descriptors}:"),
+    ]);
+    assert!(prlimit.status().unwrap().success());
+}
+
+fn start(place: &ById) -> (Served, Guest, u32) {
+    let devices = ["/dev/zero", "/dev/null", place.link.to_str().unwrap()];
+    let devices = devices.map(|path| format!("--device={path}"));
+    let served = Served::start(devices.iter().map(String::as_str).chain(["--hotplug"]));
+    let mut guest = served.guest();
+    let file = guest.open(0, READ_WRITE).unwrap();
+    (served, guest, file)
+}
+
+#[test]
+fn a_leak_on_one_node_fails_neither_another_nor_a_new_one() {
+    let place = ById::new();
+    let (served, mut guest, file) = start(&place);
+    limit_worker(&served, 256);
+    let leaked = (0..256).take_while(|_| guest.open(0, READ_WRITE).is_ok());
+    assert_eq!(leaked.count(), 127);
+
+    let pty = place.plug();
+    await_ids(&mut guest, &[0, 1, 2]);
+    let port = guest.open(2, READ_WRITE).unwrap();
+    assert_eq!(guest.write(port, b"new").unwrap(), 3);
+    assert_eq!(pty.receive(3), b"new");
+    guest.open(1, READ_WRITE).unwrap();
+    assert_eq!(guest.read(file, 1).unwrap().result, 1);
+}
+
+#[test]
+fn a_node_for_which_there_is_no_descriptor_comes_once_there_is() {
+    let place = ById::new();
+    let (served, mut guest, file) = start(&place);
+    limit_worker(&served, 3);
+    let _pty = place.plug();
+    served.expect_log("no descriptor is left for a new node");
+    assert_eq!(guest.read(file, 1).unwrap().result, 1);
+
+    limit_worker(&served, 256);
+    eventually("the new node", || guest.nodes().unwrap().1.len() == 3);
 }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Devices come and go in a driver VM, and the guest gets those that were chosen and no others.
 
+mod mishaps;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,11 +17,18 @@ const LIMIT: Duration = Duration::from_secs(600);
 const PATIENCE: Duration = Duration::from_secs(60);
 const PROMISE: Duration = Duration::from_secs(2);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "hotplug/replug",
-    limit: LIMIT,
-    run: replug,
-}];
+pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "hotplug/replug",
+        limit: LIMIT,
+        run: replug,
+    },
+    Scenario {
+        name: "hotplug/mishaps",
+        limit: LIMIT,
+        run: mishaps::run,
+    },
+];
 
 pub const SLOW: &[Scenario] = &[Scenario {
     name: "hotplug/choice",
