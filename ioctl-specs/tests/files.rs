@@ -51,6 +51,15 @@ fn crlf_counts_as_one_line() {
 }
 
 #[test]
+fn an_endless_list_is_refused_before_its_names_are_looked_up() {
+    let names = Vec::from_iter((0..50_000).map(|index| format!("X{index}"))).join(", ");
+    let ioctls = load(format!("spec a\nioctl {names}: none\n")).unwrap_err();
+    assert!(ioctls.ends_with("it has 50000 ioctls: give at most 4096"));
+    let attributes = load(format!("spec a\nattribute {names}\n")).unwrap_err();
+    assert!(attributes.ends_with("it has 50000 attributes: give at most 256"));
+}
+
+#[test]
 fn what_is_no_spec_says_so() {
     assert!(
         load("")

@@ -93,10 +93,31 @@ use bail;
 pub fn compile(text: &str, path: &Path) -> Result<Spec, Error> {
     let stages = || {
         let mut file = parse::parse(text)?;
+        check_lengths(&file)?;
         let headers = headers::Headers::query(&mut file, directory_of(path))?;
         link::link(&file, &headers)
     };
     stages().map_err(|fault| fault.in_file(path))
+}
+
+/// Comes before the C compiler, which is slow on long lists.
+fn check_lengths(file: &ast::File) -> Result<()> {
+    // No table has room for more ioctls, and no identity for more attributes.
+    let lists = [
+        ("ioctls", file.ioctls.len(), 4096),
+        ("`on` lines", file.model.rules.len(), 4096),
+        ("`queries` names", file.queries.len(), 4096),
+        ("`match` lines", file.matchers.len(), 4096),
+        ("`include` lines", file.includes.len(), 256),
+        ("attributes", file.attributes.len(), 256),
+        ("`related` patterns", file.related.len(), 256),
+    ];
+    match lists.into_iter().find(|(_, count, max)| count > max) {
+        Some((what, count, max)) => Err(Fault::general(format!(
+            "it has {count} {what}: give at most {max}"
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn directory_of(path: &Path) -> &Path {
