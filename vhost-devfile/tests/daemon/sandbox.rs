@@ -44,7 +44,8 @@ fn engine_is_confined() {
 #[test]
 fn worker_cannot_raise_its_limit_on_pinned_memory() {
     let served = Served::start(["--device", "/dev/zero"]);
-    let limits = worker_of(&served.daemon, &served.guest()).join("limits");
+    let guest = served.guest();
+    let limits = worker_of(&served.daemon, &guest).join("limits");
     let limits = std::fs::read_to_string(limits).unwrap();
     let line = limits
         .lines()
