@@ -67,6 +67,8 @@ pub struct Vm {
     monitor: PathBuf,
     outer: Option<Rc<Vm>>,
     console: PathBuf,
+    /// QEMU's own output, if the rig keeps logs.
+    log: PathBuf,
     deadline: Deadline,
     kernel: Kernel,
     powered_off: bool,
@@ -125,6 +127,7 @@ impl Vm {
             qemu,
             listener,
             monitor,
+            log: site.logs.join(format!("{id}-qemu.log")),
             console,
         })
     }
@@ -225,6 +228,10 @@ impl Vm {
     }
 
     pub(super) fn check_kernel(&self) -> Result<()> {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        if let Some(line) = log.lines().find(|line| line.contains(": virtio: ")) {
+            bail!("a virtio ring of {} is corrupt: {line}", self.name);
+        }
         match console::complaint(&self.console()[self.excused..]) {
             Some(report) => bail!("the kernel of {} complained:\n{report}", self.name),
             None => Ok(()),
@@ -348,6 +355,10 @@ fn machine(site: &Site, parts: &Parts, id: &str, extra_kernel_args: &str) -> Job
             "-object",
             &format!("memory-backend-memfd,id=mem,size={memory},share=on"),
         ])
+        // The firmware then leaves the disks alone. QEMU puts the initramfs of a PVH kernel at a
+        // fixed distance from the end of RAM, where with four disks it would overwrite the rings
+        // that the firmware has set up for them.
+        .args(["-boot", "strict=on"])
         .args([Path::new("-kernel"), kernel])
         .args([Path::new("-initrd"), initramfs])
         .args(["-append", &(kernel_args + extra_kernel_args)]);
