@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* A call's memory, the descriptors that grant it, and the checks on its reply. */
 #include <linux/mm.h>
-#include <linux/vmalloc.h>
 
 #include "call.h"
 #include "device.h"
@@ -9,20 +8,10 @@
 /* Room for a page of data, in an allocation that does not fail in practice. */
 #define DEVFILE_STORAGE_MAX	(2 * PAGE_SIZE - sizeof(struct devfile_call))
 
-static int devfile_call_alloc_bulk(struct devfile_call *call, size_t size)
+static void devfile_call_name(struct devfile_call *call, u16 op)
 {
-	/* The request's end and the reply's start may share a page. */
-	size_t entries = DIV_ROUND_UP(size, PAGE_SIZE) + 1;
-
-	call->bulk = kvzalloc(size, GFP_KERNEL_ACCOUNT);
-	call->bulk_sg = kvmalloc_array(entries, sizeof(*call->bulk_sg), GFP_KERNEL_ACCOUNT);
-	if (!call->bulk || !call->bulk_sg) {
-		kvfree(call->bulk_sg);
-		kvfree(call->bulk);
-		return -ENOMEM;
-	}
-	sg_init_table(call->bulk_sg, entries);
-	return 0;
+	call->request->id = cpu_to_le64(atomic64_inc_return(&call->dev->last_id));
+	call->request->op = cpu_to_le16(op);
 }
 
 /* Everything that the call will grant starts out zeroed. */
@@ -39,7 +28,8 @@ struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size
 	call = kzalloc(struct_size(call, storage, small ? size : 0), GFP_KERNEL);
 	if (!call)
 		return NULL;
-	if (!small && devfile_call_alloc_bulk(call, size)) {
+	call->bulk = small ? NULL : devfile_bulk_alloc(dev, size);
+	if (!small && !call->bulk) {
 		kfree(call);
 		return NULL;
 	}
@@ -47,12 +37,12 @@ struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size
 	refcount_set(&call->refs, 1);
 	init_completion(&call->done);
 	call->dev = devfile_device_get(dev);
-	memory = small ? call->storage : call->bulk;
+	memory = small ? call->storage : call->bulk->data;
 	call->request = memory;
 	call->request_len = request_len;
 	call->reply = memory + ALIGN(request_len, 8);
 	call->reply_len = reply_len;
-	call->request->op = cpu_to_le16(op);
+	devfile_call_name(call, op);
 	return call;
 }
 
@@ -63,9 +53,8 @@ void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size
 	call->reply_len = sizeof(*call->reply) + results_len;
 	memset(call->request, 0, call->request_len);
 	memset(call->reply, 0, call->reply_len);
-	call->request->op = cpu_to_le16(op);
+	devfile_call_name(call, op);
 	call->pins = NULL;
-	call->may_block = false;
 	call->answered = false;
 	call->cancelled = false;
 	call->chain.deadline = 0;
@@ -77,9 +66,9 @@ static void devfile_call_free(struct devfile_call *call)
 		call->epilogue(call);
 	if (call->pins)
 		devfile_unpin(call->pins);
+	devfile_bulk_free(call->bulk);
+	devfile_admission_leave(call);
 	devfile_device_put(call->dev);
-	kvfree(call->bulk_sg);
-	kvfree(call->bulk);
 	kfree(call);
 }
 
@@ -102,34 +91,23 @@ void devfile_call_put_atomic(struct devfile_call *call)
 	}
 }
 
-/* Makes a list that starts at @sg, and returns the entry after its last. */
-struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len)
+static unsigned int devfile_chain_len(const struct devfile_chain *chain)
 {
-	if (!is_vmalloc_addr(start)) {
-		sg_set_buf(sg++, start, len);
-		len = 0;
-	}
-	while (len) {
-		size_t part = min(len, PAGE_SIZE - offset_in_page(start));
+	unsigned int i, len = 0;
 
-		sg_unmark_end(sg);
-		sg_set_page(sg++, vmalloc_to_page(start), part, offset_in_page(start));
-		start += part;
-		len -= part;
-	}
-	sg_mark_end(sg - 1);
-	return sg;
+	for (i = 0; i < chain->nr_readable + chain->nr_writable; i++)
+		len += sg_nents(chain->sgs[i]);
+	return len;
 }
 
-/* Chooses the call's id and queue, and builds its chain. Cannot fail. */
+/* Chooses the call's queue, and builds its chain. Cannot fail. */
 void devfile_call_prepare(struct devfile_call *call)
 {
-	struct scatterlist *readable = call->bulk_sg ?: call->sg, *writable;
+	struct scatterlist *readable = call->bulk ? call->bulk->sg : call->sg, *writable;
 	struct devfile_chain *chain = &call->chain;
 	struct devfile_device *dev = call->dev;
 	unsigned int n = 0;
 
-	call->request->id = cpu_to_le64(atomic64_inc_return(&dev->last_id));
 	call->request->thread = cpu_to_le32(task_pid_nr(current));
 	if (devfile_call_is_control(call)) {
 		call->queue = &dev->queues[VIRTIO_DEVFILE_QUEUE_CONTROL];
@@ -155,6 +133,8 @@ void devfile_call_prepare(struct devfile_call *call)
 	if (call->pins && call->pins->writable)
 		chain->sgs[n++] = call->pins->sg;
 	chain->nr_writable = n - chain->nr_readable;
+	/* Virtio forbids this, though neither the ring nor the daemon would refuse it. */
+	WARN_ON_ONCE(devfile_chain_len(chain) > call->queue->size);
 }
 
 /* Starts a call that nobody waits for, and drops the caller's reference. */

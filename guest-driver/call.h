@@ -9,11 +9,33 @@
 #include <linux/virtio_devfile.h>
 #include <linux/workqueue.h>
 
+#include "admission.h"
+
+/* The most data that a call pins. The ring allocates its indirect table atomically. */
+#define DEVFILE_PIECE	SZ_1M
+
+struct devfile_device;
+
 /**
- * struct devfile_pins - a caller's buffer, granted in place
+ * struct devfile_bulk - a large buffer of the kernel's
+ * @data: its bytes
+ * @pages: NULL, or the pages that are mapped at @data
+ * @nr_pages: the length of @pages
+ * @sg: has room to describe @data as two lists
+ */
+struct devfile_bulk {
+	void *data;
+	struct page **pages;
+	unsigned int nr_pages;
+	struct scatterlist sg[];
+};
+
+/**
+ * struct devfile_pins - a caller's buffer, granted in place or through a copy
  * @writable: the far side writes it
  * @len: its length
  * @sg: exactly its bytes
+ * @bounce: the copy, or NULL
  * @nr_pages: the length of @pages; 0 if someone else keeps them pinned
  * @pages: the pinned pages
  */
@@ -21,6 +43,7 @@ struct devfile_pins {
 	bool writable;
 	size_t len;
 	struct scatterlist *sg;
+	struct devfile_bulk *bounce;
 	unsigned int nr_pages;
 	struct page *pages[];
 };
@@ -51,7 +74,8 @@ struct devfile_chain {
  * @finish: optional; runs in any context, under no lock of ours, once the queue
  *	is done with the call
  * @context: for @epilogue and @finish
- * @may_block: the real driver may keep it for any length of time
+ * @node_id: the node that it is for, if it needs admission
+ * @ticket: its place in the admission
  * @under_lock: its caller may hold a lock, and so must not freeze while it waits
  * @abandoned: the caller gave up before the answer came; written by the caller
  * @request: the readable part
@@ -60,7 +84,6 @@ struct devfile_chain {
  * @reply_len: its length
  * @pins: optional; follows @request or @reply, and is released with the call
  * @bulk: holds @request and @reply if they are too large for @storage
- * @bulk_sg: describes @bulk
  * @queue: where the call goes
  * @slots: where it gets its slot
  * @link: in the list of those that wait for a slot, or have just finished
@@ -89,7 +112,8 @@ struct devfile_call {
 	void (*epilogue)(struct devfile_call *call);
 	void (*finish)(struct devfile_call *call);
 	void *context;
-	bool may_block;
+	u32 node_id;
+	struct devfile_ticket ticket;
 	bool under_lock;
 	bool abandoned;
 
@@ -98,8 +122,7 @@ struct devfile_call {
 	struct virtio_devfile_reply *reply;
 	size_t reply_len;
 	struct devfile_pins *pins;
-	void *bulk;
-	struct scatterlist *bulk_sg;
+	struct devfile_bulk *bulk;
 
 	struct devfile_queue *queue;
 	struct devfile_slots *slots;
@@ -128,7 +151,7 @@ struct devfile_call {
  * enum devfile_wait - what ends the wait for an answer
  * @DEVFILE_WAIT_INTERRUPTIBLE: a signal cancels the call, whose real outcome
  *	is then awaited; a fatal signal abandons it. Only these calls may block,
- *	so only these are refused, with -EAGAIN, when too many are in flight.
+ *	so only these wait for admission first, which a signal also ends.
  * @DEVFILE_WAIT_KILLABLE: a fatal signal cancels and abandons the call
  * @DEVFILE_WAIT_CLEANUP: the call is sent whatever happens. A signal cancels
  *	it, and a task that has been or cannot be killed waits for a limited time.
@@ -154,13 +177,19 @@ static inline bool devfile_call_is_control(const struct devfile_call *call)
 	return le16_to_cpu(call->request->op) < VIRTIO_DEVFILE_OP_OPEN;
 }
 
+/* bulk.c */
+struct devfile_bulk *devfile_bulk_alloc(const struct devfile_device *dev, size_t size);
+void devfile_bulk_free(struct devfile_bulk *bulk);
+struct scatterlist *devfile_sg_append(struct scatterlist *sg, struct scatterlist *last,
+				      struct page *page, size_t offset, size_t len);
+struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len);
+
 /* call.c */
 struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size_t body_len,
 					size_t results_len);
 void devfile_call_put(struct devfile_call *call);
 void devfile_call_put_atomic(struct devfile_call *call);
 void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size_t results_len);
-struct scatterlist *devfile_describe(struct scatterlist *sg, void *start, size_t len);
 void devfile_call_prepare(struct devfile_call *call);
 void devfile_call_post(struct devfile_call *call);
 s64 devfile_call_result(const struct devfile_call *call, s64 max);
@@ -176,7 +205,12 @@ bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silen
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max);
 
 /* pin.c */
-struct devfile_pins *devfile_pin(const struct iov_iter *source, size_t len);
+size_t devfile_accessible(const struct iov_iter *iter, size_t len);
+struct devfile_pins *devfile_pin(const struct devfile_device *dev, const struct iov_iter *source,
+				 size_t len, bool only_resident);
+struct devfile_pins *devfile_bounce(const struct devfile_device *dev, const struct iov_iter *source,
+				    size_t len);
+size_t devfile_pins_advance(const struct devfile_pins *pins, struct iov_iter *iter, size_t count);
 struct devfile_pins *devfile_pins_borrow(struct page **pages, size_t offset, size_t len,
 					 bool writable);
 void devfile_unpin(struct devfile_pins *pins);

@@ -225,7 +225,8 @@ static inline ssize_t iov_iter_extract_pages(struct iov_iter *iter, struct page 
 	*offset = offset_in_page(address);
 	pinned = pin_user_pages_fast(address & PAGE_MASK,
 				     min_t(size_t, PFN_UP(*offset + len), max_pages),
-				     iov_iter_rw(iter) == READ ? FOLL_WRITE : 0, *pages);
+				     (iov_iter_rw(iter) == READ ? FOLL_WRITE : 0) |
+				     (iter->nofault ? FOLL_NOFAULT : 0), *pages);
 	if (pinned <= 0)
 		return pinned;
 	len = min(len, pinned * PAGE_SIZE - *offset);

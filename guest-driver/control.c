@@ -38,6 +38,7 @@ static int devfile_apply_hello(struct devfile_device *dev,
 	dev->max_transfer = min(max_transfer, DEVFILE_MAX_TRANSFER);
 	devfile_slots_add(&dev->control_slots, control_calls - 1);
 	devfile_slots_add(&dev->request_slots, calls);
+	devfile_admission_open(&dev->admission, calls);
 	return 0;
 }
 

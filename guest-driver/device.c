@@ -6,6 +6,9 @@
 #include "node.h"
 #include "region.h"
 
+/* A request, a reply, and data that straddles two pages. */
+#define DEVFILE_MIN_QUEUE_SIZE	4
+
 static struct virtio_device_id devfile_ids[] = {
 	{ VIRTIO_DEVFILE_DEFAULT_ID, VIRTIO_DEV_ANY_ID },
 	{ VIRTIO_DEVFILE_BORROWED_ID, VIRTIO_DEV_ANY_ID },
@@ -38,6 +41,8 @@ static struct devfile_device *devfile_device_alloc(struct virtio_device *vdev)
 	/* One slot for HELLO, whose answer brings the rest. */
 	devfile_slots_init(&dev->control_slots, 1);
 	devfile_slots_init(&dev->request_slots, 0);
+	devfile_admission_init(&dev->admission);
+	dev->max_spool = -1;
 	return dev;
 }
 
@@ -67,6 +72,7 @@ static int devfile_find_queues(struct devfile_device *dev)
 	};
 	struct virtqueue *vqs[VIRTIO_DEVFILE_MAX_QUEUES];
 	unsigned int i, count = devfile_config_read(dev->vdev, num_queues);
+	unsigned int shortest = UINT_MAX;
 	int err;
 
 	if (count <= VIRTIO_DEVFILE_QUEUE_REQUEST || count > VIRTIO_DEVFILE_MAX_QUEUES) {
@@ -87,7 +93,17 @@ static int devfile_find_queues(struct devfile_device *dev)
 	for (i = 0; i < count; i++) {
 		dev->queues[i].vq = vqs[i];
 		dev->queues[i].size = virtqueue_get_vring_size(vqs[i]);
+		if (i != VIRTIO_DEVFILE_QUEUE_EVENT)
+			shortest = min(shortest, dev->queues[i].size);
 	}
+	if (shortest < DEVFILE_MIN_QUEUE_SIZE) {
+		dev_err(&dev->vdev->dev, "its queues are too short: give them at least %u entries\n",
+			DEVFILE_MIN_QUEUE_SIZE);
+		dev->vdev->config->del_vqs(dev->vdev);
+		return -EINVAL;
+	}
+	/* Virtio allows no chain to be longer than its queue. */
+	dev->max_segments = shortest - 2;
 	dev->nr_queues = count;
 	return 0;
 }
@@ -137,6 +153,7 @@ static void devfile_stop(struct devfile_device *dev)
 	dev->stopped = true;
 
 	devfile_windows_revoke(&dev->windows);
+	devfile_admission_close(&dev->admission);
 	devfile_slots_close(&dev->control_slots);
 	devfile_slots_close(&dev->request_slots);
 	for (i = 0; i < dev->nr_queues; i++)

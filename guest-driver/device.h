@@ -6,6 +6,7 @@
 #include <linux/llist.h>
 #include <linux/xarray.h>
 
+#include "admission.h"
 #include "clock.h"
 #include "epoch.h"
 #include "kind.h"
@@ -24,6 +25,9 @@
  * @queues: by virtqueue index; the event queue's is unused
  * @control_slots: bounds the calls on the control queue
  * @request_slots: bounds the calls on all request queues together
+ * @admission: shares those out among the calls that may block
+ * @max_segments: the runs of data in a chain, beside a request and a reply; constant
+ * @max_spool: the engine's limit on a spool, or -1 until it has been asked
  * @last_id: the latest request's id
  * @features: VIRTIO_DEVFILE_FEATURE_*, as agreed
  * @notify: VIRTIO_DEVFILE_NOTIFY_*
@@ -52,6 +56,9 @@ struct devfile_device {
 	struct devfile_queue queues[VIRTIO_DEVFILE_MAX_QUEUES];
 	struct devfile_slots control_slots;
 	struct devfile_slots request_slots;
+	struct devfile_admission admission;
+	unsigned int max_segments;
+	int max_spool;
 	atomic64_t last_id;
 
 	u64 features;

@@ -18,6 +18,7 @@ static struct devfile_call *devfile_handle_call(struct devfile_file *df, struct 
 
 	if (!call)
 		return NULL;
+	call->node_id = df->node->id;
 	call->request->handle = cpu_to_le32(df->handle);
 	if (READ_ONCE(file->f_flags) & O_NONBLOCK)
 		call->request->flags = cpu_to_le16(VIRTIO_DEVFILE_REQ_NONBLOCK);
@@ -80,6 +81,8 @@ struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct 
 		return NULL;
 	init_waitqueue_head(&df->wait);
 	spin_lock_init(&df->readiness.lock);
+	sema_init(&df->transfers[READ], DEVFILE_TRANSFERS_PER_FILE);
+	sema_init(&df->transfers[WRITE], DEVFILE_TRANSFERS_PER_FILE);
 	devfile_keys_init(&df->keys);
 	xa_init_flags(&df->regions, XA_FLAGS_ALLOC1 | XA_FLAGS_ACCOUNT);
 	df->release = devfile_call_alloc(dev, VIRTIO_DEVFILE_OP_RELEASE, 0, 0);

@@ -4,10 +4,14 @@
 
 #include <linux/fs.h>
 #include <linux/poll.h>
+#include <linux/semaphore.h>
 
 #include "call.h"
 #include "key.h"
 #include "node.h"
+
+/* Further readers or writers of one file wait for these, as most drivers would have them do. */
+#define DEVFILE_TRANSFERS_PER_FILE	4
 
 /* The events that cross the wire; the other bits steer the guest's own kernel. */
 #define DEVFILE_POLL_MASK \
@@ -40,6 +44,7 @@ struct devfile_readiness {
  * @wait: those who poll it
  * @sequence: counts its armings
  * @readiness: what is known of it without an answer
+ * @transfers: bounds its blocking reads, and its blocking writes, that seek admission
  * @fasync: those who get its SIGIO; protected by fasync_helper()'s locks
  * @keys: what it remembers between calls
  * @variables: its spec's; each is read and written whole
@@ -57,6 +62,7 @@ struct devfile_file {
 	wait_queue_head_t wait;
 	atomic64_t sequence;
 	struct devfile_readiness readiness;
+	struct semaphore transfers[2];
 	struct fasync_struct *fasync;
 	struct devfile_keys keys;
 	u64 variables[DEVFILE_SPEC_VARIABLES];

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Calls that no task waits for: see io.h. */
-#include <linux/vmalloc.h>
-
 #include "call.h"
 #include "device.h"
 #include "io.h"
@@ -18,28 +16,32 @@
  * @done: NULL once abandoned; called within an RCU read section
  * @context: for @done
  * @buffer: optional
- * @buffer_sg: has room to describe @buffer
  * @pins: what a transfer grants; its pages are someone else's to keep
  */
 struct devfile_io {
 	struct devfile_call *call;
 	devfile_io_done_t done;
 	void *context;
-	void *buffer;
-	struct scatterlist *buffer_sg;
+	struct devfile_bulk *buffer;
 	struct devfile_pins pins;
 };
 
-static struct devfile_device *devfile_io_device(const struct devfile_identity *identity)
+static const struct devfile_node *devfile_io_node(const struct devfile_identity *identity)
 {
-	return container_of(identity, struct devfile_node, identity)->dev;
+	return container_of(identity, struct devfile_node, identity);
 }
 
 u32 devfile_io_max_len(const struct devfile_identity *identity)
 {
-	return devfile_io_device(identity)->max_transfer;
+	return devfile_io_node(identity)->dev->max_transfer;
 }
 EXPORT_SYMBOL_GPL(devfile_io_max_len);
+
+unsigned int devfile_io_max_segments(const struct devfile_identity *identity)
+{
+	return devfile_io_node(identity)->dev->max_segments;
+}
+EXPORT_SYMBOL_GPL(devfile_io_max_segments);
 
 static void devfile_io_finish(struct devfile_call *call)
 {
@@ -49,6 +51,8 @@ static void devfile_io_finish(struct devfile_call *call)
 
 	if (result > 0 && call->pins->writable && devfile_call_results_len(call) < result)
 		result = devfile_call_malformed(call);
+	/* Before done(), after which the io may make its next call. */
+	devfile_admission_leave(call);
 	rcu_read_lock();
 	done = READ_ONCE(io->done);
 	if (done)
@@ -61,8 +65,7 @@ static void devfile_io_release(struct devfile_call *call)
 	struct devfile_io *io = call->context;
 
 	call->pins = NULL;
-	kfree(io->buffer_sg);
-	vfree(io->buffer);
+	devfile_bulk_free(io->buffer);
 	kfree(io);
 }
 
@@ -79,17 +82,17 @@ struct devfile_io *devfile_io_alloc(struct devfile_identity *identity, size_t bu
 				    devfile_io_done_t done, void *context)
 {
 	struct devfile_io *io = kzalloc(sizeof(*io), GFP_KERNEL);
-	unsigned int nr_pages = PFN_UP(buffer_size);
 
 	if (!io)
 		return NULL;
-	io->call = devfile_call_alloc(devfile_io_device(identity), 0,
+	io->call = devfile_call_alloc(devfile_io_node(identity)->dev, 0,
 				      DEVFILE_IO_IOCTL_LEN + DEVFILE_IO_MAX_ARGUMENT,
 				      DEVFILE_IO_RESULTS_LEN);
 	if (!io->call) {
 		kfree(io);
 		return NULL;
 	}
+	io->call->node_id = devfile_io_node(identity)->id;
 	io->call->context = io;
 	io->call->finish = devfile_io_finish;
 	io->call->epilogue = devfile_io_release;
@@ -98,20 +101,18 @@ struct devfile_io *devfile_io_alloc(struct devfile_identity *identity, size_t bu
 	if (!buffer_size)
 		return io;
 
-	io->buffer = vzalloc(buffer_size);
-	io->buffer_sg = kmalloc_array(nr_pages, sizeof(*io->buffer_sg), GFP_KERNEL);
-	if (!io->buffer || !io->buffer_sg) {
+	io->buffer = devfile_bulk_alloc(io->call->dev, buffer_size);
+	if (!io->buffer) {
 		devfile_io_free(io);
 		return NULL;
 	}
-	sg_init_table(io->buffer_sg, nr_pages);
 	return io;
 }
 EXPORT_SYMBOL_GPL(devfile_io_alloc);
 
 void *devfile_io_buffer(const struct devfile_io *io)
 {
-	return io->buffer;
+	return io->buffer->data;
 }
 EXPORT_SYMBOL_GPL(devfile_io_buffer);
 
@@ -124,7 +125,8 @@ EXPORT_SYMBOL_GPL(devfile_io_buffer);
 void devfile_io_abandon(struct devfile_io *io)
 {
 	WRITE_ONCE(io->done, NULL);
-	if (io->call->queue && !devfile_queue_withdraw(io->call))
+	if (io->call->queue && !devfile_admission_withdraw(io->call) &&
+	    !devfile_queue_withdraw(io->call))
 		devfile_queue_cancel(io->call);
 }
 EXPORT_SYMBOL_GPL(devfile_io_abandon);
@@ -150,7 +152,7 @@ static void *devfile_io_begin(struct devfile_io *io, u16 op, u32 handle, size_t 
 static void devfile_io_start(struct devfile_io *io)
 {
 	devfile_call_prepare(io->call);
-	devfile_queue_submit(io->call);
+	devfile_admit_and_submit(io->call, io->call->pins ? io->pins.len : 0);
 }
 
 void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *transfer)
@@ -167,18 +169,17 @@ void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *t
 
 	io->pins.writable = !transfer->write;
 	io->pins.len = transfer->len;
-	io->pins.sg = transfer->sg ?: io->buffer_sg;
+	io->pins.sg = transfer->sg ?: io->buffer->sg;
 	/*
 	 * A driver VM may claim to have filled pages that it has not. What they
 	 * held before would then pass for its data, and could be written back.
 	 */
 	if (!transfer->sg)
-		devfile_describe(io->buffer_sg, io->buffer, transfer->len);
+		devfile_describe(io->buffer->sg, io->buffer->data, transfer->len);
 	else if (!transfer->write && !(call->dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT))
 		sg_zero_buffer(transfer->sg, sg_nents(transfer->sg), transfer->len, 0);
 
 	call->pins = &io->pins;
-	call->may_block = !transfer->write && transfer->flags & VIRTIO_DEVFILE_TRANSFER_BATCH;
 	devfile_io_start(io);
 }
 EXPORT_SYMBOL_GPL(devfile_io_transfer);

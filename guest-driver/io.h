@@ -26,7 +26,8 @@ typedef void (*devfile_io_done_t)(void *context, s64 result);
  * @flags: VIRTIO_DEVFILE_TRANSFER_*
  * @offset: in the file
  * @len: from 1 to devfile_io_max_len()
- * @sg: exactly @len bytes, or NULL for the start of the io's own buffer
+ * @sg: exactly @len bytes in at most devfile_io_max_segments() entries, or NULL
+ *	for the start of the io's own buffer
  */
 struct devfile_transfer {
 	u32 handle;
@@ -41,6 +42,7 @@ struct devfile_transfer {
 #define DEVFILE_IO_MAX_ARGUMENT	16
 
 u32 devfile_io_max_len(const struct devfile_identity *identity);
+unsigned int devfile_io_max_segments(const struct devfile_identity *identity);
 struct devfile_io *devfile_io_alloc(struct devfile_identity *identity, size_t buffer_size,
 				    devfile_io_done_t done, void *context);
 void *devfile_io_buffer(const struct devfile_io *io);

@@ -10,7 +10,7 @@
 #include "file.h"
 #include "ioctl.h"
 
-/* The data goes both ways, and one indirect table must cover it all. */
+/* The data goes both ways, and both copies are in memory while the call lasts. */
 #define DEVFILE_MAX_IOCTL_DATA	SZ_4M
 
 static int devfile_ioctl_grow(struct devfile_ioctl *ioctl)

@@ -1,68 +1,159 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Grants a caller's buffer without a copy. */
+/* Grants a caller's buffer: in place if it can be pinned, and otherwise through a copy. */
 #include <linux/mm.h>
+#include <linux/pagemap.h>
 #include <linux/slab.h>
 
 #include "call.h"
+#include "device.h"
 
-/* Adds bytes to the list that ends at @last, and returns its new end. */
-static struct scatterlist *devfile_pins_append(struct devfile_pins *pins, struct scatterlist *last,
-					       struct page *page, size_t offset, size_t len)
+/* Returns the end of the writable mapping at @address, or 0. */
+static unsigned long devfile_writable_end(unsigned long address)
 {
-	if (last && sg_phys(last) + last->length == page_to_phys(page) + offset) {
-		last->length += len;
-		return last;
-	}
-	last = last ? last + 1 : pins->sg;
-	sg_set_page(last, page, len, offset);
-	return last;
+	struct vm_area_struct *vma;
+	unsigned long end = 0;
+
+	mmap_read_lock(current->mm);
+	vma = vma_lookup(current->mm, untagged_addr(address));
+	if (vma && vma->vm_flags & VM_WRITE)
+		end = address + (vma->vm_end - untagged_addr(address));
+	mmap_read_unlock(current->mm);
+	return end;
 }
 
-/*
- * Pins the next @len bytes, at least one, of a user iterator without advancing
- * it. Returns NULL unless it could pin them all.
+/* Goes by the mappings, since touching the pages would allocate them all. */
+static size_t devfile_writable(const char __user *start, size_t len)
+{
+	size_t done = 0;
+
+	while (done < len) {
+		unsigned long address = (unsigned long)start + done;
+		unsigned long end = devfile_writable_end(address);
+
+		/* A stack grows only when it is touched. */
+		if (!end && !fault_in_readable(start + done, 1))
+			end = devfile_writable_end(address);
+		if (!end)
+			return done;
+		done += end - address;
+	}
+	return len;
+}
+
+/* How many of the next @len bytes a driver could access, from the start. */
+size_t devfile_accessible(const struct iov_iter *iter, size_t len)
+{
+	size_t skip = iter->iov_offset, done = 0;
+	const struct iovec *segment;
+
+	if (iov_iter_rw(iter) == WRITE)
+		return len - fault_in_iov_iter_readable(iter, len);
+	if (iter_is_ubuf(iter))
+		return devfile_writable(iter->ubuf + skip, len);
+	if (!iter_is_iovec(iter))
+		return len;
+
+	for (segment = iter_iov(iter); done < len; segment++, skip = 0) {
+		size_t part = min(len - done, segment->iov_len - skip);
+		size_t writable = devfile_writable(segment->iov_base + skip, part);
+
+		done += writable;
+		if (writable < part)
+			break;
+	}
+	return done;
+}
+
+/**
+ * devfile_pin() - pin the start of a caller's buffer
+ * @dev: limits the number of pages
+ * @source: is not advanced
+ * @len: the most bytes to pin; at least one
+ * @only_resident: stop at the first page that would have to be faulted in
+ *
+ * Return: as many bytes as could be pinned, or NULL if there are none.
  */
-struct devfile_pins *devfile_pin(const struct iov_iter *source, size_t len)
+struct devfile_pins *devfile_pin(const struct devfile_device *dev, const struct iov_iter *source,
+				 size_t len, bool only_resident)
 {
 	struct scatterlist *last = NULL;
 	struct iov_iter iter = *source;
 	struct devfile_pins *pins;
 	unsigned int capacity;
 
+	if (!user_backed_iter(source))
+		return NULL;
+	iter.nofault |= only_resident;
 	iov_iter_truncate(&iter, len);
-	capacity = iov_iter_npages(&iter, INT_MAX);
+	capacity = iov_iter_npages(&iter, dev->max_segments);
 	pins = kvmalloc(struct_size(pins, pages, capacity) + capacity * sizeof(*pins->sg),
 			GFP_KERNEL_ACCOUNT);
 	if (!pins)
 		return NULL;
-	pins->writable = iov_iter_rw(&iter) == READ;
-	pins->len = len;
-	pins->sg = (struct scatterlist *)&pins->pages[capacity];
-	pins->nr_pages = 0;
+	*pins = (struct devfile_pins) {
+		.writable = iov_iter_rw(&iter) == READ,
+		.sg = (struct scatterlist *)&pins->pages[capacity],
+	};
 	sg_init_table(pins->sg, capacity);
 
-	while (iov_iter_count(&iter)) {
+	while (iov_iter_count(&iter) && pins->nr_pages < capacity) {
 		struct page **pages = &pins->pages[pins->nr_pages];
 		size_t offset;
 		ssize_t got;
 
 		got = iov_iter_extract_pages(&iter, &pages, len, capacity - pins->nr_pages, 0,
 					     &offset);
-		if (got <= 0) {
-			unpin_user_pages(pins->pages, pins->nr_pages);
-			kvfree(pins);
-			return NULL;
-		}
+		if (got <= 0)
+			break;
+		pins->len += got;
 		for (; got; offset = 0) {
 			size_t part = min_t(size_t, got, PAGE_SIZE - offset);
 
-			last = devfile_pins_append(pins, last, *pages++, offset, part);
+			last = devfile_sg_append(pins->sg, last, *pages++, offset, part);
 			pins->nr_pages++;
 			got -= part;
 		}
 	}
+	if (!last) {
+		kvfree(pins);
+		return NULL;
+	}
 	sg_mark_end(last);
 	return pins;
+}
+
+/* Grants a copy of the next @len bytes, at least one. Does not advance @source. */
+struct devfile_pins *devfile_bounce(const struct devfile_device *dev, const struct iov_iter *source,
+				    size_t len)
+{
+	struct devfile_pins *pins = kzalloc(sizeof(*pins), GFP_KERNEL_ACCOUNT);
+	struct iov_iter iter = *source;
+
+	if (!pins)
+		return ERR_PTR(-ENOMEM);
+	pins->bounce = devfile_bulk_alloc(dev, len);
+	if (!pins->bounce) {
+		kfree(pins);
+		return ERR_PTR(-ENOMEM);
+	}
+	pins->writable = iov_iter_rw(source) == READ;
+	pins->len = len;
+	pins->sg = pins->bounce->sg;
+	devfile_describe(pins->sg, pins->bounce->data, len);
+	if (!pins->writable && copy_from_iter(pins->bounce->data, len, &iter) != len) {
+		devfile_unpin(pins);
+		return ERR_PTR(-EFAULT);
+	}
+	return pins;
+}
+
+/* Moves @iter past the first @count bytes, which have crossed. Returns fewer after a fault. */
+size_t devfile_pins_advance(const struct devfile_pins *pins, struct iov_iter *iter, size_t count)
+{
+	if (pins->bounce && pins->writable)
+		return copy_to_iter(pins->bounce->data, count, iter);
+	iov_iter_advance(iter, count);
+	return count;
 }
 
 /* Describes @len bytes, at least one, of pages that stay pinned for longer than any call. */
@@ -76,17 +167,18 @@ struct devfile_pins *devfile_pins_borrow(struct page **pages, size_t offset, siz
 	pins = kvmalloc(sizeof(*pins) + capacity * sizeof(*pins->sg), GFP_KERNEL_ACCOUNT);
 	if (!pins)
 		return NULL;
-	pins->writable = writable;
-	pins->len = len;
-	pins->sg = (struct scatterlist *)pins->pages;
-	pins->nr_pages = 0;
+	*pins = (struct devfile_pins) {
+		.writable = writable,
+		.len = len,
+		.sg = (struct scatterlist *)pins->pages,
+	};
 	sg_init_table(pins->sg, capacity);
 
 	while (len) {
 		size_t part = min(len, PAGE_SIZE - offset_in_page(offset));
 
-		last = devfile_pins_append(pins, last, pages[PFN_DOWN(offset)],
-					   offset_in_page(offset), part);
+		last = devfile_sg_append(pins->sg, last, pages[PFN_DOWN(offset)],
+					 offset_in_page(offset), part);
 		offset += part;
 		len -= part;
 	}
@@ -97,5 +189,6 @@ struct devfile_pins *devfile_pins_borrow(struct page **pages, size_t offset, siz
 void devfile_unpin(struct devfile_pins *pins)
 {
 	unpin_user_pages_dirty_lock(pins->pages, pins->nr_pages, pins->writable);
+	devfile_bulk_free(pins->bounce);
 	kvfree(pins);
 }

@@ -2,8 +2,8 @@
 /*
  * Moves calls through the rings. Submitting never sleeps: a call without a slot
  * waits on a list, and is sent by whoever frees one. So a RELEASE needs no task
- * to stay behind for it. Calls that may block cannot take all the slots, and
- * past their share they are refused.
+ * to stay behind for it. Calls that may block cannot take all the slots: see
+ * admission.c.
  *
  * A call whose last chain has come back goes on a "finished" list, and is
  * retired once the queue's lock has been dropped.
@@ -14,8 +14,6 @@
 
 #define DEVFILE_BACKLOG_DELAY	DIV_ROUND_UP(HZ, 100)
 #define DEVFILE_BACKLOG_LIMIT	HZ
-/* One slot in this many is kept from calls that may block. */
-#define DEVFILE_RESERVE_RATIO	8
 
 static void devfile_answer(struct devfile_call *call, int error, u32 used)
 {
@@ -137,7 +135,6 @@ static struct devfile_call *devfile_slots_pass_on(const struct devfile_call *cal
 	unsigned long flags;
 
 	spin_lock_irqsave(&slots->lock, flags);
-	slots->may_block += call->may_block;
 	next = list_first_entry_or_null(&slots->waiting, struct devfile_call, link);
 	if (next)
 		devfile_stop_waiting(next);
@@ -184,13 +181,9 @@ static int devfile_slots_take(struct devfile_call *call)
 	spin_lock_irqsave(&slots->lock, flags);
 	if (slots->closed) {
 		err = -ENODEV;
-	} else if (call->may_block && !slots->may_block) {
-		err = -EAGAIN;
 	} else if (slots->free) {
-		slots->may_block -= call->may_block;
 		slots->free--;
 	} else {
-		slots->may_block -= call->may_block;
 		call->waiting = true;
 		list_add_tail(&call->link, &slots->waiting);
 		err = -EINPROGRESS;
@@ -222,10 +215,8 @@ bool devfile_queue_withdraw(struct devfile_call *call)
 
 	spin_lock_irq(&call->slots->lock);
 	waiting = call->waiting;
-	if (waiting) {
-		call->slots->may_block += call->may_block;
+	if (waiting)
 		devfile_stop_waiting(call);
-	}
 	spin_unlock_irq(&call->slots->lock);
 	if (waiting)
 		devfile_refuse(call, -ERESTARTSYS);
@@ -376,7 +367,6 @@ void devfile_slots_add(struct devfile_slots *slots, unsigned int count)
 {
 	spin_lock_irq(&slots->lock);
 	slots->free += count;
-	slots->may_block += max(count - DIV_ROUND_UP(count, DEVFILE_RESERVE_RATIO), 1U);
 	spin_unlock_irq(&slots->lock);
 }
 

@@ -12,15 +12,12 @@ struct devfile_call;
  * struct devfile_slots - a limit on calls in flight
  * @lock: protects the other fields; never nests with a queue's lock
  * @free: slots that no call has
- * @may_block: how many more calls that may block are let in. It starts below
- *	@free, so that such calls cannot keep a RELEASE from being sent.
  * @waiting: calls that will be sent, in order, as slots come free
  * @closed: calls fail
  */
 struct devfile_slots {
 	spinlock_t lock;	/* taken in interrupts */
 	unsigned int free;
-	unsigned int may_block;
 	struct list_head waiting;
 	bool closed;
 };

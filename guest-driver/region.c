@@ -13,9 +13,6 @@
 #include "file.h"
 #include "region.h"
 
-/* The ring allocates a piece's indirect table atomically, so keep that small. */
-#define DEVFILE_REGION_PIECE	SZ_1M
-
 /* As in videobuf2, the caller's RLIMIT_MEMLOCK is not charged, unless a spec says "pinned". */
 static unsigned int max_kept_mib = 1024;
 module_param(max_kept_mib, uint, 0644);
@@ -268,7 +265,10 @@ void devfile_region_unkeep(struct file *file, struct devfile_region *region)
 /* Grants the first @len bytes in place, a piece at a time. */
 static int devfile_region_copy(struct file *file, struct devfile_region *region, u16 op, u32 len)
 {
-	u32 max = min(devfile_file_node(file)->dev->max_transfer, DEVFILE_REGION_PIECE);
+	const struct devfile_device *dev = devfile_file_node(file)->dev;
+	/* A piece that does not start at a page boundary takes one page more. */
+	u32 max = min3((size_t)dev->max_transfer, (size_t)DEVFILE_PIECE,
+		       (dev->max_segments - 1) * PAGE_SIZE);
 	bool fetching = op == VIRTIO_DEVFILE_OP_FETCH;
 	struct devfile_call *call;
 	u32 offset, piece;

@@ -6,6 +6,7 @@
 #include "action.h"
 #include "device.h"
 #include "file.h"
+#include "spool.h"
 
 /* Up to here a copy is cheaper than a pin. */
 #define DEVFILE_COPY_MAX	PAGE_SIZE
@@ -32,94 +33,260 @@ static u32 devfile_segments(const struct iov_iter *iter, size_t len, __le32 *len
 	return count;
 }
 
-/* Builds a READ or WRITE of @len bytes. Does not advance @iter. */
+/* Builds a READ or WRITE of @len bytes, with room for the data only if that is small. */
 static struct devfile_call *devfile_transfer_call(struct kiocb *iocb, const struct iov_iter *iter,
 						  size_t len)
 {
 	u32 nr_segments = devfile_segments(iter, len, NULL);
-	bool reading = iov_iter_rw(iter) == READ;
+	size_t head, room = len <= DEVFILE_COPY_MAX ? len : 0;
 	struct virtio_devfile_transfer *body;
-	struct devfile_pins *pins = NULL;
-	size_t head, bounced, valid = len;
 	struct devfile_call *call;
 
-	/* Records are translated before the caller can see them. */
-	if (len > DEVFILE_COPY_MAX && user_backed_iter(iter) &&
-	    !(reading && devfile_file_spec(iocb->ki_filp)->record_size))
-		pins = devfile_pin(iter, len);
-	if (!pins && reading)
-		valid -= fault_in_iov_iter_writeable(iter, len);
-	bounced = pins ? 0 : valid;
-
 	head = sizeof(*body) + ALIGN(nr_segments * sizeof(__le32), 8);
-	if (reading)
-		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_READ, head, bounced);
+	if (iov_iter_rw(iter) == READ)
+		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_READ, head, room);
 	else
-		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_WRITE, head + bounced, 0);
-	if (!call) {
-		if (pins)
-			devfile_unpin(pins);
+		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_WRITE, head + room, 0);
+	if (!call)
 		return NULL;
-	}
-	call->pins = pins;
 	/* splice holds its pipe's lock. */
 	call->under_lock = !user_backed_iter(iter);
 	body = devfile_call_body(call);
-
-	if (!pins && !reading) {
-		struct iov_iter source = *iter;
-
-		valid = copy_from_iter(devfile_call_body(call) + head, len, &source);
-		call->request_len -= len - valid;
-	}
 	body->offset = cpu_to_le64(iocb->ki_pos);
 	body->len = cpu_to_le32(len);
-	body->valid = cpu_to_le32(valid);
 	body->nr_segments = cpu_to_le32(nr_segments);
 	devfile_segments(iter, len, (__le32 *)(body + 1));
 	return call;
 }
 
-/* Accounts for the @count bytes that the real driver has moved. */
-static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *call,
-				       struct iov_iter *iter, size_t count, ktime_t sent)
+/* Each of the three devfile_grant_*() returns the number of valid bytes, or an errno. */
+static ssize_t devfile_grant_small(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len)
 {
-	bool reading = iov_iter_rw(iter) == READ;
+	struct iov_iter source = *iter;
+	size_t valid;
+
+	if (iov_iter_rw(iter) == READ) {
+		valid = len - fault_in_iov_iter_writeable(iter, len);
+		call->reply_len -= len - valid;
+	} else {
+		void *data = (void *)call->request + call->request_len - len;
+
+		valid = copy_from_iter(data, len, &source);
+		call->request_len -= len - valid;
+	}
+	return valid;
+}
+
+static int devfile_transfer_bounce(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len)
+{
+	struct devfile_pins *pins = len ? devfile_bounce(call->dev, iter, len) : NULL;
+
+	if (IS_ERR(pins))
+		return PTR_ERR(pins);
+	call->pins = pins;
+	return 0;
+}
+
+static void devfile_transfer_use_spool(struct devfile_call *call)
+{
+	struct virtio_devfile_transfer *body = devfile_call_body(call);
+
+	body->flags = cpu_to_le32(VIRTIO_DEVFILE_TRANSFER_SPOOL);
+	call->epilogue = devfile_spool_drop;
+}
+
+/*
+ * A read may wait for long, and then return little. So with @lazily it grants only
+ * pages that are in memory anyway, or else a small copy, and a spool takes the rest.
+ */
+static ssize_t devfile_grant_read(struct file *file, struct devfile_call *call,
+				  const struct iov_iter *iter, size_t len, bool spools, bool lazily)
+{
+	struct devfile_pins *pins = NULL;
+	size_t valid;
 	int err;
 
-	if (reading && devfile_call_results_len(call) < count)
-		return devfile_call_malformed(call);
-	if (reading && devfile_file_spec(file)->record_size) {
-		err = devfile_act_on_records(file, devfile_call_results(call), count, sent);
+	/* Records are translated before the caller can see them. */
+	if (!devfile_file_spec(file)->record_size)
+		pins = devfile_pin(call->dev, iter, min_t(size_t, len, DEVFILE_PIECE),
+				   spools && lazily);
+	call->pins = pins;
+	if (pins && pins->len == len)
+		return len;
+
+	valid = devfile_accessible(iter, len);
+	if (pins && (!spools || pins->len < DEVFILE_COPY_MAX || pins->len > valid)) {
+		devfile_unpin(pins);
+		call->pins = NULL;
+	}
+	if (!call->pins) {
+		err = devfile_transfer_bounce(call, iter,
+					      spools ? min(valid, DEVFILE_COPY_MAX) : valid);
 		if (err)
 			return err;
 	}
-	/* This falls short only if another thread has unmapped the buffer. */
-	if (reading && !call->pins)
-		return copy_to_iter(devfile_call_results(call), count, iter) ?: -EFAULT;
-	iov_iter_advance(iter, count);
+	if (spools && (len > call->dev->max_transfer || (valid && call->pins->len < valid)))
+		devfile_transfer_use_spool(call);
+	return valid;
+}
+
+static ssize_t devfile_grant_write(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len, bool spools)
+{
+	struct iov_iter source = *iter;
+	struct devfile_pins *pins;
+	size_t valid;
+	int err;
+
+	pins = len <= DEVFILE_PIECE ? devfile_pin(call->dev, iter, len, false) : NULL;
+	if (pins && pins->len == len) {
+		call->pins = pins;
+		return len;
+	}
+	if (pins)
+		devfile_unpin(pins);
+
+	valid = devfile_accessible(iter, len);
+	if (!spools || len <= min_t(size_t, DEVFILE_PIECE, call->dev->max_transfer)) {
+		err = devfile_transfer_bounce(call, iter, valid);
+	} else {
+		devfile_transfer_use_spool(call);
+		err = devfile_spool_move(call, &source, 0, valid);
+	}
+	return err ?: (ssize_t)valid;
+}
+
+/* Collects the @count bytes of a read, of which the reply has the first @present. */
+static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *iter,
+				    size_t present, size_t count)
+{
+	size_t copied;
+	int err;
+
+	if (call->pins)
+		copied = devfile_pins_advance(call->pins, iter, present);
+	else
+		copied = copy_to_iter(devfile_call_results(call), present, iter);
+	/* This falls short only if the buffer has gone since it was granted. */
+	if (copied < present)
+		return copied ?: -EFAULT;
+	err = devfile_spool_move(call, iter, present, count);
+	if (err)
+		return err;
+	/* A spool goes with its last byte. */
+	call->epilogue = NULL;
 	return count;
 }
 
-static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter, size_t len)
+static ssize_t devfile_read_records(struct file *file, struct devfile_call *call,
+				    struct iov_iter *iter, size_t present, size_t count,
+				    ktime_t sent)
 {
-	struct file *file = iocb->ki_filp;
-	struct devfile_call *call;
-	ktime_t sent = 0;
+	struct kvec records = { kvmalloc(count, GFP_KERNEL_ACCOUNT), count };
+	struct iov_iter own;
 	ssize_t ret;
 
-	if (iov_iter_rw(iter) == READ && devfile_file_spec(file)->record_size)
-		sent = devfile_clock_before_read(devfile_file_node(file)->dev);
-	call = devfile_transfer_call(iocb, iter, len);
-	if (!call)
+	if (!records.iov_base)
 		return -ENOMEM;
-	ret = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, len);
-	if (ret > 0)
-		ret = devfile_transfer_finish(file, call, iter, ret, sent);
+	iov_iter_kvec(&own, ITER_DEST, &records, 1, count);
+	ret = devfile_read_collect(call, &own, present, count);
+	if (ret >= 0)
+		ret = devfile_act_on_records(file, records.iov_base, count, sent);
+	if (ret >= 0)
+		ret = copy_to_iter(records.iov_base, count, iter) ?: -EFAULT;
+	kvfree(records.iov_base);
+	return ret;
+}
+
+/* Accounts for the @count bytes that the real driver has moved. */
+static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *call,
+				       struct iov_iter *iter, size_t valid, size_t count,
+				       ktime_t sent)
+{
+	size_t present = min(count, call->pins ? call->pins->len : valid);
+
+	if (iov_iter_rw(iter) == WRITE) {
+		/* The write has used its spool up. */
+		call->epilogue = NULL;
+		iov_iter_advance(iter, count);
+		return count;
+	}
+	if (count > valid || devfile_call_results_len(call) < present)
+		return devfile_call_malformed(call);
+	if (devfile_file_spec(file)->record_size)
+		return devfile_read_records(file, call, iter, present, count, sent);
+	return devfile_read_collect(call, iter, present, count);
+}
+
+/* For a call that has been admitted. */
+static ssize_t devfile_transfer_run(struct file *file, struct devfile_call *call,
+				    struct iov_iter *iter, bool spools, bool first)
+{
+	struct virtio_devfile_transfer *body = devfile_call_body(call);
+	bool reading = iov_iter_rw(iter) == READ;
+	size_t len = le32_to_cpu(body->len);
+	ssize_t valid, count;
+	ktime_t sent = 0;
+
+	if (len <= DEVFILE_COPY_MAX)
+		valid = devfile_grant_small(call, iter, len);
+	else if (reading)
+		valid = devfile_grant_read(file, call, iter, len, spools, first);
+	else
+		valid = devfile_grant_write(call, iter, len, spools);
+	if (valid < 0)
+		return valid;
+	body->valid = cpu_to_le32(valid);
+
+	if (reading && devfile_file_spec(file)->record_size)
+		sent = devfile_clock_before_read(call->dev);
+	count = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, len);
+	if (count > 0)
+		return devfile_transfer_finish(file, call, iter, valid, count, sent);
+	/* A read that has returned nothing has left no spool. */
+	if (reading && !call->abandoned)
+		call->epilogue = NULL;
+	return count;
+}
+
+/* Makes one system call on the real file. Until it is admitted, it holds none of the data. */
+static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter, size_t len,
+				      bool spools, bool first)
+{
+	struct file *file = iocb->ki_filp;
+	struct devfile_file *df = file->private_data;
+	struct semaphore *turn = &df->transfers[iov_iter_rw(iter)];
+	struct devfile_call *call;
+	__poll_t events = 0;
+	ssize_t ret = -ENOMEM;
+
+	/* Such a call may wait for the device, and a poll tells whether it would. */
+	if (!(READ_ONCE(file->f_flags) & O_NONBLOCK) && file_can_poll(file))
+		events = iov_iter_rw(iter) == READ ? EPOLLIN : EPOLLOUT;
+	if (events && down_interruptible(turn))
+		return -ERESTARTSYS;
+	call = devfile_transfer_call(iocb, iter, len);
+	if (call) {
+		ret = devfile_admit(call, len, file, events) ?:
+		      devfile_transfer_run(file, call, iter, spools, first);
+		devfile_call_put(call);
+	}
+	if (events)
+		up(turn);
 	if (ret > 0 && !(file->f_mode & FMODE_STREAM))
 		iocb->ki_pos += ret;
-	devfile_call_put(call);
 	return ret;
+}
+
+/* The most bytes in one system call on the real file. */
+static size_t devfile_transfer_max_len(const struct devfile_spec *spec,
+				       const struct devfile_device *dev, u32 max_spool)
+{
+	if (spec->flags & DEVFILE_SPEC_STREAM)
+		return min_t(size_t, dev->max_transfer, DEVFILE_PIECE);
+	return max_spool ?: dev->max_transfer;
 }
 
 static bool devfile_transfer_goes_on(struct file *file, const struct iov_iter *iter)
@@ -137,7 +304,8 @@ static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 s
 	const struct devfile_spec *spec = devfile_file_spec(iocb->ki_filp);
 	struct devfile_node *node = devfile_file_node(iocb->ki_filp);
 	ssize_t ret, total = 0;
-	size_t len;
+	size_t len, max_len;
+	int max_spool = 0;
 
 	if (!(spec->flags & spec_flag))
 		return -EINVAL;
@@ -148,9 +316,15 @@ static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 s
 		return -EOPNOTSUPP;
 	}
 
+	if (iov_iter_count(iter) > DEVFILE_COPY_MAX)
+		max_spool = devfile_spool_max_len(node->dev);
+	if (max_spool < 0)
+		return max_spool;
+	max_len = devfile_transfer_max_len(spec, node->dev, max_spool);
+
 	do {
-		len = min_t(size_t, iov_iter_count(iter), node->dev->max_transfer);
-		ret = devfile_transfer_piece(iocb, iter, len);
+		len = min(iov_iter_count(iter), max_len);
+		ret = devfile_transfer_piece(iocb, iter, len, max_spool, !total);
 		if (ret < 0)
 			return total ?: ret;
 		total += ret;

@@ -203,7 +203,11 @@ bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silen
  */
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max)
 {
-	call->may_block = how == DEVFILE_WAIT_INTERRUPTIBLE;
+	if (how == DEVFILE_WAIT_INTERRUPTIBLE && call->ticket.state == DEVFILE_TICKET_NONE) {
+		call->error = devfile_admit(call, call->request_len + call->reply_len, NULL, 0);
+		if (call->error)
+			return call->error;
+	}
 	devfile_call_start(call);
 	if (devfile_wait(call, how))
 		return devfile_call_result(call, max);

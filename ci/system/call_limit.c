@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Blocks reads until one is refused, and shows what still works then. Devices: those of fault.h.
+// Blocks more reads than the ring holds, and shows what still works then. Devices: those of fault.h.
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -7,13 +7,13 @@
 
 #include "fault.h"
 
-#define MOST_READERS 2048
+#define READERS 300
 
 static struct reader {
     pthread_t thread;
     _Atomic pid_t id;
     _Atomic int error;
-} readers[MOST_READERS];
+} readers[READERS];
 
 static int quiet;
 
@@ -55,9 +55,9 @@ int main(void)
     REQUIRE(buffer != MAP_FAILED);
     REQUIRE(!sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL));
     quiet = open_device(QUIET);
-    while (blocks(&readers[count]))
-        REQUIRE(++count < MOST_READERS);
-    printf("after %d reads: %s\n", count, strerrorname_np(readers[count].error));
+    while (count < READERS && blocks(&readers[count]))
+        count++;
+    printf("reads that wait: %d\n", count);
 
     show("read of another node", read(zero, &byte, 1));
     struct pollfd output = {.fd = other, .events = POLLOUT};
@@ -66,11 +66,5 @@ int main(void)
     show("close", close(other));
     REQUIRE(!pthread_kill(readers[0].thread, SIGUSR1) && !pthread_join(readers[0].thread, NULL));
     printf("signal: %s\n", strerrorname_np(readers[0].error));
-
-    // The slot is free once the cancel has been answered too.
-    long result;
-    while ((result = read(zero, &byte, 1)) < 0 && errno == EAGAIN)
-        nap();
-    show("read in its place", result);
     return 0;
 }

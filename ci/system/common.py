@@ -27,6 +27,7 @@ SYSCALLS = {
     "ioctl": 16,
     "readv": 19,
     "writev": 20,
+    "mincore": 27,
 }
 
 

@@ -57,7 +57,7 @@ static int devfile_disk_limits(const struct devfile_identity *identity, struct q
 	limits->io_min = devfile_disk_hint(identity, "queue/minimum_io_size", block);
 	limits->io_opt = devfile_disk_hint(identity, "queue/optimal_io_size", block);
 	limits->max_hw_sectors = most >> SECTOR_SHIFT;
-	limits->max_segments = DEVFILE_DISK_SEGMENTS;
+	limits->max_segments = min_t(u32, devfile_io_max_segments(identity), DEVFILE_DISK_SEGMENTS);
 	limits->max_segment_size = most;
 	limits->max_write_zeroes_sectors = DEVFILE_DISK_MAX_ZEROES >> SECTOR_SHIFT;
 	if (discard) {

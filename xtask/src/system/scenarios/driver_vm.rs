@@ -57,6 +57,10 @@ pub const SLOW: &[Scenario] = &[
 /// Lets QMP's `inject-nmi` panic the kernel.
 const NMI_PANICS: &str = "--kernel-arg=unknown_nmi_panic";
 
+/// Together these buffers are as large as the driver VM.
+const LARGE_READS: &str = "until [ -e /dev/devfile/zero ]; do sleep 0.1; done
+seq 16 | xargs -P16 -I{} dd if=/dev/devfile/zero of=/dev/null bs=8M count=2 status=none";
+
 const FIND_KEYBOARD: &str = "until [ -e /dev/input/by-id/usb-QEMU*-event-kbd ]; do sleep 0.1; done";
 
 /// Prints a line when it is ready, and then the type, code and value of the first key's event.
@@ -139,10 +143,18 @@ fn panic(harness: &Harness) -> Result<()> {
     let files = Files::build(harness, "serial", SERIAL_MODULES)?;
     let console = harness.work.join("console");
     let log = format!("--console-log={}", console.display());
-    let options = [&[SERIAL, "--memory=128", NMI_PANICS, &log][..], &PATIENT].concat();
+    let own = [
+        SERIAL,
+        "--device=/dev/zero",
+        "--memory=128",
+        NMI_PANICS,
+        &log,
+    ];
+    let options = [&own[..], &PATIENT].concat();
     let mut supervisor = files.start(harness, "--socket-path", &options)?;
     harness.with_rig(supervised::guest_of(&[&files.socket]), |rig| {
         supervisor.up()?;
+        rig.guest().sh(LARGE_READS)?;
         rig.guest().sh(USE_PORT)?;
 
         let reader = blocked_reader(harness, rig)?;

@@ -64,13 +64,12 @@ const SLOW_FAULTS: &[Fault] = &[
     faults::STOPPED_AND_RESET,
 ];
 
-const AT_THE_LIMIT: &str = "after 224 reads: EAGAIN
-read of another node: EAGAIN
+const AT_THE_LIMIT: &str = "reads that wait: 300
+read of another node: ok
 poll: ok
 munmap: ok
 close: ok
-signal: EINTR
-read in its place: ok";
+signal: EINTR";
 
 fn inflict_all(bed: &mut Bed, faults: &[Fault]) -> Result<()> {
     let mode = bed.mode;

@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+"""Far more callers wait on one node than the ring has room for.
+
+Devices: far_end.py's data and control, and for one case its event.
+"""
+
+import collections
+import fcntl
+import hashlib
+import mmap
+import os
+import signal
+import termios
+import threading
+import time
+from pathlib import Path
+
+from common import (
+    DEVICES,
+    PAGE,
+    SYSCALLS,
+    buffer,
+    check,
+    far_end,
+    open_port,
+    outcome,
+    peek,
+    run_case,
+    syscall,
+)
+
+EVIOCGRAB = 0x40044590
+EV_KEY, BTN_SOUTH = 1, 0x130
+
+threading.stack_size(256 << 10)
+
+
+def sleeps_in(thread, name):
+    call = Path(f"/proc/self/task/{thread.native_id}/syscall").read_text(encoding="ascii")
+    return call.startswith(f"{SYSCALLS[name]} ")
+
+
+class Crowd:
+    """Threads that each make one system call, and have blocked in it."""
+
+    def __init__(self, name, each):
+        self.results = []
+        self.threads = [self.start(name, arguments) for arguments in each]
+        for thread in self.threads:
+            while not self.results and not sleeps_in(thread, name):
+                time.sleep(0.01)
+        check(f"of {len(self.threads)} calls of {name}, these have returned", self.results, [])
+
+    def start(self, name, arguments):
+        thread = threading.Thread(
+            target=lambda: self.results.append(syscall(name, *arguments)), daemon=True
+        )
+        thread.start()
+        return thread
+
+    def interrupt(self, index):
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        signal.pthread_kill(self.threads[index].ident, signal.SIGUSR1)
+        self.threads[index].join()
+        return self.results.pop()
+
+    def join(self):
+        for thread in self.threads:
+            thread.join()
+        return dict(collections.Counter(self.results))
+
+
+def another_file(flags=0):
+    return os.open(DEVICES[0], os.O_RDWR | os.O_NOCTTY | flags)
+
+
+def readers():
+    """Most share a file. far_end() shows that another node goes on."""
+    fd, into = open_port(), buffer(1)
+    files = [fd] * 700 + [another_file() for _ in range(300)]
+    crowd = Crowd("read", [(file, into, 1) for file in files])
+
+    far_end("expect", 2)
+    check("write on the same file", os.write(fd, b"hi"), 2)
+    check("arrived", far_end("digest"), hashlib.sha256(b"hi").hexdigest())
+    check("non-blocking read", outcome(os.read, another_file(os.O_NONBLOCK), 1), "EAGAIN")
+    check("ioctl", syscall("ioctl", fd, termios.FIONREAD, buffer(4)), 0)
+    check("signals", [crowd.interrupt(index) for index in (0, 699, 999)], ["EINTR"] * 3)
+    far_end("send", bytes(997).hex())
+    check("results", crowd.join(), {1: 997})
+
+
+def writers():
+    """TCSETSW waits for the writers to finish."""
+    fd, data, settings = open_port(), buffer(8, fill=7), buffer(64)
+    syscall("ioctl", fd, termios.TCGETS, settings)
+    termios.tcflow(fd, termios.TCOOFF)
+    writing = Crowd("write", [(another_file(), data, 8) for _ in range(250)])
+    draining = Crowd("ioctl", [(fd, termios.TCSETSW, settings)] * 250)
+
+    far_end("send", b"hi".hex())
+    check("read", os.read(fd, 8), b"hi")
+    check("signals", [writing.interrupt(-1), draining.interrupt(-1)], ["EINTR"] * 2)
+    far_end("expect", 249 * 8)
+    termios.tcflow(fd, termios.TCOON)
+    check("results", [writing.join(), draining.join()], [{8: 249}, {0: 249}])
+    check("arrived", far_end("digest"), hashlib.sha256(bytes([7]) * 249 * 8).hexdigest())
+
+
+def available_mib():
+    lines = Path("/proc/meminfo").read_text(encoding="ascii").splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) >> 10
+
+
+def resident(address, length):
+    pages = length // PAGE
+    flags = buffer(pages)
+    assert syscall("mincore", address, length, flags) == 0
+    return sum(flag & 1 for flag in peek(flags, pages))
+
+
+def untouched_buffers():
+    size, flags = 8 << 20, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    files = [open_port()] + [another_file() for _ in range(39)]
+    buffers = [syscall("mmap", 0, size, mmap.PROT_WRITE, flags, -1, 0) for _ in files]
+    before = available_mib()
+    crowd = Crowd("read", [(file, into, size) for file, into in zip(files, buffers, strict=True)])
+    # The threads themselves can take some huge pages.
+    check("they take a fraction of their 320 MiB", before - available_mib() < 64, True)
+    check("pages of the buffers in memory", sum(resident(into, size) for into in buffers), 0)
+    for count in range(1, 41):
+        far_end("send", "00")
+        while len(crowd.results) < count:
+            time.sleep(0.001)
+    check("results", crowd.join(), {1: 40})
+
+
+def one_file_of_many():
+    """A grab sends events only to the last reader, who is far behind the others."""
+    files = [os.open(DEVICES[2], os.O_RDONLY) for _ in range(120)]
+    fcntl.ioctl(files[-1], EVIOCGRAB, 1)
+    into = buffer(48)
+    crowd = Crowd("read", [(file, into, 48) for file in files])
+    far_end("emit", EV_KEY, BTN_SOUTH, 1)
+    crowd.threads[-1].join()
+    check("the last reader", crowd.results, [48])
+    fcntl.ioctl(files[-1], EVIOCGRAB, 0)
+    far_end("emit", EV_KEY, BTN_SOUTH, 0)
+    check("results", crowd.join(), {48: 120})
+
+
+run_case(globals())

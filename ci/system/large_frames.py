@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+"""Frames that are larger than a request, by read and write.
+
+Devices: a vivid capture node, and for writing an output node.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import os
+import re
+import struct
+
+from common import DEVICES, buffer, check, holding, peek, run_case, syscall
+from v4l2 import prepare, v4l2_ctl
+
+UHD = 3840 * 2160 * 2
+
+
+def untouched(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return syscall("mmap", 0, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+
+
+def digest(address, length):
+    return hashlib.md5((ctypes.c_char * length).from_address(address)).hexdigest()
+
+
+def read_frames(width, height):
+    prepare(DEVICES[0], width, height)
+    fd, size = os.open(DEVICES[0], os.O_RDONLY), width * height * 2
+
+    into = untouched(2 * size)
+    check("read", syscall("read", fd, into, 2 * size), size)
+    print(frame := digest(into, size))
+
+    into = buffer(size + 2)
+    segments = holding(struct.pack("4Q", into + 1, 5, into + 6, size - 5))
+    check("readv", syscall("readv", fd, segments, 2), size)
+    check("the same frame", digest(into + 1, size), frame)
+    check("around it", peek(into, 1) + peek(into + size + 1, 1), b"\xee\xee")
+    check("bad address", syscall("read", fd, into + 1000, size), "EFAULT")
+
+
+def read_4k():
+    read_frames(3840, 2160)
+
+
+def read_8k():
+    # The HDMI input scales by up to four.
+    v4l2_ctl(DEVICES[0], "--set-input=1")
+    v4l2_ctl(DEVICES[0], "--set-dv-bt-timings=cvt,width=1920,height=1080,fps=30")
+    read_frames(7680, 4320)
+
+
+def write_4k():
+    output = ("-x", "width=3840,height=2160,pixelformat=YUYV", "--get-fmt-video-out")
+    size = int(re.search(rb"Size Image *: (\d+)", v4l2_ctl(DEVICES[1], *output))[1])
+    check("a whole frame", size >= UHD, True)
+    fd, data = os.open(DEVICES[1], os.O_WRONLY), buffer(size + 1000)
+    check("write", syscall("write", fd, data, size + 1000), size)
+    segments = holding(struct.pack("4Q", data, 5, data + 5, size - 5))
+    check("writev", syscall("writev", fd, segments, 2), size)
+    check("bad address", syscall("write", fd, data + 2000, size), "EFAULT")
+    check("no valid byte", syscall("write", fd, 0, size), "EFAULT")
+
+
+run_case(globals())
