@@ -15,7 +15,7 @@ use super::board::{Board, text};
 use super::exchange::Target;
 use super::names::{Ioctl, describes, operation_name};
 use crate::catalog::Catalog;
-use crate::limits::{MAX_FILES, MAX_RUNS};
+use crate::limits::{MAX_DESCRIPTORS, MAX_RUNS};
 
 #[derive(Clone, Copy)]
 struct File {
@@ -123,7 +123,7 @@ impl Ledger {
     /// A driver VM may say that any number of opens have succeeded.
     fn add_file(&mut self, handle: u32, file: File) {
         self.release(handle);
-        if self.files.len() < MAX_FILES {
+        if self.files.len() < MAX_DESCRIPTORS {
             self.files.insert(handle, file);
             self.count_file(&file, 1);
         }
@@ -277,7 +277,7 @@ mod tests {
     fn a_driver_vm_cannot_make_it_grow_without_end() {
         let (mut ledger, board) = ledger();
         (0..100_000).for_each(|handle| ledger.open(handle, 0));
-        assert_eq!(board.files.get(), MAX_FILES as u64);
+        assert_eq!(board.files.get(), MAX_DESCRIPTORS as u64);
     }
 
     #[test]
