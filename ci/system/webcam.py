@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 """Plays a USB camera for the real uvcvideo driver, behind vhci-hcd. It is plugged in until this program ends.
 
-It has a brightness, an exposure time with an automatic mode, and a vendor's control of two bytes. It streams 32x16 YUYV.
+It has a brightness, an exposure time with an automatic mode, and a vendor's control of two bytes.
 """
 
 import errno
