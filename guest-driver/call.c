@@ -152,36 +152,3 @@ int devfile_call_malformed(const struct devfile_call *call)
 			    le16_to_cpu(call->request->op));
 	return -EIO;
 }
-
-static bool devfile_call_has_reply(const struct devfile_call *call)
-{
-	size_t granted = call->reply_len;
-
-	if (call->pins && call->pins->writable)
-		granted += call->pins->len;
-	return !call->error && call->used >= sizeof(*call->reply) && call->used <= granted;
-}
-
-/* The outcome of an answered call: 0 to @max, or an errno fit for a program. */
-s64 devfile_call_result(const struct devfile_call *call, s64 max)
-{
-	s64 result = le64_to_cpu(call->reply->result);
-
-	if (call->error)
-		return call->error;
-	if (!devfile_call_has_reply(call))
-		return devfile_call_malformed(call);
-	if (result == -VIRTIO_DEVFILE_ERESTART && call->cancelled)
-		return -ERESTARTSYS;
-	if (result < -EHWPOISON || result > max)
-		return devfile_call_malformed(call);
-	return result;
-}
-
-/* How many bytes follow the reply; never more than were granted. */
-size_t devfile_call_results_len(const struct devfile_call *call)
-{
-	if (call->abandoned || !devfile_call_has_reply(call))
-		return 0;
-	return call->used - sizeof(*call->reply);
-}

@@ -10,6 +10,7 @@
 #include <linux/workqueue.h>
 
 #include "admission.h"
+#include "reply.h"
 
 /* The most data that a call pins. The ring allocates its indirect table atomically. */
 #define DEVFILE_PIECE	SZ_1M
@@ -192,8 +193,6 @@ void devfile_call_put_atomic(struct devfile_call *call);
 void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size_t results_len);
 void devfile_call_prepare(struct devfile_call *call);
 void devfile_call_post(struct devfile_call *call);
-s64 devfile_call_result(const struct devfile_call *call, s64 max);
-size_t devfile_call_results_len(const struct devfile_call *call);
 int devfile_call_malformed(const struct devfile_call *call);
 
 /* client.c */

@@ -4,41 +4,33 @@
 #include "device.h"
 #include "node.h"
 
-/* Bounds the memory that one call pins or bounces. */
-#define DEVFILE_MAX_TRANSFER	SZ_8M
-/* A caller spins with preemption off. */
-#define DEVFILE_MAX_SPIN_US	1000
 #define DEVFILE_RETRY_DELAY	HZ
 #define DEVFILE_FEATURES	VIRTIO_DEVFILE_FEATURE_DIRECT
 
-static int devfile_apply_hello(struct devfile_device *dev,
-			       const struct virtio_devfile_hello_reply *hello)
+static int devfile_apply_hello(struct devfile_device *dev, const struct devfile_call *call)
 {
-	u32 control_calls = le32_to_cpu(hello->max_control_calls);
-	u32 max_transfer = le32_to_cpu(hello->max_transfer);
-	u64 features = le64_to_cpu(hello->features);
-	u32 calls = le32_to_cpu(hello->max_calls);
-	u32 notify = le32_to_cpu(hello->notify);
+	struct devfile_terms terms = {
+		.features = DEVFILE_FEATURES,
+		.calls = U32_MAX,
+		.control_calls = dev->queues[VIRTIO_DEVFILE_QUEUE_CONTROL].size,
+	};
 	unsigned int i;
+	int err;
 
 	/* Each call may need a second descriptor for its cancel. */
 	for (i = VIRTIO_DEVFILE_QUEUE_REQUEST; i < dev->nr_queues; i++)
-		calls = min(calls, dev->queues[i].size / 2);
-	control_calls = min(control_calls, dev->queues[VIRTIO_DEVFILE_QUEUE_CONTROL].size);
+		terms.calls = min(terms.calls, dev->queues[i].size / 2);
+	err = devfile_reply_hello(call, &terms);
+	if (err)
+		return err;
 
-	/* WATCH keeps one control slot for good. */
-	if (le32_to_cpu(hello->version) != VIRTIO_DEVFILE_VERSION || features & ~DEVFILE_FEATURES ||
-	    notify > VIRTIO_DEVFILE_NOTIFY_ADAPTIVE || !calls || control_calls < 2 ||
-	    max_transfer < PAGE_SIZE)
-		return -EPROTONOSUPPORT;
-
-	dev->features = features;
-	dev->notify = notify;
-	dev->spin_ns = min(le32_to_cpu(hello->spin_us), DEVFILE_MAX_SPIN_US) * NSEC_PER_USEC;
-	dev->max_transfer = min(max_transfer, DEVFILE_MAX_TRANSFER);
-	devfile_slots_add(&dev->control_slots, control_calls - 1);
-	devfile_slots_add(&dev->request_slots, calls);
-	devfile_admission_open(&dev->admission, calls);
+	dev->features = terms.features;
+	dev->notify = terms.notify;
+	dev->spin_ns = terms.spin_us * NSEC_PER_USEC;
+	dev->max_transfer = terms.max_transfer;
+	devfile_slots_add(&dev->control_slots, terms.control_calls - 1);
+	devfile_slots_add(&dev->request_slots, terms.calls);
+	devfile_admission_open(&dev->admission, terms.calls);
 	return 0;
 }
 
@@ -59,10 +51,8 @@ static int devfile_hello(struct devfile_device *dev)
 		hello->features = cpu_to_le64(DEVFILE_FEATURES);
 
 	err = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, 0);
-	if (!err && devfile_call_results_len(call) < reply_size)
-		err = devfile_call_malformed(call);
 	if (!err)
-		err = devfile_apply_hello(dev, devfile_call_results(call));
+		err = devfile_apply_hello(dev, call);
 	devfile_call_put(call);
 	return err;
 }
@@ -77,9 +67,7 @@ static struct devfile_call *devfile_fetch(struct devfile_device *dev, u16 op, co
 	if (!call)
 		return ERR_PTR(-ENOMEM);
 	memcpy(devfile_call_body(call), body, body_len);
-	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, max);
-	if (ret >= 0 && devfile_call_results_len(call) < ret)
-		ret = devfile_call_malformed(call);
+	ret = devfile_reply_size(call, devfile_call_run(call, DEVFILE_WAIT_KILLABLE, max));
 	if (ret < 0) {
 		devfile_call_put(call);
 		return ERR_PTR(ret);
@@ -164,8 +152,7 @@ static int devfile_update_nodes(struct devfile_device *dev, __le32 *generation)
 	const struct virtio_devfile_nodes_reply *list;
 	const struct virtio_devfile_node *offers;
 	struct devfile_call *call;
-	u32 count;
-	int err;
+	int err, count;
 
 	call = devfile_call_alloc(dev, VIRTIO_DEVFILE_OP_NODES, 0,
 				  sizeof(*list) + VIRTIO_DEVFILE_MAX_NODES * sizeof(*offers));
@@ -177,12 +164,9 @@ static int devfile_update_nodes(struct devfile_device *dev, __le32 *generation)
 
 	list = devfile_call_results(call);
 	offers = (const void *)(list + 1);
-	count = le32_to_cpu(list->count);
 	*generation = list->generation;
-	if (devfile_call_results_len(call) < sizeof(*list) + array_size(count, sizeof(*offers)))
-		err = devfile_call_malformed(call);
-	else
-		err = devfile_apply_nodes(dev, offers, count);
+	count = devfile_reply_nodes(call);
+	err = count < 0 ? count : devfile_apply_nodes(dev, offers, count);
 out:
 	devfile_call_put(call);
 	return err;

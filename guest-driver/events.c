@@ -31,9 +31,7 @@ static void devfile_event_deliver(struct devfile_file *df, u32 kind, u64 value)
 		wake_up_interruptible_poll(&df->wait, (__force __poll_t)value & DEVFILE_POLL_MASK);
 		break;
 	case VIRTIO_DEVFILE_EVENT_SIGIO:
-		/* send_sigio_to_task() has a BUG_ON() for any other value. */
-		if (value >= POLL_IN && value <= POLL_HUP)
-			kill_fasync(&df->fasync, SIGIO, value);
+		kill_fasync(&df->fasync, SIGIO, value);
 		break;
 	}
 }
@@ -60,7 +58,7 @@ void devfile_events_interrupt(struct virtqueue *vq)
 	unsigned int i, len;
 
 	while ((event = virtqueue_get_buf(vq, &len))) {
-		if (len == sizeof(*event))
+		if (devfile_event_is_valid(event, len))
 			devfile_event_handle(dev, event);
 		__set_bit(event - dev->events, taken);
 	}

@@ -45,12 +45,10 @@ EXPORT_SYMBOL_GPL(devfile_io_max_segments);
 
 static void devfile_io_finish(struct devfile_call *call)
 {
-	s64 result = devfile_call_result(call, call->pins ? call->pins->len : 0);
+	s64 result = devfile_reply_transfer(call);
 	struct devfile_io *io = call->context;
 	devfile_io_done_t done;
 
-	if (result > 0 && call->pins->writable && devfile_call_results_len(call) < result)
-		result = devfile_call_malformed(call);
 	/* Before done(), after which the io may make its next call. */
 	devfile_admission_leave(call);
 	rcu_read_lock();

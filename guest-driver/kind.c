@@ -44,8 +44,7 @@ static int devfile_kind_fetch(struct devfile_device *dev, const char *name)
 	strscpy((char *)body->name, name, sizeof(body->name));
 
 	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, VIRTIO_DEVFILE_MAX_SPEC_SIZE);
-	if (ret >= 0 && devfile_call_results_len(call) < ret)
-		ret = devfile_call_malformed(call);
+	ret = devfile_reply_size(call, ret);
 	if (ret >= 0)
 		ret = devfile_kind_add(&dev->kinds, name, devfile_call_results(call), ret);
 	devfile_call_put(call);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Turns a disk's requests into calls on its real file. */
 #include "block.h"
+#include "block_status.h"
 
 /* Each takes a thread of the engine's, and a buffer. */
 #define DEVFILE_DISK_DEPTH	32
@@ -68,21 +69,9 @@ static void devfile_disk_done(void *context, s64 result)
 	blk_mq_complete_request(context);
 }
 
-/* Not errno_to_blk_status(), some of whose results steer the block layer. */
-static blk_status_t devfile_disk_status(struct request *rq, s64 result)
+static u32 devfile_disk_data_len(struct request *rq)
 {
-	bool has_data = req_op(rq) == REQ_OP_READ || req_op(rq) == REQ_OP_WRITE;
-
-	switch (result) {
-	case -ENOSPC:
-		return BLK_STS_NOSPC;
-	case -ENODATA:
-		return BLK_STS_MEDIUM;
-	case -EOPNOTSUPP:
-		return BLK_STS_NOTSUPP;
-	default:
-		return result == (has_data ? blk_rq_bytes(rq) : 0) ? BLK_STS_OK : BLK_STS_IOERR;
-	}
+	return req_op(rq) == REQ_OP_READ || req_op(rq) == REQ_OP_WRITE ? blk_rq_bytes(rq) : 0;
 }
 
 /* A shortage of memory on the way to the disk will pass, and is not the disk's error. */
@@ -99,7 +88,8 @@ static void devfile_disk_complete(struct request *rq)
 	struct request_queue *queue = rq->q;
 
 	if (!devfile_disk_should_retry(rq)) {
-		blk_mq_end_request(rq, devfile_disk_status(rq, request->result));
+		blk_mq_end_request(rq, devfile_disk_status(request->result,
+							   devfile_disk_data_len(rq)));
 		return;
 	}
 	/* Once it has been requeued, the request no longer keeps its queue. */

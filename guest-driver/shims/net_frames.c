@@ -7,6 +7,7 @@
 #include <linux/virtio_net.h>
 
 #include "net.h"
+#include "net_batch.h"
 
 /* Room for all the headers of most frames. */
 #define DEVFILE_NET_LINEAR	256
@@ -159,18 +160,15 @@ static void devfile_net_deliver(struct devfile_net *net, const struct virtio_net
 
 static void devfile_net_receive_one(struct devfile_net *net)
 {
-	struct virtio_devfile_batched *head = devfile_io_buffer(net->rx.ours) + net->delivered;
-	u32 left = net->rx.len - net->delivered;
-	u32 len = left < sizeof(*head) ? 0 : le32_to_cpu(head->len);
+	const struct virtio_net_hdr *offload;
+	u32 len;
 
-	if (len < sizeof(struct virtio_net_hdr) + ETH_HLEN || len > VIRTIO_DEVFILE_MAX_BATCHED ||
-	    len > left - sizeof(*head)) {
+	offload = devfile_batch_next(devfile_io_buffer(net->rx.ours), net->rx.len, &net->delivered,
+				     &len);
+	if (offload)
+		devfile_net_deliver(net, offload, len);
+	else
 		net->netdev->stats.rx_errors++;
-		net->delivered = net->rx.len;
-		return;
-	}
-	net->delivered += sizeof(*head) + ALIGN(len, 8);
-	devfile_net_deliver(net, (void *)(head + 1), len - sizeof(struct virtio_net_hdr));
 }
 
 /* The far side fills the next batch while this one is delivered. */
