@@ -8,23 +8,19 @@ use std::{env, fs};
 const DRIVER: &str = "../../guest-driver";
 const STAND_INS: &str = "../../ioctl-specs/tests/c/kernel.h";
 
-/// Only the kernel has these; [`STAND_INS`] and `c/identity.c` stand in for them.
-const KERNEL_HEADERS: [&str; 8] = [
-    "align", "bitops", "ctype", "math64", "minmax", "overflow", "slab", "string",
-];
+/// Only the kernel has these; [`STAND_INS`] and the files in `c/` stand in for them.
+const KERNEL_HEADERS: &str = "align bitops blk_types compat ctype file fs math64 minmax overflow \
+                              pagemap signal sizes slab string uaccess";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     fs::create_dir_all(out.join("linux"))?;
-    for name in KERNEL_HEADERS {
+    for name in KERNEL_HEADERS.split(' ') {
         fs::write(out.join(format!("linux/{name}.h")), "")?;
     }
 
     let sources = ["verify", "machine", "walk", "after"].map(|s| format!("{DRIVER}/spec_{s}.c"));
-    let included = ["identity.c", "spec.h", "spec_format.h", "spec_machine.h"];
-    let included = included.map(|name| format!("{DRIVER}/{name}"));
-    let own = ["c", STAND_INS].map(str::to_owned);
-    for path in sources.iter().chain(&included).chain(&own) {
+    for path in ["c", DRIVER, STAND_INS] {
         println!("cargo::rerun-if-changed={path}");
     }
 
@@ -44,9 +40,12 @@ fn main() -> Result<(), Box<dyn Error>> {
             "-fno-strict-aliasing",
             "-Wno-pointer-sign",
         ])
+        // The kernel's build does not warn of these.
+        .flags(["-Wno-sign-compare", "-Wno-unused-parameter"])
         .include(out)
+        .include(format!("{DRIVER}/include/uapi"))
         .files(sources)
-        .files(["c/identity.c", "c/layout.c"])
+        .files(["c/answers.c", "c/identity.c", "c/ioctl.c", "c/layout.c"])
         .compile("guest");
     Ok(())
 }

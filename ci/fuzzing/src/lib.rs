@@ -3,6 +3,7 @@
 //!
 //! The daemon's targets need its private modules, so they are in its own crate.
 
+pub mod answers;
 pub mod guest;
 mod seeded;
 pub mod spec;

@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
+/* A call as the guest's checks see it, and a far side that answers it from a tape. */
+#include <asm/byteorder.h>
+#include <assert.h>
+#include <errno.h>
+#include <limits.h>
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "reply.h"
+
+#define ERESTARTSYS		512
+#define PAGE_SIZE		4096
+#define SZ_4M			(4U << 20)
+#define SZ_8M			(8U << 20)
+#define le64_to_cpu		__le64_to_cpu
+#define min_t(type, a, b)	min((type)(a), (type)(b))
+
+/* All that the checks need of call.h, whose other half is the rings'. */
+#define _DEVFILE_CALL_H
+
+struct devfile_pins {
+	bool writable;
+	size_t len;
+};
+
+struct devfile_call {
+	void (*epilogue)(struct devfile_call *call);
+	void *context;
+	bool abandoned;
+	bool cancelled;
+	int error;
+	u32 used;
+	void *body;
+	struct virtio_devfile_reply *reply;
+	size_t reply_len;
+	struct devfile_pins *pins;
+};
+
+#define devfile_call_body(call)		((call)->body)
+#define devfile_call_results(call)	((void *)((call)->reply + 1))
+#define devfile_call_malformed(call)	(-EIO)
+
+/* As in src/tape.rs: past its end it holds zeros, and 0 is the well-behaved choice. */
+struct tape {
+	const u8 *bytes;
+	size_t len;
+};
+
+void tape_read(struct tape *tape, void *to, size_t len);
+u64 tape_number(struct tape *tape, size_t width);
+bool tape_rarely(struct tape *tape);
+u64 tape_mostly(struct tape *tape, u64 usual, size_t width);
+
+struct devfile_call *call_alloc(size_t body_len, size_t results_len);
+void call_answer(struct devfile_call *call, struct tape *choices, s64 result, size_t results_len);
+void call_check_result(const struct devfile_call *call, s64 result, s64 max);
+void devfile_call_put(struct devfile_call *call);
