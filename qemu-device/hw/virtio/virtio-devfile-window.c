@@ -14,11 +14,8 @@
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "qemu/madvise.h"
+#include "hw/virtio/virtio-devfile-probe.h"
 #include "hw/virtio/virtio-devfile-window.h"
-
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22
-#endif
 
 #define DEFAULT_MAX_MAP_COUNT 65530
 
@@ -69,6 +66,7 @@ static void account(DevfileWindow *w, uint64_t offset, uint64_t len,
     } else {
         bitmap_clear(w->mapped, first, count);
     }
+    bitmap_test_and_clear_atomic(w->patched, first, count);
     total_edges -= bitmap_count_one_with_offset(w->edges, first, count + 1);
     bitmap_clear(w->edges, first, count + 1);
     update_edge(w, first);
@@ -98,23 +96,35 @@ static bool check_range(const DevfileWindow *w, uint64_t offset, uint64_t len,
     return true;
 }
 
-/* Touching a page that a file lacks is a SIGBUS, though mapping it succeeds. */
-static bool has_pages(int fd, uint64_t fd_offset, void *addr, uint64_t len)
+static bool map_anonymous(DevfileWindow *w, uint64_t offset, uint64_t len)
+{
+    return mmap(w->host + offset, len, window_prot(w),
+                MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                -1, 0) != MAP_FAILED;
+}
+
+/* mmap() succeeds even for pages that a vCPU could not touch. */
+static bool has_pages(int fd, uint64_t fd_offset, void *addr, uint64_t len,
+                      DevfileBacking *backing)
 {
     struct stat st;
+    DevfileProbe found;
 
     /* Populating a memfd, such as the link's arena, would allocate it all. */
     if (!fstat(fd, &st) && S_ISREG(st.st_mode)) {
-        return fd_offset + len <=
+        *backing = st.st_size ? DEVFILE_BACKING_STABLE : DEVFILE_BACKING_NONE;
+        return !st.st_size || fd_offset + len <=
                ROUND_UP((uint64_t)st.st_size, qemu_real_host_page_size());
     }
-    /* EINVAL: a PFN mapping, or Linux before 5.14.  Neither can be tried. */
-    return !madvise(addr, len, MADV_POPULATE_READ) || errno == EINVAL;
+    found = devfile_probe(addr, len);
+    *backing = found == DEVFILE_PROBE_PAGES ? DEVFILE_BACKING_PAGES
+                                            : DEVFILE_BACKING_PFNS;
+    return found != DEVFILE_PROBE_BAD;
 }
 
 bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                         int fd, uint64_t fd_offset, bool writable,
-                        Error **errp)
+                        DevfileBacking *backing, Error **errp)
 {
     void *addr;
 
@@ -143,8 +153,9 @@ bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
     }
     keep_private(addr, len);
 
-    if (!has_pages(fd, fd_offset, addr, len)) {
-        error_setg(errp, "the file lacks pages in this range");
+    if (!has_pages(fd, fd_offset, addr, len, backing)) {
+        error_setg(errp, "the file lacks pages in this range, or KVM cannot "
+                   "map them");
         goto fail;
     }
     if (mremap(addr, len, len, MREMAP_MAYMOVE | MREMAP_FIXED,
@@ -170,9 +181,7 @@ bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
     if (!check_range(w, offset, len, errp)) {
         return false;
     }
-    if (mmap(w->host + offset, len, window_prot(w),
-             MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-             -1, 0) == MAP_FAILED) {
+    if (!map_anonymous(w, offset, len)) {
         error_setg_errno(errp, errno, "cannot put anonymous memory back");
         return false;
     }
@@ -181,13 +190,24 @@ bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
     return true;
 }
 
-void devfile_window_clear(DevfileWindow *w)
+bool devfile_window_patch(DevfileWindow *w, void *host)
 {
-    /*
-     * This needs no new VMA.  If it fails all the same, the guest must not run
-     * on with pages that are no longer its own.
-     */
-    devfile_window_unmap(w, 0, w->size, &error_fatal);
+    uint64_t page_size = qemu_real_host_page_size();
+    uint64_t offset = ROUND_DOWN((uintptr_t)host - (uintptr_t)w->host,
+                                 page_size);
+
+    if (offset >= w->size || !map_anonymous(w, offset, page_size)) {
+        return false;
+    }
+    set_bit_atomic(to_pages(offset), w->patched);
+    return true;
+}
+
+bool devfile_window_is_patched(DevfileWindow *w, uint64_t offset, uint64_t len)
+{
+    long end = to_pages(offset + len);
+
+    return find_next_bit(w->patched, end, to_pages(offset)) < end;
 }
 
 bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
@@ -206,12 +226,14 @@ bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
     w->readonly = readonly;
     w->mapped = bitmap_new(to_pages(size) + 1);
     w->edges = bitmap_new(to_pages(size) + 1);
+    w->patched = bitmap_new(to_pages(size));
 
     /* Having no fd keeps the region out of vhost-user's memory table. */
     memory_region_init_ram_device_ptr(&w->mr, owner, name, size, host);
     memory_region_set_readonly(&w->mr, readonly);
     /* VFIO would pin the pages of the moment, and miss every later change. */
     memory_region_set_skip_iommu_map(&w->mr, true);
+    memory_region_allow_direct_access(&w->mr);
 
     return devfile_window_unmap(w, 0, size, errp);
 }
@@ -223,5 +245,6 @@ void devfile_window_finalize(DevfileWindow *w)
         munmap(w->host, w->size);
         g_free(w->mapped);
         g_free(w->edges);
+        g_free(w->patched);
     }
 }

@@ -65,15 +65,20 @@ static uint64_t devfile_features(VirtIODevfile *s)
 static void devfile_clear_windows(VirtIODevfile *s)
 {
     for (int i = 0; i < VIRTIO_DEVFILE_GET_CLASS(s)->num_windows; i++) {
-        devfile_window_clear(&s->windows[i]);
+        DevfileWindow *w = &s->windows[i];
+
+        /*
+         * This needs no new VMA.  If it fails all the same, the guest must not
+         * run on with pages that are no longer its own.
+         */
+        devfile_window_unmap(w, 0, w->size, &error_fatal);
+        devfile_faults_note(&s->faults, w, 0, w->size, DEVFILE_BACKING_STABLE);
     }
 }
 
-static DevfileWindow *devfile_find_window(VhostUserState *user, uint8_t shmid,
+static DevfileWindow *devfile_find_window(VirtIODevfile *s, uint8_t shmid,
                                           Error **errp)
 {
-    VirtIODevfile *s = container_of(user, VirtIODevfile, vhost_user);
-
     if (shmid >= VIRTIO_DEVFILE_GET_CLASS(s)->num_windows) {
         error_setg(errp, "there is no window %u", shmid);
         return NULL;
@@ -94,25 +99,30 @@ static int devfile_shmem_map(VhostUserState *user, uint8_t shmid,
                              uint64_t offset, uint64_t len, int fd,
                              uint64_t fd_offset, bool writable)
 {
+    VirtIODevfile *s = container_of(user, VirtIODevfile, vhost_user);
     Error *err = NULL;
-    DevfileWindow *w = devfile_find_window(user, shmid, &err);
+    DevfileWindow *w = devfile_find_window(s, shmid, &err);
+    DevfileBacking backing;
 
-    if (!w ||
-        !devfile_window_map(w, offset, len, fd, fd_offset, writable, &err)) {
+    if (!w || !devfile_window_map(w, offset, len, fd, fd_offset, writable,
+                                  &backing, &err)) {
         return devfile_refuse_request("SHMEM_MAP", err);
     }
+    devfile_faults_note(&s->faults, w, offset, len, backing);
     return 0;
 }
 
 static int devfile_shmem_unmap(VhostUserState *user, uint8_t shmid,
                                uint64_t offset, uint64_t len)
 {
+    VirtIODevfile *s = container_of(user, VirtIODevfile, vhost_user);
     Error *err = NULL;
-    DevfileWindow *w = devfile_find_window(user, shmid, &err);
+    DevfileWindow *w = devfile_find_window(s, shmid, &err);
 
     if (!w || !devfile_window_unmap(w, offset, len, &err)) {
         return devfile_refuse_request("SHMEM_UNMAP", err);
     }
+    devfile_faults_note(&s->faults, w, offset, len, DEVFILE_BACKING_STABLE);
     return 0;
 }
 
@@ -142,7 +152,7 @@ static int devfile_start(VirtIODevfile *s)
     if (ret < 0) {
         goto err_host_notifiers;
     }
-    s->vhost_dev.acked_features = vdev->guest_features;
+    s->vhost_dev.acked_features = vdev->guest_features & devfile_features(s);
     ret = vhost_dev_start(&s->vhost_dev, vdev, true);
     if (ret < 0) {
         goto err_guest_notifiers;
@@ -343,7 +353,8 @@ static void devfile_reset(VirtIODevice *vdev)
 static uint64_t devfile_get_features(VirtIODevice *vdev, uint64_t features,
                                      Error **errp)
 {
-    return devfile_features(VIRTIO_DEVFILE(vdev));
+    return devfile_features(VIRTIO_DEVFILE(vdev)) |
+           VIRTIO_DEVFILE_GET_CLASS(vdev)->own_features;
 }
 
 static void devfile_get_config(VirtIODevice *vdev, uint8_t *data)
@@ -356,6 +367,8 @@ static void devfile_get_config(VirtIODevice *vdev, uint8_t *data)
                                           : VIRTIO_DEVFILE_STATE_DOWN),
         .num_queues = cpu_to_le32(virtio_devfile_num_queues(s)),
         .kvm_port = cpu_to_le32(s->kvm_port.id),
+        .dma_windows = cpu_to_le32(s->dma.windows),
+        .fault = cpu_to_le64(devfile_faults_report(&s->faults)),
     };
 
     memcpy(data, &config, vdev->config_len);
@@ -478,6 +491,8 @@ static void devfile_unrealize(DeviceState *dev)
     }
     devfile_peer_forget(&s->peer);
     devfile_clear_windows(s);
+    devfile_faults_cleanup(&s->faults);
+    devfile_dma_cleanup(&s->dma);
     g_clear_pointer(&s->refusal, g_free);
     g_clear_pointer(&s->disconnect_bh, qemu_bh_delete);
     for (int i = 0; i < virtio_devfile_num_queues(s); i++) {
@@ -521,6 +536,8 @@ static void devfile_realize(DeviceState *dev, Error **errp)
         virtio_add_queue(vdev, s->queue_size, devfile_ignore_kick);
     }
     s->disconnect_bh = virtio_bh_new_guarded(dev, devfile_disconnect, s);
+    devfile_faults_init(&s->faults, vdev, s->windows, k->num_windows);
+    devfile_dma_init(&s->dma, vdev);
     devfile_peer_init(&s->peer, &s->chardev, s->reply_timeout_ms,
                       devfile_answered);
 
@@ -583,9 +600,10 @@ static void devfile_guest_class_init(ObjectClass *klass, const void *data)
     k->socket_option = "--socket-path";
     k->magic = VIRTIO_DEVFILE_MAGIC;
     k->role_feature = VIRTIO_DEVFILE_F_GUEST;
+    k->own_features = BIT_ULL(VIRTIO_DEVFILE_F_WINDOW_STATE);
     k->num_fixed_queues = VIRTIO_DEVFILE_QUEUE_REQUEST;
     k->num_windows = 2;
-    k->config_size = offsetof(struct virtio_devfile_config, kvm_port);
+    k->config_size = sizeof(struct virtio_devfile_config);
 }
 
 static const Property devfile_link_properties[] = {
@@ -616,7 +634,7 @@ static void devfile_link_class_init(ObjectClass *klass, const void *data)
     k->num_fixed_queues = VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL +
                           VIRTIO_DEVFILE_LINK_CHANNELS;
     k->num_windows = 1;
-    k->config_size = sizeof(struct virtio_devfile_config);
+    k->config_size = offsetof(struct virtio_devfile_config, dma_windows);
 }
 
 static const TypeInfo devfile_types[] = {

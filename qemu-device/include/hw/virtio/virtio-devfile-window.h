@@ -17,8 +17,9 @@
  * @readonly: whether the guest's writes are dropped
  * @mapped: a bit for each page that shows a file
  * @edges: a bit for each page boundary at which a mapping starts or ends
+ * @patched: a bit for each page that devfile_window_patch() has replaced
  *
- * The BQL protects all fields.
+ * The BQL protects all fields but @patched, which is atomic.
  */
 typedef struct DevfileWindow {
     MemoryRegion mr;
@@ -27,7 +28,19 @@ typedef struct DevfileWindow {
     bool readonly;
     unsigned long *mapped;
     unsigned long *edges;
+    unsigned long *patched;
 } DevfileWindow;
+
+/* What is behind a range of a window. */
+typedef enum DevfileBacking {
+    /* Anonymous memory or a regular file, whose pages stay. */
+    DEVFILE_BACKING_STABLE,
+    /* A driver's mapping, of ordinary pages or with VM_PFNMAP. */
+    DEVFILE_BACKING_PAGES,
+    DEVFILE_BACKING_PFNS,
+    /* An empty file, with which the back end marks a revoked mapping. */
+    DEVFILE_BACKING_NONE,
+} DevfileBacking;
 
 bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
                          uint64_t size, bool readonly, Error **errp);
@@ -38,10 +51,15 @@ void devfile_window_finalize(DevfileWindow *w);
 /* These two change nothing if they fail. */
 bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                         int fd, uint64_t fd_offset, bool writable,
-                        Error **errp);
+                        DevfileBacking *backing, Error **errp);
 bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
                           Error **errp);
 
-void devfile_window_clear(DevfileWindow *w);
+/*
+ * Puts an anonymous page at @host, if that is in the window.  A signal handler
+ * may call this.
+ */
+bool devfile_window_patch(DevfileWindow *w, void *host);
+bool devfile_window_is_patched(DevfileWindow *w, uint64_t offset, uint64_t len);
 
 #endif

@@ -11,6 +11,8 @@
 #include "hw/virtio/vhost.h"
 #include "hw/virtio/vhost-user.h"
 #include "hw/virtio/virtio.h"
+#include "hw/virtio/virtio-devfile-dma.h"
+#include "hw/virtio/virtio-devfile-fault.h"
 #include "hw/virtio/virtio-devfile-kvm.h"
 #include "hw/virtio/virtio-devfile-peer.h"
 #include "hw/virtio/virtio-devfile-window.h"
@@ -21,6 +23,7 @@
 #define VIRTIO_DEVFILE_MAGIC                0x4c494644
 #define VIRTIO_DEVFILE_F_GUEST              0
 #define VIRTIO_DEVFILE_F_LINK               1
+#define VIRTIO_DEVFILE_F_WINDOW_STATE       2
 #define VIRTIO_DEVFILE_STATE_DOWN           0
 #define VIRTIO_DEVFILE_STATE_UP             1
 #define VIRTIO_DEVFILE_QUEUE_REQUEST        2
@@ -37,8 +40,10 @@ struct virtio_devfile_config {
     uint32_t epoch;
     uint32_t state;
     uint32_t num_queues;
-    /* Only the link has this. */
     uint32_t kvm_port;
+    /* The link does not have these. */
+    uint32_t dma_windows;
+    uint64_t fault;
 };
 
 #define TYPE_VIRTIO_DEVFILE "virtio-devfile-common"
@@ -64,6 +69,8 @@ struct VirtIODevfile {
     struct vhost_dev vhost_dev;
     struct vhost_virtqueue vhost_vqs[VIRTIO_DEVFILE_MAX_QUEUES];
     DevfileWindow windows[VIRTIO_DEVFILE_WINDOW_RO + 1];
+    DevfileFaults faults;
+    DevfileDma dma;
     QEMUBH *disconnect_bh;
     Error *migration_blocker;
     /* Why the last back end was refused, so that retries do not repeat it. */
@@ -83,6 +90,8 @@ struct VirtIODevfileClass {
     const char *socket_option;
     uint32_t magic;
     unsigned role_feature;
+    /* Features of which the back end knows nothing. */
+    uint64_t own_features;
     unsigned num_fixed_queues;
     unsigned num_windows;
     size_t config_size;

@@ -1,0 +1,264 @@
+/*
+ * virtio-devfile: mappings whose pages have been taken away
+ *
+ * A host driver may revoke a mapping at any time.  A vCPU that touches it then
+ * cannot go on, and no exception could tell the guest why.  So the vCPU keeps
+ * trying, while config space names the mapping, until the guest's driver has
+ * taken it from its programs.
+ *
+ * If the guest cannot do that in time, or under TCG, where an access cannot be
+ * put off, the mapping becomes anonymous memory and is reported as lost.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qemu/error-report.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "hw/virtio/virtio-devfile-fault.h"
+#include "hw/virtio/virtio-devfile-probe.h"
+#include "system/kvm.h"
+
+#define TICK_MS 1000
+/* Well below the 20 s at which a Linux guest reports a stuck CPU. */
+#define GRACE_MS 3000
+
+/* A page may come back, or its mapping go, before the search for it. */
+#define MAX_UNEXPLAINED 16
+#define UNEXPLAINED_GAP_MS 100
+
+typedef struct Mapping {
+    DevfileFaults *faults;
+    DevfileWindow *window;
+    uint64_t offset;
+    uint64_t len;
+    DevfileBacking backing;
+    bool faulty;
+    bool lost;
+    /* On the virtual clock, which stands still while the guest cannot act. */
+    int64_t deadline_ms;
+} Mapping;
+
+static uint8_t *mapping_start(const Mapping *m)
+{
+    return m->window->host + m->offset;
+}
+
+/* Mappings that overlap count as equal. */
+static int mapping_compare(const void *one, const void *other, void *unused)
+{
+    const Mapping *a = one, *b = other;
+
+    if (mapping_start(a) + a->len <= mapping_start(b)) {
+        return -1;
+    }
+    return mapping_start(a) >= mapping_start(b) + b->len;
+}
+
+static void start_timer(DevfileFaults *f)
+{
+    timer_mod_anticipate(f->timer,
+                         qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + TICK_MS);
+}
+
+static void report(Mapping *m)
+{
+    if (!m->faulty) {
+        m->faulty = true;
+        m->deadline_ms = qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + GRACE_MS;
+        g_queue_push_tail(&m->faults->faulty, m);
+        start_timer(m->faults);
+    }
+    virtio_notify_config(m->faults->vdev);
+}
+
+static void lose(Mapping *m)
+{
+    warn_report_once("virtio-devfile: the guest may have used a mapping that "
+                     "its driver had revoked");
+    /* This replaces a whole mapping, so it needs no new VMA. */
+    devfile_window_unmap(m->window, m->offset, m->len, &error_fatal);
+    m->lost = true;
+    report(m);
+}
+
+static void check(Mapping *m)
+{
+    if (!m->faulty &&
+        devfile_probe(mapping_start(m), m->len) == DEVFILE_PROBE_BAD) {
+        report(m);
+    }
+}
+
+static gboolean check_each(void *key, void *value, void *unused)
+{
+    check(value);
+    return false;
+}
+
+static gboolean report_each(void *key, void *value, void *unused)
+{
+    report(value);
+    return false;
+}
+
+static bool awaits_guest(DevfileFaults *f)
+{
+    for (GList *item = f->faulty.head; item; item = item->next) {
+        if (!((Mapping *)item->data)->lost) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool handle_kvm_fault(RAMFaultHandler *handler)
+{
+    DevfileFaults *f = container_of(handler, DevfileFaults, handler);
+    int64_t gap_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - f->last_fault_ms;
+
+    if (!awaits_guest(f)) {
+        g_tree_foreach(f->watched, check_each, NULL);
+    }
+    if (awaits_guest(f) || gap_ms > UNEXPLAINED_GAP_MS) {
+        f->unexplained = 0;
+    } else if (++f->unexplained >= MAX_UNEXPLAINED) {
+        /* Only writes fail, which cannot be tried; or the fault is not ours. */
+        g_tree_foreach(f->watched, report_each, NULL);
+        return awaits_guest(f);
+    }
+    f->last_fault_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    return true;
+}
+
+/*
+ * KVM fetches an ordinary page in the background, and if that fails it lets the
+ * guest try again for ever.  So such mappings have to be polled.
+ */
+static bool needs_polling(const Mapping *m)
+{
+    return kvm_enabled() && m->backing == DEVFILE_BACKING_PAGES && !m->faulty;
+}
+
+static gboolean tick_each(void *key, void *value, void *unused)
+{
+    Mapping *m = value;
+
+    if (needs_polling(m)) {
+        check(m);
+        start_timer(m->faults);
+    } else if (m->faulty && !m->lost) {
+        if (qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) >= m->deadline_ms) {
+            lose(m);
+        } else {
+            start_timer(m->faults);
+        }
+    }
+    return false;
+}
+
+static void tick(void *opaque)
+{
+    DevfileFaults *f = opaque;
+
+    g_tree_foreach(f->watched, tick_each, NULL);
+}
+
+static bool handle_sigbus(RAMFaultHandler *handler, void *host)
+{
+    DevfileFaults *f = container_of(handler, DevfileFaults, handler);
+
+    for (int i = 0; i < f->num_windows; i++) {
+        if (devfile_window_patch(&f->windows[i], host)) {
+            qemu_bh_schedule(f->sigbus_bh);
+            return true;
+        }
+    }
+    return false;
+}
+
+static gboolean lose_if_patched(void *key, void *value, void *unused)
+{
+    Mapping *m = value;
+
+    if (devfile_window_is_patched(m->window, m->offset, m->len)) {
+        lose(m);
+    }
+    return false;
+}
+
+static void after_sigbus(void *opaque)
+{
+    DevfileFaults *f = opaque;
+
+    g_tree_foreach(f->watched, lose_if_patched, NULL);
+}
+
+void devfile_faults_note(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
+                         uint64_t len, DevfileBacking backing)
+{
+    Mapping range = {
+        .faults = f, .window = w, .offset = offset, .len = len,
+        .backing = backing,
+    };
+    uint64_t reported = devfile_faults_report(f);
+    Mapping *m;
+
+    while ((m = g_tree_lookup(f->watched, &range))) {
+        g_queue_remove(&f->faulty, m);
+        g_tree_remove(f->watched, m);
+    }
+    if (f->faulty.length && devfile_faults_report(f) != reported) {
+        virtio_notify_config(f->vdev);
+    }
+    if (backing == DEVFILE_BACKING_STABLE) {
+        return;
+    }
+
+    m = g_memdup2(&range, sizeof(range));
+    g_tree_insert(f->watched, m, m);
+    if (backing == DEVFILE_BACKING_NONE) {
+        report(m);
+    } else if (needs_polling(m)) {
+        start_timer(f);
+    }
+}
+
+uint64_t devfile_faults_report(DevfileFaults *f)
+{
+    Mapping *m = g_queue_peek_head(&f->faulty);
+
+    if (!m) {
+        return 0;
+    }
+    return m->offset | VIRTIO_DEVFILE_FAULT_PENDING |
+           (m->lost ? VIRTIO_DEVFILE_FAULT_LOST : 0) |
+           (m->window->readonly ? VIRTIO_DEVFILE_FAULT_RO : 0);
+}
+
+void devfile_faults_init(DevfileFaults *f, VirtIODevice *vdev,
+                         DevfileWindow *windows, unsigned num_windows)
+{
+    *f = (DevfileFaults) {
+        .handler.sigbus = handle_sigbus,
+        .handler.kvm_fault = handle_kvm_fault,
+        .vdev = vdev,
+        .windows = windows,
+        .num_windows = num_windows,
+        .watched = g_tree_new_full(mapping_compare, NULL, NULL, g_free),
+        .timer = timer_new_ms(QEMU_CLOCK_VIRTUAL, tick, f),
+        .sigbus_bh = qemu_bh_new(after_sigbus, f),
+    };
+    ram_fault_handler_add(&f->handler);
+}
+
+/* The windows must be empty, so that no more faults can come from them. */
+void devfile_faults_cleanup(DevfileFaults *f)
+{
+    ram_fault_handler_remove(&f->handler);
+    qemu_bh_delete(f->sigbus_bh);
+    timer_free(f->timer);
+    g_tree_destroy(f->watched);
+}

@@ -1,0 +1,21 @@
+/*
+ * virtio-devfile: whether a vCPU could touch a range of host memory
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef HW_VIRTIO_DEVFILE_PROBE_H
+#define HW_VIRTIO_DEVFILE_PROBE_H
+
+typedef enum DevfileProbe {
+    DEVFILE_PROBE_BAD,
+    /* Ordinary pages, all of which exist. */
+    DEVFILE_PROBE_PAGES,
+    /* A VM_PFNMAP mapping, in which no fault was found. */
+    DEVFILE_PROBE_PFNS,
+} DevfileProbe;
+
+/* Faults the whole range in.  Call with the BQL held. */
+DevfileProbe devfile_probe(void *addr, uint64_t len);
+
+#endif
