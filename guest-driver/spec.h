@@ -26,6 +26,7 @@
  * @flags: DEVFILE_SPEC_*
  * @record_size: if not 0, what read returns needs devfile_spec_walk_read();
  *	at most 4096
+ * @nr_sync_points: if not 0, a mapping may be a copy; see devfile_spec_is_sync_point()
  */
 struct devfile_spec {
 	const u8 *table;
@@ -33,6 +34,7 @@ struct devfile_spec {
 	char shim[DEVFILE_SPEC_NAME_SIZE];
 	u32 flags;
 	u32 record_size;
+	u32 nr_sync_points;
 };
 
 #define DEVFILE_DIR_IN			0x1	/* the driver reads it */
@@ -202,6 +204,9 @@ struct devfile_after {
 #define DEVFILE_WALK_NO_COMPAT		2	/* its 32-bit layout differs */
 
 int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t size);
+
+/* Whether mappings that are copies must be up to date before and after this ioctl. */
+bool devfile_spec_is_sync_point(const struct devfile_spec *spec, u32 cmd);
 
 /* Returns 0, a DEVFILE_WALK_* value, or a negative errno for the caller. */
 int devfile_spec_walk(const struct devfile_spec *spec, struct devfile_walk *walk);

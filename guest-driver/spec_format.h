@@ -16,6 +16,7 @@
 #define SPEC_MAX_SIZE		65536
 #define SPEC_KNOWN_FLAGS	0x3bf
 #define SPEC_HAS_EXTRAS		0x40	/* struct spec_extras follows the header */
+#define SPEC_HAS_MAPPING_RULES	0x400	/* struct spec_mapping_rules follows the extras */
 
 #define SPEC_REGISTERS		16
 #define SPEC_VIEWS		8
@@ -62,6 +63,12 @@ struct spec_entry {
 	__le32 mask;
 	__le16 start;
 	__le16 flags;
+} __packed;
+
+struct spec_mapping_rules {
+	__le32 cache_start;	/* matters to the engine only */
+	__le32 nr_sync_points;
+	struct spec_entry sync_points[];
 } __packed;
 
 #define SPEC_MODE_SIGNED	0x1	/* LOAD */
@@ -140,6 +147,18 @@ static inline struct spec_extras spec_extras(const struct spec_header *header)
 	if (!(le32_to_cpu(header->flags) & SPEC_HAS_EXTRAS))
 		return (struct spec_extras) {};
 	return *(const struct spec_extras *)(header + 1);
+}
+
+/* Only with SPEC_HAS_MAPPING_RULES. */
+static inline const struct spec_mapping_rules *spec_mapping_rules(const struct spec_header *header)
+{
+	return (const void *)(header + 1) + sizeof(struct spec_extras);
+}
+
+static inline bool spec_entry_covers(const struct spec_entry *entry, u32 cmd)
+{
+	cmd &= le32_to_cpu(entry->mask);
+	return cmd >= le32_to_cpu(entry->first) && cmd <= le32_to_cpu(entry->last);
 }
 
 static inline const char *spec_kind(const struct spec_header *header, u32 kind)

@@ -129,6 +129,15 @@ static bool extras_are_valid(const struct spec_header *header, size_t size)
 	       le32_to_cpu(extras.record_start) < le32_to_cpu(header->nr_insns);
 }
 
+static bool mapping_rules_are_valid(const struct spec_header *header, size_t size)
+{
+	const struct spec_mapping_rules *rules = spec_mapping_rules(header);
+	size_t end = sizeof(*header) + sizeof(struct spec_extras) + sizeof(*rules);
+
+	return size >= end && le32_to_cpu(rules->cache_start) <= le32_to_cpu(header->nr_insns) &&
+	       le32_to_cpu(rules->nr_sync_points) <= (size - end) / sizeof(struct spec_entry);
+}
+
 static bool sections_are_valid(const struct spec_header *header, size_t size)
 {
 	u32 nr_kinds = le32_to_cpu(spec_extras(header).nr_kinds);
@@ -176,6 +185,12 @@ int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t siz
 	if (!extras_are_valid(header, size) || !sections_are_valid(header, size))
 		return -EINVAL;
 
+	spec->nr_sync_points = 0;
+	if (le32_to_cpu(header->flags) & SPEC_HAS_MAPPING_RULES) {
+		if (!mapping_rules_are_valid(header, size))
+			return -EINVAL;
+		spec->nr_sync_points = le32_to_cpu(spec_mapping_rules(header)->nr_sync_points);
+	}
 	spec->table = table;
 	memcpy(spec->name, header->name, sizeof(spec->name));
 	memcpy(spec->shim, header->shim, sizeof(spec->shim));

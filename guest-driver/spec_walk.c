@@ -218,12 +218,9 @@ static const struct spec_entry *find_entry(const struct spec_header *header, u32
 	const struct spec_entry *entry = spec_entries(header);
 	u32 left;
 
-	for (left = le32_to_cpu(header->nr_entries); left; left--, entry++) {
-		u32 masked = cmd & le32_to_cpu(entry->mask);
-
-		if (masked >= le32_to_cpu(entry->first) && masked <= le32_to_cpu(entry->last))
+	for (left = le32_to_cpu(header->nr_entries); left; left--, entry++)
+		if (spec_entry_covers(entry, cmd))
 			return entry;
-	}
 	return NULL;
 }
 
@@ -257,4 +254,15 @@ int devfile_spec_walk(const struct devfile_spec *spec, struct devfile_walk *walk
 	w.m.next = le16_to_cpu(entry->start);
 	walk->barred = w.m.code[w.m.next].op == SPEC_OP_REFUSE;
 	return run(&w);
+}
+
+bool devfile_spec_is_sync_point(const struct devfile_spec *spec, u32 cmd)
+{
+	const struct spec_header *header = (const void *)spec->table;
+	u32 i;
+
+	for (i = 0; i < spec->nr_sync_points; i++)
+		if (spec_entry_covers(&spec_mapping_rules(header)->sync_points[i], cmd))
+			return true;
+	return false;
 }

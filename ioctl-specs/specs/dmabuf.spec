@@ -4,6 +4,7 @@ spec dmabuf
 include <linux/dma-buf.h>
 
 allow mmap
+mmap: copy at DMA_BUF_IOCTL_SYNC
 
 ioctl DMA_BUF_IOCTL_SYNC: in struct dma_buf_sync
 

@@ -10,6 +10,8 @@ include <time.h>
 match subsystem drm name card[0-9]*
 match subsystem drm name renderD[0-9]*
 allow read, mmap
+# Most display engines do not look into the CPU's cache, and their drivers map buffers so.
+mmap: cache write_combining
 sharing concurrent for name renderD[0-9]*
 
 # A render node does not bring its card, which would hand over the display.

@@ -16,6 +16,7 @@ attribute device/type, device/vendor, device/model, device/rev
 
 # Not write, which submits a header with pointers, nor read, which follows them later.
 allow mmap
+mmap: copy at SG_IO
 
 queries SG_GET_VERSION_NUM, SG_GET_SCSI_ID, SCSI_IOCTL_GET_IDLUN, SCSI_IOCTL_GET_BUS_NUMBER
 

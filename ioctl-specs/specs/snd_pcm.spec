@@ -16,6 +16,8 @@ related device/controlC*
 mmap: refuse ENXIO "the status and control pages stay with the driver" if
     offset in (SNDRV_PCM_MMAP_OFFSET_STATUS_OLD, SNDRV_PCM_MMAP_OFFSET_CONTROL_OLD,
         SNDRV_PCM_MMAP_OFFSET_STATUS_NEW, SNDRV_PCM_MMAP_OFFSET_CONTROL_NEW)
+# Nearly every call moves a pointer, or tells where one is.
+mmap: copy at SNDRV_PCM_IOCTL_*
 
 variable sample_bits
 variable channels

@@ -11,6 +11,7 @@ include "recent.h"
 match subsystem video4linux name video[0-9]*
 allow read, write, mmap
 data bytes
+mmap: copy at VIDIOC_QBUF, VIDIOC_PREPARE_BUF, VIDIOC_DQBUF, VIDIOC_STREAMON, VIDIOC_STREAMOFF
 
 attribute name, index
 related device/media*

@@ -5,7 +5,7 @@ mod common;
 
 use common::*;
 use devfile_spec::Spec;
-use devfile_table::format::{Escape, TimeFormat};
+use devfile_table::format::{CACHE_UC, CACHE_WB, CACHE_WC, Escape, TimeFormat};
 use devfile_table::{Action, Call, DIR_OUT, Reference, Target};
 use libc::{E2BIG, EBADF, EFAULT, ENXIO};
 
@@ -245,4 +245,25 @@ fn a_mapping_is_judged_by_its_offset() {
     let check = |offset| CONSTRUCTS.table().check_mmap(offset);
     assert_eq!([0x7fff_f000, 0x8000_0000].map(check), [Ok(()), Err(ENXIO)]);
     assert_eq!(shipped("mem").table().check_mmap(0x8000_0000), Ok(()));
+}
+
+#[test]
+fn the_first_cache_line_that_holds_counts() {
+    let cache = |offset| CONSTRUCTS.table().cache_type(offset);
+    assert_eq!(
+        [0, 0x1000, 0x2000].map(cache),
+        [CACHE_WB, CACHE_UC, CACHE_WC]
+    );
+    assert_eq!(shipped("mem").table().cache_type(0), CACHE_WB);
+}
+
+#[test]
+fn only_the_named_ioctls_are_sync_points_also_under_a_policy() {
+    let spec = shipped("sg");
+    let read_only = spec.restrict(0, 13, |name| !spec.is_query(name)).unwrap();
+    for table in [spec.table(), read_only.table()] {
+        let ioctls = table.entries().iter().zip(spec.ioctl_names());
+        let syncs = ioctls.filter(|(entry, _)| table.is_sync_point(entry.first.get()));
+        assert_eq!(Vec::from_iter(syncs.map(|(_, name)| name)), ["SG_IO"]);
+    }
 }

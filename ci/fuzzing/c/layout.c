@@ -9,7 +9,7 @@
 		       offsetof(struct type, last) == (offset),				\
 		       "struct " #type " has changed: update ci/fuzzing/src/guest.rs and this file")
 
-REPEATED(devfile_spec, 80, record_size, 76);
+REPEATED(devfile_spec, 88, nr_sync_points, 80);
 REPEATED(devfile_buffer, 24, slot, 20);
 REPEATED(devfile_reference, 56, key, 48);
 REPEATED(devfile_action, 56, len, 48);

@@ -22,6 +22,7 @@ pub(crate) struct Spec<'a> {
     shim: [u8; 32],
     flags: u32,
     record_size: u32,
+    nr_sync_points: u32,
     bytes: PhantomData<&'a [u8]>,
 }
 
@@ -229,6 +230,7 @@ impl<'a> Spec<'a> {
             shim: [0; 32],
             flags: 0,
             record_size: 0,
+            nr_sync_points: 0,
             bytes: PhantomData,
         };
         // SAFETY: the table outlives the spec.
@@ -242,6 +244,7 @@ impl<'a> Spec<'a> {
         is(&self.name, table.name())
             && is(&self.shim, table.shim())
             && (self.flags, self.record_size) == (table.flags(), table.record_size())
+            && self.nr_sync_points as usize == table.sync_points().len()
     }
 
     /// Walks a call, and then its results. `table` is the same spec, as Rust has read it.

@@ -2,7 +2,7 @@
 //! Compiled specs: the guest's C and the engine's Rust must accept the same tables, and find the
 //! same in every walk. An input is a table, then a tape for the walks.
 
-use devfile_table::format::{Entry, Extras, Header, Insn, Op};
+use devfile_table::format::{CACHE_UC, Entry, Extras, HAS_MAPPING_RULES, Header, Insn, Op};
 use devfile_table::{Call, Refusal, Table, Target as Referent};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -40,6 +40,8 @@ fn extract(table: &Table, entry: &Entry) -> Vec<u8> {
     let kinds_offset = code_offset + code.as_bytes().len();
     (header.nr_entries, header.nr_insns) = (word(1), word(code.len()));
     (header.code_offset, header.size) = (word(code_offset), word(kinds_offset + kinds.len()));
+    header.flags &= !HAS_MAPPING_RULES;
+    header.entries_offset = word(code_offset - size_of::<Entry>());
     let extras = Extras {
         kinds_offset: word(kinds_offset),
         nr_kinds: extras.nr_kinds,
@@ -130,6 +132,7 @@ pub(crate) fn compare(bytes: &[u8], mut tape: Tape) -> bool {
     };
     assert!(twin.describes(&table));
 
+    assert!(table.cache_type(tape.clone().get()) <= CACHE_UC);
     let judged = [
         table.check_mmap(tape.clone().get()),
         table.check_write(tape.clone().take(32), true),

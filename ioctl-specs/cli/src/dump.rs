@@ -43,6 +43,9 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
     for (index, name) in table.kinds().enumerate() {
         writeln!(out, "kind {index} {name}")?;
     }
+    if let Some(start) = table.cache_start() {
+        writeln!(out, "cache type at {start}")?;
+    }
     if table.record_size() != 0 {
         writeln!(
             out,
@@ -63,6 +66,7 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
             (entry.mask != u32::MAX && !entry.is_command(), "any_size"),
             (entry.flags & ENTRY_VALUE != 0, "value"),
             (entry.flags & ENTRY_COMPAT != 0, "compat"),
+            (table.is_sync_point(entry.first.get()), "sync_point"),
         ]);
         writeln!(out, "{name:28} {numbers:22} at {}{traits}", entry.start)?;
     }

@@ -34,6 +34,10 @@ pub struct File {
     pub command_header: Option<CText>,
     pub data: Option<Data>,
     pub mmap: Option<Refusals>,
+    /// Each `mmap: cache` line is a refusal, with the cache type in place of an errno.
+    pub cache: Option<Refusals>,
+    /// Patterns for the names of the ioctls in `mmap: copy at` lines.
+    pub sync_points: Vec<CText>,
     pub write: Option<Refusals>,
     pub includes: Vec<CText>,
     pub matchers: Vec<Matcher>,
@@ -55,7 +59,7 @@ pub struct File {
 impl File {
     pub fn needs(&self) -> impl Iterator<Item = &Need> {
         let of_data = self.data.iter().flat_map(|data| &data.needs);
-        let refusals = self.mmap.iter().chain(&self.write);
+        let refusals = self.mmap.iter().chain(&self.cache).chain(&self.write);
         of_data
             .chain(refusals.flat_map(|rules| &rules.needs))
             .chain(self.ioctls.iter().flat_map(|ioctl| &ioctl.needs))

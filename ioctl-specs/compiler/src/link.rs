@@ -17,7 +17,7 @@ use crate::{Fault, Result, bail, link_model};
 /// The low bits of a number, which count the commands of one type.
 const IOC_NR_BITS: u32 = 8;
 
-const ENTRIES_OFFSET: usize = size_of::<Header>() + size_of::<Extras>();
+const EXTRAS_END: usize = size_of::<Header>() + size_of::<Extras>();
 
 pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
     let mut entries: Vec<Entry> = Vec::new();
@@ -29,6 +29,13 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
     if let Some(write) = &file.write {
         extras.write_start = (code.add(lower_write(file, headers, write)?) + 1).into();
     }
+    let mut mapping = MappingRules::default();
+    if let Some(cache) = &file.cache {
+        mapping.cache_start = (code.add(lower_mmap(file, headers, cache)?) + 1).into();
+    }
+    let sync_points = named(file, &file.sync_points)?;
+    let mapping = mapping_rules(file, headers, mapping, &sync_points)?;
+    let entries_offset = EXTRAS_END + mapping.len();
     let kinds: Vec<_> = file.kinds.iter().map(|kind| padded(kind)).collect();
     for ioctl in &file.ioctls {
         let CText { text: name, line } = &ioctl.number.name;
@@ -46,7 +53,7 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         let program = lower(file, headers, ioctl, cmd)?;
         let start = code.add(program.code);
         let size =
-            ENTRIES_OFFSET + kinds.as_bytes().len() + (entries.len() + 1) * size_of::<Entry>();
+            entries_offset + kinds.as_bytes().len() + (entries.len() + 1) * size_of::<Entry>();
         if size + code.insns.as_bytes().len() > MAX_SIZE {
             bail!(
                 *line,
@@ -64,14 +71,19 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         });
     }
 
-    let kinds_offset = ENTRIES_OFFSET + entries.as_bytes().len() + code.insns.as_bytes().len();
+    let kinds_offset = entries_offset + entries.as_bytes().len() + code.insns.as_bytes().len();
     extras.kinds_offset = word(kinds_offset);
     extras.nr_kinds = word(kinds.len());
-    let mut header = header(file, data_flags(file, headers)?, &entries, &code.insns);
+    let mut header = header(file, entries_offset, &entries, &code.insns);
+    header.flags |= data_flags(file, headers)?;
+    if !mapping.is_empty() {
+        header.flags |= HAS_MAPPING_RULES;
+    }
     header.size = word(kinds_offset + kinds.as_bytes().len());
     let bytes = [
         header.as_bytes(),
         extras.as_bytes(),
+        &mapping,
         entries.as_bytes(),
         code.insns.as_bytes(),
         kinds.as_bytes(),
@@ -93,17 +105,37 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
             host_only: file.host_only.clone(),
             attributes: file.attributes.clone(),
             related: file.related.clone(),
-            queries: queries(file)?,
+            queries: named(file, &file.queries)?,
             sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
             model: link_model::link(file, headers, &entries)?,
         },
     })
 }
 
-/// The names of the ioctls that the `queries` lines cover.
-fn queries(file: &File) -> Result<BTreeSet<String>> {
-    let mut queries = BTreeSet::new();
-    for CText { text, line } in &file.queries {
+/// `rules` with its sync points, or nothing if the spec has neither.
+fn mapping_rules(
+    file: &File,
+    headers: &Headers,
+    mut rules: MappingRules,
+    sync_points: &BTreeSet<String>,
+) -> Result<Vec<u8>> {
+    let mut entries = Vec::new();
+    for ioctl in &file.ioctls {
+        if sync_points.contains(&ioctl.number.name.text) {
+            entries.push(numbers(ioctl, headers)?.1);
+        }
+    }
+    rules.nr_sync_points = word(entries.len());
+    Ok(match rules.cache_start == 0 && entries.is_empty() {
+        true => Vec::new(),
+        false => [rules.as_bytes(), entries.as_bytes()].concat(),
+    })
+}
+
+/// The names of the ioctls that fit any of `patterns`.
+fn named(file: &File, patterns: &[CText]) -> Result<BTreeSet<String>> {
+    let mut found = BTreeSet::new();
+    for CText { text, line } in patterns {
         let covered = |name: &&String| glob::Pattern::new(text).is_ok_and(|it| it.matches(name));
         let names = file.ioctls.iter().map(|ioctl| &ioctl.number.name.text);
         let mut names = names.filter(covered).peekable();
@@ -113,9 +145,9 @@ fn queries(file: &File) -> Result<BTreeSet<String>> {
                 "{text:?} fits none of this spec's ioctls: name one, with `*` for any characters"
             );
         }
-        queries.extend(names.cloned());
+        found.extend(names.cloned());
     }
-    Ok(queries)
+    Ok(found)
 }
 
 /// The first number as the header gives it, and an entry that covers all of them.
@@ -231,17 +263,17 @@ fn padded(name: &str) -> [u8; NAME_SIZE] {
 }
 
 /// All but its size.
-fn header(file: &File, data_flags: u32, entries: &[Entry], code: &[Insn]) -> Header {
+fn header(file: &File, entries_offset: usize, entries: &[Entry], code: &[Insn]) -> Header {
     Header {
         magic: MAGIC,
         version: VERSION.into(),
         size: 0.into(),
-        flags: (file.flags | data_flags | HAS_EXTRAS).into(),
+        flags: (file.flags | HAS_EXTRAS).into(),
         name: padded(&file.name),
         shim: padded(&file.shim),
-        entries_offset: word(ENTRIES_OFFSET),
+        entries_offset: word(entries_offset),
         nr_entries: word(entries.len()),
-        code_offset: word(ENTRIES_OFFSET + size_of_val(entries)),
+        code_offset: word(entries_offset + size_of_val(entries)),
         nr_insns: word(code.len()),
     }
 }

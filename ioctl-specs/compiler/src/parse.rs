@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use devfile_table::format::{NAME_SIZE, VARIABLES, is_name};
+use devfile_table::format::{CACHE_UC, CACHE_WC, NAME_SIZE, VARIABLES, is_name};
 use devfile_table::{ASYNC_OWNER, MMAP, READ, SAME_THREAD, STREAM, WRITE};
 
 use crate::ast::*;
@@ -115,11 +115,8 @@ impl Parser<'_> {
             let paths = self.sysfs_paths(true)?;
             self.file.related.extend(paths);
         } else if self.cursor.eat("queries") {
-            let patterns = self.cursor.rest_of_line().split(',');
-            self.file.queries.extend(patterns.map(|text| CText {
-                text: text.trim().to_owned(),
-                line,
-            }));
+            let patterns = self.patterns();
+            self.file.queries.extend(patterns);
         } else if self.cursor.eat("allow") {
             self.allow()?;
         } else if self.cursor.eat("shim") {
@@ -137,9 +134,13 @@ impl Parser<'_> {
                 needs: take(&mut self.needs),
             });
         } else if self.cursor.eat("mmap") {
-            self.refusals("mmap", |file| &mut file.mmap)?;
+            self.cursor.expect(":")?;
+            self.mmap()?;
         } else if self.cursor.eat("write") {
-            self.refusals("write", |file| &mut file.write)?;
+            self.cursor.expect(":")?;
+            self.cursor.expect("refuse")?;
+            let refusal = self.refusal()?;
+            self.add_refusal("write", refusal, |file| &mut file.write)?;
         } else if self.cursor.eat("variable") {
             self.variable()?;
         } else if self.cursor.eat("sharing") {
@@ -170,18 +171,51 @@ impl Parser<'_> {
         Ok(name.to_owned())
     }
 
-    fn refusals(
+    /// Names of ioctls, in which `*` stands for any characters.
+    fn patterns(&mut self) -> Vec<CText> {
+        let line = self.cursor.line;
+        let pattern = |text: &str| CText {
+            text: text.trim().to_owned(),
+            line,
+        };
+        self.cursor.rest_of_line().split(',').map(pattern).collect()
+    }
+
+    fn mmap(&mut self) -> Result<()> {
+        if self.cursor.eat("refuse") {
+            let refusal = self.refusal()?;
+            self.add_refusal("mmap", refusal, |file| &mut file.mmap)
+        } else if self.cursor.eat("copy") {
+            self.cursor.expect("at")?;
+            let patterns = self.patterns();
+            self.file.sync_points.extend(patterns);
+            Ok(())
+        } else if self.cursor.eat("cache") {
+            let cache = if self.cursor.eat("write_combining") {
+                CACHE_WC
+            } else if self.cursor.eat("uncached") {
+                CACHE_UC
+            } else {
+                return self.cursor.expected("`write_combining` or `uncached`");
+            };
+            let errno = self.constant(cache.to_string());
+            self.add_refusal("mmap", Refusal { errno }, |file| &mut file.cache)
+        } else {
+            self.cursor.expected("`refuse`, `copy` or `cache`")
+        }
+    }
+
+    fn add_refusal(
         &mut self,
         operation: &str,
+        refusal: Refusal,
         place: fn(&mut File) -> &mut Option<Refusals>,
     ) -> Result<()> {
         let name = CText {
             text: operation.into(),
             line: self.cursor.line,
         };
-        self.cursor.expect(":")?;
-        self.cursor.expect("refuse")?;
-        let refusal = self.refusal_if()?;
+        let refusal = self.with_condition(refusal)?;
         let rules = place(&mut self.file).get_or_insert(Refusals {
             name,
             block: Vec::new(),

@@ -140,7 +140,13 @@ impl Parser<'_> {
     }
 
     pub fn refusal_if(&mut self) -> Result<Statement> {
-        let refuse = Statement::Refuse(self.refusal()?);
+        let refusal = self.refusal()?;
+        self.with_condition(refusal)
+    }
+
+    /// Takes the `if` that may follow a refusal.
+    pub fn with_condition(&mut self, refusal: Refusal) -> Result<Statement> {
+        let refuse = Statement::Refuse(refusal);
         Ok(match self.cursor.eat_joining("if") {
             true => Statement::If(self.expr()?, vec![refuse], Vec::new()),
             false => refuse,

@@ -14,6 +14,8 @@ pub const NAME_SIZE: usize = 32;
 pub const KNOWN_FLAGS: u32 = 0x3bf;
 /// A header flag for readers alone: [`Extras`] follow the header.
 pub const HAS_EXTRAS: u32 = 0x40;
+/// Likewise: [`MappingRules`] follow the extras.
+pub const HAS_MAPPING_RULES: u32 = 0x400;
 
 pub const REGISTERS: u8 = 16;
 /// A child's view is above its parent's, so this also bounds the nesting.
@@ -81,6 +83,21 @@ pub struct Extras {
     /// Likewise for each record that is written, as its argument. Its value is 1 on the host.
     pub write_start: U32,
 }
+
+/// Followed by `nr_sync_points` entries: the ioctls at which a mapping that is a copy is brought
+/// up to date. They are no part of the ioctls' programs, which older readers must still run.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct MappingRules {
+    /// If not 0, the program at this less 1 gives a mapping's cache type in place of an errno.
+    pub cache_start: U32,
+    pub nr_sync_points: U32,
+}
+
+/// As in the protocol.
+pub const CACHE_WB: u32 = 0;
+pub const CACHE_WC: u32 = 1;
+pub const CACHE_UC: u32 = 2;
 
 /// The ioctl is the same for 32-bit callers.
 pub const ENTRY_COMPAT: u16 = 0x1;

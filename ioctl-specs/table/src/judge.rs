@@ -2,7 +2,7 @@
 //! The programs that only the engine runs. They can do nothing but refuse, with a positive errno.
 
 use crate::Table;
-use crate::format::Op;
+use crate::format::{CACHE_UC, CACHE_WB, Op};
 use crate::machine::{ENOTTY, Machine, View};
 
 impl Table {
@@ -13,6 +13,16 @@ impl Table {
         match Machine::new(self.code(), start, 0, offset).advance(|_| &[])? {
             None => Ok(()),
             Some(_) => Err(ENOTTY),
+        }
+    }
+
+    /// The cache type that the driver gives a mapping, which user space cannot find out.
+    pub fn cache_type(&self, offset: u64) -> u32 {
+        let run = |start| Machine::new(self.code(), start, 0, offset).advance(|_| &[]);
+        match self.cache_start().map(run) {
+            // A program that fails gets the strictest type, which is never wrong.
+            Some(Err(code)) => code.cast_unsigned().min(CACHE_UC),
+            _ => CACHE_WB,
         }
     }
 

@@ -44,6 +44,8 @@ struct Parts {
     code: Vec<Insn>,
     kinds: Vec<String>,
     extras: Extras,
+    mapping: MappingRules,
+    sync_points: Vec<Entry>,
 }
 
 impl Table {
@@ -62,6 +64,7 @@ impl Table {
             0 => Extras::default(),
             _ => Extras::read_from_prefix(rest).map_err(|_| Error::Size)?.0,
         };
+        let (mapping, sync_points) = mapping_rules(header, rest).ok_or(Error::Section)?;
         let kinds = kinds(bytes, &extras)?;
         let (name, shim) = (name(&header.name)?, name(&header.shim)?);
         if name.is_empty() || kinds.iter().any(String::is_empty) {
@@ -83,6 +86,7 @@ impl Table {
         }
         if extras.record_size > MAX_RECORD_SIZE
             || extras.mmap_start.get().max(extras.write_start.get()) as usize > code.len()
+            || mapping.cache_start.get() as usize > code.len()
             || extras.record_start.get() as usize >= code.len()
         {
             return Err(Error::Record);
@@ -97,6 +101,8 @@ impl Table {
             code: code.to_vec(),
             kinds,
             extras,
+            mapping,
+            sync_points: sync_points.to_vec(),
         })))
     }
 
@@ -145,6 +151,19 @@ impl Table {
         self.0.extras.mmap_start.get().checked_sub(1)
     }
 
+    pub fn cache_start(&self) -> Option<u32> {
+        self.0.mapping.cache_start.get().checked_sub(1)
+    }
+
+    /// The ioctls at which copies of mappings are brought up to date. Without any, none is made.
+    pub fn sync_points(&self) -> &[Entry] {
+        &self.0.sync_points
+    }
+
+    pub fn is_sync_point(&self, cmd: u32) -> bool {
+        self.sync_points().iter().any(|entry| entry.covers(cmd))
+    }
+
     pub fn write_start(&self) -> Option<u32> {
         self.0.extras.write_start.get().checked_sub(1)
     }
@@ -176,6 +195,17 @@ fn section<T: FromBytes + Immutable>(bytes: &[u8], offset: u32, count: u32) -> R
         .and_then(|rest| <[T]>::ref_from_prefix_with_elems(rest, count as usize).ok())
         .map(|(items, _)| items)
         .ok_or(Error::Section)
+}
+
+/// `rest` is what follows the header.
+fn mapping_rules<'a>(header: &Header, rest: &'a [u8]) -> Option<(MappingRules, &'a [Entry])> {
+    if header.flags.get() & HAS_MAPPING_RULES == 0 {
+        return Some(Default::default());
+    }
+    let (rules, rest) = MappingRules::read_from_prefix(rest.get(size_of::<Extras>()..)?).ok()?;
+    let count = rules.nr_sync_points.get() as usize;
+    let (sync_points, _) = <[Entry]>::ref_from_prefix_with_elems(rest, count).ok()?;
+    Some((rules, sync_points))
 }
 
 fn kinds(bytes: &[u8], extras: &Extras) -> Result<Vec<String>, Error> {

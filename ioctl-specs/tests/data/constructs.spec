@@ -8,6 +8,8 @@ match subsystem misc name t[0-9]*
 match major 240..241 minor 1,4..6
 allow read, mmap, same_thread
 mmap: refuse ENXIO "control pages" if offset >= 0x80000000
+mmap: cache uncached if offset == 0x1000
+mmap: cache write_combining if offset >= 0x1000
 attribute name, device/id/vendor
 related device/t*
 
