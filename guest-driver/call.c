@@ -111,7 +111,8 @@ void devfile_call_prepare(struct devfile_call *call)
 	call->request->thread = cpu_to_le32(task_pid_nr(current));
 	if (devfile_call_is_control(call)) {
 		call->queue = &dev->queues[VIRTIO_DEVFILE_QUEUE_CONTROL];
-		call->slots = &dev->control_slots;
+		call->slots = le16_to_cpu(call->request->op) == VIRTIO_DEVFILE_OP_REVOKED ?
+			      &dev->revoked_slots : &dev->control_slots;
 	} else {
 		unsigned int count = dev->nr_queues - VIRTIO_DEVFILE_QUEUE_REQUEST;
 		unsigned int index = raw_smp_processor_id() % count;

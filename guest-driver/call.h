@@ -204,6 +204,7 @@ bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silen
 s64 devfile_call_run(struct devfile_call *call, enum devfile_wait how, s64 max);
 
 /* pin.c */
+bool devfile_pages_are_ram(struct page **pages, unsigned int count);
 size_t devfile_accessible(const struct iov_iter *iter, size_t len);
 struct devfile_pins *devfile_pin(const struct devfile_device *dev, const struct iov_iter *source,
 				 size_t len, bool only_resident);

@@ -5,7 +5,7 @@
 #include "node.h"
 
 #define DEVFILE_RETRY_DELAY	HZ
-#define DEVFILE_FEATURES	VIRTIO_DEVFILE_FEATURE_DIRECT
+#define DEVFILE_FEATURES	(VIRTIO_DEVFILE_FEATURE_DIRECT | VIRTIO_DEVFILE_FEATURE_REVOKE)
 
 static int devfile_apply_hello(struct devfile_device *dev, const struct devfile_call *call)
 {
@@ -28,9 +28,13 @@ static int devfile_apply_hello(struct devfile_device *dev, const struct devfile_
 	dev->notify = terms.notify;
 	dev->spin_ns = terms.spin_us * NSEC_PER_USEC;
 	dev->max_transfer = terms.max_transfer;
-	devfile_slots_add(&dev->control_slots, terms.control_calls - 1);
+	devfile_slots_add(&dev->control_slots, terms.control_calls - 2);
 	devfile_slots_add(&dev->request_slots, terms.calls);
 	devfile_admission_open(&dev->admission, terms.calls);
+	if (terms.features & VIRTIO_DEVFILE_FEATURE_REVOKE)
+		queue_delayed_work(devfile_wq, &dev->windows.revoked_work, 0);
+	/* Before there is a node to map. */
+	devfile_window_state_work(&dev->windows.state_work);
 	return 0;
 }
 

@@ -40,6 +40,7 @@ static struct devfile_device *devfile_device_alloc(struct virtio_device *vdev)
 	mutex_init(&dev->clocks.lock);
 	/* One slot for HELLO, whose answer brings the rest. */
 	devfile_slots_init(&dev->control_slots, 1);
+	devfile_slots_init(&dev->revoked_slots, 1);
 	devfile_slots_init(&dev->request_slots, 0);
 	devfile_admission_init(&dev->admission);
 	dev->max_spool = -1;
@@ -155,6 +156,7 @@ static void devfile_stop(struct devfile_device *dev)
 	devfile_windows_revoke(&dev->windows);
 	devfile_admission_close(&dev->admission);
 	devfile_slots_close(&dev->control_slots);
+	devfile_slots_close(&dev->revoked_slots);
 	devfile_slots_close(&dev->request_slots);
 	for (i = 0; i < dev->nr_queues; i++)
 		if (i != VIRTIO_DEVFILE_QUEUE_EVENT)
@@ -180,6 +182,8 @@ static void devfile_remove(struct virtio_device *vdev)
 	/* A restore has set the status again. */
 	virtio_reset_device(vdev);
 	disable_delayed_work_sync(&dev->control_work);
+	disable_delayed_work_sync(&dev->windows.revoked_work);
+	disable_work_sync(&dev->windows.state_work);
 	list_for_each_entry_safe(node, next, &dev->nodes, device_link)
 		devfile_node_remove(node);
 	devfile_epoch_exit(&dev->epoch);
@@ -191,6 +195,7 @@ static void devfile_config_changed(struct virtio_device *vdev)
 	struct devfile_device *dev = vdev->priv;
 
 	devfile_epoch_check(&dev->epoch);
+	queue_work(devfile_wq, &dev->windows.state_work);
 }
 
 /*
@@ -227,7 +232,10 @@ static const struct dev_pm_ops devfile_pm_ops = {
 	.resume = devfile_resume,
 };
 
-static const unsigned int devfile_features[] = { VIRTIO_DEVFILE_F_GUEST };
+static const unsigned int devfile_features[] = {
+	VIRTIO_DEVFILE_F_GUEST,
+	VIRTIO_DEVFILE_F_WINDOW_STATE,
+};
 
 static struct virtio_driver devfile_driver = {
 	.driver.name = KBUILD_MODNAME,

@@ -24,6 +24,7 @@
  * @nr_queues: all queues counted; constant
  * @queues: by virtqueue index; the event queue's is unused
  * @control_slots: bounds the calls on the control queue
+ * @revoked_slots: one more of those for REVOKED, which a driver may be waiting for
  * @request_slots: bounds the calls on all request queues together
  * @admission: shares those out among the calls that may block
  * @max_segments: the runs of data in a chain, beside a request and a reply; constant
@@ -55,6 +56,7 @@ struct devfile_device {
 	unsigned int nr_queues;
 	struct devfile_queue queues[VIRTIO_DEVFILE_MAX_QUEUES];
 	struct devfile_slots control_slots;
+	struct devfile_slots revoked_slots;
 	struct devfile_slots request_slots;
 	struct devfile_admission admission;
 	unsigned int max_segments;

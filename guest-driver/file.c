@@ -3,6 +3,7 @@
 #include "descriptor.h"
 #include "device.h"
 #include "file.h"
+#include "ioctl.h"
 #include "region.h"
 
 #define DEVFILE_FILE_BITS \
@@ -69,6 +70,21 @@ static int devfile_fsync(struct file *file, loff_t start, loff_t end, int datasy
 	err = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, 0);
 	devfile_call_put(call);
 	return err;
+}
+
+static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	struct devfile_shadows *shadows = &devfile_file_node(file)->shadows;
+	long ret;
+	int err;
+
+	if (!devfile_spec_is_sync_point(devfile_file_spec(file), cmd))
+		return devfile_ioctl_run(file, cmd, arg, false);
+	err = devfile_shadows_sync(shadows);
+	if (err)
+		return err;
+	ret = devfile_ioctl_run(file, cmd, arg, false);
+	return devfile_shadows_sync(shadows) ?: ret;
 }
 
 /* Gets a handle that is not open yet. */

@@ -99,9 +99,6 @@ struct devfile_call *devfile_file_call(struct file *file, u16 op, size_t body_le
 ssize_t devfile_read_iter(struct kiocb *iocb, struct iov_iter *iter);
 ssize_t devfile_write_iter(struct kiocb *iocb, struct iov_iter *iter);
 
-/* ioctl.c */
-long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg);
-
 /* command.c */
 ssize_t devfile_command(struct kiocb *iocb, struct iov_iter *iter);
 

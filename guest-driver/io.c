@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Calls that no task waits for: see io.h. */
+#include <linux/sched/mm.h>
+
 #include "call.h"
 #include "device.h"
 #include "io.h"
@@ -17,6 +19,10 @@
  * @context: for @done
  * @buffer: optional
  * @pins: what a transfer grants; its pages are someone else's to keep
+ * @bounce: stands in for pages that the far side cannot reach; kept for the next such transfer
+ * @bounce_len: its length
+ * @bounced: the pages that it stands in for, or NULL
+ * @bounce_work: fills it, which may sleep
  */
 struct devfile_io {
 	struct devfile_call *call;
@@ -24,6 +30,10 @@ struct devfile_io {
 	void *context;
 	struct devfile_bulk *buffer;
 	struct devfile_pins pins;
+	struct devfile_bulk *bounce;
+	size_t bounce_len;
+	struct scatterlist *bounced;
+	struct work_struct bounce_work;
 };
 
 static const struct devfile_node *devfile_io_node(const struct devfile_identity *identity)
@@ -49,6 +59,9 @@ static void devfile_io_finish(struct devfile_call *call)
 	struct devfile_io *io = call->context;
 	devfile_io_done_t done;
 
+	if (result > 0 && io->bounced && call->pins->writable)
+		sg_copy_from_buffer(io->bounced, sg_nents(io->bounced), io->bounce->data, result);
+	io->bounced = NULL;
 	/* Before done(), after which the io may make its next call. */
 	devfile_admission_leave(call);
 	rcu_read_lock();
@@ -63,6 +76,7 @@ static void devfile_io_release(struct devfile_call *call)
 	struct devfile_io *io = call->context;
 
 	call->pins = NULL;
+	devfile_bulk_free(io->bounce);
 	devfile_bulk_free(io->buffer);
 	kfree(io);
 }
@@ -153,6 +167,45 @@ static void devfile_io_start(struct devfile_io *io)
 	devfile_admit_and_submit(io->call, io->call->pins ? io->pins.len : 0);
 }
 
+static bool devfile_sg_is_ram(struct scatterlist *sg)
+{
+	for (; sg; sg = sg_next(sg)) {
+		struct page *page = sg_page(sg);
+
+		if (!devfile_pages_are_ram(&page, 1))
+			return false;
+	}
+	return true;
+}
+
+/* For direct I/O between a disk and a mapping of another forwarded node. */
+static void devfile_io_bounce(struct work_struct *work)
+{
+	struct devfile_io *io = container_of(work, struct devfile_io, bounce_work);
+	size_t len = io->pins.len;
+
+	if (io->bounce_len < len) {
+		unsigned int noio = memalloc_noio_save();
+
+		devfile_bulk_free(io->bounce);
+		io->bounce = devfile_bulk_alloc(io->call->dev, len);
+		io->bounce_len = io->bounce ? len : 0;
+		memalloc_noio_restore(noio);
+	}
+	if (!io->bounce) {
+		io->bounced = NULL;
+		io->done(io->context, -ENOMEM);
+		return;
+	}
+	if (io->pins.writable)
+		memset(io->bounce->data, 0, len);
+	else
+		sg_copy_to_buffer(io->bounced, sg_nents(io->bounced), io->bounce->data, len);
+	io->pins.sg = io->bounce->sg;
+	devfile_describe(io->pins.sg, io->bounce->data, len);
+	devfile_io_start(io);
+}
+
 void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *transfer)
 {
 	u16 op = transfer->write ? VIRTIO_DEVFILE_OP_WRITE : VIRTIO_DEVFILE_OP_READ;
@@ -168,6 +221,13 @@ void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *t
 	io->pins.writable = !transfer->write;
 	io->pins.len = transfer->len;
 	io->pins.sg = transfer->sg ?: io->buffer->sg;
+	call->pins = &io->pins;
+	if (!devfile_sg_is_ram(transfer->sg)) {
+		io->bounced = transfer->sg;
+		INIT_WORK(&io->bounce_work, devfile_io_bounce);
+		queue_work(devfile_wq, &io->bounce_work);
+		return;
+	}
 	/*
 	 * A driver VM may claim to have filled pages that it has not. What they
 	 * held before would then pass for its data, and could be written back.
@@ -176,8 +236,6 @@ void devfile_io_transfer(struct devfile_io *io, const struct devfile_transfer *t
 		devfile_describe(io->buffer->sg, io->buffer->data, transfer->len);
 	else if (!transfer->write && !(call->dev->features & VIRTIO_DEVFILE_FEATURE_DIRECT))
 		sg_zero_buffer(transfer->sg, sg_nents(transfer->sg), transfer->len, 0);
-
-	call->pins = &io->pins;
 	devfile_io_start(io);
 }
 EXPORT_SYMBOL_GPL(devfile_io_transfer);

@@ -230,8 +230,3 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 	devfile_ioctl_free(&ioctl);
 	return ret;
 }
-
-long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
-{
-	return devfile_ioctl_run(file, cmd, arg, false);
-}

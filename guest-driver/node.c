@@ -38,6 +38,7 @@ static void devfile_node_free(struct device *sysfs)
 {
 	struct devfile_node *node = to_devfile_node(sysfs);
 
+	cancel_delayed_work_sync(&node->shadows.writeback);
 	devfile_device_put(node->dev);
 	kvfree(node->spec.table);
 	kvfree(node->records.bytes);
@@ -88,6 +89,7 @@ int devfile_node_add(struct devfile_device *dev, const struct devfile_offer *off
 	node->id = offer->id;
 	node->identity.entry = &node->sysfs;
 	strscpy(node->identity.source, offer->name);
+	devfile_shadows_init(&node->shadows);
 	device_initialize(&node->sysfs);
 	node->sysfs.class = &devfile_class;
 	node->sysfs.parent = &dev->vdev->dev;

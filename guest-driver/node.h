@@ -2,6 +2,7 @@
 #ifndef _DEVFILE_NODE_H
 #define _DEVFILE_NODE_H
 
+#include "shadow.h"
 #include "shim.h"
 #include "spec.h"
 
@@ -47,6 +48,7 @@ struct devfile_offer {
  * @spec: verified, over a table that the node owns
  * @records: its identity
  * @parent: the hardware above it, or NULL
+ * @shadows: its mappings that are copies; has its own lock
  * @device_link: in the device's list, and protected as that is
  * @shim_link: in the list of all nodes
  * @shim: what has given it its identity; NULL if that has been unloaded
@@ -65,6 +67,7 @@ struct devfile_node {
 	struct devfile_spec spec;
 	struct devfile_records records;
 	struct devfile_parent *parent;
+	struct devfile_shadows shadows;
 	struct list_head device_link;
 
 	struct list_head shim_link;

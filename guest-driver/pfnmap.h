@@ -17,35 +17,56 @@
 /* What one page table covers, so that a frame costs a few faults. */
 #define DEVFILE_FAULT_AROUND	SZ_2M
 
+/**
+ * struct devfile_pfnmap - the page frames behind a VMA, which must not be able to grow
+ * @vma: the VMA
+ * @first_pfn: the first of them
+ * @order: for each page of the VMA, its distance from @first_pfn; NULL if they are in order
+ * @prot: for their entries
+ */
 struct devfile_pfnmap {
 	struct vm_area_struct *vma;
 	unsigned long first_pfn;
+	const u32 *order;
 	pgprot_t prot;
 };
+
+static inline unsigned long devfile_pfnmap_pfn(const struct devfile_pfnmap *map,
+					       unsigned long address)
+{
+	unsigned long index = PHYS_PFN(address - map->vma->vm_start);
+
+	return map->first_pfn + (map->order ? map->order[index] : index);
+}
 
 static inline int devfile_pfnmap_set(pte_t *pte, unsigned long address, void *data)
 {
 	const struct devfile_pfnmap *map = data;
-	unsigned long pfn = map->first_pfn + PHYS_PFN(address - map->vma->vm_start);
+	pte_t entry = pte_mkspecial(pfn_pte(devfile_pfnmap_pfn(map, address), map->prot));
 
 	/* An entry that exists may be the process's private copy. */
 	if (pte_none(ptep_get(pte)))
-		set_pte_at(map->vma->vm_mm, address, pte, pte_mkspecial(pfn_pte(pfn, map->prot)));
+		set_pte_at(map->vma->vm_mm, address, pte, entry);
 	return 0;
 }
 
-/* @first_pfn belongs at the start of the VMA, which must not be able to grow. */
-static inline vm_fault_t devfile_pfnmap_fault(struct vm_fault *vmf, unsigned long first_pfn,
-					      pgprot_t prot)
+static inline vm_fault_t devfile_pfnmap_range(struct devfile_pfnmap *map, unsigned long start,
+					      unsigned long end)
 {
-	struct devfile_pfnmap map = { .vma = vmf->vma, .first_pfn = first_pfn, .prot = prot };
-	unsigned long block = ALIGN_DOWN(vmf->address, DEVFILE_FAULT_AROUND);
-	unsigned long start = max(block, map.vma->vm_start);
-	unsigned long end = min(block + DEVFILE_FAULT_AROUND, map.vma->vm_end);
-
-	if (apply_to_page_range(map.vma->vm_mm, start, end - start, devfile_pfnmap_set, &map))
+	if (apply_to_page_range(map->vma->vm_mm, start, end - start, devfile_pfnmap_set, map))
 		return VM_FAULT_OOM;
 	return VM_FAULT_NOPAGE;
+}
+
+/* The range that one fault maps. */
+static inline unsigned long devfile_fault_start(const struct vm_fault *vmf)
+{
+	return max(ALIGN_DOWN(vmf->address, DEVFILE_FAULT_AROUND), vmf->vma->vm_start);
+}
+
+static inline unsigned long devfile_fault_end(const struct vm_fault *vmf)
+{
+	return min(ALIGN(vmf->address + 1, DEVFILE_FAULT_AROUND), vmf->vma->vm_end);
 }
 
 #endif /* _DEVFILE_PFNMAP_H */

@@ -64,6 +64,15 @@ size_t devfile_accessible(const struct iov_iter *iter, size_t len)
 	return done;
 }
 
+/* The far side can reach only the guest's RAM: not a window, nor any other device's memory. */
+bool devfile_pages_are_ram(struct page **pages, unsigned int count)
+{
+	while (count--)
+		if (is_zone_device_page(pages[count]))
+			return false;
+	return true;
+}
+
 /**
  * devfile_pin() - pin the start of a caller's buffer
  * @dev: limits the number of pages
@@ -105,6 +114,10 @@ struct devfile_pins *devfile_pin(const struct devfile_device *dev, const struct 
 					     &offset);
 		if (got <= 0)
 			break;
+		if (!devfile_pages_are_ram(pages, PFN_UP(offset + got))) {
+			unpin_user_pages(pages, PFN_UP(offset + got));
+			break;
+		}
 		pins->len += got;
 		for (; got; offset = 0) {
 			size_t part = min_t(size_t, got, PAGE_SIZE - offset);

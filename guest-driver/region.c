@@ -3,6 +3,7 @@
  * Kept memory. A region's pages stay pinned until the engine has let go of them:
  * when it has answered UNKEEP or RELEASE, or when the device has been reset.
  */
+#include <linux/bvec.h>
 #include <linux/file.h>
 #include <linux/mm.h>
 #include <linux/pagemap.h>
@@ -262,6 +263,36 @@ void devfile_region_unkeep(struct file *file, struct devfile_region *region)
 		devfile_region_free(file->private_data, region);
 }
 
+/* Moves a piece through a copy of the guest's own. */
+static int devfile_region_bounce(struct file *file, struct devfile_region *region,
+				 struct devfile_call *call, size_t start, u32 len, bool fetching)
+{
+	unsigned int i, count = PFN_UP(offset_in_page(start) + len);
+	struct bio_vec *vectors = kmalloc_array(count, sizeof(*vectors), GFP_KERNEL_ACCOUNT);
+	struct devfile_pins *pins = ERR_PTR(-ENOMEM);
+	struct iov_iter iter;
+	int err;
+
+	if (vectors) {
+		for (i = 0; i < count; i++)
+			vectors[i] = (struct bio_vec) { region->pages[PFN_DOWN(start) + i], PAGE_SIZE };
+		iov_iter_bvec(&iter, fetching ? READ : WRITE, vectors, count, PFN_PHYS(count));
+		iov_iter_advance(&iter, offset_in_page(start));
+		pins = devfile_bounce(call->dev, &iter, len);
+	}
+	err = PTR_ERR_OR_ZERO(pins);
+	if (!err) {
+		call->pins = pins;
+		refcount_inc(&call->refs);
+		err = devfile_region_run(file, region, call, DEVFILE_WAIT_KILLABLE, fetching ? len : 0);
+	}
+	if (!err)
+		devfile_pins_advance(pins, &iter, len);
+	devfile_call_put(call);
+	kfree(vectors);
+	return err;
+}
+
 /* Grants the first @len bytes in place, a piece at a time. */
 static int devfile_region_copy(struct file *file, struct devfile_region *region, u16 op, u32 len)
 {
@@ -272,6 +303,7 @@ static int devfile_region_copy(struct file *file, struct devfile_region *region,
 	bool fetching = op == VIRTIO_DEVFILE_OP_FETCH;
 	struct devfile_call *call;
 	u32 offset, piece;
+	size_t start;
 	int err = 0;
 
 	if (region->direct)
@@ -281,9 +313,13 @@ static int devfile_region_copy(struct file *file, struct devfile_region *region,
 		call = devfile_region_call(file, op, region, offset, piece);
 		if (!call)
 			return -ENOMEM;
-		call->pins = devfile_pins_borrow(region->pages,
-						 offset_in_page(region->address) + offset, piece,
-						 fetching);
+		start = offset_in_page(region->address) + offset;
+		if (!devfile_pages_are_ram(region->pages + PFN_DOWN(start),
+					   PFN_UP(offset_in_page(start) + piece))) {
+			err = devfile_region_bounce(file, region, call, start, piece, fetching);
+			continue;
+		}
+		call->pins = devfile_pins_borrow(region->pages, start, piece, fetching);
 		if (!call->pins) {
 			devfile_call_put(call);
 			return -ENOMEM;

@@ -78,10 +78,10 @@ int devfile_reply_hello(const struct devfile_call *call, struct devfile_terms *t
 	terms->notify = le32_to_cpu(hello->notify);
 	terms->spin_us = min_t(u32, le32_to_cpu(hello->spin_us), DEVFILE_MAX_SPIN_US);
 
-	/* WATCH keeps one control slot for good. */
+	/* WATCH and REVOKED each keep a control slot for good. */
 	if (le32_to_cpu(hello->version) != VIRTIO_DEVFILE_VERSION || terms->features & ~known ||
 	    terms->notify > VIRTIO_DEVFILE_NOTIFY_ADAPTIVE || !terms->calls ||
-	    terms->control_calls < 2 || terms->max_transfer < PAGE_SIZE)
+	    terms->control_calls < 3 || terms->max_transfer < PAGE_SIZE)
 		return -EPROTONOSUPPORT;
 	return 0;
 }
@@ -96,6 +96,22 @@ int devfile_reply_nodes(const struct devfile_call *call)
 	    sizeof(*list) + count * sizeof(struct virtio_devfile_node))
 		return devfile_call_malformed(call);
 	return count;
+}
+
+/* For an MMAP or a REFILL that has succeeded: returns whether an order follows, or an errno. */
+int devfile_reply_order(const struct devfile_call *call, size_t nr_pages)
+{
+	const __le32 *order = devfile_call_results(call);
+	size_t i, len = devfile_call_results_len(call);
+
+	if (!len)
+		return 0;
+	if (len != nr_pages * sizeof(*order))
+		return devfile_call_malformed(call);
+	for (i = 0; i < nr_pages; i++)
+		if (le32_to_cpu(order[i]) >= nr_pages)
+			return devfile_call_malformed(call);
+	return 1;
 }
 
 /* Whether @len bytes from the event queue may be delivered. */

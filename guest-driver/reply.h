@@ -34,6 +34,7 @@ size_t devfile_call_results_len(const struct devfile_call *call);
 
 int devfile_reply_hello(const struct devfile_call *call, struct devfile_terms *terms);
 int devfile_reply_nodes(const struct devfile_call *call);
+int devfile_reply_order(const struct devfile_call *call, size_t nr_pages);
 s64 devfile_reply_size(const struct devfile_call *call, s64 result);
 s64 devfile_reply_transfer(const struct devfile_call *call);
 bool devfile_event_is_valid(const struct virtio_devfile_event *event, u32 len);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Window space, and the means to take every mapping of it away. */
+/* Window space, and the address space through which its mappings are found. */
 #include <linux/fs_context.h>
 #include <linux/mm.h>
 #include <linux/mount.h>
@@ -20,11 +20,17 @@ int devfile_windows_init(struct devfile_windows *windows, struct virtio_device *
 	if (IS_ERR(windows->inode))
 		return PTR_ERR(windows->inode);
 	init_rwsem(&windows->lock);
+	INIT_LIST_HEAD(&windows->resident);
+	init_waitqueue_head(&windows->wait);
+	INIT_DELAYED_WORK(&windows->revoked_work, devfile_revoked_work);
+	INIT_WORK(&windows->state_work, devfile_window_state_work);
 
 	for (id = 0; id < ARRAY_SIZE(windows->window); id++) {
 		struct devfile_window *window = &windows->window[id];
 
 		mt_init_flags(&window->space, MT_FLAGS_ALLOC_RANGE);
+		xa_init_flags(&window->mappings, XA_FLAGS_ACCOUNT);
+		xa_init(&window->pagemaps);
 		if (virtio_get_shm_region(vdev, &region, id) && PAGE_ALIGNED(region.addr)) {
 			window->first_pfn = PHYS_PFN(region.addr);
 			window->nr_pages = PHYS_PFN(region.len);
@@ -33,35 +39,28 @@ int devfile_windows_init(struct devfile_windows *windows, struct virtio_device *
 	return 0;
 }
 
-/*
- * Pages are mapped only by faults, never by mmap itself, so none can appear
- * after this. A fork or mremap under way is handled as it is for truncation.
- * A process keeps the private copies that it has made.
- */
-void devfile_windows_revoke(struct devfile_windows *windows)
-{
-	down_write(&windows->lock);
-	windows->revoked = true;
-	up_write(&windows->lock);
-	unmap_mapping_range(windows->inode->i_mapping, 0, 0, false);
-}
-
 void devfile_windows_exit(struct devfile_windows *windows)
 {
 	unsigned int id;
 
-	for (id = 0; id < ARRAY_SIZE(windows->window); id++)
+	for (id = 0; id < ARRAY_SIZE(windows->window); id++) {
 		mtree_destroy(&windows->window[id].space);
+		devfile_pagemaps_put(&windows->window[id]);
+	}
 	iput(windows->inode);
 }
 
 int devfile_window_alloc(struct devfile_window *window, unsigned long nr_pages,
 			 unsigned long *first)
 {
-	if (nr_pages > window->nr_pages ||
-	    mtree_alloc_range(&window->space, first, window, nr_pages, 0, window->nr_pages - 1,
-			      GFP_KERNEL))
+	if (nr_pages > window->nr_pages)
 		return -ENOMEM;
+	/* I/O from an earlier epoch may still hold a range, which then stays out of use. */
+	do {
+		if (mtree_alloc_range(&window->space, first, window, nr_pages, 0,
+				      window->nr_pages - 1, GFP_KERNEL))
+			return -ENOMEM;
+	} while (devfile_pagemap_in_use(window, *first, nr_pages));
 	return 0;
 }
 

@@ -1,12 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Finds the pages behind a mapping of the engine's, and keeps them from being
- * moved or reused while a guest can reach them.
+ * Finds the pages behind a mapping of the engine's, for the relay to show to a
+ * guest, and takes them back from the guest before the engine's mapping changes.
  *
- * The pages of a contiguous DMA buffer have no count to raise. The driver keeps
- * them for as long as they are mapped, so they are borrowed from the engine's
- * mapping, which then cannot go until the guest has lost them. The same goes
- * for device memory.
+ * That is all that keeps the pages of a VM_PFNMAP mapping, which need have no
+ * reference count. Ordinary pages are pinned as well, so that they stay put.
  */
 #include <linux/memory_hotplug.h>
 #include <linux/mm.h>
@@ -16,17 +14,17 @@
 #include "link.h"
 
 #define LINK_PIN_BATCH		64UL
-/* Bounds the memory for a session's lists of runs to a few MiB. */
-#define LINK_MAX_SESSION_RUNS	(4UL * VIRTIO_DEVFILE_LINK_MAX_RUNS)
+#define LINK_MAX_ATTEMPTS	8
 
 /**
- * struct link_hold - the pages of one mapping; constant once it has an id
+ * struct link_hold - the pages of one mapping; all but @live is constant once it has an id
  * @write: the guest may write them
  * @io: they may be device memory
- * @pinned: they are pinned, not merely referenced
- * @borrowed: they are not even referenced
+ * @pinned: they are ordinary pages, and pinned
+ * @live: the relay may know of them; cleared once it has given them back
+ * @token: what the relay calls them, or 0 if it cannot give them back singly
  * @notifier: watches the mapping while @session is set
- * @session: what must end before borrowed pages are unmapped, or NULL
+ * @session: its owner
  * @cache: VIRTIO_DEVFILE_CACHE_*, the strictest among them
  * @nr_pages: how many there are
  * @max_pages: how many there may be
@@ -38,7 +36,8 @@ struct link_hold {
 	bool write;
 	bool io;
 	bool pinned;
-	bool borrowed;
+	bool live;
+	u32 token;
 	struct mmu_interval_notifier notifier;
 	struct link_session *session;
 	u32 cache;
@@ -49,18 +48,26 @@ struct link_hold {
 	struct virtio_devfile_link_run *runs;
 };
 
-/* An engine drops a hold before it unmaps, so this is one that has died or failed. */
+/* The driver is about to move or free the pages, or the engine has died. */
 static bool link_hold_invalidate(struct mmu_interval_notifier *notifier,
 				 const struct mmu_notifier_range *range, unsigned long seq)
 {
 	struct link_hold *hold = container_of(notifier, struct link_hold, notifier);
+	bool engine_died = range->event == MMU_NOTIFY_RELEASE;
 
 	if (!mmu_notifier_range_blockable(range))
 		return false;
 	mmu_interval_set_seq(notifier, seq);
 	smp_mb();	/* pairs with link_hold_take() */
-	if (READ_ONCE(hold->borrowed))
+	if (!READ_ONCE(hold->live))
+		return true;
+
+	if (hold->token && !engine_died)
+		link_session_revoke(hold->session, hold->token);
+	else if (!engine_died || !hold->pinned)
 		link_session_halt(hold->session);
+	/* Only now, so that a second invalidation waits too. */
+	WRITE_ONCE(hold->live, false);
 	return true;
 }
 
@@ -68,35 +75,31 @@ static const struct mmu_interval_notifier_ops link_hold_notifier_ops = {
 	.invalidate = link_hold_invalidate,
 };
 
-static void link_hold_unwatch(struct link_hold *hold)
+static void link_hold_empty(struct link_hold *hold)
 {
-	if (hold->session)
-		mmu_interval_notifier_remove(&hold->notifier);
-	hold->session = NULL;
+	u32 i;
+
+	for (i = 0; i < hold->nr_runs && hold->pinned; i++) {
+		unsigned long pfn = PHYS_PFN(le64_to_cpu(hold->runs[i].address));
+		unsigned long count = PHYS_PFN(le64_to_cpu(hold->runs[i].len));
+
+		unpin_user_page_range_dirty_lock(pfn_to_page(pfn), count, hold->write);
+		cond_resched();
+	}
+	hold->nr_runs = 0;
+	hold->nr_pages = 0;
 }
 
 static void link_hold_free(struct link_hold *hold)
 {
-	u32 i;
-
-	link_hold_unwatch(hold);
-	for (i = 0; i < hold->nr_runs && !hold->borrowed; i++) {
-		unsigned long pfn = PHYS_PFN(le64_to_cpu(hold->runs[i].address));
-		unsigned long count = PHYS_PFN(le64_to_cpu(hold->runs[i].len));
-
-		if (hold->pinned) {
-			unpin_user_page_range_dirty_lock(pfn_to_page(pfn), count, hold->write);
-		} else {
-			while (count--)
-				put_page(pfn_to_page(pfn++));
-		}
-		cond_resched();
-	}
+	if (hold->session)
+		mmu_interval_notifier_remove(&hold->notifier);
+	link_hold_empty(hold);
 	kvfree(hold->runs);
 	kfree(hold);
 }
 
-/* On success the hold owns the caller's pin or reference. */
+/* On success the hold owns the caller's pin, if it has one. */
 static int link_hold_append(struct link_hold *hold, unsigned long pfn)
 {
 	struct virtio_devfile_link_run *run = hold->nr_runs ? &hold->runs[hold->nr_runs - 1] : NULL;
@@ -150,15 +153,12 @@ static int link_hold_pin(struct link_hold *hold, unsigned long address, unsigned
 	return 0;
 }
 
-/* Returns NULL for what is not RAM, or, unless it is borrowed, has no count to keep it. */
-static struct page *link_get_ram_page(unsigned long pfn, bool borrow)
+static bool link_pfn_is_ram(unsigned long pfn)
 {
 	struct page *page = pfn_to_online_page(pfn);
 
 	/* Holes in RAM have reserved pages too. */
-	if (!page || (PageReserved(page) && !page_is_ram(pfn)) || PageSlab(page))
-		return NULL;
-	return borrow || folio_try_get(page_folio(page)) ? page : NULL;
+	return page && (!PageReserved(page) || page_is_ram(pfn));
 }
 
 /* Returns -EAGAIN if the page must be faulted in first. */
@@ -166,8 +166,6 @@ static int link_hold_follow_one(struct link_hold *hold, struct vm_area_struct *v
 				unsigned long address)
 {
 	struct follow_pfnmap_args args = { .vma = vma, .address = address };
-	struct page *page;
-	int err;
 
 	if (follow_pfnmap_start(&args))
 		return -EAGAIN;
@@ -175,21 +173,11 @@ static int link_hold_follow_one(struct link_hold *hold, struct vm_area_struct *v
 		follow_pfnmap_end(&args);
 		return -EAGAIN;
 	}
-	/* Until the end, the page table's lock keeps the driver from freeing it. */
-	page = link_get_ram_page(args.pfn, hold->borrowed);
 	link_hold_note_cache(hold, args.pgprot);
 	follow_pfnmap_end(&args);
-	if (!page) {
-		/* Either all of a hold's pages are borrowed, or none. */
-		if (!hold->io || page_is_ram(args.pfn) || (hold->nr_pages && !hold->borrowed))
-			return -EREMOTE;
-		WRITE_ONCE(hold->borrowed, true);
-	}
-
-	err = link_hold_append(hold, args.pfn);
-	if (err && !hold->borrowed)
-		put_page(page);
-	return err;
+	if (link_pfn_is_ram(args.pfn) ? PageSlab(pfn_to_page(args.pfn)) : !hold->io)
+		return -EREMOTE;
+	return link_hold_append(hold, args.pfn);
 }
 
 static int link_hold_follow(struct link_hold *hold, struct vm_area_struct *vma,
@@ -226,8 +214,6 @@ static int link_hold_fill(struct link_hold *hold, unsigned long address, unsigne
 	if (!vma || end > vma->vm_end || !(vma->vm_flags & needed)) {
 		err = -EFAULT;
 	} else if (vma->vm_flags & (VM_IO | VM_PFNMAP)) {
-		/* A driver that cannot fault pages back in does not normally take them away. */
-		WRITE_ONCE(hold->borrowed, !vma->vm_ops || !vma->vm_ops->fault);
 		err = link_hold_follow(hold, vma, address, end);
 	} else {
 		hold->pinned = true;
@@ -241,22 +227,28 @@ static int link_hold_fill(struct link_hold *hold, unsigned long address, unsigne
 static int link_hold_take(struct link_hold *hold, struct link_session *session,
 			  unsigned long address, unsigned long end)
 {
-	unsigned long seq;
-	int err;
+	int attempts, err;
 
 	err = mmu_interval_notifier_insert(&hold->notifier, current->mm, address, end - address,
 					   &link_hold_notifier_ops);
 	if (err)
 		return err;
 	hold->session = session;
-	seq = mmu_interval_read_begin(&hold->notifier);
-	err = link_hold_fill(hold, address, end);
-	smp_mb();	/* an invalidation sees @borrowed, or is seen below */
-	if (!hold->borrowed)
-		link_hold_unwatch(hold);
-	else if (!err && mmu_interval_check_retry(&hold->notifier, seq))
-		err = -EFAULT;
-	return err;
+
+	/* A fault may itself move the buffer, for instance to where the CPU can reach it. */
+	for (attempts = 0; attempts < LINK_MAX_ATTEMPTS; attempts++) {
+		unsigned long seq = mmu_interval_read_begin(&hold->notifier);
+
+		err = link_hold_fill(hold, address, end);
+		WRITE_ONCE(hold->live, !err);
+		smp_mb();	/* an invalidation sees @live, or is seen below */
+		if (!mmu_interval_check_retry(&hold->notifier, seq))
+			return err;
+		/* One that has seen it has used up the token, so the relay will ask again. */
+		WRITE_ONCE(hold->live, false);
+		link_hold_empty(hold);
+	}
+	return -EAGAIN;
 }
 
 /* Gives back the room for runs that were not needed. */
@@ -283,8 +275,9 @@ static struct link_hold *link_hold_alloc(const struct link_holds *holds,
 	hold->write = args->flags & VIRTIO_DEVFILE_LINK_HOLD_WRITE;
 	hold->io = args->flags & VIRTIO_DEVFILE_LINK_HOLD_IO;
 	hold->max_pages = page_limit - min(page_limit, holds->nr_pages);
-	hold->max_runs = min3((unsigned long)min(args->nr_runs, VIRTIO_DEVFILE_LINK_MAX_RUNS),
-			      PHYS_PFN(args->len), LINK_MAX_SESSION_RUNS - holds->nr_runs);
+	hold->token = args->id;
+	hold->max_runs = min_t(u64, min(args->nr_runs, VIRTIO_DEVFILE_LINK_MAX_RUNS),
+			       PHYS_PFN(args->len));
 	hold->runs = kvmalloc_array(hold->max_runs, sizeof(*hold->runs), GFP_KERNEL_ACCOUNT);
 	if (!hold->runs) {
 		kfree(hold);
@@ -322,6 +315,7 @@ int link_hold(struct link_holds *holds, struct virtio_devfile_link_hold __user *
 
 	args.nr_runs = hold->nr_runs;
 	args.cache = hold->cache;
+	args.flags = hold->pinned ? VIRTIO_DEVFILE_LINK_HOLD_PINNED : 0;
 	if (copy_to_user(u64_to_user_ptr(args.runs), hold->runs,
 			 array_size(hold->nr_runs, sizeof(*hold->runs))) ||
 	    copy_to_user(user, &args, sizeof(args))) {
@@ -329,7 +323,6 @@ int link_hold(struct link_holds *holds, struct virtio_devfile_link_hold __user *
 		goto err_erase;
 	}
 	holds->nr_pages += hold->nr_pages;
-	holds->nr_runs += hold->nr_runs;
 	return 0;
 
 err_erase:
@@ -348,7 +341,6 @@ int link_drop(struct link_holds *holds, unsigned long id)
 	if (!hold)
 		return -ENOENT;
 	holds->nr_pages -= hold->nr_pages;
-	holds->nr_runs -= hold->nr_runs;
 	link_hold_free(hold);
 	return 0;
 }

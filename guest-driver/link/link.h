@@ -14,11 +14,13 @@
  * struct link_message - a call on the session queue; each kind has one
  * @busy: the device has it
  * @request: its readable part
+ * @token: follows @request; only REVOKE uses it
  * @reply: its writable part
  */
 struct link_message {
 	bool busy;
 	struct virtio_devfile_request request;
+	__le32 token;
 	struct virtio_devfile_reply reply;
 };
 
@@ -45,14 +47,12 @@ struct link_doorbell {
  * @by_id: the holds
  * @next_id: where the search for a free id starts
  * @nr_pages: their pages in all
- * @nr_runs: their runs in all
  */
 struct link_holds {
 	struct mutex lock;	/* taken outside mmap_lock */
 	struct xarray by_id;
 	u32 next_id;
 	unsigned long nr_pages;
-	unsigned long nr_runs;
 };
 
 /**
@@ -86,7 +86,7 @@ struct link_session {
  * @index: the N in the node's name; constant
  * @name: the node's name; constant
  * @misc: the node
- * @lock: protects the fields from here to @stop
+ * @lock: protects the fields from here to @revoke
  * @vq: the session queue
  * @ending: the epoch is over
  * @closed: the queues may no longer be used
@@ -97,6 +97,7 @@ struct link_session {
  * @start: the START message
  * @watch: the WAIT message
  * @stop: the STOP message
+ * @revoke: the REVOKE message
  * @wait: woken when any of those fields changes
  * @map_lock: protects @mapping and @revoked; held for reading in a fault
  * @mapping: the open file's address space, or NULL
@@ -123,6 +124,7 @@ struct link_device {
 	struct link_message start;
 	struct link_message watch;
 	struct link_message stop;
+	struct link_message revoke;
 	wait_queue_head_t wait;
 
 	struct rw_semaphore map_lock;
@@ -142,6 +144,7 @@ long link_session_start(struct link_session *session);
 size_t link_session_arena_size(struct link_session *session);
 bool link_session_is_over(struct link_session *session);
 void link_session_halt(struct link_session *session);
+void link_session_revoke(struct link_session *session, u32 token);
 void link_session_close(struct link_session *session);
 void link_session_interrupt(struct virtqueue *vq);
 void link_session_after_reset(struct link_device *link);

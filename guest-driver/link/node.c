@@ -71,12 +71,16 @@ static vm_fault_t link_vm_fault(struct vm_fault *vmf)
 {
 	struct vm_area_struct *vma = vmf->vma;
 	struct link_device *link = vma->vm_private_data;
+	struct devfile_pfnmap map = {
+		.vma = vma,
+		.first_pfn = PHYS_PFN(link->window.addr) + vma->vm_pgoff,
+		.prot = vma->vm_page_prot,
+	};
 
 	guard(rwsem_read)(&link->map_lock);
 	if (link->revoked)
 		return VM_FAULT_SIGBUS;
-	return devfile_pfnmap_fault(vmf, PHYS_PFN(link->window.addr) + vma->vm_pgoff,
-				    vma->vm_page_prot);
+	return devfile_pfnmap_range(&map, devfile_fault_start(vmf), devfile_fault_end(vmf));
 }
 
 static const struct vm_operations_struct link_vm_ops = {

@@ -12,12 +12,11 @@ static void link_send(struct link_device *link, struct link_message *message, u1
 	struct scatterlist request, reply, *sgs[] = { &request, &reply };
 
 	lockdep_assert_held(&link->lock);
-	*message = (struct link_message) {
-		.busy = true,
-		.request.id = cpu_to_le64(++link->last_id),
-		.request.op = cpu_to_le16(op),
-	};
-	sg_init_one(&request, &message->request, sizeof(message->request));
+	message->busy = true;
+	message->request.id = cpu_to_le64(++link->last_id);
+	message->request.op = cpu_to_le16(op);
+	message->reply.result = 0;
+	sg_init_one(&request, &message->request, sizeof(message->request) + sizeof(message->token));
 	sg_init_one(&reply, &message->reply, sizeof(message->reply));
 	/* There is always room. On a broken ring, the reset stands for the answer. */
 	if (!link->closed && !virtqueue_add_sgs(link->vq, sgs, 1, 1, message, GFP_ATOMIC))
@@ -60,8 +59,8 @@ static void link_answered(struct link_device *link, struct link_message *message
 		link_stopped(link);
 		return;
 	}
-	/* Otherwise it answers an earlier session. */
-	if (!session || !session->started)
+	/* A session that has not started gets the answers to an earlier one. */
+	if (message == &link->revoke || !session || !session->started)
 		return;
 
 	if (message == &link->watch) {
@@ -197,6 +196,33 @@ static bool link_session_try_halt(struct link_session *session)
 void link_session_halt(struct link_session *session)
 {
 	wait_event_idle(session->link->wait, link_session_try_halt(session));
+}
+
+/* Sends REVOKE as soon as it can, and notes its @id. Returns whether the pages have left. */
+static bool link_session_try_revoke(struct link_session *session, u32 token, __le64 *id)
+{
+	struct link_device *link = session->link;
+	struct link_message *message = &link->revoke;
+
+	guard(spinlock_irqsave)(&link->lock);
+	if (link->reset)
+		return true;
+	if (*id)
+		return !message->busy || message->request.id != *id;
+	if (!message->busy) {
+		message->token = cpu_to_le32(token);
+		link_send(link, message, VIRTIO_DEVFILE_LINK_OP_REVOKE);
+		*id = message->request.id;
+	}
+	return false;
+}
+
+/* Returns once the pages of the hold with this token are in no window. */
+void link_session_revoke(struct link_session *session, u32 token)
+{
+	__le64 id = 0;
+
+	wait_event_idle(session->link->wait, link_session_try_revoke(session, token, &id));
 }
 
 /* The caller needs a reference of its own to the link. */

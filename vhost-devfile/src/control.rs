@@ -20,14 +20,37 @@ use crate::transport::pool::Pool;
 use crate::transport::window::Place;
 use crate::transport::{Notify, Ring, SPIN_MICROSECONDS};
 
+/// What has been put into a window.
+#[derive(Default)]
+pub struct Filled {
+    pub cache: u32,
+    /// They are ordinary pages, which devices can reach.
+    pub has_pages: bool,
+    /// If not empty: for each page of the mapping, its index among those in the window.
+    pub order: Vec<u32>,
+}
+
 /// Fills the guest's windows, each placement in its own way.
 pub trait Mapper: Send + Sync + 'static {
     /// The protocol's features that this placement has.
     const FEATURES: u64;
 
-    /// Returns the cache type.
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place) -> Result<u32>;
+    /// The reply has `room` bytes for [`Filled::order`].
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<Filled>;
     fn unmap(&self, place: Place) -> Result<()>;
+    /// Takes a mapping's pages out of the window. The driver still counts it as a mapping.
+    fn evict(&self, place: Place) -> Result<()>;
+
+    /// Puts in the pages that the driver has for the mapping now.
+    fn refill(&self, _place: Place, _room: usize) -> Result<Filled> {
+        Err(Errno::EFAULT)
+    }
+
+    /// Waits for mappings whose pages the driver wants back. The guest has given up those of the
+    /// last answer.
+    fn revoked(&self) -> Result<Vec<Place>> {
+        Err(Errno::EOPNOTSUPP)
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -119,6 +142,24 @@ fn put_sized(message: &mut Message, bytes: &[u8]) -> Result<i64> {
     bytes.len().try_into().map_err(|_| Errno::EOVERFLOW)
 }
 
+fn put_filled(message: &mut Message, filled: &Filled) -> Result<i64> {
+    message.put(&filled.order[..])?;
+    let pages = if filled.has_pages {
+        wire::MAPPED_PAGES
+    } else {
+        0
+    };
+    Ok((filled.cache | pages).into())
+}
+
+fn get_place(message: &mut Message) -> Result<Place> {
+    let named: wire::Munmap = message.get()?;
+    Ok(Place {
+        window: named.window,
+        offset: named.window_offset,
+    })
+}
+
 pub struct Control<M> {
     pub catalog: Arc<Catalog>,
     pub notify: Notify,
@@ -143,7 +184,7 @@ impl<M: Mapper> Control<M> {
         message.put(&wire::HelloReply {
             version: wire::VERSION,
             notify: self.notify.to_wire(),
-            features: hello.features & M::FEATURES,
+            features: hello.features & (M::FEATURES | wire::FEATURE_REVOKE),
             spin_us: SPIN_MICROSECONDS,
             max_calls: MAX_CALLS,
             max_control_calls: MAX_CONTROL_CALLS,
@@ -180,7 +221,8 @@ impl<M: Mapper> Control<M> {
             _ => wire::WINDOW_RO,
         };
         let aligned = (mmap.offset | mmap.len | mmap.window_offset).is_multiple_of(PAGE_SIZE);
-        let known_flags = mmap.flags & !(wire::MAP_READ | writes_through) == 0;
+        let others = wire::MAP_READ | wire::MAP_REVOCABLE | wire::MAP_PAGES;
+        let known_flags = mmap.flags & !(writes_through | others) == 0;
         if !aligned || !known_flags || mmap.len == 0 || mmap.window != window {
             return Err(Errno::EINVAL);
         }
@@ -194,9 +236,25 @@ impl<M: Mapper> Control<M> {
             window,
             offset: mmap.window_offset,
         };
-        self.mapper
-            .map(message.header.handle, &mmap, place)
-            .map(i64::from)
+        let (handle, room) = (message.header.handle, message.room());
+        put_filled(message, &self.mapper.map(handle, &mmap, place, room)?)
+    }
+
+    fn refill(&self, message: &mut Message) -> Result<i64> {
+        let filled = self.mapper.refill(get_place(message)?, message.room())?;
+        put_filled(message, &filled)
+    }
+
+    fn revoked(&self, message: &mut Message) -> Result<i64> {
+        message.need_room(wire::MAX_REVOKED * size_of::<wire::Munmap>())?;
+        for place in self.mapper.revoked()? {
+            message.put(&wire::Munmap {
+                window_offset: place.offset,
+                window: place.window,
+                reserved: 0,
+            })?;
+        }
+        Ok(0)
     }
 }
 
@@ -216,14 +274,10 @@ impl<M: Mapper> Service for Control<M> {
             wire::OP_IDENTITY => self.identity(message),
             wire::OP_WATCH => self.offer.watch(message.get::<wire::Watch>()?.generation),
             wire::OP_MMAP => self.mmap(message),
-            wire::OP_MUNMAP => {
-                let wire::Munmap {
-                    window,
-                    window_offset: offset,
-                    ..
-                } = message.get()?;
-                self.mapper.unmap(Place { window, offset }).map(|()| 0)
-            }
+            wire::OP_MUNMAP => self.mapper.unmap(get_place(message)?).map(|()| 0),
+            wire::OP_EVICT => self.mapper.evict(get_place(message)?).map(|()| 0),
+            wire::OP_REFILL => self.refill(message),
+            wire::OP_REVOKED => self.revoked(message),
             _ => Err(Errno::ENOSYS),
         }
     }

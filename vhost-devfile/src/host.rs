@@ -7,20 +7,21 @@ use std::sync::Arc;
 
 use devfile_protocol as wire;
 use nix::Result;
+use nix::errno::Errno;
 use vhost::vhost_user::Listener;
 
 use crate::catalog::Catalog;
-use crate::control::{Control, Mapper, Offer};
+use crate::control::{Control, Filled, Mapper, Offer};
 use crate::engine::{Engine, Pin};
 use crate::inventory;
 use crate::limits::MAX_CALLS;
 use crate::local_site::LocalSite;
 use crate::monitor::Watched;
 use crate::roster::Roster;
-use crate::sys;
+use crate::sys::{self, guarded::Guarded};
 use crate::transport::pool::Pool;
 use crate::transport::vhost::{Device, serve_one};
-use crate::transport::window::{Lease, Place, Run, Windows};
+use crate::transport::window::{Lease, Place, Run, Windows, past_the_limits};
 use crate::transport::{EventRing, Notify, Ring};
 
 /// Serves one guest until its QEMU has gone.
@@ -129,7 +130,7 @@ struct DeviceMapper {
 impl Mapper for DeviceMapper {
     const FEATURES: u64 = wire::FEATURE_DIRECT;
 
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place) -> Result<u32> {
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, _room: usize) -> Result<Filled> {
         let file = self.engine.file(handle)?;
         file.check_mappable(mmap.offset)?;
         let pin = file.pin()?;
@@ -145,10 +146,22 @@ impl Mapper for DeviceMapper {
             len: mmap.len,
         };
         match self.lease.map(place, &[run], pin) {
-            // User space cannot learn the type that the driver chose.
-            Ok(()) => Ok(wire::CACHE_WB),
+            Ok(()) => Ok(Filled {
+                cache: file.spec().cache_type(mmap.offset),
+                has_pages: mmap.flags & wire::MAP_PAGES != 0
+                    && file.map(mmap).is_ok_and(|it| Guarded(it).has_pages()),
+                order: Vec::new(),
+            }),
+            // No other mapping can make room, as none can be refilled.
+            Err(Errno::ENOSPC) => Err(past_the_limits()),
             Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
         }
+    }
+
+    /// The guest asks for this once the driver has revoked the mapping for good. Mapping the file
+    /// again could give another buffer, so there is no refill.
+    fn evict(&self, place: Place) -> Result<()> {
+        self.lease.cover(place, None).map(drop)
     }
 
     fn unmap(&self, place: Place) -> Result<()> {

@@ -44,6 +44,9 @@ pub const MAX_MAPPED: u64 = 8 << 30;
 /// Each run of pages costs QEMU a VMA, and `vm.max_map_count` can be 65,530.
 pub const MAX_RUNS: usize = devfile_protocol::link::MAX_RUNS;
 
+/// Mappings whose contents the guest has as a copy. Each costs the engine a VMA.
+pub const MAX_SHADOWS: usize = 4096;
+
 /// Guests of one daemon.
 pub const MAX_GUESTS: usize = 64;
 

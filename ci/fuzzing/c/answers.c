@@ -104,7 +104,7 @@ static bool hello(struct tape *choices, struct tape *data)
 	if (accepted) {
 		assert(call->used == call->reply_len && terms.features <= 1);
 		assert(terms.calls >= 1 && terms.calls <= 128);
-		assert(terms.control_calls >= 2 && terms.control_calls <= 16);
+		assert(terms.control_calls >= 3 && terms.control_calls <= 16);
 		assert(terms.max_transfer >= PAGE_SIZE && terms.max_transfer <= SZ_8M);
 		assert(terms.notify <= VIRTIO_DEVFILE_NOTIFY_ADAPTIVE && terms.spin_us <= 1000);
 	}
@@ -211,9 +211,22 @@ static bool disk(struct tape *choices, struct tape *data)
 	return true;
 }
 
+/* Where a mapping's four pages lie in its range of the window. */
+static bool order(struct tape *choices, struct tape *data)
+{
+	struct devfile_call *call = answer_control(choices, data, 4 * sizeof(u32), false);
+	int listed = devfile_call_result(call, 0) ?: devfile_reply_order(call, 4);
+	const u32 *indices = devfile_call_results(call);
+
+	for (int i = 0; listed > 0 && i < 4; i++)
+		assert(call->used == call->reply_len && indices[i] < 4);
+	devfile_call_put(call);
+	return listed > 0;
+}
+
 /* In the order of `Subject` in src/answers.rs. */
 static bool (*const subjects[])(struct tape *, struct tape *) = {
-	hello, nodes, sized, event, frames, disk,
+	hello, nodes, sized, event, frames, disk, order,
 };
 
 bool guest_accepts_answer(size_t subject, struct tape choices, struct tape data)

@@ -24,6 +24,7 @@ enum Subject {
     Event,
     Frames,
     Disk,
+    Order,
     Ioctl,
 }
 
@@ -106,6 +107,7 @@ fn seeds() -> Vec<Vec<u8>> {
         seed(Subject::Disk, 0, &[0, 8]),
         seed(Subject::Disk, 0, &[1, 8]),
         seed(Subject::Disk, 0, &[0, 0]),
+        seed(Subject::Order, 0, [3u32, 1, 2, 0].as_bytes()),
     ];
     // Pointers that are not NULL, with counts of 0 and 1 in either half of a word.
     let arguments = [1u64 << 32, 1].map(|word| word.to_le_bytes().repeat(32));

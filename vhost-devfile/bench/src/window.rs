@@ -26,11 +26,12 @@ pub struct Window {
     pages: Mutex<BTreeSet<u64>>,
 }
 
-/// Whether `fd` is a regular file, which must then hold the range. Faulting a memfd's pages in to
-/// find that out would allocate them.
+/// Whether `fd` is a regular file, which must then hold the range or be empty. Faulting a memfd's
+/// pages in to find that out would allocate them.
 fn is_regular_up_to(fd: RawFd, start: i64, len: usize) -> Result<bool, Errno> {
     let file = std::fs::metadata(format!("/proc/self/fd/{fd}")).map_err(|_| Errno::EBADF)?;
-    if file.is_file() && start.cast_unsigned().saturating_add(len as u64) > file.len() {
+    let end = start.cast_unsigned().saturating_add(len as u64);
+    if file.is_file() && (1..end).contains(&file.len()) {
         return Err(Errno::EFAULT);
     }
     Ok(file.is_file())

@@ -10,6 +10,11 @@ shared_with_c! {
 
     const F_GUEST: u32 = 0;
     const F_LINK: u32 = 1;
+    const F_WINDOW_STATE: u32 = 2;
+    const CONFIG_WINDOW_STATE: usize = 16;
+    const FAULT_PENDING: u64 = 0x1;
+    const FAULT_LOST: u64 = 0x2;
+    const FAULT_RO: u64 = 0x4;
 
     const STATE_DOWN: u32 = 0;
     const STATE_UP: u32 = 1;
@@ -30,6 +35,9 @@ shared_with_c! {
     const OP_MUNMAP: u16 = 6;
     const OP_KIND: u16 = 7;
     const OP_IDENTITY: u16 = 8;
+    const OP_EVICT: u16 = 9;
+    const OP_REFILL: u16 = 10;
+    const OP_REVOKED: u16 = 11;
 
     const OP_OPEN: u16 = 32;
     const OP_RELEASE: u16 = 33;
@@ -51,12 +59,17 @@ shared_with_c! {
     const OP_SPOOL_WRITE: u16 = 49;
     const OP_SPOOL_READ: u16 = 50;
     const OP_SPOOL_DROP: u16 = 51;
+    const OP_SHADOW: u16 = 56;
+    const OP_UNSHADOW: u16 = 57;
+    const OP_SHADOW_READ: u16 = 58;
+    const OP_SHADOW_WRITE: u16 = 59;
 
     const REQ_NONBLOCK: u16 = 0x1;
     const REQ_POLL_IDLE: u16 = 0x2;
     const ERESTART: i32 = 512;
 
     const FEATURE_DIRECT: u64 = 0x1;
+    const FEATURE_REVOKE: u64 = 0x10_0000;
     const FEATURE_SPOOL: u64 = 0x100;
 
     const NOTIFY_INTERRUPT: u32 = 0;
@@ -72,6 +85,11 @@ shared_with_c! {
     const MAP_READ: u32 = 0x1;
     const MAP_WRITE: u32 = 0x2;
     const MAP_SHARED: u32 = 0x4;
+    const MAP_REVOCABLE: u32 = 0x8;
+    const MAP_PAGES: u32 = 0x10;
+    const MAPPED_PAGES: u32 = 0x4;
+    const MAX_REVOKED: usize = 64;
+    const MAX_SHADOW_PIECE: usize = 262_144;
 
     const CACHE_WB: u32 = 0;
     const CACHE_WC: u32 = 1;
@@ -122,6 +140,12 @@ shared_with_c! {
         epoch: u32,
         state: u32,
         num_queues: u32,
+    }
+
+    struct WindowState = window_state {
+        reserved: u32,
+        dma_windows: u32,
+        fault: u64,
     }
 
     struct Request = request {
@@ -261,6 +285,13 @@ shared_with_c! {
         offset: u32,
         len: u32,
         reserved: u32,
+    }
+
+    struct Shadow = shadow {
+        offset: u64,
+        len: u64,
+        id: u32,
+        flags: u32,
     }
 
     struct ClockReply = clock_reply {

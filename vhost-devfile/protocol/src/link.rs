@@ -18,9 +18,11 @@ shared_with_c! {
     const OP_START: u16 = 64;
     const OP_WAIT: u16 = 65;
     const OP_STOP: u16 = 66;
+    const OP_REVOKE: u16 = 67;
     const MAX_RUNS: usize = 49152;
     const HOLD_WRITE: u32 = 0x1;
     const HOLD_IO: u32 = 0x2;
+    const HOLD_PINNED: u32 = 0x4;
 
     const CALL_TAKE: u8 = 0;
     const CALL_READ: u8 = 1;
@@ -75,6 +77,8 @@ pub const FEATURE_KVM: u64 = 1;
 pub const FEATURE_SHARING: u64 = 2;
 /// Likewise: reports have checkpoints, there is [`OP_RESTORE`], and [`NOT_BEGUN`] holds.
 pub const FEATURE_REATTACH: u64 = 4;
+/// Likewise: holds have tokens, and there are [`OP_REVOKE`] and [`OP_REHOLD`].
+pub const FEATURE_REVOKE: u64 = 0x10_0000;
 
 /// The relay puts this where a request's reply goes. The engine changes it before any effect.
 pub const NOT_BEGUN: i64 = i64::MIN;
@@ -93,7 +97,7 @@ pub const OP_DESCRIBE: u16 = 97;
 /// [`Bind`], followed by a compiled spec, its attributes and its related patterns, of which each
 /// ends with a NUL, and by how it is shared, in JSON. Answered with the node's identity.
 pub const OP_BIND: u16 = 98;
-/// [`crate::Mmap`]; answered with [`Held`] and its [`Run`]s.
+/// [`crate::Mmap`], and with [`FEATURE_REVOKE`] a token; answered with [`Held`] and its [`Run`]s.
 pub const OP_HOLD: u16 = 99;
 /// [`Unhold`].
 pub const OP_DROP: u16 = 100;
@@ -108,6 +112,8 @@ pub const OP_SEAT: u16 = 104;
 pub const OP_REPORT: u16 = 105;
 /// The last engine's checkpoint, or nothing if it has made none.
 pub const OP_RESTORE: u16 = 106;
+/// [`Rehold`]: finds the pages that a mapping has now. Answered as [`OP_HOLD`] is.
+pub const OP_REHOLD: u16 = 112;
 
 // How a node was chosen: by a path, by a USB device's ids, or through another node's spec.
 pub const ORIGIN_PATH: u32 = 0;
@@ -164,11 +170,17 @@ wire_structs! {
         reserved: u32,
     }
 
+    /// `flags` is [`HOLD_PINNED`] or 0.
     struct Held {
         id: u32,
         cache: u32,
         nr_runs: u32,
-        reserved: u32,
+        flags: u32,
+    }
+
+    struct Rehold {
+        id: u32,
+        token: u32,
     }
 
     struct Unhold {

@@ -143,6 +143,7 @@ impl LinkNode {
         mapping: &Mapping,
         mmap: &wire::Mmap,
         flags: u32,
+        token: u32,
     ) -> nix::Result<(link::Held, Vec<link::Run>)> {
         let pages = usize::try_from(mmap.len / PAGE_SIZE).unwrap_or(usize::MAX);
         let mut runs = vec![link::Run::default(); pages.min(link::MAX_RUNS)];
@@ -156,7 +157,8 @@ impl LinkNode {
             } else {
                 flags
             },
-            ..link::Hold::default()
+            id: token,
+            cache: 0,
         };
         // SAFETY: the module writes to `hold`, and to at most `nr_runs` elements of `runs`.
         Errno::result(unsafe {
@@ -168,7 +170,7 @@ impl LinkNode {
                 id: hold.id,
                 cache: hold.cache,
                 nr_runs: hold.nr_runs,
-                reserved: 0,
+                flags: hold.flags & link::HOLD_PINNED,
             },
             runs,
         ))

@@ -2,10 +2,10 @@
 
 //! The engine in a driver VM: it serves the arena's rings, and takes its specs from the relay.
 
+mod holds;
 mod hypercalls;
 mod link_node;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
@@ -17,9 +17,10 @@ use nix::Result;
 use nix::errno::Errno;
 use serde::de::DeserializeOwned;
 
+use self::holds::Holds;
 use self::hypercalls::{Channel, Events};
 pub use self::link_node::LinkNode;
-use crate::engine::{Engine, Pin};
+use crate::engine::Engine;
 use crate::inventory;
 use crate::limits::{MAX_CALLS, MAX_CONTROL_CALLS};
 use crate::local_site::LocalSite;
@@ -27,7 +28,7 @@ use crate::message::{Message, Service};
 use crate::node::{Description, Origin};
 use crate::roster::{Key, Site, Terms};
 use crate::sharing::{Request, Seat, client};
-use crate::sys::{self, Locked, Mapping};
+use crate::sys::{self, Locked};
 use crate::transport::pool::Pool;
 use crate::transport::{EventRing, Notify, Ring};
 
@@ -48,7 +49,7 @@ pub fn run(
         inventory,
         notify,
         serving: Mutex::new(None),
-        mappings: Mutex::default(),
+        holds: Holds::default(),
         foreground: Mutex::default(),
     });
     let own = service.clone();
@@ -66,6 +67,7 @@ pub fn run(
 struct Serving {
     site: LocalSite,
     through_kvm: bool,
+    revokes: bool,
     reattaches: bool,
     _pool: Pool,
 }
@@ -78,8 +80,7 @@ struct LinkControl {
     notify: Option<Notify>,
     /// Set once a guest has come.
     serving: Mutex<Option<Arc<Serving>>>,
-    /// By hold. A driver counts its mappings, so each lasts as long as the guest's.
-    mappings: Mutex<BTreeMap<u32, (Mapping, Option<Pin>)>>,
+    holds: Holds,
     foreground: Mutex<Foreground>,
 }
 
@@ -174,6 +175,7 @@ impl LinkControl {
         Ok(Serving {
             site: LocalSite::new(self.inventory.clone(), engine),
             through_kvm,
+            revokes: features & link::FEATURE_REVOKE != 0,
             reattaches: reattaches && !through_kvm,
             _pool: pool,
         })
@@ -189,7 +191,7 @@ impl LinkControl {
         let started = self
             .start_engine(notify, hello.features)
             .map_err(|error| sys::errno_of(&error))?;
-        let features = hello.features & link::FEATURE_SHARING
+        let features = hello.features & (link::FEATURE_SHARING | link::FEATURE_REVOKE)
             | if started.through_kvm {
                 link::FEATURE_KVM
             } else {
@@ -292,38 +294,24 @@ impl LinkControl {
     }
 
     fn hold(&self, message: &mut Message) -> Result<()> {
-        let mmap: wire::Mmap = message.get()?;
-        let serving = self.serving()?;
-        let file = serving.site.engine.file(message.header.handle)?;
-        file.check_mappable(mmap.offset)?;
-        let pin = file.pin()?;
-        let mapping = file.map(&mmap)?;
+        let (mmap, serving) = (message.get()?, self.serving()?);
+        let token = if serving.revokes { message.get()? } else { 0 };
         let flags = if serving.through_kvm {
             link::HOLD_IO
         } else {
             0
         };
-        let (held, runs) = self
-            .link
-            .hold(&mapping, &mmap, flags)
-            .inspect_err(|errno| {
-                if *errno == Errno::EREMOTE {
-                    log::warn!(
-                        "refusing a mapping of a PCI BAR, or of other pages that cannot be held: \
-                     use the KVM extension, or serve this device from the host"
-                    );
-                }
-            })?;
-        self.mappings.locked().insert(held.id, (mapping, pin));
+        let file = serving.site.engine.file(message.header.handle)?;
+        let (held, runs) = self.holds.map(&self.link, &file, &mmap, flags, token)?;
         serving.site.engine.bulletin.wait_until_kept();
         message.put(&held)?;
         message.put(&runs[..])
     }
 
-    fn drop_hold(&self, message: &mut Message) -> Result<()> {
-        let id = message.get::<link::Unhold>()?.id;
-        let _mapping = self.mappings.locked().remove(&id).ok_or(Errno::ENOENT)?;
-        self.link.drop_hold(id)
+    fn hold_again(&self, message: &mut Message) -> Result<()> {
+        let (held, runs) = self.holds.hold_again(&self.link, message.get()?)?;
+        message.put(&held)?;
+        message.put(&runs[..])
     }
 }
 
@@ -342,7 +330,10 @@ impl Service for LinkControl {
             link::OP_KIND => self.add_kind(message),
             link::OP_WATCH => self.serving()?.site.watch(),
             link::OP_HOLD => self.hold(message),
-            link::OP_DROP => self.drop_hold(message),
+            link::OP_DROP => self
+                .holds
+                .unmap(&self.link, message.get::<link::Unhold>()?.id),
+            link::OP_REHOLD => self.hold_again(message),
             link::OP_SEAT => self.seat(message),
             link::OP_REPORT => self.report(message),
             link::OP_RESTORE => self.restore(message),

@@ -18,6 +18,7 @@ use super::cancel::Caller;
 use super::kept::Regions;
 use super::opener::Opener;
 use super::references::foreign_fd;
+use super::shadow::Shadows;
 use super::share::{Data, Pin, Place, Tenancy};
 use super::spool::Spools;
 use super::{Class, Readiness};
@@ -48,6 +49,8 @@ struct Watch {
 }
 
 pub struct File {
+    /// Before `fd`, as a mapping keeps the real file open.
+    pub(super) shadows: Shadows,
     fd: OwnedFd,
     handle: u32,
     /// After `fd`, so that the driver has let go of them when they are dropped.
@@ -129,6 +132,7 @@ impl File {
         let file = Self {
             fd,
             handle,
+            shadows: Shadows::default(),
             regions: Regions::default(),
             tenancy: None,
             spools: Spools::default(),

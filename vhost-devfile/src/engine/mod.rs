@@ -16,6 +16,7 @@ mod opener;
 mod readiness;
 mod references;
 mod scratch;
+mod shadow;
 mod share;
 mod spool;
 mod transfer;
@@ -283,6 +284,10 @@ impl Engine {
             wire::OP_SPOOL_READ => file()?.spools.read(message),
             wire::OP_SPOOL_DROP => Ok(self.file(header.handle)?.spools.discard(&message.get()?)),
             wire::OP_FEATURES => message.put(&features()).map(|()| 0),
+            wire::OP_SHADOW => shadow::open(&*file()?, &message.get()?),
+            wire::OP_UNSHADOW => file()?.shadows.close(&message.get()?),
+            wire::OP_SHADOW_READ => file()?.shadows.read(message),
+            wire::OP_SHADOW_WRITE => file()?.shadows.write(message),
             wire::OP_CLOCK => message.put(&read_clocks()).map(|()| 0),
             _ => Err(Errno::ENOSYS),
         }

@@ -20,7 +20,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::driver::StandIn;
 use super::vm::{Driver, Heap, RING_SIZE, Ram};
 use crate::catalog::Catalog;
-use crate::control::{Control, Mapper, Offer};
+use crate::control::{Control, Filled, Mapper, Offer};
 use crate::engine::{Engine, Thread};
 use crate::limits::MAX_MAPPED;
 use crate::message::{Message, Service, negated};
@@ -78,13 +78,17 @@ pub(crate) struct CheckedMapper;
 impl Mapper for CheckedMapper {
     const FEATURES: u64 = 0;
 
-    fn map(&self, _handle: u32, mmap: &Mmap, place: Place) -> Result<u32> {
+    fn map(&self, _handle: u32, mmap: &Mmap, place: Place, _room: usize) -> Result<Filled> {
         assert!((mmap.offset | mmap.len | place.offset).is_multiple_of(PAGE_SIZE));
         assert!((1..=MAX_MAPPED).contains(&mmap.len));
         assert!(mmap.offset.checked_add(mmap.len).is_some());
         let writes = mmap.flags & MAP_WRITE != 0 && mmap.flags & MAP_SHARED != 0;
         assert_eq!(place.window, if writes { WINDOW_RW } else { WINDOW_RO });
-        Ok(CACHE_WB)
+        Ok(Filled::default())
+    }
+
+    fn evict(&self, _place: Place) -> Result<()> {
+        Ok(())
     }
 
     fn unmap(&self, _place: Place) -> Result<()> {
@@ -458,6 +462,11 @@ fn seeds() -> Vec<Vec<u8>> {
         version: VERSION,
         ..Hello::default()
     };
+    let shadow = |len| Shadow {
+        len,
+        flags: MAP_READ | MAP_WRITE | MAP_SHARED,
+        ..Shadow::default()
+    };
     let mmap = Mmap {
         len: PAGE_SIZE,
         window: WINDOW_RO,
@@ -499,6 +508,17 @@ fn seeds() -> Vec<Vec<u8>> {
         vec![
             one(OP_MMAP, &[mmap.as_bytes()]),
             one(OP_MUNMAP, &[&[0; 16]]),
+        ],
+        vec![
+            one(OP_EVICT, &[&[0; 16]]),
+            one(OP_REFILL, &[&[0; 16]]),
+            one(OP_REVOKED, &[]),
+        ],
+        vec![
+            one(OP_SHADOW, &[shadow(PAGE_SIZE).as_bytes()]),
+            one(OP_SHADOW_WRITE, &[shadow(8).as_bytes(), &[0; 8], &[1; 8]]),
+            one(OP_SHADOW_READ, &[shadow(8).as_bytes()]),
+            one(OP_UNSHADOW, &[shadow(0).as_bytes()]),
         ],
         vec![one(OP_WRITE, &[batch.as_bytes(), 3u64.as_bytes(), &[1; 8]])],
         vec![

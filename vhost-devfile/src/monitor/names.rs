@@ -10,7 +10,7 @@ use devfile_table::format::{Entry, ioc_size};
 use nix::errno::Errno;
 
 /// The operations that are counted. The last stands for all unknown ones.
-pub const OPERATIONS: [(u16, &str); 23] = [
+pub const OPERATIONS: [(u16, &str); 28] = [
     (wire::OP_READ, "read"),
     (wire::OP_WRITE, "write"),
     (wire::OP_IOCTL, "ioctl"),
@@ -33,6 +33,11 @@ pub const OPERATIONS: [(u16, &str); 23] = [
     (wire::OP_SPOOL_WRITE, "spool_write"),
     (wire::OP_SPOOL_READ, "spool_read"),
     (wire::OP_SPOOL_DROP, "spool_drop"),
+    (wire::OP_REFILL, "refill"),
+    (wire::OP_SHADOW, "shadow"),
+    (wire::OP_UNSHADOW, "unshadow"),
+    (wire::OP_SHADOW_READ, "shadow-read"),
+    (wire::OP_SHADOW_WRITE, "shadow-write"),
     (u16::MAX, "unknown"),
 ];
 

@@ -9,30 +9,34 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use devfile_protocol as wire;
-use devfile_protocol::link::{FEATURE_KVM, FEATURE_REATTACH, FEATURE_SHARING, OP_RESTORE};
+use devfile_protocol::link::{
+    FEATURE_KVM, FEATURE_REATTACH, FEATURE_REVOKE, FEATURE_SHARING, OP_RESTORE,
+};
 use nix::Result;
 use nix::errno::Errno;
 
 use super::link::Link;
-use super::pages::{self, Hold};
+use super::mappings::Mappings;
+use super::pages::Claims;
 use super::parked::Parked;
 use super::pump::Pump;
 use super::reports::{self, Checkpoint};
+use super::revocations::Revocations;
 use super::{Relay, bypass, remote_site};
-use crate::control::{Control, Mapper, Offer};
+use crate::control::{Control, Filled, Mapper, Offer};
 use crate::roster::Roster;
 use crate::sys::{self, Locked, Waker};
 use crate::transport::Ring;
 use crate::transport::pool::Pool;
 use crate::transport::vhost::Device;
-use crate::transport::window::{Channel, Lease, Place, Windows};
+use crate::transport::window::{Channel, Place, Windows};
 
 /// How often the rings are looked at while there is no engine.
 const PARKED_TICK: Duration = Duration::from_millis(20);
 
 pub struct GuestDevice {
     relay: Arc<Relay>,
-    windows: Arc<Windows<Hold>>,
+    windows: Arc<Windows<Claims>>,
 }
 
 impl GuestDevice {
@@ -57,6 +61,7 @@ impl Device for GuestDevice {
             rings: rings.to_vec(),
             offer: Offer::new(self.relay.catalog.clone()),
             windows: self.windows.clone(),
+            revocations: Arc::default(),
             waker: Arc::new(Waker::new()?),
             link: Mutex::new(None),
             gone: AtomicBool::new(false),
@@ -85,10 +90,11 @@ impl Drop for Session {
     fn drop(&mut self) {
         let guest = &self.guest;
         guest.relay.lobby.give_up(&guest.gone);
-        if let Some((link, lease)) = &*guest.link.locked() {
+        if let Some((link, mappings)) = &*guest.link.locked() {
             link.end();
-            lease.end_later();
+            mappings.lease.end_later();
         }
+        guest.revocations.close();
         guest.offer.withdraw();
     }
 }
@@ -98,9 +104,10 @@ struct Guest {
     relay: Arc<Relay>,
     rings: Vec<Arc<Ring>>,
     offer: Arc<Offer>,
-    windows: Arc<Windows<Hold>>,
+    windows: Arc<Windows<Claims>>,
+    revocations: Arc<Revocations>,
     waker: Arc<Waker>,
-    link: Mutex<Option<(Arc<Link>, Lease<Hold>)>>,
+    link: Mutex<Option<(Arc<Link>, Arc<Mappings>)>>,
     gone: AtomicBool,
 }
 
@@ -174,6 +181,7 @@ impl Guest {
         let connect = || bypass::connect(&self.rings, &link.rings);
         let linked = options.use_kvm && link.link_in_kvm(connect);
         let offered = FEATURE_SHARING
+            | FEATURE_REVOKE
             | if linked { FEATURE_KVM } else { 0 }
             | sharing.reattach.map_or(0, |_| FEATURE_REATTACH);
         remote_site::greet(link, options.notify, offered)?;
@@ -241,10 +249,10 @@ impl Guest {
         checkpoint: &Arc<Checkpoint>,
         parked: &mut [Parked; 2],
     ) -> Result<mpsc::Receiver<Roster>> {
-        // The link must know the lease before a mapping can be made through it.
-        let lease = self.windows.lease();
-        link.attach(lease.clone(), self.waker.clone())?;
-        *self.link.locked() = Some((link.clone(), lease));
+        // The link must know of the mappings before one can be made through it.
+        let mappings = Mappings::new(self.windows.lease(), self.revocations.clone());
+        link.attach(mappings.clone(), self.waker.clone())?;
+        *self.link.locked() = Some((link.clone(), mappings));
         if self.gone.load(Ordering::SeqCst) {
             return Err(Errno::ENODEV);
         }
@@ -308,7 +316,7 @@ impl Guest {
         })
     }
 
-    fn link(&self) -> Result<(Arc<Link>, Lease<Hold>)> {
+    fn link(&self) -> Result<(Arc<Link>, Arc<Mappings>)> {
         let link = self.link.locked().clone();
         link.filter(|it| !it.0.is_over()).ok_or(Errno::ENODEV)
     }
@@ -317,13 +325,26 @@ impl Guest {
 impl Mapper for Arc<Guest> {
     const FEATURES: u64 = 0;
 
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place) -> Result<u32> {
-        let (link, lease) = self.link()?;
-        pages::map(&link, &lease, handle, mmap, place)
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<Filled> {
+        let (link, mappings) = self.link()?;
+        mappings.map(&link, handle, mmap, place, room)
     }
 
     fn unmap(&self, place: Place) -> Result<()> {
-        let (link, lease) = self.link()?;
-        pages::unmap(&link, &lease, place)
+        let (link, mappings) = self.link()?;
+        mappings.unmap(&link, place)
+    }
+
+    fn evict(&self, place: Place) -> Result<()> {
+        self.link()?.1.evict(place)
+    }
+
+    fn refill(&self, place: Place, room: usize) -> Result<Filled> {
+        let (link, mappings) = self.link()?;
+        mappings.refill(&link, place, room)
+    }
+
+    fn revoked(&self) -> Result<Vec<Place>> {
+        self.revocations.next()
     }
 }

@@ -17,9 +17,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Breach;
 use super::arena::Arena;
 use super::arena_ring::{ArenaRing, Returned};
-use super::pages::Hold;
+use super::mappings::Mappings;
 use crate::sys::{self, Locked, Waker, kvm};
-use crate::transport::window::Lease;
 use crate::transport::{Memory, Ring};
 
 const HEARTBEAT_TICK: Duration = Duration::from_millis(500);
@@ -36,8 +35,8 @@ struct State {
     endless: BTreeSet<u64>,
     /// The ticks for which a ping has been waiting.
     ping_age: Option<u32>,
-    /// The guest's windows, and the thread that serves the guest.
-    guest: Option<(Lease<Hold>, Arc<Waker>)>,
+    /// The guest's mappings, and the thread that serves the guest.
+    guest: Option<(Arc<Mappings>, Arc<Waker>)>,
     /// Set while KVM links the two VMs.
     kvm: Option<Arc<kvm::Link>>,
 }
@@ -127,12 +126,12 @@ impl Link {
     }
 
     /// Ties the guest's mappings to this link, and has `waker` woken at its end.
-    pub fn attach(&self, lease: Lease<Hold>, waker: Arc<Waker>) -> Result<()> {
+    pub fn attach(&self, mappings: Arc<Mappings>, waker: Arc<Waker>) -> Result<()> {
         let mut state = self.state.locked();
         if self.is_over() {
             return Err(Errno::ENODEV);
         }
-        state.guest = Some((lease, waker));
+        state.guest = Some((mappings, waker));
         Ok(())
     }
 
@@ -172,7 +171,15 @@ impl Link {
     pub fn end_and_unmap(&self) {
         self.end();
         let guest = self.state.locked().guest.clone();
-        guest.iter().for_each(|(lease, _)| lease.end());
+        guest.iter().for_each(|(mappings, _)| mappings.lease.end());
+    }
+
+    /// Returns once the pages that have this token are out of the guest's window, whatever it takes.
+    pub fn revoke(&self, token: u32) {
+        let guest = self.state.locked().guest.clone();
+        if guest.is_some_and(|(mappings, _)| mappings.revoke(token).is_err()) {
+            self.end_and_unmap();
+        }
     }
 
     pub fn fail(&self, breach: &Breach) {

@@ -5,7 +5,9 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use devfile_protocol::link::{CHANNELS, OP_START, OP_STOP, OP_WAIT, QUEUE_CHANNEL, QUEUE_DOORBELL};
+use devfile_protocol::link::{
+    CHANNELS, OP_REVOKE, OP_START, OP_STOP, OP_WAIT, QUEUE_CHANNEL, QUEUE_DOORBELL,
+};
 use devfile_protocol::{F_LINK, WINDOW_RW};
 use nix::Result;
 use nix::errno::Errno;
@@ -25,8 +27,8 @@ const ARENA_PLACE: Place = Place {
     offset: 0,
 };
 
-/// A `WAIT`, a `STOP` and a `START`.
-const MAX_SESSION_CALLS: u32 = 3;
+/// A `WAIT`, a `STOP`, a `START` and a `REVOKE`.
+const MAX_SESSION_CALLS: u32 = 4;
 
 pub struct LinkDevice {
     relay: Arc<Relay>,
@@ -156,6 +158,10 @@ impl Service for SessionQueue {
             OP_START => return self.start(),
             OP_WAIT => link.iter().for_each(|link| link.wait_until_over()),
             OP_STOP => link.iter().for_each(|link| link.end_and_unmap()),
+            OP_REVOKE => {
+                let token = message.get()?;
+                link.iter().for_each(|link| link.revoke(token));
+            }
             _ => return Err(Errno::ENOSYS),
         }
         Ok(0)

@@ -14,11 +14,13 @@ mod guest;
 mod link;
 mod link_device;
 mod lobby;
+mod mappings;
 mod pages;
 mod parked;
 mod pump;
 mod remote_site;
 mod reports;
+mod revocations;
 mod watch;
 
 use std::os::unix::net::UnixStream;

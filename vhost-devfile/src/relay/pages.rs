@@ -1,39 +1,34 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Maps pages of the driver VM into the guest's windows, after checking that they are its own.
+//! Puts pages of the driver VM into the guest's windows, after checking that they are its own.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use devfile_protocol::link::{self, Held, OP_DROP, OP_HOLD, Unhold};
+use devfile_protocol::link::{self, Held};
 use devfile_protocol::{self as wire, PAGE_SIZE};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use vm_memory::{Address, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::Breach;
 use super::link::Link;
+use crate::control::Filled;
 use crate::limits::MAX_RUNS;
 use crate::sharing::{Request, client};
 use crate::sys::{self, kvm};
 use crate::transport;
 use crate::transport::window::{Lease, Place, Run};
 
-/// Pages that the engine holds for one mapping, and that the supervisor keeps from other guests.
-pub struct Hold {
-    id: u32,
-    claims: Vec<u64>,
-}
+/// The supervisor keeps these pages from other guests.
+#[derive(Default)]
+pub struct Claims(Vec<u64>);
 
-impl Hold {
-    fn claim(id: u32, runs: &[Run]) -> Result<Self> {
-        let mut hold = Self {
-            id,
-            claims: Vec::new(),
-        };
-        let mut runs = Vec::from_iter(runs);
-        runs.sort_by_key(|run| run.fd.as_raw_fd());
+impl Claims {
+    /// `runs` come from [`sorted`].
+    fn make(runs: &[Run]) -> Result<Self> {
+        let mut claims = Self(Vec::new());
         for of_file in runs.chunk_by(|one, other| one.fd.as_raw_fd() == other.fd.as_raw_fd()) {
             // QEMU passes all relays the same open file, and so the same lock.
             let file = sys::file::reopen(of_file[0].fd, OFlag::O_RDONLY).map_err(|_| {
@@ -56,15 +51,15 @@ impl Hold {
                 log::warn!("refusing a mapping: {why}");
                 errno
             })?;
-            hold.claims.push(claim);
+            claims.0.push(claim);
         }
-        Ok(hold)
+        Ok(claims)
     }
 }
 
-impl Drop for Hold {
+impl Drop for Claims {
     fn drop(&mut self) {
-        for &claim in &self.claims {
+        for &claim in &self.0 {
             // This fails only if the supervisor has gone.
             let _ = client::ask(&Request::Unmap(claim), None);
         }
@@ -99,67 +94,121 @@ fn locate(
     transport::locate(memory, claimed.map(|run| (run.address, run.len)), len).map_err(Breach)
 }
 
-fn parse(reply: &[u8]) -> std::result::Result<(Held, impl Iterator<Item = link::Run>), Breach> {
-    let malformed = || Breach("sent a malformed list of pages");
-    let (held, runs) = Held::read_from_prefix(reply).map_err(|_| malformed())?;
-    if runs.len() != held.nr_runs as usize * size_of::<link::Run>() || held.cache > wire::CACHE_UC {
-        return Err(malformed());
+fn position(run: &Run) -> (i32, u64) {
+    (run.fd.as_raw_fd(), run.offset)
+}
+
+/// The same pages in the order of their files, where many more of them touch. An allocator that
+/// hands out pages from the top down makes a run of each.
+fn sorted<'a>(runs: &[Run<'a>]) -> Vec<Run<'a>> {
+    let mut sorted = runs.to_vec();
+    sorted.sort_by_key(position);
+    sorted.dedup_by(|next, last| {
+        let touches = position(next) == (last.fd.as_raw_fd(), last.offset + last.len);
+        last.len += if touches { next.len } else { 0 };
+        touches
+    });
+    sorted
+}
+
+/// For each page of `runs`, its index among the pages of [`sorted`].
+fn order(runs: &[Run]) -> Vec<u32> {
+    let pages = |run: &Run| u32::try_from(run.len / PAGE_SIZE).unwrap_or(u32::MAX);
+    let mut indices = Vec::from_iter(0..runs.len());
+    indices.sort_by_key(|&index| position(&runs[index]));
+    let (mut ranges, mut next) = (vec![0..0; runs.len()], 0);
+    for index in indices {
+        ranges[index] = next..next + pages(&runs[index]);
+        next = ranges[index].end;
     }
-    Ok((
-        held,
-        runs.chunks(size_of::<link::Run>())
-            .flat_map(link::Run::read_from_bytes),
-    ))
+    ranges.into_iter().flatten().collect()
 }
 
-fn let_go(link: &Link, id: u32) {
-    // If this fails, the end of the session lets the pages go.
-    let _ = link.call(OP_DROP, 0, Unhold { id, reserved: 0 }.as_bytes(), 0);
+fn breached(link: &Link, breach: &Breach) -> Errno {
+    link.fail(breach);
+    Errno::EIO
 }
 
-pub fn map(
-    link: &Link,
-    lease: &Lease<Hold>,
-    handle: u32,
-    mmap: &wire::Mmap,
-    place: Place,
-) -> Result<u32> {
-    let most_runs =
-        usize::try_from(mmap.len / PAGE_SIZE).map_or(MAX_RUNS, |pages| pages.min(MAX_RUNS));
-    let room = size_of::<Held>() + most_runs * size_of::<link::Run>();
-    let reply = link.call(OP_HOLD, handle, mmap.as_bytes(), room)?;
+/// The pages that an engine says a mapping has. Their addresses have not been checked.
+pub struct Pages {
+    pub held: Held,
+    runs: Vec<link::Run>,
+}
 
-    let breached = |breach| {
-        link.fail(&breach);
-        Errno::EIO
-    };
-    let (held, runs) = parse(&reply).map_err(breached)?;
-    let runs = Vec::from_iter(runs);
-    let memory = link.ram();
-    let located = locate(&memory, runs.iter().copied(), mmap.len);
-    let mapped = match link.kvm() {
-        Some(kvm) => Hold::claim(held.id, &within_ram(&memory, &runs)).and_then(|hold| {
-            match (map_in_kvm(&kvm, &runs, mmap), located) {
-                (Ok(file), _) => {
-                    let (fd, offset, len) = (file.as_fd(), 0, mmap.len);
-                    lease.map(place, &[Run { fd, offset, len }], hold)
-                }
-                // RAM that KVM may not pin can still be mapped run by run.
-                (Err(Errno::ENOMEM | Errno::EFAULT), Ok(runs)) => lease.map(place, &runs, hold),
-                (Err(errno), _) => {
-                    log::warn!("KVM refuses to map pages of the driver VM: {errno}");
-                    Err(errno)
-                }
-            }
-        }),
-        None => {
-            let runs = located.map_err(breached)?;
-            let hold = Hold::claim(held.id, &runs);
-            hold.and_then(|hold| lease.map(place, &runs, hold))
+impl Pages {
+    /// Makes a `HOLD` or a `REHOLD` for a mapping of `len` bytes.
+    pub fn ask(link: &Link, op: u16, handle: u32, body: &[u8], len: u64) -> Result<Self> {
+        let most_runs = usize::try_from(len / PAGE_SIZE).map_or(MAX_RUNS, |it| it.min(MAX_RUNS));
+        let room = size_of::<Held>() + most_runs * size_of::<link::Run>();
+        let reply = link.call(op, handle, body, room)?;
+
+        let malformed = || breached(link, &Breach("sent a malformed list of pages"));
+        let (held, runs) = Held::read_from_prefix(&reply).map_err(|_| malformed())?;
+        let runs_len = held.nr_runs as usize * size_of::<link::Run>();
+        if runs.len() != runs_len || held.cache > wire::CACHE_UC {
+            return Err(malformed());
         }
-    };
-    mapped.inspect_err(|_| let_go(link, held.id))?;
-    Ok(held.cache)
+        let runs = runs.chunks(size_of::<link::Run>());
+        let runs = runs.flat_map(link::Run::read_from_bytes).collect();
+        Ok(Self { held, runs })
+    }
+
+    /// Checks the pages and maps them. The guest has `room` bytes for their order.
+    pub fn show(
+        &self,
+        link: &Link,
+        lease: &Lease<Claims>,
+        mmap: &wire::Mmap,
+        place: Place,
+        room: usize,
+    ) -> Result<Filled> {
+        let memory = link.ram();
+        let located = locate(&memory, self.runs.iter().copied(), mmap.len);
+        let cache = self.held.cache;
+        let has_pages = mmap.flags & wire::MAP_PAGES != 0 && self.held.flags == link::HOLD_PINNED;
+        let run_by_run = |runs: &[Run]| {
+            let fewer = sorted(runs);
+            let claims = Claims::make(&fewer)?;
+            let has_room = mmap.len / PAGE_SIZE <= (room / size_of::<u32>()) as u64;
+            let (shown, order) = match has_room && fewer.len() < runs.len() {
+                true => (&fewer[..], order(runs)),
+                false => (runs, Vec::new()),
+            };
+            lease.map(place, shown, claims)?;
+            Ok(Filled {
+                cache,
+                has_pages,
+                order,
+            })
+        };
+        let Some(kvm) = link.kvm() else {
+            return run_by_run(&located.map_err(|breach| breached(link, &breach))?);
+        };
+        // KVM's file has bare page frames, which QEMU could not use for direct I/O.
+        if has_pages && let Ok(runs) = &located {
+            return run_by_run(runs);
+        }
+        let claims = Claims::make(&sorted(&within_ram(&memory, &self.runs)))?;
+        match (map_in_kvm(&kvm, &self.runs, mmap), located) {
+            (Ok(file), _) => {
+                let (fd, offset, len) = (file.as_fd(), 0, mmap.len);
+                lease.map(place, &[Run { fd, offset, len }], claims)?;
+                Ok(Filled {
+                    cache,
+                    ..Filled::default()
+                })
+            }
+            // RAM that KVM may not pin can still be mapped run by run.
+            (Err(Errno::ENOMEM | Errno::EFAULT), Ok(runs)) => {
+                drop(claims);
+                run_by_run(&runs)
+            }
+            (Err(errno), _) => {
+                log::warn!("KVM refuses to map pages of the driver VM: {errno}");
+                Err(errno)
+            }
+        }
+    }
 }
 
 /// KVM checks that the pages are the driver VM's, which here includes its devices' BARs.
@@ -171,12 +220,6 @@ fn map_in_kvm(kvm: &kvm::Link, runs: &[link::Run], mmap: &wire::Mmap) -> Result<
         return Err(Errno::EINVAL);
     }
     kvm.map(runs, mmap.window == wire::WINDOW_RW)
-}
-
-pub fn unmap(link: &Link, lease: &Lease<Hold>, place: Place) -> Result<()> {
-    let id = lease.unmap(place)?.id;
-    let_go(link, id);
-    Ok(())
 }
 
 #[cfg(test)]
@@ -220,6 +263,22 @@ mod tests {
             located(&claimed, 0x3000),
             Some(vec![(0x3000, 0x1000), (0x1000, 0x2000)])
         );
+    }
+
+    #[test]
+    fn pages_in_falling_order_become_one_run_and_are_found_again() {
+        let claimed = [
+            (0x10_1000, 0x1000),
+            (0x1000, 0x1000),
+            (0x10_0000, 0x1000),
+            (0, 0x1000),
+        ];
+        let claimed = claimed.map(|(address, len)| link::Run { address, len });
+        let memory = ram();
+        let runs = locate(&memory, claimed.into_iter(), 0x4000).unwrap();
+        let fewer = Vec::from_iter(sorted(&runs).iter().map(|run| (run.offset, run.len)));
+        assert_eq!(fewer, [(0, 0x4000)]);
+        assert_eq!(order(&runs), [3, 1, 2, 0]);
     }
 
     #[test]

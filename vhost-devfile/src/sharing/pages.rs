@@ -15,7 +15,7 @@ use devfile_protocol::PAGE_SIZE;
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::limits::{MAX_MAPPED, MAX_RUNS};
+use crate::limits::MAX_MAPPED;
 use crate::sys;
 
 /// Far above the files behind any VM's RAM. Each costs a descriptor.
@@ -39,7 +39,6 @@ struct Claim {
 struct Account {
     claims: BTreeMap<u64, Claim>,
     pages: u64,
-    runs: usize,
 }
 
 #[derive(Default)]
@@ -66,9 +65,8 @@ impl Pages {
         let runs: Option<Vec<_>> = runs.iter().map(pages).collect();
         let runs = runs.filter(|runs| !runs.is_empty()).ok_or(Errno::EINVAL)?;
         let account = self.accounts.entry(worker).or_default();
-        if count(&runs) > MAX_MAPPED / PAGE_SIZE - account.pages
-            || runs.len() > MAX_RUNS - account.runs
-        {
+        // No run is empty, so this bounds their number too.
+        if count(&runs) > MAX_MAPPED / PAGE_SIZE - account.pages {
             return Err(Errno::ENOMEM);
         }
 
@@ -95,7 +93,6 @@ impl Pages {
         }
         each_page().for_each(|page| memory.pages.entry(page).or_insert((worker, 0)).1 += 1);
         account.pages += count(&runs);
-        account.runs += runs.len();
         self.last_claim += 1;
         let claim = Claim { file: id, runs };
         account.claims.insert(self.last_claim, claim);
@@ -107,7 +104,6 @@ impl Pages {
             && let Some(claim) = account.claims.remove(&number)
         {
             account.pages -= count(&claim.runs);
-            account.runs -= claim.runs.len();
             self.unmark(claim);
         }
     }

@@ -13,7 +13,7 @@ use nix::sys::mman::{self, MapFlags, ProtFlags};
 
 pub struct Mapping {
     start: NonNull<c_void>,
-    len: usize,
+    pub(super) len: usize,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and hands out only raw pointers.

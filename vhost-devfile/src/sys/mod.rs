@@ -5,6 +5,7 @@
 mod bell;
 pub mod fd_paths;
 pub mod file;
+pub mod guarded;
 pub mod interrupt;
 pub mod kvm;
 mod mapping;

@@ -68,6 +68,7 @@ pub struct Place {
 }
 
 /// Pages that are contiguous in a file.
+#[derive(Clone, Copy)]
 pub struct Run<'a> {
     pub fd: BorrowedFd<'a>,
     pub offset: u64,
@@ -126,6 +127,12 @@ impl<T: Send + 'static> Windows<T> {
     }
 }
 
+/// Refuses a mapping for good.
+pub fn past_the_limits() -> Errno {
+    log::warn!("refusing a mapping: a guest may map {MAX_MAPPED} bytes in {MAX_RUNS} runs");
+    Errno::ENOMEM
+}
+
 /// One session's use of the windows.
 pub struct Lease<T> {
     windows: Arc<Windows<T>>,
@@ -154,7 +161,8 @@ impl<T: Send + 'static> Lease<T> {
         Ok(books)
     }
 
-    /// Maps `runs` one after the other from `place` on: all of them, or none.
+    /// Maps `runs` one after the other from `place` on: all of them, or none. `ENOSPC` says that
+    /// they would fit if other mappings left.
     pub fn map(&self, place: Place, runs: &[Run], keep: T) -> Result<()> {
         let len = runs
             .iter()
@@ -178,13 +186,11 @@ impl<T: Send + 'static> Lease<T> {
         }) {
             return Err(Errno::EEXIST);
         }
+        if len > MAX_MAPPED || cost > MAX_RUNS {
+            return Err(past_the_limits());
+        }
         if len > MAX_MAPPED - books.bytes || cost > MAX_RUNS - books.cost {
-            log::warn!(
-                "refusing a mapping of {len} bytes in {} runs: a guest may map {MAX_MAPPED} \
-                 bytes in {MAX_RUNS} runs",
-                runs.len()
-            );
-            return Err(Errno::ENOMEM);
+            return Err(Errno::ENOSPC);
         }
 
         let channel = &self.windows.channel;
@@ -216,6 +222,20 @@ impl<T: Send + 'static> Lease<T> {
         books.bytes -= entry.len;
         books.cost -= entry.cost;
         Ok(entry.keep)
+    }
+
+    /// Takes a mapping's pages out, but leaves its range taken. With a `file`, that is mapped in
+    /// their place.
+    pub fn cover(&self, place: Place, file: Option<BorrowedFd>) -> Result<T>
+    where
+        T: Default,
+    {
+        let mut books = self.books()?;
+        let entry = books.entries.get_mut(&place).ok_or(Errno::ENOENT)?;
+        let len = entry.len;
+        let run = file.map(|fd| Run { fd, offset: 0, len });
+        self.windows.channel.send(place, len, run.as_ref())?;
+        Ok(std::mem::take(&mut entry.keep))
     }
 
     /// Ends the lease, and returns once none of its pages is in a window.

@@ -18,6 +18,8 @@
 /* Virtio feature bits: which kind of device the back end serves. */
 #define VIRTIO_DEVFILE_F_GUEST		0
 #define VIRTIO_DEVFILE_F_LINK		1
+/* Config space ends with struct virtio_devfile_window_state. */
+#define VIRTIO_DEVFILE_F_WINDOW_STATE	2
 
 #define VIRTIO_DEVFILE_STATE_DOWN	0
 #define VIRTIO_DEVFILE_STATE_UP		1
@@ -27,6 +29,19 @@ struct virtio_devfile_config {
 	__le32 epoch;
 	__le32 state;
 	__le32 num_queues;
+};
+
+#define VIRTIO_DEVFILE_CONFIG_WINDOW_STATE 16
+
+/* The low bits of fault. The rest are the window offset of a mapping that has lost its pages. */
+#define VIRTIO_DEVFILE_FAULT_PENDING	0x1
+#define VIRTIO_DEVFILE_FAULT_LOST	0x2	/* an access may have gone to other memory */
+#define VIRTIO_DEVFILE_FAULT_RO		0x4	/* it is in WINDOW_RO */
+
+struct virtio_devfile_window_state {
+	__le32 reserved;
+	__le32 dma_windows;	/* a bit for each window that all of the VM's devices can reach */
+	__le64 fault;
 };
 
 #define VIRTIO_DEVFILE_QUEUE_CONTROL	0
@@ -47,6 +62,9 @@ struct virtio_devfile_config {
 #define VIRTIO_DEVFILE_OP_MUNMAP	6
 #define VIRTIO_DEVFILE_OP_KIND		7
 #define VIRTIO_DEVFILE_OP_IDENTITY	8
+#define VIRTIO_DEVFILE_OP_EVICT		9
+#define VIRTIO_DEVFILE_OP_REFILL	10
+#define VIRTIO_DEVFILE_OP_REVOKED	11
 
 /* Request queues. */
 #define VIRTIO_DEVFILE_OP_OPEN		32
@@ -69,6 +87,10 @@ struct virtio_devfile_config {
 #define VIRTIO_DEVFILE_OP_SPOOL_WRITE	49
 #define VIRTIO_DEVFILE_OP_SPOOL_READ	50
 #define VIRTIO_DEVFILE_OP_SPOOL_DROP	51
+#define VIRTIO_DEVFILE_OP_SHADOW	56
+#define VIRTIO_DEVFILE_OP_UNSHADOW	57
+#define VIRTIO_DEVFILE_OP_SHADOW_READ	58
+#define VIRTIO_DEVFILE_OP_SHADOW_WRITE	59
 
 #define VIRTIO_DEVFILE_REQ_NONBLOCK	0x1	/* the file has O_NONBLOCK now */
 #define VIRTIO_DEVFILE_REQ_POLL_IDLE	0x2	/* poll_idle is set */
@@ -93,6 +115,7 @@ struct virtio_devfile_reply {
 
 /* Features in HELLO. */
 #define VIRTIO_DEVFILE_FEATURE_DIRECT	0x1	/* KEEP may list guest pages */
+#define VIRTIO_DEVFILE_FEATURE_REVOKE	0x100000 /* MAP_REVOCABLE and MAP_PAGES */
 
 struct virtio_devfile_hello {
 	__le32 version;
@@ -167,8 +190,14 @@ struct virtio_devfile_watch {
 #define VIRTIO_DEVFILE_MAP_READ		0x1
 #define VIRTIO_DEVFILE_MAP_WRITE	0x2
 #define VIRTIO_DEVFILE_MAP_SHARED	0x4
+#define VIRTIO_DEVFILE_MAP_REVOCABLE	0x8	/* the guest follows REVOKED */
+#define VIRTIO_DEVFILE_MAP_PAGES	0x10	/* the guest asks for MAPPED_PAGES */
 
-/* The result of MMAP. */
+/*
+ * The result of MMAP and REFILL is a cache type, and perhaps this flag: they
+ * are ordinary pages, which a program could also use for direct I/O.
+ */
+#define VIRTIO_DEVFILE_MAPPED_PAGES	0x4
 #define VIRTIO_DEVFILE_CACHE_WB		0
 #define VIRTIO_DEVFILE_CACHE_WC		1
 #define VIRTIO_DEVFILE_CACHE_UC		2
@@ -181,6 +210,9 @@ struct virtio_devfile_mmap {
 	__le32 flags;
 };
 
+#define VIRTIO_DEVFILE_MAX_REVOKED	64
+
+/* MUNMAP, EVICT and REFILL. The answer to REVOKED is a list of these. */
 struct virtio_devfile_munmap {
 	__le64 window_offset;
 	__le32 window;
@@ -297,6 +329,20 @@ struct virtio_devfile_region {
 	__le32 offset;
 	__le32 len;
 	__le32 reserved;
+};
+
+#define VIRTIO_DEVFILE_MAX_SHADOW_PIECE	262144
+
+/*
+ * SHADOW: a range of the file, and VIRTIO_DEVFILE_MAP_*. SHADOW_READ and
+ * SHADOW_WRITE: a range of that mapping. The latter is followed by len bytes as
+ * they were last read, and by the same as they are now.
+ */
+struct virtio_devfile_shadow {
+	__le64 offset;
+	__le64 len;
+	__le32 id;
+	__le32 flags;
 };
 
 #define VIRTIO_DEVFILE_CLOCKS		8

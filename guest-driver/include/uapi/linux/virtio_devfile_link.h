@@ -25,6 +25,8 @@
 #define VIRTIO_DEVFILE_LINK_OP_START		64
 #define VIRTIO_DEVFILE_LINK_OP_WAIT		65
 #define VIRTIO_DEVFILE_LINK_OP_STOP		66
+/* Followed by a hold's token (__le32). */
+#define VIRTIO_DEVFILE_LINK_OP_REVOKE		67
 
 /* Physically contiguous pages of the driver VM. */
 struct virtio_devfile_link_run {
@@ -36,6 +38,7 @@ struct virtio_devfile_link_run {
 
 #define VIRTIO_DEVFILE_LINK_HOLD_WRITE		0x1
 #define VIRTIO_DEVFILE_LINK_HOLD_IO		0x2	/* accept device memory */
+#define VIRTIO_DEVFILE_LINK_HOLD_PINNED		0x4	/* out: they are ordinary pages */
 
 /**
  * struct virtio_devfile_link_hold - find and hold the pages of a mapping
@@ -43,8 +46,9 @@ struct virtio_devfile_link_run {
  * @len: in: its length, page aligned
  * @runs: in: address of an array of struct virtio_devfile_link_run to fill
  * @nr_runs: in: the array's capacity; out: the runs in it
- * @flags: in: VIRTIO_DEVFILE_LINK_HOLD_*
- * @id: out: the argument for VIRTIO_DEVFILE_LINK_IOC_DROP
+ * @flags: VIRTIO_DEVFILE_LINK_HOLD_*
+ * @id: in: the token with which to revoke the pages, or 0 to end the session
+ *	instead; out: the argument for VIRTIO_DEVFILE_LINK_IOC_DROP
  * @cache: out: VIRTIO_DEVFILE_CACHE_*
  */
 struct virtio_devfile_link_hold {

@@ -23,7 +23,8 @@ use crate::fuzzing::request::CheckedMapper;
 use crate::fuzzing::vm::{Driver, Heap, IN_FILE, Ram};
 use crate::relay::arena::Arena;
 use crate::relay::link::Link;
-use crate::relay::{pages, remote_site, reports};
+use crate::relay::mappings::Mappings;
+use crate::relay::{remote_site, reports};
 use crate::roster::{Roster, Site};
 use crate::sys::Locked;
 use crate::transport::window::{Channel, Place, Windows};
@@ -174,22 +175,17 @@ fn check_mapping(link: &Link) -> bool {
     let (channel, backend) = (Channel::default(), Backend::from_stream(ours));
     backend.set_shmem_flag(true);
     channel.connect(backend);
-    let lease = Windows::new(channel).lease();
+    let mappings = Mappings::new(Windows::new(channel).lease(), Arc::default());
     let mmap = Mmap {
         len: MAPPING_SIZE,
         ..Mmap::default()
     };
-    let cache = pages::map(
-        link,
-        &lease,
-        1,
-        &mmap,
-        Place {
-            window: WINDOW_RW,
-            offset: 0,
-        },
-    );
-    drop(lease);
+    let place = Place {
+        window: WINDOW_RW,
+        offset: 0,
+    };
+    let filled = mappings.map(link, 1, &mmap, place, 4096);
+    drop(mappings);
 
     // Each has a header of 12 bytes and the window's id in 8 more.
     let mut messages = Vec::new();
@@ -208,8 +204,13 @@ fn check_mapping(link: &Link) -> bool {
         assert_eq!(in_window, mapped);
         mapped += len;
     }
-    assert_eq!(mapped, cache.map_or(0, |_| MAPPING_SIZE));
-    cache.inspect(|&cache| assert!(cache <= CACHE_UC)).is_ok()
+    assert_eq!(mapped, filled.as_ref().map_or(0, |_| MAPPING_SIZE));
+    filled.is_ok_and(|mut filled| {
+        filled.order.sort_unstable();
+        assert!(filled.order.is_empty() || filled.order == [0, 1, 2, 3]);
+        assert!(filled.cache <= CACHE_UC);
+        true
+    })
 }
 
 /// Returns whether the last good report had a checkpoint.

@@ -228,7 +228,8 @@ impl Bed<'_, '_> {
         )?;
         self.victim_says("write", "ENODEV")?;
         self.victim_says("map", "fails")?;
-        self.victim_says("touch", "BUS")?;
+        // The mapping is still memory, as after a real unplug, but no longer the far side's.
+        self.victim_says("touch", "EBADMSG")?;
         self.monitor_answers()
     }
 

@@ -25,14 +25,14 @@ const NODE: &str = "/dev/devfile/zero";
 
 /// Uses the node, and once its input has ended, tries its file and its mapping again.
 const USER: &str = r#"
-import mmap, os, signal, sys
-from common import DEVICES, in_child, outcome
+import mmap, os, sys
+from common import DEVICES, outcome
 fd = os.open(DEVICES[0], os.O_RDWR)
 page = mmap.mmap(fd, mmap.PAGESIZE)
 page[0] = 7
 print(os.read(fd, 2), page[:2], flush=True)
 sys.stdin.read()
-print(outcome(os.read, fd, 1), signal.Signals(-in_child(lambda: page[0])).name)
+print(outcome(os.read, fd, 1), page[:2])
 "#;
 
 fn run(harness: &Harness) -> Result<()> {
@@ -91,7 +91,7 @@ fn add_use_and_delete(harness: &Harness, rig: &Rig) -> Result<()> {
     user.close_stdin();
     let after = user.wait()?.success()?;
     ensure!(
-        after == b"ENODEV SIGBUS\n",
+        after == b"ENODEV b'\\x00\\x00'\n",
         "in the end: {}",
         after.escape_ascii()
     );

@@ -16,7 +16,8 @@ pub const NESTED: &[Scenario] = &[Scenario {
 }];
 
 /// As docs/installing.md has it.
-const DEVICE: &str = "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
+pub const DEVICE: &str =
+    "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
 
 const SET_UP: &str = "modprobe -a evdev uinput uhid hid_generic
 python3 $PROGRAMS/far_end.py /tmp/far --input

@@ -166,8 +166,7 @@ fn lifecycle(harness: &Harness) -> Result<()> {
         rig.take_engine()?;
         rig.driver_mut().kill()?;
         caller.ask("ioctl 1", "No such device")?;
-        // It may get a SIGBUS or zeros, but the guest must live.
-        caller.send("touch 1")?;
+        caller.ask("touch 1", "done")?;
         caller.0.close_stdin();
         caller.0.wait()?;
         rig.guest_mut().power_off()

@@ -14,6 +14,7 @@ mod kvm;
 mod kvm_costs;
 mod kvm_selftests;
 mod lifecycle;
+mod mappings;
 pub mod network;
 mod operating;
 mod passthrough;
@@ -55,6 +56,7 @@ pub const SLOW: &[&[Scenario]] = &[
     driver_vm::SLOW,
     hotplug::SLOW,
     installed::SLOW,
+    mappings::SLOW,
     network::SLOW,
     operating::SLOW,
     passthrough::SLOW,
@@ -85,6 +87,7 @@ pub const NESTED: &[&[Scenario]] = &[
     kvm_selftests::NESTED,
     kvm::NESTED,
     kvm_costs::NESTED,
+    mappings::NESTED,
     rdma::NESTED,
     sharing::NESTED,
 ];

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Mappings that the guest has as a copy, and what else a spec says of mappings.
+
+use devfile_bench::{Answer, Guest};
+use devfile_protocol::*;
+use zerocopy::IntoBytes;
+
+use crate::mappings::writable;
+use crate::support::{Served, open, open_with};
+
+fn zero_with(rule: &str) -> (Served, Guest, u32) {
+    let spec = tempfile::NamedTempFile::new().unwrap();
+    let head = "spec zero\ninclude <linux/random.h>\nallow mmap\nioctl RNDGETENTCNT: out int";
+    std::fs::write(&spec, format!("{head}\nmmap: {rule}\n")).unwrap();
+    let option = format!("--spec=/dev/zero={}", spec.path().display());
+    open_with("/dev/zero", &[&option])
+}
+
+fn shadow(offset: u64, len: u64) -> Shadow {
+    Shadow {
+        offset,
+        len,
+        id: 7,
+        flags: MAP_READ | MAP_WRITE | MAP_SHARED,
+    }
+}
+
+#[test]
+fn only_the_bytes_that_the_guest_has_changed_are_written() {
+    let (_served, mut guest, file) = zero_with("copy at RNDGETENTCNT");
+    let mut call = |op, shadow: Shadow, data: &[u8]| {
+        guest
+            .call(op, file, &[&[shadow.as_bytes(), data].concat()], 8)
+            .unwrap()
+    };
+    assert_eq!(call(OP_SHADOW, shadow(0, PAGE_SIZE), b"").result, 0);
+    assert_eq!(
+        call(OP_SHADOW_WRITE, shadow(8, 4), b"\0\0\0\0abcd").result,
+        0
+    );
+    assert_eq!(call(OP_SHADOW_WRITE, shadow(8, 4), b"????X??Y").result, 0);
+    assert_eq!(call(OP_SHADOW_READ, shadow(8, 4), b"").data, b"XbcY");
+
+    let past_the_end = call(OP_SHADOW_READ, shadow(PAGE_SIZE - 2, 4), b"");
+    assert_eq!(past_the_end, Answer::error(libc::EINVAL));
+    let too_long = call(OP_SHADOW_READ, shadow(0, u64::MAX), b"");
+    assert_eq!(too_long, Answer::error(libc::EPROTO));
+    assert_eq!(call(OP_UNSHADOW, shadow(0, 0), b"").result, 0);
+    let afterwards = call(OP_SHADOW_READ, shadow(8, 4), b"");
+    assert_eq!(afterwards, Answer::error(libc::ENOENT));
+}
+
+#[test]
+fn a_page_that_would_be_a_sigbus_gives_efault() {
+    let (_served, mut guest, file) = zero_with("copy at RNDGETENTCNT");
+    let mut call = |op, shadow: Shadow| guest.call(op, file, &[shadow.as_bytes()], 8).unwrap();
+    // The kernel grants this mapping, but has no page for it.
+    assert_eq!(call(OP_SHADOW, shadow(PAGE_SIZE, PAGE_SIZE)).result, 0);
+    assert_eq!(
+        call(OP_SHADOW_READ, shadow(0, 8)),
+        Answer::error(libc::EFAULT)
+    );
+}
+
+#[test]
+fn a_spec_without_sync_points_allows_no_shadow() {
+    let (_served, mut guest, file) = open("/dev/zero");
+    let answer = guest.call(OP_SHADOW, file, &[shadow(0, PAGE_SIZE).as_bytes()], 0);
+    assert_eq!(answer.unwrap(), Answer::error(libc::ENODEV));
+}
+
+#[test]
+fn a_mapping_on_the_host_has_the_cache_type_of_its_spec() {
+    let (_served, mut guest, file) = zero_with("cache write_combining");
+    assert_eq!(
+        guest.mmap(file, writable(0, 1)).unwrap(),
+        i64::from(CACHE_WC)
+    );
+}
