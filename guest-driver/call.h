@@ -15,6 +15,9 @@
 /* The most data that a call pins. The ring allocates its indirect table atomically. */
 #define DEVFILE_PIECE	SZ_1M
 
+/* The errno that an older engine gives for an operation that it does not know. */
+#define DEVFILE_UNKNOWN_OP	38
+
 struct devfile_device;
 
 /**

@@ -62,7 +62,7 @@ int devfile_mmap(struct file *file, struct vm_area_struct *vma)
 		int shadow_err = devfile_shadow_mmap(vma, flags);
 
 		/* An engine without shadows does not know the operation. */
-		if (shadow_err != -ENOSYS)
+		if (shadow_err != -DEVFILE_UNKNOWN_OP)
 			err = shadow_err;
 	}
 	if (err)

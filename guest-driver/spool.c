@@ -9,8 +9,6 @@
 
 /* Whatever the engine says. */
 #define DEVFILE_MAX_SPOOL	SZ_1G
-/* The errno that an older engine gives for an operation that it does not know. */
-#define DEVFILE_UNKNOWN_OP	38
 
 static int devfile_spool_ask(struct devfile_device *dev)
 {

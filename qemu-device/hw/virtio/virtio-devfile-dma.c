@@ -67,7 +67,7 @@ void devfile_dma_init(DevfileDma *dma, VirtIODevice *vdev)
     *dma = (DevfileDma) {
         .listener.realize = devices_changed,
         .listener.unrealize = devices_changed,
-        .bh = qemu_bh_new(update, dma),
+        .bh = virtio_bh_new_guarded(DEVICE(vdev), update, dma),
         .vdev = vdev,
     };
     device_listener_register(&dma->listener);

@@ -249,7 +249,7 @@ void devfile_faults_init(DevfileFaults *f, VirtIODevice *vdev,
         .num_windows = num_windows,
         .watched = g_tree_new_full(mapping_compare, NULL, NULL, g_free),
         .timer = timer_new_ms(QEMU_CLOCK_VIRTUAL, tick, f),
-        .sigbus_bh = qemu_bh_new(after_sigbus, f),
+        .sigbus_bh = virtio_bh_new_guarded(DEVICE(vdev), after_sigbus, f),
     };
     ram_fault_handler_add(&f->handler);
 }

@@ -20,7 +20,7 @@
 #define MADV_POPULATE_READ 22
 #endif
 
-#ifdef __x86_64__
+#ifdef HOST_X86_64
 #include <sys/ioctl.h>
 #include <linux/kvm.h>
 
