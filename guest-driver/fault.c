@@ -132,7 +132,8 @@ static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, 
 
 	if (write && (vma->vm_flags & (VM_WRITE | VM_SHARED)) != (VM_WRITE | VM_SHARED))
 		return -EACCES;
-	if (devfile_mapping_lock(mapping))
+	/* The window does not have the private copies that a process has made. */
+	if (vma->anon_vma || devfile_mapping_lock(mapping))
 		return -EIO;
 
 	map = devfile_vma_pfnmap(vma);

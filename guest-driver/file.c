@@ -80,11 +80,11 @@ static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 
 	if (!devfile_spec_is_sync_point(devfile_file_spec(file), cmd))
 		return devfile_ioctl_run(file, cmd, arg, false);
-	err = devfile_shadows_sync(shadows);
+	err = devfile_shadows_sync(shadows, false);
 	if (err)
 		return err;
 	ret = devfile_ioctl_run(file, cmd, arg, false);
-	return devfile_shadows_sync(shadows) ?: ret;
+	return devfile_shadows_sync(shadows, true) ?: ret;
 }
 
 /* Gets a handle that is not open yet. */

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The life of a mapping in a window: the host fills it, may empty it, and fills it again. */
 #include <linux/delay.h>
-#include <linux/file.h>
+#include <linux/module.h>
+#include <linux/sched/signal.h>
 
 #include "mapping.h"
 
@@ -13,6 +14,15 @@
 
 #define DEVFILE_MAPPED_CACHE		0x3
 #define DEVFILE_MAPPED_MAX		(VIRTIO_DEVFILE_MAPPED_PAGES | VIRTIO_DEVFILE_CACHE_UC)
+
+/* An access that should have been a SIGBUS has not been, so its program must not go on. */
+void devfile_mapping_lose(struct devfile_mapping *mapping)
+{
+	lockdep_assert_held_write(&devfile_mapping_windows(mapping)->lock);
+	if (!mapping->lost)
+		kill_pid(mapping->owner, SIGBUS, 1);
+	mapping->lost = true;
+}
 
 /* Makes faults of all accesses. Pages are mapped only by faults, never by mmap itself. */
 void devfile_mapping_withdraw(struct devfile_mapping *mapping)
@@ -27,8 +37,12 @@ void devfile_mapping_withdraw(struct devfile_mapping *mapping)
 	/* Other files' mappings at this offset merely fault again. Private copies stay. */
 	unmap_mapping_range(windows->inode->i_mapping, PFN_PHYS(mapping->pgoff),
 			    PFN_PHYS(mapping->nr_pages), false);
-	while (devfile_mapping_in_use(mapping) && time_before(jiffies, deadline))
+	while (!mapping->lost && devfile_mapping_in_use(mapping)) {
+		/* Whatever has them pinned is about to reach other memory. */
+		if (time_after(jiffies, deadline))
+			devfile_mapping_lose(mapping);
 		fsleep(USEC_PER_MSEC);
+	}
 }
 
 static size_t devfile_order_len(const struct devfile_mapping *mapping)
@@ -71,6 +85,7 @@ static int devfile_mapping_fill(struct devfile_mapping *mapping, struct devfile_
 	/* Otherwise the driver has already taken the pages back. */
 	if (mapping->generation == generation) {
 		mapping->resident = true;
+		WRITE_ONCE(mapping->faulty, false);
 		list_move_tail(&mapping->resident_link, &windows->resident);
 		mapping->cache = ret & DEVFILE_MAPPED_CACHE;
 		swap(mapping->order, order);
@@ -96,14 +111,6 @@ static int devfile_mapping_run(struct devfile_mapping *mapping, enum devfile_map
 				   !test_bit_acquire(job, &mapping->jobs)) ? -EINTR : 0;
 }
 
-/* The mapping may lose its pages again at once. */
-int devfile_mapping_refill(struct devfile_mapping *mapping)
-{
-	int err = devfile_mapping_run(mapping, DEVFILE_REFILL) ?: READ_ONCE(mapping->refill_error);
-
-	return err == -EAGAIN ? 0 : err;
-}
-
 /* The host can map only so many runs of pages. Evicts the mapping that was filled longest ago. */
 static int devfile_make_room(struct devfile_windows *windows)
 {
@@ -125,6 +132,17 @@ static int devfile_make_room(struct devfile_windows *windows)
 	err = devfile_mapping_run(victim, DEVFILE_EVICT);
 	devfile_mapping_put(victim);
 	return err;
+}
+
+/* The mapping may lose its pages again at once. */
+int devfile_mapping_refill(struct devfile_mapping *mapping)
+{
+	int err = devfile_mapping_run(mapping, DEVFILE_REFILL) ?: READ_ONCE(mapping->refill_error);
+
+	/* Not in the work, which must never wait for another on its own workqueue. */
+	if (err == -ENOSPC)
+		return devfile_make_room(devfile_mapping_windows(mapping));
+	return err == -EAGAIN ? 0 : err;
 }
 
 /* Allocates an EVICT or a REFILL. Both name the mapping as MUNMAP does. */
@@ -154,24 +172,21 @@ static void devfile_send_evict(struct devfile_mapping *mapping)
 
 static int devfile_send_refill(struct devfile_mapping *mapping)
 {
-	struct devfile_windows *windows = devfile_mapping_windows(mapping);
 	struct devfile_call *call;
+	bool resident;
 	int ret;
 
 	/* With the lock, so that a withdrawal under way has finished. */
-	scoped_guard(rwsem_read, &windows->lock)
-		ret = mapping->resident ? 0 : -ENOSPC;
+	scoped_guard(rwsem_read, &devfile_mapping_windows(mapping)->lock)
+		resident = mapping->resident;
+	if (resident)
+		return 0;
 
-	while (ret == -ENOSPC) {
-		call = devfile_mapping_call(mapping, VIRTIO_DEVFILE_OP_REFILL,
-					    devfile_order_len(mapping));
-		if (!call)
-			return -ENOMEM;
-		ret = devfile_mapping_fill(mapping, call);
-		devfile_call_put(call);
-		if (ret == -ENOSPC)
-			ret = devfile_make_room(windows) ?: ret;
-	}
+	call = devfile_mapping_call(mapping, VIRTIO_DEVFILE_OP_REFILL, devfile_order_len(mapping));
+	if (!call)
+		return -ENOMEM;
+	ret = devfile_mapping_fill(mapping, call);
+	devfile_call_put(call);
 	return min(ret, 0);
 }
 
@@ -209,43 +224,52 @@ static void devfile_mapping_free(struct devfile_call *unmap)
 	xa_for_each(&mapping->blanks, index, page)
 		__free_page(page);
 	xa_destroy(&mapping->blanks);
-	if (mapping->file)
-		fput(mapping->file);
+	devfile_call_put(mapping->release);
 	put_pid(mapping->owner);
 	kvfree(mapping->order);
 	kfree(mapping);
 }
 
-static void devfile_mapping_release(struct devfile_mapping *mapping)
+/* Returns false while I/O still has the mapping's pages, which nothing reports the end of. */
+static bool devfile_mapping_release(struct devfile_mapping *mapping)
 {
-	/* Nothing tells of the last unpin. */
-	if (devfile_mapping_in_use(mapping)) {
-		queue_delayed_work(devfile_wq, &mapping->release_work, DEVFILE_RELEASE_POLL);
-		return;
+	bool in_use = devfile_mapping_in_use(mapping);
+
+	if (!mapping->unmap_sent && (!in_use || READ_ONCE(mapping->faulty))) {
+		mapping->unmap_sent = true;
+		devfile_call_run(mapping->unmap, DEVFILE_WAIT_CLEANUP, 0);
 	}
-	devfile_call_run(mapping->unmap, DEVFILE_WAIT_CLEANUP, 0);
-	/* At once if possible, so that a close after the munmap is the last. */
-	if (!mapping->unmap->abandoned)
-		fput(xchg(&mapping->file, NULL));
-	devfile_call_put(mapping->unmap);
+	if (!in_use)
+		devfile_call_put(mapping->unmap);
+	return !in_use;
 }
 
 static void devfile_mapping_release_work(struct work_struct *work)
 {
-	devfile_mapping_release(container_of(work, struct devfile_mapping, release_work.work));
+	struct devfile_mapping *mapping = container_of(work, struct devfile_mapping,
+						       release_work.work);
+
+	/* The module's exit waits for this workqueue. */
+	if (devfile_mapping_release(mapping))
+		module_put(THIS_MODULE);
+	else
+		queue_delayed_work(devfile_wq, &mapping->release_work, DEVFILE_RELEASE_POLL);
 }
 
 void devfile_mapping_put(struct devfile_mapping *mapping)
 {
-	if (refcount_dec_and_test(&mapping->refs))
-		devfile_mapping_release(mapping);
+	if (!refcount_dec_and_test(&mapping->refs) || devfile_mapping_release(mapping))
+		return;
+	__module_get(THIS_MODULE);
+	queue_delayed_work(devfile_wq, &mapping->release_work, DEVFILE_RELEASE_POLL);
 }
 
 /* Its count of references is 0 until the host has answered, so that nobody queues its work. */
 static struct devfile_mapping *devfile_mapping_alloc(struct vm_area_struct *vma, u32 window)
 {
 	struct devfile_mapping *mapping = kzalloc(sizeof(*mapping), GFP_KERNEL_ACCOUNT);
-	struct devfile_device *dev = devfile_file_node(vma->vm_file)->dev;
+	struct devfile_file *df = vma->vm_file->private_data;
+	struct devfile_device *dev = df->node->dev;
 	struct virtio_devfile_munmap *body;
 	struct devfile_call *unmap;
 	int err;
@@ -260,7 +284,8 @@ static struct devfile_mapping *devfile_mapping_alloc(struct vm_area_struct *vma,
 		goto err_call;
 
 	mapping->unmap = unmap;
-	mapping->file = get_file(vma->vm_file);
+	mapping->release = df->release;
+	refcount_inc(&df->release->refs);
 	mapping->owner = get_task_pid(current, PIDTYPE_TGID);
 	mapping->nr_pages = vma_pages(vma);
 	mapping->pgoff = vma->vm_pgoff;
@@ -327,8 +352,6 @@ static struct devfile_mapping *devfile_mapping_try(struct vm_area_struct *vma, u
 
 	ret = devfile_mapping_fill(mapping, call);
 	if (ret < 0) {
-		if (!call->abandoned && devfile_call_result(call, S64_MAX) < 0)
-			fput(xchg(&mapping->file, NULL));
 		call->context = mapping;
 		call->epilogue = devfile_mmap_undo;
 		mapping = ERR_PTR(ret);
@@ -374,7 +397,7 @@ struct devfile_mapping *devfile_mapping_make(struct vm_area_struct *vma, u32 win
 			return ERR_PTR(err);
 	}
 	if (result == (VIRTIO_DEVFILE_MAPPED_PAGES | VIRTIO_DEVFILE_CACHE_WB) &&
-	    !devfile_mapping_add_pages(mapping)) {
+	    (!(flags & VIRTIO_DEVFILE_MAP_SHARED) || !devfile_mapping_add_pages(mapping))) {
 		devfile_mapping_put(mapping);
 		return ERR_PTR(-EREMOTE);
 	}

@@ -19,14 +19,15 @@ enum devfile_mapping_job {
  *	and one while @work is queued
  * @unmap: allocated up front, so that unmapping cannot fail. It owns this
  *	structure, and keeps the device alive.
- * @file: referenced until MUNMAP has been answered. The mapping keeps the real
- *	file open, so a RELEASE before that would end no use of kept memory.
+ * @release: its file's, referenced. The mapping keeps the real file open, so the
+ *	driver may use kept memory until MUNMAP has been answered.
  * @owner: the process that made it
  * @window: where it is
  * @first: its first page there
  * @nr_pages: its length
  * @pgoff: the file offset of its first page, which is only the driver's cookie
  * @mapped: the host knows of it
+ * @unmap_sent: @unmap has been run
  * @work: sends EVICT and REFILL. So they never overtake each other, even if the
  *	caller is killed.
  * @jobs: a bit for each enum devfile_mapping_job that is yet to be done
@@ -39,6 +40,7 @@ enum devfile_mapping_job {
  * @cache: VIRTIO_DEVFILE_CACHE_*
  * @order: as in struct devfile_pfnmap
  * @paged: its range has struct pages, which programs may have pinned
+ * @faulty: QEMU has reported it, and reports no other until it has left the window
  * @lost: its owner has been told that an access went astray
  *
  * The lock of the device's windows protects @resident to @lost.
@@ -46,13 +48,14 @@ enum devfile_mapping_job {
 struct devfile_mapping {
 	refcount_t refs;
 	struct devfile_call *unmap;
-	struct file *file;
+	struct devfile_call *release;
 	struct pid *owner;
 	struct devfile_window *window;
 	unsigned long first;
 	unsigned long nr_pages;
 	pgoff_t pgoff;
 	bool mapped;
+	bool unmap_sent;
 
 	struct work_struct work;
 	unsigned long jobs;
@@ -66,6 +69,7 @@ struct devfile_mapping {
 	u32 cache;
 	u32 *order;
 	bool paged;
+	bool faulty;
 	bool lost;
 };
 
@@ -83,6 +87,7 @@ static inline bool devfile_mapping_in_use(struct devfile_mapping *mapping)
 /* mapping.c */
 struct devfile_mapping *devfile_mapping_make(struct vm_area_struct *vma, u32 window, u32 flags);
 void devfile_mapping_put(struct devfile_mapping *mapping);
+void devfile_mapping_lose(struct devfile_mapping *mapping);
 void devfile_mapping_withdraw(struct devfile_mapping *mapping);
 void devfile_mapping_queue(struct devfile_mapping *mapping, enum devfile_mapping_job job);
 int devfile_mapping_refill(struct devfile_mapping *mapping);

@@ -37,10 +37,10 @@ static int devfile_mmap_window(struct vm_area_struct *vma, u32 flags, bool can_s
 		return PTR_ERR(mapping);
 
 	/* A private mapping mixes window pages with the copies that writes make. */
-	if (mapping->paged || !(flags & VIRTIO_DEVFILE_MAP_SHARED))
+	if (mapping->paged)
 		vm_flags_set(vma, VM_MIXEDMAP);
 	else
-		vm_flags_set(vma, VM_IO | VM_PFNMAP);
+		vm_flags_set(vma, VM_IO | (flags & VIRTIO_DEVFILE_MAP_SHARED ? VM_PFNMAP : VM_MIXEDMAP));
 	vma->vm_private_data = mapping;
 	vma->vm_ops = &devfile_mapping_vm_ops;
 	return 0;

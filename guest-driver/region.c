@@ -353,6 +353,7 @@ void devfile_regions_free(struct devfile_device *dev, struct llist_node *list)
 		devfile_region_unpin(dev, region);
 }
 
+/* RELEASE has been answered, and so has the MUNMAP of each of the file's mappings. */
 static void devfile_regions_released(struct devfile_call *release)
 {
 	struct llist_node *list = release->context;
@@ -360,21 +361,25 @@ static void devfile_regions_released(struct devfile_call *release)
 
 	/* A call fails as soon as the device starts to stop, which is before the reset. */
 	llist_for_each_entry_safe(region, next, list, link)
-		if (release->error && region->direct)
+		if (release->error || READ_ONCE(release->dev->windows.gone))
 			llist_add(&region->link, &release->dev->orphans);
 		else
 			devfile_region_unpin(release->dev, region);
 }
 
-/* Hands the file's regions to its RELEASE, which is yet to be sent. */
+/* Hands the regions that the driver uses in place to the file's RELEASE, which is yet to be sent. */
 void devfile_regions_release(struct devfile_file *df)
 {
 	struct devfile_region *region;
 	LLIST_HEAD(list);
 	unsigned long id;
 
+	/* The others go now: one may lie in a mapping of this file, which waits for its pins. */
 	xa_for_each(&df->regions, id, region)
-		__llist_add(&region->link, &list);
+		if (region->direct)
+			__llist_add(&region->link, &list);
+		else
+			devfile_region_unpin(df->node->dev, region);
 	xa_destroy(&df->regions);
 	df->release->context = __llist_del_all(&list);
 	df->release->epilogue = devfile_regions_released;

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Takes mappings away from programs, when a driver, QEMU or the end of the device demands it. */
-#include <linux/sched/signal.h>
-
 #include "mapping.h"
 
 #define DEVFILE_RETRY_DELAY	(HZ / 10)
@@ -74,15 +72,12 @@ static struct devfile_mapping *devfile_find_faulty(struct devfile_windows *windo
 						       VIRTIO_DEVFILE_WINDOW_RW;
 	struct devfile_mapping *mapping = devfile_mapping_at(windows, window, fault);
 
-	if (!(fault & VIRTIO_DEVFILE_FAULT_PENDING) || !mapping ||
-	    !refcount_inc_not_zero(&mapping->refs))
+	if (!(fault & VIRTIO_DEVFILE_FAULT_PENDING) || !mapping)
 		return NULL;
-	/* The access should have been a SIGBUS, and its program must not go on as if it had worked. */
-	if (fault & VIRTIO_DEVFILE_FAULT_LOST && !mapping->lost) {
-		mapping->lost = true;
-		kill_pid(mapping->owner, SIGBUS, 1);
-	}
-	return mapping;
+	WRITE_ONCE(mapping->faulty, true);
+	if (fault & VIRTIO_DEVFILE_FAULT_LOST)
+		devfile_mapping_lose(mapping);
+	return refcount_inc_not_zero(&mapping->refs) ? mapping : NULL;
 }
 
 void devfile_window_state_work(struct work_struct *work)
@@ -119,7 +114,7 @@ void devfile_windows_revoke(struct devfile_windows *windows)
 	unsigned int id;
 
 	guard(rwsem_write)(&windows->lock);
-	windows->gone = true;
+	WRITE_ONCE(windows->gone, true);
 	unmap_mapping_range(windows->inode->i_mapping, 0, 0, false);
 
 	/* Whoever uses an idle page from now on belongs to a later epoch. */

@@ -35,6 +35,7 @@
  * @end: that of the page after its last
  * @pages: by file offset
  * @twins: for each page that a program may have written, what it held before
+ * @reader: the task that last faulted on it; only compared
  * @gone: the device has, so the pages are all that is left, and stay
  */
 struct devfile_shadow {
@@ -46,6 +47,7 @@ struct devfile_shadow {
 	pgoff_t end;
 	struct xarray pages;
 	struct xarray twins;
+	struct task_struct *reader;
 	bool gone;
 };
 
@@ -156,7 +158,10 @@ static void devfile_shadow_unmap(struct devfile_shadow *shadow, struct xarray *w
 				    PFN_PHYS(highest - lowest + 1), false);
 }
 
-/* Sends and drops the dirty pages from @first to @last. With @all, drops the clean ones too. */
+/*
+ * Sends and drops the dirty pages from @first to @last. With @all, drops the clean ones too.
+ * Pages that are pinned stay.
+ */
 static int devfile_shadow_flush(struct devfile_shadow *shadow, pgoff_t first, pgoff_t last, bool all)
 {
 	pgoff_t index = first;
@@ -170,7 +175,8 @@ static int devfile_shadow_flush(struct devfile_shadow *shadow, pgoff_t first, pg
 		err = devfile_shadow_write(shadow, index, last, &index);
 
 	xa_for_each_range(&shadow->pages, index, page, first, last)
-		if (all && !shadow->gone && !xa_load(&shadow->twins, index))
+		if (all && !shadow->gone && !xa_load(&shadow->twins, index) &&
+		    page_ref_count(page) == 1)
 			devfile_drop_page(&shadow->pages, index);
 	return err;
 }
@@ -183,23 +189,13 @@ static int devfile_shadows_flush(struct devfile_shadows *shadows, struct devfile
 	int err = 0;
 
 	lockdep_assert_held(&shadows->lock);
-	list_for_each_entry(shadow, &shadows->list, link)
+	list_for_each_entry(shadow, &shadows->list, link) {
+		/* One instruction may copy between two files' buffers, and needs both pages. */
+		bool is_source = except && shadow->file != except->file && shadow->reader == current;
+
 		if (shadow != except && !err)
-			err = devfile_shadow_flush(shadow, first, last, all);
-	return err;
-}
-
-/* Call before and after each ioctl that is a sync point. */
-int devfile_shadows_sync(struct devfile_shadows *shadows)
-{
-	int err;
-
-	if (list_empty_careful(&shadows->list))
-		return 0;
-	if (mutex_lock_killable(&shadows->lock))
-		return -EINTR;
-	err = devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, true);
-	mutex_unlock(&shadows->lock);
+			err = devfile_shadow_flush(shadow, first, last, all && !is_source);
+	}
 	return err;
 }
 
@@ -233,7 +229,34 @@ static int devfile_add_page(struct xarray *pages, pgoff_t index, const void *con
 	return err;
 }
 
-/* Reads pages that the shadow lacks. Once the device has gone they are blank. */
+/* A page that is there already keeps what has been written to it since its twin was made. */
+static int devfile_shadow_fill(struct devfile_shadow *shadow, pgoff_t index, const u8 *contents)
+{
+	struct page *page = xa_load(&shadow->pages, index), *twin = xa_load(&shadow->twins, index);
+	u8 *now, *before;
+	unsigned int i;
+
+	if (!page)
+		return devfile_add_page(&shadow->pages, index,
+					shadow->gone ? page_address(ZERO_PAGE(0)) : contents);
+	if (shadow->gone)
+		return 0;
+	now = page_address(page);
+	if (!twin) {
+		memcpy(now, contents, PAGE_SIZE);
+		return 0;
+	}
+	before = page_address(twin);
+	for (i = 0; i < PAGE_SIZE; i++) {
+		if (contents[i] != before[i]) {
+			before[i] = contents[i];
+			now[i] = contents[i];
+		}
+	}
+	return 0;
+}
+
+/* Once the device has gone, the pages that the shadow lacks are blank. */
 static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, unsigned long count)
 {
 	struct devfile_call *call;
@@ -253,10 +276,45 @@ static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, uns
 	if (!err && !shadow->gone && devfile_call_results_len(call) != PFN_PHYS(count))
 		err = devfile_call_malformed(call);
 	for (i = 0; i < count && !err; i++)
-		err = devfile_add_page(&shadow->pages, first + i, shadow->gone ?
-				       page_address(ZERO_PAGE(0)) :
-				       devfile_call_results(call) + PFN_PHYS(i));
+		err = devfile_shadow_fill(shadow, first + i,
+					  devfile_call_results(call) + PFN_PHYS(i));
 	devfile_call_put(call);
+	return err;
+}
+
+/* Brings the pages that a flush has had to leave up to date. */
+static int devfile_shadow_refresh(struct devfile_shadow *shadow)
+{
+	unsigned long count;
+	pgoff_t index = 0;
+	int err = 0;
+
+	while (!err && !shadow->gone && xa_find(&shadow->pages, &index, ULONG_MAX, XA_PRESENT)) {
+		count = 1;
+		while (count < DEVFILE_PIECE_PAGES && xa_load(&shadow->pages, index + count))
+			count++;
+		err = devfile_shadow_read(shadow, index, count);
+		index += count;
+	}
+	/* Pages that the driver has revoked keep their contents, as its own pinned pages would. */
+	return err == -EFAULT ? 0 : err;
+}
+
+/* Call before each ioctl that is a sync point, and with @after once it has been answered. */
+int devfile_shadows_sync(struct devfile_shadows *shadows, bool after)
+{
+	struct devfile_shadow *shadow;
+	int err;
+
+	if (list_empty_careful(&shadows->list))
+		return 0;
+	if (mutex_lock_killable(&shadows->lock))
+		return -EINTR;
+	err = devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, after);
+	list_for_each_entry(shadow, &shadows->list, link)
+		if (after && !err)
+			err = devfile_shadow_refresh(shadow);
+	mutex_unlock(&shadows->lock);
 	return err;
 }
 
@@ -284,6 +342,7 @@ static vm_fault_t devfile_shadow_fault(struct vm_fault *vmf)
 
 	if (mutex_lock_killable(&shadows->lock))
 		return VM_FAULT_SIGBUS;
+	shadow->reader = current;
 	err = devfile_shadow_read_ahead(shadow, vmf->pgoff);
 	vmf->page = xa_load(&shadow->pages, vmf->pgoff);
 	if (vmf->page) {

@@ -20,7 +20,7 @@ struct devfile_shadows {
 };
 
 void devfile_shadows_init(struct devfile_shadows *shadows);
-int devfile_shadows_sync(struct devfile_shadows *shadows);
+int devfile_shadows_sync(struct devfile_shadows *shadows, bool after);
 int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags);
 
 #endif /* _DEVFILE_SHADOW_H */

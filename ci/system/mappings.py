@@ -92,6 +92,11 @@ def uncounted_with_sync_points():
     buffer.memory[5], other[6] = 50, 60
     check("two mappings see each other", (other[5], buffer.memory[6]), (50, 60))
 
+    # The two buffers have the same offset, and one instruction needs a page of each.
+    source = Buffer(PFNS, DEVICES[1], whole=True)
+    source.call(FILL, 3)
+    buffer.memory[8:] = memoryview(source.memory)[8:]
+
     def write_and_die():
         other[7] = 70
         os.kill(os.getpid(), signal.SIGKILL)
@@ -212,6 +217,25 @@ def lent_to_a_driver():
         check("dequeued", syscall("ioctl", fd, DQBUF, holding(struct.pack("II52xI24x", 0, 1, 2))), 0)
     print(crc := fcntl.ioctl(lender, CRC))
     assert crc != zlib.crc32(bytes(SIZE)) & 0x7FFFFFFF
+
+
+def lent_to_its_own_driver():
+    """The file keeps the mapping's pages pinned, and the mapping keeps the real file open."""
+
+    def lend():
+        prepare(DEVICES[2], 320, 180)
+        fd = os.open(DEVICES[2], os.O_RDWR)
+        assert request_buffers(fd, 2) == 0
+        _, _, offset, length = on_buffer(fd, QUERYBUF)
+        address = syscall("mmap", 0, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+        assert syscall("ioctl", fd, REQBUFS, holding(struct.pack("III8x", 2, 1, 2))) == 0
+        check("queued", syscall("ioctl", fd, QBUF, holding(struct.pack("II52xIQI12x", 0, 1, 2, address, length))), 0)
+
+    check("the lender", in_child(lend), 0)
+    fd = os.open(DEVICES[2], os.O_RDWR)
+    while (result := request_buffers(fd, 2)) == "EBUSY":
+        time.sleep(0.1)
+    check("the next user", result, 0)
 
 
 def written_across_a_pause():

@@ -116,13 +116,19 @@ static bool awaits_guest(DevfileFaults *f)
 
 static bool handle_kvm_fault(RAMFaultHandler *handler)
 {
+    /* Every device hears of every fault, and any one of them may explain it. */
+    static int64_t explained_ms = INT64_MIN / 2;
     DevfileFaults *f = container_of(handler, DevfileFaults, handler);
-    int64_t gap_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - f->last_fault_ms;
+    int64_t now_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
 
-    if (!awaits_guest(f)) {
+    if (!awaits_guest(f) && now_ms - explained_ms > UNEXPLAINED_GAP_MS) {
         g_tree_foreach(f->watched, check_each, NULL);
     }
-    if (awaits_guest(f) || gap_ms > UNEXPLAINED_GAP_MS) {
+    if (awaits_guest(f)) {
+        explained_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    }
+    if (now_ms - explained_ms <= UNEXPLAINED_GAP_MS ||
+        now_ms - f->last_fault_ms > UNEXPLAINED_GAP_MS) {
         f->unexplained = 0;
     } else if (++f->unexplained >= MAX_UNEXPLAINED) {
         /* Only writes fail, which cannot be tried; or the fault is not ours. */
@@ -210,7 +216,7 @@ void devfile_faults_note(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
         g_queue_remove(&f->faulty, m);
         g_tree_remove(f->watched, m);
     }
-    if (f->faulty.length && devfile_faults_report(f) != reported) {
+    if (devfile_faults_report(f) != reported) {
         virtio_notify_config(f->vdev);
     }
     if (backing == DEVFILE_BACKING_STABLE) {

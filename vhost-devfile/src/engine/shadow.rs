@@ -39,7 +39,11 @@ pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     let memory = file.map(&wire::Mmap {
         offset: request.offset,
         len: request.len,
-        flags: request.flags,
+        // The guest keeps its own copies of private pages, which here would have no limit.
+        flags: match request.flags & wire::MAP_SHARED {
+            0 => wire::MAP_READ,
+            _ => request.flags,
+        },
         ..wire::Mmap::default()
     })?;
     match file.shadows.0.locked().entry(request.id) {

@@ -36,6 +36,8 @@ struct Mapping {
     /// Of the fill that is in the window or on its way there, or 0.
     token: u32,
     is_shown: bool,
+    /// The guest's devices may reach its pages, which the driver VM has pinned.
+    has_pages: bool,
     /// A fill is under way. The guest sends one request at a time for each mapping.
     is_busy: bool,
 }
@@ -112,6 +114,7 @@ impl Mappings {
                 id: None,
                 token: 0,
                 is_shown: false,
+                has_pages: false,
                 is_busy: true,
             });
         }
@@ -148,7 +151,7 @@ impl Mappings {
         Ok(())
     }
 
-    /// Returns once the pages of this fill have left the window. After an error they may not have.
+    /// Returns once the pages of this fill are out of the guest's use. After an error they may not be.
     pub fn revoke(&self, token: u32) -> Result<()> {
         let place = {
             let mut table = self.table.locked();
@@ -173,9 +176,10 @@ impl Mappings {
         }
         if is_given_up {
             self.lease.unmap(place)?;
-        } else {
+        } else if table.mappings.get(&place).is_some_and(|it| !it.has_pages) {
             // A guest that is paused may touch the mapping before it hears. An empty file makes
-            // that a fault, on which QEMU holds the access back.
+            // that a fault, on which QEMU holds a vCPU back. It could not hold back a device's
+            // access, so pinned pages stay until the guest asks for others.
             let nothing = memfd_create(c"revoked", MFdFlags::MFD_CLOEXEC)?;
             self.lease.cover(place, Some(nothing.as_fd()))?;
         }
@@ -242,7 +246,7 @@ impl Mappings {
             return Ok(None);
         }
         let filled = pages.show(link, &self.lease, mmap, place, room)?;
-        mapping.is_shown = true;
+        (mapping.is_shown, mapping.has_pages) = (true, filled.has_pages);
         Ok(Some(filled))
     }
 }
