@@ -35,14 +35,17 @@ pub const ALL: &[Scenario] = &[
         run: time_limit_fails,
     },
     Scenario {
-        name: "harness/reset-and-kill",
-        limit: LIMIT,
-        run: reset_and_kill,
-    },
-    Scenario {
         name: "harness/vm-is-transparent",
         limit: LIMIT,
         run: vm_is_transparent,
+    },
+];
+
+pub const SLOW: &[Scenario] = &[
+    Scenario {
+        name: "harness/reset-and-kill",
+        limit: LIMIT,
+        run: reset_and_kill,
     },
     Scenario {
         name: "harness/vm-reports-a-panic",
@@ -54,13 +57,12 @@ pub const ALL: &[Scenario] = &[
         limit: LIMIT,
         run: vm_leaves_nothing,
     },
+    Scenario {
+        name: "harness/vm-runs-in-each-guest",
+        limit: LIMIT,
+        run: vm_runs_in_each_guest,
+    },
 ];
-
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "harness/vm-runs-in-each-guest",
-    limit: LIMIT,
-    run: vm_runs_in_each_guest,
-}];
 
 pub const ON_DEBUG_KERNEL: &[Scenario] = &[
     Scenario {

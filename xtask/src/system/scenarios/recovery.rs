@@ -12,20 +12,18 @@ use crate::system::{Harness, Scenario};
 
 const LIMIT: Duration = Duration::from_secs(900);
 
-pub const ALL: &[Scenario] = &[
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "recovery/quick/driver-vm",
+    limit: LIMIT,
+    run: |harness| quick(harness, Mode::DriverVm),
+}];
+
+pub const SLOW: &[Scenario] = &[
     Scenario {
         name: "recovery/quick/host",
         limit: LIMIT,
         run: |harness| quick(harness, Mode::Host),
     },
-    Scenario {
-        name: "recovery/quick/driver-vm",
-        limit: LIMIT,
-        run: |harness| quick(harness, Mode::DriverVm),
-    },
-];
-
-pub const SLOW: &[Scenario] = &[
     Scenario {
         name: "recovery/slow/host",
         limit: LIMIT,
