@@ -35,10 +35,20 @@ pub fn make(root: &Root, source: &Snapshot, dir: &Path, options: &[&str]) -> Res
 
 /// Fails if the compiler with `W=1`, or sparse, has anything to say.
 pub fn check(root: &Root, source: &Snapshot) -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let output = make(root, source, dir.path(), &["W=1", "C=1"])?;
-    ensure!(output.is_empty(), "`make W=1 C=1` has warnings:\n{output}");
-    Ok(())
+    const OPTIONS: [&str; 2] = ["W=1", "C=1"];
+    let key = root
+        .key
+        .clone()
+        .with(OPTIONS.join(" "))
+        .with(source.key().name());
+    // The entry is empty: that it exists says that these sources are clean.
+    let clean = Shelf::open("clean-modules")?.get(&key, "checking the kernel modules", |_| {
+        let dir = tempfile::tempdir()?;
+        let output = make(root, source, dir.path(), &OPTIONS)?;
+        ensure!(output.is_empty(), "`make W=1 C=1` has warnings:\n{output}");
+        Ok(())
+    });
+    clean.map(drop)
 }
 
 /// Returns a tree to lay over the root, in which modprobe finds our modules beside Debian's, and
