@@ -30,6 +30,9 @@
 /* A call that might never block in its driver gets this long before a signal ends its wait. */
 #define DEVFILE_SIGNAL_GRACE	(HZ / 10)
 
+/* How long a call whose file is ready waits behind those on other files. */
+#define DEVFILE_READY_PATIENCE	(HZ / 10)
+
 #define DEVFILE_KEY_NODE	GENMASK_ULL(31, 0)
 /* An ioctl's type and number. */
 #define DEVFILE_KEY_CMD		GENMASK_ULL(47, 32)
@@ -37,6 +40,8 @@
 #define DEVFILE_KEY_NONBLOCK	BIT_ULL(56)
 /* A read or write whose file has polled as ready. */
 #define DEVFILE_KEY_READY	BIT_ULL(57)
+/* Likewise, in a group of its file's own. The handle stands where an ioctl's number would. */
+#define DEVFILE_KEY_OWN_FILE	BIT_ULL(58)
 
 static void devfile_ticket_init(struct devfile_call *call, size_t bytes,
 				struct wait_queue_entry *wait)
@@ -164,6 +169,17 @@ static void devfile_group_refill(struct devfile_admission *admission, struct dev
 		list_move(&group->link, &admission->unused);
 }
 
+/* A group's share depends on what all have left, so room that one gives up may suit any other. */
+static void devfile_offer_room(struct devfile_admission *admission, struct list_head *due)
+{
+	struct devfile_group *group, *next;
+
+	list_for_each_entry_safe(group, next, &admission->used, link)
+		if (!group->calls || !list_empty(&group->waiting))
+			devfile_group_refill(admission, group, due);
+	devfile_admission_refill(admission, due);
+}
+
 static void devfile_submit_due(struct list_head *due)
 {
 	struct devfile_call *call, *next;
@@ -191,8 +207,7 @@ void devfile_admission_leave(struct devfile_call *call)
 		group->bytes -= ticket->cost;
 		admission->free++;
 		admission->free_bytes += ticket->cost;
-		devfile_group_refill(admission, group, &due);
-		devfile_admission_refill(admission, &due);
+		devfile_offer_room(admission, &due);
 	}
 	devfile_submit_due(&due);
 }
@@ -201,13 +216,17 @@ void devfile_admission_leave(struct devfile_call *call)
 bool devfile_admission_withdraw(struct devfile_call *call)
 {
 	struct devfile_ticket *ticket = &call->ticket;
+	LIST_HEAD(due);
 
 	scoped_guard(spinlock_irqsave, &call->dev->admission.lock) {
 		if (ticket->state != DEVFILE_TICKET_WAITING)
 			return false;
 		list_del(&ticket->link);
 		ticket->state = DEVFILE_TICKET_NONE;
+		/* A smaller call may have been waiting behind it. */
+		devfile_offer_room(&call->dev->admission, &due);
 	}
+	devfile_submit_due(&due);
 	if (!ticket->wait)
 		devfile_call_put_atomic(call);
 	return true;
@@ -240,6 +259,14 @@ static bool devfile_is_ready(struct file *file, __poll_t events)
 	return vfs_poll(file, &table) & (events | EPOLLERR | EPOLLHUP);
 }
 
+static void devfile_regroup(struct devfile_call *call, u64 bits)
+{
+	if (devfile_admission_withdraw(call)) {
+		call->ticket.key |= bits;
+		devfile_admission_enter(call);
+	}
+}
+
 static void devfile_admission_wait(struct devfile_call *call, struct file *file, __poll_t events)
 {
 	struct devfile_ticket *ticket = &call->ticket;
@@ -247,9 +274,14 @@ static void devfile_admission_wait(struct devfile_call *call, struct file *file,
 	while (READ_ONCE(ticket->state) == DEVFILE_TICKET_WAITING && !signal_pending(current)) {
 		if (!events || !devfile_is_ready(file, events)) {
 			wait_woken(ticket->wait, TASK_INTERRUPTIBLE, MAX_SCHEDULE_TIMEOUT);
-		} else if (devfile_admission_withdraw(call)) {
-			ticket->key |= DEVFILE_KEY_READY;
-			devfile_admission_enter(call);
+		} else if (!(ticket->key & DEVFILE_KEY_READY)) {
+			devfile_regroup(call, DEVFILE_KEY_READY);
+		} else if (!wait_woken(ticket->wait, TASK_INTERRUPTIBLE, DEVFILE_READY_PATIENCE) &&
+			   devfile_is_ready(file, events)) {
+			/* Those ahead have lost the race for their own files' data, and block. */
+			devfile_regroup(call, DEVFILE_KEY_OWN_FILE |
+					FIELD_PREP(DEVFILE_KEY_CMD,
+						   le32_to_cpu(call->request->handle) & U16_MAX));
 			events = 0;
 		}
 	}

@@ -52,6 +52,12 @@
 #define vfs_mknod(...)			vfs_mknod(__VA_ARGS__, NULL)
 #endif
 
+/* A kernel thread no longer has the system's root directory unless it asks. */
+#include <linux/fs_struct.h>
+#ifndef scoped_with_init_fs
+#define scoped_with_init_fs()
+#endif
+
 /* The type of init_request()'s last parameter, which has become signed. */
 #define devfile_numa_node typeof(_Generic(((struct blk_mq_ops *)NULL)->init_request,	\
 	int (*)(struct blk_mq_tag_set *, struct request *, unsigned int, int) : 0, default : 0U))

@@ -5,6 +5,7 @@
  * open has found, and the VFS lets nobody reset that. A node that was opened in
  * between would never lead to us, so it is replaced with a new one.
  */
+#include <linux/fs_struct.h>
 #include <linux/mount.h>
 #include <linux/namei.h>
 #include <linux/slab.h>
@@ -46,6 +47,23 @@ static int devfile_devtmpfs_mknod(const char *name, const struct inode *old)
 	return err;
 }
 
+static int devfile_devtmpfs_claim(const struct cdev *cdev, const char *name, dev_t devt)
+{
+	const struct cdev *found;
+	struct inode *inode;
+	struct path node;
+	int err = 0;
+
+	if (kern_path(name, 0, &node))
+		return 0;
+	inode = d_inode(node.dentry);
+	found = S_ISCHR(inode->i_mode) ? READ_ONCE(inode->i_cdev) : NULL;
+	if (found && found != cdev && inode->i_rdev == devt)
+		err = devfile_devtmpfs_unlink(&node) ?: devfile_devtmpfs_mknod(name, inode);
+	path_put(&node);
+	return err;
+}
+
 /**
  * devfile_cdev_claim_node() - make sure that a device's node leads to a cdev
  * @cdev: has just taken over the device's number
@@ -55,22 +73,16 @@ static int devfile_devtmpfs_mknod(const char *name, const struct inode *old)
 void devfile_cdev_claim_node(const struct cdev *cdev, const char *directory, struct device *dev)
 {
 	char *name = kasprintf(GFP_KERNEL, "/dev/%s%s", directory, dev_name(dev));
-	const struct cdev *found;
-	struct inode *inode;
-	struct path node;
 	int err = 0;
 
-	if (!name || kern_path(name, 0, &node))
-		goto out_name;
-	inode = d_inode(node.dentry);
-	found = S_ISCHR(inode->i_mode) ? READ_ONCE(inode->i_cdev) : NULL;
-	if (found && found != cdev && inode->i_rdev == dev->devt)
-		err = devfile_devtmpfs_unlink(&node) ?: devfile_devtmpfs_mknod(name, inode);
+	if (!name)
+		return;
+	scoped_with_init_fs() {
+		err = devfile_devtmpfs_claim(cdev, name, dev->devt);
+	}
 	if (err)
 		dev_warn(dev, "cannot replace %s (%pe): plug the device in again\n", name,
 			 ERR_PTR(err));
-	path_put(&node);
-out_name:
 	kfree(name);
 }
 EXPORT_SYMBOL_GPL(devfile_cdev_claim_node);

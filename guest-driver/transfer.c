@@ -160,9 +160,9 @@ static ssize_t devfile_grant_write(struct devfile_call *call, const struct iov_i
 
 /* Collects the @count bytes of a read, of which the reply has the first @present. */
 static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *iter,
-				    size_t present, size_t count)
+				    size_t present, size_t count, bool is_stream)
 {
-	size_t copied;
+	size_t copied, room = iov_iter_count(iter);
 	int err;
 
 	if (call->pins)
@@ -173,6 +173,9 @@ static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *
 	if (copied < present)
 		return copied ?: -EFAULT;
 	err = devfile_spool_move(call, iter, present, count);
+	/* A stream's bytes that have arrived are gone from the device, and must not be lost. */
+	if (err && is_stream && iov_iter_count(iter) < room)
+		return room - iov_iter_count(iter);
 	if (err)
 		return err;
 	/* A spool goes with its last byte. */
@@ -191,7 +194,7 @@ static ssize_t devfile_read_records(struct file *file, struct devfile_call *call
 	if (!records.iov_base)
 		return -ENOMEM;
 	iov_iter_kvec(&own, ITER_DEST, &records, 1, count);
-	ret = devfile_read_collect(call, &own, present, count);
+	ret = devfile_read_collect(call, &own, present, count, false);
 	if (ret >= 0)
 		ret = devfile_act_on_records(file, records.iov_base, count, sent);
 	if (ret >= 0)
@@ -217,7 +220,8 @@ static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *c
 		return devfile_call_malformed(call);
 	if (devfile_file_spec(file)->record_size)
 		return devfile_read_records(file, call, iter, present, count, sent);
-	return devfile_read_collect(call, iter, present, count);
+	return devfile_read_collect(call, iter, present, count,
+				    devfile_file_spec(file)->flags & DEVFILE_SPEC_STREAM);
 }
 
 /* For a call that has been admitted. */

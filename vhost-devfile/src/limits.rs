@@ -17,7 +17,7 @@ pub const MAX_PART: usize = MAX_TRANSFER as usize + (64 << 10);
 /// Bytes in one read or write that goes through a spool: an 8K frame at eight bytes a pixel.
 pub const MAX_SPOOL: u32 = 256 << 20;
 
-/// Bytes in all spools, whether or not a driver has filled them yet.
+/// Bytes in all spools of one kind, whether or not a driver has filled them yet.
 pub const MAX_SPOOLED: usize = 2 << 30;
 
 pub const MAX_FILES: usize = 4096;

@@ -6,13 +6,14 @@
 //! The guest fills the buffer beforehand, or empties it afterwards, a piece at a time.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use devfile_protocol as wire;
 use nix::Result;
 use nix::errno::Errno;
 
 use super::scratch::Guarded;
+use super::transfer::MAX_COPIED;
 use crate::limits::{MAX_SPOOL, MAX_SPOOLED};
 use crate::message::Message;
 use crate::sys::{Claim, Locked, Quota, memory};
@@ -25,13 +26,16 @@ pub fn max_len() -> u32 {
     u32::try_from(*memory::TOTAL / 3).map_or(MAX_SPOOL, |third| third.min(MAX_SPOOL))
 }
 
-/// Makes room for a spool. A read does this first, as it must not fail once it has taken data.
+/// Makes room for a read's spool. The read does this first, as it must not fail once it has taken data.
 pub fn charge(size: u32) -> Result<Claim> {
     static SPOOLED: Quota = Quota::new(MAX_SPOOLED);
+    // A few reads that wait with huge buffers must not fail the ordinary ones of other nodes.
+    static LARGE: Quota = Quota::new(MAX_SPOOLED);
     if size > max_len() {
         return Err(Errno::EPROTO);
     }
-    let claim = SPOOLED.claim(LEAST_CHARGE.max(size as usize));
+    let quota = if size > MAX_COPIED { &LARGE } else { &SPOOLED };
+    let claim = quota.claim(LEAST_CHARGE.max(size as usize));
     claim.ok_or(Errno::ENOMEM)
 }
 
@@ -47,8 +51,19 @@ pub struct Spool {
 impl Spool {
     /// One that the guest has yet to fill.
     pub fn empty(size: u32) -> Result<Self> {
+        // Unlike a read's, these take their memory whatever the driver does.
+        static WRITTEN: LazyLock<Quota> = LazyLock::new(|| {
+            Quota::new(
+                usize::try_from(*memory::TOTAL / 2).map_or(MAX_SPOOLED, |it| it.min(MAX_SPOOLED)),
+            )
+        });
+        if size > max_len() {
+            return Err(Errno::EPROTO);
+        }
         Ok(Self {
-            _charge: charge(size)?,
+            _charge: WRITTEN
+                .claim(LEAST_CHARGE.max(size as usize))
+                .ok_or(Errno::ENOMEM)?,
             memory: Guarded::new(size as usize)?,
             size,
             moved: 0,

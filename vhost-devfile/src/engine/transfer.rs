@@ -20,7 +20,7 @@ use crate::sys::interrupt::syscall;
 
 /// A spooled read up to this size goes to the thread's own buffer. Most return too little to need
 /// the spool, and copying the others is cheaper than a mapping for each.
-const MAX_COPIED: u32 = 1 << 20;
+pub(super) const MAX_COPIED: u32 = 1 << 20;
 
 /// One direction's system calls.
 struct Calls {

@@ -94,7 +94,13 @@ impl Fingerprint {
                 }
             }
             None if label.is_empty() => Self::Sysfs(sysfs.into()),
-            None => Self::Labelled(label),
+            None => {
+                // An input device's `event`, `js` and `mouse` nodes have the same labels.
+                if node.medium().is_none() {
+                    label.push(without_count(&node.description.name));
+                }
+                Self::Labelled(label)
+            }
         })
     }
 

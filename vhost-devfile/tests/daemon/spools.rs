@@ -134,7 +134,8 @@ fn spools_count_against_a_limit_until_they_are_dropped_or_closed() {
         id,
         ..piece(size, 0, 0)
     };
-    let fitting = (2 << 30) / u64::from(size);
+    let ram = nix::sys::sysinfo::sysinfo().unwrap().ram_total();
+    let fitting = (ram / 2).min(2 << 30) / u64::from(size);
     for id in 0..fitting {
         assert_eq!(push(&mut guest, file, named(id), &[]), 0);
     }
