@@ -23,6 +23,7 @@ pub mod rdma;
 mod recovery;
 mod references;
 pub mod sharing;
+mod short_queue;
 mod sound;
 mod spec_tools;
 mod timestamps;
@@ -62,6 +63,7 @@ pub const SLOW: &[&[Scenario]] = &[
     passthrough::SLOW,
     recovery::SLOW,
     sharing::SLOW,
+    short_queue::SLOW,
     spec_tools::SLOW,
 ];
 
