@@ -2,9 +2,14 @@
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
 RELEASE = $(shell cut -d '"' -f 2 $(KDIR)/include/generated/utsrelease.h)
+# Debian's kernels have their modules compressed, but their headers do not bring xz along.
+UNLESS_XZ = $(if $(shell command -v xz),,CONFIG_MODULE_COMPRESS_XZ=)
 
-modules modules_install clean:
+modules clean:
 	$(MAKE) -C $(KDIR) M=$(CURDIR) $@
+
+modules_install:
+	$(MAKE) -C $(KDIR) M=$(CURDIR) $(UNLESS_XZ) $@
 
 # modules_install runs depmod only beside a System.map, which packaged headers lack.
 install: modules_install
