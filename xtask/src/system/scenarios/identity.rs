@@ -14,7 +14,13 @@ use crate::system::{Harness, Scenario};
 const LIMIT: Duration = Duration::from_secs(400);
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub const ALL: &[Scenario] = &[
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "identity/beside-own-input-hidraw-and-camera",
+    limit: LIMIT,
+    run: beside_other_classes,
+}];
+
+pub const SLOW: &[Scenario] = &[
     Scenario {
         name: "identity/port-stays-closed-beside-own-usb-serial",
         limit: LIMIT,
@@ -24,11 +30,6 @@ pub const ALL: &[Scenario] = &[
         name: "identity/port-makes-way-for-a-new-usb-bus",
         limit: LIMIT,
         run: new_usb_bus,
-    },
-    Scenario {
-        name: "identity/beside-own-input-hidraw-and-camera",
-        limit: LIMIT,
-        run: beside_other_classes,
     },
 ];
 

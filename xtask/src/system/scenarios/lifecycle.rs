@@ -20,16 +20,17 @@ pub const ALL: &[Scenario] = &[
         run: |harness| live(harness, Mode::Host),
     },
     Scenario {
-        name: "lifecycle/driver-vm",
-        limit: LIMIT,
-        run: |harness| live(harness, Mode::DriverVm),
-    },
-    Scenario {
         name: "lifecycle/private-ram-is-refused",
         limit: LIMIT,
         run: private_ram,
     },
 ];
+
+pub const SLOW: &[Scenario] = &[Scenario {
+    name: "lifecycle/driver-vm",
+    limit: LIMIT,
+    run: |harness| live(harness, Mode::DriverVm),
+}];
 
 const READ_ONE_BYTE: &str =
     "set -- $DEVICES; exec 3<$1; echo open; exec dd bs=1 count=1 status=none <&3";

@@ -18,17 +18,18 @@ use crate::system::{Harness, Scenario};
 
 const LIMIT: Duration = Duration::from_secs(900);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "sharing/driver-vm",
-    limit: LIMIT,
-    run: |harness| share(harness, Mode::DriverVm),
-}];
-
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "sharing/reattach",
-    limit: LIMIT,
-    run: reattach::run,
-}];
+pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "sharing/driver-vm",
+        limit: LIMIT,
+        run: |harness| share(harness, Mode::DriverVm),
+    },
+    Scenario {
+        name: "sharing/reattach",
+        limit: LIMIT,
+        run: reattach::run,
+    },
+];
 
 pub const NESTED: &[Scenario] = &[
     Scenario {
