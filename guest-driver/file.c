@@ -84,6 +84,9 @@ static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 	if (err)
 		return err;
 	ret = devfile_ioctl_run(file, cmd, arg, false);
+	/* A thread that polls with such calls must not keep taking pages from the others. */
+	if (ret == -EAGAIN)
+		return ret;
 	return devfile_shadows_sync(shadows, true) ?: ret;
 }
 

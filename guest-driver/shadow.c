@@ -205,7 +205,11 @@ static void devfile_shadows_writeback(struct work_struct *work)
 	struct devfile_shadows *shadows = container_of(work, struct devfile_shadows, writeback.work);
 
 	guard(mutex)(&shadows->lock);
-	devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, false);
+	/* A program whose fault has only just been served must get to make its write. */
+	if (time_before_eq(jiffies, shadows->last_write + DEVFILE_WRITEBACK_DELAY))
+		queue_delayed_work(devfile_wq, &shadows->writeback, DEVFILE_WRITEBACK_DELAY);
+	else
+		devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, false);
 }
 
 void devfile_shadows_init(struct devfile_shadows *shadows)
@@ -368,6 +372,7 @@ static vm_fault_t devfile_shadow_make_dirty(struct devfile_shadow *shadow, pgoff
 		if (err)
 			return vmf_error(err);
 	}
+	shadows->last_write = jiffies;
 	queue_delayed_work(devfile_wq, &shadows->writeback, DEVFILE_WRITEBACK_DELAY);
 	lock_page(page);
 	return VM_FAULT_LOCKED;

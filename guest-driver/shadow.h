@@ -9,13 +9,16 @@ struct vm_area_struct;
 
 /**
  * struct devfile_shadows - the shadows of a node, and of the descriptors that it has made
- * @lock: protects @list and every shadow's pages. Held across calls, and taken inside mmap_lock.
+ * @lock: protects @list, @last_write and every shadow's pages. Held across calls, and
+ *	taken inside mmap_lock.
  * @list: the shadows
- * @writeback: sends what programs have written, without waiting for a sync point
+ * @last_write: when a page last became writable, in jiffies
+ * @writeback: sends what programs have written once they pause, without a sync point
  */
 struct devfile_shadows {
 	struct mutex lock;	/* taken outside the lock of a shadow's page */
 	struct list_head list;
+	unsigned long last_write;
 	struct delayed_work writeback;
 };
 
