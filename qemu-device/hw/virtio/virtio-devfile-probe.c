@@ -100,28 +100,39 @@ static bool make_scratch_vm(void)
            set_slot(CODE_SLOT, 0, code, sizeof(code)) && enter_protected_mode();
 }
 
+static bool run_in_vm(struct kvm_regs regs)
+{
+    regs.rflags = 2;
+    return !ioctl(scratch.vcpu, KVM_SET_REGS, &regs) &&
+           !RETRY_ON_EINTR(ioctl(scratch.vcpu, KVM_RUN, 0)) &&
+           scratch.run->exit_reason == KVM_EXIT_HLT;
+}
+
+static bool read_in_vm(uint64_t len)
+{
+    return run_in_vm((struct kvm_regs) {
+        .rsi = PROBED_GPA, .rcx = len / 4096,
+    });
+}
+
 /* Linux 6.11 and later.  This reads nothing, which is safer for MMIO. */
 static bool pre_fault(uint64_t len)
 {
     struct kvm_pre_fault_memory range = { .gpa = PROBED_GPA, .size = len };
 
+    /*
+     * Deleting a slot leaves the vCPU with an obsolete root, on which Linux
+     * 6.12 retries the fault for ever.  Running just the hlt gets a new one.
+     */
+    if (!run_in_vm((struct kvm_regs) { .rip = sizeof(read_pages) - 1 })) {
+        return false;
+    }
     while (range.size) {
         if (RETRY_ON_EINTR(ioctl(scratch.vcpu, KVM_PRE_FAULT_MEMORY, &range))) {
             return false;
         }
     }
     return true;
-}
-
-static bool read_in_vm(uint64_t len)
-{
-    struct kvm_regs regs = {
-        .rsi = PROBED_GPA, .rcx = len / 4096, .rflags = 2,
-    };
-
-    return !ioctl(scratch.vcpu, KVM_SET_REGS, &regs) &&
-           !RETRY_ON_EINTR(ioctl(scratch.vcpu, KVM_RUN, 0)) &&
-           scratch.run->exit_reason == KVM_EXIT_HLT;
 }
 
 static bool kvm_can_map(uint8_t *addr, uint64_t len)
