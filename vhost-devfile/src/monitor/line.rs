@@ -124,7 +124,7 @@ impl Call<'_> {
         let rest = match self.header.op {
             wire::OP_OPEN => return self.open(),
             wire::OP_RELEASE | wire::OP_FSYNC => return Some(self.file()),
-            wire::OP_MUNMAP => {
+            wire::OP_MUNMAP | wire::OP_REFILL => {
                 let munmap: wire::Munmap = self.exchange.body()?;
                 return Some(place(munmap.window, munmap.window_offset));
             }
@@ -153,6 +153,16 @@ impl Call<'_> {
                     part.region, part.len, part.offset
                 )
             }
+            wire::OP_SPOOL_WRITE | wire::OP_SPOOL_READ => {
+                let piece: wire::Spool = self.exchange.body()?;
+                format!("id={}, {}, offset={}", piece.id, piece.len, piece.offset)
+            }
+            wire::OP_SPOOL_DROP => format!("id={}", self.exchange.body::<wire::Spool>()?.id),
+            wire::OP_SHADOW | wire::OP_SHADOW_READ | wire::OP_SHADOW_WRITE => {
+                let range: wire::Shadow = self.exchange.body()?;
+                format!("id={}, {}, offset={}", range.id, range.len, range.offset)
+            }
+            wire::OP_UNSHADOW => format!("id={}", self.exchange.body::<wire::Shadow>()?.id),
             op => return Some(format!("op={op}")),
         };
         Some(format!("{}, {rest}", self.file()))
@@ -248,7 +258,8 @@ impl Call<'_> {
 
     fn mmap(&mut self) -> Option<String> {
         let mmap: wire::Mmap = self.exchange.body()?;
-        let protection = flags((mmap.flags & !wire::MAP_SHARED).into(), PROTECTIONS);
+        let access = mmap.flags & (wire::MAP_READ | wire::MAP_WRITE);
+        let protection = flags(access.into(), PROTECTIONS);
         let sharing = match mmap.flags & wire::MAP_SHARED {
             0 => "MAP_PRIVATE",
             _ => "MAP_SHARED",

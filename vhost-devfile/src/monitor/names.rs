@@ -36,8 +36,8 @@ pub const OPERATIONS: [(u16, &str); 28] = [
     (wire::OP_REFILL, "refill"),
     (wire::OP_SHADOW, "shadow"),
     (wire::OP_UNSHADOW, "unshadow"),
-    (wire::OP_SHADOW_READ, "shadow-read"),
-    (wire::OP_SHADOW_WRITE, "shadow-write"),
+    (wire::OP_SHADOW_READ, "shadow_read"),
+    (wire::OP_SHADOW_WRITE, "shadow_write"),
     (u16::MAX, "unknown"),
 ];
 
