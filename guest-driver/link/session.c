@@ -203,18 +203,20 @@ static bool link_session_try_revoke(struct link_session *session, u32 token, __l
 {
 	struct link_device *link = session->link;
 	struct link_message *message = &link->revoke;
+	bool left = false;
 
-	guard(spinlock_irqsave)(&link->lock);
-	if (link->reset)
-		return true;
-	if (*id)
-		return !message->busy || message->request.id != *id;
-	if (!message->busy) {
+	spin_lock_irq(&link->lock);
+	if (link->reset) {
+		left = true;
+	} else if (*id) {
+		left = !message->busy || message->request.id != *id;
+	} else if (!message->busy) {
 		message->token = cpu_to_le32(token);
 		link_send(link, message, VIRTIO_DEVFILE_LINK_OP_REVOKE);
 		*id = message->request.id;
 	}
-	return false;
+	spin_unlock_irq(&link->lock);
+	return left;
 }
 
 /* Returns once the pages of the hold with this token are in no window. */
