@@ -119,12 +119,13 @@ static bool read_in_vm(uint64_t len)
 static bool pre_fault(uint64_t len)
 {
     struct kvm_pre_fault_memory range = { .gpa = PROBED_GPA, .size = len };
+    struct kvm_regs at_hlt = { .rip = sizeof(read_pages) - 1 };
 
     /*
      * Deleting a slot leaves the vCPU with an obsolete root, on which Linux
      * 6.12 retries the fault for ever.  Running just the hlt gets a new one.
      */
-    if (!run_in_vm((struct kvm_regs) { .rip = sizeof(read_pages) - 1 })) {
+    if (!run_in_vm(at_hlt)) {
         return false;
     }
     while (range.size) {
