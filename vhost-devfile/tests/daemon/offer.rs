@@ -182,6 +182,8 @@ fn spec_that_names_a_missing_kind_is_refused_at_start() {
 fn direct_memory_is_for_a_guest_that_asks() {
     let served = Served::start(["--device", "/dev/zero"]);
     let mut guest = served.guest();
-    assert_eq!(features(&mut guest, u64::MAX), FEATURE_DIRECT);
+    let offered = FEATURE_DIRECT | FEATURE_REVOKE;
+    assert_eq!(features(&mut guest, u64::MAX), offered);
+    assert_eq!(features(&mut guest, FEATURE_DIRECT), FEATURE_DIRECT);
     assert_eq!(features(&mut guest, 0), 0);
 }
