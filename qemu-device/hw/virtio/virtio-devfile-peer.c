@@ -40,6 +40,7 @@ void devfile_peer_init(DevfilePeer *peer, CharFrontend *chr,
         .chr = chr,
         .timeout_ms = timeout_ms,
         .answered = answered,
+        .first_uid = geteuid(),
         .fence = -1,
     };
 }
@@ -104,6 +105,28 @@ bool devfile_peer_await(DevfilePeer *peer)
     }
     g_clear_handle_id(&peer->watch, g_source_remove);
     return take_answer(peer);
+}
+
+bool devfile_peer_check_user(DevfilePeer *peer, uint32_t other_uid,
+                             Error **errp)
+{
+    struct ucred cred;
+    socklen_t len = sizeof(cred);
+
+    if (getsockopt(socket_fd(peer), SOL_SOCKET, SO_PEERCRED, &cred, &len)) {
+        error_setg_errno(errp, errno, "cannot tell whose the back end is");
+        return false;
+    }
+    /* The user is -1 for a socket that is not a UNIX one. */
+    if (cred.uid != (uid_t)-1 &&
+        (cred.uid == 0 || cred.uid == peer->first_uid ||
+         cred.uid == geteuid() || cred.uid == other_uid)) {
+        return true;
+    }
+    error_setg(errp, "the back end is of user %u, and would get all of the "
+               "guest's memory: if you trust that user, add backend-uid=%u",
+               cred.uid, cred.uid);
+    return false;
 }
 
 bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,

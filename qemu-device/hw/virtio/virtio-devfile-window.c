@@ -124,7 +124,7 @@ static bool has_pages(int fd, uint64_t fd_offset, void *addr, uint64_t len,
 
 bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                         int fd, uint64_t fd_offset, bool writable,
-                        DevfileBacking *backing, Error **errp)
+                        DevfileBacking *backing, bool *denied, Error **errp)
 {
     void *addr;
 
@@ -148,6 +148,8 @@ bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
      */
     addr = mmap(NULL, len, window_prot(w), MAP_SHARED, fd, fd_offset);
     if (addr == MAP_FAILED) {
+        /* A security module that refuses a descriptor leaves it out. */
+        *denied = fd < 0 || errno == EACCES || errno == EPERM;
         error_setg_errno(errp, errno, "cannot map the file");
         return false;
     }

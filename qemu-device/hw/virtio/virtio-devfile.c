@@ -101,11 +101,17 @@ static int devfile_shmem_map(VhostUserState *user, uint8_t shmid,
 {
     VirtIODevfile *s = container_of(user, VirtIODevfile, vhost_user);
     Error *err = NULL;
-    DevfileWindow *w = devfile_find_window(s, shmid, &err);
+    DevfileWindow *w;
     DevfileBacking backing;
 
+    /* Back ends see only success or failure, so an empty map asks why. */
+    if (!len) {
+        return s->map_denied ? 0 : -EINVAL;
+    }
+    s->map_denied = false;
+    w = devfile_find_window(s, shmid, &err);
     if (!w || !devfile_window_map(w, offset, len, fd, fd_offset, writable,
-                                  &backing, &err)) {
+                                  &backing, &s->map_denied, &err)) {
         return devfile_refuse_request("SHMEM_MAP", err);
     }
     devfile_faults_note(&s->faults, w, offset, len, backing);
@@ -250,7 +256,8 @@ static bool devfile_connect(VirtIODevfile *s, Error **errp)
     s->vhost_dev.nvqs = virtio_devfile_num_queues(s);
     s->vhost_dev.num_queues = s->vhost_dev.nvqs;
 
-    if (vhost_dev_init(&s->vhost_dev, &s->vhost_user, VHOST_BACKEND_TYPE_USER,
+    if (!devfile_peer_check_user(&s->peer, s->backend_uid, errp) ||
+        vhost_dev_init(&s->vhost_dev, &s->vhost_user, VHOST_BACKEND_TYPE_USER,
                        0, errp) < 0) {
         goto err;
     }
@@ -585,6 +592,7 @@ static const Property devfile_guest_properties[] = {
                        VIRTIO_DEVFILE_DEFAULT_ID),
     DEFINE_PROP_UINT32("reply-timeout-ms", VirtIODevfile, reply_timeout_ms,
                        DEFAULT_REPLY_TIMEOUT_MS),
+    DEFINE_PROP_UINT32("backend-uid", VirtIODevfile, backend_uid, 0),
     DEFINE_PROP_UINT16("num-request-queues", VirtIODevfile,
                        num_request_queues, 1),
     DEFINE_PROP_UINT16("queue-size", VirtIODevfile, queue_size, 512),
@@ -612,6 +620,7 @@ static const Property devfile_link_properties[] = {
                        VIRTIO_DEVFILE_LINK_DEFAULT_ID),
     DEFINE_PROP_UINT32("reply-timeout-ms", VirtIODevfile, reply_timeout_ms,
                        DEFAULT_REPLY_TIMEOUT_MS),
+    DEFINE_PROP_UINT32("backend-uid", VirtIODevfile, backend_uid, 0),
 };
 
 static void devfile_link_init(Object *obj)

@@ -16,6 +16,8 @@ typedef struct DevfilePeer {
     uint32_t timeout_ms;
     /* Called from the main loop when a greeting has been answered. */
     void (*answered)(struct DevfilePeer *peer);
+    /* Our user before "-run-with user=" has changed it. */
+    uid_t first_uid;
 
     /* Waits for that answer, or 0. */
     guint watch;
@@ -32,6 +34,10 @@ void devfile_peer_greet(DevfilePeer *peer);
 
 /* Waits for the greeting's answer.  If it comes, @answered is not called. */
 bool devfile_peer_await(DevfilePeer *peer);
+
+/* Accepts a back end of root's, of our own user's, or of @other_uid's. */
+bool devfile_peer_check_user(DevfilePeer *peer, uint32_t other_uid,
+                             Error **errp);
 
 /* Gives the back end its fence, before it gets any of the guest's memory. */
 bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,

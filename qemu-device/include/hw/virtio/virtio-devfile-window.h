@@ -48,10 +48,13 @@ bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
 /* Call once the owner has no references left; @w may be all zeroes. */
 void devfile_window_finalize(DevfileWindow *w);
 
-/* These two change nothing if they fail. */
+/*
+ * These two change nothing if they fail.  @denied is set if that is because we
+ * may not use the file.
+ */
 bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                         int fd, uint64_t fd_offset, bool writable,
-                        DevfileBacking *backing, Error **errp);
+                        DevfileBacking *backing, bool *denied, Error **errp);
 bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
                           Error **errp);
 

@@ -59,6 +59,7 @@ struct VirtIODevfile {
     CharFrontend chardev;
     uint16_t virtio_id;
     uint32_t reply_timeout_ms;
+    uint32_t backend_uid;
     uint16_t num_request_queues;
     uint16_t queue_size;
     uint64_t window_size;
@@ -80,6 +81,8 @@ struct VirtIODevfile {
     bool connected;
     /* The rings were live in an earlier epoch, and are dead until a reset. */
     bool stale;
+    /* The last SHMEM_MAP has failed for want of permission. */
+    bool map_denied;
 };
 
 struct VirtIODevfileClass {
