@@ -15,5 +15,8 @@ modules_install:
 install: modules_install
 	PATH="$$PATH:/sbin" depmod $(if $(INSTALL_MOD_PATH),-b $(INSTALL_MOD_PATH)) $(RELEASE)
 	install -D -m 644 -t $(INSTALL_MOD_PATH)/etc/udev/rules.d 10-virtio-devfile.rules
+	for file in systemd/*/*.conf; do \
+		install -D -m 644 $$file $(INSTALL_MOD_PATH)/etc/systemd/system/$${file#*/} || exit; \
+	done
 
 .PHONY: modules modules_install clean install

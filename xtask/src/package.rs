@@ -83,6 +83,7 @@ fn driver() -> Result<Package> {
     package.add("prerm.sh", "DEBIAN/prerm")?;
     let rules = package.path("usr/lib/udev/rules.d").join(RULES);
     checkout::copy(&package.path(&source).join(RULES), &rules)?;
+    modules::drop_ins()?.write_to(&package.path("usr/lib/systemd/system"))?;
     Ok(package)
 }
 

@@ -18,6 +18,11 @@ pub fn source() -> Result<Snapshot> {
     Snapshot::take(&checkout::top().join("guest-driver"), |_| true)
 }
 
+/// What the guest driver adds to systemd's units.
+pub fn drop_ins() -> Result<Snapshot> {
+    Snapshot::take(&checkout::top().join("guest-driver/systemd"), |_| true)
+}
+
 /// Builds a copy of `source` in `dir`, and returns what the build printed.
 pub fn make(root: &Root, source: &Snapshot, dir: &Path, options: &[&str]) -> Result<String> {
     source.write_to(dir)?;
@@ -75,6 +80,7 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
             let file = file?;
             checkout::copy(&file.path(), &modules.join(file.file_name()))?;
         }
+        drop_ins()?.write_to(&out.join("usr/lib/systemd/system"))?;
         let rules = out.join("usr/lib/udev/rules.d").join(UDEV_RULES);
         checkout::copy(&build.path().join(UDEV_RULES), &rules)
     })
