@@ -104,10 +104,6 @@ static int devfile_shmem_map(VhostUserState *user, uint8_t shmid,
     DevfileWindow *w;
     DevfileBacking backing;
 
-    /* Back ends see only success or failure, so an empty map asks why. */
-    if (!len) {
-        return s->map_denied ? 0 : -EINVAL;
-    }
     s->map_denied = false;
     w = devfile_find_window(s, shmid, &err);
     if (!w || !devfile_window_map(w, offset, len, fd, fd_offset, writable,
@@ -123,8 +119,13 @@ static int devfile_shmem_unmap(VhostUserState *user, uint8_t shmid,
 {
     VirtIODevfile *s = container_of(user, VirtIODevfile, vhost_user);
     Error *err = NULL;
-    DevfileWindow *w = devfile_find_window(s, shmid, &err);
+    DevfileWindow *w;
 
+    /* Back ends see only success or failure, so this is how they ask why. */
+    if (shmid == VIRTIO_DEVFILE_SHMID_DENIED) {
+        return s->map_denied ? 0 : -EINVAL;
+    }
+    w = devfile_find_window(s, shmid, &err);
     if (!w || !devfile_window_unmap(w, offset, len, &err)) {
         return devfile_refuse_request("SHMEM_UNMAP", err);
     }

@@ -30,6 +30,8 @@
 #define VIRTIO_DEVFILE_MAX_QUEUES           18
 #define VIRTIO_DEVFILE_WINDOW_RW            0
 #define VIRTIO_DEVFILE_WINDOW_RO            1
+/* No window: SHMEM_UNMAP of it succeeds if the last map was denied. */
+#define VIRTIO_DEVFILE_SHMID_DENIED         255
 #define VIRTIO_DEVFILE_LINK_DEFAULT_ID      61
 #define VIRTIO_DEVFILE_LINK_MAGIC           0x4b4c4644
 #define VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL   4
