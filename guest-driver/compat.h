@@ -64,6 +64,7 @@
 
 #if devfile_linux >= KERNEL_VERSION(6, 12, 0)
 
+#include <linux/filelock.h>
 #include <linux/hex.h>
 #include <linux/unaligned.h>
 
@@ -71,6 +72,7 @@
 #define AFTER_6_1(...)			__VA_ARGS__
 #define devfile_gpio_device(chip)	gpio_device_to_device((chip)->gpiodev)
 #define devfile_sound_control(card)	((card)->ctl_dev)
+#define devfile_lock_field(lock, name)	((lock)->c.flc_##name)
 
 #define ONLY_6_1(...)
 #define devfile_opened_disk		struct gendisk
@@ -104,6 +106,7 @@
 
 #define AFTER_6_1(...)
 #define devfile_sound_control(card)	(&(card)->ctl_dev)
+#define devfile_lock_field(lock, name)	((lock)->fl_##name)
 
 #ifndef __counted_by
 #define __counted_by(...)

@@ -171,6 +171,7 @@ static int devfile_release(struct inode *inode, struct file *file)
 	.compat_ioctl = devfile_ioctl,			\
 	.mmap = devfile_mmap,				\
 	.fasync = devfile_fasync,			\
+	.flock = devfile_flock,				\
 	.llseek = devfile_llseek,			\
 	.fsync = devfile_fsync
 

@@ -108,6 +108,9 @@ __poll_t devfile_poll_now(struct file *file, __poll_t events);
 void devfile_poll_note_call(struct devfile_file *df, struct virtio_devfile_request *request);
 int devfile_fasync(int fd, struct file *file, int on);
 
+/* flock.c */
+int devfile_flock(struct file *file, int cmd, struct file_lock *lock);
+
 /* mmap.c */
 int devfile_mmap(struct file *file, struct vm_area_struct *vma);
 

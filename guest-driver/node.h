@@ -52,7 +52,7 @@ struct devfile_offer {
  * @device_link: in the device's list, and protected as that is
  * @shim_link: in the list of all nodes
  * @shim: what has given it its identity; NULL if that has been unloaded
- * @name: in /dev/devfile; the source, with a suffix if another node has that
+ * @name: in /dev/devfile; with a suffix if another node has the same
  * @devt: the device number that leads to it, or 0
  * @shadow: the cdev on that number, if it has one of its own
  * @identity: shared with @shim

@@ -4,6 +4,7 @@
  * classes that have the buses' names, and the nodes of one device share them.
  */
 #include <linux/idr.h>
+#include <linux/jhash.h>
 #include <linux/slab.h>
 #include <linux/usb/ch9.h>
 
@@ -15,6 +16,7 @@
 #define DEVFILE_USB_BUS		100	/* real ones end at 63 */
 #define DEVFILE_PCI_DOMAIN	0xdf00
 #define DEVFILE_MAX_PARENTS	8191	/* buses times slots in a PCI domain */
+#define DEVFILE_MAX_USB_PORT	9999999	/* so that two seldom want the same */
 
 /**
  * struct devfile_parent - a device of the far side's
@@ -23,7 +25,8 @@
  * @scope: where @key is unique: a devfile_device, or an interface's USB device
  * @key: the far side's, or an interface's number, which its name is made of
  * @up: an interface's USB device, else NULL
- * @number: from devfile_parent_numbers; 0 for an interface
+ * @number: from devfile_parent_numbers, for its name; 0 for an interface
+ * @address: from devfile_usb_addresses; 0 for all but a USB device
  * @dev: the stand-in
  *
  * @link and @users are protected by devfile_parents_lock. The rest are constant.
@@ -35,12 +38,14 @@ struct devfile_parent {
 	u64 key;
 	struct devfile_parent *up;
 	int number;
+	int address;
 	struct device *dev;
 };
 
 static DEFINE_MUTEX(devfile_parents_lock);
 static LIST_HEAD(devfile_parents);
 static DEFINE_IDA(devfile_parent_numbers);
+static DEFINE_IDA(devfile_usb_addresses);
 
 static AFTER_6_1(const) struct class devfile_usb_class = { .name = "usb" };
 static AFTER_6_1(const) struct class devfile_pci_class = { .name = "pci" };
@@ -97,7 +102,8 @@ static void devfile_usb_variables(struct devfile_standin *standin,
 				 usb->class_code.subclass, usb->class_code.protocol);
 }
 
-static struct devfile_standin *devfile_usb_device(const struct devfile_node *node, int number)
+static struct devfile_standin *devfile_usb_device(const struct devfile_node *node, int number,
+						  int address)
 {
 	const struct virtio_devfile_identity_usb_device *usb = node->records.hardware;
 	u16 version = le16_to_cpu(usb->usb_version);
@@ -112,7 +118,7 @@ static struct devfile_standin *devfile_usb_device(const struct devfile_node *nod
 	/* As in its name. Programs tell by these which nodes belong to one device. */
 	devfile_standin_file(standin, "busnum", "%u", DEVFILE_USB_BUS);
 	devfile_standin_file(standin, "devpath", "%d", number);
-	devfile_standin_file(standin, "devnum", "%d", number);
+	devfile_standin_file(standin, "devnum", "%d", address);
 	devfile_standin_file(standin, "idVendor", "%04x", le16_to_cpu(usb->vendor_id));
 	devfile_standin_file(standin, "idProduct", "%04x", le16_to_cpu(usb->product_id));
 	devfile_standin_file(standin, "bcdDevice", "%04x", le16_to_cpu(usb->release));
@@ -212,7 +218,7 @@ static struct device *devfile_parent_create(const struct devfile_node *node,
 		record = &node->records.interface->parent;
 		standin = devfile_usb_interface(node, parent->up->dev);
 	} else if (node->records.kind == VIRTIO_DEVFILE_IDENTITY_USB_DEVICE) {
-		standin = devfile_usb_device(node, parent->number);
+		standin = devfile_usb_device(node, parent->number, parent->address);
 	} else if (node->records.kind == VIRTIO_DEVFILE_IDENTITY_PCI) {
 		standin = devfile_pci_device(node, parent->number);
 	} else {
@@ -225,7 +231,35 @@ static void devfile_parent_free(struct devfile_parent *parent)
 {
 	if (parent->number > 0)
 		ida_free(&devfile_parent_numbers, parent->number);
+	if (parent->address > 0)
+		ida_free(&devfile_usb_addresses, parent->address);
 	kfree(parent);
+}
+
+/*
+ * udev makes by-path links of a parent's number. So that follows from where the
+ * far side has the device, and not from the order of arrival.
+ */
+static int devfile_parent_number(const struct devfile_node *node, struct devfile_parent *parent)
+{
+	u32 place = devfile_identity_number(&node->identity, VIRTIO_DEVFILE_IDENTITY_PLACE, 10,
+					    U32_MAX);
+	bool is_usb = node->records.kind == VIRTIO_DEVFILE_IDENTITY_USB_DEVICE;
+	u32 last = is_usb ? DEVFILE_MAX_USB_PORT : DEVFILE_MAX_PARENTS;
+	const char *transport = dev_name(node->dev->vdev->dev.parent);
+	u32 first = 1;
+
+	/* Two driver VMs have the same places. */
+	if (place)
+		first += jhash(transport, strlen(transport), place) % last;
+	parent->number = ida_alloc_range(&devfile_parent_numbers, first, last, GFP_KERNEL);
+	if (parent->number == -ENOSPC)
+		parent->number = ida_alloc_range(&devfile_parent_numbers, 1, last, GFP_KERNEL);
+	if (parent->number < 0)
+		return parent->number;
+	if (is_usb)
+		parent->address = ida_alloc_min(&devfile_usb_addresses, 1, GFP_KERNEL);
+	return min(parent->address, 0);
 }
 
 /* Finds or makes a node's interface below @up or, without @up, its device. */
@@ -237,6 +271,7 @@ static struct devfile_parent *devfile_parent_get(const struct devfile_node *node
 	const void *scope = up ?: (void *)node->dev;
 	struct devfile_parent *parent;
 	struct device *dev;
+	int err;
 
 	lockdep_assert_held(&devfile_parents_lock);
 	list_for_each_entry(parent, &devfile_parents, link) {
@@ -250,10 +285,8 @@ static struct devfile_parent *devfile_parent_get(const struct devfile_node *node
 	if (!parent)
 		return ERR_PTR(-ENOMEM);
 	*parent = (struct devfile_parent) { .users = 1, .scope = scope, .key = key, .up = up };
-	if (!up)
-		parent->number = ida_alloc_range(&devfile_parent_numbers, 1, DEVFILE_MAX_PARENTS,
-						 GFP_KERNEL);
-	dev = parent->number < 0 ? ERR_PTR(parent->number) : devfile_parent_create(node, parent);
+	err = up ? 0 : devfile_parent_number(node, parent);
+	dev = err ? ERR_PTR(err) : devfile_parent_create(node, parent);
 	if (IS_ERR(dev)) {
 		devfile_parent_free(parent);
 		return ERR_CAST(dev);

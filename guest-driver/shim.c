@@ -75,11 +75,16 @@ static bool devfile_name_is_taken(const char *name)
 /* Two devices may offer the same name: later ones get NAME-1, NAME-2 and so on. */
 static void devfile_choose_name(struct devfile_node *node)
 {
+	char name[VIRTIO_DEVFILE_NAME_SIZE];
 	unsigned int suffix = 0;
 
-	strscpy(node->name, node->identity.source);
+	devfile_identity_text(&node->identity, VIRTIO_DEVFILE_IDENTITY_LINK_NAME, name,
+			      sizeof(name));
+	if (!devfile_name_is_valid(name, sizeof(name)))
+		strscpy(name, node->identity.source);
+	strscpy(node->name, name);
 	while (devfile_name_is_taken(node->name))
-		snprintf(node->name, sizeof(node->name), "%s-%u", node->identity.source, ++suffix);
+		snprintf(node->name, sizeof(node->name), "%s-%u", name, ++suffix);
 }
 
 static struct devfile_shim *devfile_shim_find(const char *name)

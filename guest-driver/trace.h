@@ -30,6 +30,7 @@
 	{ VIRTIO_DEVFILE_OP_FASYNC,	"fasync" },		\
 	{ VIRTIO_DEVFILE_OP_LLSEEK,	"llseek" },		\
 	{ VIRTIO_DEVFILE_OP_FSYNC,	"fsync" },		\
+	{ VIRTIO_DEVFILE_OP_FLOCK,	"flock" },		\
 	{ VIRTIO_DEVFILE_OP_KEEP,	"keep" },		\
 	{ VIRTIO_DEVFILE_OP_UNKEEP,	"unkeep" },		\
 	{ VIRTIO_DEVFILE_OP_STORE,	"store" },		\

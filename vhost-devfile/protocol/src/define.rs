@@ -34,7 +34,7 @@ macro_rules! shared_with_c {
         #[cfg(test)]
         pub(crate) fn definitions() -> crate::tests::Definitions {
             crate::tests::Definitions {
-                constants: vec![$((stringify!($constant), $constant.to_string()),)*],
+                constants: vec![$((stringify!($constant), format!("{:?}", $constant)),)*],
                 structs: vec![$((stringify!($c_name), size_of::<$name>()),)*],
                 fields: vec![$($((
                     stringify!($c_name),

@@ -59,10 +59,15 @@ shared_with_c! {
     const OP_SPOOL_WRITE: u16 = 49;
     const OP_SPOOL_READ: u16 = 50;
     const OP_SPOOL_DROP: u16 = 51;
+    const OP_FLOCK: u16 = 52;
     const OP_SHADOW: u16 = 56;
     const OP_UNSHADOW: u16 = 57;
     const OP_SHADOW_READ: u16 = 58;
     const OP_SHADOW_WRITE: u16 = 59;
+
+    const FLOCK_UNLOCK: u32 = 0;
+    const FLOCK_SHARED: u32 = 1;
+    const FLOCK_EXCLUSIVE: u32 = 2;
 
     const REQ_NONBLOCK: u16 = 0x1;
     const REQ_POLL_IDLE: u16 = 0x2;
@@ -315,6 +320,11 @@ shared_with_c! {
         position: i64,
         whence: u32,
         reserved: u32,
+    }
+
+    struct Flock = flock {
+        kind: u32,
+        wait: u32,
     }
 
     struct Fsync = fsync {

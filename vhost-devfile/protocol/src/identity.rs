@@ -14,6 +14,8 @@ shared_with_c! {
     const MAX_USB_CLASSES: usize = 32;
     const PATH_SIZE: usize = 64;
     const MAX_VALUE_SIZE: usize = 4096;
+    const PLACE: &str = "@place";
+    const LINK_NAME: &str = "@name";
 
     struct Record = record {
         kind: u32,

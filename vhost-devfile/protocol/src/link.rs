@@ -120,6 +120,9 @@ pub const ORIGIN_PATH: u32 = 0;
 pub const ORIGIN_USB: u32 = 1;
 pub const ORIGIN_RELATED: u32 = 2;
 
+/// A description's flag: the node's reports are also the events of an input device.
+pub const NODE_RAW_INPUT: u32 = 1;
+
 wire_structs! {
     struct Hello {
         version: u32,
@@ -134,7 +137,8 @@ wire_structs! {
         major: u32,
         minor: u32,
         name: [u8; NAME_SIZE],
-        subsystem: [u8; 32],
+        subsystem: [u8; 28],
+        flags: u32,
         path: [u8; 256],
     }
 

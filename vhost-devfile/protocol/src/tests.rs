@@ -19,7 +19,10 @@ fn assert_header_agrees(prefix: &str, rust: &Definitions) {
     let mut check =
         |claim: String| writeln!(source, "_Static_assert({claim}, {claim:?});").unwrap();
     for (name, value) in &rust.constants {
-        check(format!("{macro_prefix}_{name} == {value}"));
+        check(match value.starts_with('"') {
+            true => format!("!__builtin_strcmp({macro_prefix}_{name}, {value})"),
+            false => format!("{macro_prefix}_{name} == {value}"),
+        });
     }
     for (name, size) in &rust.structs {
         check(format!("sizeof(struct {prefix}_{name}) == {size}"));

@@ -87,6 +87,7 @@ struct virtio_devfile_window_state {
 #define VIRTIO_DEVFILE_OP_SPOOL_WRITE	49
 #define VIRTIO_DEVFILE_OP_SPOOL_READ	50
 #define VIRTIO_DEVFILE_OP_SPOOL_DROP	51
+#define VIRTIO_DEVFILE_OP_FLOCK		52
 #define VIRTIO_DEVFILE_OP_SHADOW	56
 #define VIRTIO_DEVFILE_OP_UNSHADOW	57
 #define VIRTIO_DEVFILE_OP_SHADOW_READ	58
@@ -371,6 +372,15 @@ struct virtio_devfile_llseek {
 	__le64 position;
 	__le32 whence;
 	__le32 reserved;
+};
+
+#define VIRTIO_DEVFILE_FLOCK_UNLOCK	0
+#define VIRTIO_DEVFILE_FLOCK_SHARED	1
+#define VIRTIO_DEVFILE_FLOCK_EXCLUSIVE	2
+
+struct virtio_devfile_flock {
+	__le32 kind;
+	__le32 wait;
 };
 
 struct virtio_devfile_fsync {

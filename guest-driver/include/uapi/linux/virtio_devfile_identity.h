@@ -80,6 +80,13 @@ struct virtio_devfile_identity_pci {
 #define VIRTIO_DEVFILE_IDENTITY_PATH_SIZE	64
 #define VIRTIO_DEVFILE_IDENTITY_MAX_VALUE_SIZE	4096
 
+/*
+ * Paths of attributes that are no files: a decimal number that stands for where
+ * the node's hardware is attached, and the node's name in /dev/devfile.
+ */
+#define VIRTIO_DEVFILE_IDENTITY_PLACE		"@place"
+#define VIRTIO_DEVFILE_IDENTITY_LINK_NAME	"@name"
+
 /* Followed by the file's bytes, to the end of the record. */
 struct virtio_devfile_identity_attribute {
 	__u8 path[VIRTIO_DEVFILE_IDENTITY_PATH_SIZE];
