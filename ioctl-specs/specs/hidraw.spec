@@ -11,6 +11,9 @@ data bytes
 
 attribute device/report_descriptor, device/uevent
 
+# Through these, the daemon keeps from the host what is typed for the guest, and sees the chord.
+related device/input/input*/event*
+
 queries HIDIOCGRAW*, HIDIOCGRDESC*, HIDIOCREVOKE
 
 # Identity
@@ -27,3 +30,12 @@ ioctl HIDIOCSFEATURE(len), HIDIOCSINPUT(len), HIDIOCSOUTPUT(len): in bytes[len] 
 
 # This open file
 ioctl HIDIOCREVOKE: value
+
+# A request and its answer belong together, and a security key takes its time.
+state idle reusable
+state talking reusable after 2000 ms
+on read, write, HIDIOC?FEATURE, HIDIOC?INPUT, HIDIOC?OUTPUT: enter talking
+on departure: close
+on read: waits
+on HIDIOCGRAW*, HIDIOCGRDESC*: free
+on HIDIOCREVOKE: replay

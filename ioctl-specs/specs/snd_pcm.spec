@@ -10,7 +10,8 @@ allow read, write, mmap, same_thread
 data bytes
 
 attribute device/id, pcm_class
-related device/controlC*
+# No capture node: that comes only by its own name, or with the whole card.
+related subsystem/timer, device/controlC*, device/pcmC*p
 
 # The status page holds times that cannot be translated in place. Callers fall back to SYNC_PTR.
 mmap: refuse ENXIO "the status and control pages stay with the driver" if

@@ -9,7 +9,7 @@ allow read, write, same_thread
 data bytes
 
 attribute device/id
-related device/controlC*
+related subsystem/timer, device/controlC*, device/pcmC*p
 
 queries SNDRV_RAWMIDI_IOCTL_*PVERSION, SNDRV_RAWMIDI_IOCTL_INFO, SNDRV_RAWMIDI_IOCTL_STATUS
 

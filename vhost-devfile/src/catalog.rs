@@ -14,6 +14,9 @@ use crate::node::{Description, Origin};
 use crate::policy::{self, Policy};
 use crate::sharing::Choices;
 
+/// As a value of `--allow-class`.
+const ANY_CLASS: &str = "*";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -31,6 +34,8 @@ pub enum Error {
     NotAllowed(String, String),
     #[error("{0}: {1} is not offered: no spec matches it")]
     Unmatched(String, String),
+    #[error("{0}: {1} is not offered, as it leads to storage: name it by its own path")]
+    Storage(String, String),
     #[error("{0}: not offered from a driver VM, since {1}: forward it from the host")]
     HostOnly(String, String),
     #[error("spec \"{0}\": no spec \"{1}\" for the descriptors that it makes: add --spec FILE")]
@@ -46,8 +51,8 @@ pub struct Catalog {
     /// From `--spec SPEC`.
     named: Vec<usize>,
     builtin: usize,
-    /// Empty allows all.
-    allowed: Vec<String>,
+    /// `None` allows all.
+    allowed: Option<Vec<String>>,
     pub sharing: Choices,
 }
 
@@ -60,7 +65,8 @@ impl Catalog {
             specs,
             pinned: Vec::new(),
             named: Vec::new(),
-            allowed: allowed.to_vec(),
+            allowed: Some(allowed.to_vec())
+                .filter(|it| !it.is_empty() && !it.iter().any(|class| class == ANY_CLASS)),
             sharing: Choices::default(),
         };
         // A file is compiled once, however many nodes it is named for.
@@ -79,7 +85,7 @@ impl Catalog {
         }
         if let Some(class) = allowed
             .iter()
-            .find(|class| catalog.names().all(|name| name != *class))
+            .find(|class| *class != ANY_CLASS && catalog.names().all(|name| name != *class))
         {
             let names = catalog.names().collect::<Vec<_>>().join(", ");
             return Err(Error::NoSuchClass(class.clone(), names));
@@ -90,6 +96,13 @@ impl Catalog {
             }
         }
         Ok(catalog)
+    }
+
+    /// Allows only `classes`, and the specs that the user has named. Returns all of those.
+    pub fn allow_only(&mut self, classes: &[String]) -> &[String] {
+        let named = self.pinned.iter().map(|pin| &pin.1).chain(&self.named);
+        let named = named.map(|id| self.specs[*id].table().name().to_owned());
+        self.allowed.insert(named.chain(classes.to_vec()).collect())
     }
 
     pub fn restrict(&mut self, policy: &Policy) -> Result<(), policy::Error> {
@@ -159,35 +172,35 @@ impl Catalog {
         self.specs.get(id).map(Spec::table)
     }
 
-    /// Returns the node's spec and its id: the one pinned to its path, else the first that
-    /// matches it, the user's before the built-in ones, else, for a node that was named by
-    /// its path, the only one that the user named.
-    pub fn choose(&self, node: &Description) -> Result<(usize, &Spec), Error> {
+    /// The id of the spec that is pinned to the node's path, else of the first that matches it,
+    /// the user's before the built-in ones.
+    pub fn fitting(&self, node: &Description) -> Option<usize> {
         let matches = |&id: &usize| {
             self.specs[id].matches(&node.subsystem, &node.name, node.major, node.minor)
         };
-        let pinned = self
-            .pinned
-            .iter()
-            .rev()
-            .find(|(path, _)| *path == node.path && node.origin != Origin::Related)
-            .map(|pin| pin.1);
+        let is_pinned = |pin: &&(PathBuf, _)| pin.0 == node.path && node.origin != Origin::Related;
+        let pinned = self.pinned.iter().rfind(is_pinned).map(|pin| pin.1);
+        let mut candidates = self.named.iter().copied().chain(0..self.builtin);
+        pinned.or_else(|| candidates.find(matches))
+    }
+
+    /// Returns the node's spec and its id: the [fitting](Self::fitting) one, else, for a node that
+    /// was named by its path, the only one that the user named.
+    pub fn choose(&self, node: &Description) -> Result<(usize, &Spec), Error> {
         let path = || printable_path(node);
-        let id = pinned
-            .or_else(|| {
-                self.named
-                    .iter()
-                    .copied()
-                    .chain(0..self.builtin)
-                    .find(matches)
-            })
+        // An older driver VM lists them.
+        if node.is_storage() && node.origin != Origin::Path {
+            return Err(Error::Storage(path(), node.name.clone()));
+        }
+        let id = (self.fitting(node))
             .or_else(|| self.only_named().filter(|_| node.origin == Origin::Path))
             .ok_or_else(|| match node.origin {
                 Origin::Path => Error::UnknownClass(path()),
                 Origin::Usb | Origin::Related => Error::Unmatched(path(), node.name.clone()),
             })?;
         let table = self.specs[id].table();
-        if !self.allowed.is_empty() && !self.allowed.iter().any(|class| class == table.name()) {
+        let lacks_it = |allowed: &Vec<String>| !allowed.iter().any(|class| class == table.name());
+        if self.allowed.as_ref().is_some_and(lacks_it) {
             return Err(Error::NotAllowed(path(), table.name().into()));
         }
         Ok((id, &self.specs[id]))
@@ -226,6 +239,7 @@ mod tests {
             subsystem: subsystem.into(),
             major: 81,
             minor: 0,
+            is_raw_input: false,
         };
         let catalog = Catalog::load(&owned(specs), &owned(allowed)).unwrap();
         catalog.choose(&node).map_or_else(

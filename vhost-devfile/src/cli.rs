@@ -12,14 +12,15 @@ use anyhow::{bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Parser, Subcommand};
 use log::LevelFilter;
+use nix::unistd::Gid;
 
 use crate::catalog::Catalog;
-use crate::inventory::Devices;
+use crate::inventory::{Devices, Records, record};
 use crate::limits::MAX_GUESTS;
 use crate::node::Node;
 use crate::policy::Policy;
 use crate::sandbox::Sandbox;
-use crate::supervisor::{Config, Endpoint, watch};
+use crate::supervisor::{self, Config, Endpoint, watch};
 use crate::transport::Notify;
 use crate::worker::{Peers, Role};
 use crate::{relay, sharing};
@@ -48,6 +49,10 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     socket_path: Vec<PathBuf>,
 
+    /// Let this group connect to the sockets, which are otherwise for this user alone
+    #[arg(long, value_name = "GROUP", value_parser = supervisor::group, conflicts_with = "link")]
+    socket_group: Option<Gid>,
+
     /// Use this inherited vhost-user socket, listening or connected
     #[arg(long, value_name = "FDNUM", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
@@ -60,6 +65,9 @@ pub struct Args {
     /// Start even if a --device is absent, and offer it when it comes
     #[arg(long, conflicts_with = "link_socket")]
     hotplug: bool,
+
+    #[command(flatten)]
+    records: record::Options,
 
     /// Be the relay, and create this vhost-user socket for the driver VM's QEMU; one for each
     /// guest, in the same order
@@ -76,9 +84,14 @@ pub struct Args {
     #[arg(long, value_name = "[PATH=]SPEC", conflicts_with = "link")]
     spec: Vec<String>,
 
-    /// Offer only nodes whose spec has this name; may be repeated
+    /// Offer only nodes whose spec has this name, or with * any; may be repeated [default: any
+    /// of this machine's, and of a driver VM's only those of a --spec]
     #[arg(long, value_name = "NAME", conflicts_with = "link")]
     allow_class: Vec<String>,
+
+    /// For `driver-vm run`: a class to allow if there is no --allow-class
+    #[arg(long, value_name = "NAME", hide = true, conflicts_with = "link")]
+    image_class: Vec<String>,
 
     #[command(flatten)]
     policy: Policy,
@@ -215,6 +228,15 @@ impl Args {
         catalog.sharing = (&self.sharing).into();
         let notify = self.notify.unwrap_or(Notify::Adaptive);
         if !self.link_socket.is_empty() {
+            if self.allow_class.is_empty() {
+                match catalog.allow_only(&self.image_class).join(", ").as_str() {
+                    "" => log::warn!(
+                        "the driver VM may offer no node: name its device's class, as in \
+                         --allow-class tty"
+                    ),
+                    classes => log::info!("the driver VM may offer these classes: {classes}"),
+                }
+            }
             let options = relay::Options {
                 notify,
                 heartbeat_timeout: self.heartbeat_timeout,
@@ -256,11 +278,13 @@ impl TryFrom<Args> for Config {
     fn try_from(args: Args) -> anyhow::Result<Self> {
         // First, because an open descriptor of ours could be taken for the inherited one.
         let guests = args.guests()?;
-        let (devices, nodes) = Devices::check(&args.device, args.hotplug)?;
+        let records = Records::load(&args.records, &args.device)?;
+        let (devices, nodes) = Devices::check(&args.device, args.hotplug, records)?;
         Ok(Self {
             sandbox: Sandbox::plan(args.allow_weak_sandbox)?,
             role: args.role(&nodes)?,
             guests,
+            socket_group: args.socket_group,
             devices,
             read_only: args.policy.read_only,
             watch: args.watch,

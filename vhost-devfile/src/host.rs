@@ -3,6 +3,7 @@
 //! Host placement: the engine serves the guest's rings directly.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use devfile_protocol as wire;
@@ -12,7 +13,7 @@ use vhost::vhost_user::Listener;
 
 use crate::catalog::Catalog;
 use crate::control::{Control, Filled, Mapper, Offer};
-use crate::engine::{Engine, Pin};
+use crate::engine::{Engine, File, Pin};
 use crate::inventory;
 use crate::limits::MAX_CALLS;
 use crate::local_site::LocalSite;
@@ -121,6 +122,18 @@ impl Drop for Session {
     }
 }
 
+/// For a mapping that we can make and QEMU cannot. At `ENOMEM`, the guest tries a shadow.
+fn denied(file: &File) -> Errno {
+    log::warn!(
+        "{}: QEMU may not map it: allow it this node in its AppArmor profile or SELinux policy",
+        file.label()
+    );
+    match file.spec().sync_points() {
+        [] => Errno::EACCES,
+        _ => Errno::ENOMEM,
+    }
+}
+
 /// Has QEMU map the device's own descriptor.
 struct DeviceMapper {
     engine: Arc<Engine>,
@@ -134,6 +147,17 @@ impl Mapper for DeviceMapper {
         let file = self.engine.file(handle)?;
         file.check_mappable(mmap.offset)?;
         let pin = file.pin()?;
+        if let Some(copy) = file.substitute(mmap.offset)? {
+            let run = Run {
+                fd: copy.as_fd(),
+                offset: 0,
+                len: mmap.len,
+            };
+            return self
+                .lease
+                .map(place, &[run], pin)
+                .map(|()| Filled::default());
+        }
         // QEMU always maps shared and readable, and reports no errno. So the driver is also
         // asked from here: first if the caller wants something else, afterwards for its reason.
         let as_qemu_maps = wire::MAP_SHARED | wire::MAP_READ;
@@ -154,6 +178,7 @@ impl Mapper for DeviceMapper {
             }),
             // No other mapping can make room, as none can be refilled.
             Err(Errno::ENOSPC) => Err(past_the_limits()),
+            Err(Errno::EACCES) => Err(file.map(mmap).err().unwrap_or_else(|| denied(&file))),
             Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
         }
     }

@@ -55,3 +55,13 @@ pub const MAX_CONTEXT: usize = 512 << 10;
 
 /// Global names that a guest has made on one node.
 pub const MAX_NAMES: usize = 65_536;
+
+/// Work queues on rxe. Each costs the engine two VMAs, and until it is mapped a descriptor.
+pub const MAX_RINGS: usize = 4096;
+pub const MAX_UNMAPPED_RINGS: usize = 256;
+
+/// Ids and multicast memberships of the RDMA connection manager.
+pub const MAX_CM_IDS: usize = 4096;
+
+/// Ids that listen. The kernel keeps up to 1,024 requests for each.
+pub const MAX_CM_LISTENERS: usize = 64;

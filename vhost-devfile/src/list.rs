@@ -16,7 +16,7 @@ use nix::unistd::{AccessFlags, faccessat};
 use serde::Serialize;
 
 use crate::catalog::Catalog;
-use crate::node::{Description, Origin};
+use crate::node::{Description, Node, Origin, disk};
 use crate::output::{self, Align::Left};
 use crate::{identity, sandbox};
 
@@ -87,6 +87,8 @@ pub struct Listed {
     class: String,
     pub spec: Option<String>,
     pub access: Access,
+    /// It leads to a disk that this machine is using.
+    in_use: bool,
     major: u32,
     minor: u32,
     /// A value for `--device`.
@@ -126,22 +128,28 @@ impl Listed {
             path: Path::new("/dev").join(uevent_value(directory, "DEVNAME")?),
             // Not `Path`, for which a lone --spec would cover every node.
             origin: Origin::Usb,
+            is_raw_input: false,
             name: last_component(fs::read_link(directory))?,
             subsystem: last_component(fs::read_link(directory.join("subsystem")))?,
             major: major.parse().ok()?,
             minor: minor.parse().ok()?,
         };
-        // `usb:` brings neither a raw node nor a disk.
-        let ids =
-            identity::usb_ids(directory).filter(|_| node.subsystem != "usb" && !node.is_disk());
+        // `usb:` brings neither a raw node nor storage.
+        let ids = identity::usb_ids(directory);
+        let ids = ids.filter(|_| node.subsystem != "usb" && !node.is_storage());
         let usb = ids.map(|ids| {
             let serial = ids.serial.map(|serial| format!(":{serial}"));
             let serial = serial.unwrap_or_default();
             format!("usb:{:04x}:{:04x}{serial}", ids.vendor, ids.product)
         });
-        let spec = catalog.choose(&node).ok();
+        let spec = catalog.fitting(&node).map(|id| &catalog.specs()[id]);
+        let disk = match disk::behind(&node) {
+            Some(path) => Node::find(&path).ok().map(|it| it.description.sysfs_link()),
+            None => node.is_disk().then(|| directory.into()),
+        };
         Some(Self {
-            spec: spec.map(|(_, spec)| spec.table().name().into()),
+            spec: spec.map(|spec| spec.table().name().into()),
+            in_use: disk.is_some_and(|it| disk::is_in_use(&it)),
             access: Access::of(&node),
             path: node.path,
             class: node.subsystem,
@@ -176,7 +184,12 @@ impl Listed {
             printable(&self.path.to_string_lossy()),
             self.class.clone(),
             self.spec.clone().unwrap_or("-".into()),
-            self.access.word().into(),
+            if self.in_use {
+                "in use"
+            } else {
+                self.access.word()
+            }
+            .into(),
             printable(&device.join(" ")),
         ]
     }

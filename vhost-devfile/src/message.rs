@@ -161,6 +161,15 @@ pub fn negated(errno: Errno) -> i64 {
     -i64::from(errno as i32)
 }
 
+/// The reverse of [`negated`].
+pub fn errno_in(result: i64) -> Errno {
+    match i32::try_from(-result) {
+        Ok(devfile_protocol::ERESTART) => Errno::EINTR,
+        Ok(number) => Errno::from_raw(number),
+        Err(_) => Errno::EIO,
+    }
+}
+
 /// Runs a request that has room for a reply, and returns how many bytes were written.
 pub fn answer<S: Service>(
     service: &S,

@@ -57,11 +57,15 @@ pub trait Site {
 }
 
 impl<'a> Terms<'a> {
-    fn new(spec: &'a Spec, sharing: &'a sharing::Terms) -> Self {
+    fn new(node: &Description, spec: &'a Spec, sharing: &'a sharing::Terms) -> Self {
         Self {
             table: spec.table(),
             attributes: spec.attributes(),
-            related: spec.related(),
+            // Or a speaker would bring its card's mixer, and that the microphone.
+            related: match node.origin {
+                Origin::Related => &[],
+                Origin::Path | Origin::Usb => spec.related(),
+            },
             sharing,
             away: None,
         }
@@ -144,7 +148,8 @@ impl Roster {
         };
         self.add_kinds(site, spec)?;
         let id = self.take_id()?;
-        let terms = Terms::new(spec, &sharing);
+        let terms = Terms::new(node, spec, &sharing);
+        let brings_others = !terms.related.is_empty();
         let identity = match site.bind(key, id, &terms) {
             // Out of descriptors, the site lists the node again a little later.
             Err(Errno::ENOENT | Errno::EMFILE) => return Ok(false),
@@ -170,7 +175,7 @@ impl Roster {
             sharing,
         };
         self.nodes.insert(key, Some(admitted));
-        Ok(!spec.related().is_empty())
+        Ok(brings_others)
     }
 
     fn add_kinds(&mut self, site: &impl Site, spec: &Spec) -> Result<()> {
@@ -200,8 +205,8 @@ impl Roster {
             let spec = spec.ok_or(Errno::EINVAL)?;
             self.add_kinds(site, spec)?;
             let terms = Terms {
-                away: Some((node.description, patience)),
-                ..Terms::new(spec, &node.sharing)
+                away: Some((node.description.clone(), patience)),
+                ..Terms::new(&node.description, spec, &node.sharing)
             };
             site.bind(key, entry.id, &terms)?;
         }

@@ -80,6 +80,13 @@ impl Daemon {
 
     /// All that it has written to stderr.
     pub fn log(&self) -> String {
+        // The supervisor copies its workers' lines. A thread with one left to copy is not asleep.
+        let is_copying = |thread| {
+            let stat = fs::read_to_string(format!("/proc/{thread}/stat")).unwrap_or_default();
+            stat.contains(" (log) R ") || stat.contains(" (log) D ")
+        };
+        let is_copied = || !threads_of(self.pid()).any(is_copying);
+        let _ = wait_for("the log", || is_copied().then_some(()));
         String::from_utf8_lossy(&fs::read(self.log.path()).unwrap_or_default()).into_owned()
     }
 

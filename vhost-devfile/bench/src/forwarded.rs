@@ -107,6 +107,7 @@ impl Forwarded {
         let mut launch = Launch::new(program, mode)?;
         let link = launch.directory.path().join("link");
         launch.command.arg("--link-socket").arg(&link);
+        launch.command.arg("--allow-class=mem");
         // The stand-in answers pings only in passing.
         launch.command.arg("--heartbeat-timeout=600");
         launch.start(Work::Byte, Some(&link))

@@ -114,7 +114,7 @@ fn count_entries(value: &DeValue) -> usize {
 }
 
 fn flags(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
-    let named = command.get_arguments();
+    let named = command.get_arguments().filter(|flag| !flag.is_hide_set());
     let named = named.filter_map(|flag| Some((flag.get_long()?, flag)));
     named.filter(|(key, _)| !NOT_SETTINGS.contains(key))
 }

@@ -14,7 +14,7 @@ use nix::unistd::{AccessFlags, eaccess};
 
 use super::{Check, Finding};
 use crate::catalog::Catalog;
-use crate::inventory::Devices;
+use crate::inventory::{Devices, Records};
 use crate::list::{self, Access, Listed};
 use crate::node::Node;
 
@@ -82,7 +82,7 @@ fn check_all(covered: &[Listed]) -> Vec<Finding> {
 }
 
 fn check_device(device: &PathBuf, catalog: &Catalog, covered: &[Listed]) -> Vec<Finding> {
-    let node = match Devices::check(slice::from_ref(device), false) {
+    let node = match Devices::check(slice::from_ref(device), false, Records::default()) {
         Ok((_, mut nodes)) => nodes.pop(),
         Err(error) => return vec![failure(NODES, error)],
     };
@@ -140,10 +140,13 @@ pub fn check_socket(path: &Path) -> Finding {
             "remove it, or choose another path",
         );
     }
-    let directory = path.parent().unwrap_or(path).join(".");
+    // The daemon makes the directories that are missing.
+    let mut above = path.ancestors().skip(1).map(|it| it.join("."));
+    let is_missing = |it: &PathBuf| eaccess(it, AccessFlags::F_OK) == Err(Errno::ENOENT);
+    let directory = above.find(|it| !is_missing(it)).unwrap_or_default();
     match eaccess(&directory, AccessFlags::W_OK | AccessFlags::X_OK) {
         Ok(()) => SOCKET.ok(format!("this user may create {name}")),
-        Err(Errno::ENOENT | Errno::ENOTDIR) => failure("no such directory", "create it"),
+        Err(Errno::ENOTDIR) => failure("a file is in the way", "choose another path"),
         Err(_) => failure(
             "this user may not write to its directory",
             "choose another, such as $XDG_RUNTIME_DIR",

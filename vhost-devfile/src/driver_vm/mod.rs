@@ -27,7 +27,7 @@ use crate::local_site::LocalSite;
 use crate::message::{Message, Service};
 use crate::node::{Description, Origin};
 use crate::roster::{Key, Site, Terms};
-use crate::sharing::{Request, Seat, client};
+use crate::sharing::{Seat, client};
 use crate::sys::{self, Locked};
 use crate::transport::pool::Pool;
 use crate::transport::{EventRing, Notify, Ring};
@@ -99,6 +99,11 @@ fn encode(key: Key, node: &Description) -> link::Description {
             Origin::Path => link::ORIGIN_PATH,
             Origin::Usb => link::ORIGIN_USB,
             Origin::Related => link::ORIGIN_RELATED,
+        },
+        flags: if node.is_raw_input {
+            link::NODE_RAW_INPUT
+        } else {
+            0
         },
         major: node.major,
         minor: node.minor,
@@ -250,7 +255,7 @@ impl LinkControl {
             foreground: seat.foreground != 0,
         };
         self.foreground.locked().is_ours = seat.foreground;
-        client::ask(&Request::Sit(seat), None).map(drop)
+        client::sit(seat)
     }
 
     /// Only a chord brings the guest to the foreground without the relay's having asked.

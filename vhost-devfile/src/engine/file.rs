@@ -17,6 +17,7 @@ use nix::sys::mman::ProtFlags;
 use super::cancel::Caller;
 use super::kept::Regions;
 use super::opener::Opener;
+use super::rdma::Rdma;
 use super::references::foreign_fd;
 use super::shadow::Shadows;
 use super::share::{Data, Pin, Place, Tenancy};
@@ -46,17 +47,27 @@ struct Watch {
     signals: bool,
     /// The real file is another guest's concern for now, so none of this applies to it.
     is_detached: bool,
+    /// There is no real file, so `lock` waits for the next.
+    is_closed: bool,
+    /// A `FLOCK_*`.
+    lock: u32,
+    /// How often the real file has been closed.
+    closings: u64,
 }
 
 pub struct File {
     /// Before `fd`, as a mapping keeps the real file open.
     pub(super) shadows: Shadows,
+    /// Likewise.
+    pub(super) rdma: Option<Rdma>,
     fd: OwnedFd,
     handle: u32,
     /// After `fd`, so that the driver has let go of them when they are dropped.
     pub(super) regions: Regions,
     /// After `fd`, so that no other guest gets the device before it is closed.
     pub(super) tenancy: Option<Tenancy>,
+    /// Held with a lock that would go with the real file at the end of the turn.
+    lock_pin: Mutex<Option<Pin>>,
     pub(super) spools: Spools,
     pub(super) class: Arc<Class>,
     /// The thread that opened the file, if the driver cares.
@@ -91,6 +102,15 @@ pub fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
     open.set(OFlag::O_SYNC, has(wire::OPEN_SYNC));
     open.set(OFlag::O_NONBLOCK, header.flags & wire::REQ_NONBLOCK != 0);
     open
+}
+
+fn lock_operation(kind: u32) -> Result<libc::c_int> {
+    match kind {
+        wire::FLOCK_UNLOCK => Ok(libc::LOCK_UN),
+        wire::FLOCK_SHARED => Ok(libc::LOCK_SH),
+        wire::FLOCK_EXCLUSIVE => Ok(libc::LOCK_EX),
+        _ => Err(Errno::EINVAL),
+    }
 }
 
 impl File {
@@ -129,12 +149,15 @@ impl File {
             .iter()
             .filter(|(_, holds)| *holds)
             .fold(wire::MADE, |all, (bit, _)| all | bit);
+        let rdma = class.rdma.map(|kind| Rdma::new(kind, fd.as_fd()));
         let file = Self {
+            rdma: rdma.transpose()?,
             fd,
             handle,
             shadows: Shadows::default(),
             regions: Regions::default(),
             tenancy: None,
+            lock_pin: Mutex::default(),
             spools: Spools::default(),
             class,
             opener: None,
@@ -158,12 +181,21 @@ impl File {
         let fd = fd.map_err(|error| sys::errno_of(&error))?;
         let (mut file, _) = Self::new(fd, handle, class, readiness)?;
         file.abilities = abilities & ABILITIES;
-        file.watch.locked().is_detached = true;
+        *file.watch.locked() = Watch {
+            is_detached: true,
+            is_closed: true,
+            ..Watch::default()
+        };
         Ok(file)
     }
 
     pub fn spec(&self) -> &Table {
         &self.class.spec
+    }
+
+    /// Names it in the log.
+    pub fn label(&self) -> &str {
+        &self.class.label
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -288,6 +320,8 @@ impl File {
         self.readiness.unwatch(self.fd());
         // This fails only if the driver has gone.
         let _ = sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, false);
+        watch.is_closed |= closes;
+        watch.closings += u64::from(closes);
         drop(watch);
         let close = || sys::file::redirect(self.fd(), foreign_fd()?);
         match closes && close().is_ok() {
@@ -306,8 +340,56 @@ impl File {
         if watch.signals {
             self.set_signals(true)?;
         }
-        watch.is_detached = false;
+        if watch.is_closed && watch.lock != wire::FLOCK_UNLOCK {
+            // Another may have taken it meanwhile, and the guest cannot be told.
+            if sys::file::flock(self.fd(), lock_operation(watch.lock)? | libc::LOCK_NB) != 0 {
+                log::info!("{}: a file has lost its lock", self.label());
+            }
+        }
+        (watch.is_detached, watch.is_closed) = (false, false);
         Ok(())
+    }
+
+    pub(super) fn flock(&self, caller: &Caller, flock: &wire::Flock) -> Result<i64> {
+        let waits = flock.wait != 0;
+        let operation = lock_operation(flock.kind)? | if waits { 0 } else { libc::LOCK_NB };
+        let is_closed = self.watch.locked().is_closed;
+        let tenancy = self.tenancy.as_ref();
+        let tenancy = tenancy.filter(|_| flock.kind != wire::FLOCK_UNLOCK);
+        let pin = match tenancy.map(|it| it.pin_for_lock(caller, waits, is_closed)) {
+            Some(Err(result)) => return Ok(result),
+            Some(Ok(pin)) => pin,
+            None => None,
+        };
+        let (mut watch, mut result) = (self.watch.locked(), 0);
+        while !watch.is_closed {
+            let closings = watch.closings;
+            drop(watch);
+            result = sys::file::flock(self.fd(), operation);
+            watch = self.watch.locked();
+            // Otherwise the lock has gone with the real file that it was on.
+            if result != 0 || watch.closings == closings {
+                break;
+            }
+        }
+        // The kernel drops the old lock before it tries for the new one.
+        watch.lock = match result {
+            0 => flock.kind,
+            _ => wire::FLOCK_UNLOCK,
+        };
+        drop(watch);
+        *self.lock_pin.locked() = pin.filter(|_| result == 0);
+        Ok(result)
+    }
+
+    /// For a file that is [closed](Self::closed).
+    pub(super) fn restore_lock(&self, kind: u32) -> Result<()> {
+        lock_operation(kind).map(|_| self.watch.locked().lock = kind)
+    }
+
+    /// Its `FLOCK_*`.
+    pub(super) fn lock(&self) -> u32 {
+        self.watch.locked().lock
     }
 
     pub(super) fn llseek(&self, seek: &wire::Llseek) -> i64 {
@@ -330,6 +412,14 @@ impl File {
             return Err(Errno::ENODEV);
         }
         self.spec().check_mmap(offset).map_err(Errno::from_raw)
+    }
+
+    /// The file that the guest is to map at this offset, if that is not the real one.
+    pub fn substitute(&self, offset: u64) -> Result<Option<std::fs::File>> {
+        match &self.rdma {
+            Some(Rdma::Rxe(rxe)) => rxe.substitute(offset),
+            _ => Ok(None),
+        }
     }
 
     /// Waits until the guest has the device, which it then keeps while it has the pin.

@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use super::cancel::Caller;
+use super::rdma::Command;
 use super::references::Resolved;
 use super::share::{Ioctl, Owned};
 use super::{Engine, File, Scratch, Thread, escape};
@@ -60,6 +61,37 @@ struct Ready<'a> {
     is_command: bool,
 }
 
+/// The same, with the file that it goes to.
+struct Outgoing<'a> {
+    file: &'a File,
+    caller: &'a Caller,
+    ready: Ready<'a>,
+}
+
+impl Outgoing<'_> {
+    fn buffer(&self, index: usize) -> &[u8] {
+        let buffer = self.ready.lists.buffers.get(index);
+        buffer.map_or(&[], |_| self.ready.scratch.bytes(index))
+    }
+}
+
+impl Command for Outgoing<'_> {
+    fn request(&self) -> &[u8] {
+        self.buffer(0)
+    }
+
+    fn response(&self) -> &[u8] {
+        self.buffer(1)
+    }
+
+    fn run(&mut self) -> Result<i64> {
+        match &self.file.tenancy {
+            Some(tenancy) => tenancy.ioctl(self.file, self.caller, &mut self.ready),
+            None => self.ready.issue(self.file.fd(), None),
+        }
+    }
+}
+
 pub fn replay(
     engine: &Engine,
     file: &File,
@@ -90,16 +122,21 @@ impl Replay<'_, '_> {
             self.check_command(call.cmd)?;
         }
         self.check_room()?;
-        let mut ready = Ready {
+        let ready = Ready {
             lists: self.lists,
             scratch: self.scratch,
             cmd: call.cmd,
             wire_arg: walked.wire_arg,
             is_command,
         };
-        let result = match &self.file.tenancy {
-            Some(tenancy) => tenancy.ioctl(self.file, caller, &mut ready)?,
-            None => ready.issue(self.file.fd(), None)?,
+        let mut outgoing = Outgoing {
+            file: self.file,
+            caller,
+            ready,
+        };
+        let result = match &self.file.rdma {
+            Some(rdma) if is_command => rdma.run(&mut outgoing)?,
+            _ => outgoing.run()?,
         };
 
         // No address or descriptor of ours may reach the guest.

@@ -13,6 +13,7 @@ mod files;
 mod ioctl;
 mod kept;
 mod opener;
+mod rdma;
 mod readiness;
 mod references;
 mod scratch;
@@ -65,14 +66,16 @@ struct Class {
     /// For the log.
     label: String,
     spec: Table,
+    rdma: Option<rdma::Kind>,
     unknown_ioctls: Mutex<BTreeSet<u32>>,
 }
 
 impl Class {
-    fn new(label: String, spec: Table) -> Arc<Self> {
+    fn new(label: String, spec: Table, rdma: Option<rdma::Kind>) -> Arc<Self> {
         Arc::new(Self {
             label,
             spec,
+            rdma,
             unknown_ioctls: Mutex::default(),
         })
     }
@@ -135,10 +138,11 @@ impl Engine {
         spec: Table,
         terms: Terms,
     ) -> Result<Arc<Share>> {
-        let class = Class::new(node.path.display().to_string(), spec);
+        let rdma = rdma::Kind::of(node, &spec);
+        let class = Class::new(node.path.display().to_string(), spec, rdma);
         match self.shares.locked().entry(id) {
             Entry::Vacant(entry) => {
-                let share = Share::new(id, class, terms, self.bulletin.clone());
+                let share = Share::new(id, class, terms, self.bulletin.clone(), self.on_host);
                 Ok(entry.insert(share).clone())
             }
             Entry::Occupied(_) => Err(Errno::EEXIST),
@@ -175,7 +179,7 @@ impl Engine {
     /// Gives the spec for descriptors that drivers make.
     pub fn add_kind(&self, spec: Table) {
         let name = spec.name().to_owned();
-        let class = Class::new(format!("a {name} descriptor"), spec);
+        let class = Class::new(format!("a {name} descriptor"), spec, None);
         self.kinds.locked().insert(name, class);
     }
 
@@ -268,6 +272,7 @@ impl Engine {
             wire::OP_IOCTL | wire::OP_COMMAND => ioctl::replay(self, &*file()?, thread, message),
             wire::OP_POLL => file()?.poll(&message.get()?),
             wire::OP_FASYNC => file()?.fasync(&message.get()?),
+            wire::OP_FLOCK => file()?.flock(&thread.caller, &message.get()?),
             wire::OP_LLSEEK => {
                 let (file, seek) = (file()?, message.get()?);
                 file.call(&thread.caller, Call::Other, None, || file.llseek(&seek))
@@ -298,7 +303,7 @@ impl Engine {
         let call = match message.header.op {
             wire::OP_WRITE => Call::Write,
             wire::OP_FSYNC => Call::Fsync,
-            wire::OP_FEATURES => return Ok(true),
+            wire::OP_FEATURES | wire::OP_FLOCK => return Ok(true),
             wire::OP_IOCTL => {
                 let mut ioctl = wire::Ioctl::new_zeroed();
                 message.peek_request(size_of::<wire::Request>(), ioctl.as_mut_bytes())?;
@@ -316,7 +321,9 @@ impl Engine {
             message.mark_begun()?;
         }
         let result = self.dispatch(thread, message);
-        if let wire::OP_OPEN | wire::OP_RELEASE | wire::OP_FASYNC = message.header.op {
+        if let wire::OP_OPEN | wire::OP_RELEASE | wire::OP_FASYNC | wire::OP_FLOCK =
+            message.header.op
+        {
             self.bulletin.touch();
         }
         self.bulletin.wait_until_kept();

@@ -258,6 +258,6 @@ fn replay(
         },
         result => result,
     };
-    let data = Some((&mut thread.scratch, buffer));
+    let data = Some((&mut thread.scratch, buffer, &thread.segments[..]));
     file.call(&thread.caller, calls.call, data, run)
 }

@@ -492,6 +492,7 @@ fn seeds() -> Vec<Vec<u8>> {
             one(OP_LLSEEK, &[&[0; 24]]),
             one(OP_CANCEL, &[]),
             one(OP_FSYNC, &[&[0; 8]]),
+            one(OP_FLOCK, &[&[0; 8]]),
         ],
         vec![
             one(OP_KEEP, &[keep.as_bytes()]),

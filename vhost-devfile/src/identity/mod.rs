@@ -10,8 +10,9 @@ mod tests;
 
 use std::path::Path;
 
-use devfile_protocol::identity::{ATTRIBUTE, Attribute, Record};
+use devfile_protocol::identity::{ATTRIBUTE, Attribute, LINK_NAME, PLACE, Record};
 use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
+use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
 pub use check::check;
@@ -36,20 +37,40 @@ fn append(identity: &mut Vec<u8>, kind: u32, body: &[u8]) -> Option<()> {
     })
 }
 
+fn add_attribute(identity: &mut Vec<u8>, path: &str, value: &[u8]) -> Option<()> {
+    let header = Attribute { path: field(path)? };
+    append(identity, ATTRIBUTE, &[header.as_bytes(), value].concat())
+}
+
+/// Gives the node another name in `/dev/devfile` than the kernel's.
+pub fn add_link_name(identity: &mut Vec<u8>, name: &str) {
+    add_attribute(identity, LINK_NAME, name.as_bytes());
+}
+
+/// Names in the guest are made of this, so it never changes.
+pub fn digest(text: &str) -> u32 {
+    let [a, b, c, d, ..] = <[u8; 32]>::from(Sha256::digest(text));
+    u32::from_be_bytes([a, b, c, d])
+}
+
+/// Where a node's hardware is attached, in words that stay the same across replugs and reboots.
+pub fn place(sysfs: &Path) -> Option<String> {
+    Some(Hardware::of(&Device::at(sysfs)?)?.place())
+}
+
 fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
     let mut identity = Vec::new();
     for (kind, body) in Hardware::of(node).iter().flat_map(Hardware::records) {
         append(&mut identity, kind, &body);
     }
+    if let Some(place) = Hardware::of(node).map(|it| it.place()) {
+        add_attribute(&mut identity, PLACE, digest(&place).to_string().as_bytes());
+    }
     for path in attributes {
         let Some(value) = node.attribute(path).or_else(|| node.whole().bytes(path)) else {
             continue;
         };
-        let appended = field(path).and_then(|path| {
-            let body = [Attribute { path }.as_bytes(), &value].concat();
-            append(&mut identity, ATTRIBUTE, &body)
-        });
-        if appended.is_none() {
+        if add_attribute(&mut identity, path, &value).is_none() {
             log::warn!("{node}: no room for the attribute {path}: name fewer or shorter ones");
         }
     }

@@ -43,6 +43,23 @@ impl Hardware {
         None
     }
 
+    pub fn place(&self) -> String {
+        match self {
+            // Bus numbers follow the order of probing. A controller has a root hub for each speed.
+            Self::Usb { device, .. } => {
+                let is_root = |it: &Device| it.text("devpath").as_deref() == Some("0");
+                let root = device.ancestors().find(is_root);
+                let hub = root.and_then(|root| {
+                    let controller = root.ancestors().next()?.name();
+                    Some(format!("{controller}/usb-{}", root.text("speed")?))
+                });
+                let ports = device.text("devpath").unwrap_or_else(|| device.name());
+                format!("{}/{ports}", hub.unwrap_or_default())
+            }
+            Self::Pci(device) | Self::Platform(device) => device.name(),
+        }
+    }
+
     /// Kinds and bodies, outermost first.
     pub fn records(&self) -> Vec<(u32, Vec<u8>)> {
         let records = match self {

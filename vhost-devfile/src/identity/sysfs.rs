@@ -29,6 +29,10 @@ impl Device {
         self.0.ancestors().skip(1).map(|path| Self(path.into()))
     }
 
+    pub fn name(&self) -> String {
+        crate::node::last_component(&self.0)
+    }
+
     /// Sysfs gives each new directory a new inode number, also at the same path.
     pub fn key(&self) -> Option<u64> {
         Some(fs::metadata(&self.0).ok()?.ino())

@@ -85,13 +85,15 @@ fn made_of(records: &[(u32, &[u8])]) -> Vec<u8> {
 #[test]
 fn a_usb_node_has_its_device_its_interface_and_the_attributes_that_exist() {
     let identity = Sysfs::new().describe(TTY, &["absent", "name"]);
-    assert_eq!(kinds(&identity), [USB_DEVICE, USB_INTERFACE, ATTRIBUTE]);
+    let expected = [USB_DEVICE, USB_INTERFACE, ATTRIBUTE, ATTRIBUTE];
+    assert_eq!(kinds(&identity), expected);
+    assert!(records(&identity).unwrap()[2].1.starts_with(b"@place\0"));
     let device: UsbDevice = body(&identity, 0);
     assert_eq!((device.vendor_id, device.product_id), (0x0403, 0x6001));
     assert_eq!((device.usb_version, device.speed), (0x0200, 1500));
     assert_eq!(text(&device.serial), Some("A1"));
     assert_eq!(text(&device.product), Some(""));
-    assert_eq!(&records(&identity).unwrap()[2].1[PATH_SIZE..], b"port\n");
+    assert_eq!(&records(&identity).unwrap()[3].1[PATH_SIZE..], b"port\n");
 }
 
 #[test]
@@ -150,7 +152,7 @@ fn what_is_too_long_is_cut_or_left_out() {
     sysfs.write("pci/1-1/product", "é".repeat(200).as_bytes());
     sysfs.write(&format!("{TTY}/large"), &[1; 5000]);
     let identity = sysfs.describe(TTY, &["large"; 5]);
-    assert_eq!(kinds(&identity)[2..], [ATTRIBUTE; 3]);
+    assert_eq!(kinds(&identity)[3..], [ATTRIBUTE; 3]);
     let device: UsbDevice = body(&identity, 0);
     assert_eq!(text(&device.product), Some("é".repeat(127).as_str()));
 }

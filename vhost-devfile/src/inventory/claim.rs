@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::fingerprint::{Fingerprint, usb_port};
+use super::record::{Record, Records};
 use super::sysfs;
 use super::trail::{self, Stamp};
 use super::watch::Interests;
@@ -49,17 +50,29 @@ struct Tie {
     /// The ports of other nodes with the same fingerprint that were there at the same time. Many
     /// cheap serial adapters have one serial number.
     twins: BTreeSet<Option<PathBuf>>,
+    /// The holder was found by its record, under another name than the path's.
+    is_displaced: bool,
 }
 
 impl Tie {
+    fn new(claim: Claim, holder: Arc<Node>) -> Self {
+        Self {
+            claim,
+            port: usb_port(&holder),
+            holder,
+            twins: BTreeSet::new(),
+            is_displaced: false,
+        }
+    }
+
     /// Once a fingerprint is known not to be unique, the port must tell.
     fn admits_port_of(&self, node: &Node) -> bool {
         self.twins.is_empty() || usb_port(node) == self.port
     }
 
-    /// A disk is forwarded only by name.
+    /// Storage is forwarded only by its own path.
     fn can_follow(&self) -> bool {
-        self.claim.device.is_distinctive() && !self.holder.description.is_disk()
+        self.claim.device.is_distinctive() && !self.holder.description.is_storage()
     }
 
     /// The nodes that have the claim's fingerprint now.
@@ -96,11 +109,20 @@ impl Tie {
     }
 }
 
-/// By the path's place among the selectors.
-#[derive(Default)]
-pub struct Claims(BTreeMap<usize, Tie>);
+pub struct Claims {
+    /// By the path's place among the selectors.
+    ties: BTreeMap<usize, Tie>,
+    records: Records,
+}
 
 impl Claims {
+    pub fn new(records: Records) -> Self {
+        Self {
+            ties: BTreeMap::new(),
+            records,
+        }
+    }
+
     /// Returns the node at `path` unless it is a stranger, or else that of the device which was
     /// there.
     pub fn find(
@@ -109,8 +131,62 @@ impl Claims {
         path: &Path,
         interests: &mut Interests,
     ) -> Result<Arc<Node>, Error> {
+        let node = match (self.ties.get(&index), self.records.get(path)) {
+            (None, Some(record)) => self.find_recorded(index, path, &record, interests),
+            (Some(tie), Some(record)) if tie.is_displaced => {
+                self.find_recorded(index, path, &record, interests)
+            }
+            _ => self.find_or_follow(index, path, interests),
+        }?;
+        self.records.note(path, &node);
+        Ok(node)
+    }
+
+    fn find_recorded(
+        &mut self,
+        index: usize,
+        path: &Path,
+        record: &Record,
+        interests: &mut Interests,
+    ) -> Result<Arc<Node>, Error> {
+        interests.all_of_dev();
+        let links = trail::follow(path, interests);
+        let named = Node::find(path);
+        let Some(node) = record.find(named.as_ref().ok()) else {
+            return Err(named
+                .err()
+                .unwrap_or(Error::NotAsRecorded(path.into(), record.to_string())));
+        };
+        if named.is_ok_and(|named| named.is_alias(&node)) {
+            self.ties.remove(&index);
+            return self.find_or_follow(index, path, interests);
+        }
+        if let Some(tie) = self.ties.get(&index).filter(|it| it.holder.is_same(&node)) {
+            return Ok(tie.holder.clone());
+        }
+        let device = Fingerprint::of(&node).map_err(|error| Error::Other(path.into(), error))?;
+        log::info!(
+            "{}: its device is now {}",
+            path.display(),
+            node.description.name
+        );
+        let holder = node.chosen_by(Origin::Path, path);
+        let tie = Tie {
+            is_displaced: true,
+            ..Tie::new(Claim { device, links }, holder.clone())
+        };
+        self.ties.insert(index, tie);
+        Ok(holder)
+    }
+
+    fn find_or_follow(
+        &mut self,
+        index: usize,
+        path: &Path,
+        interests: &mut Interests,
+    ) -> Result<Arc<Node>, Error> {
         let mut found = self.find_in_place(index, path, interests);
-        let Some(tie) = self.0.get_mut(&index).filter(|tie| tie.can_follow()) else {
+        let Some(tie) = self.ties.get_mut(&index).filter(|tie| tie.can_follow()) else {
             return found;
         };
         interests.all_of_dev();
@@ -142,15 +218,10 @@ impl Claims {
             return Err(Error::Missing(path.into()));
         }
         let seen = Claim { device, links };
-        let tie = match self.0.entry(index) {
+        let tie = match self.ties.entry(index) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Tie {
-                    claim: seen,
-                    holder: node.clone(),
-                    port,
-                    twins: BTreeSet::new(),
-                });
+                entry.insert(Tie::new(seen, node.clone()));
                 return Ok(node);
             }
         };
@@ -205,7 +276,7 @@ mod tests {
 
     #[test]
     fn a_second_look_at_a_node_keeps_no_second_descriptor() {
-        let mut claims = Claims::default();
+        let mut claims = Claims::new(Records::default());
         let mut find = || claims.find(0, Path::new("/dev/zero"), &mut Interests::default());
         assert!(Arc::ptr_eq(&find().unwrap(), &find().unwrap()));
     }

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -11,11 +12,12 @@ use std::time::Instant;
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use serde::de::DeserializeOwned;
 
 use super::messages::{Grant, Listing, Request, Wishes};
 use crate::channel;
-use crate::node::Node;
+use crate::node::{Facts, Node, tap};
 use crate::roster::Key;
 use crate::sys::{self, Locked};
 
@@ -57,11 +59,27 @@ impl Client {
 
     /// Returns the node and its identity, and has its related nodes listed for as long as it is
     /// there. Fails with `ENOENT` if it has gone.
-    pub fn take(&self, key: Key, wishes: Wishes) -> Result<(Arc<Node>, Vec<u8>)> {
+    pub fn take(self: &Arc<Self>, key: Key, wishes: Wishes) -> Result<(Arc<Node>, Vec<u8>)> {
         let (grant, inode) = self.ask::<Option<Grant>>(&Request::Take { key, wishes })?;
-        let Grant { node, identity } = grant.ok_or(Errno::ENOENT)?;
-        let node = Node::from_parts(node, inode.ok_or(Errno::EMFILE)?);
-        Ok((Arc::new(node), identity))
+        let grant = grant.ok_or(Errno::ENOENT)?;
+        let mut node = Node::from_parts(grant.node, inode.ok_or(Errno::EMFILE)?);
+        if grant.has_disk {
+            let (facts, inode) = self.ask::<Option<Facts>>(&Request::TakeDisk(key))?;
+            let disk = Node::from_parts(facts.ok_or(Errno::ENOENT)?, inode.ok_or(Errno::EMFILE)?);
+            node.disk = Some(Arc::new(disk));
+        }
+        if node.description.subsystem == tap::SUBSYSTEM {
+            let own = self.clone();
+            node.delegate = Some(Box::new(move |flags| own.open_tap(key, flags)));
+        }
+        Ok((Arc::new(node), grant.identity))
+    }
+
+    fn open_tap(&self, key: Key, flags: OFlag) -> Result<OwnedFd> {
+        let request = Request::OpenTap(key, flags.bits());
+        let (opened, file) = self.ask::<std::result::Result<(), i32>>(&request)?;
+        opened.map_err(Errno::from_raw)?;
+        Ok(file.ok_or(Errno::EMFILE)?.into())
     }
 
     /// Waits for a later generation, unless [`Self::give_up`] is called with the same flag.

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use super::trail::Stamp;
 use crate::identity;
-use crate::node::Node;
+use crate::node::{Node, last_component};
 
 /// The lines of a `uevent` file by which a device says what it is. Devices that have them get a
 /// new place in sysfs each time that they come.
@@ -42,14 +42,14 @@ pub fn usb_port(node: &Node) -> Option<PathBuf> {
 }
 
 /// The kernel counts devices in the first number of a name, as in `ttyUSB0` and `pcmC1D0p`.
-fn without_count(name: &str) -> String {
+pub fn without_count(name: &str) -> String {
     let is_digit = |c: char| c.is_ascii_digit();
     let (kind, rest) = name.split_at(name.find(is_digit).unwrap_or(name.len()));
     format!("{kind}*{}", rest.trim_start_matches(is_digit))
 }
 
 /// Which of a USB device's nodes this is.
-fn role(sysfs: &Path, name: &str) -> Vec<String> {
+pub fn role(sysfs: &Path, name: &str) -> Vec<String> {
     let value = |directory: &Path, file: &str| {
         let text = fs::read_to_string(directory.join(file)).ok()?;
         Some(format!("{file}={}", text.trim()))
@@ -61,6 +61,17 @@ fn role(sysfs: &Path, name: &str) -> Vec<String> {
         value(sysfs, "index"),
     ];
     values.into_iter().flatten().collect()
+}
+
+/// Which slot of a card reader or a dock this is. A SCSI device's name is `HOST:BUS:TARGET:LUN`.
+fn logical_unit(sysfs: &Path) -> Option<String> {
+    let device = sysfs
+        .ancestors()
+        .find(|it| it.join("scsi_level").exists())?;
+    Some(format!(
+        "lun={}",
+        last_component(device).rsplit(':').next()?
+    ))
 }
 
 impl Fingerprint {
@@ -87,6 +98,7 @@ impl Fingerprint {
                 if node.medium().is_none() {
                     label.extend(role(sysfs, &node.description.name));
                 }
+                label.extend(logical_unit(sysfs));
                 Self::Usb {
                     ids: (usb.vendor, usb.product),
                     unit: usb.serial.map_or(port, Unit::Serial),

@@ -13,6 +13,11 @@ pub enum Request {
     List,
     /// Gets an `Option<Grant>`.
     Take { key: Key, wishes: Wishes },
+    /// For a node that has a disk behind it. Gets that disk's `Option<Facts>`, and its `O_PATH`
+    /// descriptor.
+    TakeDisk(Key),
+    /// With the flags for `open`. Gets a `Result<(), i32>`, and an open file.
+    OpenTap(Key, i32),
 }
 
 /// What a node's spec asks of sysfs.
@@ -29,5 +34,6 @@ pub type Listing = (u64, Vec<(Key, Description)>);
 #[derive(Serialize, Deserialize)]
 pub struct Grant {
     pub node: Facts,
+    pub has_disk: bool,
     pub identity: Vec<u8>,
 }

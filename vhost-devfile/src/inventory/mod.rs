@@ -5,7 +5,9 @@
 mod claim;
 mod client;
 mod fingerprint;
+mod link_names;
 mod messages;
+pub mod record;
 mod selector;
 mod server;
 mod sysfs;
@@ -27,8 +29,10 @@ use nix::sys::inotify::Inotify;
 
 use self::claim::Claims;
 pub use self::client::Client;
+use self::link_names::LinkNames;
 use self::messages::Listing;
 pub use self::messages::Wishes;
+pub use self::record::Records;
 pub use self::selector::{Devices, Selector};
 pub use self::server::{Server, Visit};
 use self::sysfs::Relation;
@@ -46,6 +50,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 struct Survey {
     /// In the order of `--device`, then the related ones.
     nodes: Vec<(Key, Arc<Node>)>,
+    /// Their names in the guest, where those are not the kernel's.
+    link_names: BTreeMap<Key, String>,
     /// Where a change would alter the outcome.
     interests: Interests,
     /// Why a node is not there.
@@ -61,6 +67,7 @@ impl Survey {
 struct State {
     selectors: Vec<Selector>,
     claims: Claims,
+    link_names: LinkNames,
     watcher: Option<Watcher>,
     last: Survey,
     /// By worker: the `related` patterns of the nodes that have any.
@@ -91,6 +98,7 @@ impl Inventory {
         });
         let Devices { selectors, claims } = devices;
         let mut state = State {
+            link_names: LinkNames::new(&selectors),
             selectors,
             claims,
             watcher: watcher.ok(),
@@ -168,7 +176,11 @@ impl Inventory {
         (state.generation, nodes)
     }
 
-    fn node(&self, key: Key) -> Option<Arc<Node>> {
+    fn link_name(&self, key: Key) -> Option<String> {
+        self.state.locked().last.link_names.get(&key).cloned()
+    }
+
+    pub fn node(&self, key: Key) -> Option<Arc<Node>> {
         let state = self.state.locked();
         let found = state.last.nodes.iter().find(|(known, _)| *known == key);
         found.map(|(_, node)| node.clone())
@@ -272,12 +284,13 @@ impl State {
             if found.iter().all(node::is_missing) {
                 survey.remark(Level::Info, format!("{selector}: waiting for this device"));
             }
-            self.enter(&mut survey, found);
+            self.enter(&mut survey, found, None);
         }
-        // This reaches the nodes that it adds, too.
-        let mut next = 0;
-        while let Some((key, node)) = survey.nodes.get(next) {
-            next += 1;
+        for (key, node) in &survey.nodes.clone() {
+            // A SCSI generic node can come before its disk.
+            if disk::list_of(&node.description).is_some() {
+                survey.interests.all_of_dev();
+            }
             let mut relations = Vec::new();
             for relation in self
                 .related
@@ -292,16 +305,28 @@ impl State {
             if !relations.is_empty() {
                 let found = sysfs::related_nodes(node, &relations);
                 survey.interests.all_of_dev();
-                self.enter(&mut survey, found);
+                self.enter(&mut survey, found, Some(node));
             }
         }
         survey
     }
 
-    fn enter(&mut self, survey: &mut Survey, found: Vec<Result<Arc<Node>, node::Error>>) {
+    fn enter(
+        &mut self,
+        survey: &mut Survey,
+        found: Vec<Result<Arc<Node>, node::Error>>,
+        bringer: Option<&Node>,
+    ) {
         for node in found {
             match node.and_then(|node| self.key_for(survey, node)) {
-                Ok(entry) => survey.nodes.extend(entry),
+                Ok(None) => {}
+                Ok(Some((key, node))) => {
+                    let name = self.last.link_names.get(&key).cloned();
+                    let chosen = bringer.unwrap_or(&node);
+                    let name = name.or_else(|| self.link_names.choose(&node, chosen));
+                    survey.link_names.extend(name.map(|name| (key, name)));
+                    survey.nodes.push((key, node));
+                }
                 // From sysfs, a node can be known a moment before it exists and after it has gone.
                 Err(node::Error::Missing(_)) => {}
                 Err(error) => survey.remark(Level::Warn, error),

@@ -10,9 +10,10 @@ use anyhow::{Context, ensure};
 use devfile_protocol::MAX_NODES;
 
 use super::claim::Claims;
+use super::record::Records;
 use super::watch::Interests;
 use crate::identity::UsbIds;
-use crate::node::{Error, Node, tap};
+use crate::node::{Error, Node, last_component, tap};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
@@ -85,6 +86,24 @@ impl Selector {
     }
 }
 
+impl Selector {
+    pub(super) fn is_wildcard(&self) -> bool {
+        matches!(self, Self::Usb(usb) if usb.serial.is_none())
+    }
+
+    /// Whether it names a device by what or where that is, and not as the kernel does.
+    pub(super) fn is_lasting(&self) -> bool {
+        match self {
+            Self::Path(path) => {
+                let directory = path.parent().map(last_component);
+                directory.is_some_and(|name| name.starts_with("by-"))
+            }
+            Self::Usb(_) => true,
+            Self::Tap(_) => false,
+        }
+    }
+}
+
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -102,14 +121,18 @@ pub struct Devices {
 
 impl Devices {
     /// Also returns the nodes that paths lead to now. Unless `may_wait`, each path must have one.
-    pub fn check(texts: &[PathBuf], may_wait: bool) -> anyhow::Result<(Self, Vec<Arc<Node>>)> {
+    pub fn check(
+        texts: &[PathBuf],
+        may_wait: bool,
+        records: Records,
+    ) -> anyhow::Result<(Self, Vec<Arc<Node>>)> {
         ensure!(
             texts.len() <= MAX_NODES,
             "--device: one daemon serves at most {MAX_NODES} nodes"
         );
         let selectors = texts.iter().map(|text| Selector::parse(text));
         let selectors = selectors.collect::<Result<Vec<_>, _>>()?;
-        let mut claims = Claims::default();
+        let mut claims = Claims::new(records);
         let mut nodes = Vec::new();
         for (index, selector) in selectors.iter().enumerate() {
             let found = match selector {
@@ -120,6 +143,8 @@ impl Devices {
             match found.and_then(|node| node.check_access().map(|()| node)) {
                 Ok(node) => nodes.push(node),
                 Err(Error::Missing(_) | Error::NotInGroup(..) | Error::Denied(_)) if may_wait => {}
+                // The guest still gets its other devices, and this one when it comes.
+                Err(Error::NotAsRecorded(..)) => {}
                 Err(error) => return Err(error.into()),
             }
         }

@@ -3,17 +3,20 @@
 //! Hands nodes to a worker. The worker is not trusted: it gets what the user chose, and no more.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use devfile_spec::Spec;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
 
 use super::Inventory;
 use super::messages::{Grant, Request, Wishes};
 use super::sysfs::Relation;
 use crate::catalog::Catalog;
-use crate::node::{Description, Node};
+use crate::node::{Description, Node, Origin, tap};
 use crate::roster::Key;
 use crate::{channel, identity, sys};
 
@@ -24,6 +27,7 @@ pub struct Server {
     inventory: Arc<Inventory>,
     /// On the host. A driver VM's specs come from the relay, by way of the worker.
     catalog: Option<Arc<Catalog>>,
+    read_only: bool,
 }
 
 /// Lasts as long as a worker. The nodes that only it has asked for go with it.
@@ -36,8 +40,16 @@ impl Drop for Visit {
 }
 
 impl Server {
-    pub fn new(inventory: Arc<Inventory>, catalog: Option<Arc<Catalog>>) -> Arc<Self> {
-        Arc::new(Self { inventory, catalog })
+    pub fn new(
+        inventory: Arc<Inventory>,
+        catalog: Option<Arc<Catalog>>,
+        read_only: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            inventory,
+            catalog,
+            read_only,
+        })
     }
 
     /// Returns the sockets for a new worker's [`super::Client`], and serves until they are closed.
@@ -74,11 +86,32 @@ impl Server {
                     let (grant, node) = self.grant(worker, key, wishes).unzip();
                     channel::send(socket, &grant, node.as_deref().map(Node::inode))
                 }
+                Request::TakeDisk(key) => {
+                    let node = self.allowed(key);
+                    let disk = node.as_ref().and_then(|node| node.disk.as_deref());
+                    channel::send(socket, &disk.map(Node::facts), disk.map(Node::inode))
+                }
+                Request::OpenTap(key, flags) => {
+                    let node = self.allowed(key).ok_or(Errno::ENODEV);
+                    let flags = OFlag::from_bits_retain(flags);
+                    let file = match self.read_only && flags.intersects(OFlag::O_ACCMODE) {
+                        true => Err(Errno::EACCES),
+                        false => node.and_then(|it| tap::open(&it, flags)),
+                    };
+                    let opened = file.as_ref().map(drop).map_err(|errno| *errno as i32);
+                    channel::send(socket, &opened, file.as_ref().ok().map(AsFd::as_fd))
+                }
             });
             if let Err(error) = answered {
                 return error;
             }
         }
+    }
+
+    fn allowed(&self, key: Key) -> Option<Arc<Node>> {
+        let node = self.inventory.node(key)?;
+        let catalog = self.catalog.as_ref();
+        (catalog.is_none_or(|it| it.choose(&node.description).is_ok())).then_some(node)
     }
 
     fn grant(&self, worker: u64, key: Key, wishes: Wishes) -> Option<(Grant, Arc<Node>)> {
@@ -91,14 +124,21 @@ impl Server {
             }
             None => vet(wishes, &node.description),
         };
-        let identity = identity::describe(&node.description.sysfs_link(), &attributes);
+        let mut identity = identity::describe(&node.description.sysfs_link(), &attributes);
+        let link_name = self.inventory.link_name(key);
+        if let Some(name) = link_name.filter(|it| *it != node.description.name) {
+            identity::add_link_name(&mut identity, &name);
+        }
         // Otherwise that may have been the identity of the next device with this number.
         if !node.is_present() {
             return None;
         }
-        self.inventory.bring_along(worker, key, relations);
+        if node.description.origin != Origin::Related {
+            self.inventory.bring_along(worker, key, relations);
+        }
         let grant = Grant {
             node: node.facts(),
+            has_disk: node.disk.is_some(),
             identity,
         };
         Some((grant, node))
@@ -129,13 +169,18 @@ fn vet(mut wishes: Wishes, node: &Description) -> (Vec<String>, Vec<Relation>) {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Client, Devices};
+    use super::super::{Client, Devices, Records};
     use super::*;
 
     /// Serves /dev/zero, which has /dev/null as a neighbour in sysfs.
     fn client_of(catalog: Option<Catalog>) -> (Arc<Client>, Key, Visit) {
-        let (devices, _) = Devices::check(&["/dev/zero".into()], false).unwrap();
-        let server = Server::new(Inventory::start(devices).unwrap(), catalog.map(Arc::new));
+        let (devices, _) =
+            Devices::check(&["/dev/zero".into()], false, Records::default()).unwrap();
+        let server = Server::new(
+            Inventory::start(devices).unwrap(),
+            catalog.map(Arc::new),
+            false,
+        );
         let (visit, sockets) = server.start().unwrap();
         let client = Client::start(sockets).unwrap();
         let key = client.list().unwrap().1[0].0;

@@ -10,7 +10,7 @@ use super::selector::UsbSelector;
 use crate::identity;
 use crate::node::{Error, Node, Origin};
 
-/// Returns the character node that the kernel has made for a directory of sysfs, if any.
+/// Returns the node that the kernel has made for a directory of sysfs, if any.
 fn node_of(device: &Path) -> Option<Result<Node, Error>> {
     let uevent = fs::read_to_string(device.join("uevent")).ok()?;
     let name = uevent
@@ -20,13 +20,16 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
         Ok(node) if node.sysfs() != Some(device) => None,
         // A raw usbfs node would hand over the whole device, past all specs.
         Ok(node) if node.description.subsystem == "usb" => None,
-        // A disk is forwarded only by name.
-        Ok(node) if node.description.is_disk() => None,
         found => Some(found),
     }
 }
 
-/// The character nodes of one class or bus.
+/// The same for a node that the user has not named.
+fn unnamed_node_of(device: &Path) -> Option<Result<Node, Error>> {
+    node_of(device).filter(|found| !found.as_ref().is_ok_and(|it| it.description.is_storage()))
+}
+
+/// The nodes of one class or bus.
 pub fn nodes_of_subsystem(subsystem: &str) -> Vec<Node> {
     let places = [
         format!("/sys/class/{subsystem}"),
@@ -62,7 +65,7 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
         |node: &Node| selected(&node.description.sysfs_link()) && node.is_present();
     devices
         .iter()
-        .filter_map(|device| node_of(device))
+        .filter_map(|device| unnamed_node_of(device))
         .filter(|found| found.as_ref().map_or(true, still_selected))
         .map(|found| found.map(|node| node.chosen_by(Origin::Usb, &selector.text)))
         .collect()
@@ -101,7 +104,7 @@ pub fn related_nodes(node: &Node, relations: &[Relation]) -> Vec<Result<Arc<Node
     let found = relations
         .iter()
         .flat_map(|relation| relation.directories(start))
-        .filter_map(|device| node_of(&device))
+        .filter_map(|device| unnamed_node_of(&device))
         .map(|found| found.map(as_related))
         .collect();
     // Otherwise these may be the relations of the next device in its place.

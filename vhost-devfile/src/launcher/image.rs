@@ -25,6 +25,9 @@ pub struct Manifest {
     pub release: String,
     /// In the order in which they load.
     pub modules: Vec<String>,
+    /// Those that the user has asked for, and that the kernel has built in.
+    #[serde(default)]
+    pub built_in: Vec<String>,
     /// Whether the image can drive [`USB_CONTROLLER`].
     pub usb: bool,
 }

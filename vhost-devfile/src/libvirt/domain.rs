@@ -102,10 +102,20 @@ pub fn is_same(one: &Entry, other: &Entry) -> bool {
 }
 
 fn add(entries: &mut Vec<Entry>, entry: &Entry) {
-    match entries.iter_mut().find(|old| is_same(old, entry)) {
-        Some(old) if matches!(entry, Entry::Device { spec: Some(_), .. }) => *old = entry.clone(),
-        Some(_) => {}
-        None => entries.push(entry.clone()),
+    match (entries.iter_mut().find(|old| is_same(old, entry)), entry) {
+        (
+            Some(Entry::Device { spec, record, .. }),
+            Entry::Device {
+                spec: new,
+                record: now,
+                ..
+            },
+        ) => {
+            *spec = new.clone().or(spec.take());
+            *record = now.clone().or(record.take());
+        }
+        (Some(_), _) => {}
+        (None, _) => entries.push(entry.clone()),
     }
 }
 

@@ -30,7 +30,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 pub fn run(operation: &str) -> Result<()> {
     let text = io::read_to_string(io::stdin())?;
     // Nothing of ours may keep another's domain from starting.
-    if !text.contains("virtio-devfile") {
+    if !text.contains(metadata::NAMESPACE) {
         return Ok(());
     }
     match operation {
@@ -59,7 +59,12 @@ fn start(xml: &Xml) -> Result<()> {
         .with_context(|| {
             format!("{name} has no socket of its own: run `vhost-devfile libvirt attach {name}`")
         })?;
-    let args = metadata::daemon_args(&entries);
+    let mut args = metadata::daemon_args(&entries);
+    // For entries that have no record. A hook cannot change the domain's XML.
+    args.push(format!(
+        "--record-file={}",
+        runtime.records(&uuid).display()
+    ));
     stop(&runtime, &uuid)?;
     gate::rehearse(&args)?;
 

@@ -6,13 +6,14 @@
 //! Whatever an earlier release would misread needs a new version.
 
 use anyhow::{Context, Result, bail, ensure};
-use roxmltree::Node;
+use roxmltree::{Attribute, Node};
 
 use super::setting::Setting;
 use super::xml::{self, Edit, Name, Xml, plain};
 
 pub const NAMESPACE: &str = "urn:virtio-devfile:libvirt";
-const VERSION: u32 = 1;
+/// Version 2 has added `record`.
+const VERSION: u32 = 2;
 const PATH: [Name; 2] = [plain("metadata"), (Some(NAMESPACE), "forward")];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +21,8 @@ pub enum Entry {
     Device {
         path: String,
         spec: Option<String>,
+        /// What was at the path when it was attached.
+        record: Option<String>,
     },
     /// One more word for the daemon's command line.
     Argument(String),
@@ -44,6 +47,7 @@ impl Entry {
             "device" => Self::Device {
                 path: required("path")?,
                 spec: optional("spec"),
+                record: optional("record"),
             },
             "argument" => Self::Argument(required("value")?),
             "unpatched-qemu" => Self::UnpatchedQemu,
@@ -65,9 +69,13 @@ impl Entry {
     /// The element's name and attributes.
     fn parts(&self) -> (&'static str, Vec<(&'static str, Option<&str>)>) {
         match self {
-            Self::Device { path, spec } => (
+            Self::Device { path, spec, record } => (
                 "device",
-                vec![("path", Some(path)), ("spec", spec.as_deref())],
+                vec![
+                    ("path", Some(path)),
+                    ("spec", spec.as_deref()),
+                    ("record", record.as_deref()),
+                ],
             ),
             Self::Argument(value) => ("argument", vec![("value", Some(value))]),
             Self::UnpatchedQemu => ("unpatched-qemu", Vec::new()),
@@ -100,7 +108,7 @@ fn entries<'a, 't>(top: Node<'a, 't>) -> Result<Vec<(Entry, Node<'a, 't>)>> {
         .attribute("version")
         .and_then(|v| v.parse::<u32>().ok());
     match version {
-        Some(VERSION) => {}
+        Some(1..=VERSION) => {}
         Some(later) if later > VERSION => bail!(
             "the domain's <forward> has version {later}, and this release reads up to \
              {VERSION}: upgrade vhost-devfile"
@@ -129,12 +137,29 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
         stale.retain(|(entry, _)| !wanted.contains(entry));
         Ok(stale.iter().map(|(_, node)| Edit::remove(*node)).collect())
     })?;
+    // An earlier release goes on reading a domain that needs nothing new.
+    let has_record = |entry: &Entry| {
+        matches!(
+            entry,
+            Entry::Device {
+                record: Some(_),
+                ..
+            }
+        )
+    };
+    let version = if wanted.iter().any(has_record) { 2 } else { 1 };
+    xml.edit(|top| {
+        let old = xml::find(top, &PATH).and_then(|ours| ours.attribute_node("version"));
+        let old = old.filter(|it| it.value().parse().is_ok_and(|old: u32| old < version));
+        let raise = |old: Attribute| Edit(old.range_value(), version.to_string());
+        Ok(old.map(raise).into_iter().collect())
+    })?;
     for entry in wanted {
         if read(xml)?.contains(entry) {
             continue;
         }
         xml.ensure(&PATH[..1], "metadata", "")?;
-        let attributes = format!(" xmlns:devfile=\"{NAMESPACE}\" version=\"{VERSION}\"");
+        let attributes = format!(" xmlns:devfile=\"{NAMESPACE}\" version=\"{version}\"");
         xml.ensure(&PATH, "devfile:forward", &attributes)?;
         xml.edit(|top| {
             let append = |ours| Edit::append(ours, &entry.to_xml(ours));
@@ -154,9 +179,10 @@ pub fn daemon_args(entries: &[Entry]) -> Vec<String> {
     let mut args = vec!["--hotplug".to_owned()];
     for entry in entries {
         match entry {
-            Entry::Device { path, spec } => {
+            Entry::Device { path, spec, record } => {
                 args.push(format!("--device={path}"));
                 args.extend(spec.iter().map(|spec| format!("--spec={path}={spec}")));
+                args.extend(record.iter().map(|it| format!("--record={path}={it}")));
             }
             Entry::Argument(value) => args.push(value.clone()),
             Entry::UnpatchedQemu | Entry::Changed { .. } => {}

@@ -26,7 +26,8 @@ use self::metadata::Entry;
 use self::runtime::Runtime;
 use self::virsh::Virsh;
 use self::xml::Xml;
-use crate::node::tap;
+use crate::inventory::record::Record;
+use crate::node::{Node, tap};
 
 /// In place of a domain's name.
 const STDIN: &str = "-";
@@ -124,8 +125,12 @@ impl Change {
             } else {
                 absolute(text)?
             };
-            let spec = spec.clone();
-            entries.push(Entry::Device { path, spec });
+            let node = Node::find(path.as_ref()).ok().filter(|_| !is_selector);
+            entries.push(Entry::Device {
+                record: node.and_then(|it| Record::of(path.as_ref(), &it).map(String::from)),
+                spec: spec.clone(),
+                path,
+            });
         }
         for option in &self.daemon_arg {
             ensure!(
@@ -181,10 +186,13 @@ impl Change {
 /// The devices and options, as the command line gave them.
 fn describe(entry: &Entry) -> Option<String> {
     match entry {
-        Entry::Device { path, spec: None } => Some(path.clone()),
+        Entry::Device {
+            path, spec: None, ..
+        } => Some(path.clone()),
         Entry::Device {
             path,
             spec: Some(spec),
+            ..
         } => Some(format!("{path}\t--spec={spec}")),
         Entry::Argument(option) => Some(format!("--daemon-arg={option}")),
         Entry::UnpatchedQemu => Some("--unpatched-qemu".into()),

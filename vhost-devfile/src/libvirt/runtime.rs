@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::unistd::geteuid;
+use nix::unistd::{User, geteuid};
 
 const SYSTEM: &str = "/run";
 const OURS: &str = "virtio-devfile";
@@ -67,6 +67,17 @@ impl Runtime {
     pub fn qemu_pid_file(&self, name: &str) -> PathBuf {
         let below = if self.is_system() { "" } else { "run/" };
         self.0.join(format!("libvirt/qemu/{below}{name}.pid"))
+    }
+
+    /// Unlike the other files, this outlasts a reboot.
+    pub fn records(&self, uuid: &str) -> PathBuf {
+        // The hook has no $HOME to go by.
+        let user = User::from_uid(geteuid()).ok().flatten();
+        let state = match user.filter(|_| !self.is_system()) {
+            Some(user) => user.dir.join(".local/state"),
+            None => "/var/lib".into(),
+        };
+        state.join(format!("vhost-devfile/libvirt/{uuid}.json"))
     }
 
     /// Beside libvirt's own logs it gets rotated with them.

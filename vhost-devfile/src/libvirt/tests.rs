@@ -70,8 +70,8 @@ fn with(extra: &str) -> String {
 }
 
 fn device(path: &str) -> Entry {
-    let (path, spec) = (path.into(), None);
-    Entry::Device { path, spec }
+    let (path, spec, record) = (path.into(), None, None);
+    Entry::Device { path, spec, record }
 }
 
 fn try_attach(text: &str, added: &[Entry], qemu: Qemu) -> anyhow::Result<String> {
@@ -103,10 +103,10 @@ fn assert_refused(text: &str, reason: &str) {
 
 #[test]
 fn attach_writes_version_1() {
-    let (path, spec) = ("/dev/b".into(), Some("tty".into()));
+    let (path, spec, record) = ("/dev/b".into(), Some("tty".into()), None);
     let added = [
         device("/dev/a"),
-        Entry::Device { path, spec },
+        Entry::Device { path, spec, record },
         Entry::Argument("--notify=poll".into()),
     ];
     assert_eq!(try_attach(PLAIN, &added, Qemu::Same).unwrap(), VERSION_1);
@@ -119,6 +119,22 @@ fn version_1_still_starts_and_detaches() {
         "--hotplug --device=/dev/a --device=/dev/b --spec=/dev/b=tty --notify=poll"
     );
     assert_eq!(detach(VERSION_1, &[]), PLAIN);
+}
+
+#[test]
+fn a_record_makes_it_version_2_and_reaches_the_daemon() {
+    let (path, spec, record) = ("/dev/b".into(), None, Some("tty <&> at=x".into()));
+    let added = [Entry::Device { path, spec, record }];
+    let recorded = try_attach(VERSION_1, &added, Qemu::Same).unwrap();
+    assert!(recorded.contains("libvirt\" version=\"2\""), "{recorded}");
+    assert_eq!(
+        daemon_args(&recorded),
+        "--hotplug --device=/dev/a --notify=poll --device=/dev/b --spec=/dev/b=tty \
+         --record=/dev/b=tty <&> at=x"
+    );
+    // The device may be absent at a later `attach`.
+    assert_eq!(attach(&recorded, "/dev/b"), recorded);
+    assert_eq!(detach(&recorded, &[]), PLAIN);
 }
 
 #[test]
@@ -241,8 +257,8 @@ fn changing_qemu_remembers_the_original() {
 #[test]
 fn what_cannot_work_is_refused_with_the_cure() {
     let changed = |old, new| VERSION_1.replace(old, new);
-    assert_refused(&changed("version=\"1\"", "version=\"2\""), "upgrade");
-    assert_refused(&changed(" version=\"1\"", ""), "write version=\"1\"");
+    assert_refused(&changed("version=\"1\"", "version=\"3\""), "upgrade");
+    assert_refused(&changed(" version=\"1\"", ""), "write version=\"2\"");
     assert_refused(&changed("spec=", "spek="), "unknown attribute \"spek\"");
     assert_refused(&changed(":argument", ":option"), "unknown element");
     assert_refused(&changed("pc-q35-9.2", "microvm"), "use q35 or pc");

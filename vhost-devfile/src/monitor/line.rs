@@ -137,6 +137,12 @@ impl Call<'_> {
                 POLL_EVENTS,
             ),
             wire::OP_FASYNC => self.exchange.body::<wire::Fasync>()?.on.to_string(),
+            wire::OP_FLOCK => {
+                let flock: wire::Flock = self.exchange.body()?;
+                let kind = ["LOCK_UN", "LOCK_SH", "LOCK_EX"].get(flock.kind as usize)?;
+                let waits = flock.wait != 0 || flock.kind == wire::FLOCK_UNLOCK;
+                format!("{kind}{}", if waits { "" } else { "|LOCK_NB" })
+            }
             wire::OP_LLSEEK => {
                 let seek: wire::Llseek = self.exchange.body()?;
                 format!("{}, {}", seek.offset, WHENCE.get(seek.whence as usize)?)

@@ -10,7 +10,7 @@ use devfile_table::format::{Entry, ioc_size};
 use nix::errno::Errno;
 
 /// The operations that are counted. The last stands for all unknown ones.
-pub const OPERATIONS: [(u16, &str); 28] = [
+pub const OPERATIONS: [(u16, &str); 29] = [
     (wire::OP_READ, "read"),
     (wire::OP_WRITE, "write"),
     (wire::OP_IOCTL, "ioctl"),
@@ -22,6 +22,7 @@ pub const OPERATIONS: [(u16, &str); 28] = [
     (wire::OP_MUNMAP, "munmap"),
     (wire::OP_LLSEEK, "lseek"),
     (wire::OP_FSYNC, "fsync"),
+    (wire::OP_FLOCK, "flock"),
     (wire::OP_FASYNC, "fasync"),
     (wire::OP_CANCEL, "cancel"),
     (wire::OP_KEEP, "keep"),

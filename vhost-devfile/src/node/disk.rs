@@ -2,17 +2,32 @@
 
 //! What sets a block node apart.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::path::Path;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
+use devfile_spec::model::Call;
 use serde::{Deserialize, Serialize};
 
+use super::Description;
+
 pub const SUBSYSTEM: &str = "block";
+const SCSI_GENERIC: &str = "scsi_generic";
+
+/// The subsystems whose nodes lead to stored data.
+#[rustfmt::skip]
+pub const STORAGE: &[&str] = &[
+    SUBSYSTEM, SCSI_GENERIC, "bsg", "scsi_tape", "scsi_changer", "nvme", "nvme-generic", "mtd",
+    "mmc_rpmb",
+];
 
 /// Missing from the `libc` crate.
 const BLKGETDISKSEQ: libc::Ioctl = 0x8008_1280;
+const BLKDISCARD: u32 = 0x1277;
+const BLKZEROOUT: u32 = 0x127f;
+const SG_IO: u32 = 0x2285;
 
 /// Where a disk says which it is, best first.
 const SERIALS: [&str; 4] = ["wwid", "device/wwid", "serial", "device/serial"];
@@ -30,7 +45,7 @@ pub struct Medium {
     start: Option<String>,
 }
 
-fn line(file: &Path) -> Option<String> {
+pub fn line(file: &Path) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
@@ -81,12 +96,64 @@ pub fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
     sequence == 0 || (ask() == 0 && now == sequence)
 }
 
-/// A write that has been answered must not be in this machine's page cache alone, and a guest must
-/// not write under a file system that is mounted here. One that only reads keeps nobody out.
-pub fn open_flags(wanted: OFlag) -> OFlag {
-    let mut flags = wanted | OFlag::O_DIRECT;
-    flags.set(OFlag::O_EXCL, wanted & OFlag::O_ACCMODE != OFlag::O_RDONLY);
-    flags
+/// Where a SCSI generic node lists its disk, if it has one.
+pub fn list_of(node: &Description) -> Option<PathBuf> {
+    (node.subsystem == SCSI_GENERIC).then(|| node.sysfs_link().join("device/block"))
+}
+
+/// The path of the disk that a SCSI generic node's commands reach.
+pub fn behind(node: &Description) -> Option<PathBuf> {
+    let entry = fs::read_dir(list_of(node)?).ok()?.next()?.ok()?;
+    Some(Path::new("/dev").join(entry.file_name()))
+}
+
+/// Whether the call needs a file that is open for writing.
+pub fn may_write(call: Call) -> bool {
+    matches!(
+        call,
+        Call::Write | Call::Ioctl(BLKDISCARD | BLKZEROOUT | SG_IO)
+    )
+}
+
+/// The disk in the directory `sysfs`, and all that have sectors in common with it.
+fn overlapping(sysfs: &Path) -> Vec<PathBuf> {
+    let below = fs::read_dir(sysfs).into_iter().flatten().flatten();
+    let partitions = below
+        .map(|it| it.path())
+        .filter(|it| it.join("partition").exists());
+    partitions.chain([sysfs.into()]).collect()
+}
+
+/// Whether this machine has the disk or a part of it mounted, as swap, or under another disk. It
+/// is not opened.
+pub fn is_in_use(sysfs: &Path) -> bool {
+    let Ok(sysfs) = fs::canonicalize(sysfs) else {
+        return false;
+    };
+    // Both name a disk by a path, and the first also by its number.
+    let tables = ["/proc/self/mountinfo", "/proc/swaps"].map(fs::read);
+    let tables = tables.into_iter().flatten().flatten().collect::<Vec<u8>>();
+    let tables = String::from_utf8_lossy(&tables);
+    let number = |word: &str| match word.starts_with("/dev/") {
+        true => {
+            let node = fs::metadata(word)
+                .ok()
+                .filter(|it| it.file_type().is_block_device())?;
+            Some(format!(
+                "{}:{}",
+                libc::major(node.rdev()),
+                libc::minor(node.rdev())
+            ))
+        }
+        false => Some(word.to_owned()),
+    };
+    let used = BTreeSet::from_iter(tables.split_whitespace().filter_map(number));
+    let mut parts = overlapping(&sysfs);
+    parts.push(whole(&sysfs).into());
+    parts.iter().any(|part| {
+        let has_holders = fs::read_dir(part.join("holders")).is_ok_and(|it| it.count() > 0);
+        has_holders || line(&part.join("dev")).is_some_and(|number| used.contains(&number))
+    })
 }
 
 #[cfg(test)]
@@ -138,12 +205,5 @@ mod tests {
         assert!(!disk("b", "7", "T", "0").may_succeed(&disk("a", "7", "S", "0")));
         assert!(!disk("b", "7", "", "0").may_succeed(&disk("a", "7", "", "0")));
         assert!(!disk("b", "7", "S", "1").may_succeed(&disk("a", "7", "S", "1")));
-    }
-
-    #[test]
-    fn only_a_writer_keeps_others_out() {
-        let is_exclusive = |wanted| open_flags(wanted).contains(OFlag::O_EXCL);
-        assert!(is_exclusive(OFlag::O_RDWR) && is_exclusive(OFlag::O_ACCMODE));
-        assert!(!is_exclusive(OFlag::O_RDONLY | OFlag::O_EXCL));
     }
 }

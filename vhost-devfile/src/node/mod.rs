@@ -3,6 +3,8 @@
 //! A device node on this machine.
 
 pub mod disk;
+pub mod evdev;
+pub mod hold;
 pub mod tap;
 
 use std::fs::{self, File};
@@ -38,6 +40,11 @@ pub enum Error {
     Denied(PathBuf),
     #[error("{0}: not offered: {1}: restart the daemon if this is the one to forward")]
     Stranger(PathBuf, String),
+    #[error(
+        "{0}: not offered: it is not the device on record, `{1}`: if this is the one to forward, \
+         attach it again, or remove its line from the record file"
+    )]
+    NotAsRecorded(PathBuf, String),
     #[error("{0}: not offered: one daemon serves at most {MAX_NODES} nodes")]
     TooMany(PathBuf),
     #[error("{0}: {1}")]
@@ -70,11 +77,19 @@ pub struct Description {
     pub subsystem: String,
     pub major: u32,
     pub minor: u32,
+    /// A hidraw node whose reports are also the events of an input device, such as keystrokes.
+    #[serde(default)]
+    pub is_raw_input: bool,
 }
 
 impl Description {
     pub fn is_disk(&self) -> bool {
         self.subsystem == disk::SUBSYSTEM
+    }
+
+    /// Whether it leads to stored data. Such a node is forwarded only by its own path.
+    pub fn is_storage(&self) -> bool {
+        disk::STORAGE.contains(&self.subsystem.as_str())
     }
 
     /// Where sysfs has the device, if it does.
@@ -95,7 +110,7 @@ pub fn is_valid_name(name: &str) -> bool {
     (1..NAME_SIZE).contains(&name.len()) && !name.starts_with('.') && name.chars().all(is_name_char)
 }
 
-fn valid_name_like(text: &str) -> String {
+pub fn valid_name_like(text: &str) -> String {
     let replace = |(at, c)| {
         if is_name_char(c) && (at, c) != (0, '.') {
             c
@@ -110,7 +125,7 @@ fn valid_name_like(text: &str) -> String {
         .collect()
 }
 
-fn last_component(path: &Path) -> String {
+pub fn last_component(path: &Path) -> String {
     path.file_name()
         .unwrap_or_default()
         .to_string_lossy()
@@ -126,6 +141,13 @@ fn device_at(link: &Path) -> Option<u64> {
     Some(fs::metadata(link).ok()?.ino())
 }
 
+/// Whether a worker has this access. Having no capabilities, not even root's always does.
+fn allows(inode: &File, mode: AccessFlags) -> bool {
+    let pinned = sys::file::proc_path(inode.as_fd());
+    let check = || faccessat(AT_FDCWD, &*pinned, mode, AtFlags::AT_EACCESS);
+    sandbox::without_capabilities(check).is_ok()
+}
+
 /// What a worker is told of a [`Node`].
 #[derive(Serialize, Deserialize)]
 pub struct Facts {
@@ -133,7 +155,11 @@ pub struct Facts {
     place: (u64, u64),
     device: Option<u64>,
     medium: Option<Medium>,
+    is_writable: bool,
 }
+
+/// Opens a node that a worker cannot open itself.
+pub type Delegate = Box<dyn Fn(OFlag) -> nix::Result<OwnedFd> + Send + Sync>;
 
 pub struct Node {
     pub description: Description,
@@ -146,6 +172,11 @@ pub struct Node {
     /// That directory's inode number. sysfs does not reuse it, and keeps it if the device moves.
     device: Option<u64>,
     medium: Option<Medium>,
+    /// Whether a worker may open it for writing.
+    is_writable: bool,
+    /// For a SCSI generic node, the disk that its commands reach.
+    pub disk: Option<Arc<Node>>,
+    pub delegate: Option<Delegate>,
 }
 
 impl Node {
@@ -185,16 +216,22 @@ impl Node {
             Some(directory) => fs::read_link(directory.join("subsystem")).ok(),
             None => None,
         };
+        let subsystem = last_component(&subsystem.unwrap_or_default());
         let description = Description {
             path: path.into(),
             origin: Origin::Path,
             name: valid_name_like(&name),
-            subsystem: last_component(&subsystem.unwrap_or_default()),
+            is_raw_input: subsystem == "hidraw" && link.join("device/input").exists(),
+            subsystem,
             major,
             minor,
         };
+        let disk = disk::behind(&description).and_then(|path| Self::find(&path).ok());
         Ok(Self {
             description,
+            is_writable: allows(&inode, AccessFlags::W_OK),
+            disk: disk.filter(|it| it.description.is_disk()).map(Arc::new),
+            delegate: None,
             inode,
             place: (metadata.dev(), metadata.ino()),
             medium: sysfs.as_deref().filter(|_| is_disk).map(Medium::of),
@@ -209,6 +246,7 @@ impl Node {
             place: self.place,
             device: self.device,
             medium: self.medium.clone(),
+            is_writable: allows(&self.inode, AccessFlags::W_OK),
         }
     }
 
@@ -225,6 +263,9 @@ impl Node {
             sysfs: None,
             device: facts.device,
             medium: facts.medium,
+            is_writable: facts.is_writable,
+            disk: None,
+            delegate: None,
         }
     }
 
@@ -262,8 +303,15 @@ impl Node {
 
     /// Whether `later` is this node still, and not a successor.
     pub fn is_same(&self, later: &Self) -> bool {
+        let disk = |node: &Self| node.disk.as_ref().map(|disk| disk.device);
         (self.place, self.device, &self.medium) == (later.place, later.device, &later.medium)
+            && disk(self) == disk(later)
             && self.is_present()
+    }
+
+    /// Equal for all nodes that lead to one device, in any process.
+    pub fn id(&self) -> (u64, u64) {
+        self.device.map_or(self.place, |device| (0, device))
     }
 
     /// Whether both lead to one device.
@@ -274,13 +322,10 @@ impl Node {
         }
     }
 
-    /// Whether a worker could open the node. Having no capabilities, not even root's always can.
+    /// Whether a worker could open the node, and the disk that it has to hold for it.
     pub fn check_access(&self) -> Result<(), Error> {
-        let pinned = sys::file::proc_path(self.inode.as_fd());
-        let allows = |mode| faccessat(AT_FDCWD, &*pinned, mode, AtFlags::AT_EACCESS).is_ok();
-        if sandbox::without_capabilities(|| allows(AccessFlags::R_OK) || allows(AccessFlags::W_OK))
-        {
-            return Ok(());
+        if allows(&self.inode, AccessFlags::R_OK) || allows(&self.inode, AccessFlags::W_OK) {
+            return self.disk.as_deref().map_or(Ok(()), Self::check_access);
         }
         let path = self.description.path.clone();
         let group = self
@@ -295,24 +340,40 @@ impl Node {
     }
 
     /// An error is the kernel's result: a negated errno.
+    ///
+    /// A disk is opened only for reading, whatever `flags` say: closing one that was open for
+    /// writing has udev scan it, and start the volumes that it finds.
     pub fn open(&self, flags: OFlag) -> Result<OwnedFd, i64> {
+        if !self.description.is_disk() {
+            return self.open_as(flags);
+        }
+        if flags & OFlag::O_ACCMODE != OFlag::O_RDONLY && !self.is_writable {
+            return Err(negated(Errno::EACCES));
+        }
+        self.open_disk(flags - OFlag::O_ACCMODE)
+    }
+
+    /// A write that has been answered must not be in this machine's page cache alone. Others are
+    /// kept out by a [`hold::Hold`], not by this file.
+    pub fn open_disk(&self, flags: OFlag) -> Result<OwnedFd, i64> {
+        let file = self.open_as((flags | OFlag::O_DIRECT) - OFlag::O_EXCL)?;
+        match (self.medium()).is_none_or(|it| disk::is_behind(it.sequence, file.as_fd())) {
+            true => Ok(file),
+            false => Err(negated(Errno::ENODEV)),
+        }
+    }
+
+    fn open_as(&self, flags: OFlag) -> Result<OwnedFd, i64> {
         let present = || {
             self.is_present()
                 .then_some(())
                 .ok_or(negated(Errno::ENODEV))
         };
         present()?;
-        let flags = match self.description.is_disk() {
-            true => disk::open_flags(flags),
-            false => flags,
+        let file = match &self.delegate {
+            Some(open) => open(flags).map_err(negated)?,
+            None => sys::file::reopen(self.inode.as_fd(), flags)?,
         };
-        let file = sys::file::reopen(self.inode.as_fd(), flags)?;
-        if self.description.subsystem == tap::SUBSYSTEM {
-            tap::attach(file.as_fd(), &self.description.name).map_err(negated)?;
-        }
-        if (self.medium()).is_some_and(|it| !disk::is_behind(it.sequence, file.as_fd())) {
-            return Err(negated(Errno::ENODEV));
-        }
         // The open went by the number, which may have changed hands in between.
         present().map(|()| file)
     }

@@ -4,14 +4,17 @@
 //! the guest must not be the one to choose.
 
 use std::fs;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 
 use super::{Error, Node, is_valid_name};
+use crate::message::errno_in;
+use crate::sandbox;
 
 pub const PREFIX: &str = "tap:";
 pub const SUBSYSTEM: &str = "net";
@@ -53,9 +56,21 @@ pub fn find(name: &str) -> Result<Node, Error> {
     Ok(node)
 }
 
-/// Gives a file of `/dev/net/tun` the format that a macvtap's has. A worker has no capabilities,
-/// so this makes no new interface.
-pub fn attach(fd: BorrowedFd, name: &str) -> nix::Result<()> {
+/// For the supervisor, as a worker that could choose an interface could choose any. Without
+/// capabilities, this makes no new one.
+pub fn open(node: &Node, flags: OFlag) -> nix::Result<OwnedFd> {
+    if node.description.subsystem != SUBSYSTEM {
+        return Err(Errno::EINVAL);
+    }
+    sandbox::without_capabilities(|| {
+        let opened = node.open(flags & (OFlag::O_ACCMODE | OFlag::O_NONBLOCK));
+        let file = opened.map_err(errno_in)?;
+        attach(file.as_fd(), &node.description.name).map(|()| file)
+    })
+}
+
+/// Gives a file of `/dev/net/tun` the format that a macvtap's has.
+fn attach(fd: BorrowedFd, name: &str) -> nix::Result<()> {
     let ifru_flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     // SAFETY: the struct has only integers and a pointer, for which zeroes are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

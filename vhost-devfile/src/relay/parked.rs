@@ -43,9 +43,9 @@ fn header(live: &LiveRing, chain: &Chain) -> Option<Request> {
 
 /// Whether doing it again changes nothing, now that the first engine has gone.
 fn is_repeatable(op: u16) -> bool {
-    use wire::{OP_CANCEL, OP_CLOCK, OP_FASYNC, OP_OPEN, OP_POLL, OP_READ, OP_RELEASE};
+    use wire::{OP_CANCEL, OP_CLOCK, OP_FASYNC, OP_FLOCK, OP_OPEN, OP_POLL, OP_READ, OP_RELEASE};
     [
-        OP_OPEN, OP_RELEASE, OP_READ, OP_POLL, OP_FASYNC, OP_CLOCK, OP_CANCEL,
+        OP_OPEN, OP_RELEASE, OP_READ, OP_POLL, OP_FASYNC, OP_FLOCK, OP_CLOCK, OP_CANCEL,
     ]
     .contains(&op)
 }

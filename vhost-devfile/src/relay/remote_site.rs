@@ -64,6 +64,7 @@ fn checked(raw: &link::Description) -> Option<Description> {
         subsystem: wire::text(&raw.subsystem)?.into(),
         major: raw.major,
         minor: raw.minor,
+        is_raw_input: raw.flags & link::NODE_RAW_INPUT != 0,
     })
 }
 

@@ -24,10 +24,11 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
     // On a node, or another descriptor that the worker has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
     SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3,
+    SYS_flock,
     // Whether a node's device is still there.
     SYS_fstat, SYS_newfstatat, SYS_statx,
     // The sockets that it has inherited or been sent.
-    SYS_accept4, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_shutdown,
+    SYS_accept4, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto,
     // The arena, and the stand-in for a foreign descriptor.
     SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_pipe2,
     // Waiting.
@@ -39,8 +40,8 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
     SYS_brk, SYS_getrandom, SYS_getpid, SYS_gettid, SYS_rseq, SYS_set_robust_list,
     SYS_sched_getaffinity, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
     SYS_exit, SYS_exit_group,
-    // These get an errno from another filter. The C library tries them, and does without.
-    SYS_openat, SYS_clone3,
+    // These get an errno from another filter. Libraries try them, and do without.
+    SYS_openat, SYS_clone3, SYS_shutdown,
 ];
 
 /// Missing from the `libc` crate.
@@ -49,7 +50,7 @@ const SIOCSPGRP: u64 = 0x8902;
 
 /// These act on other processes or on the machine, whatever a spec says.
 const FORBIDDEN_IOCTLS: &[u64] = &[
-    TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSCTTY, TIOCSETD, FIOSETOWN, SIOCSPGRP,
+    TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSCTTY, TIOCSETD, FIOSETOWN, SIOCSPGRP, TUNSETIFF,
 ];
 
 const OPEN_FLAGS: c_int =
@@ -104,7 +105,9 @@ fn allowed(fd_paths: u64) -> Vec<Case> {
         (SYS_fcntl, vec![is(1, F_SETOWN), is(2, own_pid)]),
     ];
     let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC];
-    let commands = commands.into_iter().chain([F_SETSIG, F_ADD_SEALS]);
+    let commands = commands
+        .into_iter()
+        .chain([F_SETSIG, F_ADD_SEALS, F_OFD_GETLK, F_OFD_SETLK]);
     cases.extend(commands.map(|command| (SYS_fcntl, vec![is(1, command)])));
     cases.extend(WITH_ANY_ARGUMENTS.iter().map(|&call| (call, Vec::new())));
     cases
@@ -113,7 +116,9 @@ fn allowed(fd_paths: u64) -> Vec<Case> {
 fn denied() -> Vec<Case> {
     let ioctl = |&number| (SYS_ioctl, vec![(1, Dword, Eq, number)]);
     let ioctls = FORBIDDEN_IOCTLS.iter().map(ioctl);
-    ioctls.chain([(SYS_openat, Vec::new())]).collect()
+    // Shutting a listening socket down would end it for the supervisor and all later workers too.
+    let calls = [SYS_openat, SYS_shutdown].map(|call| (call, Vec::new()));
+    ioctls.chain(calls).collect()
 }
 
 fn apply(cases: Vec<Case>, action: SeccompAction, otherwise: SeccompAction) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_long};
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use libc::*;
@@ -210,4 +211,21 @@ fn ioctls_that_act_on_the_machine_fail_whatever_their_upper_half() {
     for number in [TIOCSTI, TIOCSTI | 1 << 32, TIOCCONS, TIOCSETD, TIOCLINUX] {
         assert_eq!(ioctl(number), Failed(Errno::EPERM));
     }
+}
+
+#[test]
+fn a_listening_socket_cannot_be_shut_down() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("s");
+    let listener = UnixListener::bind(&path).unwrap();
+    let arguments = [flags(listener.as_raw_fd()), flags(SHUT_RDWR)];
+    assert_eq!(call(SYS_shutdown, &arguments), Failed(Errno::EPERM));
+    UnixStream::connect(&path).unwrap();
+}
+
+#[test]
+fn no_tap_can_be_chosen() {
+    let null = File::open("/dev/null").unwrap();
+    let arguments = [flags(null.as_raw_fd()), TUNSETIFF];
+    assert_eq!(call(SYS_ioctl, &arguments), Failed(Errno::EPERM));
 }

@@ -14,9 +14,11 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::MAX_WEIGHT;
-use super::device::Device;
+use super::device::{Device, Name};
 use super::messages::{GuestId, MemberId, Notice, Request, Seat, Standing};
 use super::pages::Pages;
+use crate::inventory::Inventory;
+use crate::node::Node;
 use crate::roster::Key;
 use crate::sys::Locked;
 
@@ -48,7 +50,10 @@ struct Worker {
 #[derive(Default)]
 struct Books {
     weights: BTreeMap<GuestId, u32>,
+    /// With none, input stays with this machine.
     foreground: Option<GuestId>,
+    /// Whether a chord can lead there. Nobody types on a driver VM.
+    stops_at_host: bool,
     /// Counts the switches, so that a chord that two workers see makes one.
     round: u64,
     /// Counts the user's commands.
@@ -60,6 +65,8 @@ struct Books {
 
 pub struct Arbiter {
     duty: Duty,
+    /// A relay has none.
+    inventory: Option<Arc<Inventory>>,
     books: Mutex<Books>,
     changed: Condvar,
     pages: Mutex<Pages>,
@@ -69,14 +76,15 @@ pub struct Arbiter {
 pub type Answer = Option<Result<(u64, Option<Arc<File>>)>>;
 
 impl Books {
-    /// The guest that a chord switches to.
-    fn next_guest(&self) -> Option<GuestId> {
+    /// What a chord makes the foreground, if it changes that.
+    fn next_stop(&self) -> Option<Option<GuestId>> {
         let members = self.devices.values().flat_map(|it| it.members.values());
         let followers = members.filter(|member| member.sharing == Sharing::Foreground);
-        let mut guests = BTreeSet::from_iter(followers.map(|member| member.guest));
-        guests.retain(|guest| Some(*guest) != self.foreground);
-        let later = guests.iter().find(|guest| Some(**guest) > self.foreground);
-        later.or(guests.first()).copied()
+        let mut stops = BTreeSet::from_iter(followers.map(|member| Some(member.guest)));
+        stops.extend(self.stops_at_host.then_some(None));
+        stops.remove(&self.foreground);
+        let later = stops.iter().find(|stop| **stop > self.foreground);
+        later.or(stops.first()).copied()
     }
 
     fn switch_to(&mut self, guest: Option<GuestId>) {
@@ -85,8 +93,10 @@ impl Books {
     }
 
     fn settle(&mut self) {
-        let chord = self.next_guest().map(|_| self.round);
+        let chord = self.next_stop().map(|_| self.round);
+        let raw_readers = Vec::from_iter(self.devices.values().flat_map(Device::raw_readers));
         for device in self.devices.values_mut() {
+            device.note_raw_readers(&raw_readers);
             device.settle(self.foreground, chord);
         }
         // A device that no guest has now still has the last one's settings.
@@ -132,11 +142,20 @@ impl Books {
             Request::Claim(id) => {
                 return answer(
                     self.device(serial, id)
-                        .and_then(|it| it.claim((serial, id))),
+                        .and_then(|it| it.open_first((serial, id))),
                 );
             }
             Request::Unclaim(id) => {
-                return answer(self.device(serial, id).map(|it| it.release((serial, id))));
+                return answer(
+                    self.device(serial, id)
+                        .map(|it| it.close_last((serial, id))),
+                );
+            }
+            Request::WillChange(id) => {
+                return answer(
+                    self.device(serial, id)
+                        .map(|it| it.expect_changes((serial, id))),
+                );
             }
             Request::Leave(id) => {
                 self.device(serial, id).ok()?.leave(|it| it == (serial, id));
@@ -153,11 +172,15 @@ impl Books {
                 let members = &mut self.device(serial, id).ok()?.members;
                 members.get_mut(&(serial, id))?.arrived = true;
             }
+            Request::Yield(id, has_yielded) => {
+                let members = &mut self.device(serial, id).ok()?.members;
+                members.get_mut(&(serial, id))?.has_yielded = has_yielded;
+            }
             Request::Chord(id, round) => {
                 let member = self.device(serial, id).ok()?.members.get(&(serial, id))?;
                 let it = member.standing;
                 if it.chord == Some(round) && (it.watches || it.grant.is_some()) {
-                    self.switch_to(self.next_guest());
+                    self.switch_to(self.next_stop()?);
                 }
             }
             _ => {}
@@ -165,12 +188,19 @@ impl Books {
         None
     }
 
-    fn join(&mut self, serial: u64, id: MemberId, key: Key, sharing: Sharing) -> Answer {
+    fn join(
+        &mut self,
+        (serial, id): Name,
+        key: Key,
+        node: Option<Arc<Node>>,
+        sharing: Sharing,
+    ) -> Answer {
         let worker = self.workers.get_mut(&serial)?;
         if worker.members.len() >= MAX_MEMBERS || worker.members.contains_key(&id) {
             return Some(Err(Errno::ENFILE));
         }
         let device = self.devices.entry(key).or_default();
+        device.node = node.or(device.node.take());
         let joined = device.join((serial, id), worker.guest, sharing);
         Some(joined.map(|(slot, tally)| {
             worker.members.insert(id, (key, Standing::default()));
@@ -194,10 +224,15 @@ impl Books {
 }
 
 impl Arbiter {
-    pub fn new(duty: Duty) -> Arc<Self> {
+    pub fn new(duty: Duty, inventory: Option<Arc<Inventory>>) -> Arc<Self> {
+        let books = Books {
+            stops_at_host: duty == Duty::Host,
+            ..Books::default()
+        };
         Arc::new(Self {
             duty,
-            books: Mutex::default(),
+            inventory,
+            books: Mutex::new(books),
             changed: Condvar::new(),
             pages: Mutex::default(),
         })
@@ -248,8 +283,8 @@ impl Arbiter {
         })
     }
 
-    pub fn bring_to_foreground(&self, guest: GuestId) -> bool {
-        self.command(|books| books.switch_to(Some(guest)))
+    pub fn bring_to_foreground(&self, guest: Option<GuestId>) -> bool {
+        self.command(|books| books.switch_to(guest))
     }
 
     /// Returns once it has had its effect, or `false` if a worker has not answered.
@@ -319,7 +354,8 @@ impl Arbiter {
                 None
             }),
             (Request::Join(id, key, sharing), Duty::Host | Duty::DriverVm) => {
-                self.change(|books| books.join(serial, id, key, sharing))
+                let node = self.inventory.as_ref().and_then(|it| it.node(key));
+                self.change(|books| books.join((serial, id), key, node, sharing))
             }
             (request, _) => self.change(|books| books.serve_member(serial, request)),
         }

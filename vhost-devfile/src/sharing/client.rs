@@ -31,6 +31,8 @@ struct Client {
     socket: Mutex<UnixStream>,
     /// Locked from a request to its answer.
     answers: Mutex<mpsc::Receiver<Answer>>,
+    /// Apart from the answers, since a switch waits for threads that ask.
+    switches: Mutex<mpsc::Receiver<bool>>,
     listeners: Mutex<BTreeMap<MemberId, Weak<dyn Listener>>>,
     last_member: AtomicU32,
     seat: Mutex<Seat>,
@@ -47,9 +49,11 @@ pub fn start(socket: UnixStream, obey: impl Fn(Seat, bool) + Send + 'static) -> 
     };
     WEIGHT.store(seat.weight, Ordering::Relaxed);
     let (answered, answers) = mpsc::channel();
+    let (switched, switches) = mpsc::channel();
     let own = Client {
         socket: Mutex::new(socket.try_clone()?),
         answers: Mutex::new(answers),
+        switches: Mutex::new(switches),
         listeners: Mutex::default(),
         last_member: AtomicU32::new(0),
         seat: Mutex::new(seat),
@@ -73,6 +77,7 @@ pub fn start(socket: UnixStream, obey: impl Fn(Seat, bool) + Send + 'static) -> 
                 Notice::Answer(result) => {
                     _ = answered.send((result.map_err(Errno::from_raw), file))
                 }
+                Notice::Switched(is_in_time) => _ = switched.send(is_in_time),
                 Notice::Seat(seat, command) => {
                     WEIGHT.store(seat.weight, Ordering::Relaxed);
                     *client.seat.locked() = seat;
@@ -121,6 +126,17 @@ fn exchange(request: &Request, fd: Option<BorrowedFd>) -> Answer {
 
 pub fn ask(request: &Request, fd: Option<BorrowedFd>) -> Result<u64> {
     exchange(request, fd).0
+}
+
+/// Passes on what a relay has said, and returns once that has had its effect.
+pub fn sit(seat: Seat) -> Result<()> {
+    let Some(client) = CLIENT.get() else {
+        return Ok(());
+    };
+    let switches = client.switches.locked();
+    tell(&Request::Sit(seat));
+    let is_in_time = switches.recv().or(Err(Errno::EIO))?;
+    is_in_time.then_some(()).ok_or(Errno::ETIMEDOUT)
 }
 
 /// A guest's part in one device. Dropping it gives up all that it holds.

@@ -53,6 +53,11 @@ pub enum Order {
         /// The guest's --socket-path
         socket: PathBuf,
     },
+    /// Take the input of the foreground nodes from all guests, so that the host gets it
+    Background {
+        /// The socket of a guest that the daemon has
+        socket: PathBuf,
+    },
     /// Set a guest's share of a concurrent node
     Weight {
         /// The guest's --socket-path
@@ -81,9 +86,10 @@ pub fn run(args: Args) -> Result<()> {
             link_socket,
             ..
         } => (beside, vec![Some(socket_path), link_socket.as_mut()]),
-        Order::Remove { socket } | Order::Foreground { socket } | Order::Weight { socket, .. } => {
-            (socket, Vec::new())
-        }
+        Order::Remove { socket }
+        | Order::Foreground { socket }
+        | Order::Background { socket }
+        | Order::Weight { socket, .. } => (socket, Vec::new()),
     };
     let daemon = status::socket_named(args.status_socket.as_ref().unwrap_or(known));
     // The daemon has another working directory.

@@ -4,15 +4,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use devfile_spec::model::Sharing;
 use nix::Result;
 use nix::errno::Errno;
 
+use super::daemon_lock::DaemonLock;
 use super::messages::{GuestId, MemberId, Saved, Standing};
+use super::overlay::Overlay;
 use super::tally;
 use crate::limits::MAX_CONTEXT;
+use crate::node::{Node, evdev};
 
 /// A worker's serial number, and its own for the member.
 pub type Name = (u64, MemberId);
@@ -24,11 +28,18 @@ pub struct Member {
     /// Its place in the queue.
     ticket: Option<u64>,
     pub arrived: bool,
+    pub has_files: bool,
+    pub has_yielded: bool,
     slot: usize,
 }
 
 #[derive(Default)]
 pub struct Device {
+    /// Set while it has members.
+    pub node: Option<Arc<Node>>,
+    lock: Option<DaemonLock>,
+    /// Of an input device: its key map and the like, and its lights.
+    overlays: Option<[Overlay; 2]>,
     pub members: BTreeMap<Name, Member>,
     last_holder: Option<(Name, GuestId)>,
     has_changed_hands: bool,
@@ -59,6 +70,8 @@ impl Device {
             standing: Standing::default(),
             ticket: None,
             arrived: false,
+            has_files: false,
+            has_yielded: false,
             slot,
         };
         self.members.insert(name, member);
@@ -68,6 +81,10 @@ impl Device {
 
     pub fn leave(&mut self, leaves: impl Fn(Name) -> bool) {
         self.members.retain(|name, _| !leaves(*name));
+        self.overlays
+            .iter_mut()
+            .flatten()
+            .for_each(|it| it.forget(&leaves));
         self.announce_slots();
         self.tally.take_if(|_| self.members.is_empty());
     }
@@ -90,8 +107,74 @@ impl Device {
         holder.map(|member| member.guest)
     }
 
+    pub fn open_first(&mut self, name: Name) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = self.node.as_deref().map(DaemonLock::take).transpose()?;
+        }
+        if self
+            .members
+            .get(&name)
+            .is_some_and(|it| it.sharing == Sharing::Exclusive)
+        {
+            self.claim(name)?;
+        }
+        self.members.get_mut(&name).ok_or(Errno::ENODEV)?.has_files = true;
+        Ok(())
+    }
+
+    pub fn close_last(&mut self, name: Name) {
+        if let Some(member) = self.members.get_mut(&name) {
+            member.has_files = false;
+            member
+                .standing
+                .grant
+                .take_if(|_| member.sharing == Sharing::Exclusive);
+        }
+    }
+
+    pub fn expect_changes(&mut self, name: Name) {
+        if self.node.as_deref().is_some_and(evdev::is_evdev) {
+            let new = || [evdev::read_behaviour, evdev::read_outputs].map(Overlay::new);
+            let overlays = self.overlays.get_or_insert_with(new);
+            overlays.iter_mut().for_each(|it| it.expect_changes(name));
+        }
+    }
+
+    /// The host gets the keys of a guest that has no file open, and so needs its own key map then.
+    fn show_settings(&mut self) {
+        let (Some(node), Some([behaviour, outputs])) = (&self.node, &mut self.overlays) else {
+            return;
+        };
+        let holder = self.members.iter().find(|it| it.1.standing.grant.is_some());
+        let holder = holder.filter(|it| !it.1.has_yielded);
+        behaviour.show(node, holder.filter(|it| it.1.has_files).map(|it| *it.0));
+        outputs.show(node, holder.map(|it| *it.0));
+    }
+
+    /// If this is the hidraw node of an input device: that device in sysfs, with each guest that has
+    /// it open.
+    pub fn raw_readers(&self) -> impl Iterator<Item = (PathBuf, GuestId)> {
+        let node = self
+            .node
+            .as_deref()
+            .filter(|it| it.description.is_raw_input);
+        let hid = node.and_then(|it| it.sysfs()?.ancestors().nth(2));
+        let readers = self.members.values().filter(|member| member.has_files);
+        readers.filter_map(move |member| Some((hid?.into(), member.guest)))
+    }
+
+    pub fn note_raw_readers(&mut self, readers: &[(PathBuf, GuestId)]) {
+        let sysfs = self.node.as_deref().and_then(Node::sysfs);
+        for member in self.members.values_mut() {
+            let reads = |(hid, guest): &(PathBuf, _)| {
+                *guest == member.guest && sysfs.is_some_and(|it| it.starts_with(hid))
+            };
+            member.standing.is_read_raw = readers.iter().any(reads);
+        }
+    }
+
     /// A guest that has been reset may still be closing its files, which is not in its own way.
-    pub fn claim(&mut self, name: Name) -> Result<()> {
+    fn claim(&mut self, name: Name) -> Result<()> {
         let holder = self.holder();
         let member = self.members.get_mut(&name).ok_or(Errno::ENODEV)?;
         if holder.is_some_and(|holder| holder != member.guest) {
@@ -157,6 +240,10 @@ impl Device {
         while let Some(next) = self.next_in_line()
             && self.claim(next).is_ok()
         {}
+        self.show_settings();
+        self.lock
+            .take_if(|_| !self.members.values().any(|it| it.has_files));
+        self.node.take_if(|_| self.members.is_empty());
 
         // If the foreground guest is not running, another's worker must see the chord.
         let watcher = followers

@@ -50,10 +50,15 @@ pub enum Request {
     /// Is answered with a slot, and for a concurrent device with its [`super::tally`].
     Join(MemberId, Key, Sharing),
     Leave(MemberId),
-    /// Takes the device if no other guest has it. Is answered.
+    /// The member is about to open its first file. This keeps other daemons' guests out, and on an
+    /// exclusive device all others. Is answered.
     Claim(MemberId),
-    /// Is answered.
+    /// Its last file is closed. Is answered.
     Unclaim(MemberId),
+    /// The member is about to change an input device's settings. Is answered.
+    WillChange(MemberId),
+    /// The chord has given an exclusive input device to the host, or with `false` back.
+    Yield(MemberId, bool),
     /// Queues the member for the device.
     Want(MemberId),
     /// The guest's files are on the device that it has been granted.
@@ -65,7 +70,7 @@ pub enum Request {
     Original(MemberId, Saved),
     /// The chord was pressed in this round.
     Chord(MemberId, u64),
-    /// From an engine in a driver VM: what its relay has said. Is answered once it has effect.
+    /// From an engine in a driver VM: what its relay has said. Is followed by [`Notice::Switched`].
     Sit(Seat),
     /// From a relay: its driver VM has brought this guest to the foreground.
     Foreground,
@@ -88,16 +93,20 @@ pub struct Standing {
     pub wanted: bool,
     /// Changes while the member waits, whenever that may be getting it somewhere.
     pub progress: u64,
-    /// The number of the round, if a chord would switch to another guest.
+    /// The number of the round, if a chord would switch.
     pub chord: Option<u64>,
     /// The member is to look out for the chord, even with no file open.
     pub watches: bool,
+    /// Its guest reads this input device through a hidraw node.
+    pub is_read_raw: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
     /// A number, or an errno.
     Answer(Result<u64, i32>),
+    /// A `Sit` has had its effect, or with `false` has not in time.
+    Switched(bool),
     /// With a new grant come the original settings.
     Standing(MemberId, Standing, Vec<Saved>),
     /// With the number of the user's last command.

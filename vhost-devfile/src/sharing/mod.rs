@@ -9,10 +9,12 @@
 mod arbiter;
 pub mod client;
 pub mod command;
+mod daemon_lock;
 mod device;
 mod keys;
 mod messages;
 mod options;
+mod overlay;
 mod pages;
 mod server;
 pub mod tally;

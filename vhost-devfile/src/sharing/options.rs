@@ -34,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "SOCKET=N", value_parser = weight, conflicts_with = "link")]
     pub weight: Vec<(PathBuf, u32)>,
 
-    /// The keys that bring the next guest to the foreground, or "none"
+    /// The keys that bring the next guest or the host to the foreground, or "none"
     #[arg(long, value_name = "KEY+KEY", default_value = "leftctrl+rightctrl")]
     #[arg(conflicts_with = "link")]
     switch_chord: Chord,
@@ -134,7 +134,12 @@ impl Choices {
         let is_pinned = |path: &PathBuf| *path == node.path && node.origin != Origin::Related;
         let mut policies = self.policies.iter();
         let pinned = policies.rfind(|(path, _)| path.as_ref().is_some_and(is_pinned));
+        let chosen = pinned.map(|choice| choice.1).or(self.general());
+        let follows_its_keys = node.is_raw_input
+            && matches!(chosen, None | Some(Sharing::Handoff))
+            && model.allows(Sharing::Foreground);
         let sharing = match (pinned, self.general()) {
+            _ if follows_its_keys => Sharing::Foreground,
             (Some(&(_, sharing)), _) | (None, Some(sharing)) if model.allows(sharing) => sharing,
             // A USB device's other nodes keep their own.
             (Some(&(_, sharing)), _) if node.origin == Origin::Path => {

@@ -11,11 +11,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::Arbiter;
 use super::messages::{GuestId, Notice, Request};
 use crate::channel;
 use crate::sys::{self, Locked};
+
+const SLOW: Duration = Duration::from_millis(2);
 
 struct Line {
     arbiter: Arc<Arbiter>,
@@ -70,7 +73,13 @@ impl Line {
                 self.answer_after_switch()?;
                 continue;
             }
-            let (answer, file) = match self.arbiter.serve(self.serial, request, file) {
+            let began = Instant::now();
+            let served = self.arbiter.serve(self.serial, request, file);
+            // Some requests reach a device with the books locked, and other guests need those too.
+            if began.elapsed() > SLOW {
+                std::thread::sleep(SLOW);
+            }
+            let (answer, file) = match served {
                 None => continue,
                 Some(Ok((number, file))) => (Ok(number), file),
                 Some(Err(errno)) => (Err(errno as i32), None),
@@ -86,10 +95,10 @@ impl Line {
         }
         let line = self.clone();
         sys::spawn("switch", move || {
-            let answer = line.arbiter.wait_for_switch().then_some(0);
+            let answer = Notice::Switched(line.arbiter.wait_for_switch());
             line.awaits_switch.store(false, Ordering::SeqCst);
             // The thread that reads sees the line's end too.
-            let _ = line.send(Some(Notice::Answer(answer.ok_or(libc::ETIMEDOUT))), None);
+            let _ = line.send(Some(answer), None);
         })
     }
 

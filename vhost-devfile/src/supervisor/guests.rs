@@ -125,10 +125,8 @@ impl Guests {
                 ..
             } => {
                 let peers = self.peers(socket_path, link_socket)?;
-                self.add(
-                    peers.map_sockets(Socket::open)?,
-                    weight.clamp(1, MAX_WEIGHT),
-                )?;
+                let open = |endpoint| Socket::open(endpoint, self.common.socket_group);
+                self.add(peers.map_sockets(open)?, weight.clamp(1, MAX_WEIGHT))?;
                 let _ = reply.send(Ok(()));
             }
             Order::Remove { socket } => {
@@ -141,7 +139,12 @@ impl Guests {
                 let _ = self.guests.remove(index).stop.send(reply);
             }
             Order::Foreground { socket } => {
-                self.command(&socket, reply, Arbiter::bring_to_foreground)?;
+                self.command(&socket, reply, |it, guest| {
+                    it.bring_to_foreground(Some(guest))
+                })?;
+            }
+            Order::Background { socket } => {
+                self.command(&socket, reply, |it, _| it.bring_to_foreground(None))?;
             }
             Order::Weight { socket, weight } => {
                 self.command(&socket, reply, move |it, guest| {

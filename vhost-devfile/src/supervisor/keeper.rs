@@ -62,6 +62,7 @@ async fn run_worker(
     let Launched {
         mut child,
         orders,
+        log_end,
         holdings: _until_it_has_ended,
     } = launcher.launch()?;
     let stdin = child.stdin.take();
@@ -72,12 +73,16 @@ async fn run_worker(
         }
         child.wait().await
     };
-    tokio::select! {
+    let status = tokio::select! {
         biased;
-        () = stop => {}
-        status = work => return status.map(Some),
-    }
-    // A worker has no state to save: the kernel closes its files.
-    let _ = tokio::time::timeout(EXIT_GRACE, child.kill()).await;
-    Ok(None)
+        () = stop => None,
+        status = work => Some(status?),
+    };
+    let end = async {
+        // A worker has no state to save: the kernel closes its files.
+        let _ = child.kill().await;
+        log_end.await
+    };
+    let _ = tokio::time::timeout(EXIT_GRACE, end).await;
+    Ok(status)
 }

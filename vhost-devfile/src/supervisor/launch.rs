@@ -2,15 +2,16 @@
 
 //! Starts a worker with the descriptors that it needs, and no others.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use log::LevelFilter;
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Gid;
 use tokio::process::{Child, Command};
+use tokio::sync::oneshot;
 
 use super::socket::Socket;
 use super::watch::Watched;
@@ -25,6 +26,7 @@ pub struct Common {
     pub role: Role,
     pub sandbox: Sandbox,
     pub log_level: LevelFilter,
+    pub socket_group: Option<Gid>,
     pub nodes: Option<Arc<inventory::Server>>,
     pub arbiter: Arc<Arbiter>,
     /// The daemon has had several guests.
@@ -43,25 +45,28 @@ pub struct Launched {
     pub child: Child,
     /// For its standard input.
     pub orders: Vec<u8>,
+    /// Resolves once its last line is in the log.
+    pub log_end: oneshot::Receiver<()>,
     pub holdings: (Attendance, Option<inventory::Visit>),
 }
 
-/// Our standard error, unless more can be done with it than logging: a terminal has the user's
-/// keystrokes, and a socket may be able to address others.
-fn log_for_worker() -> io::Result<Stdio> {
-    let own = io::stderr();
-    if !own.is_terminal() && getsockopt(&own, sockopt::SockType).is_err() {
-        return Ok(Stdio::inherit());
-    }
+/// Returns a pipe to our standard error, and word of its end. With the descriptor itself, a worker
+/// could truncate a file, read a terminal's keystrokes or address others through a socket.
+fn log_for_worker() -> io::Result<(Stdio, oneshot::Receiver<()>)> {
     let (mut reader, writer) = io::pipe()?;
+    let (ended, end) = oneshot::channel();
     sys::spawn("log", move || {
         let mut lines = vec![0; 64 << 10];
         while let Ok(len @ 1..) = reader.read(&mut lines) {
+            // On a terminal, these could wipe out earlier lines.
+            let steers = |c: char| c.is_control() && c != '\n' && c != '\t';
+            let text = String::from_utf8_lossy(&lines[..len]).replace(steers, "?");
             // A log that has been closed is no reason to stall the worker.
-            let _ = io::stderr().write_all(&lines[..len]);
+            let _ = io::stderr().write_all(text.as_bytes());
         }
+        let _ = ended.send(());
     })?;
-    Ok(writer.into())
+    Ok((writer.into(), end))
 }
 
 impl Launcher {
@@ -90,7 +95,10 @@ impl Launcher {
         let (attendance, arbiter) = Attendance::begin(&common.arbiter, self.guest)?;
         let orders = Orders {
             role: common.role.clone(),
-            peers: self.peers.as_ref().map_sockets(|it| pass(it.as_fd()))?,
+            peers: self
+                .peers
+                .as_ref()
+                .map_sockets(|it| pass(it.for_worker()?))?,
             inventory: match &nodes {
                 Some([first, second]) => Some([pass(first.as_fd())?, pass(second.as_fd())?]),
                 None => None,
@@ -109,17 +117,19 @@ impl Launcher {
             supervisor: std::process::id(),
         };
         let orders = serde_json::to_vec(&orders)?;
+        let (log, log_end) = log_for_worker()?;
         // This path stays valid when the program's file is replaced.
         let child = Command::new("/proc/self/exe")
             .arg0("vhost-devfile")
             .arg(worker::FLAG)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
-            .stderr(log_for_worker()?)
+            .stderr(log)
             .spawn()?;
         Ok(Launched {
             child,
             orders,
+            log_end,
             holdings: (attendance, visit),
         })
     }

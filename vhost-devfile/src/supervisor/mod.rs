@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! The process that the user starts. It owns the sockets, finds the nodes, arbitrates, handles
-//! signals and keeps a worker running for each guest. It maps no VM's memory and opens no device.
+//! signals and keeps a worker running for each guest. It maps no VM's memory.
 
 mod guests;
 mod keeper;
@@ -15,12 +15,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use log::LevelFilter;
+use nix::unistd::Gid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::unbounded_channel;
 
 use self::guests::Guests;
 use self::launch::Common;
-pub use self::socket::Endpoint;
+pub use self::socket::{Endpoint, group};
 use self::watch::Watch;
 use crate::inventory::{self, Devices, Inventory};
 use crate::sandbox::Sandbox;
@@ -34,6 +35,7 @@ pub struct Config {
     pub role: Role,
     /// With each one's weight.
     pub guests: Vec<(Peers<Endpoint>, u32)>,
+    pub socket_group: Option<Gid>,
     /// None for a relay.
     pub devices: Devices,
     pub sandbox: Sandbox,
@@ -66,30 +68,31 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
                 let events = events.clone();
                 links::follow(pattern, move |node| _ = events.send(Event::Link(node)))?;
             }
-            _ => opened.push((peers.map_sockets(socket::Socket::open)?, weight)),
+            _ => {
+                let open = |endpoint| socket::Socket::open(endpoint, config.socket_group);
+                opened.push((peers.map_sockets(open)?, weight));
+            }
         }
     }
-    let arbiter = Arbiter::new(match config.role {
-        Role::Host { .. } => Duty::Host,
-        Role::Relay { .. } => Duty::Relay,
-        Role::Engine { .. } => Duty::DriverVm,
-    });
-    let watch = Watch::start(config.watch, &config.role, &arbiter, events.clone())?;
-    let (nodes, sandbox) = match &config.role {
-        Role::Relay { .. } => (None, config.sandbox.for_relay()),
-        engine => {
-            let inventory = Inventory::start(config.devices)?;
-            let sandbox = config
-                .sandbox
-                .for_nodes(inventory.directories(), !config.read_only);
-            let catalog = engine.catalog().cloned().map(Arc::new);
-            (Some(inventory::Server::new(inventory, catalog)), sandbox)
-        }
+    let (duty, inventory) = match config.role {
+        Role::Host { .. } => (Duty::Host, Some(Inventory::start(config.devices)?)),
+        Role::Engine { .. } => (Duty::DriverVm, Some(Inventory::start(config.devices)?)),
+        Role::Relay { .. } => (Duty::Relay, None),
     };
+    let arbiter = Arbiter::new(duty, inventory.clone());
+    let watch = Watch::start(config.watch, &config.role, &arbiter, events.clone())?;
+    let sandbox = match &inventory {
+        Some(inventory) => (config.sandbox).for_nodes(inventory.directories(), !config.read_only),
+        None => config.sandbox.for_relay(),
+    };
+    let catalog = config.role.catalog().cloned().map(Arc::new);
+    let nodes =
+        inventory.map(|inventory| inventory::Server::new(inventory, catalog, config.read_only));
     let common = Common {
         role: config.role,
         sandbox,
         log_level,
+        socket_group: config.socket_group,
         nodes,
         arbiter,
         is_shared: (opened.len() > 1).into(),

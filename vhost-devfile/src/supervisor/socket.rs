@@ -2,17 +2,19 @@
 
 //! The vhost-user sockets that workers accept on.
 
-use std::fs;
+use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, getsockopt, sockopt,
 };
-use nix::sys::stat::{Mode, fchmod};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
+use nix::unistd::{Gid, Group};
 use tokio::sync::oneshot;
 
 use super::splice;
@@ -25,6 +27,8 @@ pub enum Error {
     NotASocket(PathBuf),
     #[error("{0}: cannot create the socket: {1}")]
     Bind(PathBuf, io::Error),
+    #[error("{0}: cannot give the socket to --socket-group ({1}): add this user to that group")]
+    Group(PathBuf, io::Error),
     #[error("--fd {0}: not an open Unix stream socket")]
     BadDescriptor(RawFd),
     #[error("cannot set up the socket: {0}")]
@@ -82,6 +86,29 @@ fn remove_stale(path: &Path) -> Result<(), Error> {
     }
 }
 
+/// Makes the directories that `path` lacks, for this user and `group` alone.
+fn make_directories(path: &Path, group: Option<Gid>) -> io::Result<()> {
+    let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !it.exists();
+    let missing = Vec::from_iter(path.ancestors().skip(1).take_while(is_missing));
+    for directory in missing.into_iter().rev() {
+        DirBuilder::new().mode(0o700).create(directory)?;
+        admit(directory, group, 0o750)?;
+    }
+    Ok(())
+}
+
+fn admit(path: &Path, group: Option<Gid>, mode: u32) -> io::Result<()> {
+    let Some(group) = group else { return Ok(()) };
+    lchown(path, None, Some(group.as_raw()))?;
+    let mode = Mode::from_bits_truncate(mode);
+    Ok(fchmodat(
+        AT_FDCWD,
+        path,
+        mode,
+        FchmodatFlags::NoFollowSymlink,
+    )?)
+}
+
 fn listen_privately(path: &Path) -> io::Result<UnixListener> {
     let flags = SockFlag::SOCK_CLOEXEC;
     let fd = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
@@ -92,45 +119,49 @@ fn listen_privately(path: &Path) -> io::Result<UnixListener> {
     Ok(fd.into())
 }
 
+/// Parses the value of `--socket-group`.
+pub fn group(text: &str) -> Result<Gid, &'static str> {
+    match Group::from_name(text) {
+        Ok(Some(group)) => Ok(group.gid),
+        _ => text.parse().map(Gid::from_raw).or(Err("no such group")),
+    }
+}
+
 impl Socket {
-    pub fn open(endpoint: Endpoint) -> Result<Self, Error> {
+    pub fn open(endpoint: Endpoint, group: Option<Gid>) -> Result<Self, Error> {
         match endpoint {
-            Endpoint::Path(path) => Self::bind(path, |path| UnixListener::bind(path)),
+            Endpoint::Path(path) => Self::bind(path, group),
             Endpoint::Inherited(fd) => Self::adopt(fd).map_err(Error::Other),
         }
     }
 
-    /// One that only this user may connect to.
-    pub fn bind_private(path: PathBuf) -> Result<Self, Error> {
-        Self::bind(path, listen_privately)
-    }
-
-    fn bind(path: PathBuf, listen: fn(&Path) -> io::Result<UnixListener>) -> Result<Self, Error> {
-        let mut bound = listen(&path);
+    /// Only this user and `group` may connect.
+    pub fn bind(path: PathBuf, group: Option<Gid>) -> Result<Self, Error> {
+        let failed = |error| Error::Bind(path.clone(), error);
+        make_directories(&path, group).map_err(failed)?;
+        let mut bound = listen_privately(&path);
         if bound
             .as_ref()
             .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
         {
             remove_stale(&path)?;
-            bound = listen(&path);
+            bound = listen_privately(&path);
         }
-        let listener = bound.map_err(|error| Error::Bind(path.clone(), error))?;
-        let file = fs::symlink_metadata(&path)
-            .ok()
-            .map(|metadata| (path, metadata.ino()));
-        Ok(Self {
+        let listener = bound.map_err(failed)?;
+        let file = fs::symlink_metadata(&path).ok();
+        let socket = Self {
             listener,
-            file,
+            file: file.map(|metadata| (path.clone(), metadata.ino())),
             hang_up: None,
-        })
+        };
+        admit(&path, group, 0o660).map_err(|error| Error::Group(path, error))?;
+        Ok(socket)
     }
 
     fn adopt(fd: OwnedFd) -> io::Result<Self> {
         if getsockopt(&fd, sockopt::AcceptConn)? {
-            let listener = UnixListener::from(fd);
-            listener.set_nonblocking(false)?;
             return Ok(Self {
-                listener,
+                listener: fd.into(),
                 file: None,
                 hang_up: None,
             });
@@ -156,6 +187,12 @@ impl Socket {
 
     pub fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
+    }
+
+    /// The flag is shared with the last worker, which may have changed it.
+    pub fn for_worker(&self) -> io::Result<BorrowedFd<'_>> {
+        self.listener.set_nonblocking(false)?;
+        Ok(self.listener.as_fd())
     }
 
     /// For a socket that came connected: resolves when its one connection has ended.

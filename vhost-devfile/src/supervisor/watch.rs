@@ -44,7 +44,7 @@ struct Desk(Socket);
 
 impl Desk {
     fn open(path: PathBuf, server: &Arc<status::Server>) -> Result<Self> {
-        let socket = Socket::bind_private(path)?;
+        let socket = Socket::bind(path, None)?;
         server.clone().serve(socket.listener()?)?;
         Ok(Self(socket))
     }

@@ -62,6 +62,12 @@ pub fn fsync(fd: BorrowedFd, data_only: bool) -> i64 {
     unsafe { syscall(number, [fd_arg(fd), 0, 0, 0, 0]) }
 }
 
+pub fn flock(fd: BorrowedFd, operation: c_int) -> i64 {
+    let operation = operation.cast_unsigned().into();
+    // SAFETY: no argument is a pointer.
+    unsafe { syscall(libc::SYS_flock, [fd_arg(fd), operation, 0, 0, 0]) }
+}
+
 /// Polls once, without waiting. `nix` would drop the bits that it has no name for.
 pub fn poll(fd: BorrowedFd, events: u16) -> Result<u16> {
     let mut entry = libc::pollfd {

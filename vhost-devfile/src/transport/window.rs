@@ -52,12 +52,25 @@ impl Channel {
                 0
             },
         };
-        let answer = match run {
-            Some(run) => backend.shmem_map(&request, &run.fd),
-            None => backend.shmem_unmap(&request),
+        let Some(run) = run else {
+            return backend
+                .shmem_unmap(&request)
+                .map(drop)
+                .or(Err(Errno::ENOMEM));
         };
-        // QEMU gives no reason.
-        answer.map(drop).map_err(|_| Errno::ENOMEM)
+        if backend.shmem_map(&request, &run.fd).is_ok() {
+            return Ok(());
+        }
+        // The answer has no reason, but our QEMU accepts this request if that was permission.
+        // Other front ends refuse it, since they have no such region.
+        let question = VhostUserMMap {
+            shmid: u8::MAX,
+            ..request
+        };
+        match backend.shmem_unmap(&question) {
+            Ok(_) => Err(Errno::EACCES),
+            Err(_) => Err(Errno::ENOMEM),
+        }
     }
 }
 

@@ -103,7 +103,7 @@ fn a_fault_gets_its_line_and_a_way_out() {
         ("log_level = 'off'", "did you mean `log-level`?"),
         (
             "xyzzy = 1",
-            "unknown key `xyzzy`: choose from socket-path, fd,",
+            "unknown key `xyzzy`: choose from socket-path, socket-group,",
         ),
         ("config = 'd.toml'", "unknown key `config`"),
         ("[daemon]", "`daemon` is a section"),

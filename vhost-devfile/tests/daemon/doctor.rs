@@ -107,10 +107,9 @@ fn a_socket_path_is_judged_and_not_created() {
     let socket = |path: &str| finding(&directory, &["--socket-path", path], "socket");
     assert_eq!(socket("s"), "ok: this user may create s");
     assert!(!directory.path().join("s").exists());
-    assert_eq!(
-        socket("no/s"),
-        "failure: no/s: no such directory: create it"
-    );
+    assert_eq!(socket("no/s"), "ok: this user may create no/s");
+    assert!(!directory.path().join("no").exists());
+    assert!(socket("qemu-system-devfile/s").contains("a file is in the way"));
     assert!(socket("qemu-system-devfile").contains("not a socket"));
     assert!(socket(&"s".repeat(108)).contains("too long"));
 }

@@ -140,3 +140,30 @@ fn list_shows_what_was_attached() {
     let list = domain.run(&["list", "-"]).stdout;
     assert_eq!(list, b"d\tusb:0403:6001\nd\t--daemon-arg=--notify=poll\n");
 }
+
+/// Runs the hook's script with a daemon that cannot be run, and returns whether the domain starts.
+fn starts_despite_a_broken_daemon(xml: &str) -> bool {
+    let script = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../packaging/vhost-devfile/libvirt-hook.sh"
+    );
+    let script = fs::read_to_string(script).unwrap();
+    let script = script.replace("$(command -v vhost-devfile)", "/dev/null");
+    let mut input = tempfile::tempfile().unwrap();
+    input.write_all(xml.as_bytes()).unwrap();
+    input.rewind().unwrap();
+    let mut shell = std::process::Command::new("sh");
+    shell
+        .args(["-c", &script, "hook", "d", "start"])
+        .stdin(input);
+    shell.output().unwrap().status.success()
+}
+
+#[test]
+fn a_fault_of_ours_stops_only_domains_with_our_device() {
+    assert!(starts_despite_a_broken_daemon(
+        "<domain><name>virtio-devfile</name></domain>"
+    ));
+    let ours = Domain::new(&["--device", "/dev/null"]);
+    assert!(!starts_despite_a_broken_daemon(&ours.xml));
+}

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use crate::hotplug::{ById, await_ids};
 use crate::mappings::writable;
-use crate::support::{Pty, Served, error, eventually, open};
+use crate::support::{Pty, Served, error, eventually, open, open_with};
 
 const MAX_FILES: u32 = 4096;
 
@@ -40,6 +40,7 @@ fn mapping_past_the_limit_gives_enomem() {
 #[test]
 fn guest_at_its_limit_does_not_stall_another_on_the_same_device() {
     let pty = Pty::new();
+    let open = |path| open_with(path, &["--sharing=concurrent"]);
     let (_served, mut greedy, file) = open(&pty.path);
     for _ in 0..greedy.limits.max_calls {
         greedy.start_read(file, 1).unwrap();

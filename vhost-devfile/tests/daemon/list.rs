@@ -20,7 +20,7 @@ fn nodes_have_their_class_and_their_spec_if_any() {
     let nodes = list(&[]);
     let zero = json!({
         "path": "/dev/zero", "class": "mem", "spec": "mem", "access": "read-write",
-        "major": 1, "minor": 5, "usb": null, "label": null,
+        "major": 1, "minor": 5, "usb": null, "label": null, "in_use": false,
     });
     assert_eq!(find(&nodes, "/dev/zero"), Some(&zero));
     let ptmx = find(&nodes, "/dev/ptmx").unwrap();

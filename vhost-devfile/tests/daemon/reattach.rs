@@ -131,6 +131,7 @@ impl Relayed {
         let socket = directory.path().join("link");
         let link = format!("--link-socket={}", socket.display());
         let options = [
+            "--allow-class=*",
             "--heartbeat-timeout=600",
             "--reattach",
             "--reattach-timeout",

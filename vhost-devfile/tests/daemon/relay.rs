@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use crate::canary::{SECRET, Snapshot, pages};
 use crate::mappings::{mapped_pages, writable};
-use crate::support::{A_WHILE, MODES, Served, assert_pending, error, eventually};
+use crate::support::{A_WHILE, MODES, Served, any_class, assert_pending, error, eventually};
 
 /// The relay parses no request, so any handle will do.
 pub const FILE: u32 = 1;
@@ -51,7 +51,7 @@ impl Relayed {
             "--heartbeat-timeout",
             "600",
         ];
-        let mut served = Served::start([&common, options].concat());
+        let mut served = Served::start([&common, options, any_class(options)].concat());
         served.daemon.wait_for_socket(&socket).unwrap();
         let mut guest = served.guest();
         let mut vm = DriverVm::connect(&socket);

@@ -14,7 +14,7 @@ use zerocopy::FromBytes;
 
 use crate::hotplug::{await_ids, ids, resources};
 use crate::offer::{features, identity, kind};
-use crate::support::{Served, error};
+use crate::support::{Served, any_class, error};
 
 fn zero(key: u32) -> Description {
     Description {
@@ -41,7 +41,7 @@ impl Followed {
             "--heartbeat-timeout",
             "600",
         ];
-        let mut served = Served::start([&common, options].concat());
+        let mut served = Served::start([&common, options, any_class(options)].concat());
         served.daemon.wait_for_socket(&socket).unwrap();
         let guest = served.guest();
         let mut vm = DriverVm::connect(&socket);
@@ -192,4 +192,36 @@ fn rdma_device_of_a_driver_vm_is_refused_with_the_reason() {
     await_ids(&mut followed.guest, &[id]);
     let reason = "not offered from a driver VM, since registered memory cannot be bounced";
     followed.served.expect_log(reason);
+}
+
+#[test]
+fn a_relay_that_is_told_no_class_offers_none_and_says_how() {
+    let directory = TempDir::new().unwrap();
+    let socket = directory.path().join("link");
+    let mut served = Served::start([format!("--link-socket={}", socket.display())]);
+    served.daemon.wait_for_socket(&socket).unwrap();
+    served.expect_log("the driver VM may offer no node");
+    let mut guest = served.guest();
+    let mut vm = DriverVm::connect(&socket);
+    vm.offer(&[zero(0)], 0);
+    served.expect_log("add --allow-class mem");
+    assert_eq!(guest.nodes().unwrap().1, []);
+}
+
+#[test]
+fn a_driver_vm_gets_no_storage_in_but_by_its_path() {
+    let directory = TempDir::new().unwrap();
+    let socket = directory.path().join("link");
+    let link = format!("--link-socket={}", socket.display());
+    let mut served = Served::start([&link, "--allow-class=*"]);
+    served.daemon.wait_for_socket(&socket).unwrap();
+    let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
+    let generic = Description {
+        origin: link::ORIGIN_USB,
+        subsystem: field("scsi_generic").unwrap(),
+        ..zero_named(b"sg0")
+    };
+    vm.offer(&[generic], 0);
+    served.expect_log("sg0 is not offered, as it leads to storage");
+    assert_eq!(guest.nodes().unwrap().1, []);
 }

@@ -36,7 +36,12 @@ fn start() -> (Shared, TempDir, [Pair; 2]) {
     let options = links
         .each_ref()
         .map(|it| format!("--link-socket={}", it.display()));
-    let shared = Shared::start(&[&options[0], &options[1], "--heartbeat-timeout=600"]);
+    let shared = Shared::start(&[
+        &options[0],
+        &options[1],
+        "--heartbeat-timeout=600",
+        "--allow-class=mem",
+    ]);
     let first = DriverVm::connect(&links[0]);
     let mut vms = [first.with_another_link(&links[1]), first];
     vms.reverse();

@@ -26,6 +26,17 @@ pub fn command() -> Command {
     Command::new(env!("CARGO_BIN_EXE_vhost-devfile"))
 }
 
+/// Lets a relay offer every class, unless `options` name some.
+pub fn any_class(options: &[&str]) -> &'static [&'static str] {
+    match options
+        .iter()
+        .any(|it| it.starts_with("--allow-class") || it.starts_with("--image-class"))
+    {
+        true => &[],
+        false => &["--allow-class=*"],
+    }
+}
+
 pub fn error(errno: i32) -> i64 {
     (-errno).into()
 }

@@ -15,7 +15,8 @@ use super::state::Place;
 use super::{Owned, Tenancy, saved};
 use crate::engine::cancel::Caller;
 use crate::engine::{File, Scratch};
-use crate::message::negated;
+use crate::message::{errno_in, negated};
+use crate::node::evdev::Event;
 use crate::sharing::{Request, Saved};
 use crate::sys::Locked;
 
@@ -37,14 +38,24 @@ pub trait Ioctl {
     fn save(&self) -> Saved;
 }
 
-/// A scratch buffer, which nothing may refer to while the driver has it.
-pub type Data<'a> = Option<(&'a mut Scratch, usize)>;
+/// A scratch buffer, which nothing may refer to while the driver has it, and its segments.
+pub type Data<'a> = Option<(&'a mut Scratch, usize, &'a [libc::iovec])>;
 
 fn bytes<'a>(data: &'a mut Data) -> &'a mut [u8] {
     match data {
-        Some((scratch, index)) => scratch.bytes_mut(*index),
+        Some((scratch, index, _)) => scratch.bytes_mut(*index),
         None => &mut [],
     }
+}
+
+/// `readv` makes a read of each segment, and stops at the first that is not filled.
+fn room_for_events<'a>(data: &'a mut Data) -> &'a mut [u8] {
+    let segments = data.as_ref().map_or(&[][..], |data| data.2);
+    let uneven = segments.iter().position(|it| it.iov_len % Event::SIZE != 0);
+    let end = uneven.map(|last| segments[..=last].iter().map(|it| it.iov_len).sum());
+    let all = bytes(data);
+    let len = all.len().min(end.unwrap_or(usize::MAX));
+    &mut all[..len]
 }
 
 /// What a rule puts into the context if its call succeeds.
@@ -123,15 +134,12 @@ impl Tenancy {
     }
 
     /// Calls `attempt` past the gate until it has a result.
-    fn gated(
-        &self,
-        file: &File,
-        caller: &Caller,
-        call: Call,
+    fn gated<'a>(
+        &'a self,
+        mut errand: Errand<'a>,
         mut attempt: impl FnMut(&Entry) -> Result<Option<i64>>,
     ) -> Result<i64> {
         let share = self.share();
-        let mut errand = Errand::to_call(share, caller, self.serial, call, file.is_nonblocking());
         loop {
             let result = match share.enter(&mut errand) {
                 Ok(entry) => attempt(&entry)?,
@@ -152,19 +160,23 @@ impl Tenancy {
         mut data: Data,
         run: impl Fn() -> i64,
     ) -> Result<i64> {
-        let run = || match self.share().has_same_medium(file) {
-            true => run(),
-            false => negated(Errno::ENODEV),
-        };
+        let run = || self.on_storage(file, call, || Ok(run()));
         if !self.is_gated() {
-            return self.fairly(caller, call, || Ok(run()));
+            return self.fairly(caller, call, run);
         }
         let share = self.share();
-        let filters = share.terms.model.input_events && call == Call::Read;
-        self.gated(file, caller, call, |entry| {
+        let mut reads_events = false;
+        if share.terms.model.input_events {
+            // The driver answers at once if there is no room for an event.
+            reads_events = call == Call::Read && room_for_events(&mut data).len() >= Event::SIZE;
+            share.pump(&mut share.state.locked());
+        }
+        let errand = Errand::to_call(share, caller, self.serial, call, file.is_nonblocking());
+        let errand = errand.for_events(reads_events);
+        self.gated(errand, |entry| {
             self.refusal(call, None)?;
-            if filters && let Some(result) = share.take_leftovers(self.serial, bytes(&mut data)) {
-                return Ok(Some(result));
+            if reads_events && !entry.has_turn() {
+                return Ok(share.take_events(self.serial, room_for_events(&mut data)));
             }
             if !entry.has_turn() {
                 return Ok(match call {
@@ -176,19 +188,24 @@ impl Tenancy {
                     _ => Some(negated(Errno::EBUSY)),
                 });
             }
-            let mut result = self.fairly(caller, call, || Ok(run()))?;
+            if call == Call::Write && share.terms.model.input_events {
+                share.announce_changes()?;
+                if share.terms.sharing == Sharing::Exclusive {
+                    // Locked, so that the grab outlasts the write, which could type on the host.
+                    let state = share.state.locked();
+                    return match share.is_yielded(&state) {
+                        true => Ok(bytes(&mut data).len().try_into().ok()),
+                        false => run().map(Some),
+                    };
+                }
+            }
+            let result = self.fairly(caller, call, run)?;
             // A tty that has been hung up reads as empty.
             let is_empty = call == Call::Read && result == 0 && share.terms.reattach.is_some();
             if entry.must_repeat(result, Some(file.fd()))
                 || (is_empty && share.has_been_unplugged(|| is_hung_up(file.fd())))
             {
                 return Ok(None);
-            }
-            if filters && result > 0 {
-                result = share.filter_read(self.serial, bytes(&mut data), result);
-                if result == 0 {
-                    return Ok(None);
-                }
             }
             if result > 0 || (result == 0 && call != Call::Read) {
                 self.advance(call, None);
@@ -201,27 +218,27 @@ impl Tenancy {
         let (share, call) = (self.share(), Call::Ioctl(ioctl.cmd()));
         let issue = |ioctl: &mut dyn Ioctl| {
             self.fairly(caller, call, || {
-                if !share.has_same_medium(file) {
-                    return Err(Errno::ENODEV);
-                }
                 let has_model = file.spec().name() == share.class.spec.name();
-                match share.terms.sharing == Sharing::Concurrent && has_model {
-                    true => share
-                        .names
-                        .issue(&share.terms.model, self.serial, file.fd(), ioctl),
+                let issue = || match share.terms.sharing == Sharing::Concurrent && has_model {
+                    true => (share.names).issue(&share.terms.model, self.serial, file.fd(), ioctl),
                     false => ioctl.issue(file.fd(), None),
-                }
+                };
+                self.on_storage(file, call, issue)
             })
         };
         if !self.is_gated() {
             return issue(ioctl);
         }
-        self.gated(file, caller, call, |entry| {
+        let errand = Errand::to_call(share, caller, self.serial, call, file.is_nonblocking());
+        self.gated(errand, |entry| {
             self.refusal(call, Some(ioctl))?;
             let notes = self.notes(ioctl)?;
             let result = if entry.has_turn() {
                 self.keep_originals(file, &notes);
-                issue(ioctl)?
+                match share.intercept(self.serial, file, ioctl)? {
+                    Some(result) => result,
+                    None => issue(ioctl)?,
+                }
             } else {
                 self.without_turn(file, ioctl)?
             };
@@ -230,7 +247,7 @@ impl Tenancy {
             }
             if result >= 0 {
                 if share.terms.model.input_events {
-                    share.filter_ioctl(self.serial, entry.has_turn(), ioctl);
+                    share.follow_ioctl(self.serial, entry.has_turn().then(|| file.fd()), ioctl);
                 }
                 self.record(file, notes, ioctl);
                 self.advance(call, Some(ioctl));
@@ -347,9 +364,10 @@ impl Tenancy {
         }
         let share = self.share();
         let mut state = share.settled(self.serial);
+        share.pump(&mut state);
         let tenant = state.tenants.get(&self.serial);
         let mut ready = 0;
-        if tenant.is_some_and(|tenant| tenant.input.has_leftovers()) {
+        if tenant.is_some_and(|tenant| tenant.input.has_events()) {
             ready |= libc::POLLIN | libc::POLLRDNORM;
         }
         let entry = share.try_enter(&mut state, &Errand::to_poll(self.serial));
@@ -364,10 +382,14 @@ impl Tenancy {
         }
         drop(state);
         let ready = i64::from(ready.cast_unsigned() & events);
-        let Some(_entry) = entry.map_err(saved::errno)? else {
+        let Some(_entry) = entry.map_err(errno_in)? else {
             return Ok(ready);
         };
-        let result = run()?;
+        let mut result = run()?;
+        // The real file's own queue is never read.
+        if share.terms.model.input_events {
+            result &= !i64::from(libc::POLLIN | libc::POLLRDNORM);
+        }
         let has_failed = result & i64::from(libc::POLLHUP | libc::POLLERR) != 0;
         Ok(
             match has_failed && share.has_been_unplugged(|| is_hung_up(file.fd())) {

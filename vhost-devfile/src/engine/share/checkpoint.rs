@@ -36,12 +36,14 @@ struct OpenFile {
     flags: i32,
     abilities: u32,
     signals: bool,
+    #[serde(default)]
+    lock: u32,
     context: Vec<Saved>,
 }
 
 fn describe(handle: u32, file: &File) -> Option<OpenFile> {
     let tenancy = file.tenancy.as_ref().filter(|it| it.is_gated())?;
-    let (share, signals) = (tenancy.share(), file.signals());
+    let (share, signals, lock) = (tenancy.share(), file.signals(), file.lock());
     let state = share.state.locked();
     let tenant = state.tenants.get(&tenancy.serial)?;
     let is_restorable = share.terms.reattach.is_some()
@@ -54,6 +56,7 @@ fn describe(handle: u32, file: &File) -> Option<OpenFile> {
         flags: tenant.flags.bits(),
         abilities: file.abilities(),
         signals,
+        lock,
         context: state.context.of(Some(tenancy.serial)),
     })
 }
@@ -101,13 +104,14 @@ impl Engine {
             if share.terms.reattach.is_none() || !share.class.allows(flags) {
                 return Err(Errno::EINVAL);
             }
-            let tenancy = Tenancy::new(Use::new(&share)?, share.quota.charge()?, None);
+            let tenancy = Tenancy::new(Use::new(&share)?, share.quota.charge()?, flags, None);
             let (serial, class) = (tenancy.serial, share.class.clone());
             let mut file = File::closed(saved.handle, class, &self.readiness, saved.abilities)?;
             file.fasync(&wire::Fasync {
                 on: saved.signals.into(),
                 reserved: 0,
             })?;
+            file.restore_lock(saved.lock)?;
             file.tenancy = Some(tenancy);
             let file = Arc::new(file);
             let mut state = share.state.locked();

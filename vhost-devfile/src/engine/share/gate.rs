@@ -40,8 +40,8 @@ pub struct Errand<'a> {
     waits: bool,
     /// It can do without the turn.
     is_free: bool,
-    /// A read takes what is left over for its file.
-    reads: bool,
+    /// It takes input events from its file's queue, which needs no turn.
+    reads_events: bool,
     is_repeated: bool,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Errand<'a> {
             patience: None,
             waits: false,
             is_free: false,
-            reads: false,
+            reads_events: false,
             is_repeated: false,
         }
     }
@@ -61,6 +61,14 @@ impl<'a> Errand<'a> {
     pub fn to_poll(tenant: u64) -> Self {
         Self {
             waits: true,
+            ..Self::to_map(tenant)
+        }
+    }
+
+    pub fn to_lock(caller: &'a Caller, tenant: u64, waits: bool) -> Self {
+        Self {
+            caller: Some(caller),
+            patience: (!waits).then_some(NONBLOCKING_PATIENCE),
             ..Self::to_map(tenant)
         }
     }
@@ -106,8 +114,14 @@ impl<'a> Errand<'a> {
             patience: patience.filter(|_| nonblocking),
             waits,
             is_free,
-            reads: call == Call::Read,
             ..Self::to_map(tenant)
+        }
+    }
+
+    pub fn for_events(self, reads_events: bool) -> Self {
+        Self {
+            reads_events,
+            ..self
         }
     }
 }
@@ -162,16 +176,20 @@ impl Share {
     ) -> Result<Option<Entry<'a>>, i64> {
         let tenant = errand.tenant.and_then(|serial| state.tenants.get(&serial));
         let place = tenant.map_or(Place::On, |tenant| tenant.place);
-        let has_leftovers = errand.reads && tenant.is_some_and(|it| it.input.has_leftovers());
+        let input = tenant.map(|it| &it.input).filter(|_| errand.reads_events);
+        let has_events = input.is_some_and(|input| input.has_events());
+        // Such a read goes to the real file only to get its error.
+        let awaits_events = input.is_some_and(|input| !input.has_ended);
         let has_turn = place == Place::On
             && state.phase == Phase::In
             && self.is_ours(state)
-            && !self.must_leave(state);
+            && !self.must_leave(state)
+            && !(has_events || awaits_events);
         let is_beside = state.phase == Phase::Out && state.node.is_some() && !self.is_ours(state);
-        if !(has_turn || has_leftovers) && (place == Place::Dead || state.has_ended) {
+        if !(has_turn || has_events) && (place == Place::Dead || state.has_ended) {
             return Err(negated(Errno::ENODEV));
         }
-        if !(has_turn || has_leftovers || (errand.is_free && is_beside)) {
+        if !(has_turn || has_events || (errand.is_free && is_beside)) {
             return Ok(None);
         }
         state.has_served |= has_turn;

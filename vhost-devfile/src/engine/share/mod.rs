@@ -6,6 +6,7 @@
 //! is concurrent. The `steward` moves the guest's files on and off the device.
 
 mod calls;
+mod capture;
 mod checkpoint;
 mod context;
 mod fair;
@@ -17,10 +18,11 @@ mod saved;
 mod settings;
 mod state;
 mod steward;
+mod storage;
 mod watcher;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -41,8 +43,9 @@ pub use self::state::Place;
 use self::state::{State, Tenant};
 use super::cancel::Caller;
 use super::{Bulletin, Class, File};
-use crate::message::negated;
-use crate::node::{Node, disk};
+use crate::message::{errno_in, negated};
+use crate::node::Node;
+use crate::node::evdev::Codes;
 use crate::roster::Key;
 use crate::sharing::client::{self, Listener, Member};
 use crate::sharing::{Request, Saved, Standing, Terms};
@@ -54,7 +57,8 @@ pub struct Share {
     pub(super) class: Arc<Class>,
     terms: Terms,
     bulletin: Arc<Bulletin>,
-    /// Files, descriptors and mappings of an exclusive node. Locked while the arbiter is asked.
+    on_host: bool,
+    /// Files, descriptors and mappings. Locked while the arbiter is asked.
     users: Mutex<usize>,
     /// No [`File`] may be dropped while this is locked.
     state: Mutex<State>,
@@ -63,12 +67,12 @@ pub struct Share {
     recording: Mutex<()>,
     names: Names,
     quota: Quota,
-    /// That of the state's medium, or 0. Each call reads it.
-    sequence: AtomicU64,
+    /// Each call reads this, and most need not look further.
+    is_storage: AtomicBool,
     own: Weak<Self>,
 }
 
-/// Keeps an exclusive node from other guests.
+/// Keeps the node claimed.
 struct Use(Arc<Share>);
 
 /// Keeps the node from changing hands, for a mapping or a descriptor that its driver has made.
@@ -79,6 +83,8 @@ pub struct Tenancy {
     share: Use,
     /// Unique among the share's files, which a handle is not.
     serial: u64,
+    /// As the guest has opened it.
+    flags: OFlag,
     fair: Option<Arc<Fair>>,
     /// For a descriptor that a driver has made. Its calls pass no gate.
     pin: Option<Pin>,
@@ -92,25 +98,23 @@ impl Share {
         class: Arc<Class>,
         terms: Terms,
         bulletin: Arc<Bulletin>,
+        on_host: bool,
     ) -> Arc<Self> {
         Arc::new_cyclic(|own| Self {
             id,
             class,
             terms,
             bulletin,
+            on_host,
             users: Mutex::new(0),
             state: Mutex::new(State::new()),
             changed: Bell::default(),
             recording: Mutex::new(()),
             names: Names::default(),
             quota: Quota::default(),
-            sequence: AtomicU64::new(0),
+            is_storage: AtomicBool::new(false),
             own: own.clone(),
         })
-    }
-
-    fn has_same_medium(&self, file: &File) -> bool {
-        disk::is_behind(self.sequence.load(Ordering::SeqCst), file.fd())
     }
 
     fn changes_hands(&self) -> bool {
@@ -119,7 +123,7 @@ impl Share {
 
     /// Otherwise a file stays on its device from open to close, and its calls pass no gate.
     fn is_gated(&self) -> bool {
-        self.changes_hands() || self.terms.reattach.is_some()
+        self.changes_hands() || self.terms.reattach.is_some() || self.keeps_keys()
     }
 
     /// Gives the share its node, at first or when that has come back.
@@ -135,10 +139,11 @@ impl Share {
             return Err(Errno::ENODEV);
         }
         state.medium = node.medium().cloned();
-        if let Some(medium) = node.medium() {
-            self.sequence.store(medium.sequence, Ordering::SeqCst);
+        if state.medium.is_some() {
             self.bulletin.touch();
         }
+        (self.is_storage).store(node.description.is_storage(), Ordering::SeqCst);
+        state.has_announced_changes = false;
         let member = Member::new(Some(self.own.clone()));
         state.member = Some(member.clone());
         drop(state);
@@ -174,16 +179,32 @@ impl Share {
         files.iter().for_each(|(_, file)| file.notify());
     }
 
-    fn claim(&self, claims: bool) -> Result<()> {
-        // A node that is away is claimed when it is back.
-        let Some(member) = self.state.locked().member.clone() else {
+    /// Keeps others out, from the guest's first file on. A node that is away is claimed when it is
+    /// back.
+    fn claim(&self) -> Result<()> {
+        let hold = self.take_hold()?;
+        self.ask_arbiter(Request::Claim, true)?;
+        self.state.locked().hold = hold;
+        Ok(())
+    }
+
+    fn unclaim(&self) {
+        let hold = self.state.locked().hold.take();
+        drop(hold);
+        // This fails only if there is no claim.
+        let _ = self.ask_arbiter(Request::Unclaim, false);
+    }
+
+    fn ask_arbiter(&self, request: fn(u32) -> Request, is_held: bool) -> Result<()> {
+        let member = self.state.locked().member.clone();
+        let Some(member) = member.filter(|_| self.terms.sharing != Sharing::Concurrent) else {
             return Ok(());
         };
-        let request = match claims {
-            true => Request::Claim(member.id()),
-            false => Request::Unclaim(member.id()),
-        };
-        client::ask(&request, None).map(|_| self.bulletin.set_held(self.id, claims))
+        client::ask(&request(member.id()), None)?;
+        if self.terms.sharing == Sharing::Exclusive {
+            self.bulletin.set_held(self.id, is_held);
+        }
+        Ok(())
     }
 
     /// Opens a file through `open`, whose error is the kernel's result, and `wrap`.
@@ -215,7 +236,7 @@ impl Share {
                 Err(result) if must_repeat(result) => continue,
                 opened => opened?,
             };
-            let file = wrap(fd, Tenancy::new(share, charge, None)).map_err(negated)?;
+            let file = wrap(fd, Tenancy::new(share, charge, flags, None)).map_err(negated)?;
             if let Some(entry) = entry {
                 self.admit(&file, flags, entry);
             }
@@ -236,17 +257,19 @@ impl Share {
             tenant.input.stale = self.refresh_stale_keys(file.fd());
         }
         let mut state = self.state.locked();
+        // What has happened before the open is not for this file.
+        self.pump(&mut state);
         state.tenants.insert(serial, tenant);
         self.rouse(&mut state);
         drop((state, entry));
         drop(self.settled(serial));
     }
 
-    fn refresh_stale_keys(&self, fd: impl AsFd) -> input::Keys {
+    fn refresh_stale_keys(&self, fd: impl AsFd) -> Codes {
         if self.state.locked().stale_keys.is_empty() {
-            return input::Keys::default();
+            return Codes::default();
         }
-        let down = input::Keys::down_on(fd.as_fd());
+        let down = Codes::down_on(fd.as_fd());
         let mut state = self.state.locked();
         state.stale_keys.retain(&down);
         state.stale_keys
@@ -268,8 +291,7 @@ impl Listener for Share {
         }
         // A chord that has switched nothing.
         if standing.chord != before.chord && !standing.wanted {
-            let tenants = state.tenants.values_mut();
-            tenants.for_each(|tenant| tenant.input.is_muted = false);
+            self.unmute(&mut state);
         }
         self.rouse(&mut state);
     }
@@ -277,26 +299,21 @@ impl Listener for Share {
 
 impl Use {
     fn new(share: &Arc<Share>) -> Result<Self> {
-        if share.terms.sharing == Sharing::Exclusive {
-            let mut users = share.users.locked();
-            if *users == 0 {
-                share.claim(true)?;
-            }
-            *users += 1;
+        let mut users = share.users.locked();
+        if *users == 0 {
+            share.claim()?;
         }
+        *users += 1;
         Ok(Self(share.clone()))
     }
 }
 
 impl Drop for Use {
     fn drop(&mut self) {
-        if self.0.terms.sharing == Sharing::Exclusive {
-            let mut users = self.0.users.locked();
-            *users -= 1;
-            if *users == 0 {
-                // This fails only if there is no claim.
-                let _ = self.0.claim(false);
-            }
+        let mut users = self.0.users.locked();
+        *users -= 1;
+        if *users == 0 {
+            self.0.unclaim();
         }
     }
 }
@@ -321,7 +338,7 @@ impl Drop for Pin {
 }
 
 impl Tenancy {
-    fn new(share: Use, charge: Charge, pin: Option<Pin>) -> Self {
+    fn new(share: Use, charge: Charge, flags: OFlag, pin: Option<Pin>) -> Self {
         let mut state = share.0.state.locked();
         state.last_serial += 1;
         let (serial, fair) = (state.last_serial, state.fair.clone());
@@ -329,6 +346,7 @@ impl Tenancy {
         Self {
             share,
             serial,
+            flags,
             fair,
             pin,
             _charge: charge,
@@ -353,14 +371,42 @@ impl Tenancy {
     pub fn offspring(&self) -> Result<Self> {
         let share = self.share();
         let charge = share.quota.charge()?;
-        Ok(Self::new(Use::new(share)?, charge, Some(Pin::new(share)?)))
+        let pin = Some(Pin::new(share)?);
+        Ok(Self::new(Use::new(share)?, charge, OFlag::empty(), pin))
+    }
+
+    /// Waits until a real file is there to be locked. If it would be closed for the next guest, the
+    /// lock must keep the turn. The error is the call's result.
+    pub fn pin_for_lock(
+        &self,
+        caller: &Caller,
+        waits: bool,
+        is_closed: bool,
+    ) -> std::result::Result<Option<Pin>, i64> {
+        let terms = &self.share().terms;
+        let keeps = terms.sharing == Sharing::Handoff && terms.model.closes;
+        // No lock keeps the foreground, or waits for it.
+        if !(keeps || is_closed) || terms.sharing == Sharing::Foreground || self.pin.is_some() {
+            return Ok(None);
+        }
+        let _entry = loop {
+            match (self.share()).enter(&mut Errand::to_lock(caller, self.serial, waits)) {
+                Err(result) if result == negated(Errno::EBUSY) && waits => {}
+                Err(result) if result == negated(Errno::EBUSY) => {
+                    return Err(negated(Errno::EAGAIN));
+                }
+                entered => break entered?,
+            }
+        };
+        let pin = keeps.then(|| Pin::new(self.share()));
+        pin.transpose().map_err(negated)
     }
 
     /// Waits for the turn, and keeps it for a mapping.
     pub fn pin(&self) -> Result<Pin> {
         let mut errand = Errand::to_map(self.serial);
         let entry = self.is_gated().then(|| self.share().enter(&mut errand));
-        let _entry = entry.transpose().map_err(saved::errno)?;
+        let _entry = entry.transpose().map_err(errno_in)?;
         Pin::new(self.share())
     }
 

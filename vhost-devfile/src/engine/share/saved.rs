@@ -11,9 +11,9 @@ use devfile_table::{Buffer, DIR_IN, Reference, Source, Table};
 use nix::Result;
 use nix::errno::Errno;
 
-use super::gate::RESTART;
 use crate::engine::{Scratch, escape};
 use crate::limits::MAX_CONTEXT;
+use crate::message::errno_in;
 use crate::sharing::Saved;
 use crate::sys::file::fd_arg;
 use crate::sys::interrupt::syscall;
@@ -70,14 +70,6 @@ impl Source for Walk<'_> {
     }
 }
 
-pub fn errno(result: i64) -> Errno {
-    match i32::try_from(-result) {
-        _ if result == RESTART => Errno::EINTR,
-        Ok(number) => Errno::from_raw(number),
-        Err(_) => Errno::EIO,
-    }
-}
-
 /// Returns the call with its buffers as the driver has left them.
 pub fn run(spec: &Table, fd: BorrowedFd, call: &Saved) -> Result<Saved> {
     let mut walk = Walk {
@@ -111,7 +103,7 @@ pub fn run(spec: &Table, fd: BorrowedFd, call: &Saved) -> Result<Saved> {
     // within their lengths. They lead to scratch memory, to which no reference is alive.
     let result = unsafe { syscall(libc::SYS_ioctl, [fd_arg(fd), call.cmd.into(), arg, 0, 0]) };
     if result < 0 {
-        return Err(errno(result));
+        return Err(errno_in(result));
     }
     Ok(Saved {
         buffers: scratch.copies(buffers),

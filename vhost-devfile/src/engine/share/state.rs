@@ -9,14 +9,17 @@ use std::time::{Duration, Instant};
 use devfile_spec::model::Model;
 use nix::fcntl::OFlag;
 
+use super::capture::Capture;
 use super::context::Context;
 use super::fair::Fair;
-use super::input::{Input, Keys};
+use super::input::Input;
 use super::watcher::Watcher;
 use crate::engine::File;
 use crate::engine::cancel::Nudger;
 use crate::node::Node;
 use crate::node::disk::Medium;
+use crate::node::evdev::Codes;
+use crate::node::hold::Hold;
 use crate::sharing::client::{self, Member};
 use crate::sharing::{Request, Saved, Standing};
 
@@ -91,6 +94,8 @@ pub struct State {
     pub node: Option<Arc<Node>>,
     /// That of the last node, if it was a disk.
     pub medium: Option<Medium>,
+    /// On the disk that the node leads to, while the guest has files.
+    pub hold: Option<Arc<Hold>>,
     /// The steward has yet to close the files of a node that has gone.
     pub is_lost: bool,
     pub has_ended: bool,
@@ -127,9 +132,12 @@ pub struct State {
 
     pub context: Context,
     pub originals: Vec<Saved>,
-    /// Keys that were pressed for another guest, and may still be down.
-    pub stale_keys: Keys,
+    /// Keys that were pressed for another machine, and may still be down.
+    pub stale_keys: Codes,
     pub watcher: Option<Watcher>,
+    pub capture: Option<Capture>,
+    /// The arbiter knows that the guest changes this input device.
+    pub has_announced_changes: bool,
 }
 
 impl State {
@@ -137,6 +145,7 @@ impl State {
         Self {
             node: None,
             medium: None,
+            hold: None,
             is_lost: false,
             has_ended: false,
             member: None,
@@ -161,8 +170,10 @@ impl State {
             last_serial: 0,
             context: Context::default(),
             originals: Vec::new(),
-            stale_keys: Keys::default(),
+            stale_keys: Codes::default(),
             watcher: None,
+            capture: None,
+            has_announced_changes: false,
         }
     }
 

@@ -13,12 +13,12 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
-use super::input::Keys;
 use super::state::{Phase, Place, State, Tenant};
 use super::{Share, saved, settings};
 use crate::engine::File;
-use crate::message::negated;
+use crate::message::{errno_in, negated};
 use crate::node::Node;
+use crate::node::evdev::Codes;
 use crate::sharing::{Request, Saved};
 use crate::sys::interrupt::Interrupter;
 use crate::sys::{self, Locked};
@@ -39,7 +39,6 @@ const BUSY_TICK: Duration = Duration::from_millis(20);
 enum Task {
     Arrive,
     Leave,
-    Watch,
     Ask,
     Sleep(Instant),
 }
@@ -56,8 +55,6 @@ impl Share {
             || (is_in && (self.must_leave(state) || (is_handoff && state.is_unused())))
         {
             Some(Task::Leave)
-        } else if self.watcher_is_stale(state) {
-            Some(Task::Watch)
         } else if self.is_ours(state) && (!is_in || state.tenants.values().any(Tenant::is_waiting))
         {
             Some(Task::Arrive)
@@ -75,6 +72,8 @@ impl Share {
 
     /// Follows every change to the state that a waiting call or the steward may care for.
     pub(super) fn rouse(&self, state: &mut State) {
+        self.adjust_watcher(state);
+        self.adjust_capture(state);
         self.start_steward(state);
         self.changed.ring();
     }
@@ -99,7 +98,6 @@ impl Share {
             state = match task {
                 Task::Arrive => self.arrive(state),
                 Task::Leave => self.leave(state),
-                Task::Watch => self.replace_watcher(state),
                 Task::Ask => {
                     state.ask();
                     state
@@ -162,6 +160,9 @@ impl Share {
 
         let is_closed = |state: &State| !state.tenants.values().any(Tenant::is_closing);
         let mut state = self.wait(self.state.locked(), is_closed);
+        // Before the release, so that the next guest's grab finds this one's gone.
+        state.phase = Phase::Out;
+        self.adjust_capture(&mut state);
         if is_lost {
             (state.is_lost, state.is_unrestored) = (false, true);
         } else if !state.is_lost {
@@ -171,7 +172,6 @@ impl Share {
         let is_polled = std::mem::take(&mut state.is_polled) || is_armed;
         let has_waiting_calls = is_handoff && (was_interrupted || is_polled);
         state.ask_at = has_waiting_calls.then(|| Instant::now() + PASSIVE_REST);
-        state.phase = Phase::Out;
         self.bulletin.set_held(self.id, false);
         state
     }
@@ -181,7 +181,7 @@ impl Share {
             self.depart(file);
         }
         for (serial, file) in files {
-            let has_leftovers = self.terms.model.input_events && self.release_keys(*serial, file);
+            let has_leftovers = self.terms.model.input_events && self.release_keys(*serial);
             let mut place = file.detach(is_lost || self.terms.model.closes);
             if let Some(tenant) = self.state.locked().tenants.get_mut(serial) {
                 if tenant.reusable_at(&self.terms.model).is_none() {
@@ -241,13 +241,12 @@ impl Share {
             state = self.wait(state, |state| state.running.is_empty());
         }
         let (node, files) = (state.node.clone(), state.files(Tenant::is_waiting));
-        let follows_another = is_new_turn && state.standing.after_another;
         drop(state);
 
         if let Some(node) = node {
-            if follows_another && self.terms.model.input_events {
+            if is_new_turn && self.terms.model.input_events {
                 let probe = node.open(OFlag::O_RDONLY | OFlag::O_NONBLOCK);
-                let keys = probe.map_or(Keys::default(), |fd| Keys::down_on(fd.as_fd()));
+                let keys = probe.map_or(Codes::default(), |fd| Codes::down_on(fd.as_fd()));
                 self.state.locked().stale_keys = keys;
             }
             self.put_on(&node, &files);
@@ -259,8 +258,10 @@ impl Share {
         drop(files);
 
         let mut state = self.state.locked();
+        state.phase = Phase::In;
+        self.adjust_capture(&mut state);
         if is_new_turn {
-            (state.phase, state.arrived) = (Phase::In, Instant::now());
+            state.arrived = Instant::now();
             (state.has_served, state.ask_at) = (false, None);
             if self.changes_hands() && !state.is_lost {
                 state.tell(Request::Arrived);
@@ -273,7 +274,7 @@ impl Share {
     fn put_on(&self, node: &Node, files: &Files) {
         let claimed = match *self.users.locked() {
             0 => Ok(()),
-            _ => self.claim(true),
+            _ => self.claim(),
         };
         // All before any context, which may keep others from opening.
         let open = |(serial, file): &(_, Arc<File>)| {
@@ -322,7 +323,7 @@ impl Share {
                 Err(result) if result == negated(Errno::EBUSY) && Instant::now() < deadline => {
                     std::thread::sleep(BUSY_TICK);
                 }
-                Err(result) => return Err(saved::errno(result)),
+                Err(result) => return Err(errno_in(result)),
             }
         }
     }
@@ -360,6 +361,9 @@ impl Share {
     fn restore_file(&self, serial: u64, file: &File) -> Result<()> {
         let calls = self.state.locked().context.of(Some(serial));
         for call in &calls {
+            if self.terms.model.input_events && !self.follow_replay(serial, call) {
+                continue;
+            }
             match saved::run(file.spec(), file.fd(), call) {
                 // The caller of a deferred call would have gone on without it.
                 Err(errno) if saved::is_deferred(&self.terms.model, call) => {
@@ -373,10 +377,11 @@ impl Share {
             }
         }
         if self.terms.model.input_events {
-            let down = Keys::down_on(file.fd());
+            let down = Codes::down_on(file.fd());
             let state = &mut *self.state.locked();
             if let Some(tenant) = state.tenants.get_mut(&serial) {
                 tenant.input.come_to_front(&state.stale_keys, down);
+                tenant.input.read_masks(file.fd());
             }
         }
         Ok(())

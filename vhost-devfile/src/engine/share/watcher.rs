@@ -1,23 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Looks out for the chord on a file of its own, so that no guest can keep the foreground by not
-//! reading.
+//! Looks out for the chord while no guest is getting the keys.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, MutexGuard, Weak};
-use std::time::Duration;
-
-use nix::fcntl::OFlag;
+use std::sync::{Arc, Weak};
 
 use super::Share;
-use super::input::{self, Keys};
+use super::input::Keyboard;
 use super::state::State;
 use crate::node::Node;
+use crate::node::evdev::{self, Codes, EV_KEY};
 use crate::sharing::Request;
 use crate::sys::{self, Locked, Waker};
-
-/// A guest's grab takes the events from all other files, and leaves only the state of the keys.
-const GRABBED_TICK: Duration = Duration::from_millis(40);
 
 /// Dropping it ends its thread.
 pub struct Watcher {
@@ -25,15 +19,9 @@ pub struct Watcher {
     waker: Option<Arc<Waker>>,
 }
 
-impl Watcher {
-    pub fn wake(&self) {
-        self.waker.iter().for_each(|waker| waker.wake());
-    }
-}
-
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.wake();
+        self.waker.iter().for_each(|waker| waker.wake());
     }
 }
 
@@ -44,61 +32,59 @@ impl Share {
         state.standing.chord.filter(|_| can && is_due)
     }
 
-    pub(super) fn watcher_is_stale(&self, state: &State) -> bool {
-        self.round_to_watch(state) != state.watcher.as_ref().map(|watcher| watcher.round)
-    }
-
-    pub(super) fn replace_watcher<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State>,
-    ) -> MutexGuard<'a, State> {
+    pub(super) fn adjust_watcher(&self, state: &mut State) {
+        let round = self.round_to_watch(state);
+        // One that goes on misses no chord between two rounds.
+        if let (Some(watcher), Some(round)) = (&mut state.watcher, round) {
+            watcher.round = round;
+            return;
+        }
         state.watcher = None;
-        let Some((round, node)) = self.round_to_watch(&state).zip(state.node.clone()) else {
-            return state;
+        let Some((round, node)) = round.zip(state.node.clone()) else {
+            return;
         };
-        drop(state);
-        let opened = open(&node);
-        let mut state = self.state.locked();
-        let waker = opened.and_then(|(fd, keys, waker)| {
+        let waker = open(&node, &self.terms.chord).and_then(|(fd, keys, waker)| {
             let (share, own) = (self.own.clone(), waker.clone());
             let started = sys::spawn("chord", move || _ = watch(&share, &fd, keys, &own));
             started.ok().map(|()| waker)
         });
         state.watcher = Some(Watcher { round, waker });
-        state
     }
 }
 
-fn open(node: &Node) -> Option<(OwnedFd, Keys, Arc<Waker>)> {
-    let fd = node.open(OFlag::O_RDONLY | OFlag::O_NONBLOCK).ok()?;
-    let waker = Waker::new().ok()?;
+/// `None` for a device that lacks the chord's keys.
+fn open(node: &Node, chord: &[u16]) -> Option<(OwnedFd, Keyboard, Arc<Waker>)> {
+    let fd = evdev::open(node).ok()?;
+    let keys = Codes::of(fd.as_fd(), EV_KEY);
+    let waker = Waker::new()
+        .ok()
+        .filter(|_| chord.iter().all(|key| keys.has(*key)))?;
     waker.watch(&fd).ok()?;
-    let keys = Keys::down_on(fd.as_fd());
-    Some((fd, keys, Arc::new(waker)))
+    let keyboard = Keyboard::of(fd.as_fd());
+    Some((fd, keyboard, Arc::new(waker)))
 }
 
-fn watch(share: &Weak<Share>, fd: &OwnedFd, mut keys: Keys, waker: &Arc<Waker>) -> Option<()> {
+fn watch(
+    share: &Weak<Share>,
+    fd: &OwnedFd,
+    mut keyboard: Keyboard,
+    waker: &Arc<Waker>,
+) -> Option<()> {
     let chord = share.upgrade()?.terms.chord.clone();
-    let is_held = |keys: &Keys| chord.iter().all(|key| keys.has(*key));
-    let (mut is_pressed, mut is_grabbed) = (false, false);
     loop {
-        for event in input::drain(fd.as_fd()) {
-            is_pressed |= keys.follow(&event, &chord);
-        }
-        if is_grabbed {
-            let before = std::mem::replace(&mut keys, Keys::down_on(fd.as_fd()));
-            is_pressed |= is_held(&keys) && !is_held(&before);
+        let mut is_pressed = false;
+        for event in evdev::drain(fd.as_fd()).ok()? {
+            is_pressed |= keyboard.follow(fd.as_fd(), &event, &chord);
         }
         {
             let share = share.upgrade()?;
             let state = share.state.locked();
             let is_own = |it: &&Watcher| it.waker.as_ref().is_some_and(|it| Arc::ptr_eq(it, waker));
             let round = state.watcher.as_ref().filter(is_own)?.round;
-            if std::mem::take(&mut is_pressed) {
+            if is_pressed {
                 state.tell(|member| Request::Chord(member, round));
             }
-            is_grabbed = state.tenants.values().any(|tenant| tenant.input.grabs);
         }
-        waker.wait(is_grabbed.then_some(GRABBED_TICK));
+        waker.wait(None);
     }
 }

@@ -100,6 +100,7 @@ pub fn run(args: &Args) -> Result<()> {
             release: system.release.clone(),
             usb: index.is_built_in(USB_CONTROLLER) || names.iter().any(|n| n == USB_CONTROLLER),
             modules: names,
+            built_in: index.built_in_among(&args.modules),
         },
     };
     image.write(&kernel, &initramfs)?;

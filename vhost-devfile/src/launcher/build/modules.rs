@@ -59,6 +59,11 @@ impl Index {
         self.built_in.contains(name)
     }
 
+    pub fn built_in_among(&self, requests: &[String]) -> Vec<String> {
+        let names = requests.iter().map(|request| name_of(request));
+        names.filter(|name| self.is_built_in(name)).collect()
+    }
+
     fn with_alias(&self, alias: &str) -> Vec<String> {
         let alias = canonical(alias);
         let lines = self.aliases.lines();

@@ -3,6 +3,7 @@
 //! `vhost-devfile driver-vm run`
 
 mod child;
+mod classes;
 mod console;
 mod pci;
 mod qemu;
@@ -37,6 +38,10 @@ pub struct Args {
     #[arg(long, value_name = "PATH", group = "relay")]
     socket_path: Vec<PathBuf>,
 
+    /// Let this group connect to the relay's sockets
+    #[arg(long, value_name = "GROUP", requires = "socket_path")]
+    socket_group: Option<String>,
+
     /// Connect to the relay that has this --link-socket; one for each guest, and any further ones
     /// for guests that are added later [default: each --socket-path and ".link"]
     #[arg(long, value_name = "PATH", group = "relay")]
@@ -59,7 +64,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = nic::parse)]
     nic: Vec<String>,
 
-    /// Let the VM offer only nodes whose spec has this name; may be repeated
+    /// Let the VM offer only nodes whose spec has this name; may be repeated [default: those
+    /// of the image's modules, and of each --device]
     #[arg(long, value_name = "NAME", requires = "socket_path")]
     allow_class: Vec<String>,
 
@@ -173,7 +179,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut relay = Relay::start(args)?;
+    let mut relay = Relay::start(args, &classes::of(&image.manifest, &devices))?;
     let serve = async {
         relay.wait_until_ready().await?;
         tokio::select! {

@@ -30,6 +30,8 @@ const KERNEL_ARGS: &[&str] = &[
     // A kernel in trouble ends at once. That includes a driver that a thread is stuck in, as the
     // engine could then never be replaced.
     "panic=-1 oops=panic sysctl.kernel.hung_task_panic=1 sysctl.kernel.hung_task_timeout_secs=60",
+    // While no guest has a keyboard open, its keys reach this kernel.
+    "sysctl.kernel.sysrq=0 sysctl.kernel.ctrl-alt-del=0",
     // tmpfs would let the image fill only half of the memory.
     "rootfstype=ramfs",
     // These shorten the boot.

@@ -31,7 +31,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start(args: &Args) -> Result<Self> {
+    pub fn start(args: &Args, classes: &[&str]) -> Result<Self> {
         let links = args.link_sockets();
         // The relay makes them in order.
         let link_socket = links[args.socket_path.len().saturating_sub(1)].clone();
@@ -44,7 +44,13 @@ impl Relay {
                 command.arg("--link-socket").arg(link);
             }
             command
+                .args(
+                    args.socket_group
+                        .iter()
+                        .flat_map(|it| ["--socket-group", it]),
+                )
                 .args(args.allow_class.iter().flat_map(|c| ["--allow-class", c]))
+                .args(classes.iter().flat_map(|it| ["--image-class", it]))
                 .args(&args.relay_arg)
                 .spawn()
         };

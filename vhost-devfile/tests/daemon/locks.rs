@@ -1,0 +1,89 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Locks hold between a guest, the host and another daemon's guest.
+
+use std::fs::{File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
+
+use devfile_bench::{Call, Guest};
+use devfile_protocol::*;
+use zerocopy::IntoBytes;
+
+use crate::guests::try_open;
+use crate::support::{Pty, Served, assert_pending, error, eventually, open, open_with};
+
+fn start_flock(guest: &mut Guest, file: u32, kind: u32, wait: bool) -> Call {
+    let wait = wait.into();
+    let body = Flock { kind, wait };
+    guest.start(OP_FLOCK, file, &[body.as_bytes()], 0).unwrap()
+}
+
+fn try_flock(guest: &mut Guest, file: u32, kind: u32) -> i64 {
+    let call = start_flock(guest, file, kind, false);
+    guest.finish(call).unwrap().result
+}
+
+fn on_host(pty: &Pty) -> File {
+    let mut options = File::options();
+    options.read(true).custom_flags(libc::O_NOCTTY);
+    options.open(&pty.path).unwrap()
+}
+
+#[test]
+fn flock_holds_between_guest_and_host() {
+    let pty = Pty::new();
+    let (host, (_served, mut guest, file)) = (on_host(&pty), open(&pty.path));
+    assert_eq!(try_flock(&mut guest, file, FLOCK_EXCLUSIVE), 0);
+    assert!(matches!(
+        host.try_lock_shared(),
+        Err(TryLockError::WouldBlock)
+    ));
+    assert_eq!(try_flock(&mut guest, file, FLOCK_SHARED), 0);
+    host.try_lock_shared().unwrap();
+    assert_eq!(
+        try_flock(&mut guest, file, FLOCK_EXCLUSIVE),
+        error(libc::EAGAIN)
+    );
+
+    let interrupted = start_flock(&mut guest, file, FLOCK_EXCLUSIVE, true);
+    assert_pending(&mut guest, interrupted);
+    guest.cancel(interrupted).unwrap();
+    assert_eq!(guest.finish(interrupted).unwrap().result, error(ERESTART));
+
+    let waiting = start_flock(&mut guest, file, FLOCK_EXCLUSIVE, true);
+    assert_pending(&mut guest, waiting);
+    host.unlock().unwrap();
+    assert_eq!(guest.finish(waiting).unwrap().result, 0);
+    guest.release(file).unwrap();
+    host.try_lock().unwrap();
+}
+
+#[test]
+fn flock_holds_between_the_guests_of_two_daemons() {
+    let pty = Pty::new();
+    let [mut first, mut second] = [(); 2].map(|()| open_with(&pty.path, &["--sharing=concurrent"]));
+    assert_eq!(try_flock(&mut first.1, first.2, FLOCK_EXCLUSIVE), 0);
+    assert_eq!(
+        try_flock(&mut second.1, second.2, FLOCK_SHARED),
+        error(libc::EAGAIN)
+    );
+    assert_eq!(try_flock(&mut first.1, first.2, FLOCK_UNLOCK), 0);
+    assert_eq!(try_flock(&mut second.1, second.2, FLOCK_SHARED), 0);
+    assert_eq!(try_flock(&mut second.1, second.2, 3), error(libc::EINVAL));
+}
+
+#[test]
+fn two_daemons_keep_their_guests_apart() {
+    for policy in ["--sharing=exclusive", "--sharing=handoff"] {
+        let pty = Pty::new();
+        let (_first, mut holder, file) = open_with(&pty.path, &[policy]);
+        let second = Served::start(["--device", &pty.path, policy]);
+        let mut other = second.guest();
+        assert_eq!(try_open(&mut other, 1), error(libc::EBUSY));
+        holder.release(file).unwrap();
+        eventually("the port to be free", || try_open(&mut other, 1) == 0);
+        assert_eq!(try_open(&mut holder, 9), error(libc::EBUSY));
+        drop(other);
+        eventually("the port to be free", || try_open(&mut holder, 9) == 0);
+    }
+}
