@@ -138,7 +138,7 @@ def syn_dropped():
     pad = InputDevice(PAD)
     far_end("sweep 1000")
     events = pending(pad)
-    print("kept:", len(events))
+    check("within the queue", len(events) < 128, True)
     check("first", events[0], (e.EV_SYN, e.SYN_DROPPED, 0))
     check("last", events[-2], (e.EV_ABS, e.ABS_X, 1000))
     check("state", pad.absinfo(e.ABS_X).value, 1000)

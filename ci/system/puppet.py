@@ -12,8 +12,11 @@ import threading
 from common import DEVICES, outcome
 
 EVENT = struct.Struct("qqHHi")
-EV_KEY = 1
+EV_KEY, EV_LED = 1, 0x11
 EVIOCGKEY, EVIOCGRAB, EVIOCGNAME = 0x80604518, 0x40044590, 0x80404506
+EVIOCGKEYCODE, EVIOCSKEYCODE, EVIOCGLED = 0x80084504, 0x40084504, 0x80014519
+EVIOCREVOKE = 0x40044591
+KEYBOARD_PAGE = 0x70000
 
 # For each DRM ioctl, its number and its struct's size.
 DRM = {
@@ -37,11 +40,11 @@ def press(fd, *keys):
 
 
 def keys(fd, count):
-    """Waits for so many, and returns them as `press` takes them, with any others that have come."""
+    """Waits a minute for so many, and returns them as `press` takes them, with any others that have come."""
     seen = []
-    while select.select([fd], [], [], None if len(seen) < count else 0)[0]:
+    while select.select([fd], [], [], 60 if len(seen) < count else 0)[0]:
         events = EVENT.iter_unpack(os.read(fd, 4096))
-        seen += [code if value else -code for _, _, kind, code, value in events if kind == EV_KEY]
+        seen += [code if value else -code for _, _, kind, code, value in events if kind == EV_KEY and value != 2]
     return seen
 
 
@@ -52,6 +55,30 @@ def down(fd):
 
 def grab(fd):
     return fcntl.ioctl(fd, EVIOCGRAB, 1)
+
+
+def keycode(fd, usage):
+    return struct.unpack("II", fcntl.ioctl(fd, EVIOCGKEYCODE, struct.pack("II", KEYBOARD_PAGE + usage, 0)))[1]
+
+
+def remap(fd, usage, code):
+    fcntl.ioctl(fd, EVIOCSKEYCODE, struct.pack("II", KEYBOARD_PAGE + usage, code))
+
+
+def light(fd, code):
+    os.write(fd, EVENT.pack(0, 0, EV_LED, code, 1) + bytes(EVENT.size))
+
+
+def lights(fd):
+    return fcntl.ioctl(fd, EVIOCGLED, bytes(1))[0]
+
+
+def reports(fd):
+    """The key of each report that hid_keyboard.py's hidraw node has."""
+    seen = []
+    while isinstance(report := outcome(os.read, fd, 8), bytes):
+        seen.append(report[1])
+    return seen
 
 
 def name(fd):

@@ -148,6 +148,32 @@ def refusals():
     os.write(writer, alloc_pd)
     check("from a pipe", outcome(os.splice, reader, context.fd, len(alloc_pd)), "EINVAL")
     check("on demand", outcome(Region, context, PAGE, verbs.ON_DEMAND), "ENOTSUP")
+    kernel_address_in_the_ring()
+    too_many_ids()
+
+
+def kernel_address_in_the_ring():
+    """The opcode with which the kernel's own users pass a pointer. Natively rxe would follow it."""
+    context, reg_mr, flush_error = Context(), 0x20, 5
+    one, _ = connected(context)
+    region = Region(context, PAGE)
+    one.post("post_send", one.qp, region.piece(8), "i8xQ", reg_mr, 0xDEAD0000DEAD0000)
+    check("a kernel address", one.wait()[0], flush_error)
+
+
+def too_many_ids():
+    response, tcp, reliable = packed(""), 0x106, 2
+    create_id = struct.pack("IHHQQHB5x", 0, 24, 4, 0, ctypes.addressof(response), tcp, reliable)
+    fd, count = os.open("/dev/infiniband/rdma_cm", os.O_RDWR), 0
+    while count <= 4096 and (result := outcome(os.write, fd, create_id)) == len(create_id):
+        count += 1
+    check("ids", (count, result), (4096, "ENOMEM"))
+    destroy_id = struct.pack("IHHQ4s4x", 1, 16, 4, ctypes.addressof(response), response.raw[:4])
+    os.write(fd, destroy_id)
+    check("in place of one", outcome(os.write, fd, create_id), len(create_id))
+    os.close(fd)
+    fd = os.open("/dev/infiniband/rdma_cm", os.O_RDWR)
+    check("after a close", outcome(os.write, fd, create_id), len(create_id))
 
 
 def contexts():

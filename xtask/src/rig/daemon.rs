@@ -147,6 +147,9 @@ impl Rig<'_> {
         } else {
             sockets.extend(for_each_guest("--link-socket", "link"));
             job = job.args(daemon_args::split(&config.daemon_args).relay);
+            if !daemon_args::has(&config.daemon_args, "--allow-class") {
+                job = job.args(["--allow-class=*"]);
+            }
             if !vm::has_kvm() && !daemon_args::has(&config.daemon_args, "--heartbeat-timeout") {
                 job = job.args([EMULATED_HEARTBEAT_TIMEOUT]);
             }

@@ -1,7 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Gives each of the user's arguments for the daemon to the role that takes it.
 
-const ENGINE_ONLY: &[&str] = &["--device", "--hotplug", "--link"];
+const ENGINE_ONLY: &[&str] = &[
+    "--device",
+    "--hotplug",
+    "--link",
+    "--record",
+    "--record-file",
+];
 const EVERY_ROLE: &[&str] = &["--log-level", "--allow-weak-sandbox"];
 
 #[derive(Debug, Default, PartialEq)]

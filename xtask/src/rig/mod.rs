@@ -230,6 +230,11 @@ impl<'a> Rig<'a> {
         self.driver.as_mut().expect("host mode has no driver VM")
     }
 
+    /// Whether the daemon is a relay.
+    pub fn is_relayed(&self) -> bool {
+        self.site.config.mode.is_relayed()
+    }
+
     /// This machine, or the outer VM.
     pub fn host(&self) -> &Agent {
         self.site.host()

@@ -185,7 +185,11 @@ fn hang_and_kill(harness: &Harness) -> Result<()> {
     let relay = Job::new([&supervised::product(harness.parts)?.daemon])
         .args([Path::new("--socket-path"), &guest_socket])
         .args([Path::new("--link-socket"), &files.socket])
-        .args(["--heartbeat-timeout=60"]);
+        .args([
+            "--heartbeat-timeout=60",
+            "--allow-class=tty",
+            "--allow-class=evdev",
+        ]);
     harness.host.spawn(relay)?;
     // After a panic this kernel spins for ever, with interrupts of no use.
     let hangs = "--kernel-arg=panic=0";

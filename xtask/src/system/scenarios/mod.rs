@@ -22,6 +22,7 @@ mod policy;
 pub mod rdma;
 mod recovery;
 mod references;
+mod safety;
 pub mod sharing;
 mod short_queue;
 mod sound;
@@ -45,6 +46,7 @@ pub const ALL: &[&[Scenario]] = &[
     policy::ALL,
     recovery::ALL,
     references::ALL,
+    safety::ALL,
     sharing::ALL,
     sound::ALL,
     spec_tools::ALL,
@@ -92,6 +94,7 @@ pub const NESTED: &[&[Scenario]] = &[
     kvm_costs::NESTED,
     mappings::NESTED,
     rdma::NESTED,
+    safety::NESTED,
     sharing::NESTED,
 ];
 pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

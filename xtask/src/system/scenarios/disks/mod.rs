@@ -2,6 +2,7 @@
 //! What becomes of a disk when others use it, and when it or its driver goes.
 
 mod crashes;
+mod readers;
 
 use std::path::Path;
 use std::process::Command;
@@ -31,6 +32,11 @@ pub const SLOW: &[Scenario] = &[
         name: "disks/open-file-stays-with-its-medium",
         limit: Duration::from_secs(300),
         run: medium_change,
+    },
+    Scenario {
+        name: "disks/readers-of-two-daemons",
+        limit: Duration::from_secs(300),
+        run: readers::run,
     },
     Scenario {
         name: "disks/host",
@@ -139,17 +145,24 @@ fn is_used_in_turn(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Each is one write with FUA, and then a flush.
-fn synchronous_writes_are_flushed(rig: &Rig) -> Result<()> {
+/// With `--reattach`, no write may be only in a cache that could go with the driver VM.
+fn writes_are_flushed_unasked(rig: &Rig) -> Result<()> {
     let flushes = || -> Result<u32> {
         let script = "awk '{ print $16 }' /sys/block/loop0/stat";
         Ok(rig.driver().sh(script)?.parse()?)
     };
-    let before = flushes()?;
-    let script = "dd if=/dev/zero of=/dev/vdfwdb bs=4K seek=8000 count=5 oflag=direct,dsync";
-    rig.guest().sh(script)?;
-    let made = flushes()? - before;
-    ensure!(made == 10, "five writes have made {made} flushes");
+    // With `dsync`, the guest sends each with FUA, and then a flush.
+    for (flags, expected) in [("direct", 5), ("direct,dsync", 15)] {
+        let before = flushes()?;
+        let script =
+            format!("dd if=/dev/zero of=/dev/vdfwdb bs=4K seek=8000 count=5 oflag={flags}");
+        rig.guest().sh(&script)?;
+        let made = flushes()? - before;
+        ensure!(
+            made == expected,
+            "five {flags} writes have made {made} flushes"
+        );
+    }
     Ok(())
 }
 
@@ -211,7 +224,7 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         let size = rig.guest().sh("blockdev --getsz /dev/vdfwdc")?;
         ensure!(size == "16384", "the partition has {size} sectors");
         is_used_in_turn(rig)?;
-        synchronous_writes_are_flushed(rig)?;
+        writes_are_flushed_unasked(rig)?;
         a_failure_is_passed_on(rig)?;
         rig.guest().sh("udevadm settle")?;
         until(harness, rig, "rmmod devfile_block 2>/dev/null")?;

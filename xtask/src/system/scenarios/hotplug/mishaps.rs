@@ -20,7 +20,7 @@ const HICCUP: Duration = Duration::from_millis(300);
 const DAEMON_ARGS: &str = "--heartbeat-timeout=600 --hotplug --device /dev/ttyUSB0 \
     --device /dev/video0 --device /dev/i2c-0 --device /dev/snd/controlC0";
 
-const NODES: &str = "cat /sys/class/devfile/*/name 2>/dev/null || true";
+const NODES: &str = "cat /sys/class/devfile/*/source 2>/dev/null || true";
 
 fn python(arguments: &str, device: &str) -> Job {
     Job::shell(&format!("exec python3 $PROGRAMS/{arguments}")).env("DEVICES", device)
@@ -106,7 +106,12 @@ fn board_resets(harness: &Harness, rig: &Rig) -> Result<()> {
     await_true(harness, rig.guest(), "[ ! -e /dev/ttyUSB0 ]")?;
 
     plug(rig, "ours", 1)?;
-    let port = await_node(harness, rig, "ttyUSB2")?;
+    await_true(
+        harness,
+        rig.guest(),
+        "grep -q ttyUSB2 /sys/class/devfile/*/source",
+    )?;
+    let port = await_node(harness, rig, "ttyUSB0")?;
     let nodes = rig.guest().sh(NODES)?;
     ensure!(!nodes.contains("ttyUSB1"), "the guest has the other board");
     rig.guest().sh(&format!("printf x >{port}"))?;

@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const DOMAIN: &str = include_str!("domain.xml");
 
 /// Beside ours, on this machine's release of Debian.
-const USUAL_HOST: &[&str] = &[
+pub const USUAL_HOST: &[&str] = &[
     "apparmor",
     "libvirt-daemon-system",
     "procps",

@@ -37,6 +37,16 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
     }
     let press = |keys: &str| far.expect(&format!("press(board, {keys})"), "None");
     let switch = |guest| rig.command(&["guest", "foreground"], guest).map(drop);
+    // In host placement the host comes after the last guest.
+    let past_the_host = || -> Result<()> {
+        if rig.is_relayed() {
+            return Ok(());
+        }
+        // This returns once every worker has acted on the switch.
+        await_status(harness, rig, "/seats/1/foreground", false)?;
+        rig.command(&["guest", "background"], 0)?;
+        press(&format!("-29, -97, {CHORD}"))
+    };
     let await_holder = |guest| {
         await_status(harness, rig, &format!("/seats/{guest}/foreground"), true)?;
         let node = far.say(&format!(
@@ -69,6 +79,7 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
 
     // The second guest has the keyboard grabbed now, and does not read.
     press(CHORD)?;
+    past_the_host()?;
     await_holder(0)?;
     press("-29, -97, -33, 34, -34")?;
     first.expect("keys(board, 2)", "[34, -34]")?;
@@ -87,6 +98,8 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
     // A guest with no file open does not keep the foreground either.
     second.expect("os.close(board)", "None")?;
     press(&format!("{CHORD}, -29, -97"))?;
+    past_the_host()?;
+    press("-29, -97")?;
     await_holder(0)?;
     first.expect("keys(board, 0), os.close(board)", "([], None)")
 }

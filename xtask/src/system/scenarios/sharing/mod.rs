@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+pub use self::foreground::await_status;
 pub use self::puppet::Puppet;
 pub use self::turns::switch_and_stay;
 use crate::rig::{Config, Mode, Rig};
