@@ -68,7 +68,8 @@ def write_4k():
     segments = holding(struct.pack("4Q", data, 5, data + 5, size - 5))
     check("writev", write_once("writev", segments, 2), size)
     check("bad address", write_once("write", data + 100, size), "EFAULT")
-    check("no valid byte", write_once("write", 0, size), "EFAULT")
+    # Not at 0, which videobuf2 refuses before it tries.
+    check("no valid byte", write_once("write", mmap.PAGESIZE, size), "EFAULT")
     print("more than a frame:", write_once("write", buffer(UHD + 1000), UHD + 1000))
 
 
