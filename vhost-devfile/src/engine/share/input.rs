@@ -48,6 +48,23 @@ fn now(clock: libc::clockid_t) -> i64 {
     now.unwrap_or_default().as_micros().try_into().unwrap_or(0)
 }
 
+/// A clock less the monotonic one. It stays at `last` while that may be right, so that intervals are
+/// exact.
+fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
+    // Between two ticks the coarse clocks stand still, which makes their difference exact.
+    let (monotonic, clock) = match clock {
+        libc::CLOCK_REALTIME => (libc::CLOCK_MONOTONIC_COARSE, libc::CLOCK_REALTIME_COARSE),
+        _ => (libc::CLOCK_MONOTONIC, clock),
+    };
+    let [before, own, after] = [monotonic, clock, monotonic].map(now);
+    match (own - after - 1..=own - before + 1).contains(&last) {
+        true => last,
+        false if before == after => own - before,
+        false if monotonic == libc::CLOCK_MONOTONIC => own - before.midpoint(after),
+        false => offset_of(libc::CLOCK_REALTIME, last),
+    }
+}
+
 /// What one file has been told.
 #[derive(Default)]
 pub struct Input {
@@ -131,11 +148,9 @@ impl Input {
 
     /// Gives the event a time from the monotonic clock, in the file's own.
     fn stamp(&mut self, event: Event, monotonic: i64) -> Event {
-        // The offset stays while it may be right, so that intervals are exact.
-        let [before, own, after] =
-            [libc::CLOCK_MONOTONIC, self.clock, libc::CLOCK_MONOTONIC].map(now);
-        if !(own - after - 1..=own - before + 1).contains(&self.offset) {
-            self.offset = own - before.midpoint(after);
+        // All events of a packet have one time.
+        if self.events.len() == self.readable {
+            self.offset = offset_of(self.clock, self.offset);
         }
         let time = monotonic + self.offset;
         Event {
