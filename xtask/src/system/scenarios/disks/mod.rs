@@ -151,15 +151,15 @@ fn writes_are_flushed_unasked(rig: &Rig) -> Result<()> {
         let script = "awk '{ print $16 }' /sys/block/loop0/stat";
         Ok(rig.driver().sh(script)?.parse()?)
     };
-    // With `dsync`, the guest sends each with FUA, and then a flush.
-    for (flags, expected) in [("direct", 5), ("direct,dsync", 15)] {
+    // With `dsync`, the guest sends each with FUA, and then a flush. The far side may add its own.
+    for (flags, least) in [("direct", 5), ("direct,dsync", 15)] {
         let before = flushes()?;
         let script =
             format!("dd if=/dev/zero of=/dev/vdfwdb bs=4K seek=8000 count=5 oflag={flags}");
         rig.guest().sh(&script)?;
         let made = flushes()? - before;
         ensure!(
-            made == expected,
+            made >= least,
             "five {flags} writes have made {made} flushes"
         );
     }
