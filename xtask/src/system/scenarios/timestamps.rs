@@ -37,14 +37,22 @@ const UPSETS: &[(&str, Upset)] = &[
 ];
 
 fn pauses_and_steps(harness: &Harness) -> Result<()> {
-    let config = Config {
+    let config = |daemon_args| Config {
         setup: Some(SETUP.into()),
         devices: vec!["/dev/video0".into(), "/tmp/far/event".into()],
+        daemon_args,
         ..Config::default()
     };
-    harness.with_rig(config, |rig| {
+    // Under any other policy, the far side does not get the events that the guest gets.
+    let for_both = vec!["--sharing=/tmp/far/event=concurrent".into()];
+    harness.with_rig(config(for_both), |rig| {
+        UPSETS.iter().try_for_each(|(name, upset)| {
+            intervals_match(rig, *upset).with_context(|| format!("across {name}"))
+        })
+    })?;
+    harness.with_rig(config(Vec::new()), |rig| {
         for (name, upset) in UPSETS {
-            intervals_match(rig, *upset)
+            upset(rig)
                 .and_then(|()| on_time(rig))
                 .with_context(|| format!("after {name}"))?;
         }
