@@ -19,7 +19,7 @@ use super::cancel::Caller;
 use super::rdma::Command;
 use super::references::Resolved;
 use super::share::{Ioctl, Owned};
-use super::{Engine, File, Scratch, Thread, escape};
+use super::{Engine, File, Scratch, Thread, escape, timers};
 use crate::limits::MAX_TRANSFER;
 use crate::message::Message;
 use crate::sharing::Saved;
@@ -122,13 +122,17 @@ impl Replay<'_, '_> {
             self.check_command(call.cmd)?;
         }
         self.check_room()?;
-        let ready = Ready {
+        let mut ready = Ready {
             lists: self.lists,
             scratch: self.scratch,
             cmd: call.cmd,
             wire_arg: walked.wire_arg,
             is_command,
         };
+        if self.file.class.has_timers {
+            let nodes = self.engine.nodes();
+            timers::check(self.file.fd(), call.cmd, ready.argument(), &nodes)?;
+        }
         let mut outgoing = Outgoing {
             file: self.file,
             caller,

@@ -20,6 +20,7 @@ mod scratch;
 mod shadow;
 mod share;
 mod spool;
+mod timers;
 mod transfer;
 
 use std::collections::btree_map::Entry;
@@ -67,15 +68,17 @@ struct Class {
     label: String,
     spec: Table,
     rdma: Option<rdma::Kind>,
+    has_timers: bool,
     unknown_ioctls: Mutex<BTreeSet<u32>>,
 }
 
 impl Class {
-    fn new(label: String, spec: Table, rdma: Option<rdma::Kind>) -> Arc<Self> {
+    fn new(label: String, spec: Table, node: Option<&Description>) -> Arc<Self> {
         Arc::new(Self {
             label,
+            rdma: node.and_then(|node| rdma::Kind::of(node, &spec)),
+            has_timers: node.is_some_and(timers::is_timer_node),
             spec,
-            rdma,
             unknown_ioctls: Mutex::default(),
         })
     }
@@ -138,8 +141,7 @@ impl Engine {
         spec: Table,
         terms: Terms,
     ) -> Result<Arc<Share>> {
-        let rdma = rdma::Kind::of(node, &spec);
-        let class = Class::new(node.path.display().to_string(), spec, rdma);
+        let class = Class::new(node.path.display().to_string(), spec, Some(node));
         match self.shares.locked().entry(id) {
             Entry::Vacant(entry) => {
                 let share = Share::new(id, class, terms, self.bulletin.clone(), self.on_host);
@@ -164,6 +166,12 @@ impl Engine {
                     .notify(handle, libc::POLLPRI.cast_unsigned().into());
             }
         }
+    }
+
+    /// The guest's nodes that are there now.
+    fn nodes(&self) -> Vec<Description> {
+        let shares = Vec::from_iter(self.shares.locked().values().cloned());
+        shares.iter().filter_map(|it| it.description()).collect()
     }
 
     fn share(&self, id: u32) -> Result<Arc<Share>> {

@@ -44,8 +44,8 @@ use self::state::{State, Tenant};
 use super::cancel::Caller;
 use super::{Bulletin, Class, File};
 use crate::message::{errno_in, negated};
-use crate::node::Node;
 use crate::node::evdev::Codes;
+use crate::node::{Description, Node};
 use crate::roster::Key;
 use crate::sharing::client::{self, Listener, Member};
 use crate::sharing::{Request, Saved, Standing, Terms};
@@ -153,6 +153,12 @@ impl Share {
         state.node = Some(node);
         self.rouse(&mut state);
         Ok(())
+    }
+
+    /// `None` while the node is away.
+    pub(super) fn description(&self) -> Option<Description> {
+        let state = self.state.locked();
+        state.node.as_ref().map(|node| node.description.clone())
     }
 
     /// The node has gone, and may come back.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A speaker brings no microphone, and a guest's start leaves the mixer alone.
+//! A speaker brings no microphone, not even its timer, and a guest's start leaves the mixer alone.
 
 use anyhow::Result;
 
@@ -12,6 +12,16 @@ const CONTROL: &str = "name='PCM Rate Shift 100000'";
 /// What alsa-restore.service would run.
 const SERVICE: &str = r#"unit=/usr/lib/systemd/system/alsa-restore.service.d/virtio-devfile.conf
 eval "$(sed -n '/^ExecStart=-/,$ { s/^ExecStart=-//; s/\$\$/$/g; p }' $unit)""#;
+
+/// Selects the timer of the first PCM's playback stream, and then that of its capture stream.
+const SELECT_TIMERS: &str = r#"python3 -c 'import errno, fcntl, struct
+def select(subdevice):
+    try:
+        fcntl.ioctl(open("/dev/snd/timer"), 0x40345410, struct.pack("5i32x", 3, 0, 0, 0, subdevice))
+        return "ok"
+    except OSError as error:
+        return errno.errorcode[error.errno]
+print(select(0), select(1))'"#;
 
 pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let set = |value| format!("amixer -q -c 0 cset iface=PCM,{CONTROL} {value}");
@@ -29,6 +39,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.guest().sh(SERVICE)?;
     expect(rig.device_side(), &get, "110000")?;
     rig.guest().sh("aplay -q -f dat -s 4800 /dev/zero")?;
+    expect(rig.guest(), SELECT_TIMERS, "ok ENODEV")?;
     // What the user asks for is done.
     rig.guest().sh("alsactl restore || true")?;
     expect(rig.device_side(), &get, "90000")
