@@ -198,10 +198,16 @@ impl Catalog {
                 Origin::Path => Error::UnknownClass(path()),
                 Origin::Usb | Origin::Related => Error::Unmatched(path(), node.name.clone()),
             })?;
-        let table = self.specs[id].table();
-        let lacks_it = |allowed: &Vec<String>| !allowed.iter().any(|class| class == table.name());
-        if self.allowed.as_ref().is_some_and(lacks_it) {
-            return Err(Error::NotAllowed(path(), table.name().into()));
+        // Without its event node, nothing would keep a keyboard's keys from this machine.
+        let needed = [
+            Some(self.specs[id].table().name()),
+            node.is_raw_keyboard.then_some("evdev"),
+        ];
+        for class in needed.into_iter().flatten() {
+            let lacks_it = |allowed: &Vec<String>| !allowed.iter().any(|it| it == class);
+            if self.allowed.as_ref().is_some_and(lacks_it) {
+                return Err(Error::NotAllowed(path(), class.into()));
+            }
         }
         Ok((id, &self.specs[id]))
     }
@@ -239,13 +245,21 @@ mod tests {
             subsystem: subsystem.into(),
             major: 81,
             minor: 0,
-            is_raw_input: false,
+            is_raw_input: name.starts_with("hidraw"),
+            is_raw_keyboard: name.starts_with("hidraw"),
         };
         let catalog = Catalog::load(&owned(specs), &owned(allowed)).unwrap();
         catalog.choose(&node).map_or_else(
             |error| error.to_string(),
             |found| found.1.table().name().into(),
         )
+    }
+
+    #[test]
+    fn a_keyboards_hidraw_node_needs_its_event_nodes_class() {
+        let with = |allowed| choice(&[], allowed, "hidraw", "hidraw0");
+        assert_eq!(with(&["hidraw", "evdev"]), "hidraw");
+        assert!(with(&["hidraw"]).contains("--allow-class evdev"));
     }
 
     #[test]

@@ -129,6 +129,7 @@ impl Listed {
             // Not `Path`, for which a lone --spec would cover every node.
             origin: Origin::Usb,
             is_raw_input: false,
+            is_raw_keyboard: false,
             name: last_component(fs::read_link(directory))?,
             subsystem: last_component(fs::read_link(directory.join("subsystem")))?,
             major: major.parse().ok()?,

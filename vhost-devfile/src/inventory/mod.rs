@@ -327,6 +327,11 @@ impl State {
                     survey.link_names.extend(name.map(|name| (key, name)));
                     survey.nodes.push((key, node));
                 }
+                // The event node's permissions may be on their way.
+                Err(error @ node::Error::CannotGrab(..)) => {
+                    survey.interests.all_of_dev();
+                    survey.remark(Level::Warn, error);
+                }
                 // From sysfs, a node can be known a moment before it exists and after it has gone.
                 Err(node::Error::Missing(_)) => {}
                 Err(error) => survey.remark(Level::Warn, error),

@@ -4,6 +4,7 @@
 
 pub mod disk;
 pub mod evdev;
+mod hidraw;
 pub mod hold;
 pub mod tap;
 
@@ -38,6 +39,11 @@ pub enum Error {
     NotInGroup(PathBuf, String),
     #[error("{0}: permission denied: give this user access, for instance with a udev rule")]
     Denied(PathBuf),
+    #[error(
+        "{0}: not offered: what is typed for the guest would reach this machine too: give this \
+         user access to {1} as well, for instance with a udev rule"
+    )]
+    CannotGrab(PathBuf, PathBuf),
     #[error("{0}: not offered: {1}: restart the daemon if this is the one to forward")]
     Stranger(PathBuf, String),
     #[error(
@@ -80,6 +86,9 @@ pub struct Description {
     /// A hidraw node whose reports are also the events of an input device, such as keystrokes.
     #[serde(default)]
     pub is_raw_input: bool,
+    /// Such a node of a keyboard's on this machine.
+    #[serde(default)]
+    pub is_raw_keyboard: bool,
 }
 
 impl Description {
@@ -221,7 +230,8 @@ impl Node {
             path: path.into(),
             origin: Origin::Path,
             name: valid_name_like(&name),
-            is_raw_input: subsystem == "hidraw" && link.join("device/input").exists(),
+            is_raw_input: subsystem == "hidraw" && hidraw::is_raw_input(&link),
+            is_raw_keyboard: subsystem == "hidraw" && !hidraw::keyboards(&link).is_empty(),
             subsystem,
             major,
             minor,
@@ -322,9 +332,22 @@ impl Node {
         }
     }
 
-    /// Whether a worker could open the node, and the disk that it has to hold for it.
+    /// Only a grab of its event node keeps a keyboard's keys from this machine.
+    fn check_keyboards(&self) -> Result<(), Error> {
+        let mut keyboards = hidraw::keyboards(&self.description.sysfs_link()).into_iter();
+        let can_read = |node: Self| allows(&node.inode, AccessFlags::R_OK);
+        match keyboards.find(|path| !Self::find(path).is_ok_and(can_read)) {
+            Some(path) => Err(Error::CannotGrab(self.description.path.clone(), path)),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a worker could open the node, and the disk or keyboard that it has to hold for it.
     pub fn check_access(&self) -> Result<(), Error> {
         if allows(&self.inode, AccessFlags::R_OK) || allows(&self.inode, AccessFlags::W_OK) {
+            if self.description.is_raw_keyboard {
+                self.check_keyboards()?;
+            }
             return self.disk.as_deref().map_or(Ok(()), Self::check_access);
         }
         let path = self.description.path.clone();

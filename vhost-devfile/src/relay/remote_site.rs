@@ -65,6 +65,7 @@ fn checked(raw: &link::Description) -> Option<Description> {
         major: raw.major,
         minor: raw.minor,
         is_raw_input: raw.flags & link::NODE_RAW_INPUT != 0,
+        is_raw_keyboard: false,
     })
 }
 
