@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpid, getppid};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
@@ -41,6 +41,14 @@ pub async fn end(child: &mut Child) {
     };
     let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
     if timeout(EXIT_GRACE, child.wait()).await.is_err() {
-        let _ = child.kill().await;
+        let _ = kill_group(child).await;
     }
+}
+
+/// The child may be a script, with the real program as a child of its own.
+pub async fn kill_group(child: &mut Child) -> std::io::Result<()> {
+    if let Some(pid) = child.id() {
+        killpg(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL)?;
+    }
+    child.wait().await.map(drop)
 }

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! QEMU's command line for a driver VM: no disk, no network, no display and no monitor.
+//! QEMU's command line for a driver VM: no disk, no network and no display.
 
 use std::fs::{self, File};
 use std::io::PipeWriter;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -121,6 +121,9 @@ impl Qemu {
             "-nodefaults".to_owned(),
             "-no-user-config".into(),
             "-no-reboot".into(),
+            // A QEMU that exits gives its USB devices back to the host's drivers. So it only stops
+            // the VM and says so, and is then killed.
+            "-no-shutdown".into(),
         ];
         let mut add = |option: &str, value: &str| words.extend([option.into(), value.into()]);
         add("-name", "driver-vm");
@@ -199,21 +202,26 @@ impl Qemu {
         })
     }
 
-    /// The sockets become the VM's first two serial ports.
+    /// `console` and `pulse` become the VM's first two serial ports.
     pub fn spawn(
         &self,
         console: UnixStream,
         pulse: UnixStream,
+        monitor: UnixStream,
         output: PipeWriter,
     ) -> Result<Child> {
         let mut command = child::command(&self.program, Signal::SIGKILL);
         command.args(&self.own_args);
-        let ports = [("console", OwnedFd::from(console)), ("pulse", pulse.into())];
-        for (id, socket) in &ports {
+        let sockets = [
+            ("console", console, "-serial"),
+            ("pulse", pulse, "-serial"),
+            ("events", monitor, "-qmp"),
+        ];
+        for (id, socket, option) in &sockets {
             // No other program is started before these are closed.
             fcntl(socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
             let chardev = format!("socket,id={id},fd={}", socket.as_raw_fd());
-            command.args(["-chardev", &chardev, "-serial", &format!("chardev:{id}")]);
+            command.args(["-chardev", &chardev, option, &format!("chardev:{id}")]);
         }
         command.args(&self.user_args);
         command.stdout(output.try_clone()?).stderr(output);

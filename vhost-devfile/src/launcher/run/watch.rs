@@ -2,7 +2,7 @@
 
 //! Keeps one VM running.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -79,10 +79,12 @@ impl Watch {
     async fn run_one(&mut self) -> Result<Life> {
         let (console, console_port) = UnixStream::pair()?;
         let (pulses, pulse_port) = UnixStream::pair()?;
+        let (events, monitor) = UnixStream::pair()?;
         let (messages, stderr) = std::io::pipe()?;
         let pulse = listen(pulses)?;
+        let shutdown = await_shutdown(events)?;
         let transcript = self.console.follow(console, messages)?;
-        let qemu = self.qemu.spawn(console_port, pulse_port, stderr)?;
+        let qemu = self.qemu.spawn(console_port, pulse_port, monitor, stderr)?;
         let qemu = self.running.insert(qemu);
         let pid = qemu.id().unwrap_or_default();
 
@@ -95,6 +97,10 @@ impl Watch {
                     status if status.success() => "it has shut down".into(),
                     status => format!("QEMU has ended ({status})"),
                 },
+                () = shutdown.notified() => {
+                    child::kill_group(qemu).await?;
+                    break "it has shut down".into();
+                }
                 () = pulse.notified() => {
                     silence = Duration::ZERO;
                     if up_since.is_none() {
@@ -112,7 +118,7 @@ impl Watch {
             };
             if silence >= limit {
                 // Not SIGTERM: QEMU itself may be what hangs.
-                qemu.kill().await?;
+                child::kill_group(qemu).await?;
                 break format!("no sign of life for {limit:?} ({option})");
             }
         };
@@ -135,4 +141,19 @@ fn listen(mut pulses: UnixStream) -> std::io::Result<Arc<Notify>> {
         }
     })?;
     Ok(pulse)
+}
+
+/// Gives word of QMP's `SHUTDOWN` event.
+fn await_shutdown(mut monitor: UnixStream) -> std::io::Result<Arc<Notify>> {
+    let shutdown = Arc::new(Notify::new());
+    let own = shutdown.clone();
+    monitor.write_all(br#"{"execute": "qmp_capabilities"}"#)?;
+    sys::spawn("monitor", move || {
+        let messages = serde_json::Deserializer::from_reader(monitor).into_iter();
+        let mut messages = messages.map_while(Result::ok);
+        if messages.any(|message: serde_json::Value| message["event"] == "SHUTDOWN") {
+            own.notify_one();
+        }
+    })?;
+    Ok(shutdown)
 }
