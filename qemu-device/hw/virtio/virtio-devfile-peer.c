@@ -133,6 +133,7 @@ bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,
                              Error **errp)
 {
     struct vhost_vring_file file = { .index = 0 };
+    struct stat st;
     int ends[2];
     int ret;
 
@@ -143,6 +144,7 @@ bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,
     }
     /* Otherwise a sandboxed back end could use it to address other sockets. */
     shutdown(ends[1], SHUT_WR);
+    peer->fence_inode = fstat(ends[1], &st) ? 0 : st.st_ino;
     file.fd = ends[1];
     ret = dev->vhost_ops->vhost_set_vring_err(dev, &file);
     close(ends[1]);

@@ -14,6 +14,7 @@
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "qemu/madvise.h"
+#include "hw/virtio/virtio-devfile-nested.h"
 #include "hw/virtio/virtio-devfile-probe.h"
 #include "hw/virtio/virtio-devfile-window.h"
 
@@ -71,6 +72,16 @@ static void account(DevfileWindow *w, uint64_t offset, uint64_t len,
     bitmap_clear(w->edges, first, count + 1);
     update_edge(w, first);
     update_edge(w, first + count);
+}
+
+/* Call before the range's pages are replaced. */
+static void prepare_to_leave(DevfileWindow *w, uint64_t offset, uint64_t len)
+{
+    long end = to_pages(offset + len);
+
+    if (find_next_bit(w->mapped, end, to_pages(offset)) < end) {
+        devfile_nested_check_pages();
+    }
 }
 
 static int window_prot(const DevfileWindow *w)
@@ -160,6 +171,7 @@ bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                    "map them");
         goto fail;
     }
+    prepare_to_leave(w, offset, len);
     if (mremap(addr, len, len, MREMAP_MAYMOVE | MREMAP_FIXED,
                w->host + offset) == MAP_FAILED) {
         error_setg_errno(errp, errno, "cannot move the mapping into place");
@@ -183,6 +195,7 @@ bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
     if (!check_range(w, offset, len, errp)) {
         return false;
     }
+    prepare_to_leave(w, offset, len);
     if (!map_anonymous(w, offset, len)) {
         error_setg_errno(errp, errno, "cannot put anonymous memory back");
         return false;

@@ -13,6 +13,7 @@
 #include "qemu/error-report.h"
 #include "qemu/log.h"
 #include "qemu/main-loop.h"
+#include "qemu/timer.h"
 #include "qemu/units.h"
 #include "chardev/char-socket.h"
 #include "hw/core/boards.h"
@@ -20,6 +21,8 @@
 #include "hw/core/qdev-properties-system.h"
 #include "hw/virtio/virtio-bus.h"
 #include "hw/virtio/virtio-devfile.h"
+#include "hw/virtio/virtio-devfile-loan.h"
+#include "hw/virtio/virtio-devfile-nested.h"
 #include "migration/blocker.h"
 #include "system/hostmem.h"
 #include "system/numa.h"
@@ -283,6 +286,30 @@ err:
     return false;
 }
 
+/*
+ * A driver VM reuses its pages at the next epoch.  Returns false, and tries
+ * again later, while a guest still has some that the last back end lent it.
+ */
+static bool devfile_try_end_epoch(VirtIODevfile *s)
+{
+    if (devfile_loan_is_out(s->peer.fence_inode)) {
+        timer_mod(s->loan_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) +
+                                 DEVFILE_LOAN_POLL_MS);
+        return false;
+    }
+    devfile_new_epoch(s);
+    return true;
+}
+
+static void devfile_retry_end_epoch(void *opaque)
+{
+    VirtIODevfile *s = opaque;
+
+    if (devfile_try_end_epoch(s) && qemu_chr_fe_backend_open(&s->chardev)) {
+        devfile_peer_greet(&s->peer);
+    }
+}
+
 static void devfile_disconnect(void *opaque)
 {
     VirtIODevfile *s = opaque;
@@ -293,7 +320,7 @@ static void devfile_disconnect(void *opaque)
         s->connected = false;
         devfile_stop(s);
         vhost_dev_cleanup(&s->vhost_dev);
-        devfile_new_epoch(s);
+        devfile_try_end_epoch(s);
     }
 }
 
@@ -322,7 +349,9 @@ static void devfile_chr_event(void *opaque, QEMUChrEvent event)
     case CHR_EVENT_OPENED:
         /* The bottom half may not have run yet. */
         devfile_disconnect(s);
-        devfile_peer_greet(&s->peer);
+        if (!timer_pending(s->loan_timer)) {
+            devfile_peer_greet(&s->peer);
+        }
         break;
     case CHR_EVENT_CLOSED:
         /* At once, since the guest may be in the middle of a reset. */
@@ -354,6 +383,8 @@ static void devfile_reset(VirtIODevice *vdev)
     if (s->connected) {
         s->vhost_dev.vhost_ops->vhost_get_features(&s->vhost_dev, &features);
     }
+    /* One that has died could not. */
+    devfile_loan_await(s->peer.fence_inode, s->reply_timeout_ms);
     s->stale = false;
     devfile_clear_windows(s);
 }
@@ -503,6 +534,7 @@ static void devfile_unrealize(DeviceState *dev)
     devfile_dma_cleanup(&s->dma);
     g_clear_pointer(&s->refusal, g_free);
     g_clear_pointer(&s->disconnect_bh, qemu_bh_delete);
+    g_clear_pointer(&s->loan_timer, timer_free);
     for (int i = 0; i < virtio_devfile_num_queues(s); i++) {
         virtio_del_queue(vdev, i);
     }
@@ -518,7 +550,7 @@ static void devfile_realize(DeviceState *dev, Error **errp)
     VirtIODevfileClass *k = VIRTIO_DEVFILE_GET_CLASS(s);
 
     if (!devfile_check_properties(s, errp) || !devfile_check_ram(errp) ||
-        !devfile_init_windows(s, errp)) {
+        !devfile_nested_check_cpu(errp) || !devfile_init_windows(s, errp)) {
         return;
     }
 
@@ -544,6 +576,8 @@ static void devfile_realize(DeviceState *dev, Error **errp)
         virtio_add_queue(vdev, s->queue_size, devfile_ignore_kick);
     }
     s->disconnect_bh = virtio_bh_new_guarded(dev, devfile_disconnect, s);
+    s->loan_timer = timer_new_ms(QEMU_CLOCK_REALTIME, devfile_retry_end_epoch,
+                                 s);
     devfile_faults_init(&s->faults, vdev, s->windows, k->num_windows);
     devfile_dma_init(&s->dma, vdev);
     devfile_peer_init(&s->peer, &s->chardev, s->reply_timeout_ms,

@@ -13,6 +13,7 @@ pub mod fuzzing;
 mod guest;
 mod link;
 mod link_device;
+mod loan;
 mod lobby;
 mod mappings;
 mod pages;

@@ -14,10 +14,11 @@ use zerocopy::FromBytes;
 
 use super::Breach;
 use super::link::Link;
+use super::loan::{self, Loan};
 use crate::control::Filled;
 use crate::limits::MAX_RUNS;
 use crate::sharing::{Request, client};
-use crate::sys::{self, kvm};
+use crate::sys::kvm;
 use crate::transport;
 use crate::transport::window::{Lease, Place, Run};
 
@@ -30,14 +31,7 @@ impl Claims {
     fn make(runs: &[Run]) -> Result<Self> {
         let mut claims = Self(Vec::new());
         for of_file in runs.chunk_by(|one, other| one.fd.as_raw_fd() == other.fd.as_raw_fd()) {
-            // QEMU passes all relays the same open file, and so the same lock.
-            let file = sys::file::reopen(of_file[0].fd, OFlag::O_RDONLY).map_err(|_| {
-                log::warn!(
-                    "cannot open the driver VM's memory file: use memory-backend-memfd, or a \
-                     file in /dev/shm or /dev/hugepages that this user can read"
-                );
-                Errno::EACCES
-            })?;
+            let file = loan::reopen(of_file[0].fd, OFlag::O_RDONLY)?;
             let request = Request::Map(of_file.iter().map(|it| (it.offset, it.len)).collect());
             let claim = client::ask(&request, Some(file.as_fd())).map_err(|errno| {
                 let (why, errno) = match errno {
@@ -174,7 +168,7 @@ impl Pages {
                 true => (&fewer[..], order(runs)),
                 false => (runs, Vec::new()),
             };
-            lease.map(place, shown, claims)?;
+            lease.map(place, &Loan::new(link, shown, place)?.of(shown), claims)?;
             Ok(Filled {
                 cache,
                 has_pages,

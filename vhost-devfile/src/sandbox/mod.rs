@@ -98,9 +98,10 @@ impl Sandbox {
         }
     }
 
-    /// For a relay, which opens the driver VM's memory file for the supervisor to lock. A memfd needs no rule.
+    /// For a relay, which opens the driver VM's memory file anew, to lock it and to have the guest
+    /// map it. A memfd needs no rule.
     pub fn for_relay(self) -> Self {
-        self.for_nodes(vec!["/dev/shm".into(), "/dev/hugepages".into()], false)
+        self.for_nodes(vec!["/dev/shm".into(), "/dev/hugepages".into()], true)
     }
 
     /// Applies to this thread, and to those that it starts.

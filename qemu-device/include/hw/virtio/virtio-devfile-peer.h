@@ -23,6 +23,8 @@ typedef struct DevfilePeer {
     guint watch;
     /* Our end of the fence, or -1. */
     int fence;
+    /* Of the other end of the last fence, or 0.  Both sides know it. */
+    uint64_t fence_inode;
 } DevfilePeer;
 
 void devfile_peer_init(DevfilePeer *peer, CharFrontend *chr,

@@ -75,6 +75,8 @@ struct VirtIODevfile {
     DevfileFaults faults;
     DevfileDma dma;
     QEMUBH *disconnect_bh;
+    /* Pending while the end of an epoch waits for lent pages. */
+    QEMUTimer *loan_timer;
     Error *migration_blocker;
     /* Why the last back end was refused, so that retries do not repeat it. */
     char *refusal;
