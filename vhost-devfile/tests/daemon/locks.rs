@@ -9,7 +9,8 @@ use devfile_bench::{Call, Guest};
 use devfile_protocol::*;
 use zerocopy::IntoBytes;
 
-use crate::guests::try_open;
+use crate::guests::{Shared, try_open};
+use crate::handoff::User;
 use crate::support::{Pty, Served, assert_pending, error, eventually, open, open_with};
 
 fn start_flock(guest: &mut Guest, file: u32, kind: u32, wait: bool) -> Call {
@@ -70,6 +71,28 @@ fn flock_holds_between_the_guests_of_two_daemons() {
     assert_eq!(try_flock(&mut first.1, first.2, FLOCK_UNLOCK), 0);
     assert_eq!(try_flock(&mut second.1, second.2, FLOCK_SHARED), 0);
     assert_eq!(try_flock(&mut second.1, second.2, 3), error(libc::EINVAL));
+}
+
+#[test]
+fn flock_keeps_a_file_that_a_handoff_would_close() {
+    let (pty, spec) = (Pty::new(), tempfile::NamedTempFile::new().unwrap());
+    let text = "spec closing
+        allow read, write
+        sharing handoff
+        state idle reusable
+        on departure: close";
+    std::fs::write(&spec, text).unwrap();
+    let spec = format!("--spec={}={}", pty.path, spec.path().display());
+    let shared = Shared::start(&["--device", &pty.path, &spec, "--handoff-timeout=1"]);
+    let [mut holder, mut other] = shared.guests().map(User::new);
+    assert_eq!(
+        try_flock(&mut holder.guest, holder.file, FLOCK_EXCLUSIVE),
+        0
+    );
+    assert_eq!(other.write(b"x"), error(libc::EBUSY));
+    assert!(on_host(&pty).try_lock_shared().is_err());
+    assert_eq!(try_flock(&mut holder.guest, holder.file, FLOCK_UNLOCK), 0);
+    assert_eq!(other.write(b"x"), 1);
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub use console::complaint;
 pub use outer::kvm_modules;
 use site::Site;
 pub use site::scratch_agent;
-pub use vm::{Vm, has_kvm, option_value};
+pub use vm::{EMULATED_CPU, Vm, has_kvm, option_value};
 
 /// A process that the set-up left running may need a moment to make its node. If it never does,
 /// the daemon or the command says what is missing.

@@ -37,7 +37,7 @@ const NESTED_KERNEL_ARGS: &str = " pci=noearly,lastbus=0";
 /// For the outer VM itself and its page cache.
 const OUTER_MIB: u32 = 1024;
 /// SMAP and SMEP make a stray use of a user's address an oops, as on real hardware.
-pub(super) const EMULATED_CPU: &str = "qemu64,+smap,+smep,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt";
+pub const EMULATED_CPU: &str = "qemu64,+smap,+smep,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt";
 
 /// Whether KVM can be used. /dev/kvm may also exist where it cannot boot a stock kernel.
 pub fn has_kvm() -> bool {

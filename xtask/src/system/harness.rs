@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 use super::programs;
 use crate::agent::{Agent, Deadline};
@@ -24,6 +24,7 @@ pub const VM_WORK: &str = "/tmp";
 pub const VM_PROGRAMS: &str = "/mnt";
 /// How long past its limit a test may take to notice. One QMP command can take this long.
 const OVERTIME: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What all system tests use.
 pub struct Shared {
@@ -148,6 +149,17 @@ impl<'a> Harness<'a> {
             }
         });
         body()
+    }
+
+    /// Runs a script again and again, until it prints `expected`.
+    pub fn await_output(&self, place: &Agent, script: &str, expected: &str) -> Result<()> {
+        let mut last = String::new();
+        let what = format!("{expected:?} from: {script}");
+        let outcome = self.deadline.retry(&what, PATIENCE, || {
+            last = place.sh(script)?;
+            Ok((last == expected).then_some(()))
+        });
+        outcome.with_context(|| format!("got {last:?}"))
     }
 
     /// Adds a file to the logs.

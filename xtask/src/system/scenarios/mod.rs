@@ -66,6 +66,7 @@ pub const SLOW: &[&[Scenario]] = &[
     operating::SLOW,
     passthrough::SLOW,
     recovery::SLOW,
+    safety::SLOW,
     short_queue::SLOW,
     spec_tools::SLOW,
 ];

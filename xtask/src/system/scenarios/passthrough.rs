@@ -5,7 +5,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::Signal;
 
 use crate::agent::Job;
 use crate::rig::{Config, Mode, Vm, kit};
@@ -60,7 +59,18 @@ fn run_job(memlock_mib: u32) -> Job {
         .args(["--engine-arg=--log-level=debug"])
         // Probing absent buses is very slow when nested.
         .args(["--kernel-arg=pci=noearly,lastbus=0"])
+        .args(["--", "-monitor", "unix:/tmp/monitor,server=on,wait=off"])
 }
+
+/// The VM's kernel does the same after a panic.
+const RESET: &str = r#"python3 -c 'import socket
+monitor = socket.socket(socket.AF_UNIX)
+monitor.connect("/tmp/monitor")
+monitor.sendall(b"system_reset\n")
+monitor.makefile("rb").read()' || true"#;
+
+/// How often the host's own driver has had the serial port.
+const BINDINGS: &str = "dmesg | grep -c 'converter now attached'";
 
 fn check_refused(host: &Vm, memlock_mib: u32, advice: &str) -> Result<()> {
     let output = host.run(run_job(memlock_mib))?;
@@ -112,12 +122,13 @@ fn passthrough(harness: &Harness) -> Result<()> {
             }
             host.sh("test ! -e /dev/ttyUSB0")?;
             if !last {
-                let log = supervisor.log.rsplit("QEMU is process ").next();
-                let qemu = log.and_then(|rest| rest.lines().next()).unwrap_or_default();
-                host.sh(&format!("kill -{} {qemu}", Signal::SIGKILL as i32))?;
-                supervisor.fails("SIGKILL")?;
+                host.sh(RESET)?;
+                supervisor.fails("it has shut down")?;
             }
         }
-        supervisor.stop()
+        let bindings = host.sh(BINDINGS)?;
+        ensure!(bindings == "1", "the host has had the port between two VMs");
+        supervisor.stop()?;
+        harness.await_output(host, BINDINGS, "2")
     })
 }

@@ -98,24 +98,14 @@ fn unplug(rig: &Rig, port: &str) -> Result<()> {
         .map(drop)
 }
 
-fn await_output(harness: &Harness, place: &Agent, script: &str, expected: &str) -> Result<()> {
-    let mut last = String::new();
-    let what = format!("{expected:?} from: {script}");
-    let outcome = harness.deadline.retry(&what, PATIENCE, || {
-        last = place.sh(script)?;
-        Ok((last == expected).then_some(()))
-    });
-    outcome.with_context(|| format!("got {last:?}"))
-}
-
 /// Waits until the guest's nodes are those that have these names in the driver VM.
 fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
-    await_output(harness, rig.guest(), SOURCES, names)
+    harness.await_output(rig.guest(), SOURCES, names)
 }
 
 fn await_ports(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
     let script = "ls /dev | sed -n /ttyUSB/p | xargs";
-    await_output(harness, rig.driver(), script, names)
+    harness.await_output(rig.driver(), script, names)
 }
 
 fn only_node(rig: &Rig) -> Result<String> {
@@ -164,8 +154,7 @@ impl Monitor {
 fn replug(harness: &Harness) -> Result<()> {
     harness.with_rig(config(&format!("--hotplug --device {BY_ID}")), |rig| {
         // The engine has started without the port, and without /dev/serial.
-        await_output(
-            harness,
+        harness.await_output(
             rig.driver(),
             "{ pidof vhost-devfile || true; } | wc -w",
             "2",
@@ -232,8 +221,8 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
         ensure!(node == first, "{first} came back as {node}");
     }
     settle()?;
-    await_output(harness, rig.guest(), GUEST_RESOURCES, &in_guest)?;
-    await_output(harness, rig.driver(), ENGINE_RESOURCES, &in_engine)?;
+    harness.await_output(rig.guest(), GUEST_RESOURCES, &in_guest)?;
+    harness.await_output(rig.driver(), ENGINE_RESOURCES, &in_engine)?;
 
     // The median, since a busy machine can stall an emulated VM at any time.
     for mut delays in delays {

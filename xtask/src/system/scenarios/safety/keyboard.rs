@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 
 use super::super::sharing::{Puppet, await_status};
-use super::restart;
+use super::{await_nodes, restart};
 use crate::agent::{Agent, Job};
 use crate::rig::Rig;
 use crate::system::Harness;
@@ -31,7 +31,13 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let tap = |key| report(0, key).and_then(|()| report(0, 0));
 
     let names = format!("{} {}", name(event), name(raw));
-    restart(harness, rig, &format!("--device {raw}"), &names)?;
+    // Without its event node, nothing could keep the keys from the far side.
+    rig.device_side()
+        .sh(&format!("udevadm settle; chmod 0 {event}"))?;
+    let arguments = format!("--hotplug --device {raw} --device /dev/zero");
+    restart(harness, rig, &arguments, "zero")?;
+    rig.device_side().sh(&format!("chmod 660 {event}"))?;
+    await_nodes(harness, rig, &format!("{names} zero"))?;
     let far = puppet(rig.device_side(), &nodes)?;
     let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
     let guest = puppet(rig.guest(), &in_guest)?;

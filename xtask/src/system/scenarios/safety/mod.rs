@@ -3,6 +3,7 @@
 
 mod keyboard;
 mod names;
+mod pages;
 mod socket;
 mod sound;
 mod storage;
@@ -16,19 +17,38 @@ use crate::rig::{Config, Mode, Rig};
 use crate::system::{Harness, Scenario};
 
 const LIMIT: Duration = Duration::from_secs(900);
-const PATIENCE: Duration = Duration::from_secs(60);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "safety/driver-vm",
+pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "safety/driver-vm",
+        limit: LIMIT,
+        run: |harness| run(harness, Mode::DriverVm),
+    },
+    Scenario {
+        name: "safety/enlightened-vmcs",
+        limit: LIMIT,
+        run: pages::enlightened_vmcs,
+    },
+];
+
+pub const SLOW: &[Scenario] = &[Scenario {
+    name: "safety/dead-relay",
     limit: LIMIT,
-    run: |harness| run(harness, Mode::DriverVm),
+    run: pages::dead_relay,
 }];
 
-pub const NESTED: &[Scenario] = &[Scenario {
-    name: "safety/nested-host",
-    limit: LIMIT,
-    run: |harness| run(harness, Mode::NestedHost),
-}];
+pub const NESTED: &[Scenario] = &[
+    Scenario {
+        name: "safety/nested-host",
+        limit: LIMIT,
+        run: |harness| run(harness, Mode::NestedHost),
+    },
+    Scenario {
+        name: "safety/guests-own-vm",
+        limit: LIMIT,
+        run: pages::nested_vm,
+    },
+];
 
 fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(str::to_owned).collect()
@@ -44,22 +64,12 @@ fn expect(place: &Agent, script: &str, expected: &str) -> Result<()> {
     Ok(())
 }
 
-fn await_output(harness: &Harness, place: &Agent, script: &str, expected: &str) -> Result<()> {
-    let mut last = String::new();
-    let what = format!("{expected:?} from: {script}");
-    let outcome = harness.deadline.retry(&what, PATIENCE, || {
-        last = place.sh(script)?;
-        Ok((last == expected).then_some(()))
-    });
-    outcome.with_context(|| format!("got {last:?}"))
-}
-
 /// Waits until the guest's nodes are those that have these names on the far side.
 fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
     let script = r#"for node in /sys/class/devfile/*; do
         [ -z "$(cat "$node/devname")" ] || cat "$node/source" || true
     done 2>/dev/null | LC_ALL=C sort | xargs"#;
-    await_output(harness, rig.guest(), script, names)?;
+    harness.await_output(rig.guest(), script, names)?;
     rig.guest().sh("udevadm settle").map(drop)
 }
 

@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::super::sharing::Puppet;
-use super::{await_output, expect, restart};
+use super::{expect, restart};
 use crate::agent::{Agent, Job};
 use crate::rig::Rig;
 use crate::system::Harness;
@@ -82,7 +82,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     expect(far, WRITERS, "1")?;
     guest.sh("umount /tmp/fs; udevadm settle")?;
     let read_back = format!("if {MOUNT}; then cat /tmp/fs/note; umount /tmp/fs; fi");
-    await_output(harness, far, &read_back, "ours")?;
+    harness.await_output(far, &read_back, "ours")?;
 
     // A lock on a port or the like crosses too.
     let locker = Job::shell("exec 3</dev/devfile/sg0; flock 3; echo; cat");
