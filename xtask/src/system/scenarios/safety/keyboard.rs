@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 
 use super::super::sharing::{Puppet, await_status};
-use super::{await_nodes, restart};
+use super::restart;
 use crate::agent::{Agent, Job};
 use crate::rig::Rig;
 use crate::system::Harness;
@@ -20,6 +20,24 @@ fn puppet(place: &Agent, devices: &str) -> Result<Puppet> {
     Puppet::of(place, job.env("DEVICES", devices))
 }
 
+/// Without its event node, nothing could keep the keys from the far side.
+fn check_needs_event_node(place: &Agent, event: &str, raw: &str) -> Result<()> {
+    place.sh(&format!("udevadm settle; chmod 0 {event}"))?;
+    let daemon = Job::new([
+        "vhost-devfile",
+        "--socket-path=/tmp/unused",
+        "--device",
+        raw,
+    ]);
+    let output = place.run(daemon)?;
+    let text = output.describe("the daemon");
+    ensure!(
+        output.status == 1 && text.contains(&format!("access to {event}")),
+        text
+    );
+    place.sh(&format!("chmod 660 {event}")).map(drop)
+}
+
 pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.device_side().sh("modprobe -a evdev uhid hid_generic")?;
     let job = Job::shell("exec python3 $PROGRAMS/hid_keyboard.py");
@@ -31,13 +49,8 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let tap = |key| report(0, key).and_then(|()| report(0, 0));
 
     let names = format!("{} {}", name(event), name(raw));
-    // Without its event node, nothing could keep the keys from the far side.
-    rig.device_side()
-        .sh(&format!("udevadm settle; chmod 0 {event}"))?;
-    let arguments = format!("--hotplug --device {raw} --device /dev/zero");
-    restart(harness, rig, &arguments, "zero")?;
-    rig.device_side().sh(&format!("chmod 660 {event}"))?;
-    await_nodes(harness, rig, &format!("{names} zero"))?;
+    check_needs_event_node(rig.device_side(), event, raw)?;
+    restart(harness, rig, &format!("--device {raw}"), &names)?;
     let far = puppet(rig.device_side(), &nodes)?;
     let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
     let guest = puppet(rig.guest(), &in_guest)?;
