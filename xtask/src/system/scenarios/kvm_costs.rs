@@ -26,7 +26,14 @@ fn number(rig: &Rig, script: &str) -> Result<f64> {
 
 /// The running totals of `COLUMNS`.
 fn totals(rig: &Rig) -> Result<[f64; 5]> {
-    let stat = |pid, name| number(rig, &format!("cat /sys/kernel/debug/kvm/{pid}-*/{name}"));
+    // A QEMU that has tried a mapping has a scratch VM too.
+    let stat = |pid, name| {
+        let files = format!("/sys/kernel/debug/kvm/{pid}-*/{name}");
+        number(
+            rig,
+            &format!("awk '{{ n += $1 }} END {{ print n }}' {files}"),
+        )
+    };
     let (guest, driver_vm) = (rig.guest().qemu().pid()?, rig.driver().qemu().pid()?);
     let wake_ups = format!(
         "cat /proc/$(pgrep -P {})/task/*/status | awk '/^voluntary/ {{ n += $2 }} END {{ print n }}'",

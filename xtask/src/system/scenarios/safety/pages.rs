@@ -18,8 +18,9 @@ pages[0] = 1
 print(flush=True)
 sys.stdin.read()' $DEVICES"#;
 
-const PINNED: &str =
-    "awk '/pin_acquired/ { n += $2 } /pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
+/// Each CPU keeps a part of these counts to itself, until it is asked.
+const PINNED: &str = "echo 1 >/proc/sys/vm/stat_refresh
+awk '/pin_acquired/ { n += $2 } /pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
