@@ -383,7 +383,7 @@ static void devfile_reset(VirtIODevice *vdev)
     if (s->connected) {
         s->vhost_dev.vhost_ops->vhost_get_features(&s->vhost_dev, &features);
     }
-    /* One that has died could not. */
+    /* If the back end has died, the guest's QEMU gives them up by itself. */
     devfile_loan_await(s->peer.fence_inode, s->reply_timeout_ms);
     s->stale = false;
     devfile_clear_windows(s);

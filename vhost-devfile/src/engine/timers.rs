@@ -60,7 +60,8 @@ pub fn check(fd: BorrowedFd, cmd: u32, argument: &[u8], nodes: &[Description]) -
     let is_given = if cmd == SNDRV_TIMER_IOCTL_SELECT {
         names.any(|name| *name == id.pcm_name())
     } else {
-        // The answer is what must be the guest's. It lists a card once, maybe before its PCMs come.
+        // The driver's answer must not name another card, so we ask for it first. Any node of
+        // the card will do, since the guest may list its timers before its PCMs have come.
         // SAFETY: the driver writes to the struct alone.
         Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), cmd.into(), &raw mut id) })?;
         names.any(|name| card_of(name) == Some(id.card))
