@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A driver that treats mappings as a GPU's does. Each open file has one buffer, which it can move
- * to other pages or revoke. ci/system/test_buffers.h has the same numbers.
+ * to other pages or revoke. ci/system/programs/test_buffers.h has the
+ * same numbers.
  */
 #include <linux/crc32.h>
 #include <linux/miscdevice.h>

@@ -35,9 +35,7 @@ pub fn get(root: &Root) -> Result<PathBuf> {
 
 fn compiled() -> Result<PathBuf> {
     let root = Root::get()?;
-    let source = Snapshot::take(&checkout::top().join("ci/system"), |path| {
-        path.extension().is_none_or(|extension| extension != "toml")
-    })?;
+    let source = Snapshot::take(&checkout::top().join("ci/system/programs"), |_| true)?;
     let key = root.key.clone().with(BUILD).with(source.key().name());
     Shelf::open("programs")?.get(&key, "building the test programs", |dir| {
         source.write_to(dir)?;

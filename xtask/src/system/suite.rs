@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The declarations in ci/system/*.toml. docs/testing.md describes each key.
+//! The declarations in ci/system/suites/*.toml. docs/testing.md describes each key.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -107,7 +107,7 @@ pub struct Run<'a> {
 }
 
 pub fn load_all() -> Result<Vec<Suite>> {
-    let dir = checkout::top().join("ci/system");
+    let dir = checkout::top().join("ci/system/suites");
     let mut files = checkout::sources(&dir)?;
     files.retain(|path| {
         path.extension()
@@ -116,7 +116,7 @@ pub fn load_all() -> Result<Vec<Suite>> {
     let load = |file: &std::path::PathBuf| {
         let name = file.with_extension("").display().to_string();
         Suite::parse(name, &fs::read_to_string(dir.join(file))?)
-            .with_context(|| format!("ci/system/{}", file.display()))
+            .with_context(|| format!("ci/system/suites/{}", file.display()))
     };
     files.iter().map(load).collect()
 }

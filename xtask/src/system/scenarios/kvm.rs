@@ -49,7 +49,7 @@ pub(super) fn counters(rig: &Rig) -> Result<Value> {
     Ok(status[0]["guests"][0]["kvm"].clone())
 }
 
-/// ci/system/kvm_calls.c, with its files open and a page mapped.
+/// ci/system/programs/kvm_calls.c, with its files open and a page mapped.
 pub(super) struct Caller(Process);
 
 impl Caller {

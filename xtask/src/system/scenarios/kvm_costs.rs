@@ -15,7 +15,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
     run: costs,
 }];
 
-/// Orders for ci/system/kvm_calls.c, and how often each is repeated.
+/// Orders for ci/system/programs/kvm_calls.c, and how often each is repeated.
 const OPERATIONS: [(&str, u32); 3] = [("byte", 500), ("ioctl", 500), ("megabyte", 20)];
 
 const COLUMNS: &str = "guest exits | driver VM exits | hypercalls | relay wake-ups | bytes by KVM";

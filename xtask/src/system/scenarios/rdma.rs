@@ -20,7 +20,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
 
 const CALLS: &str = "exec python3 $PROGRAMS/rdma_calls.py";
 
-/// As `in_steps` in ci/system/rdma_calls.py.
+/// As `in_steps` in ci/system/programs/rdma_calls.py.
 const MESSAGES: u64 = 256;
 
 pub fn config() -> Config {
