@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Verifies a node's identity, and reads typed values from it. It may come from
- * a driver VM. See docs/identity.md.
+ * a driver VM. See docs/internals/identity.md.
  */
 #include <linux/ctype.h>
 #include <linux/slab.h>

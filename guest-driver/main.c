@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * virtio-devfile: device nodes whose operations run on the far side of a
- * virtio device. See docs/protocol.md.
+ * virtio device. See docs/internals/protocol.md.
  */
 #include <linux/module.h>
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * The layout of a compiled spec, private to its verifier and walker. Its twin
- * is ioctl-specs/table/src/format.rs; docs/specs.md explains both.
+ * is ioctl-specs/table/src/format.rs; docs/internals/spec-tables.md explains both.
  */
 #ifndef _DEVFILE_SPEC_FORMAT_H
 #define _DEVFILE_SPEC_FORMAT_H

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * virtio-devfile-link: joins the engine in a driver VM to the relay on the
- * host. See "The link" in docs/protocol.md. This file is the life of a binding.
+ * host. See "The link" in docs/internals/protocol.md. This file is the life of a binding.
  */
 #include <linux/module.h>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The shipped specs, and loading a user's own. See `docs/specs.md`.
+//! The shipped specs, and loading a user's own. See `docs/reference/specs.md`.
 
 use std::path::Path;
 

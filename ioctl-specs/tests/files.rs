@@ -106,7 +106,7 @@ fn serde_carries_a_spec_and_verifies_it() {
 
 #[test]
 fn the_manuals_examples_compile() {
-    let manual = include_str!("../../docs/specs.md");
+    let manual = include_str!("../../docs/reference/specs.md");
     let examples = manual
         .split("```")
         .filter(|block| block.starts_with("\nspec "));

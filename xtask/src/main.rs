@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Builds, tests and demonstrates virtio-devfile. docs/testing.md is the manual.
+//! Builds, tests and demonstrates virtio-devfile. docs/internals/testing.md is the manual.
 
 mod agent;
 mod analyze;

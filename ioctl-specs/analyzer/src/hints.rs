@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What the user knows and the source does not say. `docs/analyzer.md` has the syntax.
+//! What the user knows and the source does not say. `docs/reference/analyzer.md` has the syntax.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

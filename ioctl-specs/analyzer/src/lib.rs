@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Drafts a spec from a driver's source. `docs/analyzer.md` is the manual.
+//! Drafts a spec from a driver's source. `docs/reference/analyzer.md` is the manual.
 //!
 //! `front` lowers what libclang has parsed to the `ir`. `commands` finds a handler's commands,
 //! `run` interprets the handler for each on the symbolic values of `logic`, and `draft` turns the

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Parses declarations. `docs/specs.md` is the reference.
+//! Parses declarations. `docs/reference/specs.md` is the reference.
 
 use std::collections::BTreeMap;
 use std::mem::take;

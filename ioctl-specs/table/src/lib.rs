@@ -2,7 +2,7 @@
 //! Compiled ioctl specs: their format, verifier and walker.
 //!
 //! `guest-driver/spec_*.c` are the same in C, and tests
-//! keep the two in agreement. `docs/specs.md` describes the format.
+//! keep the two in agreement. `docs/internals/spec-tables.md` describes the format.
 
 #![forbid(unsafe_code)]
 

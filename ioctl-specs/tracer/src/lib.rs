@@ -2,7 +2,7 @@
 //! Watches a program use real nodes, and holds specs against what their drivers did.
 //!
 //! `record` makes a `trace`; `verify` and `learn` read one, and need no privilege.
-//! `docs/tracer.md` says which accesses a trace has.
+//! `docs/reference/tracer.md` says which accesses a trace has.
 
 pub mod learn;
 mod ranges;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The declarations in ci/system/suites/*.toml. docs/testing.md describes each key.
+//! The declarations in ci/system/suites/*.toml. docs/internals/testing.md describes each key.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * The virtio-devfile wire protocol. docs/protocol.md gives the rules; a test
+ * The virtio-devfile wire protocol. docs/internals/protocol.md gives the rules; a test
  * keeps this file equal to the Rust types in vhost-devfile/protocol.
  */
 #ifndef _UAPI_LINUX_VIRTIO_DEVFILE_H

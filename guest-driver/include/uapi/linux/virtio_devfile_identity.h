@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * A node's identity: the reply to VIRTIO_DEVFILE_OP_IDENTITY. docs/identity.md
+ * A node's identity: the reply to VIRTIO_DEVFILE_OP_IDENTITY. docs/internals/identity.md
  * gives the rules; a test keeps this file equal to the Rust types in
  * vhost-devfile/protocol.
  */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
  * The link between the relay and a driver VM: its virtio device, and the node
- * through which the engine uses it. See docs/protocol.md.
+ * through which the engine uses it. See docs/internals/protocol.md.
  */
 #ifndef _UAPI_LINUX_VIRTIO_DEVFILE_LINK_H
 #define _UAPI_LINUX_VIRTIO_DEVFILE_LINK_H

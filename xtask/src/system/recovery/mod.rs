@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Inflicts faults on a rig, one after the other, and checks what docs/recovery.md promises.
+//! Inflicts faults on a rig, one after the other, and checks what docs/user/recovery.md promises.
 
 mod bed;
 pub mod census;

@@ -15,7 +15,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
     run: input_and_hidraw,
 }];
 
-/// As docs/installing.md has it.
+/// As docs/user/installing.md has it.
 pub const DEVICE: &str =
     "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
 

@@ -305,7 +305,7 @@ fn blocks<'a>(page: &'a str, comment: &'a str) -> impl Iterator<Item = &'a str> 
 }
 
 fn adding_a_device(harness: &Harness) -> Result<()> {
-    let page = fs::read_to_string(checkout::top().join("docs/adding-a-device.md"))?;
+    let page = fs::read_to_string(checkout::top().join("docs/user/adding-a-device.md"))?;
     let script = |comment| format!("cd {VM_WORK}{}", blocks(&page, comment).collect::<String>());
     // A date that the guest's own clock cannot have.
     let mut config = Config {
