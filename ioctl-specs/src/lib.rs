@@ -3,9 +3,8 @@
 
 use std::path::Path;
 
-pub use devfile_spec_compiler::{
-    Error, Names, Spec, compile, input, is_sysfs_path, model, split_class_path, survey,
-};
+pub use devfile_spec_compiler::{Error, Names, compile, input, survey};
+pub use devfile_table::{Spec, is_sysfs_path, model, split_class_path};
 
 const BUILTIN: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtin.rs"));
 

@@ -4,9 +4,9 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use devfile_table::Matcher;
 use devfile_table::format::{Escape, Op};
 
-use crate::matcher::Matcher;
 use crate::parse_model;
 
 /// A piece of C, which only the C compiler can make sense of.

@@ -13,22 +13,19 @@ pub mod input;
 mod link;
 mod link_model;
 mod lower;
-mod matcher;
-pub mod model;
 mod names;
 mod parse;
 mod parse_command;
 mod parse_expr;
 mod parse_model;
 mod parse_rule;
-mod spec;
 pub mod survey;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use devfile_table::Spec;
 pub use names::Names;
-pub use spec::{Spec, is_sysfs_path, split_class_path};
 
 /// Shown as one line: `FILE:LINE: what is wrong: how to fix it`.
 #[derive(Debug)]

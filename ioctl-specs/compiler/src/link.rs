@@ -5,13 +5,13 @@ use std::collections::{BTreeSet, HashMap};
 
 use devfile_table::format::*;
 use devfile_table::{COMPAT_DATA, Table};
+use devfile_table::{Metadata, Spec};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use crate::ast::{Argument, CText, Data, File, Form, Ioctl};
 use crate::headers::Headers;
 use crate::lower::{lower, lower_mmap, lower_record, lower_write};
-use crate::spec::{Notes, Spec};
 use crate::{Fault, Result, bail, link_model};
 
 /// The low bits of a number, which count the commands of one type.
@@ -97,19 +97,17 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         .map(|ioctl| ioctl.number.name.text.clone())
         .collect();
     let defaults = file.model.defaults.iter();
-    Ok(Spec {
-        table,
-        notes: Notes {
-            matchers: file.matchers.clone(),
-            ioctl_names,
-            host_only: file.host_only.clone(),
-            attributes: file.attributes.clone(),
-            related: file.related.clone(),
-            queries: named(file, &file.queries)?,
-            sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
-            model: link_model::link(file, headers, &entries)?,
-        },
-    })
+    let metadata = Metadata {
+        matchers: file.matchers.clone(),
+        ioctl_names,
+        host_only: file.host_only.clone(),
+        attributes: file.attributes.clone(),
+        related: file.related.clone(),
+        queries: named(file, &file.queries)?,
+        sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
+        model: link_model::link(file, headers, &entries)?,
+    };
+    Ok(Spec::new(table, metadata))
 }
 
 /// `rules` with its sync points, or nothing if the spec has neither.

@@ -4,12 +4,12 @@
 use std::rc::Rc;
 
 use devfile_table::format::Entry;
+use devfile_table::model::{Calls, Effect, Field, Model, Rule};
 use devfile_table::{DIR_IN, DIR_OUT, READ, WRITE};
 
 use crate::ast::{self, Argument, CText, File, Ioctl, Statement, Step, Target};
 use crate::ctype::{Kind, Type};
 use crate::headers::Headers;
-use crate::model::{Calls, Effect, Field, Model, Rule};
 use crate::parse_model::{self as written, OwnCall};
 use crate::{Result, bail};
 

@@ -4,14 +4,14 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
+use devfile_table::Matcher;
 use devfile_table::format::{CACHE_UC, CACHE_WC, NAME_SIZE, VARIABLES, is_name};
+use devfile_table::is_sysfs_path;
 use devfile_table::{ASYNC_OWNER, MMAP, READ, SAME_THREAD, STREAM, WRITE};
 
 use crate::ast::*;
 use crate::cursor::Cursor;
-use crate::matcher::Matcher;
 use crate::parse_expr::is_constant;
-use crate::spec::is_sysfs_path;
 use crate::{Fault, Result, bail};
 
 /// Far above any real spec, and far below what would overflow our stack.

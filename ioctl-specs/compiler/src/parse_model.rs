@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Parses the `sharing`, `state` and `on` lines.
 
+use devfile_table::Matcher;
+use devfile_table::model::{MAX_STATES, Sharing, State};
+
 use crate::ast::{CText, Field, Need, Refusal};
-use crate::matcher::Matcher;
-use crate::model::{MAX_STATES, Sharing, State};
 use crate::parse::Parser;
 use crate::parse_expr::is_constant;
 use crate::{Fault, Result, bail};

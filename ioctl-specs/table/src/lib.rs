@@ -10,13 +10,18 @@ mod after;
 pub mod format;
 mod judge;
 mod machine;
+mod matcher;
+pub mod model;
 mod restrict;
+mod spec;
 #[cfg(test)]
 mod tests;
 mod verify;
 mod walk;
 
 pub use after::{Action, Results};
+pub use matcher::Matcher;
+pub use spec::{Metadata, Spec, is_sysfs_path, split_class_path};
 pub use verify::{Error, Table};
 pub use walk::{BY_VALUE, Buffer, Call, Reference, Refusal, Source, Target, Walked};
 

@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A compiled spec, and its file: the table, then the notes as JSON.
+//! A compiled spec, and its file: the table, then the metadata as JSON.
 
 use std::collections::BTreeSet;
 
-use devfile_table::Table;
-use devfile_table::format::{Header, MAGIC};
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
+use crate::Table;
+use crate::format::{Header, MAGIC};
 use crate::matcher::Matcher;
 use crate::model::{Model, Sharing};
 
 /// What the host knows of a spec beyond the table that it hands out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Notes {
+pub struct Metadata {
     pub matchers: Vec<Matcher>,
     pub ioctl_names: Vec<String>,
     #[serde(default)]
@@ -59,18 +59,22 @@ fn is_plain_path(path: &str, with_stars: bool) -> bool {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "Vec<u8>", into = "Vec<u8>")]
 pub struct Spec {
-    pub(crate) table: Table,
-    pub(crate) notes: Notes,
+    table: Table,
+    metadata: Metadata,
 }
 
 impl Spec {
+    pub fn new(table: Table, metadata: Metadata) -> Spec {
+        Spec { table, metadata }
+    }
+
     pub fn table(&self) -> &Table {
         &self.table
     }
 
     /// Whether a `match` line fits the node. `subsystem` is empty if it has none.
     pub fn matches(&self, subsystem: &str, name: &str, major: u32, minor: u32) -> bool {
-        self.notes
+        self.metadata
             .matchers
             .iter()
             .any(|matcher| matcher.matches(subsystem, name, major, minor))
@@ -79,23 +83,23 @@ impl Spec {
     /// The policy for a node, unless the user chooses another.
     pub fn sharing(&self, subsystem: &str, name: &str, major: u32, minor: u32) -> Sharing {
         let fits = |nodes: &Matcher| nodes.matches(subsystem, name, major, minor);
-        let mut lines = self.notes.sharing.iter();
+        let mut lines = self.metadata.sharing.iter();
         let line = lines.find(|(_, nodes)| nodes.as_ref().is_none_or(fits));
         line.map_or(Sharing::Exclusive, |line| line.0)
     }
 
     pub fn model(&self) -> &Model {
-        &self.notes.model
+        &self.metadata.model
     }
 
     /// The name of each of the table's entries.
     pub fn ioctl_names(&self) -> &[String] {
-        &self.notes.ioctl_names
+        &self.metadata.ioctl_names
     }
 
     /// Whether the spec says that this ioctl changes nothing that another user would notice.
     pub fn is_query(&self, ioctl: &str) -> bool {
-        self.notes.queries.contains(ioctl)
+        self.metadata.queries.contains(ioctl)
     }
 
     /// As [`Table::restrict`], by the ioctls' names. One without a name is refused.
@@ -104,29 +108,29 @@ impl Spec {
         flags: u32,
         errno: u32,
         refused: impl Fn(&str) -> bool,
-    ) -> Result<Spec, devfile_table::Error> {
+    ) -> Result<Spec, crate::Error> {
         let names = self.ioctl_names();
         let by_index = |index: usize| names.get(index).is_none_or(|name| refused(name));
         Ok(Spec {
             table: self.table.restrict(flags, errno, by_index)?,
-            notes: self.notes.clone(),
+            metadata: self.metadata.clone(),
         })
     }
 
     /// Why its nodes cannot come from a driver VM, if they cannot.
     pub fn host_only(&self) -> Option<&str> {
-        self.notes.host_only.as_deref()
+        self.metadata.host_only.as_deref()
     }
 
     /// The sysfs files that the shim needs, relative to `/sys/dev/char/M:m/`.
     pub fn attributes(&self) -> &[String] {
-        &self.notes.attributes
+        &self.metadata.attributes
     }
 
     /// The sysfs directories of the nodes that come along, relative to the same. A `*` stands
     /// for any characters within a component.
     pub fn related(&self) -> &[String] {
-        &self.notes.related
+        &self.metadata.related
     }
 
     /// Whether a file claims to be a compiled spec.
@@ -136,25 +140,30 @@ impl Spec {
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut file = self.table.as_bytes().to_vec();
-        serde_json::to_writer(&mut file, &self.notes).expect("the notes are plain data");
+        serde_json::to_writer(&mut file, &self.metadata).expect("the metadata is plain data");
         file
     }
 
     pub fn from_bytes(file: &[u8]) -> Result<Spec, String> {
-        let (table, notes) = Header::ref_from_prefix(file)
+        let (table, metadata) = Header::ref_from_prefix(file)
             .ok()
             .and_then(|(header, _)| file.split_at_checked(header.size.get() as usize))
             .unwrap_or((file, &[]));
         let table = Table::parse(table).map_err(|error| error.to_string())?;
-        let notes = serde_json::from_slice(notes).ok().filter(|notes: &Notes| {
-            notes
-                .attributes
-                .iter()
-                .all(|path| is_sysfs_path(path, false))
-                && notes.related.iter().all(|path| is_sysfs_path(path, true))
-        });
-        let notes = notes.ok_or("the file's end is damaged")?;
-        Ok(Spec { table, notes })
+        let metadata = serde_json::from_slice(metadata)
+            .ok()
+            .filter(|metadata: &Metadata| {
+                metadata
+                    .attributes
+                    .iter()
+                    .all(|path| is_sysfs_path(path, false))
+                    && metadata
+                        .related
+                        .iter()
+                        .all(|path| is_sysfs_path(path, true))
+            });
+        let metadata = metadata.ok_or("the file's end is damaged")?;
+        Ok(Spec { table, metadata })
     }
 }
 
