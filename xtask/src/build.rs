@@ -2,17 +2,16 @@
 //! `cargo xtask build`
 
 use anyhow::{Context, Result};
-
-use crate::setup::Parts;
+use xtask::setup::Artifacts;
 
 pub fn run() -> Result<()> {
-    let Parts {
+    let Artifacts {
         root,
         boot,
         qemu,
         product,
         ..
-    } = Parts::all()?;
+    } = Artifacts::all()?;
     let product = product.context("the product has not been built")?;
     let modules = product
         .modules

@@ -33,9 +33,9 @@ impl Key {
 }
 
 /// The entries that one recipe has built.
-pub struct Shelf(PathBuf);
+pub struct CacheDir(PathBuf);
 
-impl Shelf {
+impl CacheDir {
     pub fn open(name: &str) -> Result<Self> {
         let var = |name| {
             env::var_os(name)
@@ -133,20 +133,20 @@ mod tests {
     #[test]
     fn a_failed_build_leaves_no_entry() {
         let dir = tempfile::tempdir().unwrap();
-        let shelf = Shelf::at(dir.path().into()).unwrap();
+        let cache = CacheDir::at(dir.path().into()).unwrap();
         let fail = |out: &Path| {
             fs::write(out.join("half"), "")?;
             anyhow::bail!("interrupted")
         };
-        shelf.get(&Key::of("a"), "first", fail).unwrap_err();
-        let entry = shelf.get(&Key::of("a"), "second", |_| Ok(())).unwrap();
+        cache.get(&Key::of("a"), "first", fail).unwrap_err();
+        let entry = cache.get(&Key::of("a"), "second", |_| Ok(())).unwrap();
         assert_eq!(fs::read_dir(entry).unwrap().count(), 0);
     }
 
     #[test]
     fn concurrent_users_build_once() {
         let dir = tempfile::tempdir().unwrap();
-        let shelf = Shelf::at(dir.path().into()).unwrap();
+        let cache = CacheDir::at(dir.path().into()).unwrap();
         let builds = AtomicUsize::new(0);
         let build = |_: &Path| {
             builds.fetch_add(1, Ordering::Relaxed);
@@ -155,7 +155,7 @@ mod tests {
         };
         thread::scope(|scope| {
             for _ in 0..4 {
-                scope.spawn(|| shelf.get(&Key::of("a"), "building", build).unwrap());
+                scope.spawn(|| cache.get(&Key::of("a"), "building", build).unwrap());
             }
         });
         assert_eq!(builds.into_inner(), 1);

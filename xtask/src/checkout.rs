@@ -16,11 +16,12 @@ use crate::cmd::Run;
 
 /// The checkout's top directory.
 pub fn top() -> PathBuf {
-    // The value at run time is right even if the checkout has moved since the build.
-    let manifest = env::var_os("CARGO_MANIFEST_DIR");
-    let mut path = PathBuf::from(manifest.unwrap_or(env!("CARGO_MANIFEST_DIR").into()));
-    path.pop();
-    path
+    // Cargo's value at run time is right even if the checkout has moved since the build. It names
+    // whichever of the workspace's packages is running.
+    let package = env::var_os("CARGO_MANIFEST_DIR");
+    let package = PathBuf::from(package.unwrap_or(env!("CARGO_MANIFEST_DIR").into()));
+    let top = package.ancestors().find(|dir| dir.join("xtask").is_dir());
+    top.expect("the package is in the checkout").to_owned()
 }
 
 /// Cargo, ready to run in the checkout.

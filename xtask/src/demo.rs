@@ -2,16 +2,15 @@
 //! `cargo xtask demo`
 
 use anyhow::{Result, ensure};
-
-use crate::agent::{Deadline, Job, Sink};
-use crate::checkout;
-use crate::rig::{self, Config, Rig};
-use crate::setup::Parts;
+use xtask::agent::{Deadline, Job, Sink};
+use xtask::checkout;
+use xtask::rig::{self, Config, Rig};
+use xtask::setup::Artifacts;
 
 const LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 
 pub fn run() -> Result<()> {
-    let parts = Parts::all()?;
+    let artifacts = Artifacts::all()?;
     let deadline = Deadline::default();
     deadline.set(LIMIT);
 
@@ -38,7 +37,7 @@ pub fn run() -> Result<()> {
         ..Config::default()
     };
     eprintln!("xtask: booting a driver VM with a camera, a gamepad and a serial port, and a guest");
-    let rig = Rig::boot(&parts, config, deadline)?;
+    let rig = Rig::boot(&artifacts, config, deadline)?;
     let png = use_devices(&rig).map_err(|error| rig.explain(error))?;
     rig.check_kernels()?;
 

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::cache::{Key, Shelf};
-use crate::checkout;
-use crate::cmd::Run;
-use crate::setup::packages;
+use xtask::cache::{CacheDir, Key};
+use xtask::checkout;
+use xtask::cmd::Run;
+use xtask::setup::packages;
 
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
 
@@ -77,7 +76,7 @@ fn chosen(target: Option<String>) -> Result<Vec<String>> {
 
 fn build(out: &Path) -> Result<()> {
     let key = Key::of(CARGO_FUZZ_VERSION);
-    let tools = Shelf::open("cargo-fuzz")?.get(&key, "installing cargo-fuzz", |dir| {
+    let tools = CacheDir::open("cargo-fuzz")?.get(&key, "installing cargo-fuzz", |dir| {
         checkout::cargo()
             .args(["install", "--quiet", "--debug", "--locked", "cargo-fuzz"])
             .args(["--version", CARGO_FUZZ_VERSION, "--root"])

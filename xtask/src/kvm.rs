@@ -4,10 +4,9 @@
 use std::fs;
 
 use anyhow::Result;
-
-use crate::checkout;
-use crate::setup::kvm;
-use crate::setup::root::Root;
+use xtask::checkout;
+use xtask::setup::kvm;
+use xtask::setup::root::Root;
 
 pub fn run() -> Result<()> {
     let root = Root::get()?;

@@ -1,31 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Builds, tests and demonstrates virtio-devfile. docs/internals/testing.md is the manual.
+//! `cargo xtask`. docs/internals/testing.md is the manual.
 
-mod agent;
-mod analyze;
-mod bench;
 mod build;
-mod cache;
-mod checkout;
-mod cmd;
 mod demo;
-mod footprint;
 mod fuzz;
 mod kvm;
-mod lint;
-mod package;
-mod record;
-mod report;
-mod rig;
-mod setup;
-mod supervised;
-mod system;
-mod test;
-mod vm;
 
+use std::env;
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
+use anyhow::{Context, Result};
 use clap::Parser;
+use xtask::{RigCommand, checkout, package};
 
 /// Builds, tests and demonstrates virtio-devfile
 #[derive(Parser)]
@@ -34,17 +21,17 @@ enum Command {
     /// Use a driver VM's camera, gamepad and serial port from a guest
     Demo,
     /// Run the lints, the unit tests and the system tests
-    Test(test::Args),
-    /// Run a command in a guest that has forwarded devices
-    Vm(vm::Args),
+    Test(RunnerArgs),
+    #[command(flatten)]
+    Rig(RigCommand),
     /// Measure forwarding against this machine's floors, and against devices built for one class
-    Bench(bench::Args),
+    Bench(RunnerArgs),
     /// Inflict many faults under load, and check that nothing leaks
-    Soak(system::soak::Args),
+    Soak(RunnerArgs),
     /// Analyse real drivers, and compare the drafts with the shipped specs
-    Analyze(analyze::Args),
+    Analyze(RunnerArgs),
     /// Measure the memory and idle CPU of a driver VM
-    Footprint(footprint::Args),
+    Footprint(RunnerArgs),
     /// Fuzz the parsers of the daemon and of the guest driver
     Fuzz(fuzz::Args),
     /// Build QEMU, the modules and the daemon, and print where they are
@@ -53,31 +40,38 @@ enum Command {
     Package,
     /// Export the KVM series for `git am`, build its modules, and print where they are
     Kvm,
-    /// Runs a QMP command, for a rig whose monitors are in its outer VM
-    #[command(hide = true)]
-    Qmp(rig::qmp::Args),
-    #[command(hide = true)]
-    Agent(agent::Args),
+}
+
+// Accepts anything, even --help, because the program in ci/runner parses these command lines.
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct RunnerArgs {
+    /// Give --help for a list
+    #[arg(allow_hyphen_values = true)]
+    options: Vec<std::ffi::OsString>,
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Demo => demo::run(),
-        Command::Test(args) => return test::run(args),
-        Command::Vm(args) => return vm::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Soak(args) => system::soak::run(&args),
-        Command::Analyze(args) => analyze::run(args),
-        Command::Footprint(args) => footprint::run(args),
-        Command::Fuzz(args) => fuzz::run(args),
-        Command::Build => build::run(),
-        Command::Package => package::run(),
-        Command::Kvm => kvm::run(),
-        Command::Qmp(args) => rig::qmp::run(&args),
-        Command::Agent(args) => agent::run(args),
-    };
-    if let Err(error) = &result {
-        eprintln!("xtask: {error:#}");
-    }
-    ExitCode::from(u8::from(result.is_err()))
+    use Command::*;
+    xtask::exit_code(match Command::parse() {
+        Demo => demo::run(),
+        Test(_) | Bench(_) | Soak(_) | Analyze(_) | Footprint(_) => exec_runner(),
+        Rig(command) => return command.run(),
+        Fuzz(args) => fuzz::run(args),
+        Build => build::run(),
+        Package => package::run(),
+        Kvm => kvm::run(),
+    })
+}
+
+/// Builds ci/runner and replaces this process with it, keeping the arguments and the directory.
+fn exec_runner() -> Result<()> {
+    let error = checkout::cargo()
+        .current_dir(env::current_dir()?)
+        .args(["run", "--quiet", "--manifest-path"])
+        .arg(checkout::top().join("ci/runner/Cargo.toml"))
+        .arg("--")
+        .args(env::args_os().skip(1))
+        .exec();
+    Err(error).context("cannot run cargo")
 }

@@ -13,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 use crate::agent::{Job, Process, Sink};
 use crate::cmd;
 use crate::rig::{Config, Mode, Rig, Vm};
-use crate::setup::Parts;
+use crate::setup::Artifacts;
 use crate::setup::kernel::{Kernel, KernelArgs, Kernels};
 
 /// The status when there is none of the command's, as with env and timeout.
@@ -96,8 +96,8 @@ fn boot_and_run(args: Args) -> Result<u8> {
     };
     // Before the builds, which can take long.
     config.check()?;
-    let parts = parts(args.mode, args.kernels.kernels())?;
-    let rig = Rig::boot(&parts, config, parts.deadline())?;
+    let artifacts = artifacts(args.mode, args.kernels.kernels())?;
+    let rig = Rig::boot(&artifacts, config, artifacts.deadline())?;
 
     let start = |guest: &Vm| {
         let job = Job::new(&args.command).keep_stdin();
@@ -111,7 +111,7 @@ fn boot_and_run(args: Args) -> Result<u8> {
         let own = wait(&rig, command).map_err(|error| rig.explain(error))?;
         status = if status == 0 { own } else { status };
     }
-    if parts.has_debug_kernel() {
+    if artifacts.has_debug_kernel() {
         rig.scan_for_leaks().map_err(|error| rig.explain(error))?;
         rig.check_kernels()?;
     } else if let Err(complaint) = rig.check_kernels() {
@@ -120,25 +120,25 @@ fn boot_and_run(args: Args) -> Result<u8> {
     Ok(status)
 }
 
-fn parts(mode: Mode, kernels: Kernels) -> Result<Parts> {
+fn artifacts(mode: Mode, kernels: Kernels) -> Result<Artifacts> {
     let Kernels { guest, driver_vm } = kernels;
     let default = Kernel::default();
     match mode {
-        Mode::DriverVm => Parts::with_kernels(kernels),
-        Mode::Kvm | Mode::NestedHost => Parts::nested(kernels),
+        Mode::DriverVm => Artifacts::with_kernels(kernels),
+        Mode::Kvm | Mode::NestedHost => Artifacts::nested(kernels),
         Mode::Host => {
             ensure!(
                 driver_vm == default || driver_vm == guest,
                 "--driver-kernel is for the driver VM, and --mode host has none"
             );
-            Parts::with_kernels(Kernels {
+            Artifacts::with_kernels(Kernels {
                 guest,
                 driver_vm: guest,
             })
         }
         // Either option can name the kernel of the only VM.
-        Mode::Native if driver_vm == default => Parts::native(guest),
-        Mode::Native if guest == default || guest == driver_vm => Parts::native(driver_vm),
+        Mode::Native if driver_vm == default => Artifacts::native(guest),
+        Mode::Native if guest == default || guest == driver_vm => Artifacts::native(driver_vm),
         Mode::Native => bail!("--mode native has one VM: give only --kernel"),
     }
 }

@@ -27,7 +27,7 @@ done"#;
 impl Rig<'_> {
     /// Starts the daemon again after it was stopped or killed, and waits for the guest's nodes.
     pub fn start_daemon(&mut self, args: &[String]) -> Result<()> {
-        self.site.config.daemon_args = args.to_vec();
+        self.resources.config.daemon_args = args.to_vec();
         self.start_on_host()?;
         self.start_engine()?;
         self.wait_for_nodes()
@@ -44,7 +44,7 @@ impl Rig<'_> {
                 .wait_for(PATIENCE)?
                 .context("the daemon ignores SIGTERM")?;
         }
-        self.site
+        self.resources
             .deadline
             .retry("the guest's nodes to go", PATIENCE, || {
                 let running = self.guests().iter().filter(|it| !it.is_off());
@@ -56,7 +56,9 @@ impl Rig<'_> {
     /// Runs one of the daemon's commands on the host, with a guest's socket as its last argument.
     pub fn command(&self, words: &[&str], guest: usize) -> Result<Vec<u8>> {
         let socket = self.socket(&numbered("guest", guest));
-        let job = Job::new([self.site.daemon()]).args(words).args([socket]);
+        let job = Job::new([self.resources.daemon()])
+            .args(words)
+            .args([socket]);
         self.host().run(job)?.success()
     }
 
@@ -82,7 +84,7 @@ impl Rig<'_> {
 
     /// Starts the engine in the driver VM, if there is one and it has none.
     pub fn start_engine(&mut self) -> Result<()> {
-        let config = &self.site.config;
+        let config = &self.resources.config;
         if !config.mode.is_relayed() || self.engine.is_some() || !self.has_devices() {
             return Ok(());
         }
@@ -93,7 +95,7 @@ impl Rig<'_> {
         let job = Job::new(["vhost-devfile", "--link", link])
             .args(self.device_args())
             .args(daemon_args::split(&config.daemon_args).engine);
-        self.engine = Some(self.site.spawn_logged(self.driver(), "engine", job)?);
+        self.engine = Some(self.resources.spawn_logged(self.driver(), "engine", job)?);
         Ok(())
     }
 
@@ -107,7 +109,7 @@ impl Rig<'_> {
     }
 
     fn nodes_of(&self, guest: &Vm) -> Result<String> {
-        let devices = &self.site.config.devices;
+        let devices = &self.resources.config.devices;
         let mut nodes = Vec::new();
         // A node that is named twice is offered once.
         let mut distinct = Vec::new();
@@ -120,7 +122,7 @@ impl Rig<'_> {
                 distinct.len() - 1
             });
             let what = format!("{device} to appear in the guest");
-            nodes.push(self.site.deadline.retry(&what, PATIENCE, || {
+            nodes.push(self.resources.deadline.retry(&what, PATIENCE, || {
                 self.check_running()?;
                 let list = guest.sh(LIST_NODES)?;
                 let mut lines = list.lines();
@@ -134,14 +136,14 @@ impl Rig<'_> {
     }
 
     pub(super) fn start_on_host(&mut self) -> Result<()> {
-        let config = &self.site.config;
+        let config = &self.resources.config;
         if self.daemon.is_some() || (!config.mode.is_relayed() && !self.has_devices()) {
             return Ok(());
         }
         let for_each_guest =
             |option, name| (0..config.guests).map(move |index| (option, numbered(name, index)));
         let mut sockets = Vec::from_iter(for_each_guest("--socket-path", "guest"));
-        let mut job = Job::new([self.site.daemon()]);
+        let mut job = Job::new([self.resources.daemon()]);
         if !config.mode.is_relayed() {
             job = job.args(self.device_args()).args(&config.daemon_args);
         } else {
@@ -158,13 +160,16 @@ impl Rig<'_> {
         for (option, path) in &sockets {
             job = job.args([option.as_ref(), path.as_os_str()]);
         }
-        self.daemon = Some(self.site.spawn_logged(self.site.host(), "daemon", job)?);
-        self.site
+        self.daemon = Some(
+            self.resources
+                .spawn_logged(self.resources.host(), "daemon", job)?,
+        );
+        self.resources
             .deadline
             .retry("the daemon's socket", PATIENCE, || {
                 self.check_running()?;
                 for (_, path) in &sockets {
-                    if !self.site.exists_on_host(path)? {
+                    if !self.resources.exists_on_host(path)? {
                         return Ok(None);
                     }
                 }
@@ -173,7 +178,7 @@ impl Rig<'_> {
     }
 
     pub(super) fn check_daemon(&self) -> Result<()> {
-        let host = if !self.site.config.mode.is_relayed() {
+        let host = if !self.resources.config.mode.is_relayed() {
             "the daemon"
         } else {
             "the relay"
@@ -194,7 +199,7 @@ impl Rig<'_> {
         name: &str,
     ) -> Result<Vec<String>> {
         ensure!(
-            self.site.parts.product.is_some(),
+            self.resources.artifacts.product.is_some(),
             "the product has not been built"
         );
         let path = vm::option_value(&self.socket(name));
@@ -211,16 +216,16 @@ impl Rig<'_> {
 
     /// The daemon's socket for the `guest` or for the `link`.
     pub fn socket(&self, name: &str) -> PathBuf {
-        self.site.socket(&format!("{name}.sock"))
+        self.resources.socket(&format!("{name}.sock"))
     }
 
     fn has_devices(&self) -> bool {
-        let config = &self.site.config;
+        let config = &self.resources.config;
         !config.devices.is_empty() || daemon_args::has(&config.daemon_args, "--device")
     }
 
     fn device_args(&self) -> impl Iterator<Item = &str> {
-        self.site
+        self.resources
             .config
             .devices
             .iter()

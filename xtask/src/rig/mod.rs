@@ -4,10 +4,10 @@
 mod console;
 mod daemon;
 mod daemon_args;
-pub mod kit;
+pub mod nesting;
 mod outer;
 pub mod qmp;
-mod site;
+mod resources;
 mod vm;
 
 use std::ops::RangeInclusive;
@@ -18,12 +18,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::agent::{Agent, Deadline, Job, Process};
-use crate::setup::Parts;
+use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
 pub use console::complaint;
 pub use outer::kvm_modules;
-use site::Site;
-pub use site::scratch_agent;
+use resources::Resources;
+pub use resources::scratch_agent;
 pub use vm::{EMULATED_CPU, Vm, has_kvm, option_value};
 
 /// A process that the set-up left running may need a moment to make its node. If it never does,
@@ -179,12 +179,12 @@ pub struct Rig<'a> {
     daemon: Option<Process>,
     /// In the driver VM.
     engine: Option<Process>,
-    site: Site<'a>,
+    resources: Resources<'a>,
 }
 
 impl<'a> Rig<'a> {
     /// Boots the VMs, runs the set-up, starts the daemon and waits for the guest's nodes.
-    pub fn boot(parts: &'a Parts, config: Config, deadline: Deadline) -> Result<Self> {
+    pub fn boot(artifacts: &'a Artifacts, config: Config, deadline: Deadline) -> Result<Self> {
         config.check()?;
         let mut rig = Self {
             guests: Vec::new(),
@@ -192,7 +192,7 @@ impl<'a> Rig<'a> {
             peer: None,
             daemon: None,
             engine: None,
-            site: Site::new(parts, config, deadline)?,
+            resources: Resources::new(artifacts, config, deadline)?,
         };
         rig.start().map_err(|error| rig.explain(error))?;
         Ok(rig)
@@ -232,16 +232,19 @@ impl<'a> Rig<'a> {
 
     /// Whether the daemon is a relay.
     pub fn is_relayed(&self) -> bool {
-        self.site.config.mode.is_relayed()
+        self.resources.config.mode.is_relayed()
     }
 
     /// This machine, or the outer VM.
     pub fn host(&self) -> &Agent {
-        self.site.host()
+        self.resources.host()
     }
 
     pub fn outer(&self) -> &Vm {
-        self.site.outer.as_ref().expect("the mode is not nested")
+        self.resources
+            .outer
+            .as_ref()
+            .expect("the mode is not nested")
     }
 
     /// Where the devices live: the driver VM, or in host mode this machine.
@@ -282,26 +285,27 @@ impl<'a> Rig<'a> {
 
     fn vms(&self) -> impl Iterator<Item = &Vm> {
         let inner = self.guests.iter().chain(&self.driver).chain(&self.peer);
-        inner.chain(self.site.outer.as_deref())
+        inner.chain(self.resources.outer.as_deref())
     }
 
     fn start(&mut self) -> Result<()> {
-        let config = self.site.config.clone();
+        let config = self.resources.config.clone();
         for (name, value) in &config.host_env {
-            self.site.local.set_env(name, value);
+            self.resources.local.set_env(name, value);
         }
         if config.mode.is_nested() {
-            self.site.outer = Some(Rc::new(outer::boot(&self.site)?));
+            self.resources.outer = Some(Rc::new(outer::boot(&self.resources)?));
         }
         match config.mode {
             _ if config.outer_only => return Ok(()),
             Mode::Native => {
-                self.driver = Some(Vm::launch(&self.site, "driver-vm", &config.qemu_args)?);
+                self.driver = Some(Vm::launch(&self.resources, "driver-vm", &config.qemu_args)?);
                 self.driver_mut().set_env("GUEST", "0");
                 return self.set_up_driver_vm();
             }
             Mode::Host | Mode::NestedHost => {
-                self.site.set_host_env("DEVICES", &config.devices.join(" "));
+                self.resources
+                    .set_host_env("DEVICES", &config.devices.join(" "));
                 self.run_own_setup()?;
                 self.start_on_host()?;
                 self.launch_guests()?;
@@ -324,12 +328,12 @@ impl<'a> Rig<'a> {
 
     fn launch_driver_vm(&mut self, qemu_args: &[String]) -> Result<()> {
         let mut args = Vec::new();
-        for index in 0..self.site.config.guests {
+        for index in 0..self.resources.config.guests {
             let (id, name) = (numbered("devfile", index), numbered("link", index));
             args.extend(self.vhost_user_args("virtio-devfile-link", &id, &name)?);
         }
         args.extend_from_slice(qemu_args);
-        self.driver = Some(Vm::launch(&self.site, "driver-vm", &args)?);
+        self.driver = Some(Vm::launch(&self.resources, "driver-vm", &args)?);
         Ok(())
     }
 
@@ -341,7 +345,7 @@ impl<'a> Rig<'a> {
     }
 
     pub fn launch_peer(&mut self, qemu_args: &[String]) -> Result<()> {
-        self.peer = Some(Vm::launch(&self.site, "peer-vm", qemu_args)?);
+        self.peer = Some(Vm::launch(&self.resources, "peer-vm", qemu_args)?);
         self.peer().wait_ready()
     }
 
@@ -350,11 +354,11 @@ impl<'a> Rig<'a> {
     }
 
     fn launch_guests(&mut self) -> Result<()> {
-        for index in 0..self.site.config.guests {
-            let (device, name) = (self.site.config.guest_device, numbered("guest", index));
+        for index in 0..self.resources.config.guests {
+            let (device, name) = (self.resources.config.guest_device, numbered("guest", index));
             let mut args = self.vhost_user_args(device, "devfile", &name)?;
-            args.extend_from_slice(&self.site.config.guest_qemu_args);
-            let mut guest = Vm::launch(&self.site, &name, &args)?;
+            args.extend_from_slice(&self.resources.config.guest_qemu_args);
+            let mut guest = Vm::launch(&self.resources, &name, &args)?;
             guest.set_env("GUEST", index.to_string());
             self.guests.push(guest);
         }
@@ -364,10 +368,10 @@ impl<'a> Rig<'a> {
     /// Prepares a driver VM that has just been started or reset, and runs the set-up in it.
     pub fn set_up_driver_vm(&mut self) -> Result<()> {
         self.driver().wait_ready()?;
-        let devices = self.site.config.devices.join(" ");
+        let devices = self.resources.config.devices.join(" ");
         self.driver_mut().set_env("DEVICES", devices);
         // With evdev loaded, an input device has its node as soon as it exists.
-        self.driver().sh(match self.site.config.mode {
+        self.driver().sh(match self.resources.config.mode {
             Mode::Native => "modprobe evdev",
             _ => "modprobe -a evdev virtio_devfile_link",
         })?;
@@ -376,18 +380,18 @@ impl<'a> Rig<'a> {
     }
 
     fn run_own_setup(&self) -> Result<()> {
-        self.run_setup(self.device_side(), &self.site.config.devices)
+        self.run_setup(self.device_side(), &self.resources.config.devices)
     }
 
     /// Runs the set-up on `place`, where it is to make `devices`.
     pub fn run_setup(&self, place: &Agent, devices: &[String]) -> Result<()> {
-        let Some(script) = &self.site.config.setup else {
+        let Some(script) = &self.resources.config.setup else {
             return Ok(());
         };
         let job = Job::shell(script).env("DEVICES", devices.join(" "));
-        let output = self.site.spawn_logged(place, "setup", job)?.wait()?;
+        let output = self.resources.spawn_logged(place, "setup", job)?.wait()?;
         ensure!(output.status == 0, output.describe("the set-up"));
-        let patience = self.site.deadline.stretch(NODE_PATIENCE).as_secs();
+        let patience = self.resources.deadline.stretch(NODE_PATIENCE).as_secs();
         let wait = Job::shell(AWAIT_DEVICES).args(["sh"]).args(devices);
         let wait = wait.env("PATIENCE", patience.to_string());
         place.run(wait)?.success().map(drop)

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Mode, Site, Vm, kit, numbered};
-use crate::setup::{Parts, kvm};
+use super::{Mode, Resources, Vm, nesting, numbered};
+use crate::setup::{Artifacts, kvm};
 
 /// The patched modules, for the outer VM's kernel. The first call takes minutes.
-pub fn kvm_modules(parts: &Parts) -> Result<PathBuf> {
-    kvm::modules(&parts.of_outer_vm().root, &kvm::source()?)
+pub fn kvm_modules(artifacts: &Artifacts) -> Result<PathBuf> {
+    kvm::modules(&artifacts.of_outer_vm().root, &kvm::source()?)
 }
 
 /// The chardev by which an inner QEMU reaches the outer one's of this name.
@@ -21,39 +21,39 @@ pub(super) fn port(vm: &str, name: &str) -> String {
     format!("pipe,id=xtask-{name},path=/dev/virtio-ports/{vm}-{name}")
 }
 
-pub(super) fn boot(site: &Site) -> Result<Vm> {
+pub(super) fn boot(resources: &Resources) -> Result<Vm> {
     let (patched, mut extras) = (
-        site.config.mode == Mode::Kvm,
-        site.config.outer_extras.clone(),
+        resources.config.mode == Mode::Kvm,
+        resources.config.outer_extras.clone(),
     );
     if patched {
-        extras.push(("kvm", kvm_modules(site.parts_of("outer-vm"))?));
+        extras.push(("kvm", kvm_modules(resources.artifacts_of("outer-vm"))?));
     }
-    let mut args = kit::make(site.parts, &site.scratch, &extras)?;
+    let mut args = nesting::make(resources.artifacts, &resources.scratch, &extras)?;
     args.extend(["-device".into(), "virtio-serial-pci,id=inner".into()]);
-    let guests = (0..site.config.guests).map(|index| numbered("guest", index));
+    let guests = (0..resources.config.guests).map(|index| numbered("guest", index));
     for vm in guests.chain(["driver-vm".into()]) {
         // QEMU reports a first connection that fails as an error, though it tries again.
-        site.agent_listener(&vm)?;
-        for (name, chardev) in site.channels(&vm, &format!("{vm}-")) {
+        resources.agent_listener(&vm)?;
+        for (name, chardev) in resources.channels(&vm, &format!("{vm}-")) {
             let port = format!("virtserialport,bus=inner.0,chardev={vm}-{name},name={vm}-{name}");
             args.extend(["-chardev".into(), chardev, "-device".into(), port]);
         }
     }
-    args.extend_from_slice(&site.config.outer_qemu_args);
-    if site.config.mode == Mode::NestedHost {
-        args.extend_from_slice(&site.config.qemu_args);
+    args.extend_from_slice(&resources.config.outer_qemu_args);
+    if resources.config.mode == Mode::NestedHost {
+        args.extend_from_slice(&resources.config.qemu_args);
     }
 
-    let outer = Vm::launch(site, "outer-vm", &args)?;
+    let outer = Vm::launch(resources, "outer-vm", &args)?;
     outer.wait_ready()?;
-    outer.sh(kit::INSTALL)?;
+    outer.sh(nesting::INSTALL)?;
     outer.sh(&match patched {
-        true => kit::load_kvm("/srv/kvm"),
-        false => kit::LOAD_STOCK_KVM.into(),
+        true => nesting::load_kvm("/srv/kvm"),
+        false => nesting::LOAD_STOCK_KVM.into(),
     })?;
     outer.sh("modprobe evdev; udevadm trigger --subsystem-match=virtio-ports; udevadm settle")?;
-    if let Some(script) = &site.config.outer_setup {
+    if let Some(script) = &resources.config.outer_setup {
         outer.sh(script)?;
     }
     Ok(outer)

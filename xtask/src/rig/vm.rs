@@ -13,10 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{Site, console, kit, outer, qmp};
+use super::{Resources, console, nesting, outer, qmp};
 use crate::agent::{Agent, Deadline, Job, Process};
 use crate::cmd;
-use crate::setup::Parts;
+use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
 
 /// A boot takes seconds, but many times that on a busy machine without KVM.
@@ -78,16 +78,16 @@ pub struct Vm {
 
 impl Vm {
     /// Starts QEMU. `id` names its files; `wait_ready` waits for the boot.
-    pub(super) fn launch(site: &Site, id: &str, extra_args: &[String]) -> Result<Self> {
-        let parts = site.parts_of(id);
+    pub(super) fn launch(resources: &Resources, id: &str, extra_args: &[String]) -> Result<Self> {
+        let artifacts = resources.artifacts_of(id);
         let (extra_args, kernel_args) = take_kernel_args(extra_args);
         let name = format!("the {}", id.replace("-vm", " VM"));
-        let monitor = site.socket(&format!("{id}.qmp"));
-        let console = site.console(id);
-        let listener = site.agent_listener(id)?;
+        let monitor = resources.socket(&format!("{id}.qmp"));
+        let console = resources.console(id);
+        let listener = resources.agent_listener(id)?;
 
-        let channels = site.channels(id, "xtask-");
-        let mut channels = Vec::from(channels.map(|(name, chardev)| match site.outer {
+        let channels = resources.channels(id, "xtask-");
+        let mut channels = Vec::from(channels.map(|(name, chardev)| match resources.outer {
             Some(_) => outer::port(id, name),
             None => chardev,
         }));
@@ -96,10 +96,10 @@ impl Vm {
             "socket,id=xtask-qmp,path={path},server=on,wait=off"
         ));
         // To an inner QEMU, a port that is not connected yet has ended.
-        let connect = |qemu| accept(&name, &listener, qemu, &site.deadline);
-        let early = site.outer.as_ref().map(|outer| connect(&outer.qemu));
+        let connect = |qemu| accept(&name, &listener, qemu, &resources.deadline);
+        let early = resources.outer.as_ref().map(|outer| connect(&outer.qemu));
         let early = early.transpose()?;
-        let job = machine(site, parts, id, &kernel_args)
+        let job = machine(resources, artifacts, id, &kernel_args)
             .args(["-name", id])
             .args(channels.iter().flat_map(|channel| ["-chardev", channel]))
             .args([
@@ -111,23 +111,23 @@ impl Vm {
             .args(["-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", "virtserialport,chardev=xtask-agent,name=xtask"])
             .args(extra_args);
-        let qemu = site.spawn_logged(site.host(), &format!("{id}-qemu"), job)?;
+        let qemu = resources.spawn_logged(resources.host(), &format!("{id}-qemu"), job)?;
         let mut agent = early.map_or_else(|| connect(&qemu), Ok)?;
-        for (name, value) in &site.config.vm_env {
+        for (name, value) in &resources.config.vm_env {
             agent.set_env(name, value);
         }
         Ok(Self {
             agent,
-            deadline: site.deadline.clone(),
-            kernel: parts.root.kernel,
+            deadline: resources.deadline.clone(),
+            kernel: artifacts.root.kernel,
             powered_off: false,
             excused: 0,
-            outer: site.outer.clone(),
+            outer: resources.outer.clone(),
             name,
             qemu,
             listener,
             monitor,
-            log: site.logs.join(format!("{id}-qemu.log")),
+            log: resources.logs.join(format!("{id}-qemu.log")),
             console,
         })
     }
@@ -285,41 +285,46 @@ fn take_kernel_args(qemu_args: &[String]) -> (Vec<&String>, String) {
 }
 
 /// QEMU's command line for the processor, the memory, the kernel and the disks.
-fn machine(site: &Site, parts: &Parts, id: &str, extra_kernel_args: &str) -> Job {
-    let is_inner = site.outer.is_some();
+fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_args: &str) -> Job {
+    let is_inner = resources.outer.is_some();
     let (accel, cpu, cpus) = if has_kvm() {
-        ("kvm", "host", site.config.cpus.unwrap_or(2).to_string())
+        (
+            "kvm",
+            "host",
+            resources.config.cpus.unwrap_or(2).to_string(),
+        )
     } else if is_inner {
         (
             "kvm",
             EMULATED_CPU,
-            site.config.cpus.unwrap_or(1).to_string(),
+            resources.config.cpus.unwrap_or(1).to_string(),
         )
     } else {
         // With two emulated CPUs the stock kernel can oops while it patches its own text.
         // Yet unless a second one is possible, QEMU turns locked instructions into plain ones,
         // and a barrier that the daemon's view of a ring depends on is lost.
-        let cpus = site.config.cpus.unwrap_or(1);
+        let cpus = resources.config.cpus.unwrap_or(1);
         (
             "tcg,thread=multi",
             EMULATED_CPU,
             format!("{cpus},maxcpus={}", cpus.max(2)),
         )
     };
-    let (mut memory_mib, mut kernel_args) = (site.config.memory_mib, KERNEL_ARGS.to_owned());
+    let (mut memory_mib, mut kernel_args) = (resources.config.memory_mib, KERNEL_ARGS.to_owned());
     if id == "outer-vm" {
-        memory_mib = (1 + u32::try_from(site.config.guests).unwrap_or(1)) * memory_mib + OUTER_MIB;
+        memory_mib =
+            (1 + u32::try_from(resources.config.guests).unwrap_or(1)) * memory_mib + OUTER_MIB;
         kernel_args += " intel_iommu=on";
     }
-    if parts.root.kernel == Kernel::Debug {
+    if artifacts.root.kernel == Kernel::Debug {
         memory_mib += DEBUG_KERNEL_MIB;
         kernel_args += DEBUG_KERNEL_ARGS;
     }
     let memory = format!("{memory_mib}M");
-    let mut disks = site.disks.to_vec();
+    let mut disks = resources.disks.to_vec();
     let optional = [
-        ("share", site.share.clone()),
-        ("modules", parts.root.modules_image()),
+        ("share", resources.share.clone()),
+        ("modules", artifacts.root.modules_image()),
     ];
     let optional = optional
         .into_iter()
@@ -328,9 +333,14 @@ fn machine(site: &Site, parts: &Parts, id: &str, extra_kernel_args: &str) -> Job
         kernel_args += &format!(" {name}={node}");
         disks.push(disk);
     }
-    let mut files = [&site.parts.qemu, &parts.boot.kernel, &parts.boot.initramfs].map(|p| &**p);
+    let mut files = [
+        &resources.artifacts.qemu,
+        &artifacts.boot.kernel,
+        &artifacts.boot.initramfs,
+    ]
+    .map(|p| &**p);
     if is_inner {
-        files = ["qemu-system-x86_64", kit::KERNEL, kit::INITRAMFS].map(Path::new);
+        files = ["qemu-system-x86_64", nesting::KERNEL, nesting::INITRAMFS].map(Path::new);
         kernel_args += NESTED_KERNEL_ARGS;
         // The outer VM has the same disks, in the same order.
         for (disk, letter) in disks.iter_mut().zip('a'..) {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::root::Root;
-use crate::cache::Shelf;
+use crate::cache::CacheDir;
 use crate::cmd::Run;
 
 const MAKE_BOOT: &str = include_str!("../../scripts/make-boot.sh");
@@ -21,7 +21,7 @@ pub struct Boot {
 impl Boot {
     pub fn get(root: &Root) -> Result<Self> {
         let key = root.key.clone().with(MAKE_BOOT).with(INIT);
-        let dir = Shelf::open("boot")?.get(&key, "making the initramfs", |dir| {
+        let dir = CacheDir::open("boot")?.get(&key, "making the initramfs", |dir| {
             fs::write(dir.join("init"), INIT)?;
             fs::write(dir.join("make-boot.sh"), MAKE_BOOT)?;
             root.command(dir, "bash")

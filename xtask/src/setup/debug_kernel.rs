@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::apt::{self, Apt};
 use super::linux;
 use super::root::Root;
-use crate::cache::Shelf;
+use crate::cache::CacheDir;
 use crate::cmd::{self, Run};
 
 const BUILD: &str = include_str!("../../scripts/build-debug-kernel.sh");
@@ -21,9 +21,9 @@ const TOOLS: &str = "bc bison flex libelf-dev libelf1t64 m4 zlib1g-dev";
 pub fn get(root: &Root) -> Result<PathBuf> {
     let key = root.key.clone().with(TOOLS);
     let doing = "building the debug kernel (the first time, about 25 CPU minutes)";
-    Shelf::open("debug-kernel")?.get(&key.clone().with(BUILD).with(CONFIG), doing, |out| {
+    CacheDir::open("debug-kernel")?.get(&key.clone().with(BUILD).with(CONFIG), doing, |out| {
         // One lasting tree, so that a new option rebuilds only what it touches.
-        let (dir, _lock) = Shelf::open("debug-kernel-build")?.workspace(&key)?;
+        let (dir, _lock) = CacheDir::open("debug-kernel-build")?.workspace(&key)?;
         fill_once(&dir.join("source"), |dir| linux::fetch(root, &[], dir))?;
         fill_once(&dir.join("tools"), |dir| fetch_tools(root, dir))?;
         fs::write(dir.join("config"), CONFIG)?;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::apt::Apt;
 use super::debug_kernel;
 use super::root::Root;
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::cmd::Run;
 
 const UNPACK: &str = include_str!("../../scripts/unpack-kernel.sh");
@@ -92,7 +92,7 @@ impl KernelArgs {
 
 fn fetch(root: &Root, suite: &str) -> Result<PathBuf> {
     let doing = format!("fetching the kernel of {suite}");
-    Shelf::open("kernel")?.get(&Key::of(suite).with(UNPACK), &doing, |dir| {
+    CacheDir::open("kernel")?.get(&Key::of(suite).with(UNPACK), &doing, |dir| {
         let apt = Apt::new("deb", suite)?;
         let depends = apt
             .cache()

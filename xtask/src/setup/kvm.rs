@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::root::Root;
 use super::{linux, overlay, packages};
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
 
@@ -53,7 +53,7 @@ fn key(root: &Root, source: &Snapshot, dirs: &[&str]) -> Key {
 fn in_tree(root: &Root, source: &Snapshot, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let pristine = linux::tree(root)?;
     let key = root.key.clone().with(pristine.to_string_lossy().as_bytes());
-    let (dir, _lock) = Shelf::open("kvm-tree")?.workspace(&key)?;
+    let (dir, _lock) = CacheDir::open("kvm-tree")?.workspace(&key)?;
     let tree = dir.join("tree");
     if !tree.exists() {
         let partial = tempfile::tempdir_in(&dir)?;
@@ -74,7 +74,7 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
 /// Returns a directory with kvm.ko, kvm-amd.ko and kvm-intel.ko.
 pub fn modules(root: &Root, source: &Snapshot) -> Result<PathBuf> {
     let key = key(root, source, &["arch", "include", "virt"]).with(BUILD);
-    Shelf::open("kvm")?.get(&key, "building KVM's modules", |out| {
+    CacheDir::open("kvm")?.get(&key, "building KVM's modules", |out| {
         in_tree(root, source, |tree| {
             let log = out.join("log");
             root.command(tree, "sh")
@@ -95,7 +95,7 @@ pub fn selftests(root: &Root, names: &[&str]) -> Result<PathBuf> {
     let source = source()?;
     let key = key(root, &source, &["include", "tools"]);
     let key = key.with(BUILD_SELFTESTS).with(names.join(" "));
-    Shelf::open("kvm-selftests")?.get(&key, "building KVM's selftests", |out| {
+    CacheDir::open("kvm-selftests")?.get(&key, "building KVM's selftests", |out| {
         in_tree(root, &source, |tree| {
             root.command(tree, "sh")
                 .args(["-c", BUILD_SELFTESTS, "sh", &cmd::jobs().to_string()])

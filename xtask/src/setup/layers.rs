@@ -13,7 +13,7 @@ use nix::unistd::geteuid;
 
 use super::apt::{self, Apt};
 use super::root::{PATH, Root};
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::checkout;
 use crate::cmd::Run;
 
@@ -58,15 +58,16 @@ impl Layers {
             .find_map(|l| l.strip_prefix("VERSION_CODENAME="));
         let suite = suite.context("/etc/os-release names no release of Debian")?;
         let key = Key::of(suite);
-        let dir = Shelf::open("minimal")?.get(&key, "making a minimal Debian system", |dir| {
-            let proxies = apt::proxy_settings()?;
-            Command::new("mmdebstrap")
-                .args(["--variant=apt", "--dpkgopt=force-unsafe-io", suite])
-                .args(proxies.iter().map(|proxy| format!("--aptopt={proxy}")))
-                .arg(dir.join("tree"))
-                .arg(apt::source_line("deb", suite)?)
-                .run()
-        })?;
+        let dir =
+            CacheDir::open("minimal")?.get(&key, "making a minimal Debian system", |dir| {
+                let proxies = apt::proxy_settings()?;
+                Command::new("mmdebstrap")
+                    .args(["--variant=apt", "--dpkgopt=force-unsafe-io", suite])
+                    .args(proxies.iter().map(|proxy| format!("--aptopt={proxy}")))
+                    .arg(dir.join("tree"))
+                    .arg(apt::source_line("deb", suite)?)
+                    .run()
+            })?;
         Ok(Self {
             trees: vec![dir.join("tree")],
             suite: suite.into(),
@@ -93,7 +94,7 @@ impl Layers {
                 .with(field.arg("-f").arg(deb).arg("Depends").read()?);
         }
         let dir =
-            Shelf::open("layer")?.get(&self.key, "installing packages in a layer", |dir| {
+            CacheDir::open("layer")?.get(&self.key, "installing packages in a layer", |dir| {
                 let downloads = tempfile::tempdir()?;
                 let binds = bind_debs(&self.download(downloads.path(), packages, debs)?);
                 let line = self.enter(dir, &binds, INSTALL);

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::apt::{self, Apt};
 use super::root::Root;
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::checkout::Snapshot;
 use crate::cmd::Run;
 
@@ -53,7 +53,7 @@ pub fn drivers(root: &Root) -> Result<Snapshot> {
 /// All of it.
 pub fn source(root: &Root) -> Result<PathBuf> {
     let key = Key::of(&root.release);
-    Shelf::open("linux-tree")?.get(&key, "unpacking the kernel's source", |dir| {
+    CacheDir::open("linux-tree")?.get(&key, "unpacking the kernel's source", |dir| {
         fetch(root, &[], dir)
     })
 }
@@ -79,7 +79,7 @@ pub(super) fn tree(root: &Root) -> Result<PathBuf> {
         .chain(KVM.iter().copied());
     let members: Vec<_> = paths.map(|path| format!("{package}/{path}")).collect();
     let key = Key::of(&root.release).with(members.join(" "));
-    Shelf::open("linux-source")?.get(&key, "fetching the kernel's source", |dir| {
+    CacheDir::open("linux-source")?.get(&key, "fetching the kernel's source", |dir| {
         fetch(root, &members, dir)
     })
 }

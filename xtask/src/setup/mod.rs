@@ -33,16 +33,16 @@ const DEBUG_SLOWDOWN: u32 = 5;
 const NESTED_SLOWDOWN: u32 = 4;
 
 /// Everything that a rig is made of.
-pub struct Parts {
+pub struct Artifacts {
     pub root: Root,
     pub boot: Boot,
     pub qemu: PathBuf,
     /// Absent where nothing is forwarded.
     pub product: Option<Product>,
     /// The driver VM's, if its kernel is not the guest's.
-    driver_vm: Option<Box<Parts>>,
+    driver_vm: Option<Box<Artifacts>>,
     /// Likewise the outer VM's, in the nested modes.
-    outer_vm: Option<Box<Parts>>,
+    outer_vm: Option<Box<Artifacts>>,
     is_nested: bool,
 }
 
@@ -52,7 +52,7 @@ pub struct Product {
     pub daemon: PathBuf,
 }
 
-impl Parts {
+impl Artifacts {
     /// Enough for a native run. The modules and the daemon are not built, so they need not compile.
     pub fn native(kernel: Kernel) -> Result<Self> {
         let root = kernel.root()?;
@@ -72,25 +72,25 @@ impl Parts {
     }
 
     pub fn with_kernels(kernels: Kernels) -> Result<Self> {
-        let mut parts = Self::with_kernel(kernels.guest)?;
+        let mut artifacts = Self::with_kernel(kernels.guest)?;
         if kernels.driver_vm != kernels.guest {
-            parts.driver_vm = Some(Box::new(Self::with_kernel(kernels.driver_vm)?));
+            artifacts.driver_vm = Some(Box::new(Self::with_kernel(kernels.driver_vm)?));
         }
-        Ok(parts)
+        Ok(artifacts)
     }
 
     /// For the nested modes, in which only the outer VM's kernel can be chosen.
     pub fn nested(kernels: Kernels) -> Result<Self> {
-        let mut parts = Self::all()?;
-        parts.is_nested = true;
+        let mut artifacts = Self::all()?;
+        artifacts.is_nested = true;
         if kernels != Kernels::default() {
             ensure!(
                 kernels.guest == Kernel::Debug,
                 "the nested modes need the default kernel, or --debug-kernel for the outer VM"
             );
-            parts.outer_vm = Some(Box::new(Self::native(Kernel::Debug)?));
+            artifacts.outer_vm = Some(Box::new(Self::native(Kernel::Debug)?));
         }
-        Ok(parts)
+        Ok(artifacts)
     }
 
     pub fn of_driver_vm(&self) -> &Self {
@@ -103,7 +103,8 @@ impl Parts {
 
     pub fn has_debug_kernel(&self) -> bool {
         let all = [self, self.of_driver_vm(), self.of_outer_vm()];
-        all.iter().any(|parts| parts.root.kernel == Kernel::Debug)
+        all.iter()
+            .any(|artifacts| artifacts.root.kernel == Kernel::Debug)
     }
 
     /// A deadline that allows for the speed of these kernels, and of nesting.

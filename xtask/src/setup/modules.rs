@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::root::Root;
-use crate::cache::Shelf;
+use crate::cache::CacheDir;
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
 
@@ -47,7 +47,7 @@ pub fn check(root: &Root, source: &Snapshot) -> Result<()> {
         .with(OPTIONS.join(" "))
         .with(source.key().name());
     // The entry is empty: that it exists says that these sources are clean.
-    let clean = Shelf::open("clean-modules")?.get(&key, "checking the kernel modules", |_| {
+    let clean = CacheDir::open("clean-modules")?.get(&key, "checking the kernel modules", |_| {
         let dir = tempfile::tempdir()?;
         let output = make(root, source, dir.path(), &OPTIONS)?;
         ensure!(output.is_empty(), "`make W=1 C=1` has warnings:\n{output}");
@@ -66,7 +66,7 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
         .with(INDEX_MODULES)
         .with(UDEV_RULES)
         .with(source.key().name());
-    Shelf::open("modules")?.get(&key, "building the kernel modules", |out| {
+    CacheDir::open("modules")?.get(&key, "building the kernel modules", |out| {
         let build = tempfile::tempdir()?;
         eprint!("{}", make(root, &source, build.path(), &[])?);
 
@@ -95,7 +95,7 @@ fn index(root: &Root, updates: &Path) -> Result<PathBuf> {
         .args(["-o", "pipefail", "-c", facts])
         .read()?;
     let key = root.key.clone().with(INDEX_MODULES).with(facts);
-    Shelf::open("module-index")?.get(&key, "indexing the kernel modules", |out| {
+    CacheDir::open("module-index")?.get(&key, "indexing the kernel modules", |out| {
         let copy = out.join("updates");
         std::process::Command::new("cp")
             .arg("-r")

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::apt::{self, Apt};
 use super::{overlay, packages, tools};
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
 
@@ -72,7 +72,7 @@ impl Source {
     fn from_debian() -> Result<Self> {
         let suite = format!("{}-backports", apt::SUITE);
         let key = Key::of(&suite).with(format!("{OLDEST:?}"));
-        let dir = Shelf::open("qemu-source")?.get(&key, "fetching QEMU's source", |dir| {
+        let dir = CacheDir::open("qemu-source")?.get(&key, "fetching QEMU's source", |dir| {
             let apt = Apt::new("deb-src", &suite)?;
             apt.get(dir)
                 .args(["source", "--download-only", "--only-source", "qemu"])
@@ -123,8 +123,8 @@ pub fn get() -> Result<PathBuf> {
     let source = Source::get()?;
     let tree_key = Key::of(&source.identity).with(CONFIGURE.join(" "));
     let key = tree_key.clone().with(overlay.key().name());
-    let dir = Shelf::open("qemu")?.get(&key, "building QEMU", |out| {
-        let (dir, _lock) = Shelf::open("qemu-tree")?.workspace(&tree_key)?;
+    let dir = CacheDir::open("qemu")?.get(&key, "building QEMU", |out| {
+        let (dir, _lock) = CacheDir::open("qemu-tree")?.workspace(&tree_key)?;
         let (tree, build) = (dir.join("source"), dir.join("build"));
         let configured = dir.join("configured");
         if !configured.exists() {

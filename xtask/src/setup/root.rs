@@ -11,7 +11,7 @@ use nix::unistd::geteuid;
 
 use super::kernel::Kernel;
 use super::{apt, packages};
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::cmd::Run;
 
 const PACKAGES: &[&str] = &[
@@ -69,7 +69,7 @@ impl Root {
             .with(PACKAGES.join(","))
             .with(OPTIONS.join(" "));
         let doing = "making the VMs' Debian system (about 5 minutes)";
-        let dir = Shelf::open("root")?.get(&key, doing, build)?;
+        let dir = CacheDir::open("root")?.get(&key, doing, build)?;
         let tree = dir.join("tree");
         let release = release(&tree)?;
         Ok(Self {

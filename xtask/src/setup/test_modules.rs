@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::root::Root;
 use super::{linux, modules};
-use crate::cache::Shelf;
+use crate::cache::CacheDir;
 use crate::checkout::{self, Snapshot};
 
 /// Our own part, which also builds alone.
@@ -23,7 +23,7 @@ pub fn get(root: &Root) -> Result<PathBuf> {
         source.0.insert(Path::new("linux").join(path), content);
     }
     let key = root.key.clone().with(source.key().name());
-    Shelf::open("test-modules")?.get(&key, "building the tests' kernel modules", |out| {
+    CacheDir::open("test-modules")?.get(&key, "building the tests' kernel modules", |out| {
         let build = tempfile::tempdir()?;
         eprint!("{}", modules::make(root, &source, build.path(), &[])?);
         for object in fs::read_to_string(build.path().join("modules.order"))?.lines() {

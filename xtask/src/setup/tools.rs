@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::packages::PYTHON;
-use crate::cache::{Key, Shelf};
+use crate::cache::{CacheDir, Key};
 use crate::checkout;
 use crate::cmd::Run;
 
@@ -26,7 +26,7 @@ pub fn make_venv(dir: &Path, packages: &[&str]) -> Result<()> {
 pub fn python_linter(module: &str) -> Result<Command> {
     let version = Command::new(PYTHON).arg("--version").read()?;
     let key = Key::of(version).with(PYTHON_LINTERS.join(" "));
-    let venv = Shelf::open("python")?.get(&key, "installing ruff and mypy", |dir| {
+    let venv = CacheDir::open("python")?.get(&key, "installing ruff and mypy", |dir| {
         make_venv(dir, PYTHON_LINTERS)
     })?;
     // The venv has been renamed, which breaks its scripts but not its interpreter.

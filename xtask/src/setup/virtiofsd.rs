@@ -7,12 +7,12 @@ use anyhow::Result;
 
 use super::apt::{self, Apt};
 use super::root::Root;
-use crate::cache::Shelf;
+use crate::cache::CacheDir;
 use crate::cmd::Run;
 
 /// The start of a command line that runs the root's release of it, with the root's libraries.
 pub fn command(root: &Root) -> Result<[PathBuf; 4]> {
-    let dir = Shelf::open("virtiofsd")?.get(&root.key, "fetching virtiofsd", |dir| {
+    let dir = CacheDir::open("virtiofsd")?.get(&root.key, "fetching virtiofsd", |dir| {
         let apt = Apt::new("deb", apt::SUITE)?;
         apt.get(dir).args(["download", "virtiofsd"]).run()?;
         let unpack = "dpkg-deb --extract virtiofsd_*.deb .";

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! A driver VM that `vhost-devfile driver-vm` builds and runs, as opposed to a rig's own.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode as Permissions;
+use nix::unistd::{Pid, mkfifo};
+use xtask::agent::{Agent, Job, Process};
+use xtask::rig::{Config, Mode, option_value};
+use xtask::setup::{Artifacts, Product};
+
+/// The modules for QEMU's `usb-serial` and `usb-kbd`, and the `--device` of each.
+pub const SERIAL_MODULES: &[&str] = &["ftdi_sio"];
+pub const SERIAL: &str = "--device=usb:0403:6001";
+pub const KEYBOARD_MODULES: &[&str] = &["usbhid", "hid-generic", "evdev"];
+pub const KEYBOARD: &str = "--device=usb:0627:0001";
+
+/// An emulated VM on a busy machine can be silent for many seconds.
+pub const PATIENT: [&str; 2] = ["--hang-timeout=60", "--relay-arg=--heartbeat-timeout=60"];
+
+/// For a guest: waits for the looped-back port, and has 1 KiB go round. The node of an earlier VM
+/// must have gone.
+pub const USE_PORT: &str = r#"until [ -e /dev/ttyUSB0 ]; do sleep 0.1; done
+exec 3<>/dev/ttyUSB0
+stty raw -echo <&3
+head -c 1024 /dev/urandom >/tmp/sent
+cat /tmp/sent >&3
+head -c 1024 <&3 | cmp - /tmp/sent"#;
+
+pub fn product(artifacts: &Artifacts) -> Result<&Product> {
+    let product = artifacts.product.as_ref();
+    product.context("the product has not been built")
+}
+
+pub fn link_module(artifacts: &Artifacts) -> Result<PathBuf> {
+    let modules = product(artifacts)?.modules.join("usr/lib/modules");
+    let updates = modules.join(&artifacts.root.release).join("updates");
+    Ok(updates.join("virtio_devfile_link.ko"))
+}
+
+/// Makes an image from the VMs' Debian system.
+pub fn build(host: &Agent, artifacts: &Artifacts, image: &Path, modules: &[&str]) -> Result<()> {
+    let job = Job::new([&product(artifacts)?.daemon])
+        .args(["driver-vm", "build", "--root"])
+        .args([&artifacts.root.tree, image])
+        .args(modules)
+        .args([link_module(artifacts)?]);
+    host.run(job)?.success().map(drop)
+}
+
+/// A rig that is only a guest, with a device for each of these sockets.
+pub fn guest_of(sockets: &[&Path]) -> Config {
+    let device = |(index, socket): (usize, &&Path)| {
+        let path = option_value(socket);
+        [
+            "-chardev".into(),
+            format!("socket,id=vm{index},path={path},reconnect-ms=200"),
+            "-device".into(),
+            format!("virtio-devfile,chardev=vm{index}"),
+        ]
+    };
+    Config {
+        mode: Mode::Host,
+        guest_qemu_args: sockets.iter().enumerate().flat_map(device).collect(),
+        ..Config::default()
+    }
+}
+
+/// QEMU's arguments for a USB controller and a serial port that receives what it sends.
+pub fn looped_port(fifo: &Path) -> Result<Vec<String>> {
+    mkfifo(fifo, Permissions::S_IRWXU)?;
+    let line = format!("pipe,id=line,path={}", option_value(fifo));
+    let port = "usb-serial,chardev=line,always-plugged=on";
+    let args = ["-chardev", &line, "-device", "qemu-xhci", "-device", port];
+    Ok(args.map(String::from).into())
+}
+
+/// The start of a `driver-vm run` whose log goes to its standard output.
+pub fn command(artifacts: &Artifacts, image: &Path) -> Result<Job> {
+    Ok(Job::shell(r#"exec "$0" "$@" 2>&1"#)
+        .args([&product(artifacts)?.daemon])
+        .args(["driver-vm", "run", "--qemu"])
+        .args([&artifacts.qemu, image]))
+}
+
+pub struct Launcher {
+    pub process: Process,
+    /// The lines that have been read.
+    pub log: String,
+}
+
+impl Launcher {
+    pub fn start(place: &Agent, job: Job) -> Result<Self> {
+        Ok(Self {
+            process: place.spawn(job)?,
+            log: String::new(),
+        })
+    }
+
+    /// Returns the next line of the log that has `text`.
+    pub fn expect(&mut self, text: &str) -> Result<String> {
+        loop {
+            let context = || format!("waiting for \"{text}\" after:\n{}", self.log);
+            let line = self.process.line().with_context(context)?;
+            self.log += &format!("    {line}\n");
+            if line.contains(text) {
+                return Ok(line);
+            }
+        }
+    }
+
+    /// Waits for the next VM to be up, and returns its QEMU.
+    pub fn up(&mut self) -> Result<Pid> {
+        let line = self.expect("the driver VM is up")?;
+        let pid = line.rsplit(' ').next().unwrap_or_default();
+        Ok(Pid::from_raw(pid.parse()?))
+    }
+
+    /// Waits for the VM's end, which must be for `reason`.
+    pub fn fails(&mut self, reason: &str) -> Result<String> {
+        let line = self.expect("the driver VM has failed")?;
+        ensure!(line.contains(reason), "not for \"{reason}\":\n{}", self.log);
+        Ok(line)
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.process.signal(Signal::SIGTERM)?;
+        let output = self.process.wait_for(Duration::from_secs(30))?;
+        let output = output.context("the supervisor ignores SIGTERM")?;
+        output.success().map(drop)
+    }
+}

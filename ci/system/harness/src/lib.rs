@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! What a system test is given: rigs, this machine, a time limit and a place for logs.
+
+pub mod compare;
+pub mod launcher;
+pub mod process_tree;
+mod programs;
+pub mod recovery;
+pub mod suite;
+
+use std::cell::Cell;
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use xtask::agent::{Agent, Deadline};
+use xtask::checkout;
+use xtask::rig::{self, Config, Rig};
+use xtask::setup::kernel::Kernels;
+use xtask::setup::{Artifacts, packages};
+
+/// `$WORK` in a VM.
+pub const VM_WORK: &str = "/tmp";
+pub const VM_PROGRAMS: &str = "/mnt";
+/// How long past its limit a test may take to notice. One QMP command can take this long.
+const OVERTIME: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A test that is more than one program's output.
+pub struct Scenario {
+    /// Reported as `system/NAME`.
+    pub name: &'static str,
+    /// For all of it, boots included.
+    pub limit: Duration,
+    /// Fails by returning an error. A panic would end the whole run.
+    pub run: fn(&Harness) -> Result<()>,
+}
+
+impl Scenario {
+    pub fn is_in(&self, lists: &[&[Self]]) -> bool {
+        let mut all = lists.iter().copied().flatten();
+        all.any(|other| other.name == self.name)
+    }
+}
+
+/// What must be built before any system test can run.
+pub struct Prerequisites {
+    artifacts: Artifacts,
+    programs: PathBuf,
+    logs: PathBuf,
+}
+
+impl Prerequisites {
+    pub fn get(kernels: Kernels) -> Result<Self> {
+        Self::of(Artifacts::with_kernels(kernels)?)
+    }
+
+    pub fn nested(kernels: Kernels) -> Result<Self> {
+        let artifacts = Artifacts::nested(kernels)?;
+        // Now, as no test's time limit allows for it.
+        rig::kvm_modules(&artifacts)?;
+        Self::of(artifacts)
+    }
+
+    fn of(artifacts: Artifacts) -> Result<Self> {
+        packages::install(packages::TESTS)?;
+        Ok(Self {
+            programs: programs::get(&artifacts.of_driver_vm().root)?,
+            logs: checkout::target_dir()?.join("test-logs"),
+            artifacts,
+        })
+    }
+}
+
+pub struct Harness<'a> {
+    pub artifacts: &'a Artifacts,
+    /// This machine, for commands that need no rig.
+    pub host: Agent,
+    pub deadline: Deadline,
+    /// `$WORK` on this machine: a directory with a short path, which goes with the test.
+    pub work: PathBuf,
+    name: String,
+    /// `$PROGRAMS` on this machine.
+    pub programs: &'a Path,
+    logs: PathBuf,
+    rigs: Cell<u32>,
+}
+
+impl<'a> Harness<'a> {
+    pub fn new(built: &'a Prerequisites, name: &str) -> Result<Self> {
+        let logs = built.logs.join(name.replace('/', "."));
+        if logs.exists() {
+            fs::remove_dir_all(&logs)?;
+        }
+        fs::create_dir_all(&logs)?;
+        let deadline = built.artifacts.deadline();
+        let (host, work) = rig::scratch_agent(deadline.clone())?;
+        let mut harness = Self {
+            artifacts: &built.artifacts,
+            programs: &built.programs,
+            name: name.to_owned(),
+            rigs: Cell::new(0),
+            host,
+            deadline,
+            work,
+            logs,
+        };
+        for (name, value) in harness.host_env() {
+            harness.host.set_env(&name, value);
+        }
+        Ok(harness)
+    }
+
+    /// Boots a rig, runs `body`, and checks that no kernel complained and nothing died unasked.
+    pub fn with_rig(
+        &self,
+        config: Config,
+        body: impl FnOnce(&mut Rig) -> Result<()>,
+    ) -> Result<()> {
+        let mut rig = self.boot(config)?;
+        let result = body(&mut rig).and_then(|()| rig.scan_for_leaks());
+        verdict(&rig, result)
+    }
+
+    fn boot(&self, mut config: Config) -> Result<Rig<'a>> {
+        self.rigs.set(self.rigs.get() + 1);
+        config.logs = Some(self.logs.join(format!("rig-{}", self.rigs.get())));
+        config.share = Some(self.programs.to_owned());
+        config.host_env.extend(self.host_env());
+        let vm_env = [("PROGRAMS", VM_PROGRAMS), ("WORK", VM_WORK)];
+        config
+            .vm_env
+            .extend(vm_env.map(|(name, value)| (name.into(), value.into())));
+        Rig::boot(self.artifacts, config, self.deadline.clone())
+    }
+
+    fn host_env(&self) -> [(String, String); 5] {
+        [
+            ("PROGRAMS", self.programs.display().to_string()),
+            ("WORK", self.work.display().to_string()),
+            // The system's Python is the one that has pyserial.
+            (
+                "PATH",
+                format!("/usr/bin:{}", env::var("PATH").unwrap_or_default()),
+            ),
+            ("PYTHONDONTWRITEBYTECODE", "1".into()),
+            ("LC_ALL", "C.UTF-8".into()),
+        ]
+        .map(|(name, value)| (name.into(), value))
+    }
+
+    /// Runs `body` with a time limit. Every wait on a rig obeys it; if `body` is stuck in
+    /// something else, the whole run ends.
+    pub fn within<T>(&self, limit: Duration, body: impl FnOnce() -> T) -> T {
+        self.deadline.set(limit);
+        let stuck = self.deadline.stretch(limit) + OVERTIME;
+        let (_running, finished) = mpsc::channel::<()>();
+        let (name, logs) = (self.name.clone(), self.logs.clone());
+        thread::spawn(move || {
+            if finished.recv_timeout(stuck) == Err(RecvTimeoutError::Timeout) {
+                eprintln!(
+                    "xtask: {name} is stuck past its time limit; logs: {}",
+                    logs.display()
+                );
+                process::exit(1);
+            }
+        });
+        body()
+    }
+
+    /// Runs a script again and again, until it prints `expected`.
+    pub fn await_output(&self, place: &Agent, script: &str, expected: &str) -> Result<()> {
+        let mut last = String::new();
+        let what = format!("{expected:?} from: {script}");
+        let outcome = self.deadline.retry(&what, PATIENCE, || {
+            last = place.sh(script)?;
+            Ok((last == expected).then_some(()))
+        });
+        outcome.with_context(|| format!("got {last:?}"))
+    }
+
+    /// Adds a file to the logs.
+    pub fn log(&self, name: &str, content: &[u8]) -> Result<()> {
+        checkout::write(&self.logs.join(name), content)
+    }
+
+    /// Keeps the logs of a failure and says where, or removes those of a success.
+    pub fn conclude(&self, result: Result<()>) -> Result<()> {
+        let Err(error) = result else {
+            return Ok(fs::remove_dir_all(&self.logs)?);
+        };
+        self.log("error.txt", format!("{error:#}\n").as_bytes())?;
+        Err(anyhow!("{error:#}\n  logs: {}", self.logs.display()))
+    }
+}
+
+/// A test's result, once the rig's health is taken into account.
+fn verdict(rig: &Rig, result: Result<()>) -> Result<()> {
+    result
+        .and_then(|()| rig.check_running())
+        .map_err(|error| rig.explain(error))?;
+    rig.check_kernels()
+}

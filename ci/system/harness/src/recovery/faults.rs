@@ -1,0 +1,345 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! The faults. Each strikes while a read is blocked, a buffer is mapped and a load runs.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal::{self, SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use serde_json::{Value, json};
+use xtask::agent::Job;
+use xtask::rig::{Mode, Vm};
+
+use super::fixture::{CALLS_FAIL, DEFAULT_HEARTBEAT, Fixture, PATIENCE, RELEASE, check_time};
+use crate::process_tree::ProcessTree;
+
+/// The most that a fault starts afresh, along with whatever had leaked there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Renews {
+    Nothing,
+    Daemon,
+    Vm,
+}
+
+pub struct Fault {
+    pub name: &'static str,
+    pub needs_driver_vm: bool,
+    pub renews: Renews,
+    pub strike: fn(&mut Fixture) -> Result<()>,
+}
+
+impl Fault {
+    pub fn applies_to(&self, mode: Mode) -> bool {
+        mode == Mode::DriverVm || !self.needs_driver_vm
+    }
+}
+
+macro_rules! faults {
+    ($($constant:ident = $strike:ident, $needs_driver_vm:literal, $renews:ident;)*) => {
+        $(pub const $constant: Fault = Fault {
+            name: stringify!($strike),
+            needs_driver_vm: $needs_driver_vm,
+            renews: Renews::$renews,
+            strike: $strike,
+        };)*
+        pub const ALL: &[Fault] = &[$($constant),*];
+    };
+}
+
+faults! {
+    // Whether it needs a driver VM, and what it renews.
+    DAEMON_KILLED = daemon_killed, false, Daemon;
+    DAEMON_TERMINATED = daemon_terminated, false, Daemon;
+    DAEMON_STOPPED = daemon_stopped, false, Nothing;
+    STOPPED_AND_PAUSED = stopped_and_paused, false, Daemon;
+    STOPPED_AND_RESET = stopped_and_reset, false, Vm;
+    WORKER_KILLED = worker_killed, false, Daemon;
+    ENGINE_KILLED = engine_killed, true, Nothing;
+    ENGINE_STOPPED = engine_stopped, true, Nothing;
+    DRIVER_VM_PANICKED = driver_vm_panicked, true, Vm;
+    DRIVER_VM_HUNG = driver_vm_hung, true, Nothing;
+    DRIVER_VM_PAUSED = driver_vm_paused, true, Nothing;
+    GUEST_RESET = guest_reset, false, Vm;
+    MODULE_UNLOADED = module_unloaded, false, Nothing;
+    GUEST_PAUSED = guest_paused, false, Nothing;
+    GUEST_SUSPENDED = guest_suspended, false, Nothing;
+    SNAPSHOT_REFUSED = snapshot_refused, false, Nothing;
+}
+
+/// Too slow for a soak: the waits that it checks add up.
+pub const WORKER_KEEPS_FAILING: Fault = Fault {
+    name: "worker_keeps_failing",
+    strike: worker_keeps_failing,
+    ..WORKER_KILLED
+};
+
+/// The longest that QEMU may spend on a command that needs a stopped daemon.
+const QEMU_GIVES_UP: Duration = Duration::from_secs(5);
+
+fn qmp(fixture: &Fixture, command: &str) -> Result<Value> {
+    fixture.rig.guest().qmp(command, json!({}))
+}
+
+fn daemon_killed(fixture: &mut Fixture) -> Result<()> {
+    daemon_ends(fixture, SIGKILL, 128 + SIGKILL as u8)
+}
+
+fn daemon_terminated(fixture: &mut Fixture) -> Result<()> {
+    daemon_ends(fixture, SIGTERM, 0)
+}
+
+fn daemon_ends(fixture: &mut Fixture, signal: Signal, status: u8) -> Result<()> {
+    let daemon = fixture.rig.take_daemon()?;
+    daemon.signal(signal)?;
+    fixture.calls_fail(Instant::now(), CALLS_FAIL)?;
+    let output = daemon.wait()?;
+    ensure!(output.status == status, output.describe("the daemon"));
+    fixture.released(Instant::now(), PATIENCE)?;
+    fixture.restart_daemon()
+}
+
+fn kill_workers(tree: &ProcessTree) -> Result<Vec<u32>> {
+    let workers = tree.workers()?;
+    tree.signal(&workers, SIGKILL)?;
+    Ok(workers)
+}
+
+fn worker_killed(fixture: &mut Fixture) -> Result<()> {
+    kill_workers(&fixture.daemon()?)?;
+    fixture.calls_fail(Instant::now(), CALLS_FAIL)
+}
+
+fn engine_killed(fixture: &mut Fixture) -> Result<()> {
+    kill_workers(&fixture.engine()?)?;
+    fixture.calls_fail(Instant::now(), CALLS_FAIL)
+}
+
+/// The supervisor waits 100 ms at first, and twice as long each time.
+fn worker_keeps_failing(fixture: &mut Fixture) -> Result<()> {
+    let daemon = fixture.daemon()?;
+    for failures in 0..5 {
+        let before = Instant::now();
+        let killed = kill_workers(&daemon)?;
+        fixture.deadline.retry("another worker", PATIENCE, || {
+            // QEMU connects meanwhile, to a socket on which nobody accepts.
+            fixture.monitor_answers()?;
+            let workers = daemon.workers()?;
+            Ok(workers
+                .iter()
+                .any(|pid| !killed.contains(pid))
+                .then_some(()))
+        })?;
+        let (waited, least) = (before.elapsed(), Duration::from_millis(100 << failures));
+        ensure!(waited >= least, "waited {waited:?}, not {least:?}");
+    }
+    fixture.calls_fail(Instant::now(), CALLS_FAIL)
+}
+
+fn stop_daemon(fixture: &Fixture) -> Result<Vec<u32>> {
+    let daemon = fixture.daemon()?;
+    let all = daemon.all()?;
+    daemon.signal(&all, SIGSTOP)?;
+    Ok(all)
+}
+
+/// Callers are killed in a read, an mmap and a munmap, whose answers then come to nobody.
+fn daemon_stopped(fixture: &mut Fixture) -> Result<()> {
+    let stopped = stop_daemon(fixture)?;
+    fixture.monitor_answers()?;
+    fixture.victim_says("trap", "trapped")?;
+    let killed = Instant::now();
+    fixture.victim_says("kill", "gone")?;
+    check_time(
+        "killing the callers",
+        killed,
+        fixture.deadline.stretch(CALLS_FAIL),
+    )?;
+    fixture.victim_says("touch", "ok")?;
+    fixture.daemon()?.signal(&stopped, SIGCONT)?;
+    fixture.carries_on()
+}
+
+/// Runs a monitor command that needs the daemon, which QEMU then gives up.
+fn outwait_daemon(fixture: &Fixture, command: &str) -> Result<()> {
+    let asked = Instant::now();
+    qmp(fixture, command)?;
+    // The reply to some commands comes before they are carried out.
+    qmp(fixture, "query-status")?;
+    check_time(command, asked, QEMU_GIVES_UP)?;
+    // The worker has been ended, stopped as it was. Else it could write to memory in reuse.
+    fixture.released(Instant::now(), RELEASE)
+}
+
+fn stopped_and_paused(fixture: &mut Fixture) -> Result<()> {
+    stop_daemon(fixture)?;
+    outwait_daemon(fixture, "stop")?;
+    qmp(fixture, "cont")?;
+    let resumed = Instant::now();
+    fixture.calls_fail(resumed, CALLS_FAIL)?;
+    // Within this time QEMU connects again, and gets no answer.
+    while resumed.elapsed() < Duration::from_secs(1) {
+        fixture.monitor_answers()?;
+    }
+    fixture.rig.daemon()?.signal(SIGCONT)
+}
+
+fn allow_reboot(vm: &Vm) -> Result<()> {
+    vm.qmp("set-action", json!({ "reboot": "reset" })).map(drop)
+}
+
+fn stopped_and_reset(fixture: &mut Fixture) -> Result<()> {
+    allow_reboot(fixture.rig.guest())?;
+    stop_daemon(fixture)?;
+    outwait_daemon(fixture, "system_reset")?;
+    fixture.forget_victim();
+    fixture.rig.guest_mut().reset()?;
+    fixture.rig.daemon()?.signal(SIGCONT)?;
+    fixture.rig.wait_for_nodes()
+}
+
+fn guest_reset(fixture: &mut Fixture) -> Result<()> {
+    allow_reboot(fixture.rig.guest())?;
+    qmp(fixture, "system_reset")?;
+    fixture.released(Instant::now(), RELEASE)?;
+    fixture.monitor_answers()?;
+    fixture.forget_victim();
+    // Once more, since this is how the rig gets in touch again.
+    fixture.rig.guest_mut().reset()?;
+    fixture.rig.wait_for_nodes()
+}
+
+fn heartbeat_runs_out(fixture: &Fixture) -> Result<()> {
+    let limit = fixture.heartbeat + (CALLS_FAIL - DEFAULT_HEARTBEAT);
+    fixture.calls_fail(Instant::now(), limit)
+}
+
+fn engine_stopped(fixture: &mut Fixture) -> Result<()> {
+    let engine = fixture.engine()?;
+    let stopped = engine.all()?;
+    engine.signal(&stopped, SIGSTOP)?;
+    heartbeat_runs_out(fixture)?;
+    engine.signal(&stopped, SIGCONT)
+}
+
+/// Unlike a pause, this tells the relay nothing.
+fn driver_vm_hung(fixture: &mut Fixture) -> Result<()> {
+    let qemu = fixture.rig.driver().qemu();
+    qemu.signal(SIGSTOP)?;
+    heartbeat_runs_out(fixture)?;
+    qemu.signal(SIGCONT)
+}
+
+fn driver_vm_paused(fixture: &mut Fixture) -> Result<()> {
+    let driver = fixture.rig.driver();
+    driver.qmp("stop", json!({}))?;
+    fixture.monitor_answers()?;
+    fixture.victim_says("kill", "gone")?;
+    fixture.victim_says("touch", "ok")?;
+    driver.qmp("cont", json!({}))?;
+    fixture.carries_on()
+}
+
+fn driver_vm_panicked(fixture: &mut Fixture) -> Result<()> {
+    fixture.rig.check_kernels()?;
+    fixture.tally()?;
+    fixture.rig.take_engine()?;
+    let driver = fixture.rig.driver();
+    allow_reboot(driver)?;
+    let earlier = driver.console().len();
+    driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
+    fixture.deadline.retry("the panic", PATIENCE, || {
+        let console = driver.console();
+        let news = console.get(earlier..).unwrap_or_default();
+        Ok(news.contains("Kernel panic").then_some(()))
+    })?;
+    fixture.calls_fail(Instant::now(), CALLS_FAIL)?;
+    fixture.rig.driver_mut().excuse_console();
+    fixture.restart_driver_vm()
+}
+
+const UNBIND: &str = "cd /sys/bus/virtio/drivers/virtio_devfile; echo virtio* >unbind";
+const UNLOAD: &str = "rmmod $(ls /sys/module/virtio_devfile/holders) virtio_devfile";
+
+/// An open file keeps the module loaded, but not the driver bound.
+fn module_unloaded(fixture: &mut Fixture) -> Result<()> {
+    let guest = fixture.rig.guest();
+    let refusal = guest.run(Job::shell(UNLOAD))?;
+    let in_use = String::from_utf8_lossy(&refusal.stderr).contains("virtio_devfile is in use");
+    ensure!(in_use, refusal.describe("rmmod"));
+    fixture.victim_says("write", "runs")?;
+
+    guest.sh(UNBIND)?;
+    let unbound = Instant::now();
+    fixture.released(unbound, RELEASE)?;
+    fixture.calls_fail(unbound, CALLS_FAIL)?;
+    fixture.dismiss_victim()?;
+    let reload = format!("udevadm settle && {UNLOAD} && modprobe virtio_devfile");
+    fixture.rig.guest().sh(&reload).map(drop)
+}
+
+fn guest_paused(fixture: &mut Fixture) -> Result<()> {
+    qmp(fixture, "stop")?;
+    fixture.monitor_answers()?;
+    fixture.answer_read()?;
+    qmp(fixture, "cont")?;
+    fixture.has_carried_on()
+}
+
+/// In D3 a device has no addresses.
+fn is_powered_down(fixture: &Fixture) -> Result<bool> {
+    let buses = qmp(fixture, "query-pci")?;
+    let mut devices = buses[0]["devices"].as_array().into_iter().flatten();
+    let ours = devices.find(|device| device["qdev_id"] == "devfile");
+    Ok(ours.context("QEMU does not list the device")?["regions"][0]["address"] == -1)
+}
+
+fn guest_suspended(fixture: &mut Fixture) -> Result<()> {
+    let suspend = Job::shell("modprobe button; echo freeze >/sys/power/state");
+    let sleeper = fixture.rig.guest().spawn(suspend)?;
+    fixture
+        .deadline
+        .retry("the guest to suspend", PATIENCE, || {
+            if let Some(output) = sleeper.ended() {
+                bail!(output.describe("the suspend"));
+            }
+            Ok(is_powered_down(fixture)?.then_some(()))
+        })?;
+    fixture.monitor_answers()?;
+    fixture.answer_read()?;
+    // If other devices are still on their way down, this ends the suspend with EBUSY.
+    fixture.deadline.retry("the guest to wake", PATIENCE, || {
+        qmp(fixture, "system_powerdown")?;
+        sleeper.wait_for(Duration::from_secs(2))
+    })?;
+    fixture.has_carried_on()
+}
+
+fn snapshot_refused(fixture: &mut Fixture) -> Result<()> {
+    const REASON: &str = "virtio-devfile: the state of forwarded devices cannot be migrated";
+    let guest = fixture.rig.guest();
+    let migrate = guest.qmp("migrate", json!({ "uri": "exec:cat >/dev/null" }));
+    let migrate = format!("{:#}", migrate.err().context("a migration has begun")?);
+    let savevm = json!({ "command-line": "savevm snapshot" });
+    let savevm = guest.qmp("human-monitor-command", savevm)?.to_string();
+    for answer in [migrate, savevm] {
+        ensure!(answer.contains(REASON), "QEMU said: {answer}");
+    }
+    fixture.carries_on()
+}
+
+/// Ends the rig's guest, as does the next.
+pub fn guest_killed(fixture: &mut Fixture) -> Result<()> {
+    fixture.start_victim()?;
+    fixture.rig.guest_mut().kill()?;
+    fixture.released(Instant::now(), RELEASE)?;
+    fixture.tally()
+}
+
+pub fn stopped_and_quit(fixture: &mut Fixture) -> Result<()> {
+    fixture.start_victim()?;
+    stop_daemon(fixture)?;
+    let qemu = fixture.rig.guest_mut().take_qemu();
+    qemu.signal(SIGTERM)?;
+    let output = qemu.wait_for(QEMU_GIVES_UP)?;
+    output.context("QEMU does not quit")?.success()?;
+    fixture.released(Instant::now(), RELEASE)
+}

@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Inflicts faults on a rig, one after the other, and checks what docs/user/recovery.md promises.
+
+pub mod faults;
+mod fixture;
+pub mod resource_snapshot;
+
+pub use fixture::{DEFAULT_HEARTBEAT, Fixture, PATIENT_HEARTBEAT};

@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! What a guest draws appears on the driver VM's screen.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use nix::sys::signal::Signal;
+use serde_json::json;
+use xtask::agent::{Job, Process};
+use xtask::rig::{Config, Rig, Vm};
+
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "display/pictures-and-refusals",
+    limit: Duration::from_secs(600),
+    run: pictures_and_refusals,
+}];
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The name of both the driver and QEMU's device.
+const DRIVER: &str = "virtio_gpu";
+const CARD: &str = "/dev/dri/by-path/pci-0000:00:10.0-card";
+const VKMS: &str = "/dev/dri/by-path/platform-vkms-card";
+/// `CARD` in the guest.
+const FORWARDED: &str = "${DEVICES% *}";
+
+type Colour = [u8; 3];
+
+/// The top of modetest's picture, and its last pixel.
+const BARS: [Colour; 7] = [
+    [192, 192, 192],
+    [192, 192, 0],
+    [0, 192, 192],
+    [0, 192, 0],
+    [192, 0, 192],
+    [192, 0, 0],
+    [0, 0, 192],
+];
+const LAST_OF_BARS: Colour = [19; 3];
+/// What `modetest -v` flips to.
+const PLAIN: Colour = [0x77; 3];
+
+#[derive(PartialEq)]
+struct Picture {
+    width: usize,
+    pixels: Vec<Colour>,
+}
+
+impl Picture {
+    fn from_ppm(file: &[u8]) -> Option<Self> {
+        let mut parts = file.splitn(5, u8::is_ascii_whitespace);
+        let width = str::from_utf8(parts.nth(1)?).ok()?.parse().ok()?;
+        let pixels = parts.nth(2)?.as_chunks().0.to_vec();
+        Some(Self { width, pixels })
+    }
+
+    fn has_bars(&self) -> bool {
+        let bar = |index| self.pixels[(2 * index + 1) * self.width / (2 * BARS.len())];
+        (0..BARS.len()).map(bar).eq(BARS) && self.pixels.last() == Some(&LAST_OF_BARS)
+    }
+
+    fn is_plain(&self) -> bool {
+        self.pixels.iter().all(|pixel| *pixel == PLAIN)
+    }
+
+    /// kmscube's has shaded faces, on a background of half grey.
+    fn has_cube(&self) -> bool {
+        let is_background = |pixel: &&Colour| pixel.iter().all(|part| (127..=128).contains(part));
+        let mut cube: Vec<_> = self.pixels.iter().filter(|p| !is_background(p)).collect();
+        let percent = cube.len() * 100 / self.pixels.len();
+        cube.sort_unstable();
+        cube.dedup();
+        (5..50).contains(&percent) && cube.len() > 1000
+    }
+}
+
+struct Screen<'a> {
+    harness: &'a Harness<'a>,
+    rig: &'a Rig<'a>,
+}
+
+impl Screen<'_> {
+    /// Waits for a picture, which `program` must live to show. The logs get the last one seen.
+    fn wait_for(
+        &self,
+        what: &str,
+        program: Option<&Process>,
+        wanted: impl Fn(&Picture) -> bool,
+    ) -> Result<Picture> {
+        let path = self.harness.work.join("screen.ppm");
+        self.harness.deadline.retry(what, PATIENCE, || {
+            if let Some(output) = program.and_then(Process::ended) {
+                anyhow::bail!(output.describe(&format!("before {what}, the program")));
+            }
+            let arguments = json!({ "filename": path, "device": DRIVER });
+            self.rig.driver().qmp("screendump", arguments)?;
+            let file = fs::read(&path)?;
+            self.harness.log("screen.ppm", &file)?;
+            let picture = Picture::from_ppm(&file).context("QEMU wrote no PPM file")?;
+            Ok(Some(picture).filter(&wanted))
+        })
+    }
+
+    /// Runs `script` on `vm` for as long as `watch` takes.
+    fn during<T>(
+        &self,
+        vm: &Vm,
+        script: &str,
+        watch: impl FnOnce(&Process) -> Result<T>,
+    ) -> Result<T> {
+        // So that the last program's picture cannot pass for this one's.
+        self.wait_for("the console", None, |picture| picture.width != 640)?;
+        let program = vm.spawn(Job::shell(script).keep_stdin())?;
+        let seen = watch(&program).with_context(|| script.to_owned())?;
+        program.signal(Signal::SIGTERM)?;
+        program.wait()?;
+        Ok(seen)
+    }
+
+    fn modetest_matches_native(&self, interface: &str) -> Result<()> {
+        let script = format!("exec $PROGRAMS/show.sh {DRIVER} {interface}");
+        let native = self.during(self.rig.driver(), &script, |modetest| {
+            self.wait_for("colour bars", Some(modetest), Picture::has_bars)
+        })?;
+        self.during(self.rig.guest(), &script, |modetest| {
+            self.wait_for("the native picture", Some(modetest), |seen| *seen == native)
+        })?;
+
+        self.during(self.rig.guest(), &format!("{script} -v 2>&1"), |modetest| {
+            // It reports its rate after each 60 flips.
+            while !modetest.line()?.contains("freq:") {}
+            self.wait_for("one page", Some(modetest), |seen| *seen == native)?;
+            if interface == "legacy" {
+                self.wait_for("the other page", Some(modetest), Picture::is_plain)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn cube_turns(&self) -> Result<()> {
+        let script = format!("exec kmscube -D {FORWARDED} -v 640x480");
+        self.during(self.rig.guest(), &script, |kmscube| {
+            let first = self.wait_for("a cube", Some(kmscube), Picture::has_cube)?;
+            let turned = |seen: &Picture| seen.has_cube() && *seen != first;
+            self.wait_for("it to turn", Some(kmscube), turned).map(drop)
+        })
+    }
+}
+
+fn pictures_and_refusals(harness: &Harness) -> Result<()> {
+    let config = Config {
+        qemu_args: vec![
+            "-device".into(),
+            format!("virtio-gpu-pci,id={DRIVER},addr=10"),
+        ],
+        setup: Some("insmod $PROGRAMS/modules/vkms.ko".into()),
+        devices: vec![CARD.into(), VKMS.into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        refusals(rig)?;
+        times_are_on_the_guests_clock(rig)?;
+        let screen = Screen { harness, rig };
+        screen.modetest_matches_native("legacy")?;
+        screen.modetest_matches_native("atomic")?;
+        screen.cube_turns()
+    })
+}
+
+fn refusals(rig: &Rig) -> Result<()> {
+    let native = "ok ok ok ok ok flipped";
+    let forwarded = "EINVAL EINVAL EINVAL EINVAL ok unchanged";
+    for (vm, card, expected) in [
+        (rig.driver(), CARD, native),
+        (rig.guest(), FORWARDED, forwarded),
+    ] {
+        let output = vm.sh(&format!("$PROGRAMS/drm_display fence-properties {card}"))?;
+        ensure!(
+            output.lines().last() == Some(expected),
+            "expected {expected:?} of fences in properties:\n{output}"
+        );
+    }
+    let script = format!("$PROGRAMS/drm_buffers refusals {FORWARDED}");
+    rig.guest().sh(&script).map(drop)
+}
+
+/// The VMs have booted together, so it takes a pause to tell their clocks apart.
+fn times_are_on_the_guests_clock(rig: &Rig) -> Result<()> {
+    rig.guest().qmp("stop", json!({}))?;
+    sleep(Duration::from_secs(2));
+    rig.guest().qmp("cont", json!({}))?;
+    let script =
+        "for case in legacy-flip vblanks; do $PROGRAMS/drm_display $case ${DEVICES#* }; done";
+    rig.guest().sh(script).map(drop)
+}

@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Forwarded nodes live beside the guest's own, whichever come first.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::VM_WORK;
+use devfile_harness::{Harness, Scenario};
+use serde_json::json;
+use xtask::agent::Job;
+use xtask::rig::{Config, Rig};
+
+const LIMIT: Duration = Duration::from_secs(400);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "identity/beside-own-input-hidraw-and-camera",
+    limit: LIMIT,
+    run: beside_other_classes,
+}];
+
+pub const SLOW: &[Scenario] = &[
+    Scenario {
+        name: "identity/port-stays-closed-beside-own-usb-serial",
+        limit: LIMIT,
+        run: beside_own_usb_serial,
+    },
+    Scenario {
+        name: "identity/port-makes-way-for-a-new-usb-bus",
+        limit: LIMIT,
+        run: new_usb_bus,
+    },
+];
+
+const WATCH_PORT: &str = r#"modprobe usbmon
+until [ -e /dev/ttyUSB0 ]; do sleep 0.1; done
+udevadm settle
+sleep infinity | python3 $PROGRAMS/usb_serial.py watch >$WORK/requests &
+until [ -s $WORK/requests ]; do sleep 0.1; done"#;
+
+/// Holds a port open until its standard input ends, then uses it.
+const HOLDER: &str = r#"
+import os, sys, termios
+fd = os.open("/dev/ttyACM0", os.O_RDWR | os.O_NOCTTY)
+print("open", flush=True)
+sys.stdin.read()
+termios.tcgetattr(fd)
+"#;
+
+fn usb_serial(serial: &str) -> Vec<String> {
+    let port = format!("usb-serial,id=port,chardev=line,always-plugged=on,serial={serial}");
+    let args = ["-chardev", "null,id=line", "-device", "qemu-xhci"];
+    args.into_iter()
+        .chain(["-device", &port])
+        .map(String::from)
+        .collect()
+}
+
+fn acm_port(serial: &str) -> String {
+    format!("modprobe dummy_hcd && modprobe g_serial iSerialNumber={serial}")
+}
+
+fn check(rig: &Rig, case: &str) -> Result<()> {
+    let script = format!("udevadm settle && python3 $PROGRAMS/beside_own.py {case}");
+    rig.guest().sh(&script).map(drop)
+}
+
+fn wait_until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
+    harness.deadline.retry(condition, PATIENCE, || {
+        let test = Job::shell(&format!("test {condition}"));
+        Ok((rig.guest().run(test)?.status == 0).then_some(()))
+    })
+}
+
+fn beside_own_usb_serial(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some(WATCH_PORT.into()),
+        devices: vec!["/dev/ttyUSB0".into()],
+        qemu_args: usb_serial("FAR"),
+        guest_qemu_args: usb_serial("OWN"),
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        let both = "ports ttyUSB0=OWN ttyUSB512=FAR";
+        wait_until(harness, rig, "-e /dev/ttyUSB0")?;
+        rig.stop_daemon()?;
+        rig.start_daemon(&[])?;
+        check(rig, both).context("the guest's own first")?;
+
+        rig.guest().qmp("device_del", json!({ "id": "port" }))?;
+        wait_until(harness, rig, "! -e /dev/ttyUSB0")?;
+        rig.stop_daemon()?;
+        rig.start_daemon(&[])?;
+        let port = json!({
+            "driver": "usb-serial", "chardev": "line", "always-plugged": true, "serial": "OWN"
+        });
+        rig.guest().qmp("device_add", port)?;
+        wait_until(harness, rig, "-e /dev/ttyUSB0")?;
+        check(rig, both).context("the forwarded one first")?;
+
+        let requests = || rig.driver().sh("sed 1d $WORK/requests");
+        let early = requests()?;
+        ensure!(early.is_empty(), "the port has been opened:\n{early}");
+        check(rig, "open_ports")?;
+        harness.deadline.retry("an open to show", PATIENCE, || {
+            Ok((!requests()?.is_empty()).then_some(()))
+        })
+    })
+}
+
+fn new_usb_bus(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some(acm_port("FAR")),
+        devices: vec!["/dev/ttyACM0".into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        check(rig, "ports ttyACM0=FAR")?;
+        let holder = Job::new(["python3", "-c", HOLDER]).keep_stdin();
+        let holder = rig.guest().spawn(holder)?;
+        holder.line()?;
+
+        rig.guest().sh(&acm_port("OWN"))?;
+        wait_until(harness, rig, "-e /dev/ttyACM0")?;
+        check(rig, "ports ttyACM0=OWN ttyACM512=FAR")?;
+        check(rig, "open_ports")?;
+        holder.close_stdin();
+        holder.wait()?.success().map(drop)
+    })
+}
+
+fn make_devices(name: &str, vivid_nodes: &str) -> String {
+    format!(
+        "modprobe -a evdev uinput uhid hid_generic
+         modprobe vivid node_types={vivid_nodes}
+         python3 $PROGRAMS/human_devices.py $WORK '{name}' >/dev/null 2>&1"
+    )
+}
+
+fn beside_other_classes(harness: &Harness) -> Result<()> {
+    let name = "far \nMODALIAS=loop\nDEVMODE=0666\nREST=";
+    let made = ["pad", "token"].map(|link| format!("{VM_WORK}/{link}"));
+    let config = Config {
+        setup: Some(make_devices(name, "0x101")),
+        devices: [made, ["/dev/zero".into(), "/dev/video1".into()]].concat(),
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        wait_until(harness, rig, "-e /dev/media0")?;
+        check(rig, "nothing_injected")?;
+        rig.guest().sh(&make_devices("own", "0x1"))?;
+        check(rig, "others").context("the forwarded ones first")?;
+
+        rig.stop_daemon()?;
+        let left = "find /sys/class/usb /sys/class/platform /sys/class/hid -mindepth 1";
+        let left = rig.guest().sh(left)?;
+        ensure!(left.is_empty(), "parents outlive their nodes:\n{left}");
+        rig.start_daemon(&[])?;
+        wait_until(harness, rig, "-e /dev/devfile/media0")?;
+        check(rig, "others").context("the guest's own first")?;
+
+        let shims = "devfile_input devfile_hidraw devfile_v4l2 devfile_media";
+        rig.guest().sh(&format!(
+            "udevadm settle && rmmod {shims} && modprobe -a {shims}"
+        ))?;
+        rig.wait_for_nodes()?;
+        check(rig, "others").context("after reloading the shims")
+    })
+}

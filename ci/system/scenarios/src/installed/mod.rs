@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! The product as a user installs it: from packages, under libvirt, or with cargo.
+
+mod apparmor;
+mod cargo_install;
+mod container;
+mod libvirt;
+mod packages;
+mod port;
+mod readme;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use devfile_harness::{Harness, Scenario};
+
+const LIBVIRT: Scenario = scenario("installed/libvirt-lifecycle", libvirt::lifecycle);
+const UNPATCHED: Scenario = scenario("installed/libvirt-unpatched-qemu", libvirt::unpatched_qemu);
+const APPARMOR: Scenario = scenario("installed/apparmor", apparmor::run);
+const PACKAGES: Scenario = scenario("installed/packages", packages::run);
+const README: Scenario = scenario("installed/readme", readme::run);
+const CARGO: Scenario = scenario("installed/cargo", cargo_install::run);
+
+pub const ALL: &[Scenario] = &[LIBVIRT];
+pub const SLOW: &[Scenario] = &[UNPATCHED, APPARMOR, PACKAGES, README, CARGO];
+pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, README];
+
+/// The limit allows for making the systems' layers.
+const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
+    let limit = Duration::from_secs(1200);
+    Scenario { name, limit, run }
+}

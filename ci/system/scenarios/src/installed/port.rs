@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! A guest that is commanded through the serial port that is forwarded to it, so that each
+//! command is a use of the device. The port is a pty of this machine's.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::Harness;
+use xtask::agent::{Job, Process};
+use xtask::checkout;
+use xtask::setup::layers::Bind;
+
+const PORT_SHELL: &str = include_str!("port-shell.sh");
+
+pub const KERNEL_ARGS: &str =
+    "console=ttyS0 loglevel=6 oops=panic cryptomgr.notests mitigations=off no_timer_check";
+
+/// Prints the name of a new pty, and joins its master to the standard streams.
+const FAR_END: &str = r#"
+import os, select, sys, tty
+master, slave = os.openpty()
+tty.setraw(slave)
+print(os.ttyname(slave), flush=True)
+while ready := select.select([0, master], [], [], 240)[0]:
+    data = os.read(ready[0], 4096) or sys.exit()
+    os.write(master if ready[0] == 0 else 1, data)
+sys.exit("the guest says nothing on its port")
+"#;
+
+pub struct Port(Process);
+
+impl Port {
+    /// Lays `payload` over the VMs' root, with the shell as /port-shell. Also returns what a
+    /// container needs to run that guest: its files in /srv, and the port as /dev/ttyUSB0.
+    pub fn prepare(harness: &Harness, payload: &Path) -> Result<(Self, Vec<Bind>)> {
+        let shell = payload.join("port-shell");
+        checkout::write(&shell, PORT_SHELL)?;
+        for path in [payload, &shell] {
+            fs::set_permissions(path, PermissionsExt::from_mode(0o755))?;
+        }
+        let (root, boot) = (&harness.artifacts.root, &harness.artifacts.boot);
+        let image = root.make_image(payload, &harness.work, "payload.img")?;
+        let job = Job::new(["python3", "-c", FAR_END]).keep_stdin();
+        let far_end = harness.host.spawn(job)?;
+        let binds = [
+            (far_end.line()?.into(), "/dev/ttyUSB0"),
+            (boot.kernel.clone(), "/srv/kernel"),
+            (boot.initramfs.clone(), "/srv/initramfs"),
+            (root.image.clone(), "/srv/root.img"),
+            (image, "/srv/payload.img"),
+        ];
+        let binds = binds.map(|(file, place)| (file, place.to_owned()));
+        Ok((Self(far_end), binds.into()))
+    }
+
+    /// Waits until the guest has opened the port anew, and returns the id of its boot.
+    pub fn opened(&self) -> Result<String> {
+        let line = self.0.line()?;
+        let id = line.strip_prefix("booted ");
+        Ok(id
+            .with_context(|| format!("the guest said {line:?}"))?
+            .into())
+    }
+
+    /// Starts a command that may never be answered.
+    pub fn send(&self, command: &str) -> Result<()> {
+        self.0.write(format!("{command}\n").as_bytes())
+    }
+
+    /// Runs a command that must succeed. Its lines are joined by spaces.
+    pub fn expect(&self, command: &str, expected: &str) -> Result<()> {
+        self.send(command)?;
+        let answer = self.0.line()?;
+        ensure!(
+            answer.strip_prefix("0 ") == Some(expected),
+            "`{command}` in the guest gave {answer:?}, not 0 and {expected:?}"
+        );
+        Ok(())
+    }
+}

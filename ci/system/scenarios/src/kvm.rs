@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! The KVM extension, between a real guest and a real driver VM.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use xtask::agent::{Job, Process};
+use xtask::rig::{Config, Mode, Rig, option_value};
+
+const LIMIT: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub const STOPPED_RELAY: Scenario = Scenario {
+    name: "kvm/stopped-relay",
+    limit: LIMIT,
+    run: stopped_relay,
+};
+
+pub const NESTED: &[Scenario] = &[
+    Scenario {
+        name: "kvm/lifecycle",
+        limit: LIMIT,
+        run: lifecycle,
+    },
+    Scenario {
+        name: "kvm/assigned-devices",
+        limit: LIMIT,
+        run: assigned_devices,
+    },
+];
+
+pub(super) fn with_pty_and_zero() -> Config {
+    Config {
+        mode: Mode::Kvm,
+        setup: Some("$PROGRAMS/kvm_calls echo /tmp/pty &".into()),
+        devices: vec!["/tmp/pty".into(), "/dev/zero".into()],
+        ..Config::default()
+    }
+}
+
+/// KVM's counters, as `vhost-devfile status` has them; null if the calls go through the relay.
+pub(super) fn counters(rig: &Rig) -> Result<Value> {
+    let status = Job::new(["vhost-devfile", "status", "--json"]).args([rig.socket("guest")]);
+    let status: Value = serde_json::from_slice(&rig.host().run(status)?.success()?)?;
+    Ok(status[0]["guests"][0]["kvm"].clone())
+}
+
+/// ci/system/programs/kvm_calls.c, with its files open and a page mapped.
+pub(super) struct Caller(Process);
+
+impl Caller {
+    pub(super) fn start(rig: &Rig) -> Result<Self> {
+        let job = Job::shell("exec $PROGRAMS/kvm_calls use $DEVICES").keep_stdin();
+        let caller = Self(rig.guest().spawn(job)?);
+        caller.expect("open").map(|()| caller)
+    }
+
+    fn send(&self, order: &str) -> Result<()> {
+        self.0.write(format!("{order}\n").as_bytes())
+    }
+
+    fn expect(&self, wanted: &str) -> Result<()> {
+        let line = self.0.line()?;
+        ensure!(line == wanted, "wanted \"{wanted}\", got \"{line}\"");
+        Ok(())
+    }
+
+    pub(super) fn ask(&self, order: &str, wanted: &str) -> Result<()> {
+        self.send(order)?;
+        self.expect(wanted).with_context(|| order.to_owned())
+    }
+
+    fn make_all_calls(&self) -> Result<()> {
+        let mut orders = ["echo 3", "ioctl 3", "poll 3", "byte 3", "megabyte 1"].iter();
+        orders.try_for_each(|order| self.ask(order, "done"))
+    }
+}
+
+fn await_mapped_pages(harness: &Harness, rig: &Rig, pages: u64) -> Result<()> {
+    let what = format!("KVM to have {pages} pages mapped");
+    harness.deadline.retry(&what, PATIENCE, || {
+        Ok((counters(rig)?["mapped_pages"] == pages).then_some(()))
+    })
+}
+
+fn stopped_relay(harness: &Harness) -> Result<()> {
+    harness.with_rig(with_pty_and_zero(), |rig| {
+        let caller = Caller::start(rig)?;
+        await_mapped_pages(harness, rig, 1)?;
+
+        // The supervisor and its worker, which is in a session of its own.
+        let relay = format!("{0} $(pgrep -P {0})", rig.daemon()?.pid()?);
+        rig.host().sh(&format!("kill -STOP {relay}"))?;
+        caller.make_all_calls()?;
+        let states = rig.host().sh(&format!("ps -o state= {relay}"))?;
+        ensure!(
+            states == "T\nT",
+            "the relay has not stayed stopped: {states}"
+        );
+        rig.host().sh(&format!("kill -CONT {relay}"))?;
+
+        caller.0.close_stdin();
+        caller.0.wait()?.success()?;
+        await_mapped_pages(harness, rig, 0)?;
+        let doctor = rig.host().run(Job::new(["vhost-devfile", "doctor"]))?;
+        let doctor = String::from_utf8_lossy(&doctor.stdout);
+        ensure!(doctor.contains("KVM has it"), "{doctor}");
+        Ok(())
+    })
+}
+
+fn lifecycle(harness: &Harness) -> Result<()> {
+    let mut config = with_pty_and_zero();
+    config.daemon_args = vec!["--heartbeat-timeout=20".into()];
+    harness.with_rig(config, |rig| {
+        let caller = Caller::start(rig)?;
+        for vm in [rig.guest(), rig.driver()] {
+            caller.send("echo 300")?;
+            for _ in 0..3 {
+                vm.qmp("stop", json!({}))?;
+                vm.qmp("cont", json!({}))?;
+            }
+            caller.expect("done").context("across pauses")?;
+        }
+        caller.ask("interrupt 1", "done")?;
+        caller.0.close_stdin();
+        caller.0.wait()?;
+
+        let shims = "$(ls /sys/module/virtio_devfile/holders)";
+        let reload =
+            format!("udevadm settle; rmmod {shims} virtio_devfile; modprobe virtio_devfile");
+        rig.guest().sh(&reload)?;
+        rig.wait_for_nodes()?;
+        let caller = Caller::start(rig)?;
+        caller.make_all_calls().context("after a reset")?;
+        await_mapped_pages(harness, rig, 1)?;
+
+        let relay = rig.take_daemon()?;
+        relay.signal(Signal::SIGKILL)?;
+        relay.wait()?;
+        // KVM carries calls until the worker has followed its supervisor.
+        let failure = harness.deadline.retry("a call to fail", PATIENCE, || {
+            caller.send("ioctl 1")?;
+            Ok(Some(caller.0.line()?).filter(|line| line != "done"))
+        })?;
+        ensure!(failure == "No such device", "without a relay: {failure}");
+        rig.start_daemon(&["--heartbeat-timeout=20".into()])?;
+        let caller = Caller::start(rig)?;
+        caller.make_all_calls().context("under a new relay")?;
+        await_mapped_pages(harness, rig, 1)?;
+
+        // Only the heartbeat can tell the relay of this.
+        let engine = format!("$(pgrep -P {})", rig.engine()?.pid()?);
+        rig.driver().sh(&format!("kill -STOP {engine}"))?;
+        caller
+            .ask("ioctl 1", "No such device")
+            .context("with a hung engine")?;
+        rig.driver().sh(&format!("kill -CONT {engine}"))?;
+        rig.wait_for_nodes()?;
+
+        let caller = Caller::start(rig)?;
+        rig.take_engine()?;
+        rig.driver_mut().kill()?;
+        caller.ask("ioctl 1", "No such device")?;
+        caller.ask("touch 1", "done")?;
+        caller.0.close_stdin();
+        caller.0.wait()?;
+        rig.guest_mut().power_off()
+    })
+}
+
+/// The outer VM's sound card and display, each behind its IOMMU.
+const ASSIGN: &str = r#"modprobe vfio-pci
+for device in 0000:00:10.0 0000:00:11.0; do
+    cd /sys/bus/pci/devices/$device
+    echo vfio-pci >driver_override
+    [ ! -e driver ] || echo $device >driver/unbind
+    echo $device >/sys/bus/pci/drivers_probe
+done
+udevadm settle"#;
+
+const AWAIT_DRIVERS: &str =
+    "until [ -e /dev/snd/controlC0 ] && [ -e /dev/dri/card0 ]; do sleep 0.1; done";
+
+fn assigned_devices(harness: &Harness) -> Result<()> {
+    let (sound, picture) = (
+        harness.work.join("sound.wav"),
+        harness.work.join("picture.ppm"),
+    );
+    let words = |line: &str| line.split(' ').map(String::from).collect::<Vec<_>>();
+    let mut outer = words(
+        "-machine kernel-irqchip=split -device intel-iommu,intremap=on,caching-mode=on \
+         -device intel-hda,addr=10.0 -device hda-output,audiodev=file,mixer=off \
+         -device bochs-display,addr=11.0,romfile=,id=screen -audiodev",
+    );
+    outer.push(format!(
+        "wav,id=file,out.frequency=48000,path={}",
+        option_value(&sound)
+    ));
+    let config = Config {
+        mode: Mode::Kvm,
+        outer_qemu_args: outer,
+        outer_setup: Some(ASSIGN.into()),
+        qemu_args: words("-device vfio-pci,host=00:10.0 -device vfio-pci,host=00:11.0,addr=11.0"),
+        setup: Some(AWAIT_DRIVERS.into()),
+        devices: vec!["/dev/dri/card0".into(), "/dev/snd/controlC0".into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        let paint = Job::shell("set -- $DEVICES; exec $PROGRAMS/drm_paint paint $1");
+        let painter = rig.guest().spawn(paint.keep_stdin())?;
+        painter.line()?;
+        let arguments = json!({ "filename": picture, "device": "screen" });
+        rig.outer().qmp("screendump", arguments)?;
+        let pixel = |x: u32, y: u32| [x, y, (x + y) / 5].map(|part| part.to_le_bytes()[0]);
+        let mut wanted = b"P6\n640 480\n255\n".to_vec();
+        wanted.extend((0..480).flat_map(|y| (0..640).flat_map(move |x| pixel(x, y))));
+        ensure!(
+            std::fs::read(&picture)? == wanted,
+            "the display shows another picture"
+        );
+        await_mapped_pages(harness, rig, 640 * 480 * 4 / 4096)?;
+        painter.close_stdin();
+        painter.wait()?.success()?;
+
+        // One second of a level that silence and noise do not have.
+        rig.guest()
+            .sh("until [ -e /dev/snd/pcmC0D0p ]; do sleep 0.1; done
+            seq 96000 | sed 's/.*/a/' | aplay -q -M -D hw:0 -f dat --buffer-size=65536")?;
+        let recording = std::fs::read(&sound)?;
+        let heard = recording
+            .chunks(2)
+            .filter(|sample| sample == b"a\n")
+            .count();
+        ensure!(
+            heard > 48_000,
+            "only {heard} of 96000 samples have reached the codec"
+        );
+        Ok(())
+    })
+}

@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! System tests that need more than a comparison of two outputs. One module for each topic.
+
+mod device_add;
+pub mod disks;
+mod display;
+mod driver_vm;
+mod generic_device;
+mod hotplug;
+mod identity;
+mod installed;
+mod isolation;
+mod kvm;
+mod kvm_costs;
+mod kvm_selftests;
+mod lifecycle;
+mod mappings;
+pub mod network;
+mod operating;
+mod passthrough;
+mod policy;
+pub mod rdma;
+mod recovery;
+mod references;
+mod safety;
+pub mod self_test;
+pub mod sharing;
+mod short_queue;
+mod sound;
+mod spec_tools;
+mod timestamps;
+
+use devfile_harness::Scenario;
+
+pub const ALL: &[&[Scenario]] = &[
+    device_add::ALL,
+    disks::ALL,
+    display::ALL,
+    driver_vm::ALL,
+    hotplug::ALL,
+    identity::ALL,
+    installed::ALL,
+    isolation::ALL,
+    lifecycle::ALL,
+    network::ALL,
+    operating::ALL,
+    policy::ALL,
+    recovery::ALL,
+    references::ALL,
+    safety::ALL,
+    sharing::ALL,
+    sound::ALL,
+    spec_tools::ALL,
+    timestamps::ALL,
+];
+
+/// These run only with `--slow`, and otherwise count as skipped.
+pub const SLOW: &[&[Scenario]] = &[
+    disks::SLOW,
+    driver_vm::SLOW,
+    hotplug::SLOW,
+    identity::SLOW,
+    installed::SLOW,
+    lifecycle::SLOW,
+    mappings::SLOW,
+    network::SLOW,
+    operating::SLOW,
+    passthrough::SLOW,
+    recovery::SLOW,
+    safety::SLOW,
+    short_queue::SLOW,
+    spec_tools::SLOW,
+];
+
+/// These make systems of their own around the root's kernel, or trace it, so with another they are
+/// skipped.
+pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
+    driver_vm::ALL,
+    driver_vm::SLOW,
+    installed::ALL,
+    installed::SLOW,
+    passthrough::SLOW,
+    spec_tools::ALL,
+    spec_tools::SLOW,
+];
+
+/// These run systems in namespaces of their own, and are skipped for any user but root.
+pub const ROOT_ONLY: &[&[Scenario]] = &[installed::ROOT_ONLY];
+
+/// These need VMs within a VM. Most run only with `--nested`, and otherwise count as skipped.
+pub const NESTED: &[&[Scenario]] = &[
+    NESTED_BY_DEFAULT,
+    generic_device::NESTED,
+    kvm_selftests::NESTED,
+    kvm::NESTED,
+    kvm_costs::NESTED,
+    mappings::NESTED,
+    rdma::NESTED,
+    safety::NESTED,
+    sharing::NESTED,
+];
+pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! What kept memory and descriptors hold on to, and that they let go of it however they end.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use nix::sys::signal::Signal;
+use serde_json::json;
+use xtask::agent::{Job, Process};
+use xtask::rig::{Config, Rig, Vm};
+
+const LIMIT: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "references/lifetimes",
+    limit: LIMIT,
+    run: lifetimes,
+}];
+
+const SETUP: &str = "
+modprobe vivid node_types=0x1 num_inputs=1 input_types=0
+mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug";
+
+const PINNED_PAGES: &str = "cat /proc/sys/vm/stat_refresh
+awk '/pin_acquired/ { n += $2 } /pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
+const DMA_BUFS: &str = "awk '/^Total.*objects/ { print $2 }' /sys/kernel/debug/dma_buf/bufinfo";
+
+fn lifetimes(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some(SETUP.into()),
+        devices: vec!["/dev/video0".into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        rig.guest().sh("
+            limit=/sys/module/virtio_devfile/parameters/max_kept_mib
+            echo 1 >$limit; $PROGRAMS/kept_memory one_mebibyte; echo 1024 >$limit")?;
+        killed_in_a_call(harness, rig)?;
+        last_holder(harness, rig)
+    })
+}
+
+/// The driver VM is stopped, so each caller has to go before its call is answered.
+fn killed_in_a_call(harness: &Harness, rig: &Rig) -> Result<()> {
+    for program in ["kept_memory churn", "descriptors churn"] {
+        let caller = start(rig, program)?;
+        rig.driver().qmp("stop", json!({}))?;
+        caller.signal(Signal::SIGKILL)?;
+        caller.wait()?;
+        rig.driver().qmp("cont", json!({}))?;
+        expect(harness, rig.guest(), PINNED_PAGES, "0")?;
+        expect(harness, rig.driver(), DMA_BUFS, "0")?;
+    }
+    Ok(())
+}
+
+/// A descriptor that a driver has made needs neither its node nor the shim, only the core.
+fn last_holder(harness: &Harness, rig: &Rig) -> Result<()> {
+    let holder = start(rig, "descriptors hold_one")?;
+    expect(harness, rig.driver(), DMA_BUFS, "1")?;
+    rig.guest().sh("
+        udevadm settle
+        rmmod $(ls /sys/module/virtio_devfile/holders)
+        test ! -e $DEVICES
+        if rmmod virtio_devfile; then exit 1; fi")?;
+    holder.close_stdin();
+    holder.wait()?.success()?;
+    expect(harness, rig.driver(), DMA_BUFS, "0")?;
+    rig.guest().sh("rmmod virtio_devfile").map(drop)
+}
+
+fn start(rig: &Rig, program: &str) -> Result<Process> {
+    let job = Job::shell(&format!("exec $PROGRAMS/{program}")).keep_stdin();
+    let process = rig.guest().spawn(job)?;
+    let line = process.line()?;
+    ensure!(line == "ready", "{program} said {line:?}");
+    Ok(process)
+}
+
+fn expect(harness: &Harness, vm: &Vm, script: &str, output: &str) -> Result<()> {
+    let what = format!("`{script}` to print {output}");
+    harness.deadline.retry(&what, PATIENCE, || {
+        Ok((vm.sh(script)?.trim() == output).then_some(()))
+    })
+}

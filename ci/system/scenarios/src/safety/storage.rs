@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! A disk is one machine's at a time, by whichever node it is reached.
+
+use anyhow::Result;
+use devfile_harness::Harness;
+use xtask::agent::{Agent, Job};
+use xtask::rig::Rig;
+
+use super::{expect, restart};
+use crate::sharing::Puppet;
+
+/// It is `sda` and `sg0`.
+pub const STICK: &str = "-device qemu-xhci -device usb-storage,drive=stick \
+    -drive if=none,id=stick,driver=null-co,size=16M,read-zeroes=on,snapshot=on";
+
+const SETUP: &str = "modprobe -a sg sd_mod usb_storage
+until [ -e /dev/sda ]; do sleep 0.1; done
+udevadm settle; mkfs.ext4 -q /dev/sda; udevadm settle; mkdir /tmp/fs";
+
+const MOUNT: &str = "mount /dev/sda /tmp/fs";
+const BUSY: &str = "Device or resource busy";
+const LISTED: &str =
+    "vhost-devfile list | grep -E '^/dev/(sda|sg0) ' | { grep -c 'in use' || true; }";
+
+/// How many of the daemon's files have the disk open for writing.
+const WRITERS: &str = r#"for pid in $(pidof vhost-devfile); do
+    find /proc/$pid/fd -lname /dev/sda -perm -u+w
+done | wc -l"#;
+
+fn is_refused(place: &Agent, command: &str) -> Result<()> {
+    expect(
+        place,
+        &format!("{{ ! {command}; }} 2>&1 | grep -o '{BUSY}'"),
+        BUSY,
+    )
+}
+
+/// Keeps a node open for reading until it is ended.
+fn hold(place: &Agent, node: &str) -> Result<Puppet> {
+    let holder = Puppet::of(place, Job::shell(&format!("exec 3<{node}; echo; cat")))?;
+    holder.answer().map(|_| holder)
+}
+
+/// Whichever comes second is refused.
+fn is_used_in_turn(rig: &Rig, node: &str) -> Result<()> {
+    let (guest, far) = (rig.guest(), rig.device_side());
+    expect(far, LISTED, "0")?;
+    far.sh(MOUNT)?;
+    expect(far, LISTED, "2")?;
+    is_refused(guest, &format!("cat {node}"))?;
+    far.sh("umount /tmp/fs")?;
+    let holder = hold(guest, node)?;
+    far.sh(&format!("! {MOUNT}"))?;
+    holder.end()
+}
+
+pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
+    rig.device_side().sh(SETUP)?;
+    restart(
+        harness,
+        rig,
+        "--device usb:46f4:0001 --device /dev/null",
+        "null",
+    )?;
+
+    restart(harness, rig, "--device /dev/sg0", "sg0")?;
+    is_used_in_turn(rig, "/dev/devfile/sg0")?;
+    restart(harness, rig, "--device /dev/sda --read-only", "sda")?;
+    is_used_in_turn(rig, "/dev/devfile/sda")?;
+
+    restart(
+        harness,
+        rig,
+        "--device /dev/sda --device /dev/sg0",
+        "sda sg0",
+    )?;
+    let (guest, far) = (rig.guest(), rig.device_side());
+    guest.sh("mkdir /tmp/fs; mount -o ro /dev/devfile/sda /tmp/fs; ls /tmp/fs")?;
+    guest.sh("sg_turs /dev/devfile/sg0")?;
+    expect(far, WRITERS, "0")?;
+    guest.sh("mount -o remount,rw /tmp/fs; echo ours >/tmp/fs/note; sync")?;
+    expect(far, WRITERS, "1")?;
+    guest.sh("umount /tmp/fs; udevadm settle")?;
+    let read_back = format!("if {MOUNT}; then cat /tmp/fs/note; umount /tmp/fs; fi");
+    harness.await_output(far, &read_back, "ours")?;
+
+    // A lock on a port or the like crosses too.
+    let locker = Job::shell("exec 3</dev/devfile/sg0; flock 3; echo; cat");
+    let locker = Puppet::of(guest, locker)?;
+    locker.answer()?;
+    let try_lock = |node| format!("flock -n {node} echo granted || echo refused");
+    expect(far, &try_lock("/dev/sg0"), "refused")?;
+    locker.end()?;
+    let locker = Puppet::of(far, Job::shell("exec 3</dev/sg0; flock 3; echo; cat"))?;
+    locker.answer()?;
+    expect(guest, &try_lock("/dev/devfile/sg0"), "refused")?;
+    let waiter = guest.spawn(Job::shell("flock /dev/devfile/sg0 echo granted"))?;
+    locker.end()?;
+    waiter.wait()?.success().map(drop)
+}

@@ -1,0 +1,295 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Tests of the harness itself: that its checks can fail, and that `cargo xtask vm` keeps its word.
+
+use std::env;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use nix::sys::signal::Signal;
+use serde_json::json;
+use xtask::agent::{Agent, Job, SELF};
+use xtask::checkout::{self, Snapshot};
+use xtask::rig::{self, Config, Mode, Rig};
+use xtask::setup::modules;
+
+const LIMIT: Duration = Duration::from_secs(300);
+
+pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "harness/scripts-are-strict",
+        limit: LIMIT,
+        run: |harness| scripts_are_strict(&harness.host),
+    },
+    Scenario {
+        name: "harness/kernel-warning-fails",
+        limit: LIMIT,
+        run: kernel_warning_fails,
+    },
+    Scenario {
+        name: "harness/time-limit-fails",
+        limit: LIMIT,
+        run: time_limit_fails,
+    },
+    Scenario {
+        name: "harness/vm-is-transparent",
+        limit: LIMIT,
+        run: vm_is_transparent,
+    },
+];
+
+pub const SLOW: &[Scenario] = &[
+    Scenario {
+        name: "harness/reset-and-kill",
+        limit: LIMIT,
+        run: reset_and_kill,
+    },
+    Scenario {
+        name: "harness/vm-reports-a-panic",
+        limit: LIMIT,
+        run: vm_reports_a_panic,
+    },
+    Scenario {
+        name: "harness/vm-leaves-nothing",
+        limit: LIMIT,
+        run: vm_leaves_nothing,
+    },
+    Scenario {
+        name: "harness/vm-runs-in-each-guest",
+        limit: LIMIT,
+        run: vm_runs_in_each_guest,
+    },
+];
+
+pub const ON_DEBUG_KERNEL: &[Scenario] = &[
+    Scenario {
+        name: "harness/debug/kernel-faults-fail",
+        limit: LIMIT,
+        run: kernel_faults_fail,
+    },
+    Scenario {
+        name: "harness/debug/kernel-leak-fails",
+        limit: LIMIT,
+        run: kernel_leak_fails,
+    },
+];
+
+fn native() -> Config {
+    Config {
+        mode: Mode::Native,
+        ..Config::default()
+    }
+}
+
+fn fails_with(result: Result<()>, expected: &str) -> Result<()> {
+    let error = format!(
+        "{:#}",
+        result.err().context("a test that should fail has passed")?
+    );
+    ensure!(
+        error.contains(expected),
+        "expected {expected:?} in: {error}"
+    );
+    Ok(())
+}
+
+fn scripts_are_strict(place: &Agent) -> Result<()> {
+    for script in [
+        "CHECK; echo done",
+        "CHECK | cksum",
+        "echo | CHECK | cat",
+        "echo $(CHECK)",
+        "for word in $(CHECK; echo a); do :; done",
+        "check() { CHECK; echo done; }; check",
+    ] {
+        place.sh(&script.replace("CHECK", "/bin/true"))?;
+        let result = place.sh(&script.replace("CHECK", "/bin/false"));
+        fails_with(result.map(drop), "exited with status").context(script)?;
+    }
+    // A failure that the script tests for is none.
+    place.sh("word=$(false) || true; until [ $(echo | grep -c a) = 0 ]; do :; done")?;
+    Ok(())
+}
+
+/// Builds ci/system/scenarios/modules/`name` for the driver VM, and copies it to /tmp there.
+fn install_fixture(harness: &Harness, rig: &Rig, name: &str) -> Result<()> {
+    let fixture = checkout::top()
+        .join("ci/system/scenarios/modules")
+        .join(name);
+    let source = Snapshot::take(&fixture, |_| true)?;
+    let root = &harness.artifacts.of_driver_vm().root;
+    modules::make(root, &source, &harness.work, &[])?;
+    let copy = Job::shell(&format!("cat >/tmp/{name}.ko")).keep_stdin();
+    let copy = rig.driver().spawn(copy)?;
+    copy.write(&fs::read(harness.work.join(format!("{name}.ko")))?)?;
+    copy.close_stdin();
+    copy.wait()?.success().map(drop)
+}
+
+fn kernel_warning_fails(harness: &Harness) -> Result<()> {
+    let result = harness.with_rig(native(), |rig| {
+        install_fixture(harness, rig, "warn")?;
+        rig.driver().sh("insmod /tmp/warn.ko").map(drop)
+    });
+    fails_with(result, "the kernel of the driver VM complained")
+}
+
+fn kernel_faults_fail(harness: &Harness) -> Result<()> {
+    let mut reports = Vec::new();
+    let faults = [
+        ("lock-inversion", "possible circular locking dependency"),
+        ("sleep-in-atomic", "sleeping function called from invalid"),
+        ("use-after-free", "KASAN: slab-use-after-free"),
+    ];
+    let result = harness.with_rig(native(), |rig| {
+        install_fixture(harness, rig, "faults")?;
+        for (fault, _) in faults {
+            let before = rig.driver().console().len();
+            let load = format!("insmod /tmp/faults.ko fault={fault} && rmmod faults");
+            rig.driver().sh(&load)?;
+            reports.push(rig::complaint(&rig.driver().console()[before..]));
+        }
+        Ok(())
+    });
+    fails_with(result, "the kernel of the driver VM complained")?;
+    for ((fault, expected), report) in faults.into_iter().zip(reports) {
+        let report = report.unwrap_or_default();
+        ensure!(report.contains(expected), "{fault} gave {report:?}");
+    }
+    Ok(())
+}
+
+fn kernel_leak_fails(harness: &Harness) -> Result<()> {
+    let result = harness.with_rig(native(), |rig| {
+        install_fixture(harness, rig, "faults")?;
+        let load = "insmod /tmp/faults.ko fault=leak";
+        rig.driver().sh(load).map(drop)
+    });
+    // The report shows the lost bytes.
+    fails_with(result, " lost.")
+}
+
+fn time_limit_fails(harness: &Harness) -> Result<()> {
+    let result = harness.with_rig(native(), |rig| {
+        harness.deadline.set(Duration::from_secs(1));
+        rig.driver().sh("sleep 100").map(drop)
+    });
+    let limit = harness.deadline.stretch(Duration::from_secs(1));
+    fails_with(result, &format!("the time limit of {limit:?} ran out"))
+}
+
+fn reset_and_kill(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some("echo once >>/tmp/set-up".into()),
+        ..native()
+    };
+    harness.with_rig(config, |rig| {
+        rig.driver_mut().reset()?;
+        rig.set_up_driver_vm()?;
+        let text = rig.driver().sh("cat $WORK/set-up")?;
+        ensure!(text == "once", "the reset has kept the VM's files");
+        rig.driver_mut().kill()?;
+        fails_with(
+            rig.driver().qmp("query-status", json!({})).map(drop),
+            "cannot reach",
+        )
+    })
+}
+
+fn xtask_vm(args: &[&str]) -> Job {
+    // The tests' own PATH might lead to another Rust compiler.
+    let path = env::var_os("PATH").unwrap_or_default();
+    Job::new([SELF, "vm"]).args(args).env("PATH", path)
+}
+
+fn vm_is_transparent(harness: &Harness) -> Result<()> {
+    let script = r#"printf '[%s]' "$@" "$DEVICES"; cat; echo noise >&2; kill -USR1 $$"#;
+    let job = xtask_vm(&[
+        "--mode=native",
+        "--setup=echo noise",
+        "--device=/dev/zero",
+        "--",
+    ])
+    .args(["sh", "-c", script, "sh", "a  b", "", "'$x\n"]);
+    let input: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 20).collect();
+    let xtask = harness.host.spawn(job.keep_stdin())?;
+    xtask.write(&input)?;
+    xtask.close_stdin();
+    let output = xtask.wait()?;
+    ensure!(
+        output.status == 128 + Signal::SIGUSR1 as u8,
+        output.describe("xtask")
+    );
+    let expected = [&b"[a  b][]['$x\n][/dev/zero]"[..], &input].concat();
+    ensure!(
+        output.stdout == expected,
+        "standard output is not the command's"
+    );
+    ensure!(
+        output.stderr.ends_with(b"noise\nnoise\n"),
+        "standard error is incomplete"
+    );
+    Ok(())
+}
+
+fn vm_reports_a_panic(harness: &Harness) -> Result<()> {
+    let job = xtask_vm(&[
+        "--mode=native",
+        "--",
+        "sh",
+        "-c",
+        "echo c >/proc/sysrq-trigger",
+    ]);
+    let output = harness.host.run(job)?;
+    let explained = String::from_utf8_lossy(&output.stderr).contains("Kernel panic");
+    ensure!(output.status == 125 && explained, output.describe("xtask"));
+    Ok(())
+}
+
+fn vm_leaves_nothing(harness: &Harness) -> Result<()> {
+    let job = xtask_vm(&[
+        "--mode=host",
+        "--setup=setsid sleep 1000 &",
+        "--device=/dev/zero",
+        "--",
+    ])
+    .args(["sh", "-c", "echo running; sleep 1000"])
+    .env("TMPDIR", &harness.work);
+    let xtask = harness.host.spawn(job)?;
+    xtask.line()?;
+    // xtask, its agent, the set-up's process, the daemon and QEMU.
+    ensure!(heirs(&harness.work) >= 5, "cannot see xtask's processes");
+    xtask.signal(Signal::SIGKILL)?;
+    harness
+        .deadline
+        .retry("xtask's processes and files to go", LIMIT, || {
+            let files = fs::read_dir(&harness.work)?.count();
+            Ok((heirs(&harness.work) + files == 0).then_some(()))
+        })
+}
+
+/// Counts the processes that have inherited `tmpdir`.
+fn heirs(tmpdir: &Path) -> usize {
+    let mark = format!("TMPDIR={}", tmpdir.display());
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let environments = processes.filter_map(|entry| fs::read(entry.path().join("environ")).ok());
+    environments
+        .filter(|env| env.split(|&byte| byte == 0).any(|v| v == mark.as_bytes()))
+        .count()
+}
+
+fn vm_runs_in_each_guest(harness: &Harness) -> Result<()> {
+    let script = r#"echo "$GUEST $(head -c 3 $DEVICES | wc -c)"; exit $((7 * GUEST))"#;
+    let job = xtask_vm(&["--guests=2", "--device=/dev/zero", "--", "sh", "-c", script]);
+    let output = harness.host.run(job)?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let mut lines = Vec::from_iter(text.lines());
+    lines.sort_unstable();
+    ensure!(
+        output.status == 7 && lines == ["0 3", "1 3"],
+        output.describe("xtask")
+    );
+    Ok(())
+}

@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! A guest writes to a USB serial port while that is replugged, and while its driver VM crashes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::Harness;
+use nix::sys::signal::Signal;
+use serde_json::json;
+use xtask::agent::Job;
+use xtask::rig::{Config, Rig};
+
+use super::Puppet;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+const QEMU_ARGS: &str = "-device qemu-xhci -chardev ringbuf,id=line,size=1M \
+                         -device usb-serial,id=port,chardev=line,serial=ours,always-plugged=on";
+
+/// The rate that was set, no DTR, and RTS.
+const LINE: &str = "(True, False, True)";
+
+/// What has come out of the port.
+struct Wire(String);
+
+impl Wire {
+    fn numbers(&self) -> Vec<u32> {
+        let records = self.0.split('<').filter_map(|it| it.strip_suffix('>'));
+        records.flat_map(str::parse).collect()
+    }
+
+    fn drain(&mut self, rig: &Rig) -> Result<usize> {
+        let read = json!({ "device": "line", "size": 1 << 20 });
+        self.0 += rig
+            .driver()
+            .qmp("ringbuf-read", read)?
+            .as_str()
+            .context("no text")?;
+        Ok(self.numbers().len())
+    }
+
+    fn await_more(&mut self, harness: &Harness, rig: &Rig) -> Result<()> {
+        let before = self.drain(rig)?;
+        harness.deadline.retry("the port's output", PATIENCE, || {
+            Ok((self.drain(rig)? > before + 3).then_some(()))
+        })
+    }
+}
+
+fn replug(harness: &Harness, rig: &Rig) -> Result<()> {
+    rig.driver().qmp("device_del", json!({ "id": "port" }))?;
+    harness.deadline.retry("the port to go", PATIENCE, || {
+        Ok(rig
+            .driver()
+            .sh("ls /dev | sed -n /ttyUSB/p")?
+            .is_empty()
+            .then_some(()))
+    })?;
+    let device = json!({
+        "driver": "usb-serial", "id": "port", "chardev": "line", "serial": "ours",
+        "always-plugged": true,
+    });
+    rig.driver().qmp("device_add", device).map(drop)
+}
+
+fn crash(harness: &Harness, rig: &mut Rig) -> Result<()> {
+    rig.check_kernels()?;
+    rig.take_engine()?;
+    let (driver, earlier) = (rig.driver(), rig.driver().console().len());
+    driver.qmp("set-action", json!({ "reboot": "reset" }))?;
+    driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
+    harness.deadline.retry("the panic", PATIENCE, || {
+        let console = driver.console();
+        let news = console.get(earlier..).unwrap_or_default();
+        Ok(news.contains("Kernel panic").then_some(()))
+    })?;
+    rig.driver_mut().reset()?;
+    rig.driver_mut().excuse_console();
+    rig.set_up_driver_vm()?;
+    rig.start_engine()
+}
+
+fn kill_engine(rig: &mut Rig) -> Result<()> {
+    let engine = rig.take_engine()?;
+    engine.signal(Signal::SIGKILL)?;
+    engine.wait().map(drop)
+}
+
+pub fn run(harness: &Harness) -> Result<()> {
+    let config = Config {
+        setup: Some("modprobe -a xhci_pci ftdi_sio".into()),
+        devices: vec!["/dev/ttyUSB0".into(), "/dev/zero".into()],
+        qemu_args: QEMU_ARGS.split(' ').map(String::from).collect(),
+        daemon_args: vec!["--reattach".into(), "--reattach-timeout=900".into()],
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        let (guest, mut wire) = (Puppet::start(rig.guest())?, Wire(String::new()));
+        guest.expect("line(port := node(0))", "(False, True, True)")?;
+        guest.expect("set_line(port) or line(port)", LINE)?;
+        guest.say("(counter := Counter(port))")?;
+        wire.await_more(harness, rig)?;
+
+        for _ in 0..2 {
+            replug(harness, rig)?;
+            wire.await_more(harness, rig)?;
+            guest.expect("line(port)", LINE).context("after a replug")?;
+        }
+        guest.expect("counter.errors", "[]")?;
+
+        crash(harness, rig)?;
+        wire.await_more(harness, rig)?;
+        guest.expect("line(port)", LINE).context("after a crash")?;
+        guest.send("os.read(port, 64)")?;
+        kill_engine(rig)?;
+        rig.start_engine()?;
+        wire.await_more(harness, rig)?;
+        let numbers = wire.numbers();
+        ensure!(
+            numbers.is_sorted_by(|a, b| a < b),
+            "a record came twice: {numbers:?}"
+        );
+
+        // With a file open that has no model, a crash is an unplug.
+        let second = Puppet::start(rig.guest())?;
+        harness.deadline.retry("the other node", PATIENCE, || {
+            Ok((second.say("len(os.read(zero := node(1), 1))")? == "1").then_some(()))
+        })?;
+        kill_engine(rig)?;
+        ensure!(
+            guest.answer()? == "ENODEV",
+            "the blocked read has not failed"
+        );
+        // Before that, only a write that an engine had begun when it went may have failed.
+        let errors = guest.say("counter.stop()")?;
+        let begun = errors.split(' ').filter(|it| *it == "EIO").count();
+        let is_expected = |it| ["", "EIO", "ENODEV"].contains(&it);
+        ensure!(
+            begun <= 2 && errors.split(' ').all(is_expected),
+            "writes gave {errors}"
+        );
+        second.expect("os.read(zero, 1)", "ENODEV")
+    })
+}

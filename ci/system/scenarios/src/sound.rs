@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Forwarded sound cards beside one of the guest's own, which moves their numbers up by one.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use nix::sys::signal::Signal;
+use xtask::agent::Job;
+use xtask::rig::{Config, Rig, option_value};
+
+const LIMIT: Duration = Duration::from_secs(400);
+
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "sound/beside-own-card",
+    limit: LIMIT,
+    run: beside_own_card,
+}];
+
+const SETUP: &str = "until [ -e /dev/snd/controlC0 ]; do sleep 0.1; done
+modprobe snd_aloop pcm_substreams=4";
+
+/// At boot the guest's card races the forwarded ones for number 0.
+const RELOAD_OWN_CARD: &str = "until [ $(ls /dev/snd/controlC* | wc -l) = 1 ] &&
+    ! grep -q devfile /proc/asound/cards; do sleep 0.1; done
+udevadm settle
+modprobe -r snd_hda_intel
+modprobe snd_hda_intel
+until [ -e /dev/snd/controlC0 ]; do sleep 0.1; done";
+
+const AWAIT_LAST_NODE: &str = "until [ -e /dev/snd/pcmC2D1p ]; do sleep 0.1; done; udevadm settle";
+
+const AWAIT_CLOSED_STREAM: &str =
+    "until grep -q closed /proc/asound/card0/pcm0p/sub0/status; do sleep 0.1; done";
+
+const WAV_HEADER_SIZE: usize = 44;
+
+/// QEMU's codec drops samples when the machine is busy, so only this many must arrive.
+const MIN_FRAMES: usize = 1000;
+
+/// An intel-hda whose output goes, with no change of volume, to a file.
+fn card_writing(wav: &Path) -> Vec<String> {
+    let path = option_value(wav);
+    let audiodev = format!("wav,id=sound,out.frequency=48000,path={path}");
+    let codec = "hda-output,audiodev=sound,mixer=off";
+    [
+        "-audiodev",
+        &audiodev,
+        "-device",
+        "intel-hda",
+        "-device",
+        codec,
+    ]
+    .map(String::from)
+    .into()
+}
+
+/// Plays on a card's `default` device, which takes its timer, and checks what its codec got.
+fn play(rig: &Rig, card: u32, wav: &Path) -> Result<()> {
+    let tag = 1000 + i16::try_from(card)?;
+    let player = format!("CARD={card} TAG={tag} python3 $PROGRAMS/sound.py play_ramp");
+    rig.guest().sh(&player)?;
+
+    let bytes = fs::read(wav)?;
+    let (frames, _) = bytes.get(WAV_HEADER_SIZE..).unwrap_or_default().as_chunks();
+    let heard: Vec<_> = frames
+        .iter()
+        .map(|&[a, b, c, d]| (i16::from_le_bytes([a, b]), i16::from_le_bytes([c, d])))
+        .filter(|&frame| frame != (0, 0))
+        .collect();
+    let foreign = heard.iter().find(|frame| frame.1 != tag);
+    ensure!(foreign.is_none(), "{foreign:?} was never played");
+    ensure!(heard.is_sorted_by(|a, b| a < b), "frames are out of order");
+    ensure!(heard.len() >= MIN_FRAMES, "only {} frames", heard.len());
+    Ok(())
+}
+
+fn beside_own_card(harness: &Harness) -> Result<()> {
+    let (own, far) = (harness.work.join("own.wav"), harness.work.join("far.wav"));
+    let config = Config {
+        setup: Some(SETUP.into()),
+        devices: vec!["/dev/snd/controlC0".into(), "/dev/snd/controlC1".into()],
+        qemu_args: card_writing(&far),
+        guest_qemu_args: card_writing(&own),
+        ..Config::default()
+    };
+    harness.with_rig(config, |rig| {
+        rig.stop_daemon()?;
+        rig.guest().sh(RELOAD_OWN_CARD)?;
+        rig.start_daemon(&[])?;
+        rig.guest().sh(AWAIT_LAST_NODE)?;
+
+        let cards = rig.guest().sh("aplay -l | grep -o '^card [^[]*' | uniq")?;
+        ensure!(
+            cards.trim() == "card 0: Intel \ncard 1: Intel \ncard 2: Loopback",
+            "aplay lists {cards}"
+        );
+        let native = rig.driver().sh("$PROGRAMS/sound_calls 1")?;
+        let forwarded = rig.guest().sh("$PROGRAMS/sound_calls 2")?;
+        ensure!(native == forwarded, "{native}\nbut forwarded:\n{forwarded}");
+        play(rig, 1, &far).context("on the forwarded card")?;
+
+        // The engine dies while a program has a timer open and a DMA buffer mapped.
+        let player = rig.guest().spawn(Job::shell(
+            "ALSA_CARD=1 exec aplay -v -f dat /dev/zero 2>&1",
+        ))?;
+        while !player.line()?.contains("Direct Stream Mixing") {}
+        rig.take_engine()?.signal(Signal::SIGKILL)?;
+        ensure!(player.wait()?.status != 0, "aplay has not noticed");
+        rig.driver().sh(AWAIT_CLOSED_STREAM)?;
+        play(rig, 0, &own).context("on the guest's own card")?;
+        rig.guest()
+            .sh("until modprobe -r devfile_sound; do sleep 0.1; done")?;
+        rig.guest_mut().power_off()
+    })
+}

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+//! Timestamps are on the guest's clocks, with the far side's intervals, whatever the clocks do.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use devfile_harness::{Harness, Scenario};
+use serde_json::json;
+use xtask::agent::{Job, Process};
+use xtask::rig::{Config, Rig, Vm};
+
+pub const ALL: &[Scenario] = &[Scenario {
+    name: "timestamps/pauses-and-steps",
+    limit: Duration::from_secs(400),
+    run: pauses_and_steps,
+}];
+
+const SETUP: &str = "
+modprobe -a evdev uinput
+modprobe vivid node_types=0x1 num_inputs=1 input_types=0
+python3 $PROGRAMS/far_end.py /tmp/far --input";
+
+type Upset = fn(&Rig) -> Result<()>;
+
+const UPSETS: &[(&str, Upset)] = &[
+    ("nothing", |_| Ok(())),
+    ("a pause of the guest", |rig| pause(rig.guest())),
+    ("a pause of the driver VM", |rig| pause(rig.driver())),
+    ("a step of the guest's wall clock", |rig| {
+        rig.guest().sh("date -s '+3 days'").map(drop)
+    }),
+    ("a step of the driver VM's", |rig| {
+        rig.driver().sh("date -s '+1 hour'").map(drop)
+    }),
+];
+
+fn pauses_and_steps(harness: &Harness) -> Result<()> {
+    let config = |daemon_args| Config {
+        setup: Some(SETUP.into()),
+        devices: vec!["/dev/video0".into(), "/tmp/far/event".into()],
+        daemon_args,
+        ..Config::default()
+    };
+    // Under any other policy, the far side does not get the events that the guest gets.
+    let for_both = vec!["--sharing=/tmp/far/event=concurrent".into()];
+    harness.with_rig(config(for_both), |rig| {
+        UPSETS.iter().try_for_each(|(name, upset)| {
+            intervals_match(rig, *upset).with_context(|| format!("across {name}"))
+        })
+    })?;
+    harness.with_rig(config(Vec::new()), |rig| {
+        for (name, upset) in UPSETS {
+            upset(rig)
+                .and_then(|()| on_time(rig))
+                .with_context(|| format!("after {name}"))?;
+        }
+        frame_intervals_match(rig)?;
+        events_after_quiet(rig)?;
+
+        let reader = start(rig.guest(), "never_ahead")?;
+        await_ready(&reader)?;
+        pause(rig.guest())?;
+        sleep(Duration::from_millis(500));
+        finish(&reader).context("reading across a pause").map(drop)
+    })
+}
+
+/// A stopped VM's clocks stand still, and the other's go on.
+fn pause_for(vm: &Vm, time: Duration) -> Result<()> {
+    vm.qmp("stop", json!({}))?;
+    sleep(time);
+    vm.qmp("cont", json!({})).map(drop)
+}
+
+fn pause(vm: &Vm) -> Result<()> {
+    pause_for(vm, Duration::from_secs(2))
+}
+
+fn start(vm: &Vm, case: &str) -> Result<Process> {
+    vm.spawn(Job::shell(&format!("exec $PROGRAMS/timestamps {case}")).keep_stdin())
+}
+
+fn await_ready(process: &Process) -> Result<()> {
+    let line = process.line()?;
+    ensure!(line == "ready", "expected \"ready\", not {line:?}");
+    Ok(())
+}
+
+fn finish(process: &Process) -> Result<String> {
+    process.close_stdin();
+    Ok(String::from_utf8(process.wait()?.success()?)?)
+}
+
+fn on_time(rig: &Rig) -> Result<()> {
+    let script = "$PROGRAMS/timestamps input; $PROGRAMS/timestamps camera";
+    rig.guest().sh(script).map(drop)
+}
+
+/// Both sides read the same four events on each clock, with `upset` in their middle.
+fn intervals_match(rig: &Rig, upset: Upset) -> Result<()> {
+    let watcher = start(rig.driver(), "watch_moves")?;
+    await_ready(&watcher)?;
+    let mover = start(rig.guest(), "make_moves")?;
+    await_ready(&mover)?;
+    upset(rig)?;
+    same_intervals(&finish(&mover)?, &finish(&watcher)?)
+}
+
+fn frame_intervals_match(rig: &Rig) -> Result<()> {
+    let camera = start(rig.guest(), "make_frames")?;
+    let intervals = camera.line()?;
+    await_ready(&camera)?;
+    same_intervals(&intervals, &finish(&start(rig.driver(), "watch_frames")?)?)?;
+    finish(&camera).map(drop)
+}
+
+fn events_after_quiet(rig: &Rig) -> Result<()> {
+    let script = |case| format!("exec python3 $PROGRAMS/event_trips.py {case}");
+    rig.guest().sh(&script("one-trip"))?;
+    let job = Job::shell(&script("one-time")).keep_stdin();
+    let reader = rig.guest().spawn(job)?;
+    await_ready(&reader)?;
+    // So short that the event still lands within the read.
+    pause_for(rig.driver(), Duration::from_millis(30))?;
+    finish(&reader).context("after a short pause").map(drop)
+}
+
+fn same_intervals(guest: &str, far: &str) -> Result<()> {
+    ensure!(
+        !far.trim().is_empty() && guest.trim() == far.trim(),
+        "the guest's intervals are {guest:?}, and the far side's {far:?}"
+    );
+    Ok(())
+}
