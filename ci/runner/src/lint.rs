@@ -113,7 +113,8 @@ fn shellcheck() -> Result<()> {
     shellcheck
         .current_dir(checkout::top())
         .arg("--external-sources");
-    shellcheck.arg(".ci/run").args(files("", &["sh"])?).run()
+    shellcheck.args([".ci/run", "ci/packaging/debian/vhost-devfile.postinst"]);
+    shellcheck.args(files("", &["sh"])?).run()
 }
 
 fn ruff() -> Result<()> {

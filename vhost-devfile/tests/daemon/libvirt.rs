@@ -145,7 +145,7 @@ fn list_shows_what_was_attached() {
 fn starts_despite_a_broken_daemon(xml: &str) -> bool {
     let script = concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/../packaging/vhost-devfile/libvirt-hook.sh"
+        "/../ci/packaging/debian/local/libvirt-hook.sh"
     );
     let script = fs::read_to_string(script).unwrap();
     let script = script.replace("$(command -v vhost-devfile)", "/dev/null");

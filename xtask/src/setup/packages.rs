@@ -83,8 +83,9 @@ pub const GIT: Package = Package("git", Program("git"));
 
 /// To make Debian packages.
 pub const DEBS: &[Package] = &[
-    Package("binutils", Program("strip")),
-    Package("dpkg-dev", Program("dpkg-shlibdeps")),
+    Package("debhelper", Program("dh")),
+    Package("dh-dkms", Program("dh_dkms")),
+    Package("dpkg-dev", Program("dpkg-buildpackage")),
 ];
 
 /// For the lints, and for test programs that run on this machine.

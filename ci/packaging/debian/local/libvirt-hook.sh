@@ -1,13 +1,15 @@
 #!/bin/sh
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# As /etc/libvirt/hooks/qemu.d/virtio-devfile, starts and stops the daemon with each domain that
-# has forwarded devices. It stays when its package is removed, and must not fail then.
+# A libvirt hook, installed as /etc/libvirt/hooks/qemu.d/virtio-devfile. It starts and stops the
+# daemon with each domain that has forwarded devices. As a configuration file it stays when its
+# package is removed, so it must succeed when the daemon is missing.
 case $2 in
 start | release) ;;
 *) exit 0 ;;
 esac
 
-# A hook that fails stops the domain. So for one without our device, no program is run at all.
+# A hook that fails keeps the domain from starting. So that nothing can fail for a domain without
+# our device, the XML is searched with shell builtins alone.
 xml=
 while IFS= read -r line || [ -n "$line" ]; do
     xml="$xml$line
