@@ -4,6 +4,6 @@
 set -eu
 cd "$(dirname "$0")/.."
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
-# Fails if Cargo.lock is out of date, which any other cargo command would quietly mend.
+# Fails if Cargo.lock is out of date. The cargo commands that follow would silently update it.
 cargo fetch --locked
 exec cargo xtask test "$@"

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Checks a guest that has devices of its own beside forwarded ones, for the identity scenarios."""
+"""For the identity scenarios: checks a guest that has local devices beside forwarded ones of the same class."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ def stable_links():
 
 
 def ports():
-    """The arguments are NAME=SERIAL for every USB port."""
+    """Checks the USB serial ports. The arguments are NAME=SERIAL, one for each port that must exist."""
     stable_links()
     found = [port for port in list_ports.comports() if port.vid]
     check("ports", sorted(f"{port.name}={port.serial_number}" for port in found), sorted(sys.argv[2:]))
@@ -36,7 +36,7 @@ def open_ports():
 
 
 def others():
-    """Devices: human_devices.py's pad and token, /dev/zero, and vivid's second node."""
+    """Checks the other classes. Devices: human_devices.py's pad and token, /dev/zero, and vivid's second node."""
     stable_links()
     pads = [device.name.split()[0] for device in map(InputDevice, list_devices()) if device.name.endswith("pad")]
     check("pads", sorted(pads), ["far", "own"])
@@ -57,7 +57,10 @@ def others():
 
 
 def nothing_injected():
-    """The far side's names have a line that sets MODALIAS."""
+    """Checks that a device's name cannot add variables to its uevent.
+
+    The names of the forwarded devices contain a line that sets MODALIAS.
+    """
     for node in DEVICES[:2]:
         parent = udev_view.sysfs(node) / "device"
         variables = dict(line.split("=", 1) for line in (parent / "uevent").read_text().splitlines())

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Blocks more reads than the ring holds, and shows what still works then. Devices: those of fault.h.
+// Blocks more reads than the request ring has slots, and prints which other calls still work.
+// Devices: as in fault.h.
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>

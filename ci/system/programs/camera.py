@@ -80,7 +80,8 @@ def controls():
     check("unknown", syscall("ioctl", os.open(device, os.O_RDWR), G_EXT_CTRLS, argument), "EINVAL")
     check("index and pointer", struct.unpack("8xI12xQ", peek(argument, 32)) == (1, array), True)
 
-    # A size makes a value look like a pointer. The call may fail, but must not store an address.
+    # V4L2 takes the value of a control that has a size for a pointer. For a plain control the call
+    # may fail, but the control must not end up holding an address.
     array = holding(struct.pack("=IIIq", INTEGER_64_BITS, 8, 0, 1234567890123))
     argument = holding(struct.pack("IIIiIQ", 0, 1, 0, 0, 0, array))
     syscall("ioctl", os.open(device, os.O_RDWR), S_EXT_CTRLS, argument)
@@ -130,7 +131,8 @@ def waiting():
     threading.Timer(0.3, v4l2_ctl, (DEVICES[0], "-c", "brightness=100")).start()
     check("control event", poller.poll(), [(fd, select.POLLPRI)])
 
-    # Had that poll asked for POLLIN, it would have started capturing, and this would be EBUSY.
+    # If the poll above had asked for POLLIN, videobuf2 would have started capturing, and REQBUFS
+    # would fail with EBUSY.
     check("request", request_buffers(fd, 2), 0)
     poller.modify(fd, select.POLLIN)
     check("not streaming", poller.poll(0), [(fd, select.POLLERR)])

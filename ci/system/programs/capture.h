@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// What the C programs that capture from vivid share.
+// Helpers for the C test programs that capture from vivid.
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/videodev2.h>
@@ -22,12 +22,12 @@
 #define VIVID_TEST_PATTERN VIVID_CID(0)
 #define VIVID_OSD_TEXT_MODE VIVID_CID(1)
 
-// For what must hold, silently.
+// Ends the program unless the condition holds. Prints nothing on success.
 #define REQUIRE(condition) \
     ((condition) ? (void)0 \
                  : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #condition), exit(1)))
 
-// The same, with a line of output.
+// Like REQUIRE, but prints `label` on success, for the comparison of the two runs.
 #define CHECK(label, condition) (REQUIRE(condition), printf("%s\n", label))
 #define FAILS(label, call, error) CHECK(label ": " #error, (call) == -1 && errno == (error))
 
@@ -41,7 +41,7 @@ struct queue {
     size_t size[MAX_PLANES];
 };
 
-// A v4l2_buffer whose planes look alike in both APIs.
+// A v4l2_buffer with its planes. on_buffer() fills plane[0] in the single-planar API too.
 struct buffer {
     struct v4l2_buffer head;
     struct v4l2_plane plane[MAX_PLANES];
@@ -63,7 +63,8 @@ static inline void set_control(int fd, unsigned id, int value)
     REQUIRE(!ioctl(fd, VIDIOC_S_CTRL, &(struct v4l2_control){id, value}));
 }
 
-// A still picture without text is the same in every run. `padding` follows each line.
+// Opens a node and sets its format, with `padding` bytes after each line. A capture node gets a
+// still picture without text, so that its frames are the same in every run.
 static inline struct queue open_queue(int device, unsigned type, unsigned padding)
 {
     struct queue queue = {.fd = open_device(device, O_RDWR), .type = type, .planes = 1};
@@ -154,7 +155,8 @@ static inline unsigned long long digest(const uint8_t *bytes, size_t size)
     return fnv;
 }
 
-// Captures the present picture through mapped buffers, for comparison.
+// Captures the current picture through mapped buffers, and stores a copy of each plane in `planes`.
+// Tests compare other ways of capturing with this frame.
 static inline void reference_frame(struct queue *queue, uint8_t *planes[])
 {
     request_buffers(queue, V4L2_MEMORY_MMAP, 2);

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""What the test programs share. Each prints what it sees, and runs natively and forwarded."""
+"""Helpers for the Python test programs.
+
+A program prints what it observes, so that a native run can be compared with a forwarded one.
+"""
 
 import contextlib
 import ctypes
@@ -32,13 +35,14 @@ SYSCALLS = {
 
 
 def syscall(name, *arguments):
-    """Returns the result or the errno's name. Unlike Python's own calls, it never retries."""
+    """Returns the result or the errno's name. Unlike Python's own calls, it does not retry after EINTR."""
     words = [ctypes.c_long(argument) for argument in arguments]
     result = libc.syscall(ctypes.c_long(SYSCALLS[name]), *words)
     return errno.errorcode[ctypes.get_errno()] if result == -1 else result
 
 
 def outcome(function, *arguments):
+    """Returns the function's result, or the errno's name if it raises OSError."""
     try:
         return function(*arguments)
     except OSError as error:
@@ -46,7 +50,7 @@ def outcome(function, *arguments):
 
 
 def buffer(valid, fill=0xEE):
-    """Returns the address of `valid` bytes, behind which 64 KiB fault."""
+    """Returns the address of `valid` usable bytes. Any access to the 64 KiB after them faults."""
     usable = -(-valid // PAGE) * PAGE
     start = syscall("mmap", 0, usable + 65536, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     syscall("mprotect", start, usable, mmap.PROT_READ | mmap.PROT_WRITE)
@@ -55,6 +59,7 @@ def buffer(valid, fill=0xEE):
 
 
 def holding(data):
+    """Returns the address of a copy of `data`, in memory from buffer()."""
     address = buffer(len(data))
     ctypes.memmove(address, data, len(data))
     return address
@@ -75,13 +80,16 @@ def in_child(function):
 
 
 def check(label, seen, expected):
-    """For what has one right value. What depends on the kernel is only printed."""
+    """Prints a value and asserts that it is the expected one. Values that depend on the kernel use print()."""
     print(f"{label}: {seen}")
     assert seen == expected, f"{label}: expected {expected}"
 
 
 def far_end(*words):
-    """Has far_end.py run a command. Its control pty is the second device."""
+    """Sends a command to far_end.py or human_devices.py, and returns the answer.
+
+    The peer's control pty must be the second device.
+    """
     fd = os.open(DEVICES[1], os.O_RDWR | os.O_NOCTTY)
     os.write(fd, " ".join(map(str, words)).encode() + b"\n")
     answer = b""
@@ -98,7 +106,7 @@ def open_port(flags=0):
 
 @contextlib.contextmanager
 def tracing(event=""):
-    """Gives a tracefs that records one of the guest driver's tracepoints, or all of them."""
+    """Yields a tracefs mount that records one of the guest driver's tracepoints, or by default all of them."""
     tracefs = Path(tempfile.mkdtemp())
     subprocess.run(["mount", "-t", "tracefs", "none", tracefs], check=True)
     (tracefs / "trace").write_text("")

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Far more callers wait on one node than the ring has room for.
+"""Tests with far more callers blocked on one node than the request ring has slots.
 
-Devices: far_end.py's data and control, and for one case its event.
+Devices: far_end.py's data and control, and for one_file_of_many its event.
 """
 
 import collections
@@ -41,7 +41,7 @@ def sleeps_in(thread, name):
 
 
 class Crowd:
-    """Threads that each make one system call, and have blocked in it."""
+    """Threads that each make one system call. The constructor returns once all have blocked in it."""
 
     def __init__(self, name, each):
         self.results = []
@@ -75,7 +75,7 @@ def another_file(flags=0):
 
 
 def readers():
-    """Most share a file. far_end() shows that another node goes on."""
+    """Blocks 1000 readers, most on one file. Each far_end() call shows that another node still works."""
     fd, into = open_port(), buffer(1)
     files = [fd] * 700 + [another_file() for _ in range(300)]
     crowd = Crowd("read", [(file, into, 1) for file in files])
@@ -125,7 +125,7 @@ def untouched_buffers():
     buffers = [syscall("mmap", 0, size, mmap.PROT_WRITE, flags, -1, 0) for _ in files]
     before = available_mib()
     crowd = Crowd("read", [(file, into, size) for file, into in zip(files, buffers, strict=True)])
-    # The threads themselves can take some huge pages.
+    # The limit is generous because the threads' own memory can take some huge pages.
     check("they take a fraction of their 320 MiB", before - available_mib() < 64, True)
     check("pages of the buffers in memory", sum(resident(into, size) for into in buffers), 0)
     for count in range(1, 41):
@@ -136,7 +136,7 @@ def untouched_buffers():
 
 
 def one_file_of_many():
-    """A grab sends events only to the last reader, who is far behind the others."""
+    """A grab sends events only to the last reader, which must get them although 119 others wait ahead of it."""
     files = [os.open(DEVICES[2], os.O_RDONLY) for _ in range(120)]
     fcntl.ioctl(files[-1], EVIOCGRAB, 1)
     into = buffer(48)

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Descriptors in and out of ioctls: dma-bufs of vivid. Devices: single-planar and multi-planar capture.
+// Tests file descriptors that ioctls take and return, with vivid's dma-bufs. Devices: a
+// single-planar and a multi-planar capture node.
 #include <linux/dma-buf.h>
 #include <linux/sync_file.h>
 #include <poll.h>
@@ -57,7 +58,7 @@ static bool holds(int fd, const uint8_t *expected, size_t size)
     return same;
 }
 
-// One node captures into the buffers of another.
+// Captures on the node `device` into dma-bufs that the node `exporter` has made.
 static void capture(int device, unsigned type, int exporter, unsigned exporter_type)
 {
     struct queue queue = open_queue(device, type, 0);
@@ -219,7 +220,7 @@ static void passing(void)
         CHECK("and has the frame with no node open", holds(fds[index], expected, queue.size[0]));
 }
 
-// The rest are for a scenario.
+// The remaining cases are run by the scenarios in references.rs, not by a comparison.
 static void churn(void)
 {
     struct queue queue = open_queue(0, CAPTURE, 0);
@@ -232,7 +233,9 @@ static void churn(void)
     }
 }
 
-// The driver makes three, of which the caller can be given one. Natively it would keep a second.
+// Has the driver make three dma-bufs, of which only the second can be handed to the caller: the
+// first call's argument is read-only, and the last call finds no free descriptor. Natively the
+// caller would get the first dma-buf too. Keeps the second open until standard input ends.
 static void hold_one(void)
 {
     struct queue queue = open_queue(0, CAPTURE, 0);

@@ -1,6 +1,7 @@
 #!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# Makes a disk of each kind but NVMe, which QEMU has, and one that is read-only.
+# Makes a RAM disk, a SCSI disk and two loop devices, the second read-only. QEMU provides the NVMe
+# disk.
 set -euo pipefail
 modprobe -a loop nvme sd_mod
 modprobe brd rd_nr=1 rd_size=32768

@@ -41,7 +41,7 @@ static void structs(void)
 	CHECK(FAILS(ioctl(fd, DRM_IOWR(0xff, int), &fd), EINVAL));
 }
 
-/* Run without CAP_SYS_ADMIN, which the daemon lacks too. */
+/* The suite runs this case without CAP_SYS_ADMIN, because the daemon lacks it too. */
 static void masters(void)
 {
 	int first = open_card(), second = open_card(), third;
@@ -136,8 +136,9 @@ static void prime(void)
 }
 
 /*
- * Only vgem's own ioctls make a fence that is not signalled yet, so the peer makes it. The two
- * share the first buffer that has a name, and take turns by its first word.
+ * Only vgem's private ioctls make a fence that is not yet signalled, so fence_peer() makes the
+ * fence where the device lives. fence_peer() and sync_files() share the buffer with the first flink
+ * name, and take turns by writing these values to its first word.
  */
 enum turn { IDLE, ATTACH, ATTACHED, SIGNAL };
 #define SHARED_NAME 1
@@ -157,14 +158,14 @@ static void fence_peer(void)
 	struct drm_vgem_fence_attach attach = { .handle = dumb.handle, .flags = VGEM_FENCE_WRITE };
 
 	MUST(ioctl(fd, DRM_IOCTL_GEM_FLINK, &flink));
-	/* The other becomes master in turn, and so may open names. */
+	/* Lets sync_files() become master, which it must be to open a flink name. */
 	MUST(ioctl(fd, DRM_IOCTL_DROP_MASTER));
 	CHECK(flink.name == SHARED_NAME);
 	await(turn, ATTACH);
 	MUST(ioctl(fd, DRM_IOCTL_VGEM_FENCE_ATTACH, &attach));
 	*turn = ATTACHED;
 	await(turn, SIGNAL);
-	/* Time for the other to fall asleep in poll(). */
+	/* Gives sync_files() time to fall asleep in poll(). */
 	usleep(200000);
 	CHECK(ioctl(fd, DRM_IOCTL_VGEM_FENCE_SIGNAL,
 		    &(struct drm_vgem_fence_signal){ .fence = attach.out_fence }) == 0);
@@ -287,7 +288,10 @@ static void sync_objects(void)
 	CHECK(!memcmp(seen, points, sizeof(seen)));
 }
 
-/* Forwarded only, on virtio-gpu, whose fourth own ioctl is GETPARAM. */
+/*
+ * Calls that only a guest is refused, so this case is not run natively. The node is virtio-gpu's,
+ * whose fourth private ioctl is GETPARAM.
+ */
 static void refusals(void)
 {
 	int fd = open_render_node();

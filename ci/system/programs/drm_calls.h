@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* What the DRM test programs share. Each is run as PROGRAM CASE NODE. */
+/* Helpers for the DRM test programs. Each program is run as PROGRAM CASE NODE. */
 #include <drm/drm.h>
 #include <err.h>
 #include <errno.h>
@@ -22,7 +22,7 @@
 #define ADDRESS(p)	((uintptr_t)(p))
 #define PATIENCE_MS	60000
 
-/* For a step of the set-up. */
+/* Returns the result of a set-up call, or ends the program if the call fails. */
 #define MUST(call) ({							\
 	__auto_type result_ = (call);					\
 	if ((long)result_ == -1)					\
@@ -56,7 +56,7 @@ static inline int open_card(void)
 	return MUST(open(node, O_RDWR));
 }
 
-/* Finds it as libdrm does. */
+/* Finds the card's render node through sysfs, as libdrm does. */
 static inline int open_render_node(void)
 {
 	struct stat card;
@@ -101,7 +101,10 @@ static inline int64_t now_ns(void)
 	return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-/* A translated time may be off by a round trip. */
+/*
+ * Whether time_ns lies between start_ns and now. The slack is there because a time that has been
+ * translated to the guest's clock may be off by a round trip.
+ */
 static inline bool is_since(int64_t start_ns, int64_t time_ns)
 {
 	const int64_t slack = 250000000;

@@ -136,11 +136,11 @@ static void legacy_flip(void)
 	start = now_ns();
 	MUST(ioctl(fd, DRM_IOCTL_MODE_PAGE_FLIP, &flip));
 	expect_flip(start, ADDRESS(&flip), framebuffers[1]);
-	/* vkms has no use for this call. */
+	/* vkms does not implement DIRTYFB, so the result is printed but not checked. */
 	printf("dirty: %d\n", ioctl(fd, DRM_IOCTL_MODE_DIRTYFB, &dirty) ? errno : 0);
 }
 
-/* Flips to the second framebuffer. The fences come last for their objects. */
+/* Flips to the second framebuffer. Each fence is the last property of its object. */
 static int commit(int64_t in_fence_fd, uint64_t out_fence_ptr)
 {
 	uint32_t objects[] = { plane, crtc }, counts[] = { 3, 2 };
@@ -186,7 +186,10 @@ static void report(int result)
 	printf("%s ", result ? strerrorname_np(errno) : "ok");
 }
 
-/* Prints what becomes of fences in properties, which the real driver takes and we refuse. */
+/*
+ * Prints the results of passing fences in properties. The real driver accepts them, but a guest is
+ * refused.
+ */
 static void fence_properties(void)
 {
 	struct dma_buf_export_sync_file in = { .flags = DMA_BUF_SYNC_READ };

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-/* Shows a buffer, and only then maps and fills it, as it is by then in the display's memory. */
+/*
+ * Shows a buffer, and only then maps and fills it. Showing the buffer moves it to the display's
+ * memory, so the mapping is of device memory.
+ */
 #include "drm_calls.h"
 
 enum { WIDTH = 640, HEIGHT = 480 };

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""An event comes to a blocked read after a quiet spell. The second device is an input device with
-ABS_X."""
+"""Tests an input event that comes to a blocked read after the device has been idle.
+
+The second device is an input device with ABS_X.
+"""
 
 import os
 import re
@@ -11,7 +13,8 @@ import time
 
 from common import DEVICES, run_case, tracing
 
-# Longer than the guest trusts the offset between the clocks.
+# Longer than the guest driver relies on its last measurement of the offset between the two
+# machines' clocks.
 QUIET_SECONDS = 0.3
 ROUNDS = 10
 EV_ABS = 3
@@ -25,7 +28,7 @@ def move(value):
 
 
 def one_trip():
-    """It arrives with no further request, and the clocks are checked afterwards."""
+    """The read returns after a single request, and the guest driver measures the clock offset only afterwards."""
     with tracing("devfile_submit") as tracefs:
         for value in range(71, 71 + ROUNDS):
             mover = threading.Timer(QUIET_SECONDS, move, (value,))
@@ -36,12 +39,16 @@ def one_trip():
         trace = (tracefs / "trace").read_text()
 
     steps = " ".join(re.findall(rf"-{os.getpid()} .* op=(\w+)", trace))
-    # On a busy machine an event can arrive so late that it is checked first. One in time will do.
+    # On a busy machine a reply can arrive so late that the guest driver measures the clocks before
+    # the read returns. So one round with the right order is enough.
     assert "read returned clock" in steps, steps
 
 
 def one_time():
-    """It has the time of its SYN_REPORT, though the far clock slips before standard input ends."""
+    """An event has the same time as its SYN_REPORT, even if the clock offset changes during the read.
+
+    The scenario changes the offset by pausing a VM, and then closes standard input.
+    """
 
     def move_when_told():
         print("ready", flush=True)

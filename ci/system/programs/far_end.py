@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""The far end of the test devices. It runs where they live: far_end.py DIR [--input]
+"""Makes test devices and plays their other end. It runs where the devices live: far_end.py DIR [--input]
 
-DIR/data is a pty whose other side this program plays. DIR/control is a pty on which it takes
-one command a line. With --input, DIR/event is a uinput device.
+DIR/data is a pty whose master this program holds. DIR/control is a pty on which it takes one command a line: the name
+of a method of FarEnd, and its arguments. With --input, DIR/event is a uinput device.
 """
 
 import fcntl
@@ -69,7 +69,7 @@ class FarEnd:
             time.sleep(0.001 * (value % 4))
 
     def expect(self, count):
-        """Starts to read, so that a writer never waits for a command of its own."""
+        """Starts to read `count` bytes in the background, so that a test's write finishes without a further command."""
         self.received = bytearray()
 
         def receive():

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// What the programs of the recovery tests share.
+// Helpers for the programs of the recovery tests.
 #include <errno.h>
 #include <fcntl.h>
 #include <stdbool.h>
@@ -14,13 +14,14 @@
     ((condition) ? (void)0 \
                  : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #condition), exit(1)))
 
-// The one byte that comes on the quiet pty.
+// The only byte that fault_far_end sends on the quiet pty.
 #define AWAITED 'x'
 
 // The order of $DEVICES.
 enum device { QUIET, STREAM, ZERO };
 
-// Each run of the victim has a higher number than the last, and counts its records from 0.
+// What fault_victim writes to the stream pty. Each run of fault_victim has a higher `run` than the
+// one before, and numbers its records from 0.
 struct record {
     uint32_t run, number;
 };
@@ -30,7 +31,7 @@ static inline void nap(void)
     usleep(10000);
 }
 
-// Waits for the node, which may be on its way back.
+// Opens a device, and waits for it if its node has not yet come back after a fault.
 static inline int open_device(enum device device)
 {
     char *paths = strdup(getenv("DEVICES")), *path = strtok(paths, " ");
@@ -51,8 +52,8 @@ static inline char *map(int fd, size_t size)
     return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 }
 
-// Whether a process or thread sleeps in this system call. Unlike most of /proc, this does not need
-// the lock that mmap holds.
+// Whether a process or thread sleeps in the system call `call`. Unlike most files in /proc,
+// `syscall` can be read while the task holds its mmap lock.
 static inline bool sleeps_in(pid_t task, long call)
 {
     char path[32], text[32] = {0};

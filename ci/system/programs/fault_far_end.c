@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// The far end of the recovery tests. It runs where the devices live: fault_far_end DIR
+// Plays the other end of the recovery tests' ptys. It runs where the devices live:
 //
-// DIR/quiet is a pty on which a byte comes only when asked for. DIR/stream is one that takes
-// numbered records. Each line written to DIR/commands gets one line in DIR/answers.
+//   fault_far_end DIR
+//
+// DIR/quiet is a pty on which this program sends one byte for each "send" command. DIR/stream is a
+// pty from which it reads numbered records. Each line written to DIR/commands gets one line in
+// DIR/answers.
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -20,7 +23,7 @@ static int open_slave(int master)
     return slave;
 }
 
-// Keeps no slave open, so that the master hangs up when the daemon closes its own.
+// Keeps no slave open, so that the master reports a hang-up once the daemon has closed the slave.
 static int make_pty(const char *link)
 {
     int master = posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK);
@@ -111,7 +114,8 @@ int main(int argc, char **argv)
         return 0;
 
     for (;;) {
-        // A master that has hung up is always ready, so it cannot be waited for.
+        // poll() always reports a master that has hung up as ready. So the stream is read every 50
+        // ms instead of being polled.
         struct pollfd input = {.fd = commands, .events = POLLIN};
         bool asked = poll(&input, 1, 50) > 0;
         char command[16] = {0};

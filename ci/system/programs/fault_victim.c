@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// What the recovery tests inflict their faults on. Devices: those of fault.h.
+// The guest program that is using the devices when a recovery test injects a fault. Devices: as in
+// fault.h.
 //
 //   fault_victim run NUMBER    Blocks a read, maps a buffer and starts a load, each in a process of
 //                              its own. Prints "ready", and then a line for each line of input.
@@ -32,7 +33,7 @@ static int quiet, stream, zero, trigger[2];
 static uint32_t run;
 static char *buffer;
 
-// Each of these returns 0 or an errno.
+// Each of the following functions runs in a child process, and returns 0 or an errno.
 
 static int read_awaited(void)
 {
@@ -65,7 +66,8 @@ static int map_and_read(void)
     }
 }
 
-// Nothing ever comes. The file is its own, so that its end is a last close too.
+// No data ever comes. The process opens a file of its own, so that killing the process also makes
+// the last close of that file.
 static int read_for_ever(void)
 {
     return read(open_device(STREAM), &(char){0}, 1) < 0 ? errno : EBADMSG;
@@ -108,7 +110,8 @@ static pid_t start(int (*function)(void))
     _exit(function());
 }
 
-// "ok", an errno, a signal without its SIG, or NULL for a child that still runs.
+// Returns how a child ended: "ok", an errno's name, or a signal's name without "SIG". Returns NULL
+// if the child still runs.
 static const char *reap(pid_t pid, int flags)
 {
     int status;
@@ -129,7 +132,7 @@ static const char *outcome(enum role role, int flags)
 
 static const char *watch(enum role role)
 {
-    // One call may have been answered before we were asked.
+    // Waits for two more calls, because the first may have been answered before the command came.
     for (unsigned before = progress[role]; progress[role] - before < 2; nap())
         if (outcome(role, WNOHANG))
             return children[role].outcome;
@@ -168,7 +171,8 @@ static void set_up(void)
     await_call(READER, SYS_read);
     await_call(SPARE_READER, SYS_read);
     await_call(LATE_UNMAPPER, SYS_read);
-    // These calls queue behind the reads, which have thus reached the far side.
+    // The writer's and the mapper's calls queue behind the reads. So once these calls complete, the
+    // reads have reached the back end.
     REQUIRE(!strcmp(watch(WRITER), "runs") && !strcmp(watch(MAPPER), "runs"));
 }
 
@@ -183,7 +187,8 @@ static void obey(const char *command)
     } else if (!strcmp(command, "touch\n")) {
         puts(reap(start(check_buffer), 0));
     } else if (!strcmp(command, "trap\n")) {
-        // For a far side that does not answer.
+        // Starts an mmap and a munmap while the back end does not answer, and waits until both
+        // block.
         REQUIRE(write(trigger[1], "12", 2) == 2);
         await_call(LATE_MAPPER, MMAP_CALL);
         await_call(LATE_UNMAPPER, SYS_munmap);
@@ -197,7 +202,7 @@ static void obey(const char *command)
 
 static void probe(size_t size)
 {
-    // Space comes back a moment after the call that had it.
+    // A window's space is freed a moment after the call that unmapped it has returned.
     for (; map(zero, size) == MAP_FAILED; nap())
         REQUIRE(errno == ENOMEM);
     REQUIRE(!read_awaited());

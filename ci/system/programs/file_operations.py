@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""System calls on a pty, down to their errors. Devices: far_end.py's data and control."""
+"""Tests the system calls on a pty, including their errors. Devices: far_end.py's data and control."""
 
 import fcntl
 import hashlib

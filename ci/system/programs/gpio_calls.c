@@ -17,7 +17,7 @@ enum { BUTTON = 0, PULLED_UP = 1, HOGGED = 3, SPARE = 5, LED = 7 };
 
 static int chip;
 
-/* The time within which some events have happened. */
+/* An interval on the caller's clock, in which some events are known to have happened. */
 struct span {
 	clockid_t clock;
 	int64_t first, last;
@@ -37,8 +37,9 @@ static struct span begin(clockid_t clock)
 }
 
 /*
- * Waits for events, and reads them. A read after a pause compares the two sides'
- * clocks, so a time is off by no more than that read takes.
+ * Waits for events, reads them, and ends the span. After a pause, a read makes the guest driver
+ * compare its clock with that of the device's machine. An event's time is then off by no more than
+ * the read takes, so the span is widened by as much.
  */
 static long read_events(int fd, void *events, size_t size, struct span *span)
 {
@@ -175,7 +176,7 @@ static void v1_lines(void)
 	close(led.fd);
 }
 
-/* Two changes come in one read, so each must be found at its own offset. */
+/* Two changes come in one read, so the guest driver must translate the time in each. */
 static void v2_watch(void)
 {
 	struct gpio_v2_line_info info = { .offset = SPARE };

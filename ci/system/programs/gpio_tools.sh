@@ -1,10 +1,11 @@
 #!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# libgpiod's tools, with gpio_wire.py as the peer. They find the chip and its lines by name.
+# Runs libgpiod's tools, with gpio_wire.py as the peer. The tools find the chip and its lines by
+# name.
 set -euo pipefail
 
 gpiodetect
-# A line keeps its direction from an earlier run. This makes it an input.
+# A line keeps its direction from an earlier run. Reading the line makes it an input again.
 gpioget led
 gpioinfo
 gpioget --chip "${DEVICES%% *}" 0 1
@@ -15,7 +16,7 @@ if gpioget --chip 0 3 2>&1; then exit 1; fi
 
 dir=$(mktemp -d)
 mkfifo "$dir/edges" "$dir/changes"
-# Their banners say that they are listening.
+# gpiomon and gpionotify print a banner once they are listening.
 gpiomon --banner --num-events 2 --format '%E on %l' button >"$dir/edges" &
 monitor=$!
 exec 3<"$dir/edges"

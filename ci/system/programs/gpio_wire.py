@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""A wire from line 7 of the simulated chip to line 0. Prints each level that it carries."""
+"""Acts as a wire from line 7 of the simulated GPIO chip to line 0, and prints each change of level."""
 
 import os
 import select

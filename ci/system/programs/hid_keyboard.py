@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 UHID_CREATE2, UHID_INPUT2, BUS_USB = 11, 12, 3
-# Eight modifiers, one key and eight lights.
+# A report descriptor with eight modifiers, one key and eight LEDs.
 DESCRIPTOR = bytes.fromhex(
     "0501 0906 a101 0507 19e0 29e7 1500 2501 7501 9508 8102 0508 1901 2908 9102 0507 1900 2965 2565 7508 9501 8100 c0"
 )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""hidapi. Devices: human_devices.py's token and control, and the hidraw node of QEMU's usb-tablet."""
+"""Tests hidraw with hidapi. Devices: human_devices.py's token and control, and the hidraw node of QEMU's usb-tablet."""
 
 import os
 import select

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Captures a 1080p frame of noise, and writes a mark into it without any call. Device: vivid.
+"""Puts known bytes in a camera's buffers, for a scenario that searches for them. Device: a vivid capture node.
 
-Before that, lends the driver a buffer to fill that holds a secret.
-Prints some bytes of the frame, the mark and the secret, and waits for its input to end.
+First queues a USERPTR buffer that holds a secret, which the driver may only write. Then captures a 1080p frame of noise
+into a mapped buffer, and writes a mark into the frame without a system call. Prints some bytes of the frame, the mark
+and the secret, and waits for standard input to end.
 """
 
 import mmap

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Makes input and HID devices, and plays their far end: human_devices.py DIR [NAME]
+"""Makes input and HID devices, and plays their other end: human_devices.py DIR [NAME]
 
-DIR/pad and DIR/screen are a uinput gamepad and touch screen, DIR/token is the hidraw node of a
-uhid device, and DIR/control is a pty that takes one command a line, as far_end.py's does.
+DIR/pad and DIR/screen are a uinput gamepad and touch screen, and DIR/token is the hidraw node of a uhid device.
+DIR/control is a pty that takes one command a line, as in far_end.py.
 """
 
 import os
@@ -19,7 +19,8 @@ from evdev import ecodes as e
 
 UHID_OUTPUT, UHID_GET_REPORT, UHID_GET_REPORT_REPLY, UHID_CREATE2, UHID_INPUT2 = 6, 9, 10, 11, 12
 UHID_SET_REPORT, UHID_SET_REPORT_REPLY = 13, 14
-# A vendor's page with 8-byte reports: input 1, output 2 and feature 3.
+# A report descriptor for a vendor-defined usage page, with the 8-byte reports input 1, output 2 and
+# feature 3.
 DESCRIPTOR = bytes.fromhex("0600ff 0901 a101 1500 26ff00 7508 9508 850109018102 850209019102 85030901b102 c0")
 
 

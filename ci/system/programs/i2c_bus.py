@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""What i2c-tools never do. The second device is the test controller, with a memory at 0x50."""
+"""Makes the I2C calls that i2c-tools do not. The second device is the test controller, with a memory at 0x50."""
 
 import os
 import struct

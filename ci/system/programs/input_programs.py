@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""libinput and python-evdev. Devices: usb-tablet, human_devices.py's control, usb-kbd, its pad and its screen."""
+"""Tests input devices with libinput and python-evdev.
+
+Devices: QEMU's usb-tablet, human_devices.py's control, QEMU's usb-kbd, and human_devices.py's pad and screen.
+"""
 
 import fcntl
 import os
@@ -24,7 +27,8 @@ def udev():
         parent = udev_view.sysfs(node) / "device"
         udev_view.show_files(parent, INPUT_FILES)
         udev_view.show_files(parent / "capabilities", "ev key rel abs msc led snd ff sw")
-        # The kernel also lists strings and bitmaps that are empty.
+        # A native device's uevent also lists empty strings and bitmaps, so those are left out of
+        # the comparison.
         variables = (parent / "uevent").read_text().splitlines()
         print(*sorted(line for line in variables if not re.match(r'MODALIAS=|.*=(""|0)$', line)), sep="\n")
     for node, kind in ((TABLET, "MOUSE"), (KEYBOARD, "KEYBOARD"), (PAD, "JOYSTICK"), (SCREEN, "TOUCHSCREEN")):

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// V4L2's USERPTR on vivid. Devices: single-planar and multi-planar capture, then an HDMI input
-// and the output that is connected to it.
+// Tests kept memory, with V4L2's USERPTR buffers on vivid. Devices: a single-planar and a
+// multi-planar capture node, then an HDMI input and the output that is connected to it.
 #include <pthread.h>
 #include <signal.h>
 #include <sys/time.h>
@@ -8,7 +8,7 @@
 #include "capture.h"
 
 #define FILL 0xee
-// Not a multiple of anything, so that buffers start and end within pages.
+// The bytes on each side of a buffer. The number is odd so that buffers start and end within pages.
 #define GUARD 1001
 #define BUFFERS 3
 
@@ -120,7 +120,8 @@ static void line_padding(void)
     start(&queue, 0);
     struct buffer buffer = dequeue(&queue);
     CHECK("a line is filled", !untouched(address(&buffer, 0), 2 * WIDTH));
-    // The driver skips the padding, which comes back from a driver VM as zeros.
+    // The driver does not write the padding, which comes back from a driver VM as zeros. Clearing
+    // it makes the two runs' digests comparable.
     for (size_t at = 2 * WIDTH; at < queue.size[0]; at += 2 * WIDTH + 64)
         memset(address(&buffer, 0) + at, 0, 64);
     printf("%016llx\n", digest(address(&buffer, 0), queue.size[0]));
@@ -159,7 +160,7 @@ static void bad_addresses(void)
     CHECK("forgotten with its buffer", !address(&buffer, 0));
 }
 
-// The driver takes a prepared buffer as it is, whatever QBUF says.
+// For a prepared buffer, the driver keeps the address from PREPARE_BUF and ignores the one in QBUF.
 static void prepared(void)
 {
     uint8_t *expected;
@@ -216,7 +217,7 @@ struct worker {
     int returned[2];
 };
 
-// Gives each buffer back with new memory.
+// Queues each dequeued buffer again, with newly allocated memory.
 static void *recycle(void *argument)
 {
     const struct worker *worker = argument;
@@ -259,7 +260,7 @@ static long pinned_pages(void)
     return pages;
 }
 
-// Pages may be let go a moment after the call has returned.
+// Waits for the count, because pages may be unpinned a moment after the call has returned.
 static void expect_pinned(const char *label, long base, long pages)
 {
     for (int tries = 0; tries < 50 && pinned_pages() - base != pages; tries++)
@@ -303,7 +304,8 @@ static void pins(void)
     expect_pinned("killed", base, 0);
 }
 
-// What is sent from the same memory, changed in between, arrives at the connected input.
+// Sends two different pictures from the same memory, and checks that each arrives at the connected
+// input.
 static void output(void)
 {
     struct queue in = {.fd = open_device(2, O_RDWR), .type = V4L2_BUF_TYPE_VIDEO_CAPTURE};
@@ -325,7 +327,8 @@ static void output(void)
             buffer.plane[0].bytesused = size;
             REQUIRE(!on_buffer(&out, VIDIOC_QBUF, &buffer));
         }
-        // The last output buffer stays on show.
+        // vivid goes on showing the last output buffer, so the input sees the picture however late
+        // it starts.
         stream(&out, VIDIOC_STREAMON);
         REQUIRE(!enqueue(&in, 0, received));
         start(&in, 1);
@@ -336,7 +339,8 @@ static void output(void)
     }
 }
 
-// The rest are for a scenario. This one is for a guest that may keep 1 MiB.
+// The remaining cases are run by scenarios, not by a comparison. This case needs a guest whose
+// limit on kept memory is 1 MiB.
 static void one_mebibyte(void)
 {
     struct queue queue = open_capture(0, NULL);
@@ -349,7 +353,8 @@ static void one_mebibyte(void)
     }
 }
 
-// Nothing is ever queued for long, so that the time goes into lending and taking back.
+// Queues and cancels a buffer in a tight loop, so that most of the time is spent in lending memory
+// to the driver and taking it back.
 static void churn(void)
 {
     struct queue queue = open_capture(0, NULL);

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * For the scenarios of the KVM extension.
+ * Makes calls on request, for the scenarios of the KVM extension.
  *
  *   echo LINK      makes a pty that sends back what it is sent
- *   use PTY ZERO   opens both, and carries out each "ORDER COUNT" on its input
+ *   use PTY ZERO   opens both, and for each line "NAME COUNT" of its input repeats that
+ *                  operation of carry_out() COUNT times
  */
 #include <err.h>
 #include <errno.h>
@@ -29,7 +30,7 @@ static int echo(const char *link)
 	struct termios modes;
 	char byte;
 
-	/* With the other end open here too, the pty outlives its users. */
+	/* Keeping the slave open here lets the pty outlive the programs that use it. */
 	if (master < 0 || unlockpt(master) || open(ptsname(master), O_RDWR | O_NOCTTY) < 0 ||
 	    tcgetattr(master, &modes))
 		err(1, "pty");

@@ -46,7 +46,7 @@ def read_4k():
 
 
 def read_8k():
-    # The HDMI input scales by up to four.
+    # vivid's HDMI input scales by up to four, so 1080p timings allow an 8K frame.
     v4l2_ctl(DEVICES[0], "--set-input=1")
     v4l2_ctl(DEVICES[0], "--set-dv-bt-timings=cvt,width=1920,height=1080,fps=30")
     read_frames(7680, 4320)
@@ -68,7 +68,7 @@ def write_4k():
     segments = holding(struct.pack("4Q", data, 5, data + 5, size - 5))
     check("writev", write_once("writev", segments, 2), size)
     check("bad address", write_once("write", data + 100, size), "EFAULT")
-    # Not at 0, which videobuf2 refuses before it tries.
+    # The bad address is not 0, because videobuf2 refuses NULL before it tries to copy.
     check("no valid byte", write_once("write", mmap.PAGESIZE, size), "EFAULT")
     print("more than a frame:", write_once("write", buffer(UHD + 1000), UHD + 1000))
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Mappings whose pages move or go, and uses of a mapping by others than its program.
+"""Tests mappings whose pages the driver moves or revokes, and mappings that a debugger, a disk or a driver accesses.
 
-Devices: the two nodes of test_buffers.ko, of which the second's spec has sync points, then vivid and a disk.
+Devices: the two nodes of test_buffers.ko, a vivid capture node, and a disk. The second node's spec has sync points.
 """
 
 import errno
@@ -84,7 +84,7 @@ def uncounted():
 
 
 def uncounted_with_sync_points():
-    """KVM before Linux 6.13 cannot map such pages, so there they are a shadow."""
+    """KVM before Linux 6.13 cannot map pages without a reference count, so there the mapping is a shadow."""
     buffer = Buffer(PFNS, DEVICES[1], whole=True)
     check("both ways", both_ways(buffer, True), True)
 
@@ -92,7 +92,8 @@ def uncounted_with_sync_points():
     buffer.memory[5], other[6] = 50, 60
     check("two mappings see each other", (other[5], buffer.memory[6]), (50, 60))
 
-    # The two buffers have the same offset, and one instruction needs a page of each.
+    # The two buffers have the same offset in their files, and one instruction of the copy needs a
+    # page of each.
     source = Buffer(PFNS, DEVICES[1], whole=True)
     source.call(FILL, 3)
     buffer.memory[8:] = memoryview(source.memory)[8:]
@@ -117,7 +118,8 @@ def revoked():
 
 
 def what_kvm_refuses():
-    """Not for a comparison: in host placement, on a KVM before Linux 6.13."""
+    """For a scenario in host placement, on a KVM before Linux 6.13, which cannot map pages without a reference count.
+    """
     check("mmap", outcome(Buffer, PFNS, DEVICES[0], True), errno.errorcode[errno.ENOMEM])
 
     def move_and_read():
@@ -140,7 +142,7 @@ def what_kvm_refuses():
 
 
 def too_many_runs():
-    """Together these have more runs than QEMU can have mapped at once."""
+    """The three mappings together have more runs of contiguous pages than QEMU can keep mapped at once."""
     fd, size = os.open(DEVICES[0], os.O_RDWR), 70 << 20
     views = [mmap.mmap(fd, size, offset=FIRST_PAGE_THROUGHOUT) for _ in range(3)]
     views[2][-1] = 5
@@ -175,7 +177,7 @@ def captured(prot=mmap.PROT_READ | mmap.PROT_WRITE):
 
 
 def direct_io():
-    """The first disk is the machine's own, the second is forwarded, and QEMU emulates the last."""
+    """Uses a mapped frame as the buffer for O_DIRECT, on a local loop device, a forwarded disk and QEMU's /dev/vda."""
     subprocess.run(["modprobe", "loop"], check=True)
     with open("/tmp/backing", "wb") as backing:
         backing.truncate(1 << 20)
@@ -203,7 +205,7 @@ def direct_io():
 
 
 def lent_to_a_driver():
-    """A mapped buffer of one device is the user pointer that another fills."""
+    """vivid captures into USERPTR buffers that lie in a mapping of another device."""
     prepare(DEVICES[2], 320, 180)
     lender, size = os.open(DEVICES[1], os.O_RDWR), 320 * 180 * 2
     address = syscall("mmap", 0, SIZE, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, lender, PAGES)
@@ -220,7 +222,10 @@ def lent_to_a_driver():
 
 
 def lent_to_its_own_driver():
-    """The file keeps the mapping's pages pinned, and the mapping keeps the real file open."""
+    """Checks that a cycle of references is freed when its process exits.
+
+    The file keeps the mapping's pages pinned, and the mapping keeps the real file open.
+    """
 
     def lend():
         prepare(DEVICES[2], 320, 180)
@@ -239,7 +244,7 @@ def lent_to_its_own_driver():
 
 
 def written_across_a_pause():
-    """Not for a comparison: the guest is paused, and the buffer moved, while this writes."""
+    """For a scenario, which pauses the guest and moves the buffer while this function writes to it."""
     buffer, expected, done = Buffer(PFNS), bytearray(SIZE), threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set())).start()
     print("writing", flush=True)

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Devices: vivid's capture node, its output node with an overlay, and its media node."""
+"""Tests the media controller, output overlays and sync files.
+
+Devices: vivid's capture node, its output node with an overlay, and its media node.
+"""
 
 import os
 import struct
@@ -37,7 +40,7 @@ def graph():
     arrays = [buffer(size) for size in sizes]
     fields = [field for pair in zip(counts, arrays, strict=True) for field in pair]
     check("filled", ioctl(MEDIA, "|", 4, layout, 0, *fields)[1:] == tuple(fields), True)
-    # Not the interfaces, which have device numbers.
+    # The interfaces are left out, because their device numbers differ between the two runs.
     print(*(peek(arrays[index], sizes[index]).hex() for index in (0, 2, 3)), sep="\n")
     check("too few", ioctl(MEDIA, "|", 4, layout, 0, 1, *fields[1:]), "ENOSPC")
     check("no such link", ioctl(MEDIA, "|", 3, "I48x", 0), "EINVAL")

@@ -81,7 +81,7 @@ def mappings():
 
 
 def mappings_are_given_back():
-    """Maps more in all than a window holds."""
+    """Maps more in total than a window holds, so it fails unless munmap frees the window's space."""
     for _ in range(70):
         with mmap.mmap(ZERO, 16 << 20) as mapping:
             assert mapping[-1] == 0

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""The guest's part in the scenario of this name."""
+"""The guest's programs for the scenario hotplug/mishaps."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ def polls():
 
 
 def open_at_once():
-    """Opens each new node before whoever has made it runs again."""
+    """Opens each new node at real-time priority, before the thread that created the node can run again."""
     inotify = libc.inotify_init()
     watches = {libc.inotify_add_watch(inotify, path, IN_CREATE): path for path in (b"/dev/", b"/dev/snd/")}
     os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))

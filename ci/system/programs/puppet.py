@@ -1,5 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Evaluates each line of its input, and prints the value or the errno. Files stay open in between."""
+"""Lets a scenario use devices step by step, through the functions below.
+
+Evaluates each line of standard input as a Python expression, and prints the value or the errno's name. Variables and
+open files last from one line to the next.
+"""
 
 import fcntl
 import os
@@ -34,13 +38,14 @@ def node(index, flags=0):
 
 
 def press(fd, *keys):
-    """A negative key is released."""
+    """Presses each key in turn. A negative code releases the key."""
     for key in keys:
         os.write(fd, EVENT.pack(0, 0, EV_KEY, abs(key), key > 0) + bytes(EVENT.size))
 
 
 def keys(fd, count):
-    """Waits a minute for so many, and returns them as `press` takes them, with any others that have come."""
+    """Waits up to a minute for each of `count` key events. Returns all that have come, in the form that press() takes.
+    """
     seen = []
     while select.select([fd], [], [], 60 if len(seen) < count else 0)[0]:
         events = EVENT.iter_unpack(os.read(fd, 4096))
@@ -74,7 +79,7 @@ def lights(fd):
 
 
 def reports(fd):
-    """The key of each report that hid_keyboard.py's hidraw node has."""
+    """Returns the key in each report that is waiting on hid_keyboard.py's hidraw node."""
     seen = []
     while isinstance(report := outcome(os.read, fd, 8), bytes):
         seen.append(report[1])
@@ -104,7 +109,7 @@ def reach(fd, flink, framebuffer):
 
 
 def set_line(fd):
-    """Neither the rate nor the modem lines are those of a port that has just been opened."""
+    """Sets a rate and modem lines that both differ from those of a newly opened port."""
     settings = termios.tcgetattr(fd)
     settings[1] = settings[3] = 0
     settings[4] = settings[5] = termios.B57600

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Threads on four CPUs race on one file, under signals. $DEVICES are vivid and a pty that echoes.
+// Threads on four CPUs race on one file, while signals interrupt them. Devices: a vivid capture
+// node, and a pty that echoes.
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -26,7 +27,7 @@ static pthread_t threads[MAX_THREADS];
 static int thread_count;
 static atomic_bool done;
 
-// Starts threads that get the numbers from 0, each on the next CPU.
+// Starts `count` threads, each pinned to the next CPU. Their arguments count from 0.
 static void start(void *(*run)(void *), int count)
 {
     for (long number = 0; number < count; number++) {
@@ -54,7 +55,8 @@ static void interrupt_until(atomic_int *progress, int goal)
     }
 }
 
-// A thread may have gone to sleep just before `done` was set, so it is woken until it ends.
+// Ends all threads. A thread may have gone to sleep just before `done` was set, so each is
+// signalled until it has ended.
 static void finish(void)
 {
     done = true;
@@ -165,7 +167,7 @@ static void *take_frames(void *unused)
         unsigned index = buffer.head.index;
 
         REQUIRE(index < BUFFERS && !memcmp(views[index], reference, queue.size[0]));
-        // The next frame in this buffer must really be written.
+        // Clears the buffer, so that the next comparison fails unless a new frame has been written.
         memset(views[index], 0, queue.size[0]);
         REQUIRE(!retry_on_buffer(VIDIOC_QBUF, &buffer));
         frames++;

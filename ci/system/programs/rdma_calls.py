@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Uses verbs on rxe. Each argument names a function below."""
+"""Tests RDMA verbs on rxe. Each argument names a function below, which is run."""
 
 import ctypes
 import mmap
@@ -70,7 +70,7 @@ def events():
     def ready(seconds):
         return [files[fd] for fd in select.select(files, [], [], seconds)[0]]
 
-    # Each gives the caller a new ring.
+    # Each of these two calls replaces the ring that the caller has mapped.
     call("resize_cq", other.cq, 4096)
     call("modify_srq", srq, packed("3I", 200, 1, 0), 1)
     for _ in range(100):
@@ -137,7 +137,7 @@ def bad_domain(context):
 
 
 def refusals():
-    """What only a guest is refused."""
+    """Calls that work natively but are refused to a guest."""
     context = Context()
     response = packed("")
     alloc_pd = struct.pack("IHHQ", 3, 4, 1, ctypes.addressof(response))
@@ -153,7 +153,7 @@ def refusals():
 
 
 def kernel_address_in_the_ring():
-    """The opcode with which the kernel's own users pass a pointer. Natively rxe would follow it."""
+    """Posts IB_WR_REG_MR, whose argument is a kernel pointer. Natively rxe would dereference the pointer."""
     context, reg_mr, flush_error = Context(), 0x20, 5
     one, _ = connected(context)
     region = Region(context, PAGE)
@@ -235,7 +235,7 @@ def time_write():
 
 
 def time_registration(size):
-    """Prints the median in microseconds."""
+    """Prints the median time to register `size` bytes, in microseconds."""
     context, memory, times = Context(), verbs.private_memory(size), []
     memory.write(bytes(size))
     address = verbs.address_of(memory)

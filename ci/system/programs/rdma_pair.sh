@@ -1,7 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# Runs a command as the server, then as its client, whose output this prints. They meet over TCP
-# on this machine's loopback. $SERVER_OPTION and $CLIENT_OPTION go to one of them each.
+# Runs a command as the server, then again as the client, and prints the client's output. The two
+# connect over TCP on the loopback interface. $SERVER_OPTION is added for the server, and
+# $CLIENT_OPTION for the client.
 set -euo pipefail
 ip link set lo up
 "$@" ${SERVER_OPTION:+"$SERVER_OPTION"} > "$WORK/server.out" &

@@ -1,6 +1,6 @@
 #!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# Makes rxe0 on an interface that leads nowhere, so that all its traffic comes back to it.
+# Makes rxe0 on a dummy interface, so that its only traffic is with itself.
 set -euo pipefail
 modprobe -a dummy rdma_rxe rdma_ucm
 ip link set lo up

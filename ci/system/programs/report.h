@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* Prints the outcome of a call, and ends the program if it is not the right one. */
+/* expect() prints the outcome of a call, and ends the program if it is not the expected one. */
 #ifndef REPORT_H
 #define REPORT_H
 
@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* An errno is expected as its negative. */
+/* For a call that must fail, `expected` is the negative errno. */
 static inline void expect(const char *label, long result, long expected)
 {
 	if (result == -1) {

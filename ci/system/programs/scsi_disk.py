@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""What sg3-utils never do. The device is scsi_debug's disk."""
+"""Makes the SG_IO calls that sg3-utils do not. The device is the SCSI generic node of scsi_debug's disk."""
 
 import os
 import struct

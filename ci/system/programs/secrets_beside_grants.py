@@ -1,8 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Makes calls whose grants border on a secret, and leaves some in flight. Device: a pty.
+"""Makes calls whose granted buffers lie next to a secret, and leaves some of the calls in flight. Device: a pty.
 
-Prints the secret, then the bytes that each kind of call has granted, and waits for its input to
-end.
+Prints the secret, then the bytes that each kind of call has granted, and waits for standard input to end.
 """
 
 import os
@@ -34,9 +33,9 @@ def leave_in_flight(name, address, size):
 assert syscall("ioctl", fd, termios.TIOCGWINSZ, between_secrets(SECRET)) == 0
 assert syscall("ioctl", fd, termios.TIOCSWINSZ, grant(8)) == 0
 assert syscall("write", fd, grant(64), 64) == 64
-# Nothing reads the other side, so this blocks, with its pages pinned.
+# Nothing reads the pty's master, so this write blocks, with its pages pinned.
 leave_in_flight("write", grant(200000), 200000)
-# What is granted for writing must not be readable.
+# A read's buffer is granted only for writing, so the secret in it must not reach the driver VM.
 for size in (64, 200000):
     leave_in_flight("read", between_secrets(SECRET * (size // 8)), size)
 
@@ -46,7 +45,8 @@ for thread in threading.enumerate()[1:]:
             if call.read().split()[0] in ("0", "1"):
                 break
         time.sleep(0.05)
-# Requests pass the relay in order, so all the others have reached the driver VM by now.
+# Requests pass the relay in order. So once this call returns, all the others have reached the
+# driver VM.
 result = syscall("ioctl", fd, termios.TIOCGWINSZ, holding(bytes(8)))
 print(SECRET.hex(), *(token.hex() for token in granted), flush=True)
 check("last call", result, 0)

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""ALSA's stock tools on the cards of sound.toml. Buffers hold seconds, so that no stall matters."""
+"""Runs ALSA's stock tools on the cards of sound.toml.
+
+The buffers hold several seconds, so that a stalled VM causes no underrun.
+"""
 
 import os
 import random
@@ -18,7 +21,7 @@ FORMAT = ["-t", "raw", "-f", "S16_LE", "-c", "2", "-r", str(RATE)]
 SIZES = [f"--buffer-size={4 * RATE}", f"--period-size={RATE // 4}", "--fatal-errors"]
 NODES = ["pcmC0D0p", "pcmC0D0c", "pcmC1D0p", "pcmC1D1c", "pcmC1D1p", "midiC2D0", "midiC2D1"]
 
-# dmix has its own sizes, by the card's id.
+# dmix ignores the sizes that a program asks for, and looks up its own by the card's id.
 ASOUNDRC = f"""
 defaults.pcm.dmix.format S16_LE
 defaults.dmix.Loopback {{ period_size {RATE // 4} periods 16 }}
@@ -32,7 +35,7 @@ def wait_until(condition):
 
 
 def ready():
-    """A card's other nodes follow the one that was asked for."""
+    """Waits for all the cards' nodes, which appear after the control nodes that the suite names."""
     wait_until(lambda: all(os.path.exists(f"/dev/snd/{node}") for node in NODES))
     subprocess.run(["udevadm", "settle"], check=True)
 
@@ -66,12 +69,12 @@ def mixer():
 
 
 def noise(seed, frames):
-    """No byte is 0, so it cannot be taken for silence."""
+    """Returns random samples without a zero byte, so that they cannot be mistaken for silence."""
     return random.Random(seed).randbytes(frames * FRAME).replace(b"\0", b"\1")
 
 
 class Recording:
-    """Runs arecord from before the block starts until it ends."""
+    """A context manager that records with arecord. The `with` block starts once samples arrive."""
 
     def __init__(self, device, *options):
         self.directory = tempfile.TemporaryDirectory()
@@ -112,8 +115,9 @@ def through_loopback(subdevice, options):
         files = [Path(recording.directory.name, f"out{index}") for index in range(len(parts))]
         for file, part in zip(files, parts, strict=True):
             file.write_bytes(part)
-            # When playback ends, snd-aloop clears the capture buffer as if it were interleaved,
-            # and so wipes samples not yet read. Hence silence follows until all has been heard.
+            # When playback ends, snd-aloop clears the capture buffer as if it were interleaved, and
+            # so wipes samples that have not been read. Padding the file with silence keeps playback
+            # going until all the sound has been recorded.
             os.truncate(file, 200 * RATE * FRAME)
         play = ["aplay", "-q", "-D", f"hw:1,0,{subdevice}", *FORMAT, *SIZES, *options, *files]
         with subprocess.Popen(play) as player:
@@ -124,7 +128,7 @@ def through_loopback(subdevice, options):
 
 
 def loopback():
-    """All at once, each on the subdevice that it asks for."""
+    """Tests three ways of transfer at once, each on the subdevice that it asks for."""
     ready()
     modes = {"read and write": [], "mmap": ["-M"], "a buffer for each channel": ["-I"]}
     with ThreadPoolExecutor() as pool:
@@ -140,7 +144,7 @@ def open_default(card):
     environment = os.environ | {"HOME": str(home), "ALSA_CARD": str(card)}
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     player = subprocess.Popen(["aplay", "-v", *FORMAT], env=environment, **pipes)
-    # It looks for a header before it sets anything up.
+    # aplay reads the start of its input, in search of a header, before it sets the device up.
     player.stdin.write(bytes(1024))
     player.stdin.flush()
     said = b""
@@ -159,7 +163,7 @@ def play(player, sound):
 
 
 def default_device():
-    """Two programs at once, one on each channel. The second opens the stream with O_APPEND."""
+    """Plays from two programs at once through dmix, one on each channel. The second opens the stream with O_APPEND."""
     ready()
     sounds = [noise(channel, RATE // 4) for channel in range(2)]
     stereo = [bytearray(2 * len(sound)) for sound in sounds]
@@ -183,7 +187,7 @@ def intel_hda():
 
 
 def play_ramp():
-    """For the scenario, which listens at the emulated codec: frame n is (n, $TAG)."""
+    """For a scenario that records the emulated codec's output. Frame n holds the samples n and $TAG."""
     frames = (struct.pack("<hh", n, int(os.environ["TAG"])) for n in range(1, RATE // 2))
     play(open_default(os.environ["CARD"]), b"".join(frames))
 
@@ -192,7 +196,7 @@ def midi():
     ready()
     port = os.open("/dev/snd/midiC2D1", os.O_RDONLY)
     os.set_blocking(port, False)
-    # The first read starts the port.
+    # The driver starts to collect input only at the first read.
     try:
         os.read(port, 1)
     except BlockingIOError:

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-/* The ALSA calls that the stock tools leave out, on the loopback card whose number is given. */
+/*
+ * Makes the ALSA calls that the stock tools do not. The argument is the number of an snd-aloop
+ * card.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -86,7 +89,7 @@ static void fix(struct snd_pcm_hw_params *params, int which, unsigned int value)
 			(struct snd_interval) { .min = value, .max = value };
 }
 
-/* A prepared stream on subdevice 2, which never stops by itself. */
+/* Opens and prepares a stream on subdevice 2. An underrun or overrun does not stop the stream. */
 static int open_stream(int device, char direction)
 {
 	struct snd_pcm_sw_params soft = {
@@ -122,7 +125,7 @@ static int open_stream(int device, char direction)
 	return fd;
 }
 
-/* Of the playback stream. */
+/* Opens the timer of the playback stream. */
 static int open_timer(void)
 {
 	struct snd_timer_select select = {
@@ -171,7 +174,10 @@ static double seconds(struct timespec time)
 	return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-/* The two machines' clocks are as far apart as their boots: seconds, not the slack given here. */
+/*
+ * Checks that the stream's start time is on the caller's clock. The two machines' clocks differ by
+ * the seconds between their boots, so an untranslated time would miss the slack of 0.1 s.
+ */
 static void start_in_time(int stream)
 {
 	int clock = SNDRV_PCM_TSTAMP_TYPE_MONOTONIC;

@@ -26,7 +26,7 @@ def message(fd, *transfers):
 
 
 def answer(sent, select=0):
-    """What a device answers to all but the first of these bytes."""
+    """Returns what a device sends back during all but the first byte of `sent`."""
     return bytes(~byte + select & 0xFF for byte in sent[:-1])
 
 

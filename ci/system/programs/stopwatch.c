@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// For the benchmark: "stopwatch WORK PATH" prints the microseconds that one piece of WORK takes.
-// "stopwatch far-end LINK" makes a pty that swallows zeroes, and sends other bytes back.
+// The benchmark's program. "stopwatch WORK PATH" prints the microseconds that one piece of WORK
+// takes. "stopwatch far-end LINK" makes a pty that discards zeroes, and echoes other bytes.
 #include <sys/stat.h>
 #include <termios.h>
 #include <time.h>
@@ -27,7 +27,7 @@ static int far_end(const char *link)
     int master = posix_openpt(O_RDWR | O_NOCTTY);
     struct termios modes;
 
-    // With the other end open here too, the pty outlives its users.
+    // Keeping the slave open here lets the pty outlive the programs that use it.
     REQUIRE(!unlockpt(master) && open(ptsname(master), O_RDWR | O_NOCTTY) >= 0);
     REQUIRE(!tcgetattr(master, &modes));
     cfmakeraw(&modes);
@@ -57,7 +57,7 @@ static void echo(int fd)
     REQUIRE(write(fd, "x", 1) == 1 && read(fd, &byte, 1) == 1 && byte == 'x');
 }
 
-// The echo shows that all of it has arrived.
+// Ends with an echo, which comes back only once the whole megabyte has arrived.
 static void send_megabyte(int fd)
 {
     for (size_t left = MIB; left;) {
@@ -75,7 +75,7 @@ static double repeat(void (*work)(int), int fd)
 
     work(fd);
     start = now();
-    // Reading the clock can be a VM exit, so ever more work comes between two readings.
+    // Reading the clock can cause a VM exit, so the batches between two readings grow.
     while ((spent = now() - start) < PASS_US)
         for (unsigned batch = 1 + done / 8; batch--; done++)
             work(fd);

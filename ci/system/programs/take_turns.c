@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Keeps a camera or a PCM open, with settings that depend on $GUEST, and answers one line for each
-// command on its standard input.
+// One guest's side of a handoff test. It keeps a camera or a PCM open, with settings that depend on
+// $GUEST, and prints one line for each command on its standard input.
 #include <sound/asound.h>
 #include <time.h>
 
@@ -24,7 +24,8 @@ static double microseconds(void)
     return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
-// Each guest leaves alone what the other sets, and the two use different calls.
+// The first guest sets the brightness with S_CTRL, and the second flips the picture with
+// S_EXT_CTRLS. Neither sets the other's control, so a setting that leaks changes the frame.
 static void set_up_camera(void)
 {
     struct v4l2_format format = {
@@ -100,14 +101,16 @@ static void set_up_pcm(void)
     REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PREPARE));
 }
 
-// Checks that the ring has none of the other guest's samples, and leaves its own there.
+// Checks that the ring buffer has none of the other guest's samples, and fills it with this
+// guest's.
 static void hold_pcm(void)
 {
     int16_t samples[PCM_FRAMES];
     struct snd_xferi transfer = {.buf = samples, .frames = PCM_FRAMES};
     struct snd_pcm_status status;
 
-    // The first time, the stream must still be prepared from before the other guest's turn.
+    // The first time, PREPARE is left out, to check that the stream is still prepared after the
+    // other guest's turn.
     if (is_dropped)
         REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PREPARE));
     uint8_t *ring = map(queue.fd, sizeof(samples), 0);
@@ -130,7 +133,7 @@ static void touch_pcm(void)
     REQUIRE(!ioctl(queue.fd, SNDRV_PCM_IOCTL_PVERSION, &(int){0}));
 }
 
-// Takes `camera` or `pcm`, and the node's place in $DEVICES.
+// The arguments are `camera` or `pcm`, and the node's index in $DEVICES.
 int main(int argc, char **argv)
 {
     char command[16];
@@ -149,7 +152,8 @@ int main(int argc, char **argv)
             (is_camera ? free_camera : free_pcm)();
             puts("free");
         } else {
-            // Past the other guest's shortest turn, so that only the switch is timed.
+            // Waits until the other guest's minimum turn is over, so that only the handoff is
+            // timed.
             usleep(200000);
             double start = microseconds();
             (is_camera ? touch_camera : touch_pcm)();

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Without arguments, serves an echo. With an address, checks it over one connection: each line
-of input is a number of bytes to send, and is printed again once they have all come back."""
+"""Without arguments, runs a TCP echo server. With an address, tests that server over one connection.
+
+The client reads a number of bytes from each line of input, and prints the number once that many have been echoed.
+"""
 
 import os
 import socket

@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+# The spec of the first node of ci/modules/test_buffers.c.
 spec test_buffers
 include "test_buffers.h"
 

@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+# The spec of the second node of ci/modules/test_buffers.c. Every ioctl is a sync point.
 spec test_copied
 include "test_buffers.h"
 

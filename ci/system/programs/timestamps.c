@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// Timestamps against the caller's own clocks. Devices: vivid, and an input device with ABS_X.
+// Checks the timestamps of events and frames against the caller's own clocks. Devices: a vivid
+// capture node, and an input device with ABS_X.
 #include <linux/input.h>
 #include <time.h>
 
 #include "capture.h"
 
-// In microseconds, like all times here. A translation is off by up to half a round trip, so
-// this much passes between reading a clock and causing an event.
+// The pause between reading a clock and causing an event, in microseconds like all times here. It
+// is needed because a translated time can be off by half a round trip.
 #define MARGIN 30000
 #define BUFFERS 4
 #define LENGTH(array) (sizeof(array) / sizeof(*(array)))
@@ -33,7 +34,7 @@ static void require_between(long long before, long long time, long long after)
     exit(1);
 }
 
-// A new file has CLOCK_REALTIME without asking.
+// A new file uses CLOCK_REALTIME, so that clock is tested without EVIOCSCLOCKID.
 static int open_input(int clock)
 {
     int fd = open_device(1, O_RDWR);
@@ -41,7 +42,7 @@ static int open_input(int clock)
     return fd;
 }
 
-// Every reader of the device gets two events.
+// Changes ABS_X. Every reader of the device gets two events: the axis and a SYN_REPORT.
 static void move(int fd)
 {
     struct input_absinfo axis;
@@ -50,7 +51,8 @@ static void move(int fd)
     REQUIRE(write(fd, events, sizeof(events)) == sizeof(events));
 }
 
-// Takes `count` moves in one read, which is large enough to be granted in place.
+// Reads `count` moves in one call, and stores their times. The buffer is large enough that the
+// guest driver grants the caller's own pages instead of a copy.
 static void read_moves(int fd, long long *times, size_t count)
 {
     struct input_event events[512];
@@ -97,7 +99,7 @@ static struct queue start_camera(void)
 {
     struct queue queue = open_queue(0, V4L2_BUF_TYPE_VIDEO_CAPTURE, 0);
     request_buffers(&queue, V4L2_MEMORY_MMAP, BUFFERS);
-    // No time stays no time.
+    // A timestamp of 0 means that there is none, and must not be translated.
     REQUIRE(buffer_time(query(&queue, 0)) == 0);
     for (unsigned index = 0; index < BUFFERS; index++)
         REQUIRE(!on_buffer(&queue, VIDIOC_QBUF, &(struct buffer){.head.index = index}));
@@ -130,7 +132,7 @@ static void camera(void)
     puts("so are events");
 }
 
-// The rest talk to a scenario. Each says when it is ready, and goes on when its input ends.
+// The remaining cases are run by scenarios. They print "ready", and go on when standard input ends.
 static void pause_here(void)
 {
     puts("ready");
@@ -173,7 +175,8 @@ static void watch_moves(void)
     intervals(false);
 }
 
-// These times come in separate calls, so read them until no correction has fallen in between.
+// Each buffer's time comes from a separate call, and the guest driver may correct its clock offset
+// between two calls. So the times are read again until the first has not changed.
 static void print_frames(const struct queue *queue)
 {
     long long times[BUFFERS];
@@ -199,7 +202,8 @@ static void watch_frames(void)
                                  .type = V4L2_BUF_TYPE_VIDEO_CAPTURE});
 }
 
-// Reads without a break, so that the offset has always been checked lately.
+// Checks that no event's time is in the future. The loop has no pause, so that the guest driver has
+// always measured the clock offset recently.
 static void never_ahead(void)
 {
     int fd = open_input(CLOCK_MONOTONIC);

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Makes some calls on /dev/zero. Natively it prints what they gave, and forwarded it prints
-what the guest driver's tracepoints say that they gave."""
+"""Makes some calls on /dev/zero. A native run prints their results.
+
+A forwarded run prints the results that the guest driver's tracepoints have recorded, which must be the same.
+"""
 
 import fcntl
 import os

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Prints what udev and sysfs say about nodes, less what depends on numbering: udev_view.py NODE..."""
+"""Prints what udev and sysfs say about nodes, except for what depends on device numbers: udev_view.py NODE..."""
 
 import grp
 import os
@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 NUMBERED = ("DEVPATH", "DEVNAME", "DEVLINKS", "MAJOR", "MINOR", "USEC_", "ID_PATH", "ID_FOR_SEAT")
-# These depend on a USB interface's MODALIAS, which a forwarded one lacks.
+# udev derives these properties from a USB interface's MODALIAS, which a forwarded interface lacks.
 BY_MODALIAS = ("ID_USB_CLASS_FROM_", "ID_USB_SUBCLASS_FROM_", "ID_USB_PROTOCOL_FROM_", "ID_AUTOSUSPEND")
 USB_DEVICE_FILES = (
     "idVendor idProduct bcdDevice version speed bDeviceClass bDeviceSubClass bDeviceProtocol "

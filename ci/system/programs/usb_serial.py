@@ -99,7 +99,7 @@ def send_break():
 
 
 def with_unsent_bytes():
-    """Nobody reads the gadget's end of this port."""
+    """Returns an open port whose output cannot drain, because nothing reads the gadget's end."""
     fd = os.open(NODES[2], os.O_RDWR | os.O_NOCTTY)
     tty.setraw(fd, termios.TCSANOW)
     os.write(fd, bytes(100))
@@ -132,7 +132,8 @@ def watch():
     print("watching", flush=True)
     requests = []
     while monitor in select.select([monitor, sys.stdin], [], [])[0]:
-        # A struct usbmon_packet: its type, whether it has a setup packet, and that.
+        # From a struct usbmon_packet: the event's type, the flag for "no setup packet", and the
+        # setup packet's start.
         kind, no_setup, direction, request, value = struct.unpack_from("8xc5x?25xBBH", os.read(monitor, 65536))
         if (kind, no_setup, direction) == (b"S", False, 0x40):
             print(f"request {request}: {value:#06x}", flush=True)
@@ -141,7 +142,8 @@ def watch():
 
 
 def watch_modem_lines():
-    # The high byte says which lines change. Open raises both, and close drops them.
+    # In each value, the high byte says which lines change. open() raises both lines, and close()
+    # drops both.
     values = [value for request, value in watch() if request == 1]
     check("one request for each call", values[-5:], [0x301, 0x302, 0x300, 0x303, 0x300])
 

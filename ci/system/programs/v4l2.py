@@ -17,7 +17,7 @@ def v4l2_ctl(device, *arguments):
 
 
 def prepare(device, width, height, pixels="YUYV"):
-    """A still picture without text is the same in every run."""
+    """Sets the format, and a still picture without text, so that the frames are the same in every run."""
     v4l2_ctl(device, "-c", "osd_text_mode=2,test_pattern=0,horizontal_movement=3,brightness=128")
     v4l2_ctl(device, "-v", f"width={width},height={height},pixelformat={pixels}")
 

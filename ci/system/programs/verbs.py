@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""As much of libibverbs as the tests need. The VMs have the library, but not its headers."""
+"""ctypes bindings for as much of libibverbs as the tests need. The VMs have the library, but not its headers."""
 
 import ctypes
 import mmap
@@ -13,7 +13,7 @@ WRITE, SEND, READ, FETCH_AND_ADD = 0, 2, 4, 6
 # The first GID is link-local, and the second has rdma_setup.sh's address.
 GID_INDEX = 1
 
-# Places in struct ibv_context_ops. The header's inline functions call through these.
+# Indexes into struct ibv_context_ops. The inline functions of verbs.h call through that table.
 OPS = {"poll_cq": 11, "req_notify_cq": 12, "post_srq_recv": 20, "post_send": 25, "post_recv": 26}
 
 lib = ctypes.CDLL("libibverbs.so.1", use_errno=True)
@@ -118,7 +118,8 @@ class QueuePair:
 
     def connect(self, peer):
         mtu_4096, route = 5, (self.context.gid(), GID_INDEX, 1, 1, 1)
-        # What IBV_QPS_INIT, IBV_QPS_RTR and IBV_QPS_RTS each require.
+        # Each state, IBV_QPS_INIT, IBV_QPS_RTR and IBV_QPS_RTS, with the mask of the attributes
+        # that it requires.
         for state, mask in [(1, 0x39), (2, 0x129181), (3, 0x12E01)]:
             head = (state, mtu_4096, peer.number, ALL_ACCESS)
             retries = (1, 1, 12, 1, 18, 7, 7)

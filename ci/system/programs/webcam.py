@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Plays a USB camera for the real uvcvideo driver, behind vhci-hcd. It is plugged in until this program ends.
+"""Emulates a USB camera for the real uvcvideo driver, through vhci-hcd. It is plugged in until this program ends.
 
-It has a brightness, an exposure time with an automatic mode, and a vendor's control of two bytes.
+The camera has a brightness, an exposure time with an automatic mode, and a vendor's control of two bytes.
 """
 
 import errno
@@ -45,7 +45,8 @@ class Control:
         return numbers[request].to_bytes(self.size, "little")
 
 
-# By unit and selector. The exposure mode's step lists the modes.
+# The keys are a unit and a control selector. For the exposure mode, `step` (GET_RES) is the bitmap
+# of the modes.
 CONTROLS = {
     (CAMERA, 2): Control(1, APERTURE_PRIORITY, APERTURE_PRIORITY, MANUAL | APERTURE_PRIORITY),
     (CAMERA, 4): Control(4, 100, 1000),

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Uses the camera that webcam.py plays, which is the first device."""
+"""Tests the UVC controls of the camera that webcam.py emulates, which is the first device."""
 
 import os
 import struct
