@@ -85,8 +85,8 @@ def check(label, seen, expected):
     assert seen == expected, f"{label}: expected {expected}"
 
 
-def far_end(*words):
-    """Sends a command to far_end.py or human_devices.py, and returns the answer.
+def ask_peer(*words):
+    """Sends a command to device_peer.py or hid_peer.py, and returns the answer.
 
     The peer's control pty must be the second device.
     """
@@ -100,7 +100,7 @@ def far_end(*words):
 
 
 def open_port(flags=0):
-    far_end("reset")
+    ask_peer("reset")
     return os.open(DEVICES[0], os.O_RDWR | os.O_NOCTTY | flags)
 
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
  * Checks that a 32-bit caller gets either the right result, or a refusal that leaves its memory
- * unchanged. Devices: far_end.py's data, control and event.
+ * unchanged. Devices: device_peer.py's data, control and event.
  */
 #include <asm/termbits.h>
 #include <errno.h>

@@ -14,7 +14,7 @@
     ((condition) ? (void)0 \
                  : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #condition), exit(1)))
 
-// The only byte that fault_far_end sends on the quiet pty.
+// The only byte that fault_peer sends on the quiet pty.
 #define AWAITED 'x'
 
 // The order of $DEVICES.

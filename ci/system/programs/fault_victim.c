@@ -176,7 +176,7 @@ static void set_up(void)
     REQUIRE(!strcmp(watch(WRITER), "runs") && !strcmp(watch(MAPPER), "runs"));
 }
 
-static void obey(const char *command)
+static void run_command(const char *command)
 {
     if (!strcmp(command, "read\n")) {
         puts(outcome(READER, 0));
@@ -226,7 +226,7 @@ int main(int argc, char **argv)
     set_up();
     puts("ready");
     while (fgets(command, sizeof(command), stdin))
-        obey(command);
+        run_command(command);
     kill_from(READER);
     return 0;
 }

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Tests the system calls on a pty, including their errors. Devices: far_end.py's data and control."""
+"""Tests the system calls on a pty, including their errors. Devices: device_peer.py's data and control."""
 
 import fcntl
 import hashlib
@@ -14,9 +14,9 @@ import time
 
 from common import (
     DEVICES,
+    ask_peer,
     buffer,
     check,
-    far_end,
     holding,
     open_port,
     outcome,
@@ -43,7 +43,7 @@ def eintr_and_restart():
     check("without SA_RESTART", syscall("read", fd, into, 8), "EINTR")
 
     catch_alarm(restart=True)
-    far_end("later", 1, "send", b"ok".hex())
+    ask_peer("later", 1, "send", b"ok".hex())
     check("with SA_RESTART", syscall("read", fd, into, 8), 2)
     check("buffer", peek(into, 4), b"ok\xee\xee")
 
@@ -56,7 +56,7 @@ def eintr_and_restart():
 
 def signal_storm():
     fd, into, count = open_port(), buffer(64), 600
-    far_end("later", 0, "trickle", count)
+    ask_peer("later", 0, "trickle", count)
     catch_alarm(restart=False)
     signal.setitimer(signal.ITIMER_REAL, 0.003, 0.003)
     received, never_blocking = b"", set()
@@ -78,7 +78,7 @@ def killed_reader():
         time.sleep(0.3)
         os.kill(pid, signal.SIGKILL)
         check("ended by", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), -signal.SIGKILL)
-    far_end("send", b"z".hex())
+    ask_peer("send", b"z".hex())
     check("next reader", os.read(fd, 8), b"z")
 
 
@@ -88,10 +88,10 @@ def blocked_calls_delay_no_other():
     for reader in readers:
         reader.start()
     time.sleep(0.5)
-    far_end("expect", 2)
+    ask_peer("expect", 2)
     check("write on the same file", os.write(fd, b"hi"), 2)
-    check("arrived", far_end("digest"), hashlib.sha256(b"hi").hexdigest())
-    far_end("send", bytes(range(40)).hex())
+    check("arrived", ask_peer("digest"), hashlib.sha256(b"hi").hexdigest())
+    ask_peer("send", bytes(range(40)).hex())
     for reader in readers:
         reader.join()
     check("read", b"".join(sorted(received)), bytes(range(40)))
@@ -101,7 +101,7 @@ def nonblocking():
     fd = open_port(os.O_NONBLOCK)
     check("from open", outcome(os.read, fd, 1), "EAGAIN")
     fcntl.fcntl(fd, fcntl.F_SETFL, 0)
-    far_end("later", 0.5, "send", b"a".hex())
+    ask_peer("later", 0.5, "send", b"a".hex())
     check("cleared by F_SETFL", os.read(fd, 1), b"a")
     fcntl.ioctl(fd, termios.FIONBIO, struct.pack("i", 1))
     check("set by FIONBIO", outcome(os.read, fd, 1), "EAGAIN")
@@ -121,8 +121,8 @@ def bad_addresses():
     check("read-only", syscall("ioctl", fd, termios.TCGETS, read_only), "EFAULT")
 
     for valid, asked in ((0, 8), (3, 8), (6, 8), (6, 60000), (3, 60000)):
-        far_end("reset")
-        far_end("send", b"abcdef".hex())
+        ask_peer("reset")
+        ask_peer("send", b"abcdef".hex())
         wait_for_input(fd, 6)
         into = buffer(valid)
         print(f"read {asked} into {valid}:", syscall("read", fd, into, asked), peek(into, valid))
@@ -132,11 +132,11 @@ def bad_addresses():
 def vectored():
     fd = open_port()
     parts = [b"one", b"", b"two" * 3000, b"three"]
-    far_end("expect", sum(map(len, parts)))
+    ask_peer("expect", sum(map(len, parts)))
     check("writev", os.writev(fd, parts), 9008)
-    check("arrived", far_end("digest"), hashlib.sha256(b"".join(parts)).hexdigest())
+    check("arrived", ask_peer("digest"), hashlib.sha256(b"".join(parts)).hexdigest())
 
-    far_end("send", b"abcdef".hex())
+    ask_peer("send", b"abcdef".hex())
     wait_for_input(fd, 6)
     into = [bytearray(b".."), bytearray(), bytearray(b"......"), bytearray(b"." * 9000)]
     check("readv", os.readv(fd, into), 6)
@@ -165,21 +165,21 @@ def readiness():
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     check("poll times out", poller.poll(100), [])
-    far_end("later", 0.3, "send", b"a".hex())
+    ask_peer("later", 0.3, "send", b"a".hex())
     check("poll is woken", poller.poll(), [(fd, select.POLLIN)])
 
     other = os.open(DEVICES[0], os.O_RDWR | os.O_NOCTTY)
     os.read(other, 1)
     check("emptied through another file", poller.poll(0), [])
 
-    far_end("send", b"b".hex())
+    ask_peer("send", b"b".hex())
     wait_for_input(fd, 1)
     edges = select.epoll()
     edges.register(other, select.EPOLLIN | select.EPOLLET)
     check("ready when added", edges.poll(), [(other, select.EPOLLIN)])
     for _ in range(3):
         check("no edge", edges.poll(0.3), [])
-        far_end("later", 0.2, "send", b"c".hex())
+        ask_peer("later", 0.2, "send", b"c".hex())
         check("an edge, though still ready", edges.poll(), [(other, select.EPOLLIN)])
     edges.modify(other, select.EPOLLOUT)
     check("another mask", edges.poll(), [(other, select.EPOLLOUT)])
@@ -189,7 +189,7 @@ def sigio_without_an_owner():
     fd = open_port()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
-    far_end("send", b"a".hex())
+    ask_peer("send", b"a".hex())
     check("signal", signal.sigwaitinfo([signal.SIGIO]).si_signo, signal.SIGIO)
     check("read", os.read(fd, 8), b"a")
 

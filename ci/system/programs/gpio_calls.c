@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "report.h"
+#include "expect.h"
 
 enum { BUTTON = 0, PULLED_UP = 1, HOGGED = 3, SPARE = 5, LED = 7 };
 

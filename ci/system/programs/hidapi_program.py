@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Tests hidraw with hidapi. Devices: human_devices.py's token and control, and the hidraw node of QEMU's usb-tablet."""
+"""Tests hidraw with hidapi. Devices: hid_peer.py's token and control, and the hidraw node of QEMU's usb-tablet."""
 
 import os
 import select
 
 import hidraw
 import udev_view
-from common import DEVICES, check, far_end, outcome, run_case
+from common import DEVICES, ask_peer, check, outcome, run_case
 
 TOKEN, _, TABLET = map(os.path.realpath, DEVICES)
 
@@ -39,20 +39,20 @@ def udev():
 def feature_reports():
     token = open_token()
     check("sent", token.send_feature_report([3, *range(8)]), 9)
-    check("heard", far_end("next_heard"), "feature 030001020304050607")
-    far_end("set_feature 03ffeeddcc")
+    check("heard", ask_peer("next_heard"), "feature 030001020304050607")
+    ask_peer("set_feature 03ffeeddcc")
     check("fetched", bytes(token.get_feature_report(3, 64)).hex(), "03ffeeddcc")
 
 
 def output_report():
     check("written", open_token().write([2, *range(8)]), 9)
-    check("heard", far_end("next_heard"), "output 020001020304050607")
+    check("heard", ask_peer("next_heard"), "output 020001020304050607")
 
 
 def one_report_for_each_read():
     fd = os.open(TOKEN, os.O_RDWR | os.O_NONBLOCK)
     reports = [f"01{value:016x}" for value in range(3)]
-    far_end("send_reports", *reports)
+    ask_peer("send_reports", *reports)
     check("ready", select.select([fd], [], [])[0], [fd])
     check("whole", os.read(fd, 4096).hex(), reports[0])
     check("cut", os.read(fd, 2).hex(), reports[1][:4])

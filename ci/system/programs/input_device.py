@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""evtest and evdev on a uinput device. Devices: far_end.py's data, control and event."""
+"""evtest and evdev on a uinput device. Devices: device_peer.py's data, control and event."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ import signal
 import struct
 import subprocess
 
-from common import DEVICES, buffer, check, far_end, holding, outcome, peek, run_case, syscall
+from common import DEVICES, ask_peer, buffer, check, holding, outcome, peek, run_case, syscall
 
 NODE = os.path.realpath(DEVICES[2])
 EVENT = struct.Struct("qqHHi")
@@ -27,7 +27,7 @@ def key_events(value):
 
 
 def key_soon(value):
-    far_end("later", 0.3, "emit", EV_KEY, BTN_SOUTH, value)
+    ask_peer("later", 0.3, "emit", EV_KEY, BTN_SOUTH, value)
 
 
 def evtest():
@@ -40,7 +40,7 @@ def evtest():
             if line.startswith("Testing"):
                 break
         for event in ((EV_KEY, BTN_SOUTH, 1), (EV_KEY, BTN_SOUTH, 0), (EV_ABS, 0, -42), (EV_ABS, 0, 0)):
-            far_end("emit", *event)
+            ask_peer("emit", *event)
         lines = [re.sub(r"time [0-9.]+, ", "", program.stdout.readline()) for _ in range(8)]
         program.terminate()
     print(*lines, sep="", end="")
@@ -55,9 +55,9 @@ def by_read():
         check("events", events(os.read(fd, 4096)), key_events(value))
 
     # evdev has no read_iter, so each segment is a read of its own.
-    far_end("emit", EV_KEY, BTN_SOUTH, 1)
+    ask_peer("emit", EV_KEY, BTN_SOUTH, 1)
     check("readv", os.readv(fd, [bytearray(30), bytearray(30)]), 24)
-    far_end("emit", EV_KEY, BTN_SOUTH, 0)
+    ask_peer("emit", EV_KEY, BTN_SOUTH, 0)
 
 
 def by_epoll():
@@ -89,7 +89,7 @@ def by_sigio():
         check("events", events(os.read(fd, 4096)), key_events(value))
     fcntl.fcntl(fd, fcntl.F_SETFL, 0)
     for value in (1, 0):
-        far_end("emit", EV_KEY, BTN_SOUTH, value)
+        ask_peer("emit", EV_KEY, BTN_SOUTH, value)
     check("switched off", signal.sigtimedwait([signal.SIGIO, signal.SIGRTMIN], 0.3), None)
 
 
@@ -117,7 +117,7 @@ def ioctls():
 
     for value, lit in ((1, [LED_MISC]), (0, [])):
         check("write", os.write(other, EVENT.pack(0, 0, EV_LED, LED_MISC, value) + bytes(24)), 48)
-        check("lit at the far end", far_end("leds"), str(lit))
+        check("lit at the far end", ask_peer("leds"), str(lit))
 
 
 run_case(globals())

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 """Tests input devices with libinput and python-evdev.
 
-Devices: QEMU's usb-tablet, human_devices.py's control, QEMU's usb-kbd, and human_devices.py's pad and screen.
+Devices: QEMU's usb-tablet, hid_peer.py's control, QEMU's usb-kbd, and hid_peer.py's pad and screen.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ import struct
 import subprocess
 
 import udev_view
-from common import DEVICES, check, far_end, outcome, run_case
+from common import DEVICES, ask_peer, check, outcome, run_case
 from evdev import InputDevice, ff
 from evdev import ecodes as e
 
@@ -72,7 +72,7 @@ def debug_events():
             for _ in range(3):
                 expect("DEVICE_ADDED")
             for packet, kind in steps:
-                far_end("emit", packet)
+                ask_peer("emit", packet)
                 expect(kind)
         finally:
             program.terminate()
@@ -97,10 +97,10 @@ def grab():
     holder, other = InputDevice(PAD), InputDevice(PAD)
     holder.grab()
     check("second grab", outcome(other.grab), "EBUSY")
-    far_end("emit pad BTN_SOUTH=1")
+    ask_peer("emit pad BTN_SOUTH=1")
     check("grabbed", (len(pending(holder)), len(pending(other))), (2, 0))
     holder.ungrab()
-    far_end("emit pad BTN_SOUTH=0")
+    ask_peer("emit pad BTN_SOUTH=0")
     check("released", (len(pending(holder)), len(pending(other))), (2, 2))
 
 
@@ -108,7 +108,7 @@ def leds():
     keyboard = InputDevice(KEYBOARD)
     for value, lit in ((1, [e.LED_CAPSL]), (0, [])):
         keyboard.set_led(e.LED_CAPSL, value)
-        check("at the far end", far_end("leds keyboard"), str(lit))
+        check("at the far end", ask_peer("leds keyboard"), str(lit))
         check("read back", keyboard.leds(), lit)
 
 
@@ -119,7 +119,7 @@ def rumble():
     check("effect", effect, 0)
     pad.write(e.EV_FF, effect, 3)
     pad.erase_effect(effect)
-    check("the pad", [far_end("next_heard") for _ in range(3)], ["upload 40000 123", "play 3", "erase"])
+    check("the pad", [ask_peer("next_heard") for _ in range(3)], ["upload 40000 123", "play 3", "erase"])
 
 
 def multitouch():
@@ -128,19 +128,19 @@ def multitouch():
     def slots(code):
         return struct.unpack("5i", fcntl.ioctl(screen.fd, EVIOCGMTSLOTS_OF_4, struct.pack("i16x", code)))[1:]
 
-    far_end("emit screen", finger(2, 11, 12), finger(3, 21, 22))
+    ask_peer("emit screen", finger(2, 11, 12), finger(3, 21, 22))
     check("ids", slots(e.ABS_MT_TRACKING_ID), (-1, -1, 12, 13))
     check("positions", slots(e.ABS_MT_POSITION_X)[2:], (11, 21))
     pending(screen)
-    far_end("emit screen", lift(2), lift(3))
+    ask_peer("emit screen", lift(2), lift(3))
     lifted = [(e.EV_ABS, *event) for slot in (2, 3) for event in ((e.ABS_MT_SLOT, slot), (e.ABS_MT_TRACKING_ID, -1))]
     check("events", pending(screen), [*lifted, (e.EV_SYN, e.SYN_REPORT, 0)])
 
 
 def syn_dropped():
-    far_end("sweep 0")
+    ask_peer("sweep 0")
     pad = InputDevice(PAD)
-    far_end("sweep 1000")
+    ask_peer("sweep 1000")
     events = pending(pad)
     check("within the queue", len(events) < 128, True)
     check("first", events[0], (e.EV_SYN, e.SYN_DROPPED, 0))

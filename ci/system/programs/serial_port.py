@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""stty and pyserial on a pty. Devices: far_end.py's data and control."""
+"""stty and pyserial on a pty. Devices: device_peer.py's data and control."""
 
 import hashlib
 import os
@@ -12,37 +12,37 @@ import termios
 import time
 
 import serial
-from common import DEVICES, check, far_end, open_port, run_case
+from common import DEVICES, ask_peer, check, open_port, run_case
 
 PORT = DEVICES[0]
 
 
 def stty():
-    far_end("reset")
+    ask_peer("reset")
     subprocess.run(["stty", "-F", PORT, "57600", "cstopb", "intr", "^A", "rows", "31"], check=True)
     subprocess.run(["stty", "-F", PORT, "-a"], check=True)
-    settings = bytes.fromhex(far_end("settings"))
+    settings = bytes.fromhex(ask_peer("settings"))
     check("speed at the far end", struct.unpack_from("I", settings, 40)[0], 57600)
 
 
 def all_byte_values():
-    far_end("reset")
+    ask_peer("reset")
     data = bytes(range(256))
     with serial.Serial(PORT, 115200) as port:
-        far_end("expect", 256)
+        ask_peer("expect", 256)
         port.write(data)
         port.flush()
-        check("written", far_end("digest"), hashlib.sha256(data).hexdigest())
-        far_end("send", data.hex())
+        check("written", ask_peer("digest"), hashlib.sha256(data).hexdigest())
+        ask_peer("send", data.hex())
         check("read", port.read(256).hex(), data.hex())
         check("waiting", port.in_waiting, 0)
 
 
 def odd_rates():
-    far_end("reset")
+    ask_peer("reset")
     for rate in (74880, 250000, 1234567):
         with serial.Serial(PORT, rate):
-            settings = bytes.fromhex(far_end("settings"))
+            settings = bytes.fromhex(ask_peer("settings"))
             check("speeds at the far end", struct.unpack_from("II", settings, 36), (rate, rate))
 
 
@@ -63,23 +63,23 @@ def vmin_and_vtime():
     check("waited", time.monotonic() - start > 0.25, True)
 
     set_limits(3, 0)
-    far_end("send", b"ab".hex())
-    far_end("later", 0.5, "send", b"c".hex())
+    ask_peer("send", b"ab".hex())
+    ask_peer("later", 0.5, "send", b"c".hex())
     check("VMIN alone", os.read(fd, 10), b"abc")
 
     set_limits(5, 2)
-    far_end("later", 0.5, "send", b"de".hex())
+    ask_peer("later", 0.5, "send", b"de".hex())
     check("both", os.read(fd, 10), b"de")
 
 
 def megabyte_then_close():
     data = random.Random(1).randbytes(1 << 20)
     fd = open_port()
-    far_end("expect", len(data))
+    ask_peer("expect", len(data))
     written = os.write(fd, data)
     os.close(fd)
     check("written", written, len(data))
-    check("arrived", far_end("digest"), hashlib.sha256(data).hexdigest())
+    check("arrived", ask_peer("digest"), hashlib.sha256(data).hexdigest())
 
 
 def ctrl_c():
@@ -88,12 +88,12 @@ def ctrl_c():
     if pid == 0:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.execvp("cat", ["cat", PORT])
-    far_end("send", b"x".hex())
+    ask_peer("send", b"x".hex())
     check("cat is reading", os.read(terminal, 10), b"x")
     time.sleep(0.5)
     os.write(terminal, b"\x03")
     check("cat ended by", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), -signal.SIGINT)
-    far_end("send", b"y".hex())
+    ask_peer("send", b"y".hex())
     check("its read took nothing with it", os.read(fd, 10), b"y")
 
 

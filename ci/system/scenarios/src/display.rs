@@ -121,7 +121,7 @@ impl Screen<'_> {
     }
 
     fn modetest_matches_native(&self, interface: &str) -> Result<()> {
-        let script = format!("exec $PROGRAMS/show.sh {DRIVER} {interface}");
+        let script = format!("exec $PROGRAMS/show_test_pattern.sh {DRIVER} {interface}");
         let native = self.during(self.rig.driver(), &script, |modetest| {
             self.wait_for("colour bars", Some(modetest), Picture::has_bars)
         })?;

@@ -19,8 +19,8 @@ pub const DEVICE: &str =
     "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
 
 const SET_UP: &str = "modprobe -a evdev uinput uhid hid_generic
-python3 $PROGRAMS/far_end.py /tmp/far --input
-python3 $PROGRAMS/human_devices.py /tmp";
+python3 $PROGRAMS/device_peer.py /tmp/far --input
+python3 $PROGRAMS/hid_peer.py /tmp";
 
 const DEVICES: &str = "/tmp/far/data /tmp/far/control /tmp/far/event /tmp/token /tmp/control";
 

@@ -61,7 +61,7 @@ fn acm_port(serial: &str) -> String {
 }
 
 fn check(rig: &Rig, case: &str) -> Result<()> {
-    let script = format!("udevadm settle && python3 $PROGRAMS/beside_own.py {case}");
+    let script = format!("udevadm settle && python3 $PROGRAMS/local_and_forwarded.py {case}");
     rig.guest().sh(&script).map(drop)
 }
 
@@ -133,7 +133,7 @@ fn make_devices(name: &str, vivid_nodes: &str) -> String {
     format!(
         "modprobe -a evdev uinput uhid hid_generic
          modprobe vivid node_types={vivid_nodes}
-         python3 $PROGRAMS/human_devices.py $WORK '{name}' >/dev/null 2>&1"
+         python3 $PROGRAMS/hid_peer.py $WORK '{name}' >/dev/null 2>&1"
     )
 }
 

@@ -122,7 +122,7 @@ fn config(setup: &str, device: &str) -> Config {
 
 fn secret(harness: &Harness) -> Result<()> {
     harness.with_rig(
-        config("python3 $PROGRAMS/far_end.py /tmp", "/tmp/data"),
+        config("python3 $PROGRAMS/device_peer.py /tmp", "/tmp/data"),
         |rig| {
             let (program, needles) = start(rig, "secrets_beside_grants.py")?;
             let in_guest = search(harness, rig.guest(), &needles[..1], |kind| kind == RAM)?;

@@ -34,7 +34,7 @@ pub const SLOW: &[Scenario] = &[Scenario {
 const READ_ONE_BYTE: &str =
     "set -- $DEVICES; exec 3<$1; echo open; exec dd bs=1 count=1 status=none <&3";
 
-/// Has far_end.py send an `x` on its data pty.
+/// Has device_peer.py send an `x` on its data pty.
 const SEND: &str = "set -- $DEVICES; echo send 78 >$2; head -n 1 $2";
 
 fn live(harness: &Harness, mode: Mode) -> Result<()> {
@@ -44,7 +44,7 @@ fn live(harness: &Harness, mode: Mode) -> Result<()> {
     };
     let config = Config {
         mode,
-        setup: Some(format!("python3 $PROGRAMS/far_end.py {far}")),
+        setup: Some(format!("python3 $PROGRAMS/device_peer.py {far}")),
         devices: vec![format!("{far}/data"), format!("{far}/control")],
         ..Config::default()
     };

@@ -17,7 +17,7 @@ const SETUP: &str = "modprobe vivid node_types=0x1 num_inputs=1 input_types=0
 modprobe brd rd_nr=1 rd_size=4096
 modprobe sg
 modprobe scsi_debug dev_size_mb=16 delay=0
-python3 $PROGRAMS/far_end.py /run/far";
+python3 $PROGRAMS/device_peer.py /run/far";
 
 const DEVICES: [&str; 5] = [
     "/dev/video0",

@@ -19,7 +19,7 @@ pub const ALL: &[Scenario] = &[Scenario {
 const SETUP: &str = "
 modprobe -a evdev uinput
 modprobe vivid node_types=0x1 num_inputs=1 input_types=0
-python3 $PROGRAMS/far_end.py /tmp/far --input";
+python3 $PROGRAMS/device_peer.py /tmp/far --input";
 
 type Upset = fn(&Rig) -> Result<()>;
 
@@ -116,7 +116,7 @@ fn frame_intervals_match(rig: &Rig) -> Result<()> {
 }
 
 fn events_after_quiet(rig: &Rig) -> Result<()> {
-    let script = |case| format!("exec python3 $PROGRAMS/event_trips.py {case}");
+    let script = |case| format!("exec python3 $PROGRAMS/event_after_idle.py {case}");
     rig.guest().sh(&script("one-trip"))?;
     let job = Job::shell(&script("one-time")).keep_stdin();
     let reader = rig.guest().spawn(job)?;

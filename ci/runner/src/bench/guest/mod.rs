@@ -106,7 +106,7 @@ const SHARED: &[Comparison] = &[
 ];
 
 fn stopwatch(place: &Agent, work: &str, path: &str) -> Result<f64> {
-    let script = format!("set -- $DEVICES; exec $PROGRAMS/stopwatch {work} {path}");
+    let script = format!("set -- $DEVICES; exec $PROGRAMS/bench_calls {work} {path}");
     Ok(place.sh(&script)?.parse()?)
 }
 
@@ -137,8 +137,8 @@ fn beside_peers(harness: &Harness) -> Result<Config> {
         .args(["--shared-dir".as_ref(), shared.as_os_str()]);
     harness.host.spawn(virtiofsd)?;
     for link in [&ours, &theirs] {
-        let far_end = Job::new([harness.programs.join("stopwatch")]);
-        harness.host.spawn(far_end.args(["far-end"]).args([link]))?;
+        let far_end = Job::new([harness.programs.join("bench_calls")]);
+        harness.host.spawn(far_end.args(["peer"]).args([link]))?;
     }
     harness.deadline.retry("the peers", STEP_LIMIT / 10, || {
         let ready = [&socket, &ours, &theirs].iter().all(|path| path.exists());

@@ -80,7 +80,7 @@ impl Fixture<'_, '_> {
             _ => format!("{VM_WORK}/far"),
         };
         let window = format!("virtio-devfile-device.window-size={WINDOW_SIZE}");
-        let mut setup = format!("$PROGRAMS/fault_far_end {far_dir}");
+        let mut setup = format!("$PROGRAMS/fault_peer {far_dir}");
         if mode == Mode::DriverVm {
             setup = format!("{NO_HUGE_PAGES}\n{setup}");
         }

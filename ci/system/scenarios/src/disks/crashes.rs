@@ -18,7 +18,7 @@ const DISK_BYTES: u64 = 96 << 20;
 /// The file system leaves the block after these free, for a write that waits for nothing else.
 const FILE_SYSTEM_BLOCKS: usize = 24_000;
 
-/// As in ledger.py.
+/// As in durable_writer.py.
 const SLOTS: u64 = 1024;
 const TAG: &[u8] = b"LEDGER";
 const RECORD: usize = 16;
@@ -146,7 +146,7 @@ fn under_load(harness: &Harness, faults: impl FnOnce(&mut Rig, &Path) -> Result<
         rig.guest()
             .sh(&format!("echo 0 >/proc/sys/kernel/hung_task_timeout_secs
             mkfs.ext4 -q -b {BLOCK} $DEVICES {FILE_SYSTEM_BLOCKS}; mkdir /tmp/fs; mount $DEVICES /tmp/fs"))?;
-        let ledger = Job::shell("exec python3 $PROGRAMS/ledger.py /tmp/fs/ledger /tmp/durable");
+        let ledger = Job::shell("exec python3 $PROGRAMS/durable_writer.py /tmp/fs/ledger /tmp/durable");
         let ledger = rig.guest().spawn(ledger.keep_stdin())?;
         let load = rig.guest().spawn(Job::shell(LOAD))?;
         faults(rig, &image)?;

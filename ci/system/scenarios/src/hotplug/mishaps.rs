@@ -75,7 +75,7 @@ fn plug(rig: &Rig, board: &str, port: u32) -> Result<()> {
 
 fn stalled_engine(harness: &Harness, rig: &Rig) -> Result<()> {
     let port = await_node(harness, rig, "ttyUSB0")?;
-    let program = Puppet::of(rig.guest(), python("mishaps.py polls", &port))?;
+    let program = Puppet::of(rig.guest(), python("hotplug_calls.py polls", &port))?;
     let engine = |command| rig.driver().qmp(command, json!({}));
     let expect_writable = || {
         std::thread::sleep(HICCUP);
@@ -148,7 +148,9 @@ fn early_opens(harness: &Harness, rig: &Rig) -> Result<()> {
     );
     let bind = format!("echo {device} >{drivers}/bind");
     rig.guest().sh(&unbind)?;
-    let opener = rig.guest().spawn(python("mishaps.py open_at_once", ""))?;
+    let opener = rig
+        .guest()
+        .spawn(python("hotplug_calls.py open_at_once", ""))?;
     opener.line()?;
     rig.guest().sh(&bind)?;
     await_node(harness, rig, "i2c-0")?;

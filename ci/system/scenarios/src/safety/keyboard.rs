@@ -16,7 +16,7 @@ const LEFT_CTRL: u32 = 0xe0;
 const BOTH_CTRLS: u32 = 0x11;
 
 fn puppet(place: &Agent, devices: &str) -> Result<Puppet> {
-    let job = Job::shell("exec python3 $PROGRAMS/puppet.py");
+    let job = Job::shell("exec python3 $PROGRAMS/device_repl.py");
     Puppet::of(place, job.env("DEVICES", devices))
 }
 

@@ -8,7 +8,7 @@ pub struct Puppet(pub Process);
 
 impl Puppet {
     pub fn start(place: &Agent) -> Result<Self> {
-        Self::of(place, Job::shell("exec python3 $PROGRAMS/puppet.py"))
+        Self::of(place, Job::shell("exec python3 $PROGRAMS/device_repl.py"))
     }
 
     pub fn of(place: &Agent, job: Job) -> Result<Self> {

@@ -18,9 +18,12 @@ const RESET_CAMERA: &str = "v4l2-ctl -c brightness=128,horizontal_flip=0";
 const PCM_RATE: &str = "awk '/^rate/ { print $2 }' /proc/asound/card0/pcm0p/sub0/hw_params";
 
 fn start(place: &Agent, guest: usize, kind: &str, node: usize) -> Result<Puppet> {
-    let job = Job::shell(&format!("exec $PROGRAMS/take_turns {kind} {node}"));
+    let job = Job::shell(&format!("exec $PROGRAMS/handoff_client {kind} {node}"));
     let puppet = Puppet::of(place, job.env("GUEST", guest.to_string()))?;
-    ensure!(puppet.answer()? == "ready", "take_turns has not started");
+    ensure!(
+        puppet.answer()? == "ready",
+        "handoff_client has not started"
+    );
     Ok(puppet)
 }
 

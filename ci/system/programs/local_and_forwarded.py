@@ -36,7 +36,7 @@ def open_ports():
 
 
 def others():
-    """Checks the other classes. Devices: human_devices.py's pad and token, /dev/zero, and vivid's second node."""
+    """Checks the other classes. Devices: hid_peer.py's pad and token, /dev/zero, and vivid's second node."""
     stable_links()
     pads = [device.name.split()[0] for device in map(InputDevice, list_devices()) if device.name.endswith("pad")]
     check("pads", sorted(pads), ["far", "own"])

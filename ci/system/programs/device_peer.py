@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Makes test devices and plays their other end. It runs where the devices live: far_end.py DIR [--input]
+"""Makes test devices and plays their other end. It runs where the devices live: device_peer.py DIR [--input]
 
 DIR/data is a pty whose master this program holds. DIR/control is a pty on which it takes one command a line: the name
-of a method of FarEnd, and its arguments. With --input, DIR/event is a uinput device.
+of a method of Peer, and its arguments. With --input, DIR/event is a uinput device.
 """
 
 import fcntl
@@ -43,7 +43,7 @@ def make_input(link):
     return device
 
 
-class FarEnd:
+class Peer:
     def __init__(self, directory, with_input):
         self.master, self.slave = make_pty(directory / "data")
         self.control, _ = make_pty(directory / "control")
@@ -102,9 +102,9 @@ class FarEnd:
 def main():
     directory = Path(sys.argv[1])
     directory.mkdir(parents=True, exist_ok=True)
-    far_end = FarEnd(directory, "--input" in sys.argv)
+    peer = Peer(directory, "--input" in sys.argv)
     if os.fork() == 0:
-        far_end.serve()
+        peer.serve()
     os._exit(0)
 
 

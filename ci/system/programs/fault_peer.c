@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Plays the other end of the recovery tests' ptys. It runs where the devices live:
 //
-//   fault_far_end DIR
+//   fault_peer DIR
 //
 // DIR/quiet is a pty on which this program sends one byte for each "send" command. DIR/stream is a
 // pty from which it reads numbered records. Each line written to DIR/commands gets one line in

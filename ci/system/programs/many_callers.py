@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 """Tests with far more callers blocked on one node than the request ring has slots.
 
-Devices: far_end.py's data and control, and for one_file_of_many its event.
+Devices: device_peer.py's data and control, and for one_file_of_many its event.
 """
 
 import collections
@@ -19,9 +19,9 @@ from common import (
     DEVICES,
     PAGE,
     SYSCALLS,
+    ask_peer,
     buffer,
     check,
-    far_end,
     open_port,
     outcome,
     peek,
@@ -40,7 +40,7 @@ def sleeps_in(thread, name):
     return call.startswith(f"{SYSCALLS[name]} ")
 
 
-class Crowd:
+class Callers:
     """Threads that each make one system call. The constructor returns once all have blocked in it."""
 
     def __init__(self, name, each):
@@ -75,19 +75,19 @@ def another_file(flags=0):
 
 
 def readers():
-    """Blocks 1000 readers, most on one file. Each far_end() call shows that another node still works."""
+    """Blocks 1000 readers, most on one file. Each ask_peer() call shows that another node still works."""
     fd, into = open_port(), buffer(1)
     files = [fd] * 700 + [another_file() for _ in range(300)]
-    crowd = Crowd("read", [(file, into, 1) for file in files])
+    callers = Callers("read", [(file, into, 1) for file in files])
 
-    far_end("expect", 2)
+    ask_peer("expect", 2)
     check("write on the same file", os.write(fd, b"hi"), 2)
-    check("arrived", far_end("digest"), hashlib.sha256(b"hi").hexdigest())
+    check("arrived", ask_peer("digest"), hashlib.sha256(b"hi").hexdigest())
     check("non-blocking read", outcome(os.read, another_file(os.O_NONBLOCK), 1), "EAGAIN")
     check("ioctl", syscall("ioctl", fd, termios.FIONREAD, buffer(4)), 0)
-    check("signals", [crowd.interrupt(index) for index in (0, 699, 999)], ["EINTR"] * 3)
-    far_end("send", bytes(997).hex())
-    check("results", crowd.join(), {1: 997})
+    check("signals", [callers.interrupt(index) for index in (0, 699, 999)], ["EINTR"] * 3)
+    ask_peer("send", bytes(997).hex())
+    check("results", callers.join(), {1: 997})
 
 
 def writers():
@@ -95,16 +95,16 @@ def writers():
     fd, data, settings = open_port(), buffer(8, fill=7), buffer(64)
     syscall("ioctl", fd, termios.TCGETS, settings)
     termios.tcflow(fd, termios.TCOOFF)
-    writing = Crowd("write", [(another_file(), data, 8) for _ in range(250)])
-    draining = Crowd("ioctl", [(fd, termios.TCSETSW, settings)] * 250)
+    writing = Callers("write", [(another_file(), data, 8) for _ in range(250)])
+    draining = Callers("ioctl", [(fd, termios.TCSETSW, settings)] * 250)
 
-    far_end("send", b"hi".hex())
+    ask_peer("send", b"hi".hex())
     check("read", os.read(fd, 8), b"hi")
     check("signal", writing.interrupt(-1), "EINTR")
-    far_end("expect", 249 * 8)
+    ask_peer("expect", 249 * 8)
     termios.tcflow(fd, termios.TCOON)
     check("results", [writing.join(), draining.join()], [{8: 249}, {0: 250}])
-    check("arrived", far_end("digest"), hashlib.sha256(bytes([7]) * 249 * 8).hexdigest())
+    check("arrived", ask_peer("digest"), hashlib.sha256(bytes([7]) * 249 * 8).hexdigest())
 
 
 def available_mib():
@@ -124,15 +124,15 @@ def untouched_buffers():
     files = [open_port()] + [another_file() for _ in range(39)]
     buffers = [syscall("mmap", 0, size, mmap.PROT_WRITE, flags, -1, 0) for _ in files]
     before = available_mib()
-    crowd = Crowd("read", [(file, into, size) for file, into in zip(files, buffers, strict=True)])
+    callers = Callers("read", [(file, into, size) for file, into in zip(files, buffers, strict=True)])
     # The limit is generous because the threads' own memory can take some huge pages.
     check("they take a fraction of their 320 MiB", before - available_mib() < 64, True)
     check("pages of the buffers in memory", sum(resident(into, size) for into in buffers), 0)
     for count in range(1, 41):
-        far_end("send", "00")
-        while len(crowd.results) < count:
+        ask_peer("send", "00")
+        while len(callers.results) < count:
             time.sleep(0.001)
-    check("results", crowd.join(), {1: 40})
+    check("results", callers.join(), {1: 40})
 
 
 def one_file_of_many():
@@ -140,13 +140,13 @@ def one_file_of_many():
     files = [os.open(DEVICES[2], os.O_RDONLY) for _ in range(120)]
     fcntl.ioctl(files[-1], EVIOCGRAB, 1)
     into = buffer(48)
-    crowd = Crowd("read", [(file, into, 48) for file in files])
-    far_end("emit", EV_KEY, BTN_SOUTH, 1)
-    crowd.threads[-1].join()
-    check("the last reader", crowd.results, [48])
+    callers = Callers("read", [(file, into, 48) for file in files])
+    ask_peer("emit", EV_KEY, BTN_SOUTH, 1)
+    callers.threads[-1].join()
+    check("the last reader", callers.results, [48])
     fcntl.ioctl(files[-1], EVIOCGRAB, 0)
-    far_end("emit", EV_KEY, BTN_SOUTH, 0)
-    check("results", crowd.join(), {48: 120})
+    ask_peer("emit", EV_KEY, BTN_SOUTH, 0)
+    check("results", callers.join(), {48: 120})
 
 
 run_case(globals())

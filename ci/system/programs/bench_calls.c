@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-// The benchmark's program. "stopwatch WORK PATH" prints the microseconds that one piece of WORK
-// takes. "stopwatch far-end LINK" makes a pty that discards zeroes, and echoes other bytes.
+// The benchmark's program. "bench_calls WORK PATH" prints the microseconds that one piece of WORK
+// takes. "bench_calls peer LINK" makes a pty that discards zeroes, and echoes other bytes.
 #include <sys/stat.h>
 #include <termios.h>
 #include <time.h>
@@ -22,7 +22,7 @@ static double now(void)
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
-static int far_end(const char *link)
+static int serve_pty(const char *link)
 {
     int master = posix_openpt(O_RDWR | O_NOCTTY);
     struct termios modes;
@@ -147,8 +147,8 @@ static double measure(const char *work, int fd)
 int main(int argc, char **argv)
 {
     REQUIRE(argc == 3);
-    if (!strcmp(argv[1], "far-end"))
-        return far_end(argv[2]);
+    if (!strcmp(argv[1], "peer"))
+        return serve_pty(argv[2]);
     int fd = open(argv[2], O_RDWR | O_NOCTTY);
     REQUIRE(fd >= 0);
     printf("%f\n", measure(argv[1], fd));

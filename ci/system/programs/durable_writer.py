@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Writes numbered blocks to a file until standard input ends: ledger.py FILE COUNT_FILE
+"""Writes numbered blocks to a file until standard input ends: durable_writer.py FILE COUNT_FILE
 
 The blocks wrap around after SLOTS. After each fsync, COUNT_FILE has the number of blocks written so far, so that a
 scenario can check that a crash loses none of them.

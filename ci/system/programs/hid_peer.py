@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Makes input and HID devices, and plays their other end: human_devices.py DIR [NAME]
+"""Makes input and HID devices, and plays their other end: hid_peer.py DIR [NAME]
 
 DIR/pad and DIR/screen are a uinput gamepad and touch screen, and DIR/token is the hidraw node of a uhid device.
-DIR/control is a pty that takes one command a line, as in far_end.py.
+DIR/control is a pty that takes one command a line, as in device_peer.py.
 """
 
 import os
@@ -54,7 +54,7 @@ def make_token(name):
     return uhid, f"/dev/{nodes[0].name}"
 
 
-class FarEnd:
+class Peer:
     def __init__(self, directory, name):
         self.directory = directory
         self.heard = queue.Queue()
@@ -129,9 +129,9 @@ class FarEnd:
 
 
 def main(directory, name="far"):
-    far_end = FarEnd(Path(directory), name)
+    peer = Peer(Path(directory), name)
     if os.fork() == 0:
-        far_end.serve()
+        peer.serve()
     os._exit(0)
 
 

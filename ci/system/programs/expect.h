@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /* expect() prints the outcome of a call, and ends the program if it is not the expected one. */
-#ifndef REPORT_H
-#define REPORT_H
+#ifndef EXPECT_H
+#define EXPECT_H
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,6 +1,8 @@
 #!/bin/bash
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# Shows modetest's colour bars at 640x480 until its input ends: show.sh DRIVER legacy|atomic [OPTION]
+# Shows modetest's colour bars at 640x480 until standard input ends.
+#
+# Usage: show_test_pattern.sh DRIVER legacy|atomic [OPTION]
 set -euo pipefail
 driver=$1 interface=$2
 shift 2
