@@ -2,8 +2,9 @@
  * virtio-devfile: whether the VM's other devices can reach the windows
  *
  * A guest program may hand a mapped buffer to any device, as with O_DIRECT.
- * Devices that QEMU emulates see what is in a window.  Assigned devices and
- * other processes do not, so the guest must keep window pages from them.
+ * Devices that QEMU emulates can access a window's contents.  Assigned devices
+ * and vhost-user back ends cannot, so config space tells the guest which
+ * windows it may use for DMA.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,7 +19,7 @@ static int exclude_unreachable(Object *obj, void *opaque)
     VirtioDeviceClass *vdc;
     struct vhost_dev *vhost;
 
-    /* Our own driver copies such pages before it sends them. */
+    /* Skip virtio-devfile: its driver copies window pages to send them. */
     if (!object_dynamic_cast(obj, TYPE_VIRTIO_DEVICE) ||
         object_dynamic_cast(obj, TYPE_VIRTIO_DEVFILE) ||
         !qdev_is_realized(DEVICE(obj))) {
@@ -29,7 +30,10 @@ static int exclude_unreachable(Object *obj, void *opaque)
     if (!vhost) {
         return 0;
     }
-    /* The kernel uses QEMU's addresses, but is not told of read-only memory. */
+    /*
+     * In-kernel vhost uses QEMU's address space, so it sees the windows.  But
+     * it is not told about read-only memory.
+     */
     if (vhost->vhost_ops &&
         vhost->vhost_ops->backend_type == VHOST_BACKEND_TYPE_KERNEL) {
         *windows &= BIT(VIRTIO_DEVFILE_WINDOW_RW);
@@ -39,13 +43,13 @@ static int exclude_unreachable(Object *obj, void *opaque)
     return 0;
 }
 
-static void update(void *opaque)
+static void update_windows(void *opaque)
 {
     DevfileDma *dma = opaque;
     uint32_t windows = BIT(VIRTIO_DEVFILE_WINDOW_RW) |
                        BIT(VIRTIO_DEVFILE_WINDOW_RO);
 
-    /* Whatever pins guest RAM for hardware, such as VFIO, forbids discards. */
+    /* Devices that pin guest RAM for DMA, such as VFIO, disable discards. */
     if (ram_block_discard_is_disabled()) {
         windows = 0;
     }
@@ -67,7 +71,7 @@ void devfile_dma_init(DevfileDma *dma, VirtIODevice *vdev)
     *dma = (DevfileDma) {
         .listener.realize = devices_changed,
         .listener.unrealize = devices_changed,
-        .bh = virtio_bh_new_guarded(DEVICE(vdev), update, dma),
+        .bh = virtio_bh_new_guarded(DEVICE(vdev), update_windows, dma),
         .vdev = vdev,
     };
     device_listener_register(&dma->listener);

@@ -1,13 +1,14 @@
 /*
- * virtio-devfile: mappings whose pages have been taken away
+ * virtio-devfile: faults on mappings that a host driver has revoked
  *
- * A host driver may revoke a mapping at any time.  A vCPU that touches it then
- * cannot go on, and no exception could tell the guest why.  So the vCPU keeps
- * trying, while config space names the mapping, until the guest's driver has
- * taken it from its programs.
+ * A host driver may revoke a mapping at any time.  A vCPU that then accesses
+ * the mapping cannot proceed, and no CPU exception could tell the guest why.
+ * So QEMU names the mapping in config space, and lets the vCPU retry until the
+ * guest's driver has removed the mapping from its processes.
  *
- * If the guest cannot do that in time, or under TCG, where an access cannot be
- * put off, the mapping becomes anonymous memory and is reported as lost.
+ * If the guest does not do that in time, QEMU replaces the mapping with
+ * anonymous memory and reports it as lost.  Under TCG, where an access cannot
+ * be retried, that happens at once.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -22,10 +23,16 @@
 #include "system/kvm.h"
 
 #define TICK_MS 1000
-/* Well below the 20 s at which a Linux guest reports a stuck CPU. */
+/*
+ * How long the guest has to react to a fault.  Well below the 20 s after which
+ * a Linux guest reports a stuck CPU.
+ */
 #define GRACE_MS 3000
 
-/* A page may come back, or its mapping go, before the search for it. */
+/*
+ * A few faults in a row may match no faulty mapping, because the page can come
+ * back, or its mapping can be removed, before the mappings are probed.
+ */
 #define MAX_UNEXPLAINED 16
 #define UNEXPLAINED_GAP_MS 100
 
@@ -37,7 +44,7 @@ typedef struct Mapping {
     DevfileBacking backing;
     bool faulty;
     bool lost;
-    /* On the virtual clock, which stands still while the guest cannot act. */
+    /* On the virtual clock, which stops while the guest is paused. */
     int64_t deadline_ms;
 } Mapping;
 
@@ -46,7 +53,7 @@ static uint8_t *mapping_start(const Mapping *m)
     return m->window->host + m->offset;
 }
 
-/* Mappings that overlap count as equal. */
+/* Overlapping mappings compare equal, so a lookup finds any overlap. */
 static int mapping_compare(const void *one, const void *other, void *unused)
 {
     const Mapping *a = one, *b = other;
@@ -63,7 +70,7 @@ static void start_timer(DevfileFaults *f)
                          qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + TICK_MS);
 }
 
-static void report(Mapping *m)
+static void report_fault(Mapping *m)
 {
     if (!m->faulty) {
         m->faulty = true;
@@ -74,33 +81,33 @@ static void report(Mapping *m)
     virtio_notify_config(m->faults->vdev);
 }
 
-static void lose(Mapping *m)
+static void mark_lost(Mapping *m)
 {
     warn_report_once("virtio-devfile: the guest may have used a mapping that "
                      "its driver had revoked");
-    /* This replaces a whole mapping, so it needs no new VMA. */
+    /* Replacing a whole mapping needs no new VMA, so it should not fail. */
     devfile_window_unmap(m->window, m->offset, m->len, &error_fatal);
     m->lost = true;
-    report(m);
+    report_fault(m);
 }
 
-static void check(Mapping *m)
+static void probe_mapping(Mapping *m)
 {
     if (!m->faulty &&
         devfile_probe(mapping_start(m), m->len) == DEVFILE_PROBE_BAD) {
-        report(m);
+        report_fault(m);
     }
 }
 
-static gboolean check_each(void *key, void *value, void *unused)
+static gboolean probe_each(void *key, void *value, void *unused)
 {
-    check(value);
+    probe_mapping(value);
     return false;
 }
 
 static gboolean report_each(void *key, void *value, void *unused)
 {
-    report(value);
+    report_fault(value);
     return false;
 }
 
@@ -116,13 +123,16 @@ static bool awaits_guest(DevfileFaults *f)
 
 static bool handle_kvm_fault(RAMFaultHandler *handler)
 {
-    /* Every device hears of every fault, and any one of them may explain it. */
+    /*
+     * Shared by all devices: each is called for every fault, and the faulty
+     * mapping may belong to any of them.
+     */
     static int64_t explained_ms = INT64_MIN / 2;
     DevfileFaults *f = container_of(handler, DevfileFaults, handler);
     int64_t now_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
 
     if (!awaits_guest(f) && now_ms - explained_ms > UNEXPLAINED_GAP_MS) {
-        g_tree_foreach(f->watched, check_each, NULL);
+        g_tree_foreach(f->watched, probe_each, NULL);
     }
     if (awaits_guest(f)) {
         explained_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
@@ -131,7 +141,10 @@ static bool handle_kvm_fault(RAMFaultHandler *handler)
         now_ms - f->last_fault_ms > UNEXPLAINED_GAP_MS) {
         f->unexplained = 0;
     } else if (++f->unexplained >= MAX_UNEXPLAINED) {
-        /* Only writes fail, which cannot be tried; or the fault is not ours. */
+        /*
+         * Either only writes fault, which a probe cannot test, or the fault
+         * lies outside this device's windows.  Report every mapping.
+         */
         g_tree_foreach(f->watched, report_each, NULL);
         return awaits_guest(f);
     }
@@ -140,8 +153,9 @@ static bool handle_kvm_fault(RAMFaultHandler *handler)
 }
 
 /*
- * KVM fetches an ordinary page in the background, and if that fails it lets the
- * guest try again for ever.  So such mappings have to be polled.
+ * KVM faults ordinary pages in asynchronously.  If that fails, it lets the
+ * guest retry for ever and never exits to QEMU.  So mappings of ordinary pages
+ * have to be polled.
  */
 static bool needs_polling(const Mapping *m)
 {
@@ -153,11 +167,11 @@ static gboolean tick_each(void *key, void *value, void *unused)
     Mapping *m = value;
 
     if (needs_polling(m)) {
-        check(m);
+        probe_mapping(m);
         start_timer(m->faults);
     } else if (m->faulty && !m->lost) {
         if (qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) >= m->deadline_ms) {
-            lose(m);
+            mark_lost(m);
         } else {
             start_timer(m->faults);
         }
@@ -185,12 +199,12 @@ static bool handle_sigbus(RAMFaultHandler *handler, void *host)
     return false;
 }
 
-static gboolean lose_if_patched(void *key, void *value, void *unused)
+static gboolean mark_lost_if_patched(void *key, void *value, void *unused)
 {
     Mapping *m = value;
 
     if (devfile_window_is_patched(m->window, m->offset, m->len)) {
-        lose(m);
+        mark_lost(m);
     }
     return false;
 }
@@ -199,24 +213,24 @@ static void after_sigbus(void *opaque)
 {
     DevfileFaults *f = opaque;
 
-    g_tree_foreach(f->watched, lose_if_patched, NULL);
+    g_tree_foreach(f->watched, mark_lost_if_patched, NULL);
 }
 
-void devfile_faults_note(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
-                         uint64_t len, DevfileBacking backing)
+void devfile_faults_track(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
+                          uint64_t len, DevfileBacking backing)
 {
     Mapping range = {
         .faults = f, .window = w, .offset = offset, .len = len,
         .backing = backing,
     };
-    uint64_t reported = devfile_faults_report(f);
+    uint64_t reported = devfile_faults_config(f);
     Mapping *m;
 
     while ((m = g_tree_lookup(f->watched, &range))) {
         g_queue_remove(&f->faulty, m);
         g_tree_remove(f->watched, m);
     }
-    if (devfile_faults_report(f) != reported) {
+    if (devfile_faults_config(f) != reported) {
         virtio_notify_config(f->vdev);
     }
     if (backing == DEVFILE_BACKING_STABLE) {
@@ -226,13 +240,13 @@ void devfile_faults_note(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
     m = g_memdup2(&range, sizeof(range));
     g_tree_insert(f->watched, m, m);
     if (backing == DEVFILE_BACKING_NONE) {
-        report(m);
+        report_fault(m);
     } else if (needs_polling(m)) {
         start_timer(f);
     }
 }
 
-uint64_t devfile_faults_report(DevfileFaults *f)
+uint64_t devfile_faults_config(DevfileFaults *f)
 {
     Mapping *m = g_queue_peek_head(&f->faulty);
 
@@ -260,7 +274,7 @@ void devfile_faults_init(DevfileFaults *f, VirtIODevice *vdev,
     ram_fault_handler_add(&f->handler);
 }
 
-/* The windows must be empty, so that no more faults can come from them. */
+/* The windows must be empty, so that they cannot cause any more faults. */
 void devfile_faults_cleanup(DevfileFaults *f)
 {
     ram_fault_handler_remove(&f->handler);

@@ -1,9 +1,10 @@
 /*
- * virtio-devfile: consenting to a KVM link
+ * virtio-devfile: the port through which KVM links two VMs
  *
- * The port gives the back end nothing that it lacks, as it has the VM's memory
- * mapped already.  It travels as the second ring's error descriptor, which a
- * back end that knows nothing of it never uses.
+ * A port is QEMU's consent to a KVM link.  It gives the back end no new access,
+ * as the back end already has the VM's memory mapped.  The port is passed as
+ * the second ring's error descriptor, which a back end that does not know about
+ * links never uses.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

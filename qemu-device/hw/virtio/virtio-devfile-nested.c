@@ -1,13 +1,15 @@
 /*
- * virtio-devfile: pages that the guest has given to a VM of its own
+ * virtio-devfile: window pages that a nested VM may hold
  *
  * With nested VMX, KVM looks up a nested VM's virtual-APIC page and its
- * posted-interrupt descriptor as it enters that VM, and keeps them until it
- * leaves.  Its MMU notifier does not take them away.  A guest could so hold on
- * to a page that has left a window, and that a driver VM reuses.
+ * posted-interrupt descriptor on entry, and holds both until the nested VM
+ * exits.  KVM's MMU notifier does not release them.  A guest could use that to
+ * keep access to a page that was unmapped from a window, and that a driver VM
+ * then reuses.
  *
- * A hypervisor has both in its RAM, so a guest that does not is reset.  Loading
- * the nested state anew would also free the pages, but loses some of that state.
+ * A legitimate hypervisor has both pages in its RAM, so a guest that has either
+ * elsewhere is reset.  Reloading the nested state would also release the pages,
+ * but loses some of that state.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -28,7 +30,7 @@
 #include <sys/ioctl.h>
 #include <linux/kvm.h>
 
-/* Offsets in KVM's struct vmcs12, which migration keeps from changing. */
+/* Offsets in KVM's struct vmcs12, whose layout is migration ABI. */
 #define VIRTUAL_APIC_PAGE_ADDR      96
 #define POSTED_INTR_DESC_ADDR       112
 #define PIN_BASED_VM_EXEC_CONTROL   744
@@ -43,7 +45,10 @@ static bool cpu_has(const char *feature)
            object_property_get_bool(OBJECT(first_cpu), feature, NULL);
 }
 
-/* Asking for a window would not do, since the guest can move those. */
+/*
+ * Testing whether @address is in a window would not be enough, because the
+ * guest can move the windows' BAR.
+ */
 static bool is_ram(hwaddr address)
 {
     MemoryRegion *mr = memory_region_find(get_system_memory(), address, 1).mr;
@@ -54,7 +59,7 @@ static bool is_ram(hwaddr address)
     return found;
 }
 
-static bool keeps_only_ram(const uint8_t *vmcs12)
+static bool apic_pages_are_ram(const uint8_t *vmcs12)
 {
     uint32_t pin_based = ldl_le_p(vmcs12 + PIN_BASED_VM_EXEC_CONTROL);
     uint32_t cpu_based = ldl_le_p(vmcs12 + CPU_BASED_VM_EXEC_CONTROL);
@@ -74,7 +79,7 @@ static void check_vcpu(CPUState *cpu, run_on_cpu_data unused)
     state->size = size;
     if (!ioctl(cpu->kvm_fd, KVM_GET_NESTED_STATE, state) &&
         state->flags & KVM_STATE_NESTED_GUEST_MODE &&
-        !keeps_only_ram(state->data.vmx[0].vmcs12)) {
+        !apic_pages_are_ram(state->data.vmx[0].vmcs12)) {
         error_report("virtio-devfile: a nested VM has APIC state outside the "
                      "guest's RAM: resetting the guest");
         qemu_system_reset_request(SHUTDOWN_CAUSE_GUEST_RESET);
@@ -92,8 +97,9 @@ void devfile_nested_check_pages(void)
         async_run_on_cpu(cpu, check_vcpu, RUN_ON_CPU_NULL);
     }
     /*
-     * This waits until each vCPU has left KVM, and it does its work before it
-     * returns there.  run_on_cpu() would drop the BQL, even within a reset.
+     * Inhibiting ioctls waits until each vCPU has left KVM_RUN, and a vCPU runs
+     * its queued work before it enters again.  run_on_cpu() is no alternative:
+     * it would drop the BQL, even within a reset.
      */
     accel_ioctl_inhibit_begin();
     accel_ioctl_inhibit_end();
@@ -101,7 +107,7 @@ void devfile_nested_check_pages(void)
 
 bool devfile_nested_check_cpu(Error **errp)
 {
-    /* KVM keeps an enlightened VMCS too, and does not say where that is. */
+    /* KVM also holds an enlightened VMCS, and does not report its address. */
     if (cpu_has("vmx") && cpu_has("hv-evmcs")) {
         error_setg(errp, "the guest could keep pages that are taken from it: "
                    "add hv-evmcs=off to -cpu");

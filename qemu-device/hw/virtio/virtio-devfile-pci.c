@@ -12,7 +12,7 @@
 #define TYPE_VIRTIO_DEVFILE_PCI "virtio-devfile-pci-common"
 OBJECT_DECLARE_SIMPLE_TYPE(VirtIODevfilePCI, VIRTIO_DEVFILE_PCI)
 
-/* 64 bits wide, between the MSI-X BAR and the modern BAR. */
+/* A 64-bit BAR, between the MSI-X BAR and the modern BAR. */
 #define WINDOW_BAR 2
 
 struct VirtIODevfilePCI {
@@ -40,7 +40,7 @@ static bool devfile_pci_add_pm(PCIDevice *pci_dev, Error **errp)
     return true;
 }
 
-/* virtio-pci does this for PCI Express only. */
+/* Returns to power state D0, which virtio-pci does only for PCI Express. */
 static void devfile_pci_reset_enter(Object *obj, ResetType type)
 {
     PCIDevice *pci_dev = PCI_DEVICE(obj);
@@ -64,7 +64,10 @@ static void devfile_pci_realize(VirtIOPCIProxy *proxy, Error **errp)
     if (proxy->nvectors == DEV_NVECTORS_UNSPECIFIED) {
         proxy->nvectors = virtio_devfile_num_queues(s) + 1;
     }
-    /* A driver VM that suspends is given up by the relay in any case. */
+    /*
+     * The link needs no power management: the relay drops a driver VM that
+     * suspends in any case.
+     */
     if (object_dynamic_cast(OBJECT(s), TYPE_VIRTIO_DEVFILE_GUEST) &&
         !devfile_pci_add_pm(&proxy->pci_dev, errp)) {
         return;
@@ -90,8 +93,9 @@ static void devfile_pci_realize(VirtIOPCIProxy *proxy, Error **errp)
 }
 
 /*
- * Skip virtio-pci's step that makes the device PCI Express on a root port: the
- * capabilities for that do not fit in config space beside those of the windows.
+ * Skip the step in which virtio-pci makes a device on a root port PCI Express.
+ * The Express capabilities do not fit in config space beside the shared memory
+ * capabilities of the windows.
  */
 static void devfile_pci_dc_realize(DeviceState *dev, Error **errp)
 {

@@ -1,16 +1,17 @@
 /*
- * virtio-devfile: living with a back end that does not answer
+ * virtio-devfile: timeouts and fencing for an unresponsive back end
  *
  * vhost-user waits for each reply with the BQL held, so a back end that has
  * been stopped would stop the monitor too.  Three things prevent that:
  *
  * - The socket has a receive timeout, past which the connection is closed.
- * - Connecting to a stopped process succeeds, so a new connection is left
- *   alone until it has answered a greeting, for which nothing waits.
- * - A back end that we have given up on still has the guest's memory mapped,
- *   and would write to old rings when it ran again.  So its first ring's error
- *   descriptor is a datagram socket, the fence, which it sets up to raise
- *   SIGKILL.  That works on a stopped process, and needs no privilege of ours.
+ * - Connecting to a stopped process succeeds.  So QEMU first sends a greeting,
+ *   waits for the answer asynchronously, and only then starts vhost-user.
+ * - A back end that QEMU has dropped still has the guest's memory mapped, and
+ *   would write to the old rings if it ran again.  So the first ring's error
+ *   descriptor is a datagram socket, the fence, which the back end sets up to
+ *   raise SIGKILL when data arrives.  That kills even a stopped process, and
+ *   needs no privilege in QEMU.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -22,7 +23,10 @@
 #include "hw/virtio/virtio-devfile-peer.h"
 #include "standard-headers/linux/vhost_types.h"
 
-/* VHOST_USER_GET_FEATURES has no effect, and is always answered. */
+/*
+ * The greeting is VHOST_USER_GET_FEATURES, which has no side effect and is
+ * always answered.
+ */
 #define GREETING_REQUEST 1
 #define GREETING_VERSION 1
 
@@ -117,7 +121,7 @@ bool devfile_peer_check_user(DevfilePeer *peer, uint32_t other_uid,
         error_setg_errno(errp, errno, "cannot tell whose the back end is");
         return false;
     }
-    /* The user is -1 for a socket that is not a UNIX one. */
+    /* The uid is -1 if the socket is not a UNIX domain socket. */
     if (cred.uid != (uid_t)-1 &&
         (cred.uid == 0 || cred.uid == peer->first_uid ||
          cred.uid == geteuid() || cred.uid == other_uid)) {
@@ -137,12 +141,12 @@ bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,
     int ends[2];
     int ret;
 
-    /* Closing one end of a stream would raise the signal too. */
+    /* With a stream socket, merely closing our end would raise SIGKILL. */
     if (qemu_socketpair(AF_UNIX, SOCK_DGRAM, 0, ends)) {
         error_setg_errno(errp, errno, "cannot make the fence");
         return false;
     }
-    /* Otherwise a sandboxed back end could use it to address other sockets. */
+    /* Keep a sandboxed back end from sending to other sockets through it. */
     shutdown(ends[1], SHUT_WR);
     peer->fence_inode = fstat(ends[1], &st) ? 0 : st.st_ino;
     file.fd = ends[1];
@@ -160,18 +164,19 @@ bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,
 void devfile_peer_fence(DevfilePeer *peer)
 {
     /*
-     * A chardev that is in use loses its parent only as QEMU exits.  Nothing
-     * reuses the memory then, and the back end may have another VM to serve.
+     * A chardev that is in use loses its parent only when QEMU exits.  Spare
+     * the back end then: nothing will reuse the guest's memory, and the back
+     * end may still have another VM to serve.
      */
     bool exiting = !OBJECT(qemu_chr_fe_get_driver(peer->chr))->parent;
 
     if (peer->fence >= 0 && !exiting) {
-        /* This fails if the back end has gone already. */
+        /* Failure only means that the back end has already exited. */
         send(peer->fence, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
     }
 }
 
-void devfile_peer_forget(DevfilePeer *peer)
+void devfile_peer_cleanup(DevfilePeer *peer)
 {
     g_clear_handle_id(&peer->watch, g_source_remove);
     if (peer->fence >= 0) {

@@ -1,10 +1,10 @@
 /*
- * virtio-devfile: whether a vCPU could touch a range of host memory
+ * virtio-devfile: testing whether a vCPU can access a range of host memory
  *
  * Before Linux 6.13, KVM refuses a page of RAM that has no reference count of
- * its own, such as most pages of a sound card's buffer.  User space can touch
- * those pages, and nothing in /proc gives them away.  So KVM itself is asked,
- * in a scratch VM.
+ * its own, such as most pages of a sound card's buffer.  User space can access
+ * those pages, and nothing in /proc identifies them.  So the only test is to
+ * let KVM map the range, in a scratch VM.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -73,7 +73,7 @@ static bool enter_protected_mode(void)
     return !ioctl(scratch.vcpu, KVM_SET_SREGS, &sregs);
 }
 
-/* The VM lasts as long as the process, as making one is slow. */
+/* Creating a VM is slow, so the scratch VM is kept until QEMU exits. */
 static bool make_scratch_vm(void)
 {
     static uint8_t code[4096] QEMU_ALIGNED(4096);
@@ -115,15 +115,16 @@ static bool read_in_vm(uint64_t len)
     });
 }
 
-/* Linux 6.11 and later.  This reads nothing, which is safer for MMIO. */
+/* Needs Linux 6.11.  Maps the pages without reading them: safer for MMIO. */
 static bool pre_fault(uint64_t len)
 {
     struct kvm_pre_fault_memory range = { .gpa = PROBED_GPA, .size = len };
     struct kvm_regs at_hlt = { .rip = sizeof(read_pages) - 1 };
 
     /*
-     * Deleting a slot leaves the vCPU with an obsolete root, on which Linux
-     * 6.12 retries the fault for ever.  Running just the hlt gets a new one.
+     * Deleting a memslot leaves the vCPU with an obsolete MMU root, on which
+     * Linux 6.12 retries the fault for ever.  Running just the hlt instruction
+     * loads a new root.
      */
     if (!run_in_vm(at_hlt)) {
         return false;

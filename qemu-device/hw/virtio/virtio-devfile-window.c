@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: a shared memory region that is filled in place
+ * virtio-devfile: a shared memory region whose pages are remapped in place
  *
  * One video frame can be a thousand scattered pages, far too many for a
  * MemoryRegion each.  So a window is a single region, and only the host's page
@@ -20,10 +20,16 @@
 
 #define DEFAULT_MAX_MAP_COUNT 65530
 
-/* VMAs left to the rest of QEMU, which aborts if it cannot start a thread. */
+/*
+ * VMAs reserved for the rest of QEMU, which aborts if it runs out of them when
+ * it starts a thread.
+ */
 #define RESERVED_VMAS 4096
 
-/* Edges in all windows.  Each costs the process one VMA at most. */
+/*
+ * The number of bits set in the @edges of all windows.  Each edge costs the
+ * process at most one VMA.
+ */
 static long total_edges;
 
 static long max_edges(void)
@@ -74,8 +80,8 @@ static void account(DevfileWindow *w, uint64_t offset, uint64_t len,
     update_edge(w, first + count);
 }
 
-/* Call before the range's pages are replaced. */
-static void prepare_to_leave(DevfileWindow *w, uint64_t offset, uint64_t len)
+/* Call before replacing the pages of a range, which a nested VM may hold. */
+static void prepare_to_replace(DevfileWindow *w, uint64_t offset, uint64_t len)
 {
     long end = to_pages(offset + len);
 
@@ -89,7 +95,7 @@ static int window_prot(const DevfileWindow *w)
     return w->readonly ? PROT_READ : PROT_READ | PROT_WRITE;
 }
 
-static void keep_private(void *addr, uint64_t len)
+static void exclude_from_dump_and_fork(void *addr, uint64_t len)
 {
     qemu_madvise(addr, len, QEMU_MADV_DONTDUMP);
     qemu_madvise(addr, len, QEMU_MADV_DONTFORK);
@@ -114,14 +120,20 @@ static bool map_anonymous(DevfileWindow *w, uint64_t offset, uint64_t len)
                 -1, 0) != MAP_FAILED;
 }
 
-/* mmap() succeeds even for pages that a vCPU could not touch. */
+/*
+ * mmap() succeeds even for pages that a vCPU could not access, so check them
+ * separately.  Sets @backing to the kind of memory that was found.
+ */
 static bool has_pages(int fd, uint64_t fd_offset, void *addr, uint64_t len,
                       DevfileBacking *backing)
 {
     struct stat st;
     DevfileProbe found;
 
-    /* Populating a memfd, such as the link's arena, would allocate it all. */
+    /*
+     * Go by a regular file's size.  Probing a memfd, such as the link's arena,
+     * would allocate all of it.
+     */
     if (!fstat(fd, &st) && S_ISREG(st.st_mode)) {
         *backing = st.st_size ? DEVFILE_BACKING_STABLE : DEVFILE_BACKING_NONE;
         return !st.st_size || fd_offset + len <=
@@ -143,7 +155,7 @@ bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
         return false;
     }
     if (!writable && !w->readonly) {
-        /* A write by the guest would be a fault that nobody can serve. */
+        /* A write by the guest would cause a fault that nothing can resolve. */
         error_setg(errp, "a read-only mapping needs the read-only window");
         return false;
     }
@@ -159,23 +171,26 @@ bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
      */
     addr = mmap(NULL, len, window_prot(w), MAP_SHARED, fd, fd_offset);
     if (addr == MAP_FAILED) {
-        /* A security module that refuses a descriptor leaves it out. */
+        /* If an LSM refuses to pass the descriptor, the message has none. */
         *denied = fd < 0 || errno == EACCES || errno == EPERM;
         error_setg_errno(errp, errno, "cannot map the file");
         return false;
     }
-    keep_private(addr, len);
+    exclude_from_dump_and_fork(addr, len);
 
     if (!has_pages(fd, fd_offset, addr, len, backing)) {
         error_setg(errp, "the file lacks pages in this range, or KVM cannot "
                    "map them");
         goto fail;
     }
-    prepare_to_leave(w, offset, len);
+    prepare_to_replace(w, offset, len);
     if (mremap(addr, len, len, MREMAP_MAYMOVE | MREMAP_FIXED,
                w->host + offset) == MAP_FAILED) {
         error_setg_errno(errp, errno, "cannot move the mapping into place");
-        /* The kernel checks its limits first, but may yet have made a hole. */
+        /*
+         * mremap() checks its limits before it unmaps the target, but can still
+         * fail later and leave a hole.  Fill any hole.
+         */
         if (msync(w->host + offset, len, MS_ASYNC) && errno == ENOMEM) {
             devfile_window_unmap(w, offset, len, &error_fatal);
         }
@@ -195,12 +210,12 @@ bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
     if (!check_range(w, offset, len, errp)) {
         return false;
     }
-    prepare_to_leave(w, offset, len);
+    prepare_to_replace(w, offset, len);
     if (!map_anonymous(w, offset, len)) {
         error_setg_errno(errp, errno, "cannot put anonymous memory back");
         return false;
     }
-    keep_private(w->host + offset, len);
+    exclude_from_dump_and_fork(w->host + offset, len);
     account(w, offset, len, false);
     return true;
 }
@@ -246,7 +261,7 @@ bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
     /* Having no fd keeps the region out of vhost-user's memory table. */
     memory_region_init_ram_device_ptr(&w->mr, owner, name, size, host);
     memory_region_set_readonly(&w->mr, readonly);
-    /* VFIO would pin the pages of the moment, and miss every later change. */
+    /* VFIO would pin the current pages, and miss every later change. */
     memory_region_set_skip_iommu_map(&w->mr, true);
     memory_region_allow_direct_access(&w->mr);
 

@@ -3,7 +3,8 @@
  *
  * The back end serves the queues and fills the windows.  QEMU owns the features
  * and config space, so the guest sees the same device with or without a back
- * end, and learns from the epoch that one has come or gone.
+ * end.  The epoch in config space changes whenever a back end connects or
+ * disconnects.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -32,12 +33,15 @@
 #define MAX_VIRTIO_ID 63
 #define MAX_REQUEST_QUEUES \
     (VIRTIO_DEVFILE_MAX_QUEUES - VIRTIO_DEVFILE_QUEUE_REQUEST)
-/* A call and its cancel, in two descriptors each. */
+/* Room for one request and its cancel, which take two descriptors each. */
 #define MIN_QUEUE_SIZE 4
 #define MIN_WINDOW_SIZE (2 * MiB)
 #define MAX_WINDOW_SIZE (1 * TiB)
 
-/* At a reset, the daemon gives drivers 2 s to let go of the guest's pages. */
+/*
+ * Longer than the 2 s that the daemon waits, at a reset, for drivers to release
+ * the guest's pages.
+ */
 #define DEFAULT_REPLY_TIMEOUT_MS 3000
 
 #define LINK_QUEUE_SIZE 16
@@ -71,11 +75,12 @@ static void devfile_clear_windows(VirtIODevfile *s)
         DevfileWindow *w = &s->windows[i];
 
         /*
-         * This needs no new VMA.  If it fails all the same, the guest must not
-         * run on with pages that are no longer its own.
+         * Replacing the whole window needs no new VMA, so it should not fail.
+         * If it does, exit: the guest must not keep running with pages that no
+         * longer belong to it.
          */
         devfile_window_unmap(w, 0, w->size, &error_fatal);
-        devfile_faults_note(&s->faults, w, 0, w->size, DEVFILE_BACKING_STABLE);
+        devfile_faults_track(&s->faults, w, 0, w->size, DEVFILE_BACKING_STABLE);
     }
 }
 
@@ -89,7 +94,10 @@ static DevfileWindow *devfile_find_window(VirtIODevfile *s, uint8_t shmid,
     return &s->windows[shmid];
 }
 
-/* A guest can cause these at will, so they stay out of the ordinary log. */
+/*
+ * A guest can trigger these errors at will, so they are logged only with "-d
+ * guest_errors".
+ */
 static int devfile_refuse_request(const char *request, Error *err)
 {
     qemu_log_mask(LOG_GUEST_ERROR, "virtio-devfile: %s: %s\n", request,
@@ -113,7 +121,7 @@ static int devfile_shmem_map(VhostUserState *user, uint8_t shmid,
                                   &backing, &s->map_denied, &err)) {
         return devfile_refuse_request("SHMEM_MAP", err);
     }
-    devfile_faults_note(&s->faults, w, offset, len, backing);
+    devfile_faults_track(&s->faults, w, offset, len, backing);
     return 0;
 }
 
@@ -124,7 +132,10 @@ static int devfile_shmem_unmap(VhostUserState *user, uint8_t shmid,
     Error *err = NULL;
     DevfileWindow *w;
 
-    /* Back ends see only success or failure, so this is how they ask why. */
+    /*
+     * A back end sees only success or failure of SHMEM_MAP.  It sends this
+     * special unmap to ask whether the cause was a lack of permission.
+     */
     if (shmid == VIRTIO_DEVFILE_SHMID_DENIED) {
         return s->map_denied ? 0 : -EINVAL;
     }
@@ -132,7 +143,7 @@ static int devfile_shmem_unmap(VhostUserState *user, uint8_t shmid,
     if (!w || !devfile_window_unmap(w, offset, len, &err)) {
         return devfile_refuse_request("SHMEM_UNMAP", err);
     }
-    devfile_faults_note(&s->faults, w, offset, len, DEVFILE_BACKING_STABLE);
+    devfile_faults_track(&s->faults, w, offset, len, DEVFILE_BACKING_STABLE);
     return 0;
 }
 
@@ -170,7 +181,7 @@ static int devfile_start(VirtIODevfile *s)
     return 0;
 
 err_guest_notifiers:
-    /* vhost_dev_start() leaves this open if it fails late. */
+    /* vhost_dev_start() leaks this notifier if it fails late. */
     event_notifier_cleanup(
         &s->vhost_vqs[VHOST_QUEUE_NUM_CONFIG_INR].masked_config_notifier);
     devfile_set_guest_notifiers(s, false);
@@ -204,7 +215,10 @@ static int devfile_set_status(VirtIODevice *vdev, uint8_t status)
         return 0;
     }
     if ((run ? devfile_start(s) : devfile_stop(s)) < 0) {
-        /* Nobody knows the rings' state now.  A new epoch tells the guest. */
+        /*
+         * The state of the rings is now unknown.  Disconnecting starts a new
+         * epoch, which tells the guest to reset the device.
+         */
         error_report("%s: cannot %s the queues; dropping the back end",
                      vdev->name, run ? "start" : "stop");
         s->stale = true;
@@ -217,7 +231,10 @@ static void devfile_new_epoch(VirtIODevfile *s)
 {
     VirtIODevice *vdev = VIRTIO_DEVICE(s);
 
-    /* vhost would rewind live rings, and their requests would run twice. */
+    /*
+     * Restarting vhost on rings that are in use would rewind them, and their
+     * requests would run twice.
+     */
     s->stale |= !!(vdev->status & VIRTIO_CONFIG_S_DRIVER_OK);
     s->epoch++;
     devfile_clear_windows(s);
@@ -272,10 +289,10 @@ static bool devfile_connect(VirtIODevfile *s, Error **errp)
     }
     devfile_kvm_offer(&s->kvm_port, &s->vhost_dev,
                       object_dynamic_cast(OBJECT(s), TYPE_VIRTIO_DEVFILE_LINK));
-    /* Ours always applies, and gives the real reason. */
+    /* This device's own blocker always applies, and gives the real reason. */
     migrate_del_blocker(&s->vhost_dev.migration_blocker);
     s->connected = true;
-    g_clear_pointer(&s->refusal, g_free);
+    g_clear_pointer(&s->last_error, g_free);
     devfile_new_epoch(s);
     return true;
 
@@ -287,12 +304,13 @@ err:
 }
 
 /*
- * A driver VM reuses its pages at the next epoch.  Returns false, and tries
- * again later, while a guest still has some that the last back end lent it.
+ * Starts the next epoch after a disconnect.  A driver VM reuses its pages as
+ * soon as it sees the new epoch.  So while a guest still maps pages that the
+ * last back end lent to it, this returns false and arms a timer to retry.
  */
 static bool devfile_try_end_epoch(VirtIODevfile *s)
 {
-    if (devfile_loan_is_out(s->peer.fence_inode)) {
+    if (devfile_loan_active(s->peer.fence_inode)) {
         timer_mod(s->loan_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) +
                                  DEVFILE_LOAN_POLL_MS);
         return false;
@@ -332,9 +350,9 @@ static void devfile_answered(DevfilePeer *peer)
     if (devfile_connect(s, &err)) {
         return;
     }
-    if (g_strcmp0(s->refusal, error_get_pretty(err))) {
-        g_free(s->refusal);
-        s->refusal = g_strdup(error_get_pretty(err));
+    if (g_strcmp0(s->last_error, error_get_pretty(err))) {
+        g_free(s->last_error);
+        s->last_error = g_strdup(error_get_pretty(err));
         error_report_err(err);
     } else {
         error_free(err);
@@ -347,21 +365,25 @@ static void devfile_chr_event(void *opaque, QEMUChrEvent event)
 
     switch (event) {
     case CHR_EVENT_OPENED:
-        /* The bottom half may not have run yet. */
+        /* The bottom half for the previous connection may not have run yet. */
         devfile_disconnect(s);
         if (!timer_pending(s->loan_timer)) {
             devfile_peer_greet(&s->peer);
         }
         break;
     case CHR_EVENT_CLOSED:
-        /* At once, since the guest may be in the middle of a reset. */
+        /*
+         * Cut off access to guest memory here and not in the bottom half: the
+         * guest may be in the middle of a reset, and about to reuse its pages.
+         */
         devfile_kvm_revoke(&s->kvm_port);
         devfile_peer_fence(&s->peer);
-        devfile_peer_forget(&s->peer);
+        devfile_peer_cleanup(&s->peer);
         /*
-         * This can come from within vhost, which still needs its state.  Unlike
-         * that of vhost_user_async_close(), our bottom half can be cancelled
-         * when the device is unplugged.
+         * This event can be raised from within vhost, which still needs its
+         * state, so defer the cleanup.  Unlike the bottom half of
+         * vhost_user_async_close(), ours can be cancelled when the device is
+         * unplugged.
          */
         qemu_bh_schedule(s->disconnect_bh);
         break;
@@ -376,14 +398,18 @@ static void devfile_reset(VirtIODevice *vdev)
     uint64_t features;
 
     /*
-     * RESET_DEVICE has been sent, and has no reply.  A VM will reuse the pages
-     * that it had lent once its reset returns, so wait for the reply to another
-     * message: by then the back end has taken them from whoever had them.
+     * A VM reuses the pages that it has lent as soon as its reset returns.
+     * RESET_DEVICE has been sent, but has no reply, so wait for the reply to a
+     * later message.  By then the back end has taken those pages back from
+     * their users.
      */
     if (s->connected) {
         s->vhost_dev.vhost_ops->vhost_get_features(&s->vhost_dev, &features);
     }
-    /* If the back end has died, the guest's QEMU gives them up by itself. */
+    /*
+     * If the back end has died, wait for the guest's QEMU to notice that and
+     * unmap the lent pages.
+     */
     devfile_loan_await(s->peer.fence_inode, s->reply_timeout_ms);
     s->stale = false;
     devfile_clear_windows(s);
@@ -407,7 +433,7 @@ static void devfile_get_config(VirtIODevice *vdev, uint8_t *data)
         .num_queues = cpu_to_le32(virtio_devfile_num_queues(s)),
         .kvm_port = cpu_to_le32(s->kvm_port.id),
         .dma_windows = cpu_to_le32(s->dma.windows),
-        .fault = cpu_to_le64(devfile_faults_report(&s->faults)),
+        .fault = cpu_to_le64(devfile_faults_config(&s->faults)),
     };
 
     memcpy(data, &config, vdev->config_len);
@@ -420,7 +446,7 @@ static struct vhost_dev *devfile_get_vhost(VirtIODevice *vdev)
 
 static void devfile_ignore_kick(VirtIODevice *vdev, VirtQueue *vq)
 {
-    /* A kick comes here only while no back end serves the queue. */
+    /* QEMU gets a kick only while no back end serves the queue. */
 }
 
 static bool devfile_check_properties(VirtIODevfile *s, Error **errp)
@@ -457,7 +483,7 @@ static bool devfile_check_properties(VirtIODevfile *s, Error **errp)
     return false;
 }
 
-/* True also of no memory at all. */
+/* Also returns true if @memdev is NULL. */
 static bool memdev_is_shared(HostMemoryBackend *memdev)
 {
     MemoryRegion *mr = memdev ? host_memory_backend_get_memory(memdev) : NULL;
@@ -492,7 +518,10 @@ static bool devfile_check_ram(Error **errp)
 static bool devfile_init_windows(VirtIODevfile *s, Error **errp)
 {
     VirtIODevfileClass *k = VIRTIO_DEVFILE_GET_CLASS(s);
-    /* We are embedded in the transport, so it is what must be kept alive. */
+    /*
+     * This device is embedded in the transport, so references to the regions
+     * must keep the transport alive.
+     */
     Object *owner = OBJECT(qdev_get_parent_bus(DEVICE(s))->parent);
 
     for (int i = 0; i < k->num_windows; i++) {
@@ -517,22 +546,27 @@ static void devfile_unrealize(DeviceState *dev)
                              true);
     devfile_kvm_revoke(&s->kvm_port);
     if (s->connected) {
-        /* The back end must be off the rings before the guest reuses them. */
+        /*
+         * The back end must stop using the rings before the guest reuses them.
+         */
         if (devfile_stop(s) < 0) {
             devfile_peer_fence(&s->peer);
         }
         s->connected = false;
         vhost_dev_cleanup(&s->vhost_dev);
     }
-    /* Also after a greeting, whose answer the chardev's next user would get. */
+    /*
+     * Disconnect even if only the greeting was sent, or the chardev's next user
+     * would receive the answer.
+     */
     if (qemu_chr_fe_backend_open(&s->chardev)) {
         qemu_chr_fe_disconnect(&s->chardev);
     }
-    devfile_peer_forget(&s->peer);
+    devfile_peer_cleanup(&s->peer);
     devfile_clear_windows(s);
     devfile_faults_cleanup(&s->faults);
     devfile_dma_cleanup(&s->dma);
-    g_clear_pointer(&s->refusal, g_free);
+    g_clear_pointer(&s->last_error, g_free);
     g_clear_pointer(&s->disconnect_bh, qemu_bh_delete);
     g_clear_pointer(&s->loan_timer, timer_free);
     for (int i = 0; i < virtio_devfile_num_queues(s); i++) {
@@ -565,12 +599,12 @@ static void devfile_realize(DeviceState *dev, Error **errp)
         return;
     }
     s->vhost_user.shmem_ops = &devfile_shmem_ops;
-    /* The back end offers config space, of which vhost would warn. */
+    /* The back end offers config space, and vhost would warn if unused. */
     s->vhost_user.supports_config = true;
 
     virtio_init(vdev, s->virtio_id, k->config_size);
     vdev->name = k->name;
-    /* vhost then sets each ring's call fd before it enables the ring. */
+    /* Without masking, vhost sets each ring's call fd before enabling it. */
     vdev->use_guest_notifier_mask = false;
     for (int i = 0; i < virtio_devfile_num_queues(s); i++) {
         virtio_add_queue(vdev, s->queue_size, devfile_ignore_kick);
@@ -583,7 +617,10 @@ static void devfile_realize(DeviceState *dev, Error **errp)
     devfile_peer_init(&s->peer, &s->chardev, s->reply_timeout_ms,
                       devfile_answered);
 
-    /* A back end may come later, but one that is here must be right. */
+    /*
+     * A back end may connect later.  But if one is already there and is
+     * unsuitable, fail now.
+     */
     if (qemu_chr_fe_backend_open(&s->chardev)) {
         devfile_peer_greet(&s->peer);
     }
@@ -610,7 +647,7 @@ static void devfile_class_init(ObjectClass *klass, const void *data)
     VirtioDeviceClass *vdc = VIRTIO_DEVICE_CLASS(klass);
 
     set_bit(DEVICE_CATEGORY_MISC, dc->categories);
-    /* Only the PCI proxies, which embed it, can show the windows. */
+    /* Only the PCI proxies, which embed this device, expose the windows. */
     dc->user_creatable = false;
     vdc->realize = devfile_realize;
     vdc->unrealize = devfile_unrealize;

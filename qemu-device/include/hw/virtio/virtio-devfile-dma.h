@@ -11,10 +11,10 @@
 
 /**
  * struct DevfileDma - keeps "dma_windows" in config space up to date
- * @listener: hears of devices that come and go
- * @bh: looks at the machine once they have
- * @vdev: gets a config interrupt at each change
- * @windows: a bit for each window that all devices can reach
+ * @listener: notified when devices are plugged or unplugged
+ * @bh: recomputes @windows after such a change
+ * @vdev: gets a config interrupt whenever @windows changes
+ * @windows: a bit for each window that all devices can reach by DMA
  */
 typedef struct DevfileDma {
     DeviceListener listener;

@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: mappings whose pages have been taken away
+ * virtio-devfile: faults on mappings that a host driver has revoked
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,16 +18,16 @@
 
 /**
  * struct DevfileFaults - watches the mappings in a device's windows
- * @handler: hears of the vCPUs' faults
+ * @handler: called when a vCPU faults on host memory
  * @vdev: gets a config interrupt for each fault that is reported
- * @windows: the device's
- * @num_windows: how many
+ * @windows: the device's windows
+ * @num_windows: the length of @windows
  * @watched: the mappings that could lose their pages, by host address
- * @faulty: those among them that have, oldest first
- * @timer: looks for faults that KVM does not report, and ends long waits
- * @sigbus_bh: does what the signal handler cannot
- * @unexplained: KVM's faults in a row for which no mapping was to blame
- * @last_fault_ms: when the last of those was handled
+ * @faulty: the watched mappings that have lost pages, oldest first
+ * @timer: polls for faults that KVM does not report, and enforces deadlines
+ * @sigbus_bh: finishes handling a SIGBUS outside the signal handler
+ * @unexplained: consecutive KVM faults that matched no faulty mapping
+ * @last_fault_ms: when the last KVM fault was handled
  *
  * The BQL protects all fields.
  */
@@ -48,11 +48,11 @@ void devfile_faults_init(DevfileFaults *f, VirtIODevice *vdev,
                          DevfileWindow *windows, unsigned num_windows);
 void devfile_faults_cleanup(DevfileFaults *f);
 
-/* Call after each change to a range of a window. */
-void devfile_faults_note(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
-                         uint64_t len, DevfileBacking backing);
+/* Call after each map or unmap in a window, with the range's new backing. */
+void devfile_faults_track(DevfileFaults *f, DevfileWindow *w, uint64_t offset,
+                          uint64_t len, DevfileBacking backing);
 
-/* The "fault" field of config space. */
-uint64_t devfile_faults_report(DevfileFaults *f);
+/* Returns the value of the "fault" field of config space. */
+uint64_t devfile_faults_config(DevfileFaults *f);
 
 #endif

@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: pages that the guest has given to a VM of its own
+ * virtio-devfile: window pages that a nested VM may hold
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,10 +7,13 @@
 #ifndef HW_VIRTIO_DEVFILE_NESTED_H
 #define HW_VIRTIO_DEVFILE_NESTED_H
 
-/* No nested VM can use a page that is unmapped before the BQL is dropped. */
+/*
+ * Call before unmapping pages from a window.  Ensures that no nested VM can go
+ * on using any page that the caller unmaps before it drops the BQL.
+ */
 void devfile_nested_check_pages(void);
 
-/* Refuses a processor for which that promise would not hold. */
+/* Fails for a CPU model on which devfile_nested_check_pages() cannot work. */
 bool devfile_nested_check_cpu(Error **errp);
 
 #endif

@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: living with a back end that does not answer
+ * virtio-devfile: timeouts and fencing for an unresponsive back end
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,16 +14,19 @@ typedef struct DevfilePeer {
     /* A socket chardev. */
     CharFrontend *chr;
     uint32_t timeout_ms;
-    /* Called from the main loop when a greeting has been answered. */
+    /* Called from the main loop when the back end answers the greeting. */
     void (*answered)(struct DevfilePeer *peer);
-    /* Our user before "-run-with user=" has changed it. */
+    /* QEMU's user at start-up, before "-run-with user=" changes it. */
     uid_t first_uid;
 
-    /* Waits for that answer, or 0. */
+    /* The GSource that waits for the answer to the greeting, or 0. */
     guint watch;
-    /* Our end of the fence, or -1. */
+    /* QEMU's end of the fence (see virtio-devfile-peer.c), or -1. */
     int fence;
-    /* Of the other end of the last fence, or 0.  Both sides know it. */
+    /*
+     * The inode number of the back end's end of the latest fence, or 0.  Both
+     * processes know this number, so it serves as the id of a loan.
+     */
     uint64_t fence_inode;
 } DevfilePeer;
 
@@ -31,24 +34,30 @@ void devfile_peer_init(DevfilePeer *peer, CharFrontend *chr,
                        uint32_t timeout_ms,
                        void (*answered)(DevfilePeer *peer));
 
-/* Begins a new connection.  From now on, a late reply closes it. */
+/*
+ * Sends the greeting on a new connection.  From then on, any reply that takes
+ * longer than the timeout closes the connection.
+ */
 void devfile_peer_greet(DevfilePeer *peer);
 
-/* Waits for the greeting's answer.  If it comes, @answered is not called. */
+/*
+ * Blocks until the greeting is answered, or for the timeout.  If this returns
+ * true, the @answered callback is not called.
+ */
 bool devfile_peer_await(DevfilePeer *peer);
 
-/* Accepts a back end of root's, of our own user's, or of @other_uid's. */
+/* Accepts a back end that runs as root, as QEMU's user, or as @other_uid. */
 bool devfile_peer_check_user(DevfilePeer *peer, uint32_t other_uid,
                              Error **errp);
 
-/* Gives the back end its fence, before it gets any of the guest's memory. */
+/* Passes the fence to the back end.  Call before sharing guest memory. */
 bool devfile_peer_make_fence(DevfilePeer *peer, struct vhost_dev *dev,
                              Error **errp);
 
-/* Ends a back end that may not have let go of the guest's memory. */
+/* Kills the back end, which may still have the guest's memory mapped. */
 void devfile_peer_fence(DevfilePeer *peer);
 
-/* Call when the connection has ended. */
-void devfile_peer_forget(DevfilePeer *peer);
+/* Drops the watch and the fence.  Call when the connection has closed. */
+void devfile_peer_cleanup(DevfilePeer *peer);
 
 #endif

@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: whether a vCPU could touch a range of host memory
+ * virtio-devfile: testing whether a vCPU can access a range of host memory
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -8,6 +8,7 @@
 #define HW_VIRTIO_DEVFILE_PROBE_H
 
 typedef enum DevfileProbe {
+    /* A vCPU would fault somewhere in the range. */
     DEVFILE_PROBE_BAD,
     /* Ordinary pages, all of which exist. */
     DEVFILE_PROBE_PAGES,

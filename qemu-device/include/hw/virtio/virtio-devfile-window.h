@@ -1,5 +1,5 @@
 /*
- * virtio-devfile: a shared memory region that is filled in place
+ * virtio-devfile: a shared memory region whose pages are remapped in place
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -11,11 +11,11 @@
 
 /**
  * struct DevfileWindow - host address space that the guest sees as one region
- * @mr: the region; it does not change when its contents do
- * @host: start of the address space, all of which is always mapped
- * @size: its length
+ * @mr: the memory region, which stays the same when its pages are remapped
+ * @host: start of the address range, all of which is always mapped
+ * @size: length of the range in bytes
  * @readonly: whether the guest's writes are dropped
- * @mapped: a bit for each page that shows a file
+ * @mapped: a bit for each page that is backed by a file
  * @edges: a bit for each page boundary at which a mapping starts or ends
  * @patched: a bit for each page that devfile_window_patch() has replaced
  *
@@ -33,7 +33,7 @@ typedef struct DevfileWindow {
 
 /* What is behind a range of a window. */
 typedef enum DevfileBacking {
-    /* Anonymous memory or a regular file, whose pages stay. */
+    /* Anonymous memory or a regular file, whose pages cannot be revoked. */
     DEVFILE_BACKING_STABLE,
     /* A driver's mapping, of ordinary pages or with VM_PFNMAP. */
     DEVFILE_BACKING_PAGES,
@@ -49,8 +49,8 @@ bool devfile_window_init(DevfileWindow *w, Object *owner, const char *name,
 void devfile_window_finalize(DevfileWindow *w);
 
 /*
- * These two change nothing if they fail.  @denied is set if that is because we
- * may not use the file.
+ * Map and unmap leave the window unchanged if they fail.  @denied is set if the
+ * map failed because QEMU lacks permission to use the file.
  */
 bool devfile_window_map(DevfileWindow *w, uint64_t offset, uint64_t len,
                         int fd, uint64_t fd_offset, bool writable,
@@ -59,8 +59,8 @@ bool devfile_window_unmap(DevfileWindow *w, uint64_t offset, uint64_t len,
                           Error **errp);
 
 /*
- * Puts an anonymous page at @host, if that is in the window.  A signal handler
- * may call this.
+ * Replaces the page at @host with an anonymous page.  Returns false if @host is
+ * outside the window, or on failure.  Safe to call from a signal handler.
  */
 bool devfile_window_patch(DevfileWindow *w, void *host);
 bool devfile_window_is_patched(DevfileWindow *w, uint64_t offset, uint64_t len);

@@ -30,7 +30,7 @@
 #define VIRTIO_DEVFILE_MAX_QUEUES           18
 #define VIRTIO_DEVFILE_WINDOW_RW            0
 #define VIRTIO_DEVFILE_WINDOW_RO            1
-/* No window: SHMEM_UNMAP of it succeeds if the last map was denied. */
+/* Not a window: SHMEM_UNMAP of this id succeeds if the last map was denied. */
 #define VIRTIO_DEVFILE_SHMID_DENIED         255
 #define VIRTIO_DEVFILE_LINK_DEFAULT_ID      61
 #define VIRTIO_DEVFILE_LINK_MAGIC           0x4b4c4644
@@ -43,7 +43,7 @@ struct virtio_devfile_config {
     uint32_t state;
     uint32_t num_queues;
     uint32_t kvm_port;
-    /* The link does not have these. */
+    /* The link's config space ends before the following fields. */
     uint32_t dma_windows;
     uint64_t fault;
 };
@@ -75,17 +75,17 @@ struct VirtIODevfile {
     DevfileFaults faults;
     DevfileDma dma;
     QEMUBH *disconnect_bh;
-    /* Pending while the end of an epoch waits for lent pages. */
+    /* Pending while a new epoch waits for a guest to unmap lent pages. */
     QEMUTimer *loan_timer;
     Error *migration_blocker;
-    /* Why the last back end was refused, so that retries do not repeat it. */
-    char *refusal;
+    /* Why the last connection failed, so that retries do not log it again. */
+    char *last_error;
 
     uint32_t epoch;
     bool connected;
-    /* The rings were live in an earlier epoch, and are dead until a reset. */
+    /* The rings were in use in an earlier epoch, and need a device reset. */
     bool stale;
-    /* The last SHMEM_MAP has failed for want of permission. */
+    /* The last SHMEM_MAP failed for lack of permission. */
     bool map_denied;
 };
 
@@ -97,7 +97,7 @@ struct VirtIODevfileClass {
     const char *socket_option;
     uint32_t magic;
     unsigned role_feature;
-    /* Features of which the back end knows nothing. */
+    /* Features that QEMU implements without the back end. */
     uint64_t own_features;
     unsigned num_fixed_queues;
     unsigned num_windows;
