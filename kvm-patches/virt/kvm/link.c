@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Links between VMs: ports, and the life of a link.
+ * Links between VMs: creating and destroying ports and links.
  *
- * Neither a port nor a link keeps a VM alive.  A VM revokes its ports before
- * it is destroyed, and that waits for whatever their links are doing.
+ * Neither a port nor a link holds a reference to a VM.  Instead, a VM revokes
+ * its ports before it is destroyed, which waits for any operation in progress
+ * on their links.
  */
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
@@ -11,8 +12,9 @@
 #include "link.h"
 
 /*
- * Protects which ports belong to which VMs and links.  A link's lock is held
- * across faults that its users can stall, so it is never taken inside this one.
+ * Protects the association of ports with VMs and links.  A link's own lock is
+ * held across page faults, which userspace can stall, so it must never be taken
+ * while kvm_link_lock is held.
  */
 static DEFINE_MUTEX(kvm_link_lock);
 static DEFINE_IDA(kvm_link_owners);
@@ -30,8 +32,11 @@ void kvm_link_put(struct kvm_link *link)
 	kref_put(&link->kref, kvm_link_free);
 }
 
-/* On return neither VM can reach the other, and none of their pages is held. */
-static void kvm_link_sever(struct kvm_link *link)
+/*
+ * On return neither VM can reach the other, and the link holds no page of
+ * either.
+ */
+static void kvm_link_disconnect(struct kvm_link *link)
 {
 	guard(mutex)(&link->lock);
 	if (!link->server)
@@ -42,21 +47,24 @@ static void kvm_link_sever(struct kvm_link *link)
 	kvm_link_end_grants(link);
 	kvm_link_end_maps(link);
 	link->client = NULL;
-	/* Last, as it frees the ports.  Pairs with kvm_link_port_is_busy(). */
+	/*
+	 * Must come last, as it makes the ports available for a new link.
+	 * Pairs with kvm_link_port_is_busy().
+	 */
 	smp_store_release(&link->server, NULL);
 }
 
-static void kvm_link_sever_and_put(struct kvm_link *link)
+static void kvm_link_disconnect_and_put(struct kvm_link *link)
 {
 	if (link) {
-		kvm_link_sever(link);
+		kvm_link_disconnect(link);
 		kvm_link_put(link);
 	}
 }
 
 static int kvm_link_release(struct inode *inode, struct file *file)
 {
-	kvm_link_sever_and_put(file->private_data);
+	kvm_link_disconnect_and_put(file->private_data);
 	return 0;
 }
 
@@ -96,7 +104,7 @@ static long kvm_link_ioctl(struct file *file, unsigned int ioctl, unsigned long 
 	if (ioctl == KVM_LINK_MAP)
 		return kvm_link_map(link, &u.map);
 	if (ioctl == KVM_LINK_REVOKE) {
-		kvm_link_sever(link);
+		kvm_link_disconnect(link);
 		return 0;
 	}
 
@@ -124,7 +132,7 @@ static const struct file_operations kvm_link_fops = {
 
 static bool kvm_link_port_is_busy(struct kvm_link_port *port)
 {
-	/* Pairs with kvm_link_sever(). */
+	/* Pairs with kvm_link_disconnect(). */
 	return port->link && smp_load_acquire(&port->link->server);
 }
 
@@ -182,11 +190,14 @@ static int kvm_link_connect(struct kvm_link_port *server, struct kvm_link_port *
 	r = kvm_link_join(link, server, client) ?:
 	    anon_inode_getfd("kvm-link", &kvm_link_fops, link, O_RDWR | O_CLOEXEC);
 	if (r < 0)
-		kvm_link_sever_and_put(link);
+		kvm_link_disconnect_and_put(link);
 	return r;
 }
 
-/* Returns the port's link, referenced, for the caller to sever. */
+/*
+ * Returns the port's link, if any, with a reference.  The caller must
+ * disconnect the link after dropping kvm_link_lock.
+ */
 static struct kvm_link *kvm_link_port_close(struct kvm_link_port *port)
 {
 	lockdep_assert_held(&kvm_link_lock);
@@ -197,14 +208,17 @@ static struct kvm_link *kvm_link_port_close(struct kvm_link_port *port)
 	return port->link;
 }
 
-/* The port stays in its VM's list, so that the VM's end waits for the link too. */
+/*
+ * The port stays in its VM's list, so that kvm_link_destroy_vm() also waits
+ * until the link is disconnected.
+ */
 static void kvm_link_port_revoke(struct kvm_link_port *port)
 {
 	struct kvm_link *link;
 
 	scoped_guard(mutex, &kvm_link_lock)
 		link = kvm_link_port_close(port);
-	kvm_link_sever_and_put(link);
+	kvm_link_disconnect_and_put(link);
 }
 
 static int kvm_link_port_release(struct inode *inode, struct file *file)
@@ -276,7 +290,7 @@ int kvm_link_create_port(struct kvm *kvm, struct kvm_link_port_args __user *argp
 	return fd;
 }
 
-/* The caller has checked that it comes from the guest's kernel. */
+/* The caller has checked that the hypercall comes from the guest's kernel. */
 long kvm_link_hypercall(struct kvm_vcpu *vcpu, gpa_t gpa)
 {
 	struct kvm *kvm = vcpu->kvm;
@@ -284,7 +298,9 @@ long kvm_link_hypercall(struct kvm_vcpu *vcpu, gpa_t gpa)
 	struct kvm_link *link;
 	long r;
 
-	/* One copy could push more pages than a dirty ring has in reserve. */
+	/*
+	 * One copy could dirty more pages than a dirty ring keeps in reserve.
+	 */
 	if (kvm->dirty_ring_size)
 		return -EOPNOTSUPP;
 	if (kvm_read_guest(kvm, gpa, &call, sizeof(call)))
@@ -322,6 +338,6 @@ void kvm_link_destroy_vm(struct kvm *kvm)
 			list_del_init(&port->node);
 			link = kvm_link_port_close(port);
 		}
-		kvm_link_sever_and_put(link);
+		kvm_link_disconnect_and_put(link);
 	}
 }

@@ -9,14 +9,14 @@
 
 /**
  * struct kvm_link_port - the consent of a VM's owner to one link at a time
- * @kvm: not referenced; NULL once the port is revoked
- * @node: in the list of @kvm's ports
- * @link: referenced: its latest link, which may have been severed, or NULL
+ * @kvm: the VM, to which no reference is held; NULL once the port is revoked
+ * @node: entry in the list of @kvm's ports
+ * @link: a reference to the port's latest link, which may be disconnected, or NULL
  * @server: whether @kvm is to be the server
- * @id: what the server calls the link
+ * @id: the number by which the server names the link in a hypercall
  * @max_pinned: the owner's RLIMIT_MEMLOCK in pages
  *
- * kvm_link_lock protects the first three; the rest are constant.
+ * kvm_link_lock protects @kvm, @node and @link.  The other fields are constant.
  */
 struct kvm_link_port {
 	struct kvm *kvm;
@@ -32,8 +32,8 @@ struct kvm_link_queue {
 	struct kvm_link *link;
 	struct kvm_link_queue_args args;
 	u16 next_used;
-	bool broken;
-	bool quiet;
+	bool broken;			/* the ring is invalid, and is not served */
+	bool quiet;			/* kicks are suppressed */
 	struct file *kick;		/* NULL while the queue is stopped */
 	struct eventfd_ctx *call;
 	wait_queue_head_t *wqh;
@@ -41,7 +41,10 @@ struct kvm_link_queue {
 	poll_table pt;
 };
 
-/* Queues that the server takes from in turn, and their interrupt. */
+/*
+ * A group of queues that the server takes from round-robin, with one interrupt
+ * for their kicks.
+ */
 struct kvm_link_channel {
 	struct kvm_link *link;
 	unsigned int next_queue;
@@ -53,23 +56,25 @@ struct kvm_link_channel {
  * struct kvm_link - lets one VM serve the virtqueues of another
  * @kref: held by the link's file, its ports and its maps, and during a hypercall
  * @owner: identifies the link in the table of mapped pages
- * @id: as in the server's port
- * @max_pinned: likewise
- * @lock: protects all that follows, and is held across each copy
- * @client: NULL once the link is severed, which its VM's end waits for
- * @server: likewise
- * @queues: by index
+ * @id: copied from the server's port
+ * @max_pinned: copied from the server's port
+ * @lock: protects all the fields below, and is held across each copy
+ * @client: the client VM; NULL once the link is disconnected, which happens
+ *	before either VM is destroyed
+ * @server: the server VM; NULL once the link is disconnected
+ * @queues: the client's virtqueues, by index
  * @nr_queues: one more than the highest index that has been started
- * @channels: by index
+ * @channels: the groups of queues, by index
  * @grants: the chains in flight
- * @nr_takes: how many there have been
- * @nr_segments: the descriptors of all chains in flight
- * @page: the page of the client's that was used last, pinned until the unlock
- * @page_gfn: its number
- * @page_writable: whether it was pinned for writing
- * @maps: those that have not been revoked
+ * @nr_takes: the number of chains ever taken, from which grant ids are made
+ * @nr_segments: the number of descriptors in all chains in flight
+ * @page: the client's page that was accessed last, pinned until @lock is dropped
+ * @page_gfn: the gfn of @page
+ * @page_writable: whether @page was pinned for writing
+ * @maps: the maps that still hold pages of the server
  * @stats: for KVM_LINK_GET_STATS
- * @irq_lock: for the wakeup: protects each channel's irq, and the count of kicks
+ * @irq_lock: protects each channel's irq and the count of kicks, for the kick's
+ *	wakeup function, which cannot take @lock
  */
 struct kvm_link {
 	struct kref kref;
@@ -96,7 +101,7 @@ struct kvm_link {
 /* link.c */
 void kvm_link_put(struct kvm_link *link);
 
-/* link_queue.c; all but the first need the link's lock */
+/* link_queue.c; all but kvm_link_init_queues() need the link's lock */
 void kvm_link_init_queues(struct kvm_link *link);
 void kvm_link_end_queues(struct kvm_link *link);
 int kvm_link_start_queue(struct kvm_link *link, const struct kvm_link_queue_args *args);

@@ -2,8 +2,9 @@
 /*
  * Links between VMs: the server's hypercall.
  *
- * Both VMs are hostile.  Whatever is read from either is read once, and all of
- * an operation runs under the link's lock, so no copy outlasts its grant.
+ * Neither VM is trusted.  Every value in guest memory is read only once.  Each
+ * operation runs entirely under the link's lock, so no copy can outlast its
+ * grant.
  */
 #include <linux/entry-kvm.h>
 #include <linux/eventfd.h>
@@ -13,7 +14,10 @@
 
 #include "link.h"
 
-/* No chain is taken while this many descriptors are in flight: about 32 MiB at most. */
+/*
+ * No chain is taken while this many descriptors are in flight.  That bounds the
+ * memory for a link's segments at about 32 MiB.
+ */
 #define KVM_LINK_MAX_SEGMENTS	(1 << 20)
 
 struct kvm_link_segment {
@@ -40,8 +44,10 @@ static void kvm_link_unpin(struct kvm_link *link)
 }
 
 /*
- * Returns where a byte of the client's is until the next call, or NULL.  KVM's
- * own helpers cannot be used: they assume that the VM is the current process's.
+ * Returns the kernel address of @gpa in the client, or NULL.  The address is
+ * valid until the next call, or until kvm_link_unpin().  kvm_read_guest() and
+ * the like cannot be used, as they assume that the VM belongs to the current
+ * process.
  */
 static void *kvm_link_client_va(struct kvm_link *link, gpa_t gpa, bool write)
 {
@@ -76,7 +82,10 @@ static void *kvm_link_client_va(struct kvm_link *link, gpa_t gpa, bool write)
 	return link->page ? page_address(link->page) + offset_in_page(gpa) : NULL;
 }
 
-/* These two take aligned fields of a ring.  One that is out of reach breaks the queue. */
+/*
+ * Load and store an aligned field of a ring.  If the field is not accessible,
+ * the queue is marked as broken.
+ */
 static u16 kvm_link_load(struct kvm_link_queue *queue, gpa_t gpa)
 {
 	__le16 *va = kvm_link_client_va(queue->link, gpa, false);
@@ -96,7 +105,10 @@ static void kvm_link_store(struct kvm_link_queue *queue, gpa_t gpa, u16 value)
 
 static bool kvm_link_load_desc(struct kvm_link *link, gpa_t gpa, struct vring_desc *desc)
 {
-	/* An aligned one does not cross a page boundary. */
+	/*
+	 * Require alignment, so that the descriptor cannot cross a page
+	 * boundary.
+	 */
 	void *va = IS_ALIGNED(gpa, sizeof(*desc)) ? kvm_link_client_va(link, gpa, false) : NULL;
 
 	if (va)
@@ -127,7 +139,7 @@ static int kvm_link_add_segment(struct kvm_link_grant *grant, gpa_t gpa, u32 len
 	return 0;
 }
 
-static int kvm_link_walk(struct kvm_link_grant *grant)
+static int kvm_link_walk_chain(struct kvm_link_grant *grant)
 {
 	struct kvm_link_queue *queue = grant->queue;
 	u32 index = grant->head, size = queue->args.size;
@@ -181,7 +193,11 @@ void kvm_link_end_grants(struct kvm_link *link)
 		kvm_link_free_grant(link, grant);
 }
 
-/* Copies between a part of the grant and the pages that the call at @gpa lists. */
+/*
+ * Copies from the grant's readable part to the server's buffer, or with @write
+ * from that buffer to the writable part.  The struct kvm_link_call at @gpa
+ * lists the buffer's pages.
+ */
 static int kvm_link_copy(struct kvm_link *link, struct kvm_link_grant *grant, gpa_t gpa,
 			 u32 offset, u32 len, bool write)
 {
@@ -292,7 +308,10 @@ static int kvm_link_take_from(struct kvm_link_queue *queue, gpa_t gpa, struct kv
 		kfree(grant);
 		return r;
 	}
-	/* A slot is used again, but an id is not. */
+	/*
+	 * Slots are reused but ids are not, so a stale id never matches a later
+	 * grant.
+	 */
 	grant->id = ++link->nr_takes * KVM_LINK_MAX_GRANTS + slot;
 	grant->queue = queue;
 
@@ -300,10 +319,13 @@ static int kvm_link_take_from(struct kvm_link_queue *queue, gpa_t gpa, struct kv
 	smp_rmb();
 	grant->head = kvm_link_load(queue, queue->args.avail + offsetof(struct vring_avail, ring) +
 				    queue->args.next_avail % queue->args.size * sizeof(u16));
-	r = queue->broken ? -EINVAL : kvm_link_walk(grant);
+	r = queue->broken ? -EINVAL : kvm_link_walk_chain(grant);
 	link->nr_segments += grant->nr_segments;
 
-	/* A chain that is malformed or out of reach grants nothing, but is still completed. */
+	/*
+	 * A malformed or inaccessible chain becomes an empty grant, so that the
+	 * server can still complete it.
+	 */
 	if (r || kvm_link_copy(link, grant, gpa, 0, min(call->len, grant->readable), false)) {
 		grant->readable = 0;
 		grant->writable = 0;
@@ -345,7 +367,10 @@ static int kvm_link_complete(struct kvm_link *link, struct kvm_link_grant *grant
 		return -ERANGE;
 	if (kvm_link_copy(link, grant, gpa, 0, call->len, true))
 		used = 0;
-	/* Before the completion, so that the client's next chain needs no kick. */
+	/*
+	 * Suppress kicks before completing, so that the client does not kick
+	 * for its next chain.
+	 */
 	if (call->flags & KVM_LINK_CALL_QUIET)
 		kvm_link_set_quiet(link, queue->args.channel, true);
 
@@ -354,7 +379,7 @@ static int kvm_link_complete(struct kvm_link *link, struct kvm_link_grant *grant
 	kvm_link_store(queue, entry + 4, lower_16_bits(used));
 	kvm_link_store(queue, entry + 6, upper_16_bits(used));
 	kvm_link_free_grant(link, grant);
-	/* The data and the entry come before the index. */
+	/* Make the data and the used entry visible before the used index. */
 	smp_wmb();
 	kvm_link_store(queue, queue->args.used + offsetof(struct vring_used, idx),
 		       ++queue->next_used);
@@ -367,7 +392,7 @@ static int kvm_link_complete(struct kvm_link *link, struct kvm_link_grant *grant
 	return 0;
 }
 
-static int kvm_link_operate(struct kvm_link *link, gpa_t gpa, struct kvm_link_call *call)
+static int kvm_link_dispatch(struct kvm_link *link, gpa_t gpa, struct kvm_link_call *call)
 {
 	struct kvm_link_grant *grant;
 
@@ -388,7 +413,7 @@ static int kvm_link_operate(struct kvm_link *link, gpa_t gpa, struct kvm_link_ca
 			     call->op == KVM_LINK_OP_WRITE);
 }
 
-/* Like halt polling, this ends as soon as the vCPU or its CPU has something else to do. */
+/* Like halt polling, stop as soon as the vCPU or its CPU has other work. */
 static void kvm_link_poll(struct kvm_link *link, struct kvm_vcpu *vcpu, unsigned int channel,
 			  u32 ns)
 {
@@ -420,7 +445,7 @@ long kvm_link_call(struct kvm_link *link, struct kvm_vcpu *vcpu, gpa_t gpa,
 		kvm_link_poll(link, vcpu, call->channel, call->poll_ns);
 
 	guard(mutex)(&link->lock);
-	r = kvm_link_operate(link, gpa, call);
+	r = kvm_link_dispatch(link, gpa, call);
 	kvm_link_unpin(link);
 	return r;
 }

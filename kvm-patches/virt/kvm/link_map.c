@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Links between VMs: pages of the server as a file that the client's VMM maps.
+ * Links between VMs: exposing pages of the server as a file that the client's
+ * VMM maps.
  *
- * However scattered the pages, they need one VMA, and reach the client's page
- * tables as any other memory does: by faults, and through its MMU notifier.
+ * A map needs only one VMA, however scattered its pages are.  KVM treats it
+ * like any other memory of the client: pages are faulted in, and are removed
+ * through the MMU notifier.
  */
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
@@ -12,26 +14,29 @@
 
 #include "link.h"
 
-/* For each pfn in a map: the link that has it, and how many times. */
+/*
+ * Indexed by pfn.  Each value has the owner id of the link that maps the page
+ * in its upper 32 bits, and the number of that link's uses in the lower.
+ */
 static DEFINE_XARRAY_FLAGS(kvm_link_claims, XA_FLAGS_ACCOUNT);
 static DEFINE_MUTEX(kvm_link_claims_lock);
 
 /**
  * struct kvm_link_map - the object behind a map's file
- * @link: referenced
- * @node: in the link's list, for as long as the map holds its pages
- * @mm: the server's, which is charged for @pages
- * @inode: the file's own
+ * @link: a reference to the link
+ * @node: entry in the link's list, for as long as the map holds its pages
+ * @mm: the server's mm, which is charged for @pages
+ * @inode: the inode of the map's file, which no other file shares
  * @writable: whether the client may write
- * @nr_pages: the size
- * @pages: pinned RAM, or NULL
- * @nr_pinned: how many of those are
- * @io_pfn: the first page of device memory, which has no count to raise
- * @notifier: so this watches the server's mapping of it
+ * @nr_pages: the size of the map
+ * @pages: pinned RAM, or NULL for device memory
+ * @nr_pinned: how many entries of @pages have been pinned
+ * @io_pfn: the first pfn, for device memory
+ * @notifier: watches the server's mapping of device memory, which cannot be pinned
  * @nr_claimed: how many pages are in kvm_link_claims
- * @lock: orders faults and revocation
- * @revoked: every offset shows @scratch, as a SIGBUS would end the client
- * @scratch: a page of nobody's
+ * @lock: serializes faults with revocation
+ * @revoked: every offset maps @scratch, since a SIGBUS would kill the client
+ * @scratch: an initially zeroed page that belongs to neither VM
  */
 struct kvm_link_map {
 	struct kvm_link *link;
@@ -112,10 +117,11 @@ static void kvm_link_map_revoke_work(struct work_struct *work)
 }
 
 /*
- * The device has been disabled or reset, or the server has lost it.  Revoking
- * runs the client's notifiers, which must not nest in this one, so it is done in
- * another thread.  That cannot wait for us: reclaim leaves device memory alone,
- * and a map is never made of another.
+ * Called when the device is disabled or reset, or is taken from the server.
+ * Revoking the map runs the client's MMU notifiers, which must not nest inside
+ * this notifier, so a worker does it.  Waiting for the worker cannot deadlock:
+ * reclaim never touches device memory, and a map is never backed by another
+ * map.
  */
 static bool kvm_link_map_invalidate(struct mmu_interval_notifier *notifier,
 				    const struct mmu_notifier_range *range, unsigned long seq)
@@ -127,7 +133,10 @@ static bool kvm_link_map_invalidate(struct mmu_interval_notifier *notifier,
 	if (!mmu_notifier_range_blockable(range))
 		return false;
 	mmu_interval_set_seq(notifier, seq);
-	/* Anything may be in the range by now, and so this may be reclaim. */
+	/*
+	 * After revocation the range may hold ordinary memory, so this call may
+	 * come from reclaim and must not wait for a worker.
+	 */
 	if (READ_ONCE(r.map->revoked))
 		return true;
 
@@ -143,7 +152,10 @@ static const struct mmu_interval_notifier_ops kvm_link_map_notifier_ops = {
 	.invalidate = kvm_link_map_invalidate,
 };
 
-/* Adds @delta to the link's uses of a page.  Only adding can fail. */
+/*
+ * Adds @delta to the link's use count of a page.  Can fail only if @delta is
+ * positive.
+ */
 static int kvm_link_claim(struct kvm_link *link, unsigned long pfn, int delta)
 {
 	unsigned long unused = (unsigned long)link->owner << 32, claim;
@@ -159,7 +171,7 @@ static int kvm_link_claim(struct kvm_link *link, unsigned long pfn, int delta)
 			       GFP_KERNEL_ACCOUNT));
 }
 
-/* Lets go of all that the map has of the server's. */
+/* Revokes the map, and releases the server's pages and mm. */
 static void kvm_link_map_end(struct kvm_link_map *map)
 {
 	kvm_link_map_revoke(map);
@@ -268,14 +280,20 @@ static int kvm_link_map_io(struct kvm_link_map *map, unsigned long hva)
 	unsigned long i;
 	int r;
 
-	/* From here on, any change to what is found below revokes the map. */
+	/*
+	 * Register first, so that any change to the pfns looked up below
+	 * revokes the map.
+	 */
 	r = mmu_interval_notifier_insert(&map->notifier, map->mm, hva, PFN_PHYS(map->nr_pages),
 					 &kvm_link_map_notifier_ops);
 	if (r) {
 		map->notifier.mm = NULL;
 		return r;
 	}
-	/* Waits for an invalidation that began too early to call the notifier. */
+	/*
+	 * Wait for any invalidation that began before the notifier was
+	 * registered.
+	 */
 	mmu_interval_read_begin(&map->notifier);
 
 	mmap_read_lock(map->mm);
@@ -303,7 +321,10 @@ static int kvm_link_map_ram(struct kvm_link_map *map, struct kvm *kvm,
 
 		if (kvm_is_error_hva(hva))
 			return -EFAULT;
-		/* For writing in any case, or the server could later get another page. */
+		/*
+		 * Pin for writing even if the map is read-only.  Otherwise
+		 * copy-on-write could later give the server a different page.
+		 */
 		mmap_read_lock(map->mm);
 		got = pin_user_pages_remote(map->mm, hva, wanted, FOLL_WRITE | FOLL_LONGTERM,
 					    map->pages + map->nr_pinned, NULL);
@@ -392,7 +413,10 @@ int kvm_link_map(struct kvm_link *link, const struct kvm_link_map_args *args)
 			return -ENOMEM;
 	}
 
-	/* Pinning takes too long to hold up the link's copies. */
+	/*
+	 * Pinning is slow, so do it with a reference to the VM instead of the
+	 * link's lock, which would block copies.
+	 */
 	scoped_guard(mutex, &link->lock) {
 		if (!link->server || !kvm_get_kvm_safe(link->server))
 			return -ENODEV;

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Links between VMs: starting and stopping queues, and passing their kicks on. */
+/*
+ * Links between VMs: starting and stopping queues, and forwarding their kicks.
+ */
 #include <linux/eventfd.h>
 #include <linux/file.h>
 #include <linux/nospec.h>
@@ -17,7 +19,10 @@ static void kvm_link_irq_work(struct work_struct *work)
 		eventfd_signal(irq);
 }
 
-/* Runs in the client's vCPU, inside the signal of its ioeventfd. */
+/*
+ * Runs in the client's vCPU thread, from within eventfd_signal() on the queue's
+ * ioeventfd.
+ */
 static int kvm_link_kick(wait_queue_entry_t *wait, unsigned int mode, int sync, void *key)
 {
 	struct kvm_link_queue *queue = container_of(wait, struct kvm_link_queue, wait);
@@ -25,13 +30,21 @@ static int kvm_link_kick(wait_queue_entry_t *wait, unsigned int mode, int sync, 
 	struct kvm_link_channel *channel = &link->channels[queue->args.channel];
 	struct work_struct *work = in_task() ? current_work() : NULL;
 
-	/* If a channel's eventfd were a kick too, the work would run for ever. */
+	/*
+	 * Ignore wakeups from kvm_link_irq_work().  If one eventfd were both a
+	 * channel's interrupt and a kick, the work would requeue itself for
+	 * ever.
+	 */
 	if (!(key_to_poll(key) & EPOLLIN) || (work && work->func == kvm_link_irq_work))
 		return 0;
 
 	guard(spinlock_irqsave)(&link->irq_lock);
 	link->stats.kicks++;
-	/* One eventfd cannot signal another.  There is no irqfd while a vector is masked. */
+	/*
+	 * eventfd_signal() cannot nest, so inject through the irqfd directly.
+	 * If there is no irqfd, as while the vector is masked, signal the
+	 * eventfd from a workqueue.
+	 */
 	if (channel->irq && !kvm_irqfd_inject(link->server, channel->irq))
 		schedule_work(&channel->irq_work);
 	return 0;
@@ -68,7 +81,7 @@ int kvm_link_set_irq(struct kvm_link *link, const struct kvm_link_irq_args *args
 		return PTR_ERR(irq);
 
 	kvm_link_replace_irq(&link->channels[index], irq);
-	/* For the kicks that had nowhere to go. */
+	/* Make up for any kicks that came while the channel had no eventfd. */
 	eventfd_signal(irq);
 	return 0;
 }
@@ -98,13 +111,19 @@ int kvm_link_start_queue(struct kvm_link *link, const struct kvm_link_queue_args
 		return PTR_ERR(call);
 	}
 
-	/* Nothing is in flight at the first start. */
+	/*
+	 * At a queue's first start no chain is in flight, so the two indices
+	 * are equal.
+	 */
 	if (!queue->args.size)
 		queue->next_used = args->next_avail;
 	queue->args = *args;
 	queue->kick = kick;
 	queue->call = call;
-	/* The ring's flag is unknown, so have the next take clear it. */
+	/*
+	 * VRING_USED_F_NO_NOTIFY may be set in the ring, so make the next take
+	 * clear it.
+	 */
 	queue->quiet = true;
 	link->nr_queues = max(link->nr_queues, args->index + 1U);
 	vfs_poll(kick, &queue->pt);

@@ -68,12 +68,12 @@ struct kvm_link_stats {
 
 #define KVM_LINK_IO		0xAE	/* KVMIO */
 
-/* On a VM. */
+/* ioctl on a VM fd */
 #define KVM_CREATE_LINK_PORT	_IOW(KVM_LINK_IO, 0xf0, struct kvm_link_port_args)
-/* On a port. */
+/* ioctls on a port fd */
 #define KVM_LINK_REVOKE		_IO(KVM_LINK_IO, 0xf1)
 #define KVM_LINK_CONNECT	_IO(KVM_LINK_IO, 0xf2)
-/* On a link, which also takes KVM_LINK_REVOKE. */
+/* ioctls on a link fd, which also accepts KVM_LINK_REVOKE */
 #define KVM_LINK_START_QUEUE	_IOW(KVM_LINK_IO, 0xf3, struct kvm_link_queue_args)
 #define KVM_LINK_STOP_QUEUE	_IO(KVM_LINK_IO, 0xf4)
 #define KVM_LINK_SET_IRQ	_IOW(KVM_LINK_IO, 0xf5, struct kvm_link_irq_args)
@@ -102,7 +102,7 @@ struct kvm_link_call {
 	__u32 offset;
 	__u32 len;
 	__u32 used;
-	/* KVM_LINK_OP_TAKE sets these three. */
+	/* The next three fields are outputs of KVM_LINK_OP_TAKE. */
 	__u64 grant;
 	__u32 readable;
 	__u32 writable;

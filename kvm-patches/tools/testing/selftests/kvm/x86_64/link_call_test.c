@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Links between VMs: the hypercall, and all that it must refuse. */
+/* Tests for KVM_HC_LINK: its operations, and the calls that it must refuse. */
 #include <linux/virtio_ring.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -8,19 +8,19 @@
 #include "link_util.h"
 
 #define QUEUE_SIZE	2048
-/* In the client. */
+/* Addresses in the client. */
 #define DESC		LINK_PAGE(1)
 #define AVAIL		LINK_PAGE(9)
 #define USED		LINK_PAGE(11)
 #define TABLE		LINK_PAGE(16)
-/* These two cross a page boundary. */
+/* REQUEST and REPLY each cross a page boundary. */
 #define REQUEST		(LINK_PAGE(20) - 3)
 #define REPLY		(LINK_PAGE(22) - 5)
 #define BULK		LINK_PAGE(128)
 #define BULK_SIZE	(KVM_LINK_MAX_CALL_PAGES * PAGE_SIZE)
 #define ROM		LINK_PAGE(LINK_PAGES)
 #define NOWHERE		LINK_PAGE(LINK_SPAN - 1)
-/* In the server. */
+/* Addresses in the server. */
 #define CALL		LINK_PAGE(1)
 #define BUFFER		LINK_PAGE(2)
 
@@ -109,7 +109,7 @@ static long call_from(struct link_vm *vm, const struct kvm_link_call *args)
 
 	*call = *args;
 	call->port = args->port ?: LINK_ID;
-	return link_order(vm, LINK_HYPERCALL, CALL, 0);
+	return link_guest_do(vm, LINK_HYPERCALL, CALL, 0);
 }
 
 #define call(OP, ...) \
@@ -173,7 +173,7 @@ TEST_F(link, bounds_and_direction)
 	EXPECT_EQ(call(READ, .grant = grant, .offset = REQUEST_LEN, .len = 1), -ERANGE);
 	EXPECT_TRUE(is_zero(self->buffer, PAGE_SIZE));
 	EXPECT_EQ(call(WRITE, .grant = grant, .len = REPLY_LEN + 1), -ERANGE);
-	/* This would wrap around to the readable part. */
+	/* An offset of -1 would wrap around into the readable part. */
 	EXPECT_EQ(call(WRITE, .grant = grant, .offset = -1, .len = 1), -ERANGE);
 	EXPECT_EQ(call(COMPLETE, .grant = grant, .used = REPLY_LEN + 1), -ERANGE);
 	EXPECT_STREQ(self->reply, "old");
@@ -199,7 +199,7 @@ TEST_F(link, grant_ends_with_completion)
 
 	ASSERT_EQ(call(COMPLETE, .grant = grant), 0);
 	EXPECT_EQ(call(READ, .grant = grant, .len = 1), -ENOENT);
-	/* Also once another chain has its slot. */
+	/* The id stays invalid after another chain has reused its slot. */
 	take(self, 0);
 	EXPECT_EQ(call(WRITE, .grant = grant, .len = 1), -ENOENT);
 	EXPECT_EQ(call(COMPLETE, .grant = grant), -ENOENT);
@@ -256,7 +256,11 @@ static void *write_until_refused(void *arg)
 	return NULL;
 }
 
-/* Once @end has returned, no byte changes, though a copy was under way. */
+/*
+ * Calls @end while another thread is copying, and checks that no byte of the
+ * client changes after @end returns.  Returns the error that stopped the
+ * copies.
+ */
 static long race(struct _test_data_link *self,
 		 void (*end)(struct _test_data_link *self, u64 grant))
 {
@@ -311,20 +315,20 @@ TEST_F(link, copy_races_completion)
 TEST_F(link, only_the_linked_server)
 {
 	struct kvm_link_call args = { .op = KVM_LINK_OP_TAKE };
-	struct link_vm stranger;
+	struct link_vm other;
 
 	offer(self, 0);
-	link_vm_create(&stranger, KVM_LINK_PORT_SERVER);
-	EXPECT_EQ(call_from(&stranger, &args), -ENODEV);
+	link_vm_create(&other, KVM_LINK_PORT_SERVER);
+	EXPECT_EQ(call_from(&other, &args), -ENODEV);
 	EXPECT_EQ(call(TAKE, .port = LINK_ID + 1), -ENODEV);
 	EXPECT_EQ(call_from(&self->client, &args), -ENODEV);
 	EXPECT_EQ(link_stats(self->link).requests, 0);
 
-	EXPECT_EQ(link_connect(&stranger, &self->client), -EBUSY);
-	EXPECT_EQ(link_connect(&stranger, &self->server), -EINVAL);
-	EXPECT_EQ(link_ioctl(stranger.port, KVM_LINK_CONNECT, self->kick), -EBADF);
-	EXPECT_EQ(link_ioctl(stranger.port, KVM_LINK_CONNECT, link_port(&stranger, 0, 0)), -EINVAL);
-	link_vm_destroy(&stranger);
+	EXPECT_EQ(link_connect(&other, &self->client), -EBUSY);
+	EXPECT_EQ(link_connect(&other, &self->server), -EINVAL);
+	EXPECT_EQ(link_ioctl(other.port, KVM_LINK_CONNECT, self->kick), -EBADF);
+	EXPECT_EQ(link_ioctl(other.port, KVM_LINK_CONNECT, link_port(&other, 0, 0)), -EINVAL);
+	link_vm_destroy(&other);
 }
 
 static void allow_user(struct kvm_vm *vm, u64 table, int level)
@@ -369,7 +373,7 @@ TEST_F(link, bad_calls)
 {
 	u64 grant = take(self, 0);
 
-	EXPECT_EQ(link_order(&self->server, LINK_HYPERCALL, NOWHERE, 0), -EFAULT);
+	EXPECT_EQ(link_guest_do(&self->server, LINK_HYPERCALL, NOWHERE, 0), -EFAULT);
 	EXPECT_EQ(call(COMPLETE + 1, .grant = grant), -EINVAL);
 	EXPECT_EQ(call(TAKE, .channel = KVM_LINK_MAX_CHANNELS), -EINVAL);
 	EXPECT_EQ(call(TAKE, .flags = 2), -EINVAL);
@@ -486,8 +490,8 @@ TEST_F(link, kick_becomes_an_interrupt)
 	u32 *irr = (u32 *)&apic.regs[APIC_IRR + vector / 32 * 16];
 
 	vm_ioctl(self->client.vm, KVM_IOEVENTFD, &kick);
-	link_order(&self->client, LINK_POKE, NOWHERE, 0);
-	/* Without an irqfd, a worker signals the eventfd. */
+	link_guest_do(&self->client, LINK_POKE, NOWHERE, 0);
+	/* Without an irqfd, the eventfd is signalled from a workqueue. */
 	while (!signalled(self->irq))
 		sched_yield();
 
@@ -502,7 +506,7 @@ TEST_F(link, kick_becomes_an_interrupt)
 	vcpu_ioctl(self->server.vcpu, KVM_SET_LAPIC, &apic);
 	ASSERT_EQ(*irr, 0);
 
-	link_order(&self->client, LINK_POKE, NOWHERE, 0);
+	link_guest_do(&self->client, LINK_POKE, NOWHERE, 0);
 	vcpu_ioctl(self->server.vcpu, KVM_GET_LAPIC, &apic);
 	EXPECT_EQ(*irr, 1 << vector % 32);
 	EXPECT_EQ(link_stats(self->link).kicks, 2);
@@ -513,7 +517,7 @@ TEST_F(link, interrupt_is_not_a_kick)
 	struct kvm_link_irq_args irq = { .fd = self->kick };
 
 	ASSERT_EQ(link_ioctl(self->link, KVM_LINK_SET_IRQ, &irq), 0);
-	/* This waits for the work. */
+	/* Replacing the eventfd flushes the work that the first call queued. */
 	ASSERT_EQ(link_ioctl(self->link, KVM_LINK_SET_IRQ, &irq), 0);
 	EXPECT_EQ(link_stats(self->link).kicks, 2);
 }

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Links between VMs: the server's pages in the client, and every way of their going. */
+/*
+ * Tests for KVM_LINK_MAP: mapping the server's pages, and every way of revoking
+ * them.
+ */
 #include <fcntl.h>
 #include <sys/resource.h>
 
@@ -10,7 +13,7 @@
 #define NOWHERE		LINK_PAGE(LINK_SPAN - 1)
 #define WINDOW_PAGES	3
 #define WINDOW_SIZE	(WINDOW_PAGES * PAGE_SIZE)
-/* Memory without a count that any PC has: the last page of its BIOS. */
+/* The last page of the BIOS: memory without a refcount that every PC has. */
 #define BIOS_PAGE	0xff000
 
 static const struct kvm_link_run scattered[] = {
@@ -63,8 +66,8 @@ static int map_one(int link, u64 gpa, u64 len)
 	return map(link, &(struct kvm_link_run){ gpa, len }, 1, KVM_LINK_MAP_WRITE);
 }
 
-/* Leaves the VMA with the only reference. */
-static void show(struct _test_data_link *self, int fd, size_t len)
+/* Closes @fd, so that the VMA holds the only reference to the map. */
+static void mmap_window(struct _test_data_link *self, int fd, size_t len)
 {
 	TEST_ASSERT(fd >= 0, "cannot map: %d", fd);
 	TEST_ASSERT_EQ(mmap(self->window, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
@@ -72,12 +75,12 @@ static void show(struct _test_data_link *self, int fd, size_t len)
 	close(fd);
 }
 
-static void show_scattered(struct _test_data_link *self)
+static void mmap_scattered(struct _test_data_link *self)
 {
-	show(self, map(self->link, scattered, 2, KVM_LINK_MAP_WRITE), WINDOW_SIZE);
+	mmap_window(self, map(self->link, scattered, 2, KVM_LINK_MAP_WRITE), WINDOW_SIZE);
 }
 
-static void hide(struct _test_data_link *self)
+static void clear_window(struct _test_data_link *self)
 {
 	mmap(self->window, WINDOW_SIZE, PROT_READ | PROT_WRITE,
 	     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
@@ -85,7 +88,7 @@ static void hide(struct _test_data_link *self)
 
 static long peek(struct _test_data_link *self, int page)
 {
-	return link_order(&self->client, LINK_PEEK, WINDOW + page * PAGE_SIZE, 0);
+	return link_guest_do(&self->client, LINK_PEEK, WINDOW + page * PAGE_SIZE, 0);
 }
 
 static long pinned_kib(void)
@@ -102,15 +105,15 @@ static long pinned_kib(void)
 
 TEST_F(link, shared_until_unmapped)
 {
-	show_scattered(self);
+	mmap_scattered(self);
 	EXPECT_EQ(peek(self, 0), 9);
 	EXPECT_EQ(peek(self, 1), 4);
 	EXPECT_EQ(peek(self, 2), 5);
-	link_order(&self->client, LINK_POKE, WINDOW, 77);
-	EXPECT_EQ(link_order(&self->server, LINK_PEEK, LINK_PAGE(9), 0), 77);
+	link_guest_do(&self->client, LINK_POKE, WINDOW, 77);
+	EXPECT_EQ(link_guest_do(&self->server, LINK_PEEK, LINK_PAGE(9), 0), 77);
 	EXPECT_EQ(pinned_kib(), WINDOW_SIZE / 1024);
 
-	hide(self);
+	clear_window(self);
 	EXPECT_EQ(peek(self, 0), 0);
 	EXPECT_EQ(link_stats(self->link).mapped_pages, 0);
 	EXPECT_EQ(pinned_kib(), 0);
@@ -125,7 +128,7 @@ TEST_F(link, part_of_a_huge_page)
 	if (madvise(huge, size, MADV_COLLAPSE))
 		SKIP(return, "no transparent huge pages");
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 1, 0, EXTRA, size, huge);
-	show(self, map_one(self->link, EXTRA + 3 * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE);
+	mmap_window(self, map_one(self->link, EXTRA + 3 * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE);
 	EXPECT_EQ(peek(self, 0), 0x0101010101010101);
 }
 
@@ -144,7 +147,10 @@ TEST_F(link, access)
 
 TEST_F(link, only_what_the_server_can_write)
 {
-	/* The process has a page after this slot, but the server has not. */
+	/*
+	 * The page after this slot is mapped in the process, but is not the
+	 * server's.
+	 */
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 1, 0, EXTRA, PAGE_SIZE,
 				  self->client.ram);
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 2, KVM_MEM_READONLY, WINDOW,
@@ -167,16 +173,16 @@ TEST_F(link, one_client_at_a_time)
 	link = link_ioctl(link_port(&self->server, KVM_LINK_PORT_SERVER, LINK_ID + 1),
 			  KVM_LINK_CONNECT, other.port);
 	ASSERT_GE(link, 0);
-	/* Another address of the same page makes no difference. */
+	/* An alias of the same host page at another gpa must be refused too. */
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 1, 0, EXTRA, PAGE_SIZE,
 				  link_hva(&self->server, LINK_PAGE(9)));
 
-	show_scattered(self);
+	mmap_scattered(self);
 	again = map_one(self->link, LINK_PAGE(9), PAGE_SIZE);
 	ASSERT_GE(again, 0);
 	EXPECT_EQ(map_one(link, LINK_PAGE(8), 2 * PAGE_SIZE), -EBUSY);
 	EXPECT_GE(map_one(self->link, LINK_PAGE(8), PAGE_SIZE), 0);
-	hide(self);
+	clear_window(self);
 	EXPECT_EQ(map_one(link, EXTRA, PAGE_SIZE), -EBUSY);
 	close(again);
 	EXPECT_GE(map_one(link, EXTRA, PAGE_SIZE), 0);
@@ -216,10 +222,12 @@ static void end(struct _test_data_link *self, enum ending how)
 	else if (how == END_CLIENT)
 		link_vm_destroy(&self->client);
 	else
-		hide(self);
+		clear_window(self);
 }
 
-/* Each ending comes first once, and each of the others follows it at once in some round. */
+/*
+ * Tries every ordered pair of endings first, followed by the remaining endings.
+ */
 TEST_F_TIMEOUT(link, pages_vanish_in_any_order, 600)
 {
 	int first, second, i;
@@ -231,7 +239,7 @@ TEST_F_TIMEOUT(link, pages_vanish_in_any_order, 600)
 			if (first == second)
 				continue;
 			set_up(&round);
-			show_scattered(&round);
+			mmap_scattered(&round);
 			ASSERT_EQ(peek(&round, 0), 9);
 
 			end(&round, first);
@@ -239,7 +247,7 @@ TEST_F_TIMEOUT(link, pages_vanish_in_any_order, 600)
 			EXPECT_EQ(*(long *)round.window, 0);
 			if (round.client.vm) {
 				EXPECT_EQ(peek(&round, 0), 0);
-				link_order(&round.client, LINK_POKE, WINDOW, 77);
+				link_guest_do(&round.client, LINK_POKE, WINDOW, 77);
 			}
 			EXPECT_EQ(*(long *)link_hva(&round.server, LINK_PAGE(9)), 9);
 
@@ -262,19 +270,19 @@ TEST_F(link, device_memory_goes_with_the_servers_mapping)
 	if (io == MAP_FAILED)
 		SKIP(return, "cannot map /dev/mem");
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 1, 0, EXTRA, PAGE_SIZE, io);
-	show(self, map_one(self->link, EXTRA, PAGE_SIZE), PAGE_SIZE);
+	mmap_window(self, map_one(self->link, EXTRA, PAGE_SIZE), PAGE_SIZE);
 	ASSERT_NE(io[reset_vector / 8], 0);
-	EXPECT_EQ(link_order(&self->client, LINK_PEEK, WINDOW + reset_vector, 0),
+	EXPECT_EQ(link_guest_do(&self->client, LINK_PEEK, WINDOW + reset_vector, 0),
 		  io[reset_vector / 8]);
 	EXPECT_EQ(pinned_kib(), 0);
 
 	munmap(io, PAGE_SIZE);
-	EXPECT_EQ(link_order(&self->client, LINK_PEEK, WINDOW + reset_vector, 0), 0);
+	EXPECT_EQ(link_guest_do(&self->client, LINK_PEEK, WINDOW + reset_vector, 0), 0);
 }
 
 TEST_F(link, no_map_of_a_map)
 {
-	show_scattered(self);
+	mmap_scattered(self);
 	vm_set_user_memory_region(self->server.vm, LINK_SLOT + 1, 0, EXTRA, PAGE_SIZE,
 				  self->window);
 	EXPECT_EQ(map_one(self->link, EXTRA, PAGE_SIZE), -EFAULT);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Two VMs for the tests of links.  Each runs one order at a time, and keeps
- * its test data in memory at LINK_GPA, which is also its virtual address.
+ * Helpers for the link tests.  Each of the two VMs runs one command from the
+ * host at a time, and has its test data at LINK_GPA, which is identity mapped.
  */
 #ifndef SELFTEST_KVM_LINK_UTIL_H
 #define SELFTEST_KVM_LINK_UTIL_H
@@ -19,14 +19,17 @@
 #define LINK_SLOT	10
 #define LINK_GPA	0xc0000000ul
 #define LINK_PAGES	256
-/* Each VM can address this much.  Only the first LINK_PAGES have memory at the start. */
+/*
+ * Pages in each VM's page tables.  Initially only the first LINK_PAGES have a
+ * memslot.
+ */
 #define LINK_SPAN	(4 * LINK_PAGES)
 #define LINK_PAGE(n)	(LINK_GPA + (n) * PAGE_SIZE)
 
-enum link_order_kind { LINK_HYPERCALL, LINK_PEEK, LINK_POKE };
+enum link_cmd_kind { LINK_HYPERCALL, LINK_PEEK, LINK_POKE };
 
-/* In page 0. */
-struct link_order {
+/* A command for the guest, in LINK_PAGE(0). */
+struct link_cmd {
 	u64 kind;
 	u64 address;
 	long value;
@@ -41,20 +44,20 @@ struct link_vm {
 
 static inline void link_guest(void)
 {
-	struct link_order *order = (void *)LINK_GPA;
+	struct link_cmd *cmd = (void *)LINK_GPA;
 
 	for (;;) {
-		u64 address = READ_ONCE(order->address);
+		u64 address = READ_ONCE(cmd->address);
 
-		switch (READ_ONCE(order->kind)) {
+		switch (READ_ONCE(cmd->kind)) {
 		case LINK_HYPERCALL:
-			WRITE_ONCE(order->value, kvm_hypercall(KVM_HC_LINK, address, 0, 0, 0));
+			WRITE_ONCE(cmd->value, kvm_hypercall(KVM_HC_LINK, address, 0, 0, 0));
 			break;
 		case LINK_PEEK:
-			WRITE_ONCE(order->value, READ_ONCE(*(long *)address));
+			WRITE_ONCE(cmd->value, READ_ONCE(*(long *)address));
 			break;
 		case LINK_POKE:
-			WRITE_ONCE(*(long *)address, READ_ONCE(order->value));
+			WRITE_ONCE(*(long *)address, READ_ONCE(cmd->value));
 			break;
 		}
 		GUEST_SYNC(0);
@@ -66,14 +69,14 @@ static inline void *link_hva(struct link_vm *vm, u64 gpa)
 	return vm->ram + (gpa - LINK_GPA);
 }
 
-static inline long link_order(struct link_vm *vm, u64 kind, u64 address, long value)
+static inline long link_guest_do(struct link_vm *vm, u64 kind, u64 address, long value)
 {
-	struct link_order *order = link_hva(vm, LINK_GPA);
+	struct link_cmd *cmd = link_hva(vm, LINK_GPA);
 
-	*order = (struct link_order){ kind, address, value };
+	*cmd = (struct link_cmd){ kind, address, value };
 	vcpu_run(vm->vcpu);
 	TEST_ASSERT_KVM_EXIT_REASON(vm->vcpu, KVM_EXIT_IO);
-	return order->value;
+	return cmd->value;
 }
 
 /* Returns a negative errno, as the hypercall does. */
@@ -98,7 +101,7 @@ static inline void link_vm_create(struct link_vm *vm, u32 flags)
 	TEST_ASSERT(vm->port >= 0, "cannot create a port: %d", vm->port);
 }
 
-/* Leaves the port open, as a process that had been given it would. */
+/* Leaves the port open, as a broker that had been given the port would. */
 static inline void link_vm_destroy(struct link_vm *vm)
 {
 	if (vm->vm)
