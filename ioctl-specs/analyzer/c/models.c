@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * What the kernel's own functions do, as far as a spec cares. A call of NAME, or of NAME_noprof,
- * runs model_NAME instead. Parameters that do not matter are left off the end. Nothing here fails:
- * a call that fails early touches no more than one that goes on.
+ * Models of kernel functions, reduced to the effects that matter for a spec. A call of NAME, or of
+ * NAME_noprof, runs model_NAME instead. Trailing parameters that do not matter are omitted. No
+ * model fails, because a call that fails early accesses no more than a call that succeeds.
  */
 
 typedef unsigned long size_t;
 
-/* The primitives, in run/primitives.rs. */
+/* The intrinsics, which symex/intrinsics.rs implements. */
 int __devfile_read(void *to, const void *from, size_t len);
 int __devfile_write(void *to, const void *from, size_t len);
 void *__devfile_allocate(size_t len);
@@ -61,7 +61,7 @@ DUPLICATES(memdup_user) DUPLICATES(vmemdup_user) DUPLICATES(memdup_user_nul) DUP
 void *model_memdup_array_user(void *from, size_t n, size_t size) { return duplicate(from, n * size); }
 void *model_vmemdup_array_user(void *from, size_t n, size_t size) { return duplicate(from, n * size); }
 
-/* Memory that a driver reaches without a copy. */
+/* Functions that give a driver access to the caller's memory without a copy. */
 #define PINS(name) long model_##name(void) { return __devfile_pin(); }
 PINS(get_user_pages) PINS(get_user_pages_fast) PINS(get_user_pages_unlocked)
 PINS(get_user_pages_remote) PINS(get_user_pages_fast_only) PINS(pin_user_pages)
@@ -70,11 +70,11 @@ PINS(import_ubuf) PINS(import_iovec) PINS(iov_iter_init) PINS(iov_iter_ubuf)
 PINS(find_vma) PINS(vma_lookup) PINS(vm_mmap) PINS(vm_munmap) PINS(hmm_range_fault)
 PINS(mmu_interval_notifier_insert) PINS(access_process_vm)
 
-/* Descriptors. */
+/* Functions that look up or create descriptors. */
 #define TAKES(name) void *model_##name(int fd) { return __devfile_take_descriptor(fd); }
 TAKES(fget) TAKES(fget_raw) TAKES(__fdget) TAKES(__fdget_raw) TAKES(__fdget_pos) TAKES(close_fd)
 TAKES(fdget) TAKES(fdget_raw) TAKES(fdget_pos)
-/* With the kernel's source these would be followed. Installed headers do not have it. */
+/* These could be analysed from the kernel's source, but installed headers do not include it. */
 TAKES(eventfd_ctx_fdget) TAKES(eventfd_fget) TAKES(dma_buf_get) TAKES(sync_file_get_fence)
 TAKES(sockfd_lookup) TAKES(pidfd_get_pid) TAKES(bpf_prog_get) TAKES(perf_event_get)
 
@@ -84,12 +84,15 @@ MAKES(receive_fd)
 void model_fd_install(void) {}
 void model_put_unused_fd(void) {}
 
-/* The kernel's memory. */
+/* Functions that allocate, free and copy kernel memory. */
 #define ALLOCATES(name) void *model_##name(size_t len) { return __devfile_allocate(len); }
 ALLOCATES(kmalloc) ALLOCATES(__kmalloc) ALLOCATES(kmalloc_node) ALLOCATES(kvmalloc)
 ALLOCATES(kvmalloc_node) ALLOCATES(__kvmalloc_node) ALLOCATES(vmalloc)
 
-/* Some ask for zeroes through their flags, so all count as unknown contents but these. */
+/*
+ * The allocators above may or may not zero the memory, depending on their flags, so its contents
+ * count as unknown. Only kzalloc() and vzalloc() are modelled as zeroing.
+ */
 void *model_kzalloc(size_t len)
 {
 	void *object = __devfile_allocate(len);
@@ -125,7 +128,7 @@ MOVES(memcpy) MOVES(__memcpy) MOVES(__builtin_memcpy) MOVES(memmove) MOVES(__bui
 	void *model_##name(void *to, int byte, size_t len) { __devfile_fill(to, byte, len); return to; }
 FILLS(memset) FILLS(__builtin_memset)
 
-/* These look at bytes, and take nothing in them for an address. */
+/* These only inspect bytes, and never treat any of them as an address. */
 #define INSPECTS(name) long model_##name(void) { return __devfile_unknown(); }
 INSPECTS(memcmp) INSPECTS(memchr) INSPECTS(memchr_inv) INSPECTS(strcmp) INSPECTS(strncmp)
 INSPECTS(strlen) INSPECTS(strnlen) INSPECTS(print_hex_dump)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* Read before each source file. Replaces the macros whose meaning is in assembly. */
+/* Included before each source file, to replace the macros that are implemented in assembly. */
 
 #include <linux/uaccess.h>
 #if __has_include(<linux/nospec.h>)

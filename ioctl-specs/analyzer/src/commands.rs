@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds a handler's commands: the macros whose numbers pass one of its tests for equality.
+//! Finds the commands of an ioctl handler. The handler is executed with an unknown command, and a
+//! macro is a command if its value passes one of the equality tests that the handler makes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,43 +9,43 @@ use std::rc::Rc;
 use anyhow::{Result, anyhow};
 use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT};
 
-use crate::front::macros::{Macro, words};
-use crate::ir::{Name, Place, Type};
+use crate::frontend::macros::{Macro, words};
+use crate::ir::{Location, Name, Type};
 use crate::logic::{ALWAYS, Cond, Logic, NEVER, Node, Test, on};
 use crate::program::Program;
-use crate::run::Machine;
+use crate::symex::Executor;
 
 const NR_MASK: u32 = 0xff;
 
-/// One line of a spec.
+/// A command, or a range of commands, that gets one `ioctl` line in the spec.
 #[derive(Clone, Debug)]
-pub struct Number {
+pub struct IoctlNumber {
     /// The macro, with its arguments.
     pub name: String,
     pub first: u32,
     pub last: u32,
-    /// The caller puts a size of its choice in the number.
+    /// The caller encodes a size of its choice in the ioctl number.
     pub any_size: bool,
     pub(crate) header: Rc<str>,
     pub(crate) ty: Option<Type>,
-    pub(crate) place: Place,
+    pub(crate) location: Location,
 }
 
 #[derive(Default)]
-pub struct Survey {
-    pub numbers: Vec<Number>,
+pub struct Discovery {
+    pub numbers: Vec<IoctlNumber>,
     /// Commands that no macro names.
-    pub unnamed: Vec<(u32, Place)>,
-    /// Where there may be more commands.
+    pub unnamed: Vec<(u32, Location)>,
+    /// Places in the source that may handle further commands.
     pub gaps: Vec<String>,
 }
 
-/// A test that picks out commands.
+/// An equality test on the command, such as a `case` label.
 struct Selector {
     test: Test,
     path: Cond,
-    place: Place,
-    /// The words on its line.
+    location: Location,
+    /// The identifiers on the test's source line.
     words: BTreeSet<String>,
 }
 
@@ -53,7 +54,8 @@ impl Selector {
         self.test.evaluate(&logic.terms, command.into()) == Some(true)
     }
 
-    /// A test of the type, size or direction alone passes every command of that kind.
+    /// Whether this test singles out `command`, and is reachable with it. A test of only the type,
+    /// size or direction does not count, as it passes every command of that kind.
     fn selects(&self, logic: &mut Logic, command: u32) -> bool {
         let mut siblings = (0..=NR_MASK).map(|nr| command & !NR_MASK | nr);
         if !self.passes(logic, command) || siblings.all(|other| self.passes(logic, other)) {
@@ -77,9 +79,10 @@ impl Selector {
         logic.conds.project(self.path, &values) != NEVER
     }
 
-    /// The number, if the test is of all of it.
+    /// The number that this test compares with, if it tests the whole command and not just some
+    /// bits.
     fn whole_number(&self, logic: &mut Logic) -> Option<u32> {
-        let plain = logic.terms.unwrap(self.test.term());
+        let plain = logic.terms.strip_wraps(self.test.term());
         let (constant, parts) = logic.terms.parts(plain);
         let is_whole = matches!(parts[..], [(part, 1)] if *logic.terms.node(part) == Node::Command);
         u32::try_from(-constant & i128::from(u32::MAX))
@@ -88,29 +91,29 @@ impl Selector {
     }
 }
 
-fn words_at(place: &Place) -> BTreeSet<String> {
-    let text = fs::read(&*place.file).unwrap_or_default();
+fn words_at(location: &Location) -> BTreeSet<String> {
+    let text = fs::read(&*location.file).unwrap_or_default();
     let text = String::from_utf8_lossy(&text);
-    let line = text.lines().nth((place.line as usize).saturating_sub(1));
+    let line = text.lines().nth((location.line as usize).saturating_sub(1));
     words(line.unwrap_or_default()).map(str::to_owned).collect()
 }
 
-pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Survey> {
-    let mut machine = Machine::new(program);
-    let command = machine.logic.terms.intern(Node::Command);
-    let ran = machine.run(handler, command, ALWAYS);
-    ran.map_err(|obstacle| {
+pub fn discover(program: &mut Program, handler: &Name, file: &str) -> Result<Discovery> {
+    let mut executor = Executor::new(program);
+    let command = executor.logic.terms.intern(Node::Command);
+    let ran = executor.run(handler, command, ALWAYS);
+    ran.map_err(|error| {
         anyhow!(
             "{}: cannot find the commands: {}",
-            obstacle.place,
-            obstacle.reason
+            error.location,
+            error.reason
         )
     })?;
-    let Machine {
+    let Executor {
         mut logic,
         findings,
         ..
-    } = machine;
+    } = executor;
 
     let mut selectors: Vec<Selector> = Vec::new();
     for comparison in findings.comparisons {
@@ -120,11 +123,11 @@ pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Surve
         match selectors.iter_mut().find(|known| known.test == test) {
             Some(known) => known.path = logic.conds.or(known.path, comparison.path),
             None => {
-                let words = words_at(&comparison.place);
+                let words = words_at(&comparison.location);
                 selectors.push(Selector {
                     test,
                     path: comparison.path,
-                    place: comparison.place,
+                    location: comparison.location,
                     words,
                 });
             }
@@ -132,7 +135,7 @@ pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Surve
     }
     let mut files: BTreeSet<&str> = selectors
         .iter()
-        .map(|selector| &*selector.place.file)
+        .map(|selector| &*selector.location.file)
         .collect();
     files.retain(|file| file.ends_with(".c"));
     files.insert(file);
@@ -149,9 +152,9 @@ pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Surve
         macros.extend(valued.map(|each| (each.name.clone(), each)));
     }
 
-    let mut survey = Survey {
-        gaps: findings.unseen.into_iter().collect(),
-        ..Survey::default()
+    let mut discovery = Discovery {
+        gaps: findings.opaque_calls.into_iter().collect(),
+        ..Discovery::default()
     };
     let mut numbers = BTreeMap::new();
     for selector in &selectors {
@@ -172,11 +175,11 @@ pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Surve
             .iter()
             .filter_map(|each| number(each, selector, &logic))
             .collect();
-        // The holes of a table are 0.
+        // Ignore 0, which is what the unused entries of a command table hold.
         if let Some(whole) = whole
             .filter(|whole| *whole != 0 && found.is_empty() && selector.selects(&mut logic, *whole))
         {
-            survey.unnamed.push((whole, selector.place.clone()));
+            discovery.unnamed.push((whole, selector.location.clone()));
         }
         for number in found {
             numbers
@@ -184,12 +187,13 @@ pub fn survey(program: &mut Program, handler: &Name, file: &str) -> Result<Surve
                 .or_insert(number);
         }
     }
-    survey.numbers = numbers.into_values().collect();
-    Ok(survey)
+    discovery.numbers = numbers.into_values().collect();
+    Ok(discovery)
 }
 
-/// A parameter of the macro must be the size, or count through commands.
-fn number(named: &Macro, selector: &Selector, logic: &Logic) -> Option<Number> {
+/// Expands a macro into its commands. Returns `None` unless each of the macro's parameters is
+/// either the size or an index into consecutive commands.
+fn number(named: &Macro, selector: &Selector, logic: &Logic) -> Option<IoctlNumber> {
     let first = named.value?;
     let (mut last, mut any_size, mut arguments) = (first, false, Vec::new());
     for variant in &named.variants {
@@ -211,13 +215,13 @@ fn number(named: &Macro, selector: &Selector, logic: &Logic) -> Option<Number> {
         false => format!("{}({})", named.name, arguments.join(", ")),
     };
     let (header, ty) = (named.header.clone(), named.ty.clone().filter(|_| !any_size));
-    Some(Number {
+    Some(IoctlNumber {
         name,
         first,
         last,
         any_size,
         header,
         ty,
-        place: selector.place.clone(),
+        location: selector.location.clone(),
     })
 }

@@ -11,45 +11,46 @@ use fastrand::Rng;
 use crate::{Command, Outcome};
 
 const CALLS: u64 = 4000;
-const MOST_BYTES: u32 = 1 << 16;
+const MAX_BYTES: u32 = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Agrees,
-    /// The other spec lets no such call through.
+    /// The other spec refuses every generated call that the draft accepts.
     Refused,
-    /// Each difference says where it is, and what either spec makes of that.
+    /// Each string names a field, and says how the two specs treat it.
     Differs(BTreeSet<String>),
 }
 
-/// The offsets of the fields that lead to a buffer from the argument.
-type Route = Vec<u32>;
+/// The offsets of the pointer fields that lead from the argument to a buffer.
+type FieldPath = Vec<u32>;
 
-/// What a spec makes of a field.
+/// How a spec treats a field.
 #[derive(Clone, Copy, PartialEq)]
-enum Meaning {
+enum FieldRule {
     Memory { dir: u32, len: u32 },
     Other(&'static str),
 }
 
-struct Memory<'a> {
+struct RandomMemory<'a> {
     seed: u64,
-    /// Numbers that the draft tests for.
+    /// The constants in the draft's rule. Random memory includes them so that each branch is taken.
     tags: &'a [u32],
-    buffers: Vec<(Route, Vec<u8>)>,
-    meanings: BTreeMap<Route, Meaning>,
+    buffers: Vec<(FieldPath, Vec<u8>)>,
+    field_rules: BTreeMap<FieldPath, FieldRule>,
 }
 
-impl Memory<'_> {
-    fn route(&self, parent: Option<u32>, slot: u32) -> Route {
+impl RandomMemory<'_> {
+    fn path(&self, parent: Option<u32>, slot: u32) -> FieldPath {
         let parent = parent.and_then(|parent| self.buffers.get(parent as usize));
-        parent.map_or(Route::new(), |(route, _)| [route, &[slot][..]].concat())
+        parent.map_or(FieldPath::new(), |(path, _)| [path, &[slot][..]].concat())
     }
 
-    /// Small numbers, which serve as counts, tags and addresses. A route always gives the same.
-    fn contents(&self, route: &Route, len: u32) -> Vec<u8> {
+    /// Fills a buffer with small random numbers, which serve as counts, tags and addresses. The
+    /// result depends only on the seed and the path, so both specs see the same memory.
+    fn contents(&self, path: &FieldPath, len: u32) -> Vec<u8> {
         let mix = |seed: u64, slot: &u32| Rng::with_seed(seed ^ u64::from(*slot) << 32).u64(..);
-        let mut rng = Rng::with_seed(route.iter().fold(self.seed, mix));
+        let mut rng = Rng::with_seed(path.iter().fold(self.seed, mix));
         let words = std::iter::repeat_with(|| match rng.u8(..8) {
             0..3 => 0,
             3..6 => rng.u32(1..10),
@@ -63,33 +64,34 @@ impl Memory<'_> {
     }
 }
 
-impl Source for Memory<'_> {
+impl Source for RandomMemory<'_> {
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32> {
-        let route = self.route(buffer.parent, buffer.slot);
-        // No driver gets anything from a buffer that is NULL or empty.
+        let path = self.path(buffer.parent, buffer.slot);
+        // A NULL or empty buffer passes nothing to the driver, so it is not compared.
         let len = if buffer.address == 0 { 0 } else { buffer.len };
         if len != 0 {
-            self.meanings.insert(
-                route.clone(),
-                Meaning::Memory {
+            self.field_rules.insert(
+                path.clone(),
+                FieldRule::Memory {
                     dir: buffer.dir,
                     len,
                 },
             );
         }
-        self.buffers
-            .push((route.clone(), self.contents(&route, len)));
+        self.buffers.push((path.clone(), self.contents(&path, len)));
         Ok(())
     }
 
     fn refer(&mut self, reference: &Reference) -> Result<(), i32> {
-        let meaning = Meaning::Other(match reference.target {
+        let field_rule = FieldRule::Other(match reference.target {
             Target::DescriptorIn => "fd in",
             Target::DescriptorOut { .. } => "fd out",
             Target::Kept { .. } => "kept",
         });
-        self.meanings
-            .insert(self.route(Some(reference.parent), reference.slot), meaning);
+        self.field_rules.insert(
+            self.path(Some(reference.parent), reference.slot),
+            field_rule,
+        );
         Ok(())
     }
 
@@ -105,34 +107,34 @@ fn walk(
     cmd: u32,
     seed: u64,
     tags: &[u32],
-) -> Result<BTreeMap<Route, Meaning>, Refusal> {
-    let mut memory = Memory {
+) -> Result<BTreeMap<FieldPath, FieldRule>, Refusal> {
+    let mut memory = RandomMemory {
         seed,
         tags,
         buffers: Vec::new(),
-        meanings: BTreeMap::new(),
+        field_rules: BTreeMap::new(),
     };
     let call = Call {
         cmd,
         arg: 1,
         compat: false,
-        max_bytes: MOST_BYTES,
+        max_bytes: MAX_BYTES,
     };
     let walked = spec.table().walk(&call, &mut memory)?;
     if memory.buffers.is_empty() && walked.wire_arg != 0 {
         memory
-            .meanings
-            .entry(Route::new())
-            .or_insert(Meaning::Other("value"));
+            .field_rules
+            .entry(FieldPath::new())
+            .or_insert(FieldRule::Other("value"));
     }
-    Ok(memory.meanings)
+    Ok(memory.field_rules)
 }
 
-fn describe(meaning: Option<&Meaning>, other: Option<&Meaning>) -> &'static str {
-    match (meaning, other) {
+fn describe(field_rule: Option<&FieldRule>, other: Option<&FieldRule>) -> &'static str {
+    match (field_rule, other) {
         (None, _) => "nothing",
-        (Some(Meaning::Other(word)), _) => word,
-        (Some(Meaning::Memory { len, .. }), Some(Meaning::Memory { len: other, .. }))
+        (Some(FieldRule::Other(word)), _) => word,
+        (Some(FieldRule::Memory { len, .. }), Some(FieldRule::Memory { len: other, .. }))
             if len != other =>
         {
             if len < other {
@@ -141,14 +143,15 @@ fn describe(meaning: Option<&Meaning>, other: Option<&Meaning>) -> &'static str 
                 "longer"
             }
         }
-        (Some(Meaning::Memory { dir: DIR_IN, .. }), _) => "in",
-        (Some(Meaning::Memory { dir: DIR_OUT, .. }), _) => "out",
+        (Some(FieldRule::Memory { dir: DIR_IN, .. }), _) => "in",
+        (Some(FieldRule::Memory { dir: DIR_OUT, .. }), _) => "out",
         _ => "inout",
     }
 }
 
-/// Whether both give each pointer the same length and direction, and have the same descriptors, in
-/// the calls that both let through. `None` if the draft has no rule to compare.
+/// Checks that both specs give each pointer the same length and direction, and have the same
+/// descriptors, in the random calls that both accept. Returns `None` if the draft has no rule for
+/// the command.
 pub fn compare(command: &Command, draft: &Spec, other: &Spec) -> Option<Verdict> {
     let Outcome::Resolved(rule) = &command.outcome else {
         return None;
@@ -158,7 +161,7 @@ pub fn compare(command: &Command, draft: &Spec, other: &Spec) -> Option<Verdict>
             .map_or(word.parse(), |hex| u32::from_str_radix(hex, 16))
             .ok()
     };
-    let tags: Vec<_> = crate::front::macros::words(rule)
+    let tags: Vec<_> = crate::frontend::macros::words(rule)
         .filter_map(parse)
         .collect();
     let (mut differences, mut compared) = (BTreeSet::new(), false);
@@ -177,10 +180,10 @@ pub fn compare(command: &Command, draft: &Spec, other: &Spec) -> Option<Verdict>
             _ => continue,
         };
         compared = true;
-        for route in ours.keys().chain(theirs.keys()) {
-            let (our, their) = (ours.get(route), theirs.get(route));
-            // Within arrays the offsets vary, so only the argument's fields are told apart.
-            let place = match route[..] {
+        for path in ours.keys().chain(theirs.keys()) {
+            let (our, their) = (ours.get(path), theirs.get(path));
+            // Offsets within arrays vary from call to call, so name only the field of the argument.
+            let location = match path[..] {
                 [] => "the argument".to_owned(),
                 [offset] if !command.number.any_size => format!("offset {offset}"),
                 [offset, ..] if !command.number.any_size => format!("behind offset {offset}"),
@@ -188,7 +191,7 @@ pub fn compare(command: &Command, draft: &Spec, other: &Spec) -> Option<Verdict>
             };
             if our != their {
                 differences.insert(format!(
-                    "{place}: draft {}, spec {}",
+                    "{location}: draft {}, spec {}",
                     describe(our, their),
                     describe(their, our)
                 ));

@@ -9,9 +9,9 @@ use devfile_spec_compiler::input;
 
 #[derive(Default)]
 pub struct Hints {
-    /// The functions that each `record.field` may point to. With none, it is NULL.
+    /// The functions that each `record.field` may point to. An empty list means that it is NULL.
     pub(crate) calls: BTreeMap<String, Vec<String>>,
-    /// Functions and `record.field`s that take nothing for an address or a descriptor.
+    /// Functions and `record.field`s that never treat an argument as an address or a descriptor.
     pub(crate) plain: BTreeSet<String>,
     /// Files to read besides the driver's, relative to the kernel's source.
     pub(crate) sources: Vec<PathBuf>,

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! C, reduced to what the interpreter needs: explicit addresses, flat jumps, and loops.
+//! The intermediate representation: C reduced to explicit addresses, loads and stores, jumps, and
+//! loops.
 
 use std::fmt;
 use std::rc::Rc;
 
-/// A function or variable. One that is `static` has its file and a colon in front.
+/// The name of a function or variable. A `static` name is prefixed with its file and a colon.
 pub type Name = Rc<str>;
 
 pub fn short(name: &str) -> &str {
@@ -12,12 +13,12 @@ pub fn short(name: &str) -> &str {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Place {
+pub struct Location {
     pub file: Rc<str>,
     pub line: u32,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
     }
@@ -58,11 +59,11 @@ impl Int {
 
 #[derive(Clone, Debug)]
 pub enum Type {
-    /// Also functions, and floating point.
+    /// Also used for function and floating-point types.
     Void,
     Bool,
     Int(Int),
-    /// Within a record, the target is always `Void`. That keeps types free of cycles.
+    /// For a field of a record, `target` is always `Void`, so that types contain no cycles.
     Pointer {
         target: Rc<Type>,
         constant: bool,
@@ -74,7 +75,7 @@ pub enum Type {
 
 #[derive(Debug)]
 pub struct Record {
-    /// As C spells it: `struct x`.
+    /// The name as written in C, such as `struct x`.
     pub name: String,
     pub header: Rc<str>,
     pub size: i128,
@@ -91,7 +92,7 @@ pub struct Field {
 }
 
 impl Record {
-    /// Looks inside anonymous members too.
+    /// Returns a field's offset and type. Searches anonymous members too.
     pub fn field(&self, name: &str) -> Option<(i128, &Type)> {
         self.fields.iter().find_map(|field| match &field.ty {
             _ if field.name == name => Some((field.offset, &field.ty)),
@@ -114,7 +115,8 @@ impl Type {
         }
     }
 
-    /// How a value of this type is held. An array or a record stands for its address.
+    /// The integer type that represents a value of this type. An array or a record is represented
+    /// by its address.
     pub fn int(&self) -> Int {
         match self {
             Type::Bool => Int::unsigned(1),
@@ -138,8 +140,8 @@ impl Type {
         matches!(self, Type::Array(..) | Type::Record(_))
     }
 
-    /// The scalars and flexible arrays within, each named by its path. Arrays of anything
-    /// narrower than a descriptor are left out, as are the later elements of long ones.
+    /// Flattens the type into its scalars and flexible arrays, each named by its path. Skips arrays
+    /// whose elements are too narrow to hold a descriptor, and the later elements of long arrays.
     pub fn leaves(&self) -> Vec<Field> {
         let mut leaves = Vec::new();
         self.add_leaves("", 0, &mut leaves);
@@ -147,7 +149,7 @@ impl Type {
     }
 
     fn add_leaves(&self, path: &str, offset: i128, leaves: &mut Vec<Field>) {
-        const MOST_ELEMENTS: i128 = 64;
+        const MAX_ELEMENTS: i128 = 64;
         match self {
             Type::Record(record) => {
                 for field in &record.fields {
@@ -162,7 +164,7 @@ impl Type {
             }
             Type::Array(element, 1..) if element.size() < 4 => {}
             Type::Array(element, count @ 1..) => {
-                for index in 0..MOST_ELEMENTS.min(*count) {
+                for index in 0..MAX_ELEMENTS.min(*count) {
                     let path = format!("{path}[{index}]");
                     element.add_leaves(&path, offset + index * element.size(), leaves);
                 }
@@ -191,7 +193,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// Without any limit on the width.
+    /// Computes the result without wrapping it to any C type.
     pub fn apply(self, a: i128, b: i128) -> Option<i128> {
         let shift = || u32::try_from(b).ok().filter(|shift| *shift < 64);
         match self {
@@ -211,32 +213,32 @@ impl Op {
 
 #[derive(Clone, Debug)]
 pub struct Expr {
-    pub kind: Kind,
+    pub kind: ExprKind,
     pub ty: Type,
 }
 
 pub type Label = usize;
-/// Values, by their offset in an object that is otherwise 0.
+/// Initial values with their offsets. The rest of the object is zero.
 pub type Initializer = Vec<(i128, Expr)>;
 
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub enum ExprKind {
     Const(i128),
     /// Any value of the type.
     Unknown,
-    /// These three are addresses.
+    /// `Local`, `Global` and `Function` evaluate to addresses.
     Local(usize),
     Global(Name),
     Function(Name),
-    /// The address of a field, from that of its record.
+    /// The address of a field, computed from the address of its record.
     Member {
         base: Box<Expr>,
         record: Type,
         offset: i128,
     },
-    /// An address from which only so many bytes can be reached.
+    /// An address through which only the given number of bytes can be accessed.
     Bounded(Box<Expr>, i128),
-    /// `member` is `record.field`, where the value is a function pointer in one.
+    /// If the value is a function pointer in a record, `member` is its name as `record.field`.
     Load {
         address: Box<Expr>,
         member: Option<Name>,
@@ -245,7 +247,7 @@ pub enum Kind {
         address: Box<Expr>,
         value: Box<Expr>,
     },
-    /// `+=` and its kin. `postfix` gives the old value.
+    /// A compound assignment, increment or decrement. With `postfix` the result is the old value.
     Update {
         address: Box<Expr>,
         op: Op,
@@ -254,38 +256,39 @@ pub enum Kind {
     },
     Cast(Box<Expr>),
     Binary(Op, Box<[Expr; 2]>),
-    Equal(Box<[Expr; 2]>, Place),
+    Equal(Box<[Expr; 2]>, Location),
     Less(Box<[Expr; 2]>),
     Not(Box<Expr>),
-    /// Also stands for `&&` and `||`.
+    /// The `?:` operator. `&&` and `||` are lowered to it too.
     Choose(Box<[Expr; 3]>),
     Call {
         callee: Box<Expr>,
         arguments: Vec<Expr>,
         named: usize,
-        place: Place,
+        location: Location,
     },
-    /// Statements, and then a value.
+    /// A statement expression: runs the statements, and then evaluates the expression.
     Block(Vec<Statement>, Box<Expr>),
     Assembly {
         outputs: Vec<Expr>,
         inputs: Vec<Expr>,
-        place: Place,
+        location: Location,
     },
-    Unsupported(&'static str, Place),
+    Unsupported(&'static str, Location),
 }
 
 #[derive(Clone, Debug)]
 pub enum Statement {
     Evaluate(Expr),
-    /// Names the line of what follows.
-    Line(Place),
+    /// Sets the source location of the statements that follow.
+    Line(Location),
     Declare {
         local: usize,
         ty: Type,
         initializer: Option<Initializer>,
     },
-    /// The local points to what is freed when the function returns, as with `__free(kfree)`.
+    /// The object that this local points to is freed when the function returns, as with
+    /// `__free(kfree)`.
     FreeOnReturn(usize),
     Label(Label),
     Jump(Label),
@@ -301,7 +304,7 @@ pub enum Statement {
         default: Label,
     },
     Return(Option<Expr>),
-    /// Runs again for as long as it jumps to `head`.
+    /// Repeats for as long as `body` jumps to `head`.
     Loop {
         head: Label,
         body: Vec<Statement>,
@@ -312,17 +315,17 @@ pub enum Statement {
 pub struct Case {
     pub values: (i128, i128),
     pub label: Label,
-    pub place: Place,
+    pub location: Location,
 }
 
 #[derive(Debug)]
 pub struct Function {
-    /// These are the first locals.
+    /// The parameters are also the first locals.
     pub parameters: Vec<Type>,
-    /// The label that each stands for: itself, unless a jump follows it directly.
+    /// The real target of each label. That is the label itself, unless a jump directly follows it.
     pub labels: Vec<Label>,
     pub body: Vec<Statement>,
-    /// The functions that it names.
+    /// The functions that the body calls or takes the address of.
     pub callees: Vec<Name>,
     pub has_loop: bool,
 }
@@ -335,21 +338,21 @@ pub struct Global {
 }
 
 impl Expr {
-    pub fn new(kind: Kind, ty: Type) -> Expr {
+    pub fn new(kind: ExprKind, ty: Type) -> Expr {
         Expr { kind, ty }
     }
 
     pub fn constant(&self) -> Option<i128> {
         match self.kind {
-            Kind::Const(value) => Some(value),
+            ExprKind::Const(value) => Some(value),
             _ => None,
         }
     }
 
-    /// Without the casts around it.
-    pub fn bare(&self) -> &Expr {
+    /// The expression without any enclosing casts and bounds.
+    pub fn without_casts(&self) -> &Expr {
         match &self.kind {
-            Kind::Cast(inner) | Kind::Bounded(inner, _) => inner.bare(),
+            ExprKind::Cast(inner) | ExprKind::Bounded(inner, _) => inner.without_casts(),
             _ => self,
         }
     }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Where the kernel's source and generated headers are, and the flags to read a file with.
+//! Locates the kernel's source and generated headers, and chooses the compiler flags for each file.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,7 +13,7 @@ use serde_json::Value;
 const CONFIGURATION: &str = "include/generated/autoconf.h";
 const COMMANDS: &str = "compile_commands.json";
 
-/// As Kbuild's for x86-64. Without `__NO_FORTIFY`, `memcpy()` would be a large macro.
+/// Kbuild's flags for x86-64. Without `__NO_FORTIFY`, `memcpy()` would be a large macro.
 const FLAGS: &[&str] = &[
     "--target=x86_64-linux-gnu",
     "-std=gnu11",
@@ -39,8 +39,8 @@ const KBUILD_MACROS: &[&str] = &[
 /// A kernel tree that can be parsed.
 pub struct Kernel {
     pub(crate) source: PathBuf,
-    /// For any file that `recorded` lacks.
-    usual: Vec<String>,
+    /// The flags for any file that is not in `recorded`, which comes from `compile_commands.json`.
+    default_flags: Vec<String>,
     recorded: HashMap<PathBuf, Vec<String>>,
     extra: Vec<String>,
 }
@@ -93,7 +93,7 @@ impl Kernel {
         let source = source
             .context("cannot find the kernel's source: name its top directory with --source")?;
         Ok(Kernel {
-            usual: usual_flags(&source, &build),
+            default_flags: default_flags(&source, &build),
             source,
             recorded,
             extra: flags.to_vec(),
@@ -105,20 +105,20 @@ impl Kernel {
             .parent()
             .map(|directory| format!("-I{}", directory.display()));
         let flags = FLAGS.iter().map(|flag| (*flag).to_owned());
-        let paths = self.recorded.get(file).unwrap_or(&self.usual);
+        let paths = self.recorded.get(file).unwrap_or(&self.default_flags);
         flags
             .chain(paths.iter().chain(&self.extra).cloned())
             .chain(own_directory)
             .collect()
     }
 
-    /// Shortens the paths in `text` to those within the tree.
+    /// Makes the paths in `text` relative to the source tree.
     pub(crate) fn relative(&self, text: &str) -> String {
         text.replace(&format!("{}/", self.source.display()), "")
     }
 }
 
-fn usual_flags(source: &Path, build: &Path) -> Vec<String> {
+fn default_flags(source: &Path, build: &Path) -> Vec<String> {
     let mut flags: Vec<_> = KBUILD_MACROS
         .iter()
         .map(|flag| (*flag).to_owned())
@@ -144,7 +144,7 @@ fn usual_flags(source: &Path, build: &Path) -> Vec<String> {
     flags
 }
 
-/// Such as `6.12.`
+/// The kernel's version and patch level with a trailing dot, such as `6.12.`
 fn version(source: &Path) -> Option<String> {
     let makefile = fs::read_to_string(source.join("Makefile")).ok()?;
     let value = |name| makefile.lines().find_map(|line| line.strip_prefix(name));
@@ -186,7 +186,8 @@ fn default_build(source: Option<&Path>) -> Result<PathBuf> {
     }
 }
 
-/// A build directory links to its source. Debian keeps that beside it, as `-common`.
+/// Finds the source for a build directory, which usually has a `source` link. Debian instead keeps
+/// the source in a sibling directory that ends in `-common`.
 fn source_of(build: &Path) -> Option<PathBuf> {
     let name = build.file_name()?.to_string_lossy();
     let common = name
@@ -225,7 +226,8 @@ fn read_commands(file: &Path) -> Result<HashMap<PathBuf, Vec<String>>> {
     Ok(commands)
 }
 
-/// The other flags may be gcc's own, and do not change what the source means.
+/// Keeps only include paths and macros. The other flags may be specific to gcc, and do not change
+/// the meaning of the source.
 fn preprocessor_flags(words: Vec<String>, directory: &Path) -> Vec<String> {
     let (mut words, mut flags) = (words.into_iter(), Vec::new());
     while let Some(word) = words.next() {

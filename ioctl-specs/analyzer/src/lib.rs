@@ -1,21 +1,22 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Drafts a spec from a driver's source. `docs/reference/analyzer.md` is the manual.
 //!
-//! `front` lowers what libclang has parsed to the `ir`. `commands` finds a handler's commands,
-//! `run` interprets the handler for each on the symbolic values of `logic`, and `draft` turns the
-//! copies and descriptors that it met into rules.
+//! `frontend` lowers libclang's syntax tree to the `ir`. `commands` finds the commands that an
+//! ioctl handler accepts. `symex` executes the handler symbolically for each command, using the
+//! terms and conditions of `logic`. `draft` turns the copies and descriptors found there into
+//! rules.
 
 mod commands;
 mod compare;
 mod draft;
-mod front;
+mod frontend;
 mod hints;
-mod index;
 mod ir;
 mod kernel;
 mod logic;
 mod program;
-mod run;
+mod source_index;
+mod symex;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -29,21 +30,21 @@ pub use compare::Verdict;
 pub use hints::Hints;
 pub use kernel::Kernel;
 
-use commands::Number;
+use commands::IoctlNumber;
 use ir::{Name, short};
 use program::Program;
 
-/// The interpreter descends by recursion through calls, expressions and conditions.
+/// The executor recurses through calls, expressions and conditions, so it needs a large stack.
 const STACK_SIZE: usize = 1 << 30;
 
 pub struct Request<'a> {
     pub kernel: &'a Kernel,
-    /// The first has the handler, or the `file_operations` that name it.
+    /// The driver's C files. The first has the handler, or the `file_operations` that names it.
     pub files: &'a [PathBuf],
     /// Needed if the first file has no `file_operations` with a handler, or several.
     pub handler: Option<&'a str>,
     pub hints: &'a Hints,
-    /// The draft's name, and where it will be.
+    /// The draft's spec name. `path` is where the draft will be written.
     pub name: &'a str,
     pub path: &'a Path,
     pub compare_with: Option<&'a Spec>,
@@ -52,36 +53,36 @@ pub struct Request<'a> {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The rule.
+    /// Holds the text of the rule.
     Resolved(String),
-    /// The file, the line and the reason.
+    /// Holds the file, the line and the reason why no rule could be derived.
     Unresolved(String),
     AlwaysFails,
 }
 
-/// What has been found out about one line of the draft.
+/// The result for one command, which is one `ioctl` line of the draft.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub name: String,
     pub outcome: Outcome,
     /// The driver copies through an address that it has read from the caller.
     pub is_nested: bool,
-    /// What the rule takes for granted, and a reader should check.
+    /// Assumptions behind the rule, which a reader should check.
     pub notes: Vec<String>,
     pub verdict: Option<Verdict>,
 }
 
 pub struct Draft {
     pub text: String,
-    /// Why the compiler does not accept it on this machine.
+    /// Why the spec compiler rejects the draft on this machine, if it does.
     pub problem: Option<String>,
     pub commands: Vec<Report>,
-    /// Where the driver may have commands besides these.
+    /// Places in the source that may handle further commands, which could not be found.
     pub gaps: Vec<String>,
 }
 
 struct Command {
-    number: Number,
+    number: IoctlNumber,
     outcome: Outcome,
     is_nested: bool,
     notes: Vec<String>,
@@ -124,23 +125,23 @@ fn make_draft(request: &Request) -> Result<Draft> {
     let (variables, file) = files.first().context("name the driver's file")?;
     let handler = find_handler(&mut program, variables, file, request.handler)?;
 
-    let survey = commands::survey(&mut program, &handler, file)?;
+    let discovery = commands::discover(&mut program, &handler, file)?;
     let mut analysis = Analysis {
         handler: short(&handler).to_owned(),
         file: file.clone(),
         commands: Vec::new(),
-        gaps: survey.gaps,
+        gaps: discovery.gaps,
     };
-    for number in survey.numbers {
+    for number in discovery.numbers {
         (request.progress)(&number.name);
         analysis
             .commands
             .push(draft::command(&mut program, &handler, number));
     }
-    let unnamed = survey.unnamed.iter().map(|(value, place)| Report {
+    let unnamed = discovery.unnamed.iter().map(|(value, location)| Report {
         name: format!("{value:#x}"),
         outcome: Outcome::Unresolved(kernel.relative(&format!(
-            "{place}: no macro in a header names the command {value:#x}"
+            "{location}: no macro in a header names the command {value:#x}"
         ))),
         is_nested: false,
         notes: Vec::new(),
@@ -158,7 +159,7 @@ fn make_draft(request: &Request) -> Result<Draft> {
             Outcome::Unresolved(why) => Some(why.clone()),
             _ => None,
         }));
-    let (text, spec) = draft::text::draft(&mut analysis, request.name, request.path);
+    let (text, spec) = draft::emit::draft(&mut analysis, request.name, request.path);
 
     let report = |command: Command| Report {
         verdict: request
@@ -213,7 +214,7 @@ fn find_handler(
     }
     let name = match (found.first(), wanted) {
         (Some((handler, operations)), _) => {
-            program.find_descriptions(variables, operations);
+            program.find_driver_structs(variables, operations);
             handler.clone()
         }
         (None, Some(wanted)) => program.named(wanted, file).unwrap_or(wanted.into()),

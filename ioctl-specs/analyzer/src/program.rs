@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The code that has been read so far. It reads more when a call leads into another file.
+//! The functions and variables parsed so far. Further files are parsed on demand, when a call leads
+//! into them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,11 +11,11 @@ use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
 use tempfile::TempDir;
 
-use crate::front::clang::Clang;
-use crate::front::macros::{self, Macro};
-use crate::front::{self, Definitions};
-use crate::index::Index;
-use crate::ir::{Function, Kind, Name, Type, short};
+use crate::frontend::clang::Clang;
+use crate::frontend::macros::{self, Macro};
+use crate::frontend::{self, Definitions};
+use crate::ir::{ExprKind, Function, Name, Type, short};
+use crate::source_index::SourceIndex;
 use crate::{Hints, Kernel};
 
 const PRELUDE: &str = include_str!("../c/prelude.h");
@@ -24,14 +25,15 @@ pub struct Program<'a> {
     pub definitions: Definitions,
     pub hints: &'a Hints,
     pub kernel: &'a Kernel,
-    /// Constant objects that describe the driver, by the name of their type.
-    pub descriptions: FxHashMap<String, Name>,
+    /// Constant structs that describe the driver, such as its `drm_driver`, by the name of their
+    /// type.
+    pub driver_structs: FxHashMap<String, Name>,
     clang: Clang,
     scratch: TempDir,
-    index: Index,
-    /// The files that have been read, and the error in each that has one.
+    index: SourceIndex,
+    /// The files that have been parsed, each with its first error if it has one.
     files: BTreeMap<PathBuf, Option<String>>,
-    reaches_model: FxHashMap<Name, bool>,
+    own_effects: FxHashMap<Name, bool>,
     progress: &'a dyn Fn(&str),
 }
 
@@ -47,18 +49,18 @@ impl<'a> Program<'a> {
         if let Some(error) = unit.first_error() {
             bail!("{error}: report this bug in the analyser");
         }
-        front::lower(&unit, &models.to_string_lossy(), &mut definitions);
+        frontend::lower(&unit, &models.to_string_lossy(), &mut definitions);
         drop(unit);
         Ok(Program {
             definitions,
             hints,
             kernel,
-            descriptions: FxHashMap::default(),
+            driver_structs: FxHashMap::default(),
             clang,
             scratch,
-            index: Index::new(&kernel.source),
+            index: SourceIndex::new(&kernel.source),
             files: BTreeMap::new(),
-            reaches_model: FxHashMap::default(),
+            own_effects: FxHashMap::default(),
             progress,
         })
     }
@@ -72,7 +74,8 @@ impl<'a> Program<'a> {
         flags
     }
 
-    /// Returns the file's variables. A file with an error is not used: clang drops what it cannot parse.
+    /// Parses and lowers a file, and returns its variables. A file with an error is rejected,
+    /// because clang silently drops the code that it cannot parse.
     pub fn read(&mut self, file: &Path) -> Result<Vec<Name>> {
         (self.progress)(&format!(
             "reading {}",
@@ -86,7 +89,7 @@ impl<'a> Program<'a> {
                 "{error}: check that --build fits this source, or add the driver's own flags with --cflag"
             );
         }
-        Ok(front::lower(
+        Ok(frontend::lower(
             &unit,
             &file.to_string_lossy(),
             &mut self.definitions,
@@ -112,7 +115,8 @@ impl<'a> Program<'a> {
         self.definitions.functions.get(name.as_str()).cloned()
     }
 
-    /// Finds the definition, or says why there is none.
+    /// Returns a function's definition, parsing other files if necessary, or the reason why it has
+    /// none.
     pub fn function(&mut self, name: &Name, caller: &str) -> Result<Rc<Function>, String> {
         let mut reason = "whose source was not found".to_owned();
         if !self.definitions.functions.contains_key(name) {
@@ -139,7 +143,7 @@ impl<'a> Program<'a> {
         self.definitions.functions.get(name).cloned().ok_or(reason)
     }
 
-    /// The full name of a function that the user has named, which may be `static`.
+    /// Resolves a function name that the user gave, which may be that of a `static` function.
     pub fn named(&mut self, function: &str, near: &str) -> Option<Name> {
         let known = self
             .definitions
@@ -150,12 +154,13 @@ impl<'a> Program<'a> {
         self.function(&name, near).ok().map(|_| name)
     }
 
-    /// Whether a function may copy, pin or make a descriptor without being given anything for it.
-    pub fn acts_alone(&mut self, name: &Name, caller: &str) -> bool {
-        if let Some(known) = self.reaches_model.get(name) {
+    /// Whether a function may copy or pin the caller's memory, or create a descriptor, even if none
+    /// of its arguments comes from the caller.
+    pub fn has_own_effects(&mut self, name: &Name, caller: &str) -> bool {
+        if let Some(known) = self.own_effects.get(name) {
             return *known;
         }
-        self.reaches_model.insert(name.clone(), false);
+        self.own_effects.insert(name.clone(), false);
         let is_action = |name: &str| {
             ["_read", "_write", "_new_descriptor", "_pin"]
                 .iter()
@@ -178,12 +183,13 @@ impl<'a> Program<'a> {
         let acts = is_action(name)
             || callees
                 .into_iter()
-                .any(|callee| self.acts_alone(callee, caller));
-        self.reaches_model.insert(name.clone(), acts);
+                .any(|callee| self.has_own_effects(callee, caller));
+        self.own_effects.insert(name.clone(), acts);
         acts
     }
 
-    /// The handlers in the `file_operations` among `variables`, each with its table's name.
+    /// The ioctl handlers of the `file_operations` among `variables`, each with the name of its
+    /// `file_operations`.
     pub fn handlers(&self, variables: &[Name]) -> Vec<(Name, Name)> {
         let handler = |name: &Name| {
             let global = self.definitions.globals.get(name)?;
@@ -192,28 +198,28 @@ impl<'a> Program<'a> {
             };
             let (offset, _) = record.field("unlocked_ioctl")?;
             let (_, value) = global.initializer.iter().find(|(at, _)| *at == offset)?;
-            match &value.bare().kind {
-                Kind::Function(function) => Some((function.clone(), name.clone())),
+            match &value.without_casts().kind {
+                ExprKind::Function(function) => Some((function.clone(), name.clone())),
                 _ => None,
             }
         };
         variables.iter().filter_map(handler).collect()
     }
 
-    /// A constant struct that points to the driver's `file_operations` describes the driver. So
-    /// any pointer to such a struct that a call comes upon leads to that one, if there is only one.
-    pub fn find_descriptions(&mut self, variables: &[Name], operations: &Name) {
+    /// Finds the constant structs that point to the driver's `file_operations`. If there is exactly
+    /// one of a type, any pointer to that type that the handler loads is assumed to point to it.
+    pub fn find_driver_structs(&mut self, variables: &[Name], operations: &Name) {
         let mut found: BTreeMap<String, Vec<Name>> = BTreeMap::new();
         for name in variables {
             if let Some(global) = self.definitions.globals.get(name)
                 && let (true, Type::Record(record)) = (global.constant, &global.ty)
-                && global.initializer.iter().any(|(_, value)| matches!(&value.bare().kind, Kind::Global(target) if target == operations))
+                && global.initializer.iter().any(|(_, value)| matches!(&value.without_casts().kind, ExprKind::Global(target) if target == operations))
             {
                 found.entry(record.name.clone()).or_default().push(name.clone());
             }
         }
         found.retain(|_, names| names.len() == 1);
-        self.descriptions = found
+        self.driver_structs = found
             .into_iter()
             .map(|(ty, mut names)| (ty, names.remove(0)))
             .collect();

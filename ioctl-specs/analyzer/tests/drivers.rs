@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Analyses the small drivers in `kernel/`. `cargo xtask analyze` does real ones.
+//! Analyses the small test drivers in `kernel/`. `cargo xtask analyze` covers real drivers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -54,7 +54,7 @@ fn command<'a>(draft: &'a Draft, name: &str) -> &'a Report {
         .expect(name)
 }
 
-/// Each resolved command on one line.
+/// The rule of each resolved command, on one line.
 fn rules(draft: &Draft) -> Vec<String> {
     let line = |command: &Report| match &command.outcome {
         Outcome::Resolved(rule) => Some(format!(

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Splits a field's rule into cases, by the tags and flags that decide how the driver uses it.
+//! Splits a field's rule into `if` cases, by the tag and flag fields that decide how the driver
+//! uses the field.
 
 use rustc_hash::FxHashMap;
 
 use super::Drafter;
-use super::layout::Use;
+use super::buffer_tree::Use;
 use super::scope::{Scope, number, to_fields};
 use crate::ir::Op;
 use crate::logic::{ALWAYS, Cond, NEVER, Node, Term, Test, Variable};
-use crate::run::{Obstacle, Result};
+use crate::symex::{AnalysisError, Result};
 
-const MOST_CASES: usize = 400;
+const MAX_CASES: usize = 400;
 
 /// The lines of a rule.
 pub type Lines = Vec<String>;
@@ -18,11 +19,11 @@ pub type Lines = Vec<String>;
 #[derive(PartialEq)]
 pub enum Cases {
     Always(Lines),
-    /// The test is that a term is 0.
+    /// The first case applies if the term is 0, and the second otherwise.
     If(Term, Box<[Cases; 2]>),
 }
 
-/// The uses that a case has, and its condition.
+/// Writes the rule for one case, given the indices of the uses that occur in it, and its condition.
 pub type Describe<'d, 'm, 'p, 'a> =
     dyn FnMut(&mut Drafter<'m, 'p, 'a>, &[usize], Cond) -> Result<Lines> + 'd;
 
@@ -31,29 +32,31 @@ pub fn indented(lines: Lines) -> impl Iterator<Item = String> {
 }
 
 impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
-    /// Whether `term` is a field, or some of its bits, less a constant that any type can hold.
+    /// Whether `term == 0` can be written as a test in a spec. The term must be a field, or some
+    /// bits of a field, minus a constant that fits the field whether that is signed or unsigned.
     fn is_tag(&self, term: Term, scope: &Scope) -> bool {
-        let terms = &self.machine.logic.terms;
+        let terms = &self.executor.logic.terms;
         let (constant, parts) = terms.parts(term);
         let [(tested, 1)] = parts[..] else {
             return false;
         };
         let (field, limit) = match *terms.node(tested) {
-            Node::Op(Op::And, field, mask) if terms.known(mask).is_some() => {
+            Node::Op(Op::And, field, mask) if terms.as_constant(mask).is_some() => {
                 (field, terms.range(mask).1)
             }
             _ => (tested, terms.range(tested).1 / 2),
         };
         matches!(terms.node(field), Node::Field { .. })
             && (0..=limit).contains(&-constant)
-            && scope.say(terms, tested).is_some()
+            && scope.render(terms, tested).is_some()
     }
 
-    /// For which tags `cond` can hold, as `seen_by` names them.
-    pub(super) fn by_tags(&mut self, cond: Cond, seen_by: &Use, scope: &Scope) -> Cond {
+    /// Projects `cond` onto its tests of tag fields, which are named relative to the use `seen_by`.
+    /// The result holds for the tag values with which `cond` can hold.
+    pub(super) fn project_to_tags(&mut self, cond: Cond, seen_by: &Use, scope: &Scope) -> Cond {
         let mut tags = FxHashMap::default();
-        for variable in self.machine.logic.conds.variables(cond) {
-            let logic = &mut self.machine.logic;
+        for variable in self.executor.logic.conds.variables(cond) {
+            let logic = &mut self.executor.logic;
             let Some(Test::Zero(term)) = logic.tests.get(&variable).copied() else {
                 continue;
             };
@@ -65,27 +68,27 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
                     _ => None,
                 });
             if self.is_tag(term, scope) {
-                tags.insert(variable, self.machine.logic.zero(term));
+                tags.insert(variable, self.executor.logic.zero(term));
             }
         }
-        self.machine.logic.conds.project(cond, &tags)
+        self.executor.logic.conds.project(cond, &tags)
     }
 
     fn tested(&self, variable: Variable) -> (Term, i128) {
         let (constant, parts) = self
-            .machine
+            .executor
             .logic
             .terms
-            .parts(self.machine.logic.tests[&variable].term());
+            .parts(self.executor.logic.tests[&variable].term());
         (parts[0].0, -constant)
     }
 
-    /// A field has one value at a time.
+    /// The condition that no field equals two different constants at once.
     fn possible(&mut self, variables: &[Variable]) -> Cond {
         let (mut possible, mut taken) = (ALWAYS, FxHashMap::default());
         for variable in variables {
             let earlier = taken.entry(self.tested(*variable).0).or_insert(NEVER);
-            let conds = &mut self.machine.logic.conds;
+            let conds = &mut self.executor.logic.conds;
             let this = conds.variable(*variable);
             let both = conds.and(this, *earlier);
             (possible, *earlier) = (conds.without(possible, both), conds.or(*earlier, this));
@@ -93,8 +96,9 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
         possible
     }
 
-    /// Where the call fails without touching the field, any rule will do. `counts` are the fields
-    /// of the length, which need no case for 0.
+    /// Writes a field's rule, with as few cases as possible. Tag values for which the call fails
+    /// without using the field are don't-cares. `counts` are the length fields, which need no
+    /// separate case for 0.
     pub(super) fn cases(
         &mut self,
         uses: &[Use],
@@ -104,28 +108,28 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
     ) -> Result<Lines> {
         let (mut whens, mut care) = (Vec::new(), NEVER);
         for each in uses {
-            let (when, goes_on) = (
-                self.by_tags(each.premises.path, each, scope),
-                self.goes_on(each),
+            let (when, continues) = (
+                self.project_to_tags(each.assumptions.path, each, scope),
+                self.continues(each),
             );
-            let goes_on = self.by_tags(goes_on, each, scope);
-            care = self.machine.logic.conds.any([care, when, goes_on]);
+            let continues = self.project_to_tags(continues, each, scope);
+            care = self.executor.logic.conds.any([care, when, continues]);
             whens.push(when);
         }
         let all = whens
             .iter()
             .chain([&care])
-            .flat_map(|cond| self.machine.logic.conds.variables(*cond));
+            .flat_map(|cond| self.executor.logic.conds.variables(*cond));
         let mut variables: Vec<_> = all.collect();
         variables.sort_unstable();
         variables.dedup();
         let possible = self.possible(&variables);
-        care = self.machine.logic.conds.and(care, possible);
+        care = self.executor.logic.conds.and(care, possible);
 
         let mut needed = Vec::new();
         for variable in variables {
             let (field, value) = self.tested(variable);
-            let conds = &mut self.machine.logic.conds;
+            let conds = &mut self.executor.logic.conds;
             let (mut loose, mut is_needed) = (Vec::new(), false);
             for when in &whens {
                 let cared = conds.and(*when, care);
@@ -140,17 +144,18 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
                 (whens, care) = (loose, conds.assume(care, variable, None));
             }
         }
-        let mut budget = MOST_CASES;
+        let mut budget = MAX_CASES;
         match self.split(&needed, &whens, care, &mut budget, describe)? {
             Some(cases) => Ok(self.lines(cases, scope)),
-            None => Err(Obstacle {
-                place: uses[0].place.clone(),
+            None => Err(AnalysisError {
+                location: uses[0].location.clone(),
                 reason: "a field's use has too many cases".to_owned(),
             }),
         }
     }
 
-    /// `case` is what the tests so far say, of the calls that matter.
+    /// Builds the decision tree. `case` is the conjunction of the tests so far, without the
+    /// don't-cares. Returns `None` if there are too many cases.
     fn split(
         &mut self,
         variables: &[Variable],
@@ -159,7 +164,7 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
         budget: &mut usize,
         describe: &mut Describe<'_, 'm, 'p, 'a>,
     ) -> Result<Option<Cases>> {
-        let conds = &mut self.machine.logic.conds;
+        let conds = &mut self.executor.logic.conds;
         let active: Vec<_> = (0..whens.len())
             .filter(|at| conds.and(whens[*at], case) != NEVER)
             .collect();
@@ -181,15 +186,15 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
             .map(|otherwise| match then == otherwise {
                 true => then,
                 false => Cases::If(
-                    self.machine.logic.tests[&variable].term(),
+                    self.executor.logic.tests[&variable].term(),
                     [then, otherwise].into(),
                 ),
             }))
     }
 
     fn lines(&self, mut cases: Cases, scope: &Scope) -> Lines {
-        let terms = &self.machine.logic.terms;
-        // A run of tests of one field, whose values with the same rule can share an arm.
+        let terms = &self.executor.logic.terms;
+        // In consecutive tests of one field, values with the same rule share an arm.
         let mut arms: Vec<(Term, Vec<i128>, Cases)> = Vec::new();
         let last = loop {
             let (test, [then, otherwise]) = match cases {
@@ -209,7 +214,7 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
         }
         let mut lines = Lines::new();
         for (field, values, then) in arms {
-            let field = scope.say(terms, field).unwrap_or_default();
+            let field = scope.render(terms, field).unwrap_or_default();
             let values: Vec<_> = values.into_iter().map(number).collect();
             let test = match &values[..] {
                 [value] => format!("{field} == {value}"),

@@ -1,63 +1,61 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Turns what a run has found into one command's rules.
+//! Turns the findings of symbolic execution into the rule for one command.
 
+mod buffer_tree;
 mod cases;
-mod extent;
-mod layout;
+pub mod emit;
+mod length;
+mod rules;
 mod scope;
-mod target;
-pub mod text;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT};
 
-use crate::commands::Number;
+use crate::commands::IoctlNumber;
 use crate::ir::Name;
 use crate::logic::{ALWAYS, Cond, NEVER, Node, on};
 use crate::program::Program;
-use crate::run::{Machine, Obstacle, Result};
+use crate::symex::{AnalysisError, Executor, Result};
 use crate::{Command, Outcome};
 
 const IOC_DIR_SHIFT: u32 = 30;
 
 struct Drafter<'m, 'p, 'a> {
-    machine: &'m mut Machine<'p, 'a>,
-    number: &'m Number,
+    executor: &'m mut Executor<'p, 'a>,
+    number: &'m IoctlNumber,
     success: Cond,
     failure: Cond,
-    /// Those of the types that the rules name.
+    /// The headers that define the types which the rule names.
     headers: BTreeSet<Rc<str>>,
     notes: Vec<String>,
 }
 
-pub fn command(program: &mut Program, handler: &Name, number: Number) -> Command {
-    let mut machine = Machine::new(program);
-    let ran = run(&mut machine, handler, &number);
-    let addresses: Vec<_> = machine
+pub fn command(program: &mut Program, handler: &Name, number: IoctlNumber) -> Command {
+    let mut executor = Executor::new(program);
+    let ran = run(&mut executor, handler, &number);
+    let addresses: Vec<_> = executor
         .findings
         .accesses
         .iter()
         .map(|access| access.address)
         .collect();
     let is_nested = addresses.into_iter().any(|address| {
-        let base = machine.caller_base(address);
-        base.is_some_and(|base| *machine.logic.terms.node(base) != Node::Argument)
+        let base = executor.caller_base(address);
+        base.is_some_and(|base| *executor.logic.terms.node(base) != Node::Argument)
     });
     let mut drafter = Drafter {
-        machine: &mut machine,
+        executor: &mut executor,
         number: &number,
         success: NEVER,
         failure: NEVER,
         headers: BTreeSet::new(),
         notes: Vec::new(),
     };
-    let outcome =
-        ran.and_then(|()| drafter.outcome())
-            .unwrap_or_else(|Obstacle { place, reason }| {
-                Outcome::Unresolved(format!("{place}: {reason}"))
-            });
+    let outcome = ran.and_then(|()| drafter.outcome()).unwrap_or_else(
+        |AnalysisError { location, reason }| Outcome::Unresolved(format!("{location}: {reason}")),
+    );
     let Drafter { headers, notes, .. } = drafter;
     Command {
         number,
@@ -68,11 +66,12 @@ pub fn command(program: &mut Program, handler: &Name, number: Number) -> Command
     }
 }
 
-/// The commands of a range get one rule, so they are run as the branches of one call.
-fn run(machine: &mut Machine, handler: &Name, number: &Number) -> Result<()> {
+/// Executes the handler for each command in the range. They share one rule, so they are executed as
+/// alternative branches of one call.
+fn run(executor: &mut Executor, handler: &Name, number: &IoctlNumber) -> Result<()> {
     let mut rest = ALWAYS;
     for value in number.first..=number.last {
-        let logic = &mut machine.logic;
+        let logic = &mut executor.logic;
         let mut command = logic.terms.constant(value.into());
         if number.any_size {
             let (fixed, size) = (
@@ -88,17 +87,18 @@ fn run(machine: &mut Machine, handler: &Name, number: &Number) -> Result<()> {
         };
         let path = logic.conds.and(rest, chosen);
         rest = logic.conds.without(rest, chosen);
-        machine.run(handler, command, path)?;
+        executor.run(handler, command, path)?;
     }
     Ok(())
 }
 
 impl Drafter<'_, '_, '_> {
-    fn judge_results(&mut self) {
-        let logic = &mut self.machine.logic;
-        for &(guard, result) in &self.machine.findings.result.0 {
+    fn classify_results(&mut self) {
+        let logic = &mut self.executor.logic;
+        for &(guard, result) in &self.executor.findings.result.0 {
             let (mut negative, zero) = (logic.negative(result), logic.zero(result));
-            // As in `if (error) return error`.
+            // A kernel value that is returned only when it is not 0, as in `if (error) return
+            // error`, is an errno.
             if logic.terms.depends(result) == on::KERNEL
                 && negative != NEVER
                 && logic.conds.and(guard, zero) == NEVER
@@ -116,44 +116,43 @@ impl Drafter<'_, '_, '_> {
     }
 
     fn outcome(&mut self) -> Result<Outcome> {
-        self.judge_results();
-        let findings = &self.machine.findings;
+        self.classify_results();
+        let findings = &self.executor.findings;
         if self.success == NEVER {
             return Ok(Outcome::AlwaysFails);
         }
-        let kept = findings
-            .kept
-            .iter()
-            .map(|place| format!("{place} keeps 64 bits of the caller's, taken for a number"));
+        let kept = findings.kept.iter().map(|location| {
+            format!("{location} keeps 64 bits of the caller's, taken for a number")
+        });
         self.notes.extend(kept);
-        if !findings.unseen.is_empty() {
-            let names = Vec::from_iter(findings.unseen.iter().cloned()).join(", ");
+        if !findings.opaque_calls.is_empty() {
+            let names = Vec::from_iter(findings.opaque_calls.iter().cloned()).join(", ");
             self.notes.push(format!(
                 "numbers go to code that was not seen, and are taken for no descriptors: {names}"
             ));
         }
 
-        let (root, by_value) = layout::layout(self.machine)?;
+        let (root, by_value) = buffer_tree::build(self.executor)?;
         let word = |word: &str| vec![word.to_owned()];
         let lines = match (root.uses.first(), by_value.is_empty()) {
             (Some(_), true) => self.argument(&root)?,
             (Some(copy), false) => {
                 let reason = "the argument is both a pointer and a descriptor".to_owned();
-                return Err(Obstacle {
-                    place: copy.place.clone(),
+                return Err(AnalysisError {
+                    location: copy.location.clone(),
                     reason,
                 });
             }
             (None, false) => word("value { arg: fd in }"),
             (None, true)
-                if self.machine.findings.uses_argument
+                if self.executor.findings.uses_argument
                     || self.number.first >> IOC_DIR_SHIFT != 0 =>
             {
                 word("value")
             }
             (None, true) => word("none"),
         };
-        self.machine.check_budget()?;
+        self.executor.check_budget()?;
         Ok(Outcome::Resolved(lines.join("\n")))
     }
 }

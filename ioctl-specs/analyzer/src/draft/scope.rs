@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Says a term in the spec language, with the names of the fields around a rule.
+//! Renders a term in the spec language, using the names of the fields that are in scope for a rule.
 
-use super::layout::Element;
+use super::buffer_tree::Element;
 use crate::ir::{Field, Op, Type};
 use crate::logic::{Node, Term, Terms};
 
@@ -9,15 +9,16 @@ use crate::logic::{Node, Term, Terms};
 #[derive(Clone)]
 pub struct Level {
     pub ty: Type,
-    /// The offsets and sizes of its pointers and descriptors, whose bytes no rule can read.
+    /// The offsets and sizes of the element's pointers and descriptors, which no expression may
+    /// read.
     pub hidden: Vec<(i128, i128)>,
 }
 
-/// From the argument inwards.
+/// The enclosing elements, from the argument inwards.
 #[derive(Clone, Default)]
 pub struct Scope(pub Vec<Level>);
 
-/// Turns what a term reads of `elements` into fields.
+/// Replaces the term's reads of the caller's memory by fields of `elements`, where possible.
 pub fn to_fields(terms: &mut Terms, term: Term, elements: &[Element]) -> Term {
     terms.replace(term, &|terms, part| {
         let Node::Input { address, size } = *terms.node(part) else {
@@ -27,7 +28,7 @@ pub fn to_fields(terms: &mut Terms, term: Term, elements: &[Element]) -> Term {
             let offset = terms.sub(address, element.start);
             Some(Node::Field {
                 depth,
-                offset: terms.known(offset)?,
+                offset: terms.as_constant(offset)?,
                 size,
             })
         });
@@ -50,8 +51,9 @@ pub fn from_fields(terms: &mut Terms, term: Term, elements: &[Element]) -> Term 
     })
 }
 
-/// A name without lower-case letters would be taken for a constant.
-pub fn spelled(field: &Field) -> String {
+/// The field's name in a spec. A name without lower-case letters gets a leading dot, or it would be
+/// parsed as a constant.
+pub fn field_name(field: &Field) -> String {
     let first = field.name.split(['.', '[']).next().unwrap_or_default();
     match first {
         "" => "self".to_owned(),
@@ -88,13 +90,14 @@ impl Scope {
             Type::Record(record) => record.field(first).is_some(),
             _ => first.is_empty(),
         };
-        (!self.0[depth + 1..].iter().any(shadows)).then(|| spelled(&leaf))
+        (!self.0[depth + 1..].iter().any(shadows)).then(|| field_name(&leaf))
     }
 
-    /// `None` if a spec cannot say it. Its arithmetic is unsigned, so nothing is subtracted.
-    pub fn say(&self, terms: &Terms, term: Term) -> Option<String> {
+    /// Returns `None` if the spec language cannot express the term. The language's arithmetic is
+    /// unsigned, so sums with negative parts are rejected.
+    pub fn render(&self, terms: &Terms, term: Term) -> Option<String> {
         let operand = |inner: Term| {
-            let text = self.say(terms, inner)?;
+            let text = self.render(terms, inner)?;
             Some(if text.contains(' ') {
                 format!("({text})")
             } else {
@@ -118,12 +121,13 @@ impl Scope {
                 summands.extend((constant != 0 || parts.is_empty()).then(|| number(constant)));
                 Some(summands.join(" + "))
             }
-            // Such a mask comes from a narrower type, and the bound is clearer without it.
-            Node::Op(Op::And, _, mask) if terms.known(mask) == Some(u32::MAX.into()) => None,
+            // This mask comes from a cast to a narrower type. Reject it, so that the clearer bound
+            // without the mask is chosen.
+            Node::Op(Op::And, _, mask) if terms.as_constant(mask) == Some(u32::MAX.into()) => None,
             Node::Op(op, a, b) => {
                 let sign = match op {
                     Op::Mul => "*",
-                    Op::Div if terms.known(b).is_some() => "/",
+                    Op::Div if terms.as_constant(b).is_some() => "/",
                     Op::And => "&",
                     Op::Or => "|",
                     Op::Shl => "<<",

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Conditions, as binary decision diagrams. The newest variable is at the top, so that taking a
-//! branch adds one node.
+//! Boolean conditions, as binary decision diagrams (BDDs). The newest variable is at the root, so
+//! adding a branch to a path condition adds one node.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -10,7 +10,7 @@ pub struct Cond(u32);
 pub const NEVER: Cond = Cond(0);
 pub const ALWAYS: Cond = Cond(1);
 
-/// They count from 1.
+/// Variables are numbered from 1. The two leaves have the number 0.
 pub type Variable = u32;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,7 +23,7 @@ struct Decision {
 pub struct Conds {
     decisions: Vec<Decision>,
     numbers: FxHashMap<Decision, Cond>,
-    /// Recent results of `choose`, by a hash of its operands.
+    /// A direct-mapped cache of `choose`: its three operands, and the result.
     recent: Vec<[Cond; 4]>,
     variables: Variable,
     work: usize,
@@ -47,7 +47,8 @@ impl Default for Conds {
 }
 
 impl Conds {
-    /// Once this is so, every result is meaningless.
+    /// Whether the limits on nodes or work have been passed. From then on, all results are
+    /// meaningless.
     pub fn is_exhausted(&self) -> bool {
         self.decisions.len() > 5_000_000 || self.work > 20_000_000
     }
@@ -67,7 +68,7 @@ impl Conds {
         })
     }
 
-    /// A condition that has nothing to do with any other.
+    /// A new variable, which is independent of all other conditions.
     pub fn fresh(&mut self) -> Cond {
         self.variables += 1;
         self.decide(self.variables, ALWAYS, NEVER)
@@ -94,6 +95,7 @@ impl Conds {
         }
     }
 
+    /// If-then-else, the operation from which all the others are built.
     pub fn choose(&mut self, test: Cond, then: Cond, otherwise: Cond) -> Cond {
         let then = if then == test { ALWAYS } else { then };
         let otherwise = if otherwise == test { NEVER } else { otherwise };
@@ -157,7 +159,7 @@ impl Conds {
         self.decide(variable, ALWAYS, NEVER)
     }
 
-    /// In ascending order.
+    /// The variables on which `cond` depends, in ascending order.
     pub fn variables(&self, cond: Cond) -> Vec<Variable> {
         let (mut seen, mut queue, mut variables) = (FxHashSet::default(), vec![cond], Vec::new());
         while let Some(cond) = queue.pop() {
@@ -176,7 +178,8 @@ impl Conds {
         variables
     }
 
-    /// Puts conditions in the place of variables. One for which `with` has none may be anything.
+    /// Substitutes conditions for variables. Variables that are not in `with` are existentially
+    /// quantified.
     pub fn project(&mut self, cond: Cond, with: &FxHashMap<Variable, Cond>) -> Cond {
         self.project_once(cond, with, &mut FxHashMap::default())
     }
@@ -209,7 +212,7 @@ impl Conds {
         result
     }
 
-    /// Gives one variable a value, or with `None` lets it be anything.
+    /// Substitutes `value` for one variable, or with `None` quantifies that variable existentially.
     pub fn assume(&mut self, cond: Cond, variable: Variable, value: Option<Cond>) -> Cond {
         let others = self
             .variables(cond)

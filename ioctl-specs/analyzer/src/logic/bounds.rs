@@ -1,48 +1,50 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds upper bounds, by adding to a sum what is known not to be negative.
+//! Proves upper bounds on linear sums. Unwanted terms are eliminated one at a time, by adding
+//! multiples of sums that are known to be non-negative.
 //!
-//! It takes a driver's arithmetic not to overflow, and its lengths not to be negative.
+//! This assumes that a driver's arithmetic does not overflow, and that its lengths are not
+//! negative.
 
 use super::{Cond, Logic, NEVER, Node, Term, Terms, Test};
 use crate::ir::Op;
 
-const MOST_STEPS: usize = 7;
-const MOST_ATTEMPTS: usize = 20_000;
+const MAX_STEPS: usize = 7;
+const MAX_ATTEMPTS: usize = 20_000;
 
-/// What holds where a bound is wanted.
+/// What is known at the point where a bound is needed.
 #[derive(Clone, Copy)]
-pub struct Premises {
+pub struct Assumptions {
     pub path: Cond,
-    /// A sum that is not negative there.
-    pub also: Option<Term>,
+    /// A further sum that is known to be non-negative there.
+    pub non_negative: Option<Term>,
 }
 
 struct Search<'a> {
-    premises: Premises,
+    assumptions: Assumptions,
     may_stay: &'a dyn Fn(&mut Terms, Term) -> bool,
     used: Vec<Term>,
     attempts: usize,
-    /// Each with the number of steps to it.
+    /// The bounds found so far, each with the number of steps that its proof took.
     found: Vec<(usize, Term)>,
 }
 
 impl Logic {
-    /// Sums that are at least `term`, of positive multiples of terms that `may_stay`. Those that
-    /// follow most directly come first.
+    /// Returns upper bounds on `term`. Each is a constant plus positive multiples of terms for
+    /// which `may_stay` is true. The bounds with the shortest proofs come first.
     pub fn upper_bounds(
         &mut self,
         term: Term,
-        premises: Premises,
+        assumptions: Assumptions,
         may_stay: &dyn Fn(&mut Terms, Term) -> bool,
     ) -> Vec<Term> {
         let mut search = Search {
-            premises,
+            assumptions,
             may_stay,
             used: Vec::new(),
             attempts: 0,
             found: Vec::new(),
         };
-        let term = self.terms.unwrap(term);
+        let term = self.terms.strip_wraps(term);
         self.eliminate(term, &mut search);
         search.found.sort_unstable();
         let mut bounds = Vec::new();
@@ -54,25 +56,26 @@ impl Logic {
         bounds
     }
 
-    pub fn is_at_most(&mut self, a: Term, b: Term, premises: Premises) -> bool {
+    pub fn is_at_most(&mut self, a: Term, b: Term, assumptions: Assumptions) -> bool {
         let excess = self.terms.sub(a, b);
-        let bounds = self.upper_bounds(excess, premises, &|_, _| false);
+        let bounds = self.upper_bounds(excess, assumptions, &|_, _| false);
         bounds.iter().any(|bound| self.terms.range(*bound).1 <= 0)
     }
 
-    /// A loop that ends when `round` equals a fixed number has not passed that number.
-    pub fn note_loop(&mut self, round: Term, goes_on: Cond) {
-        for cond in self.tests_of(round) {
+    /// Records an invariant: if a loop exits when `iteration` equals a loop-invariant limit, then
+    /// `iteration` is below that limit for as long as the loop continues.
+    pub fn note_loop(&mut self, iteration: Term, continues: Cond) {
+        for cond in self.tests_of(iteration) {
             let Test::Zero(term) = self.tests[&self.conds.top(cond)] else {
                 continue;
             };
-            let term = self.terms.unwrap(term);
-            let factor = self.terms.factor(term, round);
-            let limit = self.terms.add_scaled(round, term, -factor);
-            let is_fixed =
-                self.terms.born(limit) < self.terms.born(round) && self.terms.range(limit).0 >= 0;
-            if factor.abs() == 1 && is_fixed && self.conds.and(goes_on, cond) == NEVER {
-                let left = self.terms.sub(limit, round);
+            let term = self.terms.strip_wraps(term);
+            let factor = self.terms.factor(term, iteration);
+            let limit = self.terms.add_scaled(iteration, term, -factor);
+            let is_fixed = self.terms.created_at(limit) < self.terms.created_at(iteration)
+                && self.terms.range(limit).0 >= 0;
+            if factor.abs() == 1 && is_fixed && self.conds.and(continues, cond) == NEVER {
+                let left = self.terms.sub(limit, iteration);
                 self.until.insert(cond, self.terms.plus(left, -1));
             }
         }
@@ -86,10 +89,10 @@ impl Logic {
             return search.found.push((search.used.len(), sum));
         };
         search.attempts += 1;
-        if search.used.len() == MOST_STEPS || search.attempts > MOST_ATTEMPTS {
+        if search.used.len() == MAX_STEPS || search.attempts > MAX_ATTEMPTS {
             return;
         }
-        for fact in self.facts(part, search.premises) {
+        for fact in self.facts(part, search.assumptions) {
             let own = self.terms.factor(fact, part);
             if own.signum() == -factor.signum() && factor % own == 0 && !search.used.contains(&fact)
             {
@@ -101,10 +104,11 @@ impl Logic {
         }
     }
 
-    /// Sums with `part` that are not negative. The size of its type is no reason for a length.
-    fn facts(&mut self, part: Term, premises: Premises) -> Vec<Term> {
+    /// Returns non-negative sums that involve `part`. The maximum of its type is deliberately not
+    /// among them, as that would be a useless bound on a length.
+    fn facts(&mut self, part: Term, assumptions: Assumptions) -> Vec<Term> {
         let mut facts = self.invariants.get(&part).cloned().unwrap_or_default();
-        facts.extend(premises.also);
+        facts.extend(assumptions.non_negative);
         let (low, high) = self.terms.range(part);
         if low >= 0 || matches!(self.terms.node(part), Node::Op(..)) {
             facts.push(part);
@@ -112,7 +116,7 @@ impl Logic {
             facts.push(self.terms.times(part, -1));
         }
         if let Node::Op(op, a, b) = *self.terms.node(part) {
-            match (op, self.terms.known(b)) {
+            match (op, self.terms.as_constant(b)) {
                 (Op::And, _) => facts.extend([self.terms.sub(a, part), self.terms.sub(b, part)]),
                 (Op::Div, Some(divisor @ 1..)) => {
                     facts.push(self.terms.add_scaled(a, part, -divisor))
@@ -126,14 +130,14 @@ impl Logic {
             if matches!(op, Op::Div | Op::Shr) {
                 facts.push(self.terms.sub(a, part));
             }
-            // Nor is that of the type that it was cut down to.
+            // Likewise drop bounds that only come from truncation to a narrower type.
             facts.retain(|fact| {
                 self.terms.parts(*fact).1.len() > 1 || self.terms.parts(*fact).0 < i32::MAX.into()
             });
         }
         for cond in self.tests_of(part) {
-            let holds = self.conds.implies(premises.path, cond);
-            if !holds && self.conds.and(premises.path, cond) != NEVER {
+            let holds = self.conds.implies(assumptions.path, cond);
+            if !holds && self.conds.and(assumptions.path, cond) != NEVER {
                 continue;
             }
             let test = self.tests[&self.conds.top(cond)];
@@ -150,7 +154,7 @@ impl Logic {
         }
         facts
             .into_iter()
-            .map(|fact| self.terms.unwrap(fact))
+            .map(|fact| self.terms.strip_wraps(fact))
             .collect()
     }
 }

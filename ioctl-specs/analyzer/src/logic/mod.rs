@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Terms, conditions on them, and the bounds that follow from those.
+//! The solver: symbolic integers (terms), Boolean conditions on them, and proofs of upper bounds.
 
 mod bdd;
 mod bounds;
@@ -8,10 +8,10 @@ mod term;
 use rustc_hash::FxHashMap;
 
 pub use bdd::{ALWAYS, Cond, Conds, NEVER, Variable};
-pub use bounds::Premises;
-pub use term::{MOST_SIZE, Node, Range, Term, Terms, on};
+pub use bounds::Assumptions;
+pub use term::{MAX_SIZE, Node, Range, Term, Terms, on};
 
-/// What a variable of a [`Cond`] stands for.
+/// The predicate that a BDD variable of a [`Cond`] stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Test {
     Zero(Term),
@@ -24,7 +24,8 @@ impl Test {
         term
     }
 
-    /// For a test that depends only on the command, or only on the size.
+    /// Evaluates a test that depends only on the command or only on the size, which has the value
+    /// `given`.
     pub fn evaluate(self, terms: &Terms, given: i128) -> Option<bool> {
         let value = terms.evaluate(self.term(), given)?;
         Some(if matches!(self, Test::Zero(_)) {
@@ -41,11 +42,11 @@ pub struct Logic {
     pub conds: Conds,
     pub tests: FxHashMap<Variable, Test>,
     numbers: FxHashMap<Test, Cond>,
-    /// The tests in whose sums each term stands.
+    /// For each term, the tests whose sums contain it.
     mentions: FxHashMap<Term, Vec<Cond>>,
-    /// For a term, sums with it that are never negative.
+    /// For each term, sums that contain it and are never negative.
     pub invariants: FxHashMap<Term, Vec<Term>>,
-    /// For a test that ends a loop, a sum that is not negative for as long as it fails.
+    /// For each loop exit test, a sum that is non-negative for as long as the test is false.
     until: FxHashMap<Cond, Term>,
 }
 
@@ -56,14 +57,14 @@ impl Logic {
         }
         let always = |value| {
             self.terms.depends(test.term()) == on::SIZE
-                && (0..=MOST_SIZE).all(|size| test.evaluate(&self.terms, size) == Some(value))
+                && (0..=MAX_SIZE).all(|size| test.evaluate(&self.terms, size) == Some(value))
         };
         let cond = if always(true) {
             ALWAYS
         } else if always(false) {
             NEVER
         } else {
-            let (cond, plain) = (self.conds.fresh(), self.terms.unwrap(test.term()));
+            let (cond, plain) = (self.conds.fresh(), self.terms.strip_wraps(test.term()));
             self.tests.insert(self.conds.top(cond), test);
             for (part, _) in self.terms.parts(plain).1 {
                 self.mentions.entry(part).or_default().push(cond);

@@ -1,18 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Symbolic integers. Equal terms have equal numbers, and sums have one form.
+//! Symbolic integers. Terms are hash-consed, so equal terms have equal ids, and linear sums are
+//! kept in a normal form.
 
 use rustc_hash::FxHashMap;
 
 use crate::ir::{Int, Name, Op};
 
-/// The greatest size in an ioctl's number.
-pub const MOST_SIZE: i128 = 0x3fff;
+/// The greatest size that an ioctl number can encode.
+pub const MAX_SIZE: i128 = 0x3fff;
 
-/// What a term depends on.
+/// Bit flags for the inputs that a term depends on.
 pub mod on {
-    /// The argument, or the caller's memory.
+    /// The ioctl's argument, or the caller's memory.
     pub const CALLER: u8 = 1;
-    /// 64 bits of the same.
+    /// A 64-bit value from the caller, which could be an address.
     pub const WIDE: u8 = 2;
     pub const COMMAND: u8 = 4;
     pub const SIZE: u8 = 8;
@@ -26,47 +27,47 @@ pub type Range = (i128, i128);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
-    /// A constant, and multiples of terms that are not sums, in order.
+    /// A constant plus multiples of terms. Those terms are sorted, and are not sums themselves.
     Sum(i128, Vec<(Term, i128)>),
     Argument,
-    /// The ioctl's number, while we look for the commands.
+    /// The ioctl number, which is symbolic only while commands are being discovered.
     Command,
-    /// The size in the number, for a command that takes any.
+    /// The size in the ioctl number, for a command that accepts any size.
     Size,
-    /// Unsigned, from the caller's memory.
+    /// An unsigned integer read from the caller's memory.
     Input {
         address: Term,
         size: u8,
     },
-    /// The same, as a spec sees it: in the current element of the buffer at that depth.
+    /// An `Input` as a spec refers to it: a field in the current element of the buffer at `depth`.
     Field {
         depth: usize,
         offset: i128,
         size: u8,
     },
     Unknown {
-        born: usize,
+        created_at: usize,
         range: Range,
     },
-    /// One that the driver has made.
+    /// A descriptor that the driver has created.
     Descriptor {
-        born: usize,
+        created_at: usize,
     },
-    /// Unsigned, from kernel memory that has held it since the time `born`.
+    /// An unknown unsigned integer in kernel memory, unchanged since the time `created_at`.
     Content {
         object: usize,
         offset: Term,
         size: u8,
-        born: usize,
+        created_at: usize,
     },
-    /// The start of a kernel object. The pointer cannot reach the offset `end`.
+    /// The start of a kernel object. Accesses through this pointer stay below the offset `end`.
     Address {
         object: usize,
         end: Option<Term>,
     },
     Function(Name),
     Op(Op, Term, Term),
-    /// The same low bits, as another type.
+    /// A term reinterpreted as another integer type, keeping its low bits.
     Wrap(Int, Term),
 }
 
@@ -74,15 +75,15 @@ struct Entry {
     node: Node,
     range: Range,
     depends: u8,
-    /// That of its youngest part.
-    born: usize,
+    /// The latest `created_at` of the term and its operands.
+    created_at: usize,
 }
 
 #[derive(Default)]
 pub struct Terms {
     entries: Vec<Entry>,
     numbers: FxHashMap<Node, Term>,
-    unwrapped: FxHashMap<Term, Term>,
+    stripped: FxHashMap<Term, Term>,
 }
 
 impl Terms {
@@ -98,11 +99,11 @@ impl Terms {
         self.entries[term.0].depends
     }
 
-    pub fn born(&self, term: Term) -> usize {
-        self.entries[term.0].born
+    pub fn created_at(&self, term: Term) -> usize {
+        self.entries[term.0].created_at
     }
 
-    pub fn known(&self, term: Term) -> Option<i128> {
+    pub fn as_constant(&self, term: Term) -> Option<i128> {
         let (low, high) = self.range(term);
         (low == high).then_some(low)
     }
@@ -113,40 +114,41 @@ impl Terms {
         }
         let inner = node.operands();
         let inherited = inner.iter().fold(0, |all, term| all | self.depends(*term));
-        let (depends, born) = match node {
+        let (depends, created_at) = match node {
             Node::Argument | Node::Input { size: 8, .. } => (on::CALLER | on::WIDE, 0),
             Node::Input { .. } | Node::Field { .. } => (on::CALLER, 0),
             Node::Command => (on::COMMAND, 0),
             Node::Size => (on::SIZE, 0),
-            Node::Unknown { born, .. } | Node::Descriptor { born } | Node::Content { born, .. } => {
-                (on::KERNEL, born)
-            }
+            Node::Unknown { created_at, .. }
+            | Node::Descriptor { created_at }
+            | Node::Content { created_at, .. } => (on::KERNEL, created_at),
             Node::Address { .. } | Node::Function(_) => (on::KERNEL, 0),
             Node::Sum(..) | Node::Op(..) | Node::Wrap(..) => (inherited, 0),
         };
-        let born = inner
+        let created_at = inner
             .iter()
-            .map(|term| self.born(*term))
-            .fold(born, usize::max);
+            .map(|term| self.created_at(*term))
+            .fold(created_at, usize::max);
         let (range, mut term) = (self.range_of(&node), Term(self.entries.len()));
         self.entries.push(Entry {
             node: node.clone(),
             range,
             depends,
-            born,
+            created_at,
         });
         if depends == on::SIZE && !matches!(node, Node::Sum(..) | Node::Size) {
-            term = self.plain_size(term);
+            term = self.simplify_size(term);
         }
         self.numbers.insert(node, term);
         term
     }
 
-    /// Undoes the shifts and masks with which a driver takes a number apart.
-    fn plain_size(&mut self, term: Term) -> Term {
+    /// Simplifies a term that depends only on the size to a constant or to the size itself, if it
+    /// is one. That undoes the shifts and masks with which a driver decodes an ioctl number.
+    fn simplify_size(&mut self, term: Term) -> Term {
         let first = self.evaluate(term, 0);
         let always = |value: &dyn Fn(i128) -> Option<i128>| {
-            (0..=MOST_SIZE).all(|size| self.evaluate(term, size) == value(size))
+            (0..=MAX_SIZE).all(|size| self.evaluate(term, size) == value(size))
         };
         match first {
             Some(first) if always(&|_| Some(first)) => self.constant(first),
@@ -187,13 +189,13 @@ impl Terms {
             }
             Node::Argument => Int::ADDRESS.range(),
             Node::Command => Int::unsigned(4).range(),
-            Node::Size => (0, MOST_SIZE),
+            Node::Size => (0, MAX_SIZE),
             Node::Input { size, .. } | Node::Field { size, .. } | Node::Content { size, .. } => {
                 Int::unsigned(size).range()
             }
             Node::Unknown { range, .. } => range,
             Node::Descriptor { .. } => (0, i32::MAX.into()),
-            // Neither NULL nor an error.
+            // Any range will do that excludes NULL and error pointers.
             Node::Address { .. } | Node::Function(_) => (1 << 40, 1 << 60),
             Node::Wrap(int, _) => int.range(),
             Node::Op(op, a, b) => match (op, self.range(a), self.range(b)) {
@@ -282,7 +284,8 @@ impl Terms {
         self.add_scaled(zero, term, factor)
     }
 
-    /// The greatest number that divides all but the constant. It is 0 for a constant.
+    /// The greatest common divisor of the sum's factors, ignoring its constant. Returns 0 for a
+    /// constant term.
     pub fn stride(&self, term: Term) -> i128 {
         fn gcd(a: i128, b: i128) -> i128 {
             if b == 0 { a.abs() } else { gcd(b, a % b) }
@@ -309,7 +312,7 @@ impl Terms {
 
     pub fn op(&mut self, op: Op, a: Term, b: Term) -> Term {
         let (low, high) = self.range(a);
-        match (op, self.known(a), self.known(b)) {
+        match (op, self.as_constant(a), self.as_constant(b)) {
             (_, Some(a), Some(b)) if op.apply(a, b).is_some() => {
                 self.constant(op.apply(a, b).unwrap_or(0))
             }
@@ -332,7 +335,8 @@ impl Terms {
         }
     }
 
-    /// Sums of 64 bits are taken not to overflow, which keeps addresses simple.
+    /// Wraps a term to an integer type. Non-negative 64-bit sums are assumed not to overflow, which
+    /// keeps addresses linear.
     pub fn wrap(&mut self, term: Term, int: Int) -> Term {
         let ((low, high), (least, most)) = (self.range(term), int.range());
         match *self.node(term) {
@@ -354,21 +358,22 @@ impl Terms {
         self.wrap(low_bits, to)
     }
 
-    /// The term, if nothing in its sum overflows or changes sign.
-    pub fn unwrap(&mut self, term: Term) -> Term {
-        if let Some(known) = self.unwrapped.get(&term) {
+    /// Removes the `Wrap` nodes from a sum. The value is the same provided that nothing overflows
+    /// or changes sign.
+    pub fn strip_wraps(&mut self, term: Term) -> Term {
+        if let Some(known) = self.stripped.get(&term) {
             return *known;
         }
         let plain = match *self.node(term) {
-            Node::Wrap(_, inner) => self.unwrap(inner),
-            Node::Sum(..) => self.rebuild(term, &mut Self::unwrap),
+            Node::Wrap(_, inner) => self.strip_wraps(inner),
+            Node::Sum(..) => self.rebuild(term, &mut Self::strip_wraps),
             _ => term,
         };
-        self.unwrapped.insert(term, plain);
+        self.stripped.insert(term, plain);
         plain
     }
 
-    /// The same kind of term, of changed operands.
+    /// Rebuilds a term with `change` applied to each of its operands.
     fn rebuild(&mut self, term: Term, change: &mut dyn FnMut(&mut Self, Term) -> Term) -> Term {
         let node = match self.node(term).clone() {
             Node::Sum(constant, parts) => {
@@ -394,12 +399,12 @@ impl Terms {
                 object,
                 offset,
                 size,
-                born,
+                created_at,
             } => Node::Content {
                 object,
                 offset: change(self, offset),
                 size,
-                born,
+                created_at,
             },
             Node::Address { object, end } => Node::Address {
                 object,
@@ -410,17 +415,17 @@ impl Terms {
         self.intern(node)
     }
 
-    /// Replaces the outermost parts for which `with` has a replacement.
+    /// Replaces the outermost subterms for which `with` returns a replacement.
     pub fn replace(&mut self, term: Term, with: &dyn Fn(&mut Self, Term) -> Option<Term>) -> Term {
         with(self, term)
             .unwrap_or_else(|| self.rebuild(term, &mut |terms, inner| terms.replace(inner, with)))
     }
 
     pub fn substitute(&mut self, term: Term, old: Term, new: Term) -> Term {
-        let born = self.born(old);
+        let created_at = self.created_at(old);
         self.replace(term, &|terms, part| match part == old {
             true => Some(new),
-            false => (terms.born(part) < born).then_some(part),
+            false => (terms.created_at(part) < created_at).then_some(part),
         })
     }
 }

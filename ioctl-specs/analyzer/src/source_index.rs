@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds the files that may define a function, by their text. Parsing then decides.
+//! A quick text search of the kernel tree for the files that may define a function. Only parsing a
+//! candidate file shows whether it really does.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-/// Where the functions that all drivers use are.
+/// The directories with the core functions that all drivers use.
 const CORE: &[&str] = &["kernel", "kernel/time", "lib", "mm", "fs", "drivers/base"];
-/// Where a subsystem may be.
+/// The top-level directories that are searched for subsystems.
 const SUBSYSTEMS: &[&str] = &[
     "block", "drivers", "fs", "kernel", "lib", "net", "sound", "virt",
 ];
@@ -16,28 +17,29 @@ const SUBSYSTEMS: &[&str] = &[
 #[derive(Clone)]
 pub struct Definition {
     pub file: PathBuf,
-    /// The file reserves descriptors, so its functions matter even if they get nothing of the caller's.
+    /// The file allocates descriptors, so its functions are analysed even when they are passed no
+    /// data from the caller.
     pub makes_descriptors: bool,
 }
 
-pub struct Index {
+pub struct SourceIndex {
     source: PathBuf,
-    /// The functions in the files of each directory that has been read.
+    /// For each directory scanned so far, the functions that its files define.
     directories: FxHashMap<PathBuf, FxHashMap<String, Vec<Definition>>>,
-    /// By name, each directory, and the directory of each C file.
-    namesakes: Option<FxHashMap<String, Vec<PathBuf>>>,
+    /// Maps the name of a directory to that directory, and the stem of a C file to its directory.
+    directories_by_name: Option<FxHashMap<String, Vec<PathBuf>>>,
 }
 
-impl Index {
-    pub fn new(source: &Path) -> Index {
-        Index {
+impl SourceIndex {
+    pub fn new(source: &Path) -> SourceIndex {
+        SourceIndex {
             source: source.to_owned(),
             directories: FxHashMap::default(),
-            namesakes: None,
+            directories_by_name: None,
         }
     }
 
-    /// Looks in `directory` alone.
+    /// Searches only `directory`.
     pub fn within(&mut self, directory: &Path, function: &str) -> Vec<Definition> {
         let functions = self
             .directories
@@ -46,7 +48,8 @@ impl Index {
         functions.get(function).cloned().unwrap_or_default()
     }
 
-    /// Looks around the caller, in what is named like the header, and in the kernel's core.
+    /// Searches the directories around `caller`, then those named like the `header` that declares
+    /// the function, and the kernel's core.
     pub fn find(&mut self, function: &str, caller: &Path, header: &Path) -> Vec<Definition> {
         let mut directories: Vec<_> = [caller, header]
             .iter()
@@ -61,9 +64,9 @@ impl Index {
         if let Some(found) = self.first_within(&directories, function) {
             return found;
         }
-        let namesakes = self
-            .namesakes
-            .get_or_insert_with(|| namesakes(&self.source));
+        let directories_by_name = self
+            .directories_by_name
+            .get_or_insert_with(|| directories_by_name(&self.source));
         let names = [
             header.file_stem(),
             header.parent().and_then(Path::file_name),
@@ -71,7 +74,7 @@ impl Index {
         let named = names
             .iter()
             .flatten()
-            .filter_map(|name| namesakes.get(name.to_str()?));
+            .filter_map(|name| directories_by_name.get(name.to_str()?));
         let mut directories: Vec<_> = named.flatten().cloned().collect();
         directories.extend(CORE.iter().map(|directory| self.source.join(directory)));
         directories.sort_by_key(|directory| directory.components().count());
@@ -102,8 +105,8 @@ fn entries(directory: &Path) -> Vec<(PathBuf, bool)> {
     entries
 }
 
-fn namesakes(source: &Path) -> FxHashMap<String, Vec<PathBuf>> {
-    /// Deeper than this there are single drivers, which export to none but their neighbours.
+fn directories_by_name(source: &Path) -> FxHashMap<String, Vec<PathBuf>> {
+    /// Deeper directories hold single drivers, whose exports only their neighbours use.
     const DEPTH: usize = 3;
     let mut names: FxHashMap<String, Vec<PathBuf>> = FxHashMap::default();
     let mut queue: Vec<_> = SUBSYSTEMS.iter().map(|top| (source.join(top), 1)).collect();
@@ -149,7 +152,8 @@ fn scan(directory: &Path) -> FxHashMap<String, Vec<Definition>> {
     functions
 }
 
-/// Names that stand before a bracket on a line that starts a declaration and does not end it.
+/// Guesses the non-static functions that `text` defines: the names before a `(` on any line that
+/// starts in the first column and does not end with `;`.
 fn defined_functions(text: &str) -> impl Iterator<Item = &str> {
     let starts = text.lines().filter(|line| {
         line.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_' || c == '*')
@@ -158,6 +162,6 @@ fn defined_functions(text: &str) -> impl Iterator<Item = &str> {
     });
     starts.flat_map(|line| {
         line.match_indices('(')
-            .filter_map(|(at, _)| crate::front::macros::words(&line[..at]).last())
+            .filter_map(|(at, _)| crate::frontend::macros::words(&line[..at]).last())
     })
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Lowers libclang's syntax tree to [`crate::ir`]. A unit is large, so none is kept.
+//! Lowers libclang's syntax tree to [`crate::ir`]. Translation units are large, so each is dropped
+//! once it is lowered.
 
 // libclang's constants have mixed case, and we match on them.
 #![allow(non_upper_case_globals)]
@@ -16,21 +17,23 @@ use std::rc::Rc;
 use clang_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Field, Function, Global, Int, Name, Place, Record, Type};
+use crate::ir::{Field, Function, Global, Int, Location, Name, Record, Type};
 use clang::{CType, Cursor, File, Unit};
-use statement::Body;
+use statement::BodyLowering;
 
-/// All that has been lowered. What a header defines is lowered once.
+/// Everything lowered so far. A definition in a header is lowered only once.
 #[derive(Default)]
 pub struct Definitions {
     pub functions: FxHashMap<Name, Rc<Function>>,
     pub globals: FxHashMap<Name, Rc<Global>>,
-    /// The file that declares each function that a unit uses and does not define.
+    /// For each function that is used but not defined in a translation unit, the file that declares
+    /// it.
     pub declared_in: FxHashMap<Name, Rc<str>>,
-    records: FxHashMap<(Place, String, i128), Rc<Record>>,
+    records: FxHashMap<(Location, String, i128), Rc<Record>>,
 }
 
-/// Lowers what `file` defines, and what that needs from its headers. Returns the file's variables.
+/// Lowers the definitions in `file`, and those in its headers that they use. Returns the file's
+/// variables.
 pub fn lower(unit: &Unit, file: &str, definitions: &mut Definitions) -> Vec<Name> {
     let mut lowering = Lowering::new(definitions);
     let mut variables = Vec::new();
@@ -38,7 +41,7 @@ pub fn lower(unit: &Unit, file: &str, definitions: &mut Definitions) -> Vec<Name
         let kind = declaration.kind();
         if (kind == CXCursor_FunctionDecl || kind == CXCursor_VarDecl)
             && declaration.is_definition()
-            && *lowering.place(declaration).file == *file
+            && *lowering.location(declaration).file == *file
         {
             let name = lowering.refer(declaration);
             variables.extend((kind == CXCursor_VarDecl).then_some(name));
@@ -46,12 +49,12 @@ pub fn lower(unit: &Unit, file: &str, definitions: &mut Definitions) -> Vec<Name
     }
     while let Some((name, definition)) = lowering.queue.pop() {
         if definition.kind() == CXCursor_FunctionDecl {
-            let function = Body::new(&mut lowering).function(definition);
+            let function = BodyLowering::new(&mut lowering).function(definition);
             lowering
                 .definitions
                 .functions
                 .insert(name, Rc::new(function));
-        } else if let Some(global) = Body::new(&mut lowering).global(definition) {
+        } else if let Some(global) = BodyLowering::new(&mut lowering).global(definition) {
             lowering.definitions.globals.insert(name, Rc::new(global));
         }
     }
@@ -79,22 +82,22 @@ impl<'a, 'u> Lowering<'a, 'u> {
         }
     }
 
-    fn place(&mut self, cursor: Cursor<'u>) -> Place {
+    fn location(&mut self, cursor: Cursor<'u>) -> Location {
         let (file, line) = cursor.position();
         let file = self.files.entry(file).or_insert_with(|| file.name().into());
-        Place {
+        Location {
             file: file.clone(),
             line,
         }
     }
 
-    /// Names a function or a variable that is not on the stack, and sees that it gets lowered.
+    /// Returns the name of a function or global variable, and queues its definition for lowering.
     fn refer(&mut self, declaration: Cursor<'u>) -> Name {
         if let Some(name) = self.names.get(&declaration.identity()) {
             return name.clone();
         }
         let definition = declaration.definition();
-        let Place { file, line } = self.place(definition.unwrap_or(declaration));
+        let Location { file, line } = self.location(definition.unwrap_or(declaration));
         let name: Name = match declaration.kind() {
             _ if declaration.is_external() => declaration.name().into(),
             CXCursor_VarDecl => format!("{file}:{line}:{}", declaration.name()).into(),
@@ -138,7 +141,7 @@ impl<'a, 'u> Lowering<'a, 'u> {
     }
 
     fn field_type(&mut self, ty: CType<'u>) -> Type {
-        // Nothing that bears on an address has 128 bits.
+        // 128-bit integers are treated as 64-bit, since they are never used for addresses.
         let int = |signed| {
             Type::Int(Int {
                 size: ty.size().clamp(1, 8).try_into().unwrap_or(8),
@@ -163,8 +166,9 @@ impl<'a, 'u> Lowering<'a, 'u> {
     }
 
     fn record(&mut self, ty: CType<'u>) -> Rc<Record> {
-        let key = (self.place(ty.declaration()), ty.name(), ty.size());
-        // One macro can make several unnamed records on one line.
+        let key = (self.location(ty.declaration()), ty.name(), ty.size());
+        // Do not cache unnamed records: one macro can define several on the same line, with equal
+        // keys.
         let is_named = !key.1.contains('(');
         if let Some(known) = self.definitions.records.get(&key) {
             return known.clone();
@@ -191,7 +195,8 @@ impl<'a, 'u> Lowering<'a, 'u> {
     }
 }
 
-/// Empty for an anonymous member, which libclang describes in brackets.
+/// A member's name. Empty for an anonymous member, for which libclang gives a description in
+/// parentheses.
 fn member_name(member: Cursor) -> String {
     Some(member.name())
         .filter(|name| !name.contains('('))

@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs a handler on symbolic values, along all of its paths at once.
+//! Symbolic execution of an ioctl handler, along all of its paths at once.
 //!
-//! There is one state. `path` says when the current statement is reached, and each write to memory
-//! carries the `path` under which it was made. So a jump only hands `path` over to its label.
+//! Paths are merged, never forked, so there is only one state. `path` is the path condition: it
+//! holds when the current statement is reached. Each write to memory is guarded by the path
+//! condition under which it was made. A jump therefore only moves part of the path condition to its
+//! label.
 
+mod call_summary;
 mod calls;
-mod condense;
 mod escape;
+mod exit_checks;
 mod expr;
 mod induction;
-mod leftovers;
-mod lookup;
+mod intrinsics;
 mod loops;
 mod memory;
-mod primitives;
+mod reaching_writes;
 mod value;
 
 use std::collections::BTreeSet;
@@ -21,22 +23,22 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Function, Initializer, Label, Name, Place, Statement, Type};
+use crate::ir::{Function, Initializer, Label, Location, Name, Statement, Type};
 use crate::logic::{ALWAYS, Cond, Logic, NEVER, Node, Term};
 use crate::program::Program;
-use memory::{Home, Memory, Source};
+use memory::{Memory, Source, Storage};
 pub use value::Value;
 
-const MOST_STEPS: usize = 3_000_000;
+const MAX_STEPS: usize = 3_000_000;
 
-/// Why a command cannot be described.
+/// Why no rule can be derived for a command.
 #[derive(Clone, Debug)]
-pub struct Obstacle {
-    pub place: Place,
+pub struct AnalysisError {
+    pub location: Location,
     pub reason: String,
 }
 
-pub type Result<T> = std::result::Result<T, Obstacle>;
+pub type Result<T> = std::result::Result<T, AnalysisError>;
 
 /// A copy from or to the caller's memory.
 #[derive(Clone)]
@@ -45,33 +47,35 @@ pub struct Access {
     pub len: Term,
     pub dir: u32,
     pub path: Cond,
-    pub place: Place,
-    /// The kernel's side: an object, and an offset in it.
+    pub location: Location,
+    /// The kernel buffer of the copy: an object, and an offset in it.
     pub object: Option<(usize, Term)>,
-    /// What the copy leaves of that object, which cannot be negative.
+    /// The bytes of that object that remain after the copy, which are assumed to be at least 0.
     pub room: Option<Term>,
 }
 
-/// A descriptor that the driver takes or gives.
+/// A descriptor that the driver takes from the caller, or returns to it.
 #[derive(Clone)]
-pub struct Handover {
-    /// Where the caller has it. `None` is the argument itself.
+pub struct DescriptorTransfer {
+    /// The descriptor's address in the caller's memory. `None` means that it is the argument
+    /// itself.
     pub address: Option<Term>,
     pub is_new: bool,
     pub path: Cond,
-    pub place: Place,
+    pub location: Location,
 }
 
 /// A test of the command for equality.
 pub struct Comparison {
     pub test: Cond,
     pub path: Cond,
-    pub place: Place,
+    pub location: Location,
 }
 
 #[derive(Clone, Copy)]
-pub struct Iteration {
-    /// When the loop is reached, and when it goes round again.
+pub struct LoopConditions {
+    /// `entered` holds when the loop is reached, and `completed` when an iteration leads to
+    /// another.
     pub entered: Cond,
     pub completed: Cond,
 }
@@ -79,28 +83,30 @@ pub struct Iteration {
 #[derive(Default)]
 pub struct Findings {
     pub accesses: Vec<Access>,
-    pub handovers: Vec<Handover>,
-    pub new_descriptors: Vec<(Term, Place)>,
+    pub descriptor_transfers: Vec<DescriptorTransfer>,
+    pub new_descriptors: Vec<(Term, Location)>,
     pub returned_descriptors: FxHashSet<Term>,
     pub comparisons: Vec<Comparison>,
-    /// By the term that counts a loop's rounds.
-    pub iterations: FxHashMap<Term, Iteration>,
-    /// The caller's values that were made pointers, and the types that they then pointed to.
+    /// Keyed by the term for the loop's iteration count.
+    pub loops: FxHashMap<Term, LoopConditions>,
+    /// The caller's values that the driver has used as pointers, with the types that they pointed
+    /// to.
     pub pointers: FxHashMap<Term, Vec<Type>>,
-    /// Functions that could not be seen, and that got narrow values of the caller's.
-    pub unseen: BTreeSet<String>,
-    /// Where 64-bit integers of the caller's were stored beyond the call.
-    pub kept: BTreeSet<Place>,
+    /// Functions that could not be analysed, and were passed values that could be descriptors.
+    /// While commands are being discovered, the places that may hide further commands.
+    pub opaque_calls: BTreeSet<String>,
+    /// Where the driver stores 64-bit integers from the caller in memory that outlives the call.
+    pub kept: BTreeSet<Location>,
     pub uses_argument: bool,
     pub result: Value,
 }
 
 impl Findings {
-    /// How many there are of those that a spec must describe.
+    /// The number of findings of each kind that a spec must describe.
     fn counts(&self) -> [usize; 3] {
         [
             self.accesses.len(),
-            self.handovers.len(),
+            self.descriptor_transfers.len(),
             self.new_descriptors.len(),
         ]
     }
@@ -110,65 +116,70 @@ impl Findings {
 struct Frame {
     function: Option<Rc<Function>>,
     locals: FxHashMap<usize, usize>,
-    /// When each label is jumped to, from code that has run and before it has been reached.
+    /// For each label not yet reached, the condition under which earlier code jumps to it.
     pending: FxHashMap<Label, Cond>,
-    /// The objects of the locals that point to what is freed on return.
+    /// The locals, as objects, whose targets are freed when the function returns.
     to_free: Vec<usize>,
     result: Value,
 }
 
-pub struct Machine<'p, 'a> {
+pub struct Executor<'p, 'a> {
     pub logic: Logic,
     pub findings: Findings,
     program: &'p mut Program<'a>,
-    /// We look for the commands, and follow nothing but the number.
-    is_surveying: bool,
+    /// The command is symbolic, in order to discover the commands. Calls are then followed for the
+    /// command's sake, and not for the caller's data.
+    is_discovering: bool,
     memory: Memory,
     path: Cond,
     frame: Frame,
     stack: Vec<Name>,
-    place: Place,
-    /// Within a model, `place` stays at the driver's call.
+    location: Location,
+    /// Inside a model, `location` stays at the driver's call, so that messages point into the
+    /// driver.
     in_model: bool,
-    /// How many of the innermost calls were followed for narrow values alone.
+    /// How many calls on the stack were followed only because of `Taint::Narrow` arguments.
     narrow_depth: usize,
-    /// The count of the current loop's rounds, and whether this is the loop's own test.
-    round: Option<Term>,
+    /// The iteration count of the innermost loop. `in_loop_test` is set while that loop's own
+    /// condition is being evaluated.
+    iteration: Option<Term>,
     in_loop_test: bool,
-    /// The locals, with their sizes, that each loop has been seen to change.
+    /// For each loop, the locals and their sizes that earlier executions of it have changed.
     loop_locals: FxHashMap<*const Statement, Vec<(usize, u8)>>,
-    /// The work at which the current call is given up, if the findings are still as many as this.
-    patience: Option<(usize, [usize; 3])>,
+    /// The amount of BDD work at which the current call is abandoned, unless the counts of findings
+    /// have changed from those given here.
+    call_budget: Option<(usize, [usize; 3])>,
     clock: usize,
     steps: usize,
 }
 
-impl<'p, 'a> Machine<'p, 'a> {
+impl<'p, 'a> Executor<'p, 'a> {
     pub fn new(program: &'p mut Program<'a>) -> Self {
-        Machine {
+        Executor {
             logic: Logic::default(),
             findings: Findings::default(),
             program,
-            is_surveying: false,
+            is_discovering: false,
             memory: Memory::default(),
             path: ALWAYS,
             frame: Frame::default(),
             stack: Vec::new(),
-            place: Place::default(),
+            location: Location::default(),
             in_model: false,
             narrow_depth: 0,
-            round: None,
+            iteration: None,
             in_loop_test: false,
             loop_locals: FxHashMap::default(),
-            patience: None,
+            call_budget: None,
             clock: 1,
             steps: 0,
         }
     }
 
-    /// Calls `handler(file, command, argument)` when `path` holds, and adds to the findings.
+    /// Executes `handler(file, command, argument)` under the condition `path`, and adds to the
+    /// findings.
     pub fn run(&mut self, handler: &Name, command: Term, path: Cond) -> Result<()> {
-        self.is_surveying = *self.logic.terms.node(command) == Node::Command;
+        self.is_discovering = *self.logic.terms.node(command) == Node::Command;
         self.path = path;
         let argument = self.logic.terms.intern(Node::Argument);
         let arguments = [
@@ -183,43 +194,44 @@ impl<'p, 'a> Machine<'p, 'a> {
             self.findings.result.add(&mut self.logic.conds, guard, term);
         }
         self.check_budget()?;
-        if self.is_surveying {
+        if self.is_discovering {
             Ok(())
         } else {
-            self.check_leftovers()
+            self.check_exit_state()
         }
     }
 
-    /// The types as which the driver has seen the memory at `offset` in `object`.
+    /// The types through which the driver has accessed `object`, each with its offset.
     pub fn views(&self, object: usize) -> &[(Term, Type)] {
         &self.memory.objects[object].views
     }
 
+    /// Advances the logical clock, which orders objects and makes each unknown term distinct.
     fn tick(&mut self) -> usize {
         self.clock += 1;
         self.clock
     }
 
-    fn obstacle<T>(&self, reason: impl Into<String>) -> Result<T> {
-        Err(Obstacle {
-            place: self.place.clone(),
+    fn fail<T>(&self, reason: impl Into<String>) -> Result<T> {
+        Err(AnalysisError {
+            location: self.location.clone(),
             reason: reason.into(),
         })
     }
 
     pub fn check_budget(&self) -> Result<()> {
-        match self.steps > MOST_STEPS
+        match self.steps > MAX_STEPS
             || self.logic.conds.is_exhausted()
-            || self.is_out_of_patience()
+            || self.is_over_call_budget()
         {
-            true => self.obstacle("there are too many paths to follow"),
+            true => self.fail("there are too many paths to follow"),
             false => Ok(()),
         }
     }
 
-    fn move_to(&mut self, place: &Place) {
+    fn move_to(&mut self, location: &Location) {
         if !self.in_model {
-            self.place = place.clone();
+            self.location = location.clone();
         }
     }
 
@@ -237,7 +249,7 @@ impl<'p, 'a> Machine<'p, 'a> {
         }
     }
 
-    fn land(&mut self, label: Label) {
+    fn reach_label(&mut self, label: Label) {
         if let Some(pending) = self.frame.pending.remove(&label) {
             self.path = self.logic.conds.or(self.path, pending);
         }
@@ -246,35 +258,36 @@ impl<'p, 'a> Machine<'p, 'a> {
     fn execute(&mut self, code: &[Statement]) -> Result<()> {
         for statement in code {
             match statement {
-                Statement::Label(label) => self.land(*label),
-                Statement::Loop { head, body } => self.repeat(*head, body)?,
+                Statement::Label(label) => self.reach_label(*label),
+                Statement::Loop { head, body } => self.execute_loop(*head, body)?,
                 _ if self.path == NEVER => {}
-                _ if self.is_surveying => {
-                    // An obstacle is one command's, and is met again when that is run.
+                _ if self.is_discovering => {
+                    // Ignore the error. It affects only some commands, and recurs when each of
+                    // those is executed.
                     let path = self.path;
-                    if self.step(statement).is_err() {
+                    if self.execute_statement(statement).is_err() {
                         self.check_budget()?;
                         (self.path, self.in_model) = (path, false);
                     }
                 }
-                _ => self.step(statement)?,
+                _ => self.execute_statement(statement)?,
             }
         }
         Ok(())
     }
 
-    fn step(&mut self, statement: &Statement) -> Result<()> {
+    fn execute_statement(&mut self, statement: &Statement) -> Result<()> {
         self.steps += 1;
         self.check_budget()?;
         match statement {
             Statement::Evaluate(expr) => _ = self.evaluate(expr)?,
-            Statement::Line(place) => self.move_to(place),
+            Statement::Line(location) => self.move_to(location),
             Statement::Declare {
                 local,
                 ty,
                 initializer,
             } => {
-                let object = self.new_object(Home::Stack);
+                let object = self.new_object(Storage::Stack);
                 self.frame.locals.insert(*local, object);
                 self.initialize(object, ty, initializer.as_ref())?;
             }
@@ -300,7 +313,7 @@ impl<'p, 'a> Machine<'p, 'a> {
             } => {
                 let (value, reached) = (self.evaluate(value)?, self.path);
                 for case in cases {
-                    self.move_to(&case.place);
+                    self.move_to(&case.location);
                     let matches = self.is_within(&value, case.values, reached);
                     self.jump(case.label, matches);
                 }
@@ -311,14 +324,14 @@ impl<'p, 'a> Machine<'p, 'a> {
                     Some(value) => self.evaluate(value)?,
                     None => self.number(0),
                 };
-                self.leave(&value);
+                self.return_value(&value);
             }
             Statement::Label(_) | Statement::Loop { .. } => {}
         }
         Ok(())
     }
 
-    fn leave(&mut self, value: &Value) {
+    fn return_value(&mut self, value: &Value) {
         for (guard, term) in &value.0 {
             let guard = self.logic.conds.and(self.path, *guard);
             self.frame.result.add(&mut self.logic.conds, guard, *term);

@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Reads an object, by going back through its log until every path has met a write.
+//! Reads a value from an object. Searches the object's log backwards until a reaching write has
+//! been found for every path.
 
-use super::memory::{Data, Home, Pointer, Source, Write};
-use super::{Machine, Value};
+use super::memory::{Data, Pointer, Source, Storage, Write};
+use super::{Executor, Value};
 use crate::ir::Int;
 use crate::logic::{ALWAYS, Cond, NEVER, Node, Term, on};
 
-impl Machine<'_, '_> {
-    /// Adds to `found` what the object held at `at` after its first `writes`, when `path` holds.
+impl Executor<'_, '_> {
+    /// Adds to `found` the value at `at`, under the condition `path`. Only the first `writes`
+    /// entries of the log count.
     pub(super) fn read(
         &mut self,
         at: Pointer,
@@ -16,26 +18,30 @@ impl Machine<'_, '_> {
         path: Cond,
         found: &mut Value,
     ) {
-        let mut scrambled = Value::default();
-        self.search(at, size, writes, path, found, Some(&mut scrambled));
+        let mut havocked = Value::default();
+        self.search(at, size, writes, path, found, Some(&mut havocked));
         let mut changed = self
             .logic
             .conds
-            .any(scrambled.0.iter().map(|(guard, _)| *guard));
-        if changed != NEVER && size == 8 && self.memory.objects[at.object].home != Home::Kernel {
+            .any(havocked.0.iter().map(|(guard, _)| *guard));
+        if changed != NEVER
+            && size == 8
+            && self.memory.objects[at.object].storage != Storage::Kernel
+        {
             let mut before = Value::default();
             self.search(at, size, writes, changed, &mut before, None);
             for (guard, term) in before.0 {
-                if self.matters(term) {
+                if self.may_be_reference(term) {
                     found.add(&mut self.logic.conds, guard, term);
                     changed = self.logic.conds.without(changed, guard);
                 }
             }
         }
-        self.merge(found, &scrambled, changed);
+        self.merge(found, &havocked, changed);
     }
 
-    /// Without `scrambled`, it looks past the changes by code that we do not follow.
+    /// Values that unanalysed code may have changed go to `havocked`. If that is `None`, such
+    /// changes are ignored.
     fn search(
         &mut self,
         at: Pointer,
@@ -43,18 +49,18 @@ impl Machine<'_, '_> {
         writes: usize,
         mut path: Cond,
         found: &mut Value,
-        mut scrambled: Option<&mut Value>,
+        mut havocked: Option<&mut Value>,
     ) {
         for index in (0..writes.min(self.memory.objects[at.object].log.len())).rev() {
             let unknown_since = match self.memory.objects[at.object].log[index].data {
                 Data::Bytes {
                     source: Source::Unknown { .. },
                     ..
-                } if scrambled.is_none() => continue,
+                } if havocked.is_none() => continue,
                 Data::Bytes {
-                    source: Source::Unknown { born },
+                    source: Source::Unknown { created_at },
                     ..
-                } => Some(born),
+                } => Some(created_at),
                 _ => None,
             };
             let Some((covers, within)) = self.overlap(at, size, index) else {
@@ -63,16 +69,17 @@ impl Machine<'_, '_> {
             let write = self.memory.objects[at.object].log[index].clone();
             let covers = self.logic.conds.and(covers, write.path);
             let hit = self.logic.conds.and(path, covers);
-            match (unknown_since, &mut scrambled) {
+            match (unknown_since, &mut havocked) {
                 _ if hit == NEVER => continue,
-                (Some(born), Some(scrambled)) => {
-                    let content = self.content(at, size, born);
-                    scrambled.add(&mut self.logic.conds, hit, content);
-                    // Whether this or an earlier change shows, nothing is known of the value.
-                    if self.memory.objects[at.object].home == Home::Kernel
+                (Some(created_at), Some(havocked)) => {
+                    let content = self.content(at, size, created_at);
+                    havocked.add(&mut self.logic.conds, hit, content);
+                    // The value is unknown whether this write or an earlier one reaches the read,
+                    // so stop searching.
+                    if self.memory.objects[at.object].storage == Storage::Kernel
                         && !self.is_wide_in(at.object)
                     {
-                        return scrambled.add(&mut self.logic.conds, path, content);
+                        return havocked.add(&mut self.logic.conds, path, content);
                     }
                 }
                 _ => self.read_from(&write, within, size, hit, found),
@@ -93,17 +100,23 @@ impl Machine<'_, '_> {
         )
     }
 
-    fn content(&mut self, Pointer { object, offset, .. }: Pointer, size: u8, born: usize) -> Term {
-        let born = born.max(self.memory.objects[object].born);
+    fn content(
+        &mut self,
+        Pointer { object, offset, .. }: Pointer,
+        size: u8,
+        created_at: usize,
+    ) -> Term {
+        let created_at = created_at.max(self.memory.objects[object].created_at);
         self.logic.terms.intern(Node::Content {
             object,
             offset,
             size,
-            born,
+            created_at,
         })
     }
 
-    /// When a write has touched the bytes at `at`, and their offset from its own.
+    /// The condition under which the write at `index` overlaps the bytes at `at`, and their offset
+    /// within that write.
     fn overlap(&mut self, at: Pointer, size: u8, index: usize) -> Option<(Cond, Term)> {
         let (size, end) = (i128::from(size), self.end_of(at));
         let write = &self.memory.objects[at.object].log[index];
@@ -112,11 +125,11 @@ impl Machine<'_, '_> {
         let most = match write.data {
             Data::Scalar { size, .. } => size.into(),
             Data::Bytes { len, .. } => terms.range(len).1,
-            Data::Each { stride: ..0, .. } => {
+            Data::Strided { stride: ..0, .. } => {
                 return Some((ALWAYS, terms.sub(at.offset, write.offset)))
                     .filter(|hit| Self::is_in_element(terms, write, hit.1));
             }
-            Data::Each { .. } => i128::MAX,
+            Data::Strided { .. } => i128::MAX,
         };
         if own.0 >= write.end.min(its.1.saturating_add(most))
             || its.0 >= end.min(own.1.saturating_add(size))
@@ -125,16 +138,17 @@ impl Machine<'_, '_> {
         }
         let (start, within) = (write.offset, terms.sub(at.offset, write.offset));
         let covers = match write.data {
-            Data::Each { .. } if !Self::is_in_element(terms, write, within) => NEVER,
-            Data::Each { .. } => ALWAYS,
-            Data::Scalar { size: written, .. } => match terms.known(within) {
+            Data::Strided { .. } if !Self::is_in_element(terms, write, within) => NEVER,
+            Data::Strided { .. } => ALWAYS,
+            Data::Scalar { size: written, .. } => match terms.as_constant(within) {
                 Some(within) if within <= -size || within >= written.into() => NEVER,
                 Some(_) => ALWAYS,
                 None => self.equal(at.offset, start, self.path),
             },
             Data::Bytes { len, source } => {
-                // A driver reads no more of a copy than it has made.
-                let is_open = matches!(source, Source::Caller(_)) && terms.known(len).is_none();
+                // Assume that a driver reads only as much of a copy as it has made.
+                let is_open =
+                    matches!(source, Source::Caller(_)) && terms.as_constant(len).is_none();
                 let is_enclosed = its.0.saturating_add(terms.range(len).0) >= end;
                 let last = terms.plus(within, size - 1);
                 let before = if its == (0, 0) {
@@ -154,7 +168,7 @@ impl Machine<'_, '_> {
     }
 
     fn is_in_element(terms: &crate::logic::Terms, write: &Write, within: Term) -> bool {
-        matches!(write.data, Data::Each { stride, size, .. }
+        matches!(write.data, Data::Strided { stride, size, .. }
             if terms.stride(within) % stride != 0 || terms.parts(within).0.rem_euclid(stride) < size)
     }
 
@@ -164,7 +178,7 @@ impl Machine<'_, '_> {
                 size: written,
                 value,
             } => {
-                let within = self.logic.terms.known(within).unwrap_or(0);
+                let within = self.logic.terms.as_constant(within).unwrap_or(0);
                 self.part_of(value, (*written).into(), within, size)
             }
             Data::Bytes {
@@ -192,11 +206,7 @@ impl Machine<'_, '_> {
             } => {
                 let offset = self.logic.terms.add(offset, within);
                 return self.read(
-                    Pointer {
-                        object,
-                        offset,
-                        end: None,
-                    },
+                    Pointer::unbounded(object, offset),
                     size,
                     writes,
                     path,
@@ -204,8 +214,8 @@ impl Machine<'_, '_> {
                 );
             }
             Data::Bytes { .. } => self.unknown_in(Int::unsigned(size).range()).into(),
-            Data::Each {
-                round,
+            Data::Strided {
+                iteration,
                 stride,
                 size: written,
                 terms,
@@ -217,7 +227,7 @@ impl Machine<'_, '_> {
                 let index = index.unwrap_or_else(|| self.unknown_in((0, i32::MAX.into())));
                 let terms: Vec<_> = terms
                     .iter()
-                    .map(|term| self.logic.terms.substitute(*term, *round, index))
+                    .map(|term| self.logic.terms.substitute(*term, *iteration, index))
                     .collect();
                 let value = self.any_of(&terms);
                 match copied {
@@ -232,7 +242,7 @@ impl Machine<'_, '_> {
         self.merge(found, &value, path);
     }
 
-    /// `size` bytes at `offset` in a value of `whole` bytes.
+    /// Extracts `size` bytes at `offset` from a value of `whole` bytes.
     fn part_of(&mut self, value: &Value, whole: i128, offset: i128, size: u8) -> Value {
         if offset == 0 && whole == size.into() {
             return value.clone();
@@ -242,7 +252,7 @@ impl Machine<'_, '_> {
             self.unknown_in(int.range()),
             offset >= 0 && offset + i128::from(size) <= whole,
         );
-        self.map(value, |terms, term| match terms.known(term) {
+        self.map(value, |terms, term| match terms.as_constant(term) {
             Some(bits) if is_inside => terms.constant(int.wrap(bits >> (8 * offset))),
             _ if is_inside && offset == 0 => terms.convert(term, Int::ADDRESS, int),
             _ => unknown,

@@ -1,23 +1,23 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Chooses each buffer's type, and writes its target and the rules within.
+//! Chooses a C type for each buffer, and writes the buffer's rule and those of its fields.
 
 use devfile_table::format::ioc_size;
 use devfile_table::{DIR_IN, DIR_OUT};
 
+use super::buffer_tree::{Buffer, Element, Use};
 use super::cases::{Lines, indented};
-use super::extent::Filling;
-use super::layout::{Buffer, Element, Use};
-use super::scope::{Level, Scope, spelled};
+use super::length::Filling;
+use super::scope::{Level, Scope, field_name};
 use super::{Drafter, IOC_DIR_SHIFT};
 use crate::ir::{Field, Int, Type};
 use crate::logic::{ALWAYS, Cond, Term};
-use crate::run::{Obstacle, Result};
+use crate::symex::{AnalysisError, Result};
 
 const BYTE: Type = Type::Int(Int::unsigned(1));
 
-fn obstacle<T>(copy: &Use, reason: &str) -> Result<T> {
-    Err(Obstacle {
-        place: copy.place.clone(),
+fn fail<T>(copy: &Use, reason: &str) -> Result<T> {
+    Err(AnalysisError {
+        location: copy.location.clone(),
         reason: reason.to_owned(),
     })
 }
@@ -30,7 +30,7 @@ fn word(dir: u32) -> &'static str {
     }
 }
 
-/// What an array is made of.
+/// The element type of an array, as a spec would name it.
 fn element(ty: &Type) -> Type {
     match ty {
         Type::Array(inner, _) => element(inner),
@@ -40,7 +40,7 @@ fn element(ty: &Type) -> Type {
     }
 }
 
-/// In a union, a pointer is the likelier name for an address.
+/// The field with this offset and size. Among the members of a union, prefers a pointer.
 fn field_at(ty: &Type, offset: i128, size: i128) -> Option<Field> {
     let fitting = ty
         .leaves()
@@ -49,16 +49,16 @@ fn field_at(ty: &Type, offset: i128, size: i128) -> Option<Field> {
     fitting.min_by_key(|leaf| !leaf.ty.is_pointer())
 }
 
-/// A target without its block.
+/// The direction, type and count of a rule, without the block of rules for its fields.
 struct Head {
     dir: u32,
     text: String,
-    /// In bytes, if that is constant.
+    /// The length in bytes, if it is constant.
     len: Option<i128>,
 }
 
 impl Drafter<'_, '_, '_> {
-    /// Whether a program can include the type's header.
+    /// Whether the type is in a header that user space can include.
     fn is_exported(&self, ty: &Type) -> bool {
         match ty {
             Type::Record(record) => {
@@ -83,7 +83,8 @@ impl Drafter<'_, '_, '_> {
         }
     }
 
-    /// The types that the driver has used for the buffer, and that have the fields for its rules.
+    /// The candidate types for a buffer, best first. Each has a field for every pointer and
+    /// descriptor in the buffer.
     fn fitting_types(&self, buffer: &Buffer, depth: usize, preferred: Option<&Type>) -> Vec<Type> {
         let mut seen: Vec<_> = buffer.types.iter().map(element).collect();
         seen.sort_by_key(|ty| (!matches!(ty, Type::Record(_)), -ty.size()));
@@ -128,8 +129,9 @@ impl Drafter<'_, '_, '_> {
         case: Cond,
         scope: &Scope,
     ) -> Result<(Head, Type)> {
-        let terms = &mut self.machine.logic.terms;
-        // Plain data is described exactly. A struct with rules is fetched whole.
+        let terms = &mut self.executor.logic.terms;
+        // For plain data the type's size must divide the length, so that the rule is exact. A
+        // struct with rules is always fetched whole.
         let divides = |ty: &&Type| {
             buffer.has_rules()
                 || lengths
@@ -137,7 +139,7 @@ impl Drafter<'_, '_, '_> {
                     .all(|len| terms.divide_exactly(*len, ty.size()).is_some())
         };
         let Some(mut ty) = types.iter().find(divides).cloned() else {
-            return obstacle(
+            return fail(
                 copies[0],
                 "no struct in the kernel's uapi headers has the pointers and descriptors that are used",
             );
@@ -154,16 +156,16 @@ impl Drafter<'_, '_, '_> {
             .iter()
             .map(|len| self.count(*len, ty.size(), copies))
             .collect();
-        let terms = &self.machine.logic.terms;
-        let known = terms.known(counts[0]).filter(|_| counts.len() == 1);
-        let said = counts
+        let terms = &self.executor.logic.terms;
+        let known = terms.as_constant(counts[0]).filter(|_| counts.len() == 1);
+        let rendered = counts
             .iter()
-            .map(|count| scope.say(terms, *count))
+            .map(|count| scope.render(terms, *count))
             .collect::<Option<Vec<_>>>();
-        let Some(count) =
-            said.and_then(|said| said.into_iter().reduce(|a, b| format!("max({a}, {b})")))
+        let Some(count) = rendered
+            .and_then(|rendered| rendered.into_iter().reduce(|a, b| format!("max({a}, {b})")))
         else {
-            return obstacle(copies[0], "a spec cannot say the length of the copy");
+            return fail(copies[0], "a spec cannot say the length of the copy");
         };
         let is_array = known != Some(1) || filling == Filling::UpToResult;
         let mut strides = buffer
@@ -171,7 +173,7 @@ impl Drafter<'_, '_, '_> {
             .into_iter()
             .map(|each| each.elements[scope.0.len()].stride);
         if strides.any(|stride| (stride != 0) != is_array) {
-            return obstacle(
+            return fail(
                 copies[0],
                 "the driver does not treat all elements of this copy alike",
             );
@@ -208,34 +210,37 @@ impl Drafter<'_, '_, '_> {
             .map(Type::size);
         let flexible = self.flexible(root, &types);
         let mut lengths = match &flexible {
-            Some((ty, ..)) => vec![self.machine.logic.terms.constant(ty.size())],
+            Some((ty, ..)) => vec![self.executor.logic.terms.constant(ty.size())],
             None => self.lengths(&copies, &scope)?,
         };
-        // The caller has the struct that the number names, even if the driver uses less of it.
-        let terms = &mut self.machine.logic.terms;
+        // The caller passes the whole struct that the macro declares, even if the driver uses only
+        // part of it.
+        let terms = &mut self.executor.logic.terms;
         if let Some(size) = declared.filter(|size| {
             lengths
                 .iter()
-                .all(|len| terms.known(*len).is_some_and(|len| len <= *size))
+                .all(|len| terms.as_constant(*len).is_some_and(|len| len <= *size))
         }) {
             lengths = vec![terms.constant(size)];
         }
         let (Head { dir, mut text, len }, ty) =
             self.head(root, &copies, &types, &lengths, ALWAYS, &scope)?;
-        let said = self.number.first >> IOC_DIR_SHIFT;
-        if said & !dir != 0
-            || (said != 0 && len.is_some_and(|len| len != ioc_size(self.number.first).into()))
+        let declared_dir = self.number.first >> IOC_DIR_SHIFT;
+        if declared_dir & !dir != 0
+            || (declared_dir != 0
+                && len.is_some_and(|len| len != ioc_size(self.number.first).into()))
         {
             text += " misdeclared";
         }
         let Some((_, field, len)) = flexible else {
             return Ok(with_block(text, self.block(root, &ty, &scope)?));
         };
-        let rule = format!("{}: {} bytes[{len}]", spelled(&field), word(dir));
+        let rule = format!("{}: {} bytes[{len}]", field_name(&field), word(dir));
         Ok(with_block(text.replace(" always", ""), vec![rule]))
     }
 
-    /// The argument's type, its flexible array and that one's length, if the driver copies it.
+    /// If the driver copies a flexible array at the end of the argument, returns the argument's
+    /// type, that array and its length.
     fn flexible(&mut self, root: &Buffer, types: &[Type]) -> Option<(Type, Field, String)> {
         let ty = types.first().filter(|_| !root.has_rules())?;
         let array = ty
@@ -246,7 +251,7 @@ impl Drafter<'_, '_, '_> {
             ty: ty.clone(),
             hidden: Vec::new(),
         }]);
-        let terms = &mut self.machine.logic.terms;
+        let terms = &mut self.executor.logic.terms;
         let mut copies = root.uses.clone();
         copies.retain(|copy| {
             let end = terms.add(copy.offset, copy.len);
@@ -261,9 +266,9 @@ impl Drafter<'_, '_, '_> {
         let [len] = self.lengths(&Vec::from_iter(&copies), &scope).ok()?[..] else {
             return None;
         };
-        let terms = &mut self.machine.logic.terms;
+        let terms = &mut self.executor.logic.terms;
         let len = terms.plus(len, -array.offset.min(terms.parts(len).0));
-        Some((ty.clone(), array, scope.say(terms, len)?))
+        Some((ty.clone(), array, scope.render(terms, len)?))
     }
 
     /// The rules for the fields of one element.
@@ -281,7 +286,7 @@ impl Drafter<'_, '_, '_> {
         let mut rules = Vec::new();
         for (offset, size) in hidden {
             let name = field_at(ty, offset, size)
-                .map(|field| spelled(&field))
+                .map(|field| field_name(&field))
                 .unwrap_or_default();
             rules.push((
                 offset,
@@ -295,7 +300,7 @@ impl Drafter<'_, '_, '_> {
             let needs_rule =
                 matches!(leaf.ty, Type::Pointer { .. } | Type::Array(..)) && !leaf.name.is_empty();
             if needs_rule && !buffer.pointers.contains_key(&leaf.offset) {
-                rules.push((leaf.offset, vec![format!("{}: opaque", spelled(&leaf))]));
+                rules.push((leaf.offset, vec![format!("{}: opaque", field_name(&leaf))]));
             }
         }
         rules.sort_by_key(|(offset, _)| *offset);
@@ -304,7 +309,7 @@ impl Drafter<'_, '_, '_> {
 
     fn pointer(&mut self, name: &str, buffer: &Buffer, scope: &Scope) -> Result<Lines> {
         if buffer.uses.is_empty() {
-            return obstacle(
+            return fail(
                 buffer.inner_uses()[0],
                 "the address comes from memory that was not copied",
             );
@@ -312,7 +317,7 @@ impl Drafter<'_, '_, '_> {
         let mut counts = Vec::new();
         for copy in &buffer.uses {
             let best = self.bounds(copy, scope)?[0];
-            if let (0, parts) = self.machine.logic.terms.parts(best) {
+            if let (0, parts) = self.executor.logic.terms.parts(best) {
                 counts.extend(
                     parts
                         .first()
@@ -349,7 +354,7 @@ impl Drafter<'_, '_, '_> {
                     DIR_IN => format!("{name}: fd in"),
                     DIR_OUT => format!("{name}: fd out stream"),
                     _ => {
-                        return obstacle(&uses[0], "one field both takes and returns a descriptor");
+                        return fail(&uses[0], "one field both takes and returns a descriptor");
                     }
                 },
             ])

@@ -7,13 +7,13 @@ use clang_sys::*;
 
 use super::clang::Cursor;
 use super::member_name;
-use super::statement::Body;
-use crate::ir::{Expr, Int, Kind, Op, Statement, Type};
+use super::statement::BodyLowering;
+use crate::ir::{Expr, ExprKind, Int, Op, Statement, Type};
 
 pub const ADDRESS: Type = Type::Int(Int::ADDRESS);
 
 pub fn constant(value: i128, ty: Type) -> Expr {
-    Expr::new(Kind::Const(ty.int().wrap(value)), ty)
+    Expr::new(ExprKind::Const(ty.int().wrap(value)), ty)
 }
 
 pub fn cast(value: Expr, ty: Type) -> Expr {
@@ -22,17 +22,17 @@ pub fn cast(value: Expr, ty: Type) -> Expr {
         (Some(number), ..) => constant(number, ty),
         (_, Type::Int(from), Type::Int(to)) if from == to => value,
         (_, _, Type::Array(..) | Type::Record(_)) => value,
-        _ => Expr::new(Kind::Cast(value.into()), ty),
+        _ => Expr::new(ExprKind::Cast(value.into()), ty),
     }
 }
 
 pub fn load(address: Expr, ty: Type) -> Expr {
     match ty {
-        // Arrays of 0 and 1 elements are often flexible.
-        Type::Array(_, 2..) => Expr::new(Kind::Bounded(address.into(), ty.size()), ty),
-        Type::Array(..) | Type::Record(_) => Expr::new(Kind::Cast(address.into()), ty),
+        // Arrays of 0 or 1 elements are often really flexible, so only longer arrays are bounded.
+        Type::Array(_, 2..) => Expr::new(ExprKind::Bounded(address.into(), ty.size()), ty),
+        Type::Array(..) | Type::Record(_) => Expr::new(ExprKind::Cast(address.into()), ty),
         _ => Expr::new(
-            Kind::Load {
+            ExprKind::Load {
                 address: address.into(),
                 member: None,
             },
@@ -41,12 +41,16 @@ pub fn load(address: Expr, ty: Type) -> Expr {
     }
 }
 
-impl<'u> Body<'_, '_, 'u> {
+impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn unsupported(&mut self, what: &'static str, cursor: Cursor<'u>) -> Expr {
-        Expr::new(Kind::Unsupported(what, self.unit.place(cursor)), ADDRESS)
+        Expr::new(
+            ExprKind::Unsupported(what, self.unit.location(cursor)),
+            ADDRESS,
+        )
     }
 
-    /// libclang gives a parameter the type that was written, even if that is an array.
+    /// The type of a variable. Array and function parameters decay to pointers here, because
+    /// libclang reports the type as it was written.
     pub(super) fn variable_type(&mut self, declaration: Cursor<'u>) -> Type {
         match self.unit.ty(declaration.ty()) {
             _ if declaration.kind() != CXCursor_ParmDecl => self.unit.ty(declaration.ty()),
@@ -62,13 +66,13 @@ impl<'u> Body<'_, '_, 'u> {
         }
     }
 
-    /// Lowers what can be assigned to, and gives its address and type.
-    pub(super) fn place(&mut self, cursor: Cursor<'u>) -> (Expr, Type) {
+    /// Lowers an lvalue to its address and type.
+    pub(super) fn lvalue(&mut self, cursor: Cursor<'u>) -> (Expr, Type) {
         let value = self.value(cursor);
         let address = match value.kind {
-            Kind::Load { address, .. } => *address,
-            // A bit-field, or a string.
-            Kind::Unknown => Expr::new(Kind::Unknown, ADDRESS),
+            ExprKind::Load { address, .. } => *address,
+            // A bit-field or a string literal, neither of which is modelled.
+            ExprKind::Unknown => Expr::new(ExprKind::Unknown, ADDRESS),
             kind => Expr::new(kind, ADDRESS),
         };
         (address, value.ty)
@@ -86,7 +90,7 @@ impl<'u> Body<'_, '_, 'u> {
                 | CXCursor_StringLiteral
                 | CXCursor_AddrLabelExpr
         ) {
-            return Self::known_or_not(cursor, ty);
+            return Self::constant_or_unknown(cursor, ty);
         }
         match (kind, &cursor.operands()[..]) {
             (CXCursor_DeclRefExpr, _) => self.reference(cursor, ty),
@@ -125,19 +129,22 @@ impl<'u> Body<'_, '_, 'u> {
                     ty: ty.clone(),
                     initializer,
                 }];
-                let address = Expr::new(Kind::Local(local), ADDRESS);
-                load(Expr::new(Kind::Block(declare, address.into()), ADDRESS), ty)
+                let address = Expr::new(ExprKind::Local(local), ADDRESS);
+                load(
+                    Expr::new(ExprKind::Block(declare, address.into()), ADDRESS),
+                    ty,
+                )
             }
             (CXCursor_GenericSelectionExpr, [_, arms @ ..]) => self.generic(cursor, arms, ty),
             _ => self.unsupported("this kind of expression", cursor),
         }
     }
 
-    fn known_or_not(cursor: Cursor, ty: Type) -> Expr {
+    fn constant_or_unknown(cursor: Cursor, ty: Type) -> Expr {
         let value = matches!(ty, Type::Int(_) | Type::Bool)
             .then(|| cursor.evaluate())
             .flatten();
-        Expr::new(value.map_or(Kind::Unknown, Kind::Const), ty)
+        Expr::new(value.map_or(ExprKind::Unknown, ExprKind::Const), ty)
     }
 
     fn reference(&mut self, cursor: Cursor<'u>, ty: Type) -> Expr {
@@ -145,14 +152,14 @@ impl<'u> Body<'_, '_, 'u> {
             return self.unsupported("this name", cursor);
         };
         let address = match declaration.kind() {
-            CXCursor_EnumConstantDecl => return Self::known_or_not(cursor, ty),
+            CXCursor_EnumConstantDecl => return Self::constant_or_unknown(cursor, ty),
             CXCursor_FunctionDecl => {
                 let name = self.unit.refer(declaration);
                 self.callees.push(name.clone());
-                return Expr::new(Kind::Function(name), ADDRESS);
+                return Expr::new(ExprKind::Function(name), ADDRESS);
             }
-            _ if declaration.has_global_storage() => Kind::Global(self.unit.refer(declaration)),
-            _ => Kind::Local(self.local(declaration)),
+            _ if declaration.has_global_storage() => ExprKind::Global(self.unit.refer(declaration)),
+            _ => ExprKind::Local(self.local(declaration)),
         };
         load(Expr::new(address, ADDRESS), self.variable_type(declaration))
     }
@@ -163,11 +170,12 @@ impl<'u> Body<'_, '_, 'u> {
             _ if source.starts_with(b"__builtin_offsetof")
                 || source.starts_with(b"__builtin_types_compatible_p") =>
             {
-                Self::known_or_not(cursor, ty)
+                Self::constant_or_unknown(cursor, ty)
             }
-            [_] if source.starts_with(b"__builtin_va_arg") => Expr::new(Kind::Unknown, ty),
-            [] => Self::known_or_not(cursor, ty),
-            // A conversion. That of a function to a pointer may have a function's type.
+            [_] if source.starts_with(b"__builtin_va_arg") => Expr::new(ExprKind::Unknown, ty),
+            [] => Self::constant_or_unknown(cursor, ty),
+            // An implicit conversion. When a function decays to a pointer, the node may have the
+            // function's type, which is lowered to `Void`.
             [inner] if matches!(ty, Type::Void) => self.value(*inner),
             [inner] => cast(self.value(*inner), ty),
             [condition, then, otherwise] if source.starts_with(b"__builtin_choose_expr") => self
@@ -179,7 +187,7 @@ impl<'u> Body<'_, '_, 'u> {
             // `first ?: otherwise`
             [first, _, _, otherwise] => {
                 let (local, first) = (self.temporary(), self.value(*first));
-                let kept = load(Expr::new(Kind::Local(local), ADDRESS), first.ty.clone());
+                let kept = load(Expr::new(ExprKind::Local(local), ADDRESS), first.ty.clone());
                 let (kept_type, initializer) = (first.ty.clone(), Some(vec![(0, first)]));
                 let declare = vec![Statement::Declare {
                     local,
@@ -187,14 +195,15 @@ impl<'u> Body<'_, '_, 'u> {
                     initializer,
                 }];
                 let arms = [kept.clone(), cast(kept, ty.clone()), self.value(*otherwise)];
-                let choice = Expr::new(Kind::Choose(arms.into()), ty.clone());
-                Expr::new(Kind::Block(declare, choice.into()), ty)
+                let choice = Expr::new(ExprKind::Choose(arms.into()), ty.clone());
+                Expr::new(ExprKind::Block(declare, choice.into()), ty)
             }
             _ => self.unsupported("this kind of expression", cursor),
         }
     }
 
-    /// libclang does not say which arm of a `_Generic` applies, so any of the right type may.
+    /// libclang does not say which arm of a `_Generic` is selected, so choose nondeterministically
+    /// among those of the right type.
     fn generic(&mut self, cursor: Cursor<'u>, arms: &[Cursor<'u>], ty: Type) -> Expr {
         let fits = |arm: &&Cursor| arm.ty().identity() == cursor.ty().identity();
         let arms: Vec<_> = arms
@@ -203,15 +212,15 @@ impl<'u> Body<'_, '_, 'u> {
             .map(|arm| self.value(*arm))
             .collect();
         if arms.iter().all(|arm| arm.constant().is_some()) {
-            return Self::known_or_not(cursor, ty);
+            return Self::constant_or_unknown(cursor, ty);
         }
         let either = |one, other| {
-            let arms = [Expr::new(Kind::Unknown, Type::Bool), one, other];
-            Expr::new(Kind::Choose(arms.into()), ty.clone())
+            let arms = [Expr::new(ExprKind::Unknown, Type::Bool), one, other];
+            Expr::new(ExprKind::Choose(arms.into()), ty.clone())
         };
         arms.into_iter()
             .reduce(either)
-            .unwrap_or(Expr::new(Kind::Unknown, ty))
+            .unwrap_or(Expr::new(ExprKind::Unknown, ty))
     }
 
     fn member(&mut self, cursor: Cursor<'u>, mut base: Cursor<'u>) -> Expr {
@@ -229,19 +238,19 @@ impl<'u> Body<'_, '_, 'u> {
         let ty = self.unit.ty(cursor.ty());
         let offset = match layout.field(&name) {
             None => return self.unsupported("this member", cursor),
-            Some((_, Type::Void)) => return Expr::new(Kind::Unknown, ty),
+            Some((_, Type::Void)) => return Expr::new(ExprKind::Unknown, ty),
             Some((offset, _)) => offset,
         };
         let tag = layout.name.rsplit(' ').next().unwrap_or_default();
         let is_callable = ty.is_pointer() && cursor.ty().pointee().is_function();
         let callable = is_callable.then(|| format!("{tag}.{name}").into());
-        let address = Kind::Member {
+        let address = ExprKind::Member {
             base: base.into(),
             record,
             offset,
         };
         let mut value = load(Expr::new(address, ADDRESS), ty);
-        if let Kind::Load { member, .. } = &mut value.kind {
+        if let ExprKind::Load { member, .. } = &mut value.kind {
             *member = callable;
         }
         value
@@ -258,7 +267,7 @@ impl<'u> Body<'_, '_, 'u> {
         let named = signature.unwrap_or(callee.ty().pointee()).parameter_count();
         let callee = self.value(callee);
         let mut named = named.unwrap_or(arguments.len());
-        if let Kind::Function(name) = &callee.bare().kind
+        if let ExprKind::Function(name) = &callee.without_casts().kind
             && let Some(builtin) = name.strip_prefix("__builtin_")
         {
             self.callees.pop();
@@ -274,13 +283,13 @@ impl<'u> Body<'_, '_, 'u> {
             .iter()
             .map(|argument| self.value(*argument))
             .collect();
-        let place = self.unit.place(cursor);
+        let location = self.unit.location(cursor);
         Expr::new(
-            Kind::Call {
+            ExprKind::Call {
                 callee: callee.into(),
                 arguments,
                 named,
-                place,
+                location,
             },
             ty,
         )

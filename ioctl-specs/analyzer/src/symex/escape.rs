@@ -1,37 +1,40 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds what of the caller's a call is given.
+//! Escape analysis: finds the caller's values that a callee can reach through its arguments, and
+//! models calls that are not analysed.
 
 use super::calls::Argument;
-use super::memory::{Data, EVERYTHING, Home, Pointer, Source, Write};
-use super::{Machine, Result, Value};
-use crate::ir::{Place, Type};
+use super::memory::{Data, Pointer, Source, Storage, UNBOUNDED, Write};
+use super::{Executor, Result, Value};
+use crate::ir::{Location, Type};
 use crate::logic::{Cond, NEVER, Node, Range, Term, on};
 
+/// How much a value from the caller matters to a spec. Decides whether a call is followed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Interest {
+pub enum Taint {
     None,
-    /// What may be a descriptor, or has been worked out from 64 bits.
+    /// A value that may be a descriptor, or is derived from a 64-bit value of the caller's.
     Narrow,
-    /// What may be an address.
+    /// A value that may be an address in the caller's memory.
     Wide,
 }
 
-/// 64 bits of the caller's in an object.
-pub struct Held {
+/// A 64-bit value from the caller that is stored in a kernel object, and may be an address.
+pub struct HeldAddress {
     pub base: Term,
     pub is_pointer: bool,
     name: Option<String>,
-    pub place: Place,
+    pub location: Location,
 }
 
-impl Machine<'_, '_> {
-    /// The offsets that a function works on if it gets `pointer` as a `ty`. One that starts an
-    /// object of ours may be to an array, or to the first member of something larger.
+impl Executor<'_, '_> {
+    /// The range of offsets that a callee may access if it gets `pointer` with the type `ty`. A
+    /// pointer to the start of an object that this ioctl created covers the whole object, since
+    /// that may be an array, or a larger struct with `ty` as its first member.
     fn extent(&self, pointer: Pointer, ty: &Type) -> Range {
-        let Some(start) = self.logic.terms.known(pointer.offset) else {
+        let Some(start) = self.logic.terms.as_constant(pointer.offset) else {
             return (0, self.end_of(pointer));
         };
-        let is_part = start != 0 || self.memory.objects[pointer.object].home == Home::Kernel;
+        let is_part = start != 0 || self.memory.objects[pointer.object].storage == Storage::Kernel;
         match ty.target().unwrap_or(ty) {
             Type::Record(record) if is_part && pointer.end.is_none() => {
                 (start, start + record.size)
@@ -41,25 +44,26 @@ impl Machine<'_, '_> {
         }
     }
 
-    /// The writes to an object that may lie in `extent`.
+    /// The writes to an object that may overlap the given range of offsets.
     fn writes_in(&self, object: usize, (start, end): Range) -> impl Iterator<Item = &Write> {
         self.memory.objects[object].log.iter().filter(move |write| {
             let (low, high) = self.logic.terms.range(write.offset);
             let reach = match write.data {
                 Data::Scalar { size, .. } => size.into(),
                 Data::Bytes { len, .. } => self.logic.terms.range(len).1,
-                Data::Each { .. } => EVERYTHING,
+                Data::Strided { .. } => UNBOUNDED,
             };
             low < end && high.saturating_add(reach).min(write.end) > start
         })
     }
 
-    /// All that can be reached from the arguments, and how much the most of it matters.
-    fn reach(&mut self, arguments: &[Argument]) -> (Vec<(usize, Range)>, Interest) {
-        let (mut parts, mut interest) = (Vec::new(), Interest::None);
+    /// The parts of objects that are reachable from the arguments, and the highest taint among
+    /// them.
+    fn reachable(&mut self, arguments: &[Argument]) -> (Vec<(usize, Range)>, Taint) {
+        let (mut parts, mut taint) = (Vec::new(), Taint::None);
         for Argument { value, ty } in arguments {
             for term in value.terms() {
-                interest = interest.max(self.interest_in(term));
+                taint = taint.max(self.taint_of(term));
                 if ty.int().size == 8
                     && let Some(pointer) = self.pointer(term)
                 {
@@ -70,30 +74,30 @@ impl Machine<'_, '_> {
         let mut next = 0;
         while let Some(&(object, extent)) = parts.get(next) {
             next += 1;
-            let home = self.memory.objects[object].home;
-            if home == Home::Constant {
+            let storage = self.memory.objects[object].storage;
+            if storage == Storage::Constant {
                 continue;
             }
-            let (mut terms, mut linked, mut own) = (Vec::new(), Vec::new(), Interest::None);
+            let (mut terms, mut linked, mut own) = (Vec::new(), Vec::new(), Taint::None);
             for write in self.writes_in(object, extent) {
                 match &write.data {
                     Data::Scalar { value, .. } => terms.extend(value.terms()),
-                    Data::Each { terms: each, .. } => terms.extend(each),
+                    Data::Strided { terms: each, .. } => terms.extend(each),
                     Data::Bytes {
                         source: Source::Caller(_),
                         len,
-                    } if !self.is_surveying => {
-                        own = own.max(self.interest_in_copy(object, write.offset, *len));
+                    } if !self.is_discovering => {
+                        own = own.max(self.taint_of_copy(object, write.offset, *len));
                     }
                     Data::Bytes {
                         source: Source::Object { object, .. },
                         ..
-                    } => linked.push((*object, (0, EVERYTHING))),
+                    } => linked.push((*object, (0, UNBOUNDED))),
                     Data::Bytes { .. } => {}
                 }
             }
             for term in terms {
-                own = own.max(self.interest_in(term));
+                own = own.max(self.taint_of(term));
                 let parts = self.logic.terms.parts(term).1;
                 if parts
                     .iter()
@@ -103,27 +107,30 @@ impl Machine<'_, '_> {
                     linked.push((
                         pointer.object,
                         (
-                            self.logic.terms.known(pointer.offset).unwrap_or(0),
+                            self.logic.terms.as_constant(pointer.offset).unwrap_or(0),
                             self.end_of(pointer),
                         ),
                     ));
                 }
             }
-            // From the kernel's own objects all else can be reached. What they hold is judged at the end.
-            if home != Home::Kernel || own == Interest::Wide {
-                interest = interest.max(own);
+            // Almost everything is reachable from a long-lived kernel object, so do not follow its
+            // pointers, and count only addresses in it. `exit_checks` examines those objects at the
+            // end.
+            if storage != Storage::Kernel || own == Taint::Wide {
+                taint = taint.max(own);
             }
             for part in linked {
-                if home != Home::Kernel && !parts.contains(&part) {
+                if storage != Storage::Kernel && !parts.contains(&part) {
                     parts.push(part);
                 }
             }
         }
-        (parts, interest)
+        (parts, taint)
     }
 
-    /// Until the driver has seen a copy as a struct, it may hold anything.
-    fn interest_in_copy(&self, object: usize, offset: Term, len: Term) -> Interest {
+    /// The taint of a copy from the caller, by the widest field of the types through which the
+    /// driver has accessed it. With no such type, the copy may hold anything.
+    fn taint_of_copy(&self, object: usize, offset: Term, len: Term) -> Taint {
         let holds_all = |(at, ty): &&(Term, Type)| {
             *at == offset
                 && matches!(ty, Type::Record(_) | Type::Int(_))
@@ -138,64 +145,68 @@ impl Machine<'_, '_> {
                 .unwrap_or(0)
         });
         match widest.max() {
-            Some(..4) => Interest::None,
-            Some(4) => Interest::Narrow,
-            _ => Interest::Wide,
+            Some(..4) => Taint::None,
+            Some(4) => Taint::Narrow,
+            _ => Taint::Wide,
         }
     }
 
-    fn interest_in(&mut self, term: Term) -> Interest {
+    fn taint_of(&mut self, term: Term) -> Taint {
         let depends = self.logic.terms.depends(term);
-        if self.is_surveying {
-            // The size and the direction do not tell commands apart.
+        if self.is_discovering {
+            // Only terms that vary with the command's `nr` matter. Its size and direction do not
+            // tell commands apart.
             let values = [0, 1, 0x22, 0xff].map(|nr| self.logic.terms.evaluate(term, nr));
             return if values.iter().any(|value| *value != values[0]) {
-                Interest::Wide
+                Taint::Wide
             } else {
-                Interest::None
+                Taint::None
             };
         }
         let is_descriptor = matches!(self.logic.terms.node(term), Node::Descriptor { .. });
         if self.caller_base(term).is_some() {
-            Interest::Wide
-        } else if is_descriptor || depends & on::WIDE != 0 || self.as_given(term).is_some() {
-            Interest::Narrow
+            Taint::Wide
+        } else if is_descriptor || depends & on::WIDE != 0 || self.descriptor_input(term).is_some()
+        {
+            Taint::Narrow
         } else {
-            Interest::None
+            Taint::None
         }
     }
 
-    pub(super) fn interest(&mut self, arguments: &[Argument]) -> Interest {
-        self.reach(arguments).1
+    pub(super) fn taint(&mut self, arguments: &[Argument]) -> Taint {
+        self.reachable(arguments).1
     }
 
-    /// What may be addresses of the caller's in part of an object, on the current path.
-    pub(super) fn held(&mut self, object: usize, extent: Range) -> Vec<Held> {
+    /// The possible addresses in the caller's memory that part of an object holds on the current
+    /// path.
+    pub(super) fn held_addresses(&mut self, object: usize, extent: Range) -> Vec<HeldAddress> {
         let (mut places, mut copied) = (Vec::new(), None);
         for write in self.writes_in(object, extent) {
             let is_wide = |term: Term| self.logic.terms.depends(term) & on::WIDE != 0;
             match &write.data {
                 Data::Scalar { size: 8, value } if value.terms().any(is_wide) => {
-                    places.push((write.offset, None, write.place.clone()))
+                    places.push((write.offset, None, write.location.clone()))
                 }
-                Data::Each {
+                Data::Strided {
                     terms,
                     copied: false,
                     ..
                 } if terms.iter().copied().any(is_wide) => {
-                    places.push((write.offset, None, write.place.clone()))
+                    places.push((write.offset, None, write.location.clone()))
                 }
                 Data::Bytes {
                     source: Source::Caller(_) | Source::Object { .. },
                     ..
                 }
-                | Data::Each { copied: true, .. } => {
-                    copied = Some(write.place.clone());
+                | Data::Strided { copied: true, .. } => {
+                    copied = Some(write.location.clone());
                 }
                 _ => {}
             }
         }
-        // Bytes are addresses only where the driver has seen them as 64-bit fields.
+        // Copied bytes count as addresses only where the driver has accessed them through a type
+        // with a 64-bit field.
         for (start, ty) in if copied.is_some() {
             self.views(object).to_vec()
         } else {
@@ -210,14 +221,10 @@ impl Machine<'_, '_> {
             }
         }
         let mut held = Vec::new();
-        for (offset, leaf, place) in places {
+        for (offset, leaf, location) in places {
             let mut value = Value::default();
             self.read(
-                Pointer {
-                    object,
-                    offset,
-                    end: None,
-                },
+                Pointer::unbounded(object, offset),
                 8,
                 usize::MAX,
                 self.path,
@@ -231,11 +238,11 @@ impl Machine<'_, '_> {
                         .as_ref()
                         .map(|leaf| leaf.name.clone())
                         .filter(|name| !name.is_empty());
-                    held.push(Held {
+                    held.push(HeldAddress {
                         base,
                         is_pointer,
                         name,
-                        place: place.clone(),
+                        location: location.clone(),
                     });
                 }
             }
@@ -244,21 +251,23 @@ impl Machine<'_, '_> {
         held
     }
 
-    /// A call that we cannot follow. It must get nothing that may be an address of the caller's.
-    pub(super) fn call_unseen(
+    /// Models a call that cannot be analysed. Fails if a possible address in the caller's memory
+    /// escapes to the callee.
+    pub(super) fn call_opaque(
         &mut self,
         name: &str,
         why: &str,
         arguments: &[Argument],
         ty: &Type,
     ) -> Result<Value> {
-        if self.is_surveying {
-            if self.interest(arguments) != Interest::None {
-                self.findings
-                    .unseen
-                    .insert(format!("{}: the command goes to {name}, {why}", self.place));
+        if self.is_discovering {
+            if self.taint(arguments) != Taint::None {
+                self.findings.opaque_calls.insert(format!(
+                    "{}: the command goes to {name}, {why}",
+                    self.location
+                ));
             }
-            return self.skip(arguments, ty);
+            return self.skip_call(arguments, ty);
         }
         let escapes = |is_pointer, field: Option<String>| {
             let what = if is_pointer {
@@ -276,26 +285,27 @@ impl Machine<'_, '_> {
                 let is_address =
                     is_made_of_callers || (self.caller_base(*term).is_some() && ty.int().size == 8);
                 if is_address && self.logic.conds.and(self.path, *guard) != NEVER {
-                    return self.obstacle(escapes(ty.is_pointer(), None));
+                    return self.fail(escapes(ty.is_pointer(), None));
                 }
             }
         }
-        let (parts, interest) = self.reach(arguments);
+        let (parts, taint) = self.reachable(arguments);
         for (object, extent) in parts {
-            if self.memory.objects[object].home != Home::Constant
-                && let Some(held) = self.held(object, extent).into_iter().next()
+            if self.memory.objects[object].storage != Storage::Constant
+                && let Some(held) = self.held_addresses(object, extent).into_iter().next()
             {
-                return self.obstacle(escapes(held.is_pointer, held.name));
+                return self.fail(escapes(held.is_pointer, held.name));
             }
         }
-        if interest != Interest::None {
-            self.findings.unseen.insert(name.to_owned());
+        if taint != Taint::None {
+            self.findings.opaque_calls.insert(name.to_owned());
         }
-        self.skip(arguments, ty)
+        self.skip_call(arguments, ty)
     }
 
-    /// A call that we need not follow. It may change what its arguments point to.
-    pub(super) fn skip(&mut self, arguments: &[Argument], ty: &Type) -> Result<Value> {
+    /// Models a call that need not be analysed: its result is unknown, and so is whatever its
+    /// non-const pointer arguments point to.
+    pub(super) fn skip_call(&mut self, arguments: &[Argument], ty: &Type) -> Result<Value> {
         for Argument { value, ty } in arguments {
             self.note_use(value);
             if !matches!(
@@ -315,26 +325,26 @@ impl Machine<'_, '_> {
                     self.logic.conds.and(self.path, *guard),
                     self.extent(pointer, ty),
                 );
-                if path != NEVER && self.memory.objects[pointer.object].home != Home::Constant {
-                    self.scramble(pointer.object, (start, end), path);
+                if path != NEVER && self.memory.objects[pointer.object].storage != Storage::Constant
+                {
+                    self.havoc(pointer.object, (start, end), path);
                 }
             }
         }
         Ok(self.unknown(ty))
     }
 
-    pub(super) fn scramble(&mut self, object: usize, (start, end): Range, path: Cond) {
+    /// Makes a range of an object unknown, under the condition `path`.
+    pub(super) fn havoc(&mut self, object: usize, (start, end): Range, path: Cond) {
         let (offset, len) = (
             self.logic.terms.constant(start),
             self.logic.terms.constant(end - start),
         );
-        let source = Source::Unknown { born: self.tick() };
+        let source = Source::Unknown {
+            created_at: self.tick(),
+        };
         self.write(
-            Pointer {
-                object,
-                offset,
-                end: None,
-            },
+            Pointer::unbounded(object, offset),
             path,
             Data::Bytes { len, source },
         );

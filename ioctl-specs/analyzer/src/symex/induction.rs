@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Works out what a cell holds after any number of a loop's rounds.
+//! Computes the value of each cell that a loop changes, after an arbitrary number of iterations.
+//! Induction variables get a closed form, and other cells are widened.
 
 use super::memory::{Data, Pointer};
-use super::{Machine, Value};
+use super::{Executor, Value};
 use crate::ir::Int;
 use crate::logic::{Cond, Range, Term};
 
 pub const COUNT: Range = (0, i32::MAX as i128);
 
-/// A scalar at a fixed offset.
+/// A scalar at a fixed offset in an object.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Cell {
     pub object: usize,
@@ -18,55 +19,52 @@ pub struct Cell {
 
 impl Cell {
     pub fn pointer(self) -> Pointer {
-        Pointer {
-            object: self.object,
-            offset: self.offset,
-            end: None,
-        }
+        Pointer::unbounded(self.object, self.offset)
     }
 }
 
-/// What a round does to a cell.
-pub struct Change {
-    /// The new value less the old.
+/// How one iteration changes a cell.
+pub struct CellUpdate {
+    /// The new value minus the old value.
     steps: Value,
-    /// Unless it only ever adds to the old value, what else it may become.
+    /// The other values that the cell may get, or `None` if each iteration only adds to it.
     values: Option<Vec<Term>>,
 }
 
-impl Change {
-    /// `any` says nothing of the new value.
-    pub fn unknown(any: Term) -> Change {
-        Change {
+impl CellUpdate {
+    /// An update about which nothing is known. `any` is an unconstrained term.
+    pub fn unknown(any: Term) -> CellUpdate {
+        CellUpdate {
             steps: Value::default(),
             values: Some(vec![any]),
         }
     }
 }
 
-impl Machine<'_, '_> {
-    pub(super) fn change(&mut self, cell: Cell, old: Term, completed: Cond) -> Change {
+impl Executor<'_, '_> {
+    pub(super) fn cell_update(&mut self, cell: Cell, old: Term, completed: Cond) -> CellUpdate {
         let mut new = Value::default();
         self.read(cell.pointer(), cell.size, usize::MAX, completed, &mut new);
-        let new = self.map(&new, |terms, term| terms.unwrap(term));
+        let new = self.map(&new, |terms, term| terms.strip_wraps(term));
         let only_adds = new
             .terms()
             .all(|term| self.logic.terms.factor(term, old) == 1);
-        Change {
+        CellUpdate {
             steps: self.map(&new, |terms, term| terms.sub(term, old)),
             values: (!only_adds).then(|| new.terms().filter(|term| *term != old).collect()),
         }
     }
 
-    /// Gives each cell the value that it has after `round` rounds.
-    pub(super) fn generalize(
+    /// Gives each cell its value after `iteration` iterations.
+    pub(super) fn widen(
         &mut self,
         cells: &[Cell],
-        changes: &[Change],
-        round: Term,
+        changes: &[CellUpdate],
+        iteration: Term,
         entered: Cond,
     ) {
-        // Cells that move in step, like a pointer and the length that is left, share a total.
+        // Cells with equal or opposite steps, such as a pointer and the remaining length, share one
+        // total. That keeps the relation between them.
         let mut totals = Vec::new();
         let mut counters: Vec<_> = changes
             .iter()
@@ -78,12 +76,12 @@ impl Machine<'_, '_> {
                 .terms()
                 .any(|step| self.logic.terms.range(step).0 < 0)
         });
-        for Change { steps, .. } in counters {
+        for CellUpdate { steps, .. } in counters {
             if self.shared_total(steps, &totals).is_none() {
-                totals.push((steps, self.total(steps, round)));
+                totals.push((steps, self.total(steps, iteration)));
             }
         }
-        for (cell, Change { steps, values }) in cells.iter().zip(changes) {
+        for (cell, CellUpdate { steps, values }) in cells.iter().zip(changes) {
             let (mut first, int) = (Value::default(), Int::unsigned(cell.size));
             self.read(cell.pointer(), cell.size, usize::MAX, entered, &mut first);
             let value = match self.shared_total(steps, &totals) {
@@ -105,7 +103,7 @@ impl Machine<'_, '_> {
     fn first_or_any(&mut self, first: &Value, later: &[Term], int: Int) -> Value {
         let (mut terms, other) = (later.to_vec(), self.unknown_in(int.range()));
         for term in &mut terms {
-            if !self.matters(*term) && self.logic.terms.known(*term).is_none() {
+            if !self.may_be_reference(*term) && self.logic.terms.as_constant(*term).is_none() {
                 *term = other;
             }
         }
@@ -131,22 +129,22 @@ impl Machine<'_, '_> {
         None
     }
 
-    /// What `steps` add up to.
-    fn total(&mut self, steps: &Value, round: Term) -> Term {
+    /// The sum of `steps` over `iteration` iterations.
+    fn total(&mut self, steps: &Value, iteration: Term) -> Term {
         let ranges = steps.terms().map(|step| self.logic.terms.range(step));
         let (least, most) = ranges
             .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
             .unwrap_or((0, 0));
         if least == most {
-            return self.logic.terms.times(round, least);
+            return self.logic.terms.times(iteration, least);
         }
         let low = if least < 0 { -COUNT.1 } else { 0 };
         let total = self.unknown_in((low, if most > 0 { COUNT.1 } else { 0 }));
         if steps
             .terms()
-            .all(|step| self.logic.terms.known(step).is_some())
+            .all(|step| self.logic.terms.as_constant(step).is_some())
         {
-            let limit = self.logic.terms.times(round, most);
+            let limit = self.logic.terms.times(iteration, most);
             let slack = self.logic.terms.sub(limit, total);
             self.logic.invariants.insert(total, vec![slack]);
         }

@@ -6,10 +6,10 @@ use clang_sys::*;
 use super::clang::Cursor;
 use super::expr::cast;
 use super::member_name;
-use super::statement::Body;
+use super::statement::BodyLowering;
 use crate::ir::{Global, Initializer, Type};
 
-impl<'u> Body<'_, '_, 'u> {
+impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn global(mut self, definition: Cursor<'u>) -> Option<Global> {
         let mut inner = definition.ty();
         let ty = self.unit.ty(inner);
@@ -35,7 +35,7 @@ impl<'u> Body<'_, '_, 'u> {
             let value = self.value(value);
             match ty {
                 Type::Void => {}
-                // Without braces of its own, a scalar goes to the first scalar within.
+                // With its braces omitted, a scalar initializes the first scalar in the aggregate.
                 _ if ty.is_aggregate() && !value.ty.is_aggregate() => {
                     values.extend((value.constant() != Some(0)).then_some((offset, value)));
                 }
@@ -89,7 +89,7 @@ fn position(ty: &Type, designator: Cursor) -> Option<i128> {
         .find_map(|(index, field)| (field.name == name).then_some(index))
 }
 
-/// The offsets and types that `.a[1].b` or `[1 ... 3]` name.
+/// The offsets and types of the members that designators such as `.a[1].b` or `[1 ... 3]` select.
 fn designate(ty: &Type, designators: &[Cursor]) -> Vec<(i128, Type)> {
     let Some((first, mut rest)) = designators.split_first() else {
         return vec![(0, ty.clone())];

@@ -1,29 +1,30 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs a loop as one round that stands for any.
+//! Executes a loop as a single iteration that represents all of them.
 //!
-//! Trial rounds show what the loop changes, and how. For the real one, each of those cells gets a
-//! value in terms of the number of rounds so far.
+//! Trial iterations run until they reach a fixed point in the set of cells that the loop changes.
+//! For the final iteration, `induction` gives each of those cells a value in terms of the iteration
+//! count.
 
 use rustc_hash::FxHashMap;
 
-use super::induction::{COUNT, Cell, Change};
-use super::memory::{Data, EVERYTHING, Home, Pointer, Source, Write};
-use super::{Iteration, Machine, Result, Value};
+use super::induction::{COUNT, Cell, CellUpdate};
+use super::memory::{Data, Pointer, Source, Storage, UNBOUNDED, Write};
+use super::{Executor, LoopConditions, Result, Value};
 use crate::ir::{Int, Label, Statement};
 use crate::logic::{Cond, NEVER, Range, Term};
 
-const MOST_TRIALS: usize = 8;
+const MAX_TRIALS: usize = 8;
 
-/// What the rounds change in the objects that are older than the loop.
+/// What the loop changes in objects that existed before it.
 #[derive(Default)]
-struct Effects {
+struct LoopEffects {
     cells: Vec<Cell>,
     extents: Vec<(usize, Range)>,
 }
 
-impl Effects {
-    /// Says whether any are new.
-    fn add(&mut self, more: &Effects) -> bool {
+impl LoopEffects {
+    /// Returns whether anything was added.
+    fn add(&mut self, more: &LoopEffects) -> bool {
         let cells: Vec<_> = more
             .cells
             .iter()
@@ -41,25 +42,25 @@ impl Effects {
 }
 
 /// The state before a loop.
-struct Start {
+struct LoopEntry {
     clock: usize,
     journal: usize,
     path: Cond,
-    /// Also by jumps into its middle.
+    /// The condition under which the loop is entered, including by jumps into its body.
     entered: Cond,
     pending: FxHashMap<Label, Cond>,
     result: Value,
     findings: [usize; 3],
 }
 
-impl Machine<'_, '_> {
-    pub(super) fn repeat(&mut self, head: Label, body: &[Statement]) -> Result<()> {
-        self.land(head);
+impl Executor<'_, '_> {
+    pub(super) fn execute_loop(&mut self, head: Label, body: &[Statement]) -> Result<()> {
+        self.reach_label(head);
         let entered = self.entries(body, self.path);
         if entered == NEVER {
             return Ok(());
         }
-        let start = Start {
+        let start = LoopEntry {
             clock: self.tick(),
             journal: self.memory.journal.len(),
             path: self.path,
@@ -68,30 +69,30 @@ impl Machine<'_, '_> {
             result: self.frame.result.clone(),
             findings: self.findings.counts(),
         };
-        let (mut effects, outer) = (self.recall_effects(body), self.round.take());
-        // What goes through a pointer that the loop changes shows only in the real round.
-        let mut late = Effects::default();
-        for _ in 0..MOST_TRIALS {
-            let trial = self.try_round(head, body, &start, &mut effects, &late)?;
+        let (mut effects, outer) = (self.recall_effects(body), self.iteration.take());
+        // Writes through a pointer that the loop changes show up only in the final iteration.
+        let mut late = LoopEffects::default();
+        for _ in 0..MAX_TRIALS {
+            let trial = self.run_trial(head, body, &start, &mut effects, &late)?;
             self.undo(&start);
             let Some(changes) = trial else { continue };
 
-            let round = self.unknown_in(COUNT);
-            self.generalize(&effects.cells, &changes, round, entered);
-            self.round = Some(round);
-            let (completed, writes) = self.run_round(head, body, &start, &effects)?;
-            self.round = None;
+            let iteration = self.unknown_in(COUNT);
+            self.widen(&effects.cells, &changes, iteration, entered);
+            self.iteration = Some(iteration);
+            let (completed, writes) = self.run_iteration(head, body, &start, &effects)?;
+            self.iteration = None;
             let seen = self.effects_of(&writes);
             late.add(&seen);
             if !effects.add(&seen) {
-                self.summarize(&writes, round, Iteration { entered, completed });
+                self.summarize_loop(&writes, iteration, LoopConditions { entered, completed });
                 self.remember_effects(body, &effects);
-                self.round = outer;
+                self.iteration = outer;
                 return Ok(());
             }
             self.undo(&start);
         }
-        self.obstacle("a loop changes more with each round")
+        self.fail("a loop changes more with each round")
     }
 
     fn entries(&mut self, body: &[Statement], path: Cond) -> Cond {
@@ -105,8 +106,9 @@ impl Machine<'_, '_> {
         })
     }
 
-    /// Spares an inner loop the first trial.
-    fn recall_effects(&mut self, body: &[Statement]) -> Effects {
+    /// Starts from the locals that this loop changed last time, which saves a nested loop one
+    /// trial.
+    fn recall_effects(&mut self, body: &[Statement]) -> LoopEffects {
         let offset = self.logic.terms.constant(0);
         let locals = self.loop_locals.get(&body.as_ptr()).into_iter().flatten();
         let cells = locals.filter_map(|&(local, size)| {
@@ -116,17 +118,17 @@ impl Machine<'_, '_> {
                 size,
             })
         });
-        Effects {
+        LoopEffects {
             cells: cells.collect(),
             extents: Vec::new(),
         }
     }
 
-    fn remember_effects(&mut self, body: &[Statement], effects: &Effects) {
+    fn remember_effects(&mut self, body: &[Statement], effects: &LoopEffects) {
         let whole = effects
             .cells
             .iter()
-            .filter(|cell| self.logic.terms.known(cell.offset) == Some(0));
+            .filter(|cell| self.logic.terms.as_constant(cell.offset) == Some(0));
         let locals = whole.filter_map(|cell| {
             let (local, _) = self
                 .frame
@@ -138,25 +140,28 @@ impl Machine<'_, '_> {
         self.loop_locals.insert(body.as_ptr(), locals.collect());
     }
 
-    fn undo(&mut self, start: &Start) {
-        self.take_back(start.journal, start.clock);
+    fn undo(&mut self, start: &LoopEntry) {
+        self.roll_back(start.journal, start.clock);
         (self.path, self.frame.pending, self.frame.result) =
             (start.path, start.pending.clone(), start.result.clone());
         self.findings.accesses.truncate(start.findings[0]);
-        self.findings.handovers.truncate(start.findings[1]);
+        self.findings
+            .descriptor_transfers
+            .truncate(start.findings[1]);
         self.findings.new_descriptors.truncate(start.findings[2]);
     }
 
-    /// Says when the round leads to another, and what it then has written to older objects.
-    fn run_round(
+    /// Executes the body once. Returns the condition under which the loop continues, and the writes
+    /// on that path to objects that existed before the loop.
+    fn run_iteration(
         &mut self,
         head: Label,
         body: &[Statement],
-        start: &Start,
-        effects: &Effects,
+        start: &LoopEntry,
+        effects: &LoopEffects,
     ) -> Result<(Cond, Vec<(usize, Write)>)> {
         for (object, extent) in &effects.extents {
-            self.scramble(*object, *extent, start.entered);
+            self.havoc(*object, *extent, start.entered);
         }
         let first = self.memory.journal.len();
         self.execute(body)?;
@@ -178,8 +183,8 @@ impl Machine<'_, '_> {
         Ok((completed, writes))
     }
 
-    fn effects_of(&self, writes: &[(usize, Write)]) -> Effects {
-        let mut effects = Effects::default();
+    fn effects_of(&self, writes: &[(usize, Write)]) -> LoopEffects {
+        let mut effects = LoopEffects::default();
         for &(
             object,
             Write {
@@ -190,7 +195,7 @@ impl Machine<'_, '_> {
             },
         ) in writes
         {
-            let start = self.logic.terms.known(offset);
+            let start = self.logic.terms.as_constant(offset);
             let end = match (data, start) {
                 (&Data::Scalar { size, .. }, Some(_)) => {
                     let cell = Cell {
@@ -216,7 +221,7 @@ impl Machine<'_, '_> {
                 }
                 _ => end,
             };
-            let extent = (object, (start.unwrap_or(0), end.min(EVERYTHING)));
+            let extent = (object, (start.unwrap_or(0), end.min(UNBOUNDED)));
             effects
                 .extents
                 .extend(Some(extent).filter(|extent| !effects.extents.contains(extent)));
@@ -224,15 +229,16 @@ impl Machine<'_, '_> {
         effects
     }
 
-    /// Runs a round from any state. Gives nothing if that shows new effects.
-    fn try_round(
+    /// Executes the body with every changed cell unknown, and returns how each cell is updated.
+    /// Returns `None` if that reveals new effects, so that another trial is needed.
+    fn run_trial(
         &mut self,
         head: Label,
         body: &[Statement],
-        start: &Start,
-        effects: &mut Effects,
-        late: &Effects,
-    ) -> Result<Option<Vec<Change>>> {
+        start: &LoopEntry,
+        effects: &mut LoopEffects,
+        late: &LoopEffects,
+    ) -> Result<Option<Vec<CellUpdate>>> {
         let mut olds = Vec::new();
         for cell in &effects.cells {
             let old = self.unknown_in(Int::unsigned(cell.size).range());
@@ -246,10 +252,11 @@ impl Machine<'_, '_> {
             );
             olds.push(old);
         }
-        let (completed, writes) = self.run_round(head, body, start, effects)?;
-        // While a counter still has its first value, a write to any element looks like one to the first.
+        let (completed, writes) = self.run_iteration(head, body, start, effects)?;
+        // While a counter still has its initial value, a write to `a[i]` looks like a write to
+        // `a[0]`. So add newly found locals first, and find the other effects in the next trial.
         let mut seen = self.effects_of(&writes);
-        let is_local = |cell: &Cell| self.memory.objects[cell.object].home == Home::Stack;
+        let is_local = |cell: &Cell| self.memory.objects[cell.object].storage == Storage::Stack;
         if seen
             .cells
             .iter()
@@ -263,35 +270,36 @@ impl Machine<'_, '_> {
         }
         let changed = effects.cells.iter().zip(olds).filter_map(|(cell, old)| {
             match seen.cells.contains(cell) {
-                true => Some((*cell, self.change(*cell, old, completed))),
+                true => Some((*cell, self.cell_update(*cell, old, completed))),
                 false => late
                     .cells
                     .contains(cell)
-                    .then(|| (*cell, Change::unknown(old))),
+                    .then(|| (*cell, CellUpdate::unknown(old))),
             }
         });
         let (cells, changes) = changed.unzip();
         seen.add(late);
-        *effects = Effects {
+        *effects = LoopEffects {
             cells,
             extents: seen.extents,
         };
         Ok(Some(changes))
     }
 
-    /// Turns the round's writes to an element into writes to all of them.
-    fn summarize(&mut self, writes: &[(usize, Write)], round: Term, iteration: Iteration) {
-        self.findings.iterations.insert(round, iteration);
-        self.logic.note_loop(round, iteration.completed);
+    /// Turns the final iteration's writes to one array element into writes to every element.
+    fn summarize_loop(
+        &mut self,
+        writes: &[(usize, Write)],
+        iteration: Term,
+        conditions: LoopConditions,
+    ) {
+        self.findings.loops.insert(iteration, conditions);
+        self.logic.note_loop(iteration, conditions.completed);
         let mut summaries: Vec<(usize, Term, Write)> = Vec::new();
         for &(object, ref write) in writes.iter().rev() {
-            let at = Pointer {
-                object,
-                offset: write.offset,
-                end: None,
-            };
+            let at = Pointer::unbounded(object, write.offset);
             let (size, terms, copied) = match write.data {
-                _ if self.logic.terms.known(at.offset).is_some() => continue,
+                _ if self.logic.terms.as_constant(at.offset).is_some() => continue,
                 _ if summaries
                     .iter()
                     .any(|known| (known.0, known.1) == (object, at.offset)) =>
@@ -300,7 +308,7 @@ impl Machine<'_, '_> {
                 }
                 Data::Scalar { size, .. } => {
                     let mut value = Value::default();
-                    self.read(at, size, usize::MAX, iteration.completed, &mut value);
+                    self.read(at, size, usize::MAX, conditions.completed, &mut value);
                     (size.into(), value.terms().collect(), false)
                 }
                 Data::Bytes {
@@ -309,10 +317,13 @@ impl Machine<'_, '_> {
                 } => (self.logic.terms.range(len).1, vec![address], true),
                 _ => continue,
             };
-            // A loop that does not take the elements in turn may leave any as it was.
-            let (mut stride, mut path) =
-                (self.logic.terms.factor(at.offset, round), iteration.entered);
-            let mut offset = self.logic.terms.add_scaled(at.offset, round, -stride);
+            // If the index is not linear in the iteration count, any element may or may not be
+            // written.
+            let (mut stride, mut path) = (
+                self.logic.terms.factor(at.offset, iteration),
+                conditions.entered,
+            );
+            let mut offset = self.logic.terms.add_scaled(at.offset, iteration, -stride);
             if stride == 0 {
                 let maybe = self.logic.conds.fresh();
                 (stride, path) = (
@@ -321,8 +332,8 @@ impl Machine<'_, '_> {
                 );
                 offset = self.logic.terms.constant(self.logic.terms.parts(offset).0);
             }
-            let data = Data::Each {
-                round,
+            let data = Data::Strided {
+                iteration,
                 stride,
                 size,
                 terms,

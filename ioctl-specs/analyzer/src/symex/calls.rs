@@ -1,30 +1,30 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Decides which calls to follow, and follows them.
+//! Decides which calls to analyse by inlining them, and executes those.
 
 use std::rc::Rc;
 
-use super::escape::Interest;
-use super::memory::Home;
-use super::{Frame, Machine, Result, Value};
-use crate::ir::{Expr, Function, Int, Kind, Name, Place, Type, short};
+use super::escape::Taint;
+use super::memory::Storage;
+use super::{Executor, Frame, Result, Value};
+use crate::ir::{Expr, ExprKind, Function, Int, Location, Name, Type, short};
 use crate::logic::{NEVER, Node, on};
 
-const MOST_DEPTH: usize = 40;
-/// How deep to follow values that may be descriptors, but not addresses.
-const MOST_NARROW_DEPTH: usize = 6;
+const MAX_DEPTH: usize = 40;
+/// How many calls deep to follow values that may be descriptors but cannot be addresses.
+const MAX_NARROW_DEPTH: usize = 6;
 
 pub struct Argument<'e> {
     pub value: Value,
     pub ty: &'e Type,
 }
 
-impl Machine<'_, '_> {
+impl Executor<'_, '_> {
     pub(super) fn call(
         &mut self,
         callee: &Expr,
         arguments: &[Expr],
         named: usize,
-        place: &Place,
+        location: &Location,
         ty: &Type,
     ) -> Result<Value> {
         let in_loop_test = std::mem::take(&mut self.in_loop_test);
@@ -36,46 +36,50 @@ impl Machine<'_, '_> {
                 ty: &argument.ty,
             });
         }
-        let is_named = |expr: &Expr| matches!(expr.bare().kind, Kind::Function(_));
+        let is_named = |expr: &Expr| matches!(expr.without_casts().kind, ExprKind::Function(_));
         let is_function = |term| matches!(self.logic.terms.node(term), Node::Function(_));
         let mut passed = arguments.iter().zip(&values);
         let is_looked_up = !is_named(callee)
             || passed.any(|(expr, own)| !is_named(expr) && own.value.terms().any(is_function));
-        // What `...` takes is printed.
+        // Variadic arguments are assumed to be only printed.
         values.truncate(named);
 
         let (reached, mut after, mut result) = (self.path, NEVER, Value::default());
         for (guard, target) in targets.0 {
             self.path = self.logic.conds.and(reached, guard);
-            self.move_to(place);
+            self.move_to(location);
             let value = match self.logic.terms.node(target).clone() {
-                _ if self.path == NEVER || self.logic.terms.known(target).is_some() => continue,
+                _ if self.path == NEVER || self.logic.terms.as_constant(target).is_some() => {
+                    continue;
+                }
                 Node::Function(name) => self.call_function(&name, &values, is_looked_up, ty)?,
                 _ => self.call_pointer(callee, &values, ty)?,
             };
             self.merge(&mut result, &value, self.path);
             after = self.logic.conds.or(after, self.path);
         }
-        self.move_to(place);
+        self.move_to(location);
         (self.path, self.in_loop_test) = (after, in_loop_test);
         let result = self.map(&result, |terms, term| terms.wrap(term, ty.int()));
         Ok(self.simplify(result, ty.int()))
     }
 
     fn call_pointer(&mut self, callee: &Expr, arguments: &[Argument], ty: &Type) -> Result<Value> {
-        let member = match &callee.bare().kind {
-            Kind::Load { member, .. } => member.as_deref(),
+        let member = match &callee.without_casts().kind {
+            ExprKind::Load { member, .. } => member.as_deref(),
             _ => None,
         };
         match member {
-            Some(member) if self.program.hints.plain.contains(member) => self.skip(arguments, ty),
-            Some(member) => self.call_unseen(
+            Some(member) if self.program.hints.plain.contains(member) => {
+                self.skip_call(arguments, ty)
+            }
+            Some(member) => self.call_opaque(
                 member,
                 "a function pointer: add a `call` hint, or a `plain` one",
                 arguments,
                 ty,
             ),
-            None => self.call_unseen(
+            None => self.call_opaque(
                 "a function pointer",
                 "whose target is not known",
                 arguments,
@@ -84,8 +88,9 @@ impl Machine<'_, '_> {
         }
     }
 
-    /// A function that `is_looked_up` in a table may be a command's own. So that one is followed
-    /// whatever it gets, and so is one that is handed it.
+    /// `is_looked_up` means that the callee, or a function passed to it, came from a function
+    /// pointer. That function may implement a command from a table, so the call is followed
+    /// whatever its arguments are.
     fn call_function(
         &mut self,
         name: &Name,
@@ -97,7 +102,7 @@ impl Machine<'_, '_> {
             .iter()
             .map(|argument| argument.value.clone())
             .collect();
-        if let Some(result) = self.primitive(name, &values, ty)? {
+        if let Some(result) = self.intrinsic(name, &values, ty)? {
             return Ok(result);
         }
         if let Some(model) = self.program.model(name) {
@@ -111,45 +116,46 @@ impl Machine<'_, '_> {
         if is_tracepoint || name.starts_with("__builtin_") {
             return Ok(self.unknown(ty));
         } else if self.program.hints.plain.contains(short(name)) {
-            return self.skip(arguments, ty);
+            return self.skip_call(arguments, ty);
         }
 
-        let (interest, caller) = (self.interest(arguments), self.place.file.clone());
-        let acts_alone = !self.is_surveying && self.program.acts_alone(name, &caller);
-        let is_wanted = acts_alone
-            || (is_looked_up && !self.is_surveying)
-            || interest != Interest::None
-            || (is_static && self.is_worth_knowing(name, &values));
+        let (taint, caller) = (self.taint(arguments), self.location.file.clone());
+        let has_own_effects = !self.is_discovering && self.program.has_own_effects(name, &caller);
+        let is_wanted = has_own_effects
+            || (is_looked_up && !self.is_discovering)
+            || taint != Taint::None
+            || (is_static && self.is_worth_inlining(name, &values));
         if !is_wanted {
-            return self.skip(arguments, ty);
+            return self.skip_call(arguments, ty);
         }
-        let is_narrow = interest == Interest::Narrow && !is_static && !acts_alone;
+        let is_narrow = taint == Taint::Narrow && !is_static && !has_own_effects;
         if self.stack.contains(name) {
-            return self.call_unseen(short(name), "which calls itself", arguments, ty);
-        } else if self.stack.len() > MOST_DEPTH
-            || (is_narrow && self.narrow_depth == MOST_NARROW_DEPTH)
+            return self.call_opaque(short(name), "which calls itself", arguments, ty);
+        } else if self.stack.len() > MAX_DEPTH
+            || (is_narrow && self.narrow_depth == MAX_NARROW_DEPTH)
         {
-            return self.call_unseen(short(name), "which is too many calls away", arguments, ty);
+            return self.call_opaque(short(name), "which is too many calls away", arguments, ty);
         }
         match self.program.function(name, &caller) {
             Ok(function) => {
                 self.narrow_depth += usize::from(is_narrow);
-                let may_be_left = interest != Interest::Wide && !acts_alone;
-                let result = self.follow(name, &function, &values, may_be_left, ty)?;
+                let may_abandon = taint != Taint::Wide && !has_own_effects;
+                let result = self.inline_call(name, &function, &values, may_abandon, ty)?;
                 self.narrow_depth -= usize::from(is_narrow);
                 match result {
                     Some(result) => Ok(result),
                     None => {
-                        self.call_unseen(short(name), "which has too many paths", arguments, ty)
+                        self.call_opaque(short(name), "which has too many paths", arguments, ty)
                     }
                 }
             }
-            Err(reason) => self.call_unseen(short(name), &reason, arguments, ty),
+            Err(reason) => self.call_opaque(short(name), &reason, arguments, ty),
         }
     }
 
-    /// Its result may be a length, or a test of one.
-    fn is_worth_knowing(&self, name: &Name, values: &[Value]) -> bool {
+    /// Whether a function is simple enough to inline for its result, which may be a length or a
+    /// check of one.
+    fn is_worth_inlining(&self, name: &Name, values: &[Value]) -> bool {
         let depends = values
             .iter()
             .flat_map(Value::terms)
@@ -162,7 +168,7 @@ impl Machine<'_, '_> {
             .get(name)
             .is_some_and(|function| {
                 !function.has_loop
-                    && (function.callees.is_empty() || (is_of_call && !self.is_surveying))
+                    && (function.callees.is_empty() || (is_of_call && !self.is_discovering))
             })
     }
 
@@ -177,7 +183,7 @@ impl Machine<'_, '_> {
             ..Frame::default()
         };
         for (local, (ty, value)) in function.parameters.iter().zip(arguments).enumerate() {
-            let object = self.new_object(Home::Stack);
+            let object = self.new_object(Storage::Stack);
             let address = self.address_of(object);
             self.store(&address, value, ty)?;
             frame.locals.insert(local, object);
@@ -187,7 +193,7 @@ impl Machine<'_, '_> {
         let ran = self.execute(&function.body);
         self.stack.pop();
         let nothing = self.number(0);
-        self.leave(&nothing);
+        self.return_value(&nothing);
         let Frame {
             result, to_free, ..
         } = std::mem::replace(&mut self.frame, caller);

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Lowers statements to flat jumps, and then finds the loops among those.
+//! Lowers statements to labels and jumps, and then recovers loops from the backward jumps.
 
 use clang_sys::*;
 use rustc_hash::FxHashMap;
 
 use super::Lowering;
 use super::clang::Cursor;
-use crate::ir::{Case, Expr, Function, Kind, Label, Name, Statement, Type};
+use crate::ir::{Case, Expr, ExprKind, Function, Label, Name, Statement, Type};
 
-/// The lowering of one function, or of one variable's initializer.
-pub struct Body<'l, 'a, 'u> {
+/// The state for lowering one function, or one variable's initializer.
+pub struct BodyLowering<'l, 'a, 'u> {
     pub(super) unit: &'l mut Lowering<'a, 'u>,
     pub(super) callees: Vec<Name>,
     /// Each local's number, by its declaration.
@@ -18,7 +18,7 @@ pub struct Body<'l, 'a, 'u> {
     named_labels: FxHashMap<usize, Label>,
     labels: Vec<Label>,
     code: Vec<Statement>,
-    /// Each jump so far within the current list: the index of its statement, and its label.
+    /// The jumps so far in the current list of statements: the index of each, and its target.
     jumps: Vec<(usize, Label)>,
     breaks: Vec<Label>,
     continues: Vec<Label>,
@@ -26,9 +26,9 @@ pub struct Body<'l, 'a, 'u> {
     has_loop: bool,
 }
 
-impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
+impl<'l, 'a, 'u> BodyLowering<'l, 'a, 'u> {
     pub(super) fn new(unit: &'l mut Lowering<'a, 'u>) -> Self {
-        Body {
+        BodyLowering {
             unit,
             callees: Vec::new(),
             locals: FxHashMap::default(),
@@ -95,7 +95,8 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
     }
 
     fn jump(&mut self, label: Label) {
-        // `scoped_guard()` leaves by a jump back to a `break`, which must not count as a loop.
+        // `scoped_guard()` exits by jumping backwards to a label on a `break`. Redirect that label
+        // to the target of the `break`, so that the jump does not count as a loop.
         if let Some(Statement::Label(here)) = self.code.last()
             && self.named_labels.values().any(|named| named == here)
             && self.breaks.last() == Some(&label)
@@ -121,7 +122,7 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
         }
     }
 
-    /// Collects what `fill` emits as a list of its own.
+    /// Collects the statements that `fill` emits into a separate list, and nests its loops.
     fn list<T>(&mut self, fill: impl FnOnce(&mut Self) -> T) -> (Vec<Statement>, T) {
         let outer = (
             std::mem::take(&mut self.code),
@@ -148,7 +149,7 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
         (nest(&mut numbered, &loop_ends, usize::MAX).0, result)
     }
 
-    /// `({ ... })`
+    /// Lowers a statement expression, `({ ... })`.
     pub(super) fn block(&mut self, compound: Cursor<'u>, ty: Type) -> Expr {
         let mut children = compound.children();
         let last = children.pop();
@@ -166,11 +167,11 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
             body.statement(last);
             None
         });
-        let value = value.unwrap_or(Expr::new(Kind::Const(0), Type::Void));
+        let value = value.unwrap_or(Expr::new(ExprKind::Const(0), Type::Void));
         if code.is_empty() {
             value
         } else {
-            Expr::new(Kind::Block(code, value.into()), ty)
+            Expr::new(ExprKind::Block(code, value.into()), ty)
         }
     }
 
@@ -187,8 +188,8 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
             (CXCursor_IfStmt, [condition, then, otherwise @ ..]) => {
                 self.conditional(*condition, *then, otherwise.first().copied());
             }
-            (CXCursor_WhileStmt, [test, body]) => self.repeat(Some(*test), *body, None, None),
-            (CXCursor_DoStmt, [body, test]) => self.repeat(None, *body, None, Some(*test)),
+            (CXCursor_WhileStmt, [test, body]) => self.lower_loop(Some(*test), *body, None, None),
+            (CXCursor_DoStmt, [body, test]) => self.lower_loop(None, *body, None, Some(*test)),
             (CXCursor_ForStmt, [parts @ .., body]) => self.for_loop(cursor, parts, *body),
             (CXCursor_SwitchStmt, [value, body]) => self.switch(*value, *body),
             (CXCursor_CaseStmt | CXCursor_DefaultStmt, [values @ .., body]) => {
@@ -227,7 +228,7 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
     fn evaluate(&mut self, cursor: Cursor<'u>) {
         let value = self.value(cursor);
         if value.constant().is_none() {
-            self.code.push(Statement::Line(self.unit.place(cursor)));
+            self.code.push(Statement::Line(self.unit.location(cursor)));
             self.code.push(Statement::Evaluate(value));
         }
     }
@@ -264,7 +265,8 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
     }
 
     fn for_loop(&mut self, cursor: Cursor<'u>, parts: &[Cursor<'u>], body: Cursor<'u>) {
-        // libclang leaves out the parts that are empty, and does not say which those are.
+        // libclang omits the empty parts of a `for` without saying which they are, so look at the
+        // source.
         let present = if parts.len() == 3 {
             [true; 3]
         } else {
@@ -276,10 +278,10 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
         let mut parts = parts.iter().copied();
         let [start, test, step] = present.map(|present| present.then(|| parts.next()).flatten());
         start.into_iter().for_each(|start| self.statement(start));
-        self.repeat(test, body, step, None);
+        self.lower_loop(test, body, step, None);
     }
 
-    fn repeat(
+    fn lower_loop(
         &mut self,
         first_test: Option<Cursor<'u>>,
         body: Cursor<'u>,
@@ -330,7 +332,7 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
     }
 
     fn case(&mut self, cursor: Cursor<'u>, values: &[Cursor<'u>]) {
-        let (label, place) = (self.label(), self.unit.place(cursor));
+        let (label, location) = (self.label(), self.unit.location(cursor));
         self.code.push(Statement::Label(label));
         let ends = [values.first(), values.last()].map(|end| end.and_then(|end| end.evaluate()));
         match (self.switches.last_mut(), ends) {
@@ -338,7 +340,7 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
                 cases.push(Case {
                     values: (low, high),
                     label,
-                    place,
+                    location,
                 });
             }
             (Some((_, default)), _) => *default = Some(label),
@@ -354,32 +356,34 @@ impl<'l, 'a, 'u> Body<'l, 'a, 'u> {
                 continue;
             }
             let value = self.value(operand);
-            // An input is converted to a value, which libclang shows as an unexposed node.
+            // An input is converted to an rvalue, which libclang shows as an unexposed node. An
+            // output is not.
             match value.kind {
-                Kind::Load { .. } if operand.kind() != CXCursor_UnexposedExpr => {
+                ExprKind::Load { .. } if operand.kind() != CXCursor_UnexposedExpr => {
                     outputs.push(value)
                 }
                 _ => inputs.push(value),
             }
         }
-        let place = self.unit.place(cursor);
+        let location = self.unit.location(cursor);
         let assembly = Expr::new(
-            Kind::Assembly {
+            ExprKind::Assembly {
                 outputs,
                 inputs,
-                place,
+                location,
             },
             Type::Void,
         );
         self.code.push(Statement::Evaluate(assembly));
         for target in targets {
             let label = self.named_label(target);
-            self.jump_unless(Expr::new(Kind::Unknown, Type::Bool), label, false);
+            self.jump_unless(Expr::new(ExprKind::Unknown, Type::Bool), label, false);
         }
     }
 }
 
-/// Takes statements up to the index `end`, or further if a loop within goes on. Says how far.
+/// Takes statements up to the index `end`, or further if an inner loop extends past it, and nests
+/// the inner loops. Also returns the last index taken.
 fn nest(
     code: &mut impl Iterator<Item = (usize, Statement)>,
     loop_ends: &[Option<usize>],
@@ -403,7 +407,7 @@ fn nest(
     (list, reached)
 }
 
-/// Which of its three parts the `for` at the start of `source` has.
+/// Which of its three parts are present in the `for` statement at the start of `source`.
 fn parts_of_for(source: &[u8]) -> [bool; 3] {
     let (mut present, mut part, mut depth, mut in_comment) = ([false; 3], 0, 0, false);
     let mut bytes = source.iter().peekable();

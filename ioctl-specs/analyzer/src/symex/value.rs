@@ -1,18 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A value is one of several terms, each under a condition.
+//! Symbolic values, and arithmetic and comparisons on them. A value is a set of terms, each guarded
+//! by the condition under which it applies.
 
-use super::{Comparison, Machine};
+use super::{Comparison, Executor};
 use crate::ir::{Int, Op, Type};
 use crate::logic::{ALWAYS, Cond, Conds, NEVER, Node, Range, Term, Terms, on};
 
-/// Beyond this many terms, those that say nothing of the caller are given up.
-const MOST_TERMS: usize = 24;
-const MOST_OPERANDS: usize = 4;
-const MOST_TESTS: usize = 8;
-/// A table of commands has a term for each.
-const MOST_TERMS_IN_SURVEY: usize = 512;
+/// When a value has more terms than this, those that cannot be an address or a descriptor are
+/// merged into one unknown.
+const MAX_TERMS: usize = 24;
+const MAX_OPERANDS: usize = 4;
+const MAX_TESTS: usize = 8;
+/// Higher, because a lookup in a command table gives a term for each entry.
+const MAX_TERMS_IN_DISCOVERY: usize = 512;
 
-/// On the current path, exactly one of the conditions holds.
+/// Guarded terms. On the current path, exactly one of the guards holds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Value(pub Vec<(Cond, Term)>);
 
@@ -36,14 +38,14 @@ impl Value {
     }
 }
 
-impl Machine<'_, '_> {
+impl Executor<'_, '_> {
     pub(super) fn number(&mut self, value: i128) -> Value {
         self.logic.terms.constant(value).into()
     }
 
     pub(super) fn unknown_in(&mut self, range: Range) -> Term {
-        let born = self.tick();
-        self.logic.terms.intern(Node::Unknown { born, range })
+        let created_at = self.tick();
+        self.logic.terms.intern(Node::Unknown { created_at, range })
     }
 
     pub(super) fn unknown(&mut self, ty: &Type) -> Value {
@@ -55,7 +57,7 @@ impl Machine<'_, '_> {
         self.unknown_in(range).into()
     }
 
-    /// Any one of `terms`.
+    /// A nondeterministic choice among `terms`.
     pub(super) fn any_of(&mut self, terms: &[Term]) -> Value {
         let (mut value, mut rest) = (Value::default(), ALWAYS);
         for (index, term) in terms.iter().enumerate() {
@@ -71,7 +73,7 @@ impl Machine<'_, '_> {
         value
     }
 
-    /// Adds to `sum` what `value` is when `path` holds.
+    /// Adds the terms of `value` to `sum`, further guarded by `path`.
     pub(super) fn merge(&mut self, sum: &mut Value, value: &Value, path: Cond) {
         for (guard, term) in &value.0 {
             let guard = self.logic.conds.and(path, *guard);
@@ -80,18 +82,22 @@ impl Machine<'_, '_> {
     }
 
     pub(super) fn simplify(&mut self, mut value: Value, int: Int) -> Value {
-        let most = if self.is_surveying {
-            MOST_TERMS_IN_SURVEY
+        let most = if self.is_discovering {
+            MAX_TERMS_IN_DISCOVERY
         } else {
-            MOST_TERMS
+            MAX_TERMS
         };
         for keep_constants in [true, false] {
             if value.0.len() > most {
-                let (dull, mut rest) = (self.unknown_in(int.range()), Value::default());
+                let (unknown, mut rest) = (self.unknown_in(int.range()), Value::default());
                 for (guard, term) in value.0 {
-                    let is_constant = self.logic.terms.known(term).is_some();
-                    let keep = self.matters(term) || (keep_constants && is_constant);
-                    rest.add(&mut self.logic.conds, guard, if keep { term } else { dull });
+                    let is_constant = self.logic.terms.as_constant(term).is_some();
+                    let keep = self.may_be_reference(term) || (keep_constants && is_constant);
+                    rest.add(
+                        &mut self.logic.conds,
+                        guard,
+                        if keep { term } else { unknown },
+                    );
                 }
                 value = rest;
             }
@@ -102,9 +108,9 @@ impl Machine<'_, '_> {
         value
     }
 
-    /// It may be an address or a descriptor, or lead to one.
-    pub(super) fn matters(&mut self, term: Term) -> bool {
-        let plain = self.logic.terms.unwrap(term);
+    /// Whether `term` may be an address or a descriptor, and so must not be approximated.
+    pub(super) fn may_be_reference(&mut self, term: Term) -> bool {
+        let plain = self.logic.terms.strip_wraps(term);
         let is_reference = |part: &(Term, i128)| {
             matches!(
                 self.logic.terms.node(part.0),
@@ -113,7 +119,7 @@ impl Machine<'_, '_> {
         };
         self.logic.terms.parts(plain).1.iter().any(is_reference)
             || self.caller_base(term).is_some()
-            || self.as_given(term).is_some()
+            || self.descriptor_input(term).is_some()
     }
 
     pub(super) fn map(
@@ -129,7 +135,7 @@ impl Machine<'_, '_> {
         changed
     }
 
-    /// The terms that two values can have together.
+    /// Each pair of terms that the two values can have at the same time, with its guard.
     pub(super) fn pairs(&mut self, a: &Value, b: &Value) -> Vec<(Cond, Term, Term)> {
         let mut pairs = Vec::new();
         for (one_guard, one) in &a.0 {
@@ -141,17 +147,17 @@ impl Machine<'_, '_> {
         pairs
     }
 
-    /// Many constants become any number between them, or each would bring its own tests.
-    fn blur(&mut self, value: &Value, other: &Value) -> Value {
+    /// Widens a value of many constants to one unknown in their range. Otherwise each constant
+    /// would give a different term, and so its own BDD variable in every later test.
+    fn widen_constants(&mut self, value: &Value, other: &Value) -> Value {
         let is_folded = other
             .terms()
-            .all(|term| self.logic.terms.known(term).is_some());
+            .all(|term| self.logic.terms.as_constant(term).is_some());
         let known: Option<Vec<_>> = value
             .terms()
-            .map(|term| self.logic.terms.known(term))
+            .map(|term| self.logic.terms.as_constant(term))
             .collect();
-        let Some(mut known) = known.filter(|known| known.len() > MOST_OPERANDS && !is_folded)
-        else {
+        let Some(mut known) = known.filter(|known| known.len() > MAX_OPERANDS && !is_folded) else {
             return value.clone();
         };
         known.sort_unstable();
@@ -165,7 +171,11 @@ impl Machine<'_, '_> {
     pub(super) fn calculate(&mut self, op: Op, a: &Value, b: &Value, int: Int) -> Value {
         self.note_use(a);
         self.note_use(b);
-        let (mut result, a, b) = (Value::default(), self.blur(a, b), self.blur(b, a));
+        let (mut result, a, b) = (
+            Value::default(),
+            self.widen_constants(a, b),
+            self.widen_constants(b, a),
+        );
         for (guard, a, b) in self.pairs(&a, &b) {
             let term = self.logic.terms.op(op, a, b);
             let term = self.logic.terms.wrap(term, int);
@@ -180,7 +190,7 @@ impl Machine<'_, '_> {
 
     pub(super) fn note_use(&mut self, value: &Value) {
         for term in value.terms() {
-            let plain = self.logic.terms.unwrap(term);
+            let plain = self.logic.terms.strip_wraps(term);
             self.findings.uses_argument |= *self.logic.terms.node(plain) == Node::Argument;
         }
     }
@@ -206,26 +216,28 @@ impl Machine<'_, '_> {
         let tests: Vec<_> = pairs
             .map(|(guard, a, b)| (guard, test(self, a, b)))
             .collect();
-        // Which of many tests applies is more than a condition can hold.
+        // A variable for each of many tests would blow up the BDD, so approximate them all by one
+        // fresh variable.
         let is_open = |test: &Cond| ![ALWAYS, NEVER].contains(test);
         let open = tests.iter().filter(|(_, test)| is_open(test)).count();
-        let stand_in = (open > MOST_TESTS).then(|| self.logic.conds.fresh());
+        let approximation = (open > MAX_TESTS).then(|| self.logic.conds.fresh());
         let mut holds = NEVER;
         for (guard, test) in tests {
-            let test = stand_in.filter(|_| is_open(&test)).unwrap_or(test);
+            let test = approximation.filter(|_| is_open(&test)).unwrap_or(test);
             let test = self.logic.conds.and(guard, test);
             holds = self.logic.conds.or(holds, test);
         }
         holds
     }
 
-    /// `path` is when the test is made.
+    /// The condition `a == b`. A test of the command is recorded, with the path condition `path`.
     pub(super) fn equal(&mut self, a: Term, b: Term, path: Cond) -> Cond {
         let difference = self.logic.terms.sub(a, b);
-        let plain = self.logic.terms.unwrap(difference);
-        // A loop that steps by 1 towards its end has not passed it.
-        if let Some(round) = self.round.filter(|_| self.in_loop_test)
-            && let factor @ (1 | -1) = self.logic.terms.factor(plain, round)
+        let plain = self.logic.terms.strip_wraps(difference);
+        // A loop that steps by 1 cannot skip its limit, so treat `i == n` as `i >= n`, which gives
+        // a bound.
+        if let Some(iteration) = self.iteration.filter(|_| self.in_loop_test)
+            && let factor @ (1 | -1) = self.logic.terms.factor(plain, iteration)
         {
             let past_end = self.logic.terms.times(plain, factor);
             let before_end = self.logic.negative(past_end);
@@ -236,14 +248,14 @@ impl Machine<'_, '_> {
             self.findings.comparisons.push(Comparison {
                 test,
                 path,
-                place: self.place.clone(),
+                location: self.location.clone(),
             });
         }
         test
     }
 
     pub(super) fn is_within(&mut self, value: &Value, (low, high): Range, path: Cond) -> Cond {
-        if self.is_surveying && low < high {
+        if self.is_discovering && low < high {
             let each: Vec<_> = (low..=high.min(low + 255))
                 .map(|one| self.is_within(value, (one, one), path))
                 .collect();
@@ -251,10 +263,10 @@ impl Machine<'_, '_> {
         }
         let (low_end, high_end) = (self.number(low), self.number(high));
         if low == high {
-            return self.compare(value, &low_end, |machine, a, b| machine.equal(a, b, path));
+            return self.compare(value, &low_end, |executor, a, b| executor.equal(a, b, path));
         }
-        let below = self.compare(value, &low_end, |machine, a, b| machine.logic.less(a, b));
-        let above = self.compare(value, &high_end, |machine, a, b| machine.logic.less(b, a));
+        let below = self.compare(value, &low_end, |executor, a, b| executor.logic.less(a, b));
+        let above = self.compare(value, &high_end, |executor, a, b| executor.logic.less(b, a));
         let outside = self.logic.conds.or(below, above);
         self.logic.conds.not(outside)
     }
@@ -264,12 +276,13 @@ impl Machine<'_, '_> {
         self.logic.conds.not(is_zero)
     }
 
-    /// The caller's 64 bits of which `term` is a sum, if there are such: it may be an address.
+    /// If `term` may be an address in the caller's memory, returns its base: the 64-bit value from
+    /// the caller to which offsets were added.
     pub fn caller_base(&mut self, term: Term) -> Option<Term> {
         if self.logic.terms.depends(term) & on::WIDE == 0 {
             return None;
         }
-        let plain = self.logic.terms.unwrap(term);
+        let plain = self.logic.terms.strip_wraps(term);
         let parts = self.logic.terms.parts(plain).1;
         if parts
             .iter()
@@ -284,21 +297,21 @@ impl Machine<'_, '_> {
                     Node::Argument | Node::Input { size: 8, .. }
                 )
         });
-        // Of an address and a 64-bit offset, the address has been made a pointer.
+        // Given a base and a 64-bit offset, the base is the value that was used as a pointer.
         bases
             .map(|(part, _)| part)
             .min_by_key(|part| !self.findings.pointers.contains_key(part))
     }
 
-    /// The caller's value of which `term` is the low 32 bits, if there is one: it may be a descriptor.
-    pub(super) fn as_given(&mut self, term: Term) -> Option<Term> {
-        let plain = self.logic.terms.unwrap(term);
+    /// If `term` may be a descriptor from the caller, returns the input whose low 32 bits it is.
+    pub(super) fn descriptor_input(&mut self, term: Term) -> Option<Term> {
+        let plain = self.logic.terms.strip_wraps(term);
         match *self.logic.terms.node(plain) {
             Node::Argument | Node::Input { size: 4.., .. } => Some(plain),
             Node::Op(Op::And, whole, mask)
-                if self.logic.terms.known(mask) == Some(u32::MAX.into()) =>
+                if self.logic.terms.as_constant(mask) == Some(u32::MAX.into()) =>
             {
-                self.as_given(whole)
+                self.descriptor_input(whole)
             }
             _ => None,
         }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Safe wrappers for the part of libclang that we use. All `unsafe` is here.
+//! Safe wrappers for the parts of libclang that the analyser uses. All of the crate's `unsafe` code
+//! is here.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::marker::PhantomData;
@@ -9,7 +10,7 @@ use std::ptr::{null, null_mut};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clang_sys::*;
 
-/// The first to tell where a token of a macro is spelled.
+/// The first release of libclang that reports where a token from a macro is spelled.
 const OLDEST_RELEASE: u32 = 19;
 const ADVICE: &str = "install libclang1-19, or set LIBCLANG_PATH to such a library";
 
@@ -156,7 +157,7 @@ impl<'a> Cursor<'a> {
         self.0.kind
     }
 
-    /// Tells declarations and labels apart.
+    /// A number that uniquely identifies a declaration or a label within its translation unit.
     pub fn identity(self) -> usize {
         self.0.data[usize::from(self.kind() == CXCursor_LabelStmt)].addr()
     }
@@ -231,7 +232,8 @@ impl<'a> Cursor<'a> {
         call!(clang_getCursorUnaryOperatorKind(self.0))
     }
 
-    /// Ignores side effects, so ask only of what can have none.
+    /// Evaluates a constant expression. libclang ignores side effects, so call this only on
+    /// expressions that have none.
     pub fn evaluate(self) -> Option<i128> {
         let result = call!(clang_Cursor_Evaluate(self.0));
         if result.is_null() {
@@ -247,7 +249,7 @@ impl<'a> Cursor<'a> {
         value
     }
 
-    /// The file and line. For what comes from a macro, where that is used.
+    /// The file and line. For code that comes from a macro, this is where the macro is used.
     pub fn position(self) -> (File<'a>, u32) {
         let (mut file, mut line) = (null_mut(), 0);
         let location = call!(clang_getCursorLocation(self.0));
@@ -261,7 +263,8 @@ impl<'a> Cursor<'a> {
         (File(file, PhantomData), line)
     }
 
-    /// The source from where this is spelled, in a macro or not, to the end of that file.
+    /// The source text from where this node is spelled, which may be in a macro's definition, to
+    /// the end of that file.
     pub fn source(self) -> &'a [u8] {
         let (mut file, mut offset, mut size) = (null_mut(), 0, 0);
         let location = call!(clang_getCursorLocation(self.0));
@@ -321,7 +324,7 @@ impl<'a> CType<'a> {
         [CXType_FunctionProto, CXType_FunctionNoProto].contains(&self.kind())
     }
 
-    /// Of a function, without those that `...` stands for.
+    /// The number of a function type's named parameters, or `None` if it has no prototype.
     pub fn parameter_count(self) -> Option<usize> {
         let has_prototype = self.kind() == CXType_FunctionProto;
         call!(clang_getNumArgTypes(self.0))

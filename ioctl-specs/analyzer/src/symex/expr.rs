@@ -1,26 +1,26 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Evaluates expressions.
+//! Evaluates IR expressions to symbolic values.
 
-use super::memory::Home;
-use super::{Machine, Result, Value};
-use crate::ir::{Expr, Kind, Name, Type};
+use super::memory::Storage;
+use super::{Executor, Result, Value};
+use crate::ir::{Expr, ExprKind, Name, Type};
 use crate::logic::{Cond, NEVER, Node};
 
-impl Machine<'_, '_> {
+impl Executor<'_, '_> {
     pub(super) fn condition(&mut self, expr: &Expr) -> Result<Cond> {
         Ok(match &expr.kind {
-            Kind::Not(inner) => {
+            ExprKind::Not(inner) => {
                 let holds = self.condition(inner)?;
                 self.logic.conds.not(holds)
             }
-            Kind::Less(operands) => {
+            ExprKind::Less(operands) => {
                 let (a, b) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
-                self.compare(&a, &b, |machine, a, b| machine.logic.less(a, b))
+                self.compare(&a, &b, |executor, a, b| executor.logic.less(a, b))
             }
-            Kind::Equal(operands, place) => {
+            ExprKind::Equal(operands, location) => {
                 let (a, b) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
-                self.move_to(place);
-                self.compare(&a, &b, |machine, a, b| machine.equal(a, b, machine.path))
+                self.move_to(location);
+                self.compare(&a, &b, |executor, a, b| executor.equal(a, b, executor.path))
             }
             _ => {
                 let value = self.evaluate(expr)?;
@@ -33,17 +33,19 @@ impl Machine<'_, '_> {
         let ty = &expr.ty;
         Ok(match &expr.kind {
             _ if self.path == NEVER => Value::default(),
-            Kind::Const(value) => self.number(*value),
-            Kind::Unknown => self.unknown(ty),
-            Kind::Local(local) => {
+            ExprKind::Const(value) => self.number(*value),
+            ExprKind::Unknown => self.unknown(ty),
+            ExprKind::Local(local) => {
                 let known = self.frame.locals.get(local).copied();
-                let object = known.unwrap_or_else(|| self.new_object(Home::Stack));
+                let object = known.unwrap_or_else(|| self.new_object(Storage::Stack));
                 self.frame.locals.insert(*local, object);
                 self.address_of(object)
             }
-            Kind::Global(name) => self.global(name)?,
-            Kind::Function(name) => self.logic.terms.intern(Node::Function(name.clone())).into(),
-            Kind::Member {
+            ExprKind::Global(name) => self.global(name)?,
+            ExprKind::Function(name) => {
+                self.logic.terms.intern(Node::Function(name.clone())).into()
+            }
+            ExprKind::Member {
                 base,
                 record,
                 offset,
@@ -52,17 +54,17 @@ impl Machine<'_, '_> {
                 self.view(&base, record);
                 self.offset_by(&base, *offset)
             }
-            Kind::Bounded(address, size) => {
+            ExprKind::Bounded(address, size) => {
                 let address = self.evaluate(address)?;
                 self.bound(&address, *size)
             }
-            Kind::Load { address, member } => self.fetch(address, member.as_ref(), ty)?,
-            Kind::Store { address, value } => {
+            ExprKind::Load { address, member } => self.fetch(address, member.as_ref(), ty)?,
+            ExprKind::Store { address, value } => {
                 let (value, address) = (self.evaluate(value)?, self.evaluate(address)?);
                 self.store(&address, &value, ty)?;
                 value
             }
-            Kind::Update {
+            ExprKind::Update {
                 address,
                 op,
                 operand,
@@ -74,46 +76,46 @@ impl Machine<'_, '_> {
                 self.store(&address, &new, ty)?;
                 if *postfix { old } else { new }
             }
-            Kind::Cast(inner) if !matches!(ty, Type::Bool) => self.cast(inner, ty)?,
-            Kind::Cast(inner) => {
+            ExprKind::Cast(inner) if !matches!(ty, Type::Bool) => self.cast(inner, ty)?,
+            ExprKind::Cast(inner) => {
                 let holds = self.condition(inner)?;
                 self.boolean(holds)
             }
-            Kind::Not(_) | Kind::Less(_) | Kind::Equal(..) => {
+            ExprKind::Not(_) | ExprKind::Less(_) | ExprKind::Equal(..) => {
                 let holds = self.condition(expr)?;
                 self.boolean(holds)
             }
-            Kind::Binary(op, operands) => {
+            ExprKind::Binary(op, operands) => {
                 let (a, b) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
                 self.calculate(*op, &a, &b, ty.int())
             }
-            Kind::Choose(operands) => self.choose(operands, ty)?,
-            Kind::Call {
+            ExprKind::Choose(operands) => self.choose(operands, ty)?,
+            ExprKind::Call {
                 callee,
                 arguments,
                 named,
-                place,
-            } => self.call(callee, arguments, *named, place, ty)?,
-            Kind::Block(code, value) => {
+                location,
+            } => self.call(callee, arguments, *named, location, ty)?,
+            ExprKind::Block(code, value) => {
                 self.execute(code)?;
                 self.evaluate(value)?
             }
-            Kind::Assembly {
+            ExprKind::Assembly {
                 outputs,
                 inputs,
-                place,
+                location,
             } => {
-                self.move_to(place);
+                self.move_to(location);
                 self.assembly(outputs, inputs)?;
                 self.number(0)
             }
-            Kind::Unsupported(what, place) => {
-                self.move_to(place);
+            ExprKind::Unsupported(what, location) => {
+                self.move_to(location);
                 let reason = format!("the analyser cannot read {what}");
                 self.findings
-                    .unseen
-                    .insert(format!("{}: {reason}", self.place));
-                return self.obstacle(reason);
+                    .opaque_calls
+                    .insert(format!("{}: {reason}", self.location));
+                return self.fail(reason);
             }
         })
     }
@@ -123,8 +125,8 @@ impl Machine<'_, '_> {
         if let Some(targets) = member.and_then(|member| self.program.hints.calls.get(&**member)) {
             let mut terms = Vec::new();
             for target in targets {
-                let Some(name) = self.program.named(target, &self.place.file) else {
-                    return self.obstacle(format!(
+                let Some(name) = self.program.named(target, &self.location.file) else {
+                    return self.fail(format!(
                         "a hint names {target}, which was not found: add a `source` hint"
                     ));
                 };
@@ -137,7 +139,7 @@ impl Machine<'_, '_> {
             });
         }
         if let Some(Type::Record(record)) = ty.target()
-            && let Some(name) = self.program.descriptions.get(&record.name).cloned()
+            && let Some(name) = self.program.driver_structs.get(&record.name).cloned()
         {
             return self.global(&name);
         }
@@ -184,11 +186,11 @@ impl Machine<'_, '_> {
             let value = self.evaluate(input)?;
             self.note_use(&value);
             if input.ty.is_pointer() && value.terms().any(|term| self.caller_base(term).is_some()) {
-                return self.obstacle("a pointer of the caller's goes to assembly code");
+                return self.fail("a pointer of the caller's goes to assembly code");
             }
         }
         for output in outputs {
-            if let Kind::Load { address, .. } = &output.kind {
+            if let ExprKind::Load { address, .. } = &output.kind {
                 let (address, value) = (self.evaluate(address)?, self.unknown(&output.ty));
                 self.store(&address, &value, &output.ty)?;
             }

@@ -1,30 +1,31 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Judges what a call leaves behind in the kernel.
+//! Checks the state when the handler returns. No pointer from the caller may have escaped into
+//! long-lived kernel memory, and each new descriptor must have been returned in a field.
 
-use super::escape::Held;
-use super::memory::{Data, EVERYTHING, Home, Source};
-use super::{Machine, Obstacle, Result};
-use crate::ir::Place;
+use super::escape::HeldAddress;
+use super::memory::{Data, Source, Storage, UNBOUNDED};
+use super::{AnalysisError, Executor, Result};
+use crate::ir::Location;
 use crate::logic::{NEVER, Range, Term};
 
-const WHOLE: Range = (-EVERYTHING, EVERYTHING);
+const WHOLE: Range = (-UNBOUNDED, UNBOUNDED);
 
-fn obstacle(place: &Place, reason: &str) -> Result<()> {
-    Err(Obstacle {
-        place: place.clone(),
+fn fail(location: &Location, reason: &str) -> Result<()> {
+    Err(AnalysisError {
+        location: location.clone(),
         reason: reason.to_owned(),
     })
 }
 
-impl Machine<'_, '_> {
-    pub(super) fn check_leftovers(&mut self) -> Result<()> {
+impl Executor<'_, '_> {
+    pub(super) fn check_exit_state(&mut self) -> Result<()> {
         self.check_kept()?;
-        self.check_shown()?;
+        self.check_published_pointers()?;
         let mut made = self.findings.new_descriptors.iter();
         match made.find(|(descriptor, _)| !self.findings.returned_descriptors.contains(descriptor))
         {
-            Some((_, place)) => obstacle(
-                place,
+            Some((_, location)) => fail(
+                location,
                 "the driver makes a descriptor, and does not return it in a field",
             ),
             None => Ok(()),
@@ -41,61 +42,67 @@ impl Machine<'_, '_> {
 
     fn check_kept(&mut self) -> Result<()> {
         for object in 0..self.memory.objects.len() {
-            if matches!(self.memory.objects[object].home, Home::Heap | Home::Kernel) {
-                // What we did not follow may have changed it, but has hardly dropped it.
+            if matches!(
+                self.memory.objects[object].storage,
+                Storage::Heap | Storage::Kernel
+            ) {
+                // Unanalysed code may have overwritten a pointer, but assume that it has not.
                 self.ignore_writes(object, |source| matches!(source, Source::Unknown { .. }));
-                for Held {
-                    is_pointer, place, ..
-                } in self.held(object, WHOLE)
+                for HeldAddress {
+                    is_pointer,
+                    location,
+                    ..
+                } in self.held_addresses(object, WHOLE)
                 {
                     if is_pointer {
-                        return obstacle(
-                            &place,
+                        return fail(
+                            &location,
                             "the driver keeps a pointer of the caller's after the call",
                         );
                     }
-                    self.findings.kept.insert(place);
+                    self.findings.kept.insert(location);
                 }
             }
         }
         Ok(())
     }
 
-    /// Any code may use a pointer that the kernel's own objects lead to, if only for a while. So
-    /// we must have seen it used.
-    fn check_shown(&mut self) -> Result<()> {
+    /// Unanalysed code may use any pointer that is reachable from a long-lived kernel object, even
+    /// if only for part of the call. Accept such a pointer only if the analysed code also copies
+    /// through it.
+    fn check_published_pointers(&mut self) -> Result<()> {
         let objects = self
             .memory
             .objects
             .iter()
-            .filter(|object| object.home == Home::Kernel);
-        let mut stored: Vec<(Term, Place)> = Vec::new();
+            .filter(|object| object.storage == Storage::Kernel);
+        let mut stored: Vec<(Term, Location)> = Vec::new();
         for write in objects.flat_map(|object| &object.log) {
             if let Data::Scalar { size: 8, value } = &write.data {
-                stored.extend(value.terms().map(|term| (term, write.place.clone())));
+                stored.extend(value.terms().map(|term| (term, write.location.clone())));
             }
         }
-        for (term, place) in stored {
+        for (term, location) in stored {
             let base = self.caller_base(term);
-            let mut shown =
+            let mut published =
                 Vec::from_iter(base.filter(|base| self.findings.pointers.contains_key(base)));
             if let Some(pointer) = self.pointer(term)
                 && matches!(
-                    self.memory.objects[pointer.object].home,
-                    Home::Stack | Home::Heap
+                    self.memory.objects[pointer.object].storage,
+                    Storage::Stack | Storage::Heap
                 )
             {
                 self.ignore_writes(pointer.object, |source| matches!(source, Source::Zero));
-                let held = self.held(pointer.object, WHOLE).into_iter();
-                shown.extend(held.filter(|held| held.is_pointer).map(|held| held.base));
+                let held = self.held_addresses(pointer.object, WHOLE).into_iter();
+                published.extend(held.filter(|held| held.is_pointer).map(|held| held.base));
             }
             let is_used = |base: &Term| {
                 let mut accesses = self.findings.accesses.iter();
                 accesses.any(|access| self.logic.terms.factor(access.address, *base) == 1)
             };
-            if !shown.iter().all(is_used) {
-                return obstacle(
-                    &place,
+            if !published.iter().all(is_used) {
+                return fail(
+                    &location,
                     "the driver puts a pointer of the caller's where code that was not followed may use it",
                 );
             }

@@ -5,8 +5,8 @@ use clang_sys::*;
 
 use super::clang::Cursor;
 use super::expr::{ADDRESS, cast, constant, load};
-use super::statement::Body;
-use crate::ir::{Expr, Int, Kind, Op, Statement, Type};
+use super::statement::BodyLowering;
+use crate::ir::{Expr, ExprKind, Int, Op, Statement, Type};
 
 const LONG: Type = Type::Int(Int {
     size: 8,
@@ -20,25 +20,25 @@ fn binary(op: Op, left: Expr, right: Expr, ty: Type) -> Expr {
         .and_then(|(a, b)| op.apply(a, b))
     {
         Some(value) => constant(value, ty),
-        None => Expr::new(Kind::Binary(op, [left, right].into()), ty),
+        None => Expr::new(ExprKind::Binary(op, [left, right].into()), ty),
     }
 }
 
 fn not(value: Expr) -> Expr {
     match value.constant() {
         Some(number) => constant((number == 0).into(), Type::Bool),
-        None => Expr::new(Kind::Not(value.into()), Type::Bool),
+        None => Expr::new(ExprKind::Not(value.into()), Type::Bool),
     }
 }
 
 fn less(left: Expr, right: Expr) -> Expr {
     match left.constant().zip(right.constant()) {
         Some((a, b)) => constant((a < b).into(), Type::Bool),
-        None => Expr::new(Kind::Less([left, right].into()), Type::Bool),
+        None => Expr::new(ExprKind::Less([left, right].into()), Type::Bool),
     }
 }
 
-/// `amount` in bytes, if it is added to a `pointer`.
+/// Scales `amount` to bytes, if the type that it is added to is a pointer.
 fn scaled(amount: Expr, pointer: &Type) -> Expr {
     match pointer.target() {
         Some(target) if target.size() != 1 => {
@@ -64,15 +64,15 @@ fn arithmetic(operator: CXBinaryOperatorKind) -> Option<Op> {
     })
 }
 
-impl<'u> Body<'_, '_, 'u> {
+impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn unary(&mut self, cursor: Cursor<'u>, operand: Cursor<'u>, ty: Type) -> Expr {
         match cursor.unary_operator() {
             CXUnaryOperator_AddrOf => {
-                let (mut address, target) = self.place(operand);
-                if matches!(address.kind, Kind::Member { .. }) && !target.is_aggregate() {
-                    address = Expr::new(Kind::Bounded(address.into(), target.size()), ADDRESS);
+                let (mut address, target) = self.lvalue(operand);
+                if matches!(address.kind, ExprKind::Member { .. }) && !target.is_aggregate() {
+                    address = Expr::new(ExprKind::Bounded(address.into(), target.size()), ADDRESS);
                 }
-                Expr::new(Kind::Cast(address.into()), ty)
+                Expr::new(ExprKind::Cast(address.into()), ty)
             }
             CXUnaryOperator_Deref if cursor.ty().is_function() => self.value(operand),
             CXUnaryOperator_Deref => load(self.value(operand), ty),
@@ -95,10 +95,10 @@ impl<'u> Body<'_, '_, 'u> {
     }
 
     fn update(&mut self, target: Cursor<'u>, op: Op, operand: Expr, postfix: bool) -> Expr {
-        let (address, ty) = self.place(target);
+        let (address, ty) = self.lvalue(target);
         let (address, operand) = (address.into(), scaled(operand, &ty).into());
         Expr::new(
-            Kind::Update {
+            ExprKind::Update {
                 address,
                 op,
                 operand,
@@ -128,7 +128,7 @@ impl<'u> Body<'_, '_, 'u> {
             Some(0) => otherwise(self),
             Some(_) => then(self),
             None => Expr::new(
-                Kind::Choose([condition, then(self), otherwise(self)].into()),
+                ExprKind::Choose([condition, then(self), otherwise(self)].into()),
                 ty,
             ),
         }
@@ -143,9 +143,9 @@ impl<'u> Body<'_, '_, 'u> {
     ) -> Expr {
         let operator = cursor.binary_operator();
         if operator == CXBinaryOperator_Assign {
-            let (address, ty) = self.place(left);
+            let (address, ty) = self.lvalue(left);
             return Expr::new(
-                Kind::Store {
+                ExprKind::Store {
                     address: address.into(),
                     value: self.value(right).into(),
                 },
@@ -177,7 +177,7 @@ impl<'u> Body<'_, '_, 'u> {
             (CXBinaryOperator_EQ, _) => self.equal(cursor, left, right),
             (CXBinaryOperator_NE, _) => not(self.equal(cursor, left, right)),
             (CXBinaryOperator_Comma, _) => Expr::new(
-                Kind::Block(vec![Statement::Evaluate(left)], right.into()),
+                ExprKind::Block(vec![Statement::Evaluate(left)], right.into()),
                 ty,
             ),
             _ => self.unsupported("this operator", cursor),
@@ -188,7 +188,7 @@ impl<'u> Body<'_, '_, 'u> {
         match left.constant().zip(right.constant()) {
             Some((a, b)) => constant((a == b).into(), Type::Bool),
             None => Expr::new(
-                Kind::Equal([left, right].into(), self.unit.place(cursor)),
+                ExprKind::Equal([left, right].into(), self.unit.location(cursor)),
                 Type::Bool,
             ),
         }

@@ -1,21 +1,22 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Sorts a command's copies and descriptors into the tree of buffers that they lie in.
+//! Arranges a command's copies and descriptors into a tree of buffers, whose root is the argument
+//! and whose edges are pointer fields.
 
 use std::collections::BTreeMap;
 
-use crate::ir::{Place, Type};
-use crate::logic::{Cond, Node, Premises, Term};
-use crate::run::{Machine, Obstacle, Result};
+use crate::ir::{Location, Type};
+use crate::logic::{Assumptions, Cond, Node, Term};
+use crate::symex::{AnalysisError, Executor, Result};
 
-/// The element of a buffer in which the address of the next buffer lies.
+/// The element of a buffer that holds the pointer to the next buffer.
 #[derive(Clone, Copy)]
 pub struct Element {
     pub start: Term,
-    /// From one element to the next. It is 0 if the driver does not count through them.
+    /// The distance between elements, or 0 if the driver does not index the buffer.
     pub stride: i128,
 }
 
-/// A copy, or the passing of a descriptor.
+/// A copy, or the transfer of a descriptor.
 #[derive(Clone)]
 pub struct Use {
     /// The buffer's address.
@@ -23,18 +24,18 @@ pub struct Use {
     pub offset: Term,
     pub len: Term,
     pub dir: u32,
-    pub premises: Premises,
-    pub place: Place,
-    /// In each buffer around it, from the argument inwards.
+    pub assumptions: Assumptions,
+    pub location: Location,
+    /// The element of each enclosing buffer, from the argument inwards.
     pub elements: Vec<Element>,
 }
 
 #[derive(Default)]
 pub struct Buffer {
     pub uses: Vec<Use>,
-    /// As which the driver has seen its start.
+    /// The types through which the driver has accessed the start of the buffer.
     pub types: Vec<Type>,
-    /// These two are by their offset in an element.
+    /// `pointers` and `descriptors` are keyed by their field's offset within an element.
     pub pointers: BTreeMap<i128, Buffer>,
     pub descriptors: BTreeMap<i128, Vec<Use>>,
 }
@@ -44,7 +45,7 @@ impl Buffer {
         !self.pointers.is_empty() || !self.descriptors.is_empty()
     }
 
-    /// Those of the buffers and descriptors that it holds, however deep.
+    /// The uses of all nested buffers and descriptors, at any depth.
     pub fn inner_uses(&self) -> Vec<&Use> {
         let behind = self
             .pointers
@@ -54,15 +55,16 @@ impl Buffer {
     }
 }
 
-/// The buffer that holds the field at `address`, the elements that lead there, and its offset.
+/// Returns the buffer that holds the field at `address`, the elements that lead to the field, and
+/// the field's offset in its element.
 fn locate_field<'b>(
-    machine: &mut Machine,
+    executor: &mut Executor,
     root: &'b mut Buffer,
     address: Term,
 ) -> Option<(&'b mut Buffer, Vec<Element>, i128)> {
-    let base = machine.caller_base(address)?;
-    let (buffer, mut elements) = locate(machine, root, base)?;
-    let terms = &mut machine.logic.terms;
+    let base = executor.caller_base(address)?;
+    let (buffer, mut elements) = locate(executor, root, base)?;
+    let terms = &mut executor.logic.terms;
     let within = terms.sub(address, base);
     let (constant, stride) = (terms.parts(within).0, terms.stride(within));
     let offset = if stride == 0 {
@@ -77,42 +79,43 @@ fn locate_field<'b>(
     Some((buffer, elements, offset))
 }
 
-/// The buffer that starts at `base`.
+/// Returns the buffer that starts at `base`, and the elements that lead to it.
 fn locate<'b>(
-    machine: &mut Machine,
+    executor: &mut Executor,
     root: &'b mut Buffer,
     base: Term,
 ) -> Option<(&'b mut Buffer, Vec<Element>)> {
-    let Node::Input { address, .. } = *machine.logic.terms.node(base) else {
+    let Node::Input { address, .. } = *executor.logic.terms.node(base) else {
         return Some((root, Vec::new()));
     };
-    let (parent, elements, offset) = locate_field(machine, root, address)?;
+    let (parent, elements, offset) = locate_field(executor, root, address)?;
     Some((parent.pointers.entry(offset).or_default(), elements))
 }
 
-/// Returns the argument's buffer, and when the argument itself is a descriptor.
-pub fn layout(machine: &mut Machine) -> Result<(Buffer, Vec<Cond>)> {
+/// Returns the argument's buffer, and the conditions under which the argument is itself a
+/// descriptor.
+pub fn build(executor: &mut Executor) -> Result<(Buffer, Vec<Cond>)> {
     let (mut root, mut by_value) = (Buffer::default(), Vec::new());
-    let lost = |place: &Place| Obstacle {
-        place: place.clone(),
+    let lost = |location: &Location| AnalysisError {
+        location: location.clone(),
         reason: "the address comes neither from the argument nor from an earlier copy".to_owned(),
     };
-    for access in machine.findings.accesses.clone() {
-        let base = machine
+    for access in executor.findings.accesses.clone() {
+        let base = executor
             .caller_base(access.address)
-            .ok_or_else(|| lost(&access.place))?;
+            .ok_or_else(|| lost(&access.location))?;
         let (buffer, elements) =
-            locate(machine, &mut root, base).ok_or_else(|| lost(&access.place))?;
-        let offset = machine.logic.terms.sub(access.address, base);
+            locate(executor, &mut root, base).ok_or_else(|| lost(&access.location))?;
+        let offset = executor.logic.terms.sub(access.address, base);
         if let Some((object, start)) = access
             .object
-            .filter(|_| machine.logic.terms.parts(offset).0 == 0)
+            .filter(|_| executor.logic.terms.parts(offset).0 == 0)
         {
-            let views = machine.views(object).iter().filter(|(at, _)| *at == start);
+            let views = executor.views(object).iter().filter(|(at, _)| *at == start);
             buffer.types.extend(views.map(|(_, ty)| ty.clone()));
         }
         buffer.types.extend(
-            machine
+            executor
                 .findings
                 .pointers
                 .get(&base)
@@ -120,46 +123,46 @@ pub fn layout(machine: &mut Machine) -> Result<(Buffer, Vec<Cond>)> {
                 .flatten()
                 .cloned(),
         );
-        let premises = Premises {
+        let assumptions = Assumptions {
             path: access.path,
-            also: access.room,
+            non_negative: access.room,
         };
         buffer.uses.push(Use {
             base,
             offset,
             len: access.len,
             dir: access.dir,
-            premises,
-            place: access.place,
+            assumptions,
+            location: access.location,
             elements,
         });
     }
-    for handover in machine.findings.handovers.clone() {
-        let Some(address) = handover.address else {
-            by_value.push(handover.path);
+    for transfer in executor.findings.descriptor_transfers.clone() {
+        let Some(address) = transfer.address else {
+            by_value.push(transfer.path);
             continue;
         };
         let (buffer, elements, offset) =
-            locate_field(machine, &mut root, address).ok_or_else(|| lost(&handover.place))?;
-        let dir = if handover.is_new {
+            locate_field(executor, &mut root, address).ok_or_else(|| lost(&transfer.location))?;
+        let dir = if transfer.is_new {
             devfile_table::DIR_OUT
         } else {
             devfile_table::DIR_IN
         };
-        let (premises, zero) = (
-            Premises {
-                path: handover.path,
-                also: None,
+        let (assumptions, zero) = (
+            Assumptions {
+                path: transfer.path,
+                non_negative: None,
             },
-            machine.logic.terms.constant(0),
+            executor.logic.terms.constant(0),
         );
         let passing = Use {
             base: address,
             offset: zero,
             len: zero,
             dir,
-            premises,
-            place: handover.place,
+            assumptions,
+            location: transfer.location,
             elements,
         };
         buffer.descriptors.entry(offset).or_default().push(passing);

@@ -1,23 +1,24 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Forgets the branches within a long call that has touched nothing of the caller's.
+//! Summarises a call that has many branches and neither accesses the caller's memory nor passes a
+//! descriptor. The summary keeps the call's possible effects, and drops their conditions.
 //!
-//! Without this, the conditions on the paths through a subsystem grow beyond any memory.
+//! Without summaries, the path conditions through a large subsystem would not fit in memory.
 
 use std::rc::Rc;
 
-use super::memory::{Data, EVERYTHING, Home, Source, Write};
-use super::{Machine, Result, Value};
+use super::memory::{Data, Source, Storage, UNBOUNDED, Write};
+use super::{Executor, Result, Value};
 use crate::ir::{Function, Name, Type};
 use crate::logic::{Cond, NEVER, Variable, on};
 
-/// A call with no more tests than this may be a check of a length, and is kept as it is.
+/// A call that makes at most this many tests may be a length check, so it is not summarised.
 const FEW_TESTS: Variable = 16;
 
-/// The work on conditions that a call is worth if it gets no address.
-const PATIENCE: usize = 100_000;
+/// The BDD work allowed for a call that is passed no address in the caller's memory.
+const CALL_BUDGET: usize = 100_000;
 
 /// The state before a call.
-struct Entry {
+struct CallEntry {
     clock: usize,
     journal: usize,
     path: Cond,
@@ -25,17 +26,18 @@ struct Entry {
     findings: [usize; 3],
 }
 
-impl Machine<'_, '_> {
-    /// Gives `None` if the call `may_be_left`, takes too long, and has found nothing.
-    pub(super) fn follow(
+impl Executor<'_, '_> {
+    /// Inlines a call. If it `may_abandon` the call, and that exceeds its budget without any
+    /// finding, undoes the call's effects and returns `None`.
+    pub(super) fn inline_call(
         &mut self,
         name: &Name,
         function: &Rc<Function>,
         values: &[Value],
-        may_be_left: bool,
+        may_abandon: bool,
         ty: &Type,
     ) -> Result<Option<Value>> {
-        let entry = Entry {
+        let entry = CallEntry {
             clock: self.tick(),
             journal: self.memory.journal.len(),
             path: self.path,
@@ -44,43 +46,46 @@ impl Machine<'_, '_> {
         };
         let (work, outer) = (
             self.logic.conds.work(),
-            (self.round, self.narrow_depth, self.in_model),
+            (self.iteration, self.narrow_depth, self.in_model),
         );
-        let patience = std::mem::replace(
-            &mut self.patience,
-            may_be_left.then_some((work + PATIENCE, entry.findings)),
+        let call_budget = std::mem::replace(
+            &mut self.call_budget,
+            may_abandon.then_some((work + CALL_BUDGET, entry.findings)),
         );
         let result = self.enter(name, function, values);
-        let was_left = result.is_err() && self.is_out_of_patience();
+        let was_abandoned = result.is_err() && self.is_over_call_budget();
         let spent = self.logic.conds.work() - work;
-        self.patience = patience.map(|(limit, findings)| (limit + spent / 2, findings));
-        if was_left {
-            self.take_back(entry.journal, entry.clock);
-            (self.path, (self.round, self.narrow_depth, self.in_model)) = (entry.path, outer);
+        self.call_budget = call_budget.map(|(limit, findings)| (limit + spent / 2, findings));
+        if was_abandoned {
+            self.roll_back(entry.journal, entry.clock);
+            (
+                self.path,
+                (self.iteration, self.narrow_depth, self.in_model),
+            ) = (entry.path, outer);
             return Ok(None);
         }
-        Ok(Some(self.condense(&entry, result?, ty)))
+        Ok(Some(self.summarize_call(&entry, result?, ty)))
     }
 
-    pub(super) fn is_out_of_patience(&self) -> bool {
-        self.patience.is_some_and(|(limit, findings)| {
+    pub(super) fn is_over_call_budget(&self) -> bool {
+        self.call_budget.is_some_and(|(limit, findings)| {
             self.logic.conds.work() > limit && self.findings.counts() == findings
         })
     }
 
-    /// Leaves all that the call may have done and returned, but not when.
-    fn condense(&mut self, entry: &Entry, result: Value, ty: &Type) -> Value {
+    /// Replaces the call's writes and result by nondeterministic choices among the same values.
+    fn summarize_call(&mut self, entry: &CallEntry, result: Value, ty: &Type) -> Value {
         let is_short = self.logic.conds.variable_count() - entry.tests <= FEW_TESTS;
         if is_short
-            || self.is_surveying
+            || self.is_discovering
             || self.path == NEVER
             || self.findings.counts() != entry.findings
         {
             return result;
         }
-        let (returned, mut scrambled) = (self.path, Vec::new());
-        for (object, mut write) in self.take_back(entry.journal, entry.clock) {
-            if self.is_telling(object, &write) {
+        let (returned, mut havocked) = (self.path, Vec::new());
+        for (object, mut write) in self.roll_back(entry.journal, entry.clock) {
+            if self.may_affect_copy(object, &write) {
                 let is_certain = self.logic.conds.implies(returned, write.path);
                 let maybe = if is_certain {
                     entry.path
@@ -93,49 +98,49 @@ impl Machine<'_, '_> {
                 }
                 self.memory.objects[object].log.push(write);
                 self.memory.journal.push(object);
-                scrambled.retain(|(other, _)| *other != object);
+                havocked.retain(|(other, _)| *other != object);
                 continue;
             }
             let (low, high) = self.logic.terms.range(write.offset);
             let len = match write.data {
                 Data::Scalar { size, .. } => size.into(),
                 Data::Bytes { len, .. } => self.logic.terms.range(len).1,
-                Data::Each { .. } => EVERYTHING,
+                Data::Strided { .. } => UNBOUNDED,
             };
             let part = (
                 object,
                 (low.max(0), write.end.min(high.saturating_add(len))),
             );
-            if !scrambled.contains(&part) {
-                self.scramble(object, part.1, entry.path);
-                scrambled.push(part);
+            if !havocked.contains(&part) {
+                self.havoc(object, part.1, entry.path);
+                havocked.push(part);
             }
         }
         self.path = entry.path;
         let any = self.unknown(ty);
         let mut terms: Vec<_> = result.terms().collect();
-        terms.retain(|term| self.matters(*term));
+        terms.retain(|term| self.may_be_reference(*term));
         if terms.len() < result.0.len() {
             terms.extend(any.terms());
         }
         self.any_of(&terms)
     }
 
-    /// Whether the write may bear on a later copy.
-    fn is_telling(&mut self, object: usize, write: &Write) -> bool {
-        let is_kernels = self.memory.objects[object].home == Home::Kernel;
+    /// Whether a write may affect a later copy, and so must be kept in the summary.
+    fn may_affect_copy(&mut self, object: usize, write: &Write) -> bool {
+        let is_kernels = self.memory.objects[object].storage == Storage::Kernel;
         match &write.data {
             Data::Scalar { value, .. } if is_kernels => {
                 value.terms().any(|term| self.caller_base(term).is_some())
             }
-            Data::Scalar { value, .. } => value
-                .terms()
-                .any(|term| self.matters(term) || self.logic.terms.depends(term) == on::CALLER),
+            Data::Scalar { value, .. } => value.terms().any(|term| {
+                self.may_be_reference(term) || self.logic.terms.depends(term) == on::CALLER
+            }),
             Data::Bytes {
                 source: Source::Unknown { .. },
                 ..
             } => false,
-            // Freeing is among these.
+            // `free` is modelled as zeroing, so this case includes it.
             Data::Bytes {
                 source: Source::Zero,
                 ..

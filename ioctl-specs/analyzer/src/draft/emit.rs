@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Writes the draft, and refuses in it whatever the compiler will not take.
+//! Writes the text of the draft, and compiles it. A rule that does not compile is replaced by a
+//! refusal.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -9,7 +10,7 @@ use devfile_spec_compiler::{Spec, compile};
 
 use crate::{Analysis, Command, Outcome};
 
-/// What a line of the draft comes from.
+/// What a line of the draft was generated from, so that a compile error can be traced back.
 #[derive(Clone, PartialEq)]
 enum Origin {
     Nothing,
@@ -32,7 +33,7 @@ impl Text {
     }
 }
 
-/// The kernel installs its uapi headers. Any other is taken from where it is.
+/// A uapi header is included by its installed name, and any other header by its path.
 fn include(header: &str) -> String {
     match header.rsplit_once("/uapi/") {
         Some((_, installed)) => format!("<{installed}>"),
@@ -64,18 +65,18 @@ fn rule(command: &Command, is_optional: bool) -> String {
     }
 }
 
-/// What has had to change for the compiler.
+/// The changes made so far to get the draft to compile.
 #[derive(Default)]
-struct Concessions {
-    /// Some headers count on the C library's.
+struct Workarounds {
+    /// Some uapi headers rely on the C library's types.
     needs_libc: bool,
     /// The commands that the installed headers may lack.
     optional: BTreeSet<usize>,
-    /// Those that cannot even be refused.
+    /// The commands that are commented out, because even a refusal of them does not compile.
     left_out: BTreeSet<usize>,
 }
 
-fn write(analysis: &Analysis, name: &str, concessions: &Concessions) -> Text {
+fn write(analysis: &Analysis, name: &str, workarounds: &Workarounds) -> Text {
     let Analysis {
         handler,
         file,
@@ -90,7 +91,7 @@ fn write(analysis: &Analysis, name: &str, concessions: &Concessions) -> Text {
          spec {name}"
     );
     text.add(&opening, &Origin::Nothing);
-    if concessions.needs_libc {
+    if workarounds.needs_libc {
         text.add(
             "include <stdint.h>\ninclude <sys/types.h>",
             &Origin::Nothing,
@@ -107,8 +108,8 @@ fn write(analysis: &Analysis, name: &str, concessions: &Concessions) -> Text {
     }
     text.add("", &Origin::Nothing);
     for (index, command) in commands.iter().enumerate() {
-        let mut rule = rule(command, concessions.optional.contains(&index));
-        if concessions.left_out.contains(&index) {
+        let mut rule = rule(command, workarounds.optional.contains(&index));
+        if workarounds.left_out.contains(&index) {
             rule = format!("# {}", rule.replace('\n', "\n# "));
         }
         text.add(&rule, &Origin::Command(index));
@@ -119,11 +120,12 @@ fn write(analysis: &Analysis, name: &str, concessions: &Concessions) -> Text {
     text
 }
 
-/// `path` is where the draft will be. It is of use even if one of its headers does not compile.
+/// Returns the draft's text, and the compiled spec or the reason why there is none. The text is
+/// useful even if one of its headers does not compile. `path` is where the draft will be written.
 pub fn draft(analysis: &mut Analysis, name: &str, path: &Path) -> (String, Result<Spec, String>) {
-    let mut concessions = Concessions::default();
+    let mut workarounds = Workarounds::default();
     loop {
-        let Text { text, lines } = write(analysis, name, &concessions);
+        let Text { text, lines } = write(analysis, name, &workarounds);
         let error = match compile(&text, path) {
             Ok(spec) => return (text, Ok(spec)),
             Err(error) => error,
@@ -136,7 +138,7 @@ pub fn draft(analysis: &mut Analysis, name: &str, path: &Path) -> (String, Resul
             .line
             .and_then(|line| lines.get((line as usize).checked_sub(1)?))
         {
-            Some(&Origin::Command(index)) if !concessions.left_out.contains(&index) => {
+            Some(&Origin::Command(index)) if !workarounds.left_out.contains(&index) => {
                 let Command {
                     number,
                     outcome,
@@ -144,22 +146,22 @@ pub fn draft(analysis: &mut Analysis, name: &str, path: &Path) -> (String, Resul
                     ..
                 } = &mut analysis.commands[index];
                 let macro_name = number.name.split('(').next().unwrap_or_default();
-                if cause.contains(macro_name) && concessions.optional.insert(index) {
+                if cause.contains(macro_name) && workarounds.optional.insert(index) {
                     continue;
                 }
                 if let Outcome::Resolved(_) = outcome {
                     headers.clear();
-                    concessions.optional.remove(&index);
+                    workarounds.optional.remove(&index);
                     let why = format!(
                         "{}: its rule does not compile with the installed headers ({cause})",
-                        number.place
+                        number.location
                     );
                     *outcome = Outcome::Unresolved(why);
                 } else {
-                    concessions.left_out.insert(index);
+                    workarounds.left_out.insert(index);
                 }
             }
-            Some(Origin::Header(_)) if !concessions.needs_libc => concessions.needs_libc = true,
+            Some(Origin::Header(_)) if !workarounds.needs_libc => workarounds.needs_libc = true,
             Some(Origin::Header(header)) => {
                 let why = format!(
                     "the draft needs {header}, which does not compile here ({cause}): \

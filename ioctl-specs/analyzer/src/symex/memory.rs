@@ -1,31 +1,32 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The kernel's memory: objects, each a log of the writes to it.
+//! The model of kernel memory. Each object is a log of the guarded writes to it.
 //!
-//! What an unknown pointer points to is an object of its own, which no other pointer reaches.
+//! The target of each unknown pointer is a separate object, which is assumed not to alias any
+//! other.
 
 use rustc_hash::FxHashMap;
 
-use super::{Machine, Result, Value};
-use crate::ir::{Int, Name, Place, Type};
+use super::{Executor, Result, Value};
+use crate::ir::{Int, Location, Name, Type};
 use crate::logic::{ALWAYS, Cond, NEVER, Node, Term};
 
 /// A length that covers any object.
-pub const EVERYTHING: i128 = 1 << 62;
+pub const UNBOUNDED: i128 = 1 << 62;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Home {
+pub enum Storage {
     Stack,
     Heap,
-    /// It was there before the call, and stays.
+    /// The object existed before the ioctl, and outlives it.
     Kernel,
     Constant,
 }
 
 pub struct Object {
-    pub home: Home,
-    pub born: usize,
+    pub storage: Storage,
+    pub created_at: usize,
     pub log: Vec<Write>,
-    /// The types as which parts of it have been seen, by their offsets.
+    /// The types through which the driver has accessed the object, each with its offset.
     pub views: Vec<(Term, Type)>,
 }
 
@@ -33,10 +34,10 @@ pub struct Object {
 pub struct Write {
     pub path: Cond,
     pub offset: Term,
-    /// An offset that it cannot reach.
+    /// The write stays below this offset.
     pub end: i128,
     pub data: Data,
-    pub place: Place,
+    pub location: Location,
 }
 
 #[derive(Clone)]
@@ -49,10 +50,10 @@ pub enum Data {
         len: Term,
         source: Source,
     },
-    /// What a loop has written at `offset + stride * round`: one of `terms`, or with `copied`, the
-    /// caller's bytes at that address.
-    Each {
-        round: Term,
+    /// A summary of a loop's writes at `offset + stride * iteration`. Each element is one of
+    /// `terms`, or, if `copied`, a copy of the caller's memory at that address.
+    Strided {
+        iteration: Term,
         stride: i128,
         size: i128,
         terms: Vec<Term>,
@@ -63,12 +64,13 @@ pub enum Data {
 #[derive(Clone, Copy)]
 pub enum Source {
     Zero,
-    /// Changed by code that we do not follow. Addresses are taken to stay.
+    /// Bytes that unanalysed code may have changed. Addresses among them are assumed to be
+    /// unchanged.
     Unknown {
-        born: usize,
+        created_at: usize,
     },
     Caller(Term),
-    /// As it was after its first `writes`.
+    /// A copy of another object, as it was after the first `writes` entries of its log.
     Object {
         object: usize,
         offset: Term,
@@ -79,7 +81,7 @@ pub enum Source {
 #[derive(Default)]
 pub struct Memory {
     pub objects: Vec<Object>,
-    /// The object of each write, in order.
+    /// The object of each write, in order, so that writes can be rolled back.
     pub journal: Vec<usize>,
     globals: FxHashMap<Name, usize>,
     behind: FxHashMap<Term, usize>,
@@ -92,12 +94,23 @@ pub struct Pointer {
     pub end: Option<Term>,
 }
 
-impl Machine<'_, '_> {
-    pub(super) fn new_object(&mut self, home: Home) -> usize {
-        let born = self.tick();
+impl Pointer {
+    pub fn unbounded(object: usize, offset: Term) -> Pointer {
+        let end = None;
+        Pointer {
+            object,
+            offset,
+            end,
+        }
+    }
+}
+
+impl Executor<'_, '_> {
+    pub(super) fn new_object(&mut self, storage: Storage) -> usize {
+        let created_at = self.tick();
         self.memory.objects.push(Object {
-            home,
-            born,
+            storage,
+            created_at,
             log: Vec::new(),
             views: Vec::new(),
         });
@@ -123,9 +136,9 @@ impl Machine<'_, '_> {
             .filter(|global| global.constant)
             .cloned();
         let object = self.new_object(if global.is_some() {
-            Home::Constant
+            Storage::Constant
         } else {
-            Home::Kernel
+            Storage::Kernel
         });
         self.memory.globals.insert(name.clone(), object);
         match global {
@@ -135,14 +148,15 @@ impl Machine<'_, '_> {
                 self.initialize(object, &global.ty, Some(&global.initializer))?;
                 (self.frame, self.path) = (frame, path);
             }
-            None => self.memory.objects[object].born = 0,
+            None => self.memory.objects[object].created_at = 0,
         }
         Ok(self.address_of(object))
     }
 
-    /// `None` for a constant, and for an address of the caller's.
+    /// Resolves an address to a kernel object. Returns `None` for a constant, and for an address in
+    /// the caller's memory.
     pub(super) fn pointer(&mut self, address: Term) -> Option<Pointer> {
-        let address = self.logic.terms.unwrap(address);
+        let address = self.logic.terms.strip_wraps(address);
         let terms = &self.logic.terms;
         let bases = terms
             .parts(address)
@@ -169,19 +183,15 @@ impl Machine<'_, '_> {
             _ => self.memory.behind.get(&base).copied(),
         };
         let object = object.unwrap_or_else(|| {
-            let object = self.new_object(Home::Kernel);
-            self.memory.objects[object].born = self.logic.terms.born(base);
+            let object = self.new_object(Storage::Kernel);
+            self.memory.objects[object].created_at = self.logic.terms.created_at(base);
             self.memory.behind.insert(base, object);
             object
         });
-        Some(Pointer {
-            object,
-            offset,
-            end: None,
-        })
+        Some(Pointer::unbounded(object, offset))
     }
 
-    /// Where `address` may point on the current path, and when.
+    /// The possible targets of `address` on the current path, each with its condition.
     pub(super) fn targets(&mut self, address: &Value) -> Result<Vec<(Cond, Option<Pointer>)>> {
         let mut targets = Vec::new();
         for (guard, term) in &address.0 {
@@ -189,9 +199,8 @@ impl Machine<'_, '_> {
             if path != NEVER {
                 let pointer = self.pointer(*term);
                 if pointer.is_none() && self.caller_base(*term).is_some() {
-                    return self.obstacle(
-                        "the driver uses an address from the caller as one of the kernel's",
-                    );
+                    return self
+                        .fail("the driver uses an address from the caller as one of the kernel's");
                 }
                 targets.push((path, pointer));
             }
@@ -212,7 +221,7 @@ impl Machine<'_, '_> {
         bounded
     }
 
-    /// Notes that the driver takes `address` to point to a `ty`.
+    /// Records that the driver uses `address` as a pointer to `ty`.
     pub(super) fn view(&mut self, address: &Value, ty: &Type) {
         let is_same = |known: &Type| match (known, ty) {
             (Type::Record(known), Type::Record(new)) => known.name == new.name,
@@ -223,11 +232,11 @@ impl Machine<'_, '_> {
         };
         for term in address.terms() {
             if let Some(Pointer { object, offset, .. }) = self.pointer(term) {
-                let Object { views, home, .. } = &mut self.memory.objects[object];
+                let Object { views, storage, .. } = &mut self.memory.objects[object];
                 let is_new = !views
                     .iter()
                     .any(|(at, known)| *at == offset && is_same(known));
-                if is_new && *home != Home::Constant && !matches!(ty, Type::Void) {
+                if is_new && *storage != Storage::Constant && !matches!(ty, Type::Void) {
                     views.push((offset, ty.clone()));
                 }
             } else if let Some(base) = self.caller_base(term) {
@@ -242,31 +251,31 @@ impl Machine<'_, '_> {
     pub(super) fn end_of(&self, pointer: Pointer) -> i128 {
         pointer
             .end
-            .and_then(|end| self.logic.terms.known(end))
-            .unwrap_or(EVERYTHING)
+            .and_then(|end| self.logic.terms.as_constant(end))
+            .unwrap_or(UNBOUNDED)
     }
 
     pub(super) fn write(&mut self, pointer: Pointer, path: Cond, data: Data) {
-        let (offset, end, place) = (pointer.offset, self.end_of(pointer), self.place.clone());
+        let (offset, end, location) = (pointer.offset, self.end_of(pointer), self.location.clone());
         self.memory.objects[pointer.object].log.push(Write {
             path,
             offset,
             end,
             data,
-            place,
+            location,
         });
         self.memory.journal.push(pointer.object);
     }
 
     pub(super) fn is_older(&self, object: usize, clock: usize) -> bool {
         let object = &self.memory.objects[object];
-        object.born < clock && object.home != Home::Constant
+        object.created_at < clock && object.storage != Storage::Constant
     }
 
-    /// Removes and returns the writes since the journal had that length, to objects older than
-    /// `clock`. Younger ones stay as they are, since a pointer to one may be kept.
-    pub(super) fn take_back(&mut self, journal: usize, clock: usize) -> Vec<(usize, Write)> {
-        let (mut writes, born) = (Vec::new(), self.tick());
+    /// Removes and returns the writes made since the journal had the length `journal`, to objects
+    /// created before `clock`. Newer objects keep their writes, since a pointer to one may survive.
+    pub(super) fn roll_back(&mut self, journal: usize, clock: usize) -> Vec<(usize, Write)> {
+        let (mut writes, created_at) = (Vec::new(), self.tick());
         let mut younger = self.memory.journal.split_off(journal);
         for &object in younger.iter().rev() {
             if self.is_older(object, clock) {
@@ -284,7 +293,8 @@ impl Machine<'_, '_> {
         younger.dedup();
         for object in younger {
             for index in 0..self.memory.objects[object].log.len() {
-                // A copy cannot refer to a state that is gone.
+                // This copy refers to writes that were just removed, so its contents become
+                // unknown.
                 if let Data::Bytes {
                     len,
                     source:
@@ -298,7 +308,7 @@ impl Machine<'_, '_> {
                 {
                     self.memory.objects[object].log[index].data = Data::Bytes {
                         len,
-                        source: Source::Unknown { born },
+                        source: Source::Unknown { created_at },
                     };
                 }
             }
@@ -306,7 +316,7 @@ impl Machine<'_, '_> {
         writes
     }
 
-    /// For an array or a record, `value` is its address.
+    /// Stores `value` at `address`. For an array or a record, `value` is the address to copy from.
     pub(super) fn store(&mut self, address: &Value, value: &Value, ty: &Type) -> Result<()> {
         if ty.is_aggregate() {
             let len = self.number(ty.size());
@@ -315,7 +325,7 @@ impl Machine<'_, '_> {
         }
         for (path, pointer) in self.targets(address)? {
             if let Some(pointer) = pointer {
-                if self.memory.objects[pointer.object].home != Home::Stack {
+                if self.memory.objects[pointer.object].storage != Storage::Stack {
                     self.note_use(value);
                 }
                 self.write(
@@ -336,10 +346,10 @@ impl Machine<'_, '_> {
             for (guard, len) in &len.0 {
                 let (path, len) = (
                     self.logic.conds.and(path, *guard),
-                    self.logic.terms.unwrap(*len),
+                    self.logic.terms.strip_wraps(*len),
                 );
-                if let Some(pointer) =
-                    pointer.filter(|_| path != NEVER && self.logic.terms.known(len) != Some(0))
+                if let Some(pointer) = pointer
+                    .filter(|_| path != NEVER && self.logic.terms.as_constant(len) != Some(0))
                 {
                     self.write(pointer, path, Data::Bytes { len, source });
                 }
@@ -357,7 +367,9 @@ impl Machine<'_, '_> {
                     offset,
                     writes: self.memory.objects[object].log.len(),
                 },
-                None => Source::Unknown { born: self.tick() },
+                None => Source::Unknown {
+                    created_at: self.tick(),
+                },
             };
             self.path = path;
             self.fill(to, len, source)?;

@@ -13,19 +13,19 @@ use super::{Definitions, Lowering};
 use crate::ir::Type;
 
 const PROBE: &str = "__devfile_probe_";
-const MOST_PARAMETERS: usize = 2;
+const MAX_PARAMETERS: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Macro {
     pub name: String,
     pub header: Rc<str>,
-    /// It is built on `_IOC()`.
+    /// The macro is built on `_IOC()`.
     pub is_encoded: bool,
-    /// With 0 for each parameter.
+    /// The macro's value when every parameter is 0.
     pub value: Option<u32>,
-    /// For each parameter, the value with 1 for that one.
+    /// For each parameter, the value when that parameter is 1 and the others are 0.
     pub variants: Vec<Option<u32>>,
-    /// What it gives to `_IOR()` and its kin.
+    /// The type that the macro passes to `_IOR()`, `_IOW()` or `_IOWR()`.
     pub ty: Option<Type>,
 }
 
@@ -34,7 +34,7 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_separator).filter(|word| !word.is_empty())
 }
 
-/// The text of a definition, from its name on.
+/// The text of a macro definition, starting at its name.
 fn definition(source: &[u8]) -> String {
     let is_end = |pair: &[u8]| pair[1] == b'\n' && pair[0] != b'\\';
     let end = source
@@ -45,8 +45,8 @@ fn definition(source: &[u8]) -> String {
     text.split("/*").next().unwrap_or_default().to_owned()
 }
 
-/// The macros that are built on `_IOC()`, and the macros and enumerators among `also`.
-/// Their values are still unknown.
+/// The macros that are built on `_IOC()`, and the macros and enumerators named in `also`. Their
+/// values are filled in later, by [`read_probe`].
 pub fn candidates(unit: &Unit, also: &BTreeSet<String>) -> Vec<Macro> {
     let mut all = BTreeMap::new();
     for cursor in unit.declarations() {
@@ -89,11 +89,12 @@ pub fn candidates(unit: &Unit, also: &BTreeSet<String>) -> Vec<Macro> {
                 .count(),
             false => 0,
         };
-        // One with parameters from which others are built is a helper, like `_IO()` itself.
+        // A function-like macro that other macros use is a helper, like `_IO()` itself, and not a
+        // command.
         let is_helper =
             parameters > 0 && (name.starts_with('_') || users.contains_key(name.as_str()));
         let is_wanted = is_encoded || (parameters == 0 && also.contains(name));
-        if is_wanted && !is_helper && parameters <= MOST_PARAMETERS {
+        if is_wanted && !is_helper && parameters <= MAX_PARAMETERS {
             macros.push(Macro {
                 name: name.clone(),
                 header: cursor.position().0.name().into(),
@@ -108,7 +109,7 @@ pub fn candidates(unit: &Unit, also: &BTreeSet<String>) -> Vec<Macro> {
 }
 
 impl Macro {
-    /// A use with 1 for the parameter `one`, and 0 for the others.
+    /// An invocation of the macro, with 1 for the parameter at index `one` and 0 for the others.
     fn usage(&self, one: Option<usize>) -> String {
         let arguments = (0..self.variants.len()).map(|at| if Some(at) == one { "1" } else { "0" });
         match self.variants.len() {
@@ -122,7 +123,7 @@ impl Macro {
     }
 }
 
-/// C that follows `file`, and from which [`read_probe`] learns about the macros.
+/// Generates C that includes `file` and then evaluates the macros, for [`read_probe`] to read.
 pub fn probe(file: &str, macros: &[Macro]) -> String {
     let mut text = format!("#include \"{file}\"\n");
     for (index, each) in macros.iter().enumerate() {
@@ -155,7 +156,8 @@ pub fn probe(file: &str, macros: &[Macro]) -> String {
     text
 }
 
-/// A macro that is no number, or names a type that is missing, is left without a value.
+/// Fills in the macros' values and types. A macro that is not a number, or names a missing type,
+/// gets no value.
 pub fn read_probe(unit: &Unit, macros: &mut [Macro], definitions: &mut Definitions) {
     let mut lowering = Lowering::new(definitions);
     for cursor in unit.declarations() {

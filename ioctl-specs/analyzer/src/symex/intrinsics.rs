@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The functions that `c/models.c` and `c/prelude.h` are built on, and the compiler's own.
+//! The intrinsics on which `c/models.c` and `c/prelude.h` are built, and the compiler's builtins.
 
 use devfile_table::{DIR_IN, DIR_OUT};
 
-use super::memory::{Data, EVERYTHING, Home, Pointer, Source};
-use super::{Access, Handover, Machine, Result, Value};
+use super::memory::{Data, Pointer, Source, Storage, UNBOUNDED};
+use super::{Access, DescriptorTransfer, Executor, Result, Value};
 use crate::ir::{Int, Op, Type};
 use crate::logic::{Cond, NEVER, Node, Term, on};
 
-impl Machine<'_, '_> {
-    pub(super) fn primitive(
+impl Executor<'_, '_> {
+    pub(super) fn intrinsic(
         &mut self,
         name: &str,
         arguments: &[Value],
@@ -24,14 +24,16 @@ impl Machine<'_, '_> {
                 let source = if is_zero {
                     Source::Zero
                 } else {
-                    Source::Unknown { born: self.tick() }
+                    Source::Unknown {
+                        created_at: self.tick(),
+                    }
                 };
                 self.fill(to, len, source)?;
             }
             ("__devfile_allocate", [len]) => {
-                let object = self.new_object(Home::Heap);
+                let object = self.new_object(Storage::Heap);
                 return Ok(Some(self.map(len, |terms, len| {
-                    let end = Some(terms.unwrap(len));
+                    let end = Some(terms.strip_wraps(len));
                     terms.intern(Node::Address { object, end })
                 })));
             }
@@ -41,16 +43,16 @@ impl Machine<'_, '_> {
                 return Ok(Some(self.unknown(ty)));
             }
             ("__devfile_new_descriptor", []) => {
-                let born = self.tick();
-                let descriptor = self.logic.terms.intern(Node::Descriptor { born });
+                let created_at = self.tick();
+                let descriptor = self.logic.terms.intern(Node::Descriptor { created_at });
                 self.findings
                     .new_descriptors
-                    .push((descriptor, self.place.clone()));
+                    .push((descriptor, self.location.clone()));
                 return Ok(Some(descriptor.into()));
             }
             ("__devfile_pin", []) => {
                 let function = self.stack.last().map_or("", |name| crate::ir::short(name));
-                return self.obstacle(format!(
+                return self.fail(format!(
                     "{function}() reaches the caller's memory without a copy"
                 ));
             }
@@ -90,15 +92,15 @@ impl Machine<'_, '_> {
         Ok(())
     }
 
-    /// What has been freed holds nothing.
+    /// Models freeing as zeroing, so that a freed object holds no pointer from the caller.
     pub(super) fn free(&mut self, address: &Value) {
         for (guard, term) in &address.0 {
             if let Some(pointer) = self.pointer(*term)
-                && self.memory.objects[pointer.object].home == Home::Heap
+                && self.memory.objects[pointer.object].storage == Storage::Heap
             {
                 let (path, len) = (
                     self.logic.conds.and(self.path, *guard),
-                    self.logic.terms.constant(EVERYTHING),
+                    self.logic.terms.constant(UNBOUNDED),
                 );
                 self.write(
                     Pointer {
@@ -121,11 +123,12 @@ impl Machine<'_, '_> {
             for &(guard, address, len) in &pairs {
                 let path = self.logic.conds.and(path, guard);
                 let (address, len) = (
-                    self.logic.terms.unwrap(address),
-                    self.logic.terms.unwrap(len),
+                    self.logic.terms.strip_wraps(address),
+                    self.logic.terms.strip_wraps(len),
                 );
-                // A copy fails at once if its address is NULL or its length is an errno.
-                let is_void = self.logic.terms.known(address) == Some(0)
+                // Skip a copy that must fail at once: its address is NULL, or its length is an
+                // errno.
+                let is_void = self.logic.terms.as_constant(address) == Some(0)
                     || self.logic.terms.range(len).1 <= 0;
                 if path == NEVER || is_void {
                     continue;
@@ -134,16 +137,18 @@ impl Machine<'_, '_> {
                     let used = self.logic.terms.add(offset, len);
                     Some(self.logic.terms.sub(end?, used))
                 });
-                let (object, place) =
-                    (pointer.map(|at| (at.object, at.offset)), self.place.clone());
+                let (object, location) = (
+                    pointer.map(|at| (at.object, at.offset)),
+                    self.location.clone(),
+                );
                 let end = self.logic.terms.add(address, len);
-                for path in self.cases_of(end, path) {
+                for path in self.split_path(end, path) {
                     self.findings.accesses.push(Access {
                         address,
                         len,
                         dir,
                         path,
-                        place: place.clone(),
+                        location: location.clone(),
                         object,
                         room,
                     });
@@ -165,10 +170,10 @@ impl Machine<'_, '_> {
         Ok(())
     }
 
-    /// Splits `path` by the tests of the kernel's values in `end`. After `i < min(a, b)`, each part
-    /// has a bound for `i`, though no one test holds throughout.
-    fn cases_of(&mut self, end: Term, path: Cond) -> Vec<Cond> {
-        const MOST_CASES: usize = 8;
+    /// Splits `path` into cases, by the tests on the kernel values in `end`. After `i < min(a, b)`
+    /// no single test holds on the whole path, but each case has its own bound for `i`.
+    fn split_path(&mut self, end: Term, path: Cond) -> Vec<Cond> {
+        const MAX_CASES: usize = 8;
         let mut cases = vec![path];
         for (part, _) in self.logic.terms.parts(end).1 {
             let is_kernels = self.logic.terms.depends(part) & on::KERNEL != 0;
@@ -177,7 +182,7 @@ impl Machine<'_, '_> {
             } else {
                 Vec::new()
             } {
-                if cases.len() < MOST_CASES {
+                if cases.len() < MAX_CASES {
                     let conds = &mut self.logic.conds;
                     cases = cases
                         .iter()
@@ -190,7 +195,8 @@ impl Machine<'_, '_> {
         cases
     }
 
-    /// Finds the new descriptors in what is copied to the caller's `address`.
+    /// Records the new descriptors among the bytes that are copied to `address` in the caller's
+    /// memory.
     fn return_descriptors(&mut self, from: Pointer, address: Term, len: Term, path: Cond) {
         if self.findings.new_descriptors.is_empty() {
             return;
@@ -208,7 +214,7 @@ impl Machine<'_, '_> {
             if !self
                 .logic
                 .terms
-                .known(within)
+                .as_constant(within)
                 .is_some_and(|within| (0..self.logic.terms.range(len).1).contains(&within))
             {
                 continue;
@@ -219,11 +225,11 @@ impl Machine<'_, '_> {
                 if let Node::Descriptor { .. } = self.logic.terms.node(term) {
                     let address = Some(self.logic.terms.add(address, within));
                     self.findings.returned_descriptors.insert(term);
-                    self.findings.handovers.push(Handover {
+                    self.findings.descriptor_transfers.push(DescriptorTransfer {
                         address,
                         is_new: true,
                         path,
-                        place: self.place.clone(),
+                        location: self.location.clone(),
                     });
                 }
             }
@@ -234,25 +240,24 @@ impl Machine<'_, '_> {
         for (guard, term) in &descriptor.0 {
             let path = self.logic.conds.and(self.path, *guard);
             let is_own = matches!(self.logic.terms.node(*term), Node::Descriptor { .. });
-            if path == NEVER || is_own || self.logic.terms.known(*term).is_some() {
+            if path == NEVER || is_own || self.logic.terms.as_constant(*term).is_some() {
                 continue;
             }
             let address = match self
-                .as_given(*term)
+                .descriptor_input(*term)
                 .map(|given| self.logic.terms.node(given))
             {
                 Some(Node::Input { address, .. }) => Some(*address),
                 Some(_) => None,
                 None => {
-                    return self
-                        .obstacle("the driver looks up a descriptor whose origin is not known");
+                    return self.fail("the driver looks up a descriptor whose origin is not known");
                 }
             };
-            self.findings.handovers.push(Handover {
+            self.findings.descriptor_transfers.push(DescriptorTransfer {
                 address,
                 is_new: false,
                 path,
-                place: self.place.clone(),
+                location: self.location.clone(),
             });
         }
         Ok(())
