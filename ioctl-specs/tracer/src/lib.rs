@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Watches a program use real nodes, and holds specs against what their drivers did.
+//! Traces a program's ioctls on real nodes, and checks or drafts specs from what the drivers did.
 //!
 //! `record` makes a `trace`; `verify` and `learn` read one, and need no privilege.
 //! `docs/reference/tracer.md` says which accesses a trace has.

@@ -7,7 +7,7 @@ pub fn span(address: u64, len: u64) -> Range<u64> {
     address..address.saturating_add(len)
 }
 
-/// Sorted, and neither overlapping nor touching.
+/// A set of addresses, as sorted ranges that neither overlap nor touch.
 #[derive(Default)]
 pub struct Ranges(Vec<Range<u64>>);
 

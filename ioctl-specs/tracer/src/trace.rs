@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A trace, and its file: a line that names the format, then one record of JSON on each line.
+//! The records of a trace, and the trace file. The file has a line that names the format, followed
+//! by one JSON record on each line.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::ops::Range;
@@ -13,7 +14,7 @@ use crate::ranges::span;
 
 const FIRST_LINE: &str = "devfile-spec trace 1";
 
-/// Stands for one open file, within one trace.
+/// Identifies an open file within one trace.
 pub type FileId = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,10 +25,11 @@ pub enum Record {
     /// The first `read`, `write` or `mmap` of the file that succeeded.
     Use(FileId, Operation),
     Ioctl(Call),
-    /// The last record. With `lost` events the trace has holes.
+    /// The last record. If `lost` is not 0, that many events were dropped and the trace is
+    /// incomplete.
     End {
         lost: u64,
-        /// The program did, so it may have left calls out.
+        /// The traced program failed, so it may not have made all of its calls.
         #[serde(default)]
         failed: bool,
     },
@@ -36,11 +38,11 @@ pub enum Record {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
-    /// Empty if it has none.
+    /// Empty if the node has no subsystem.
     pub subsystem: String,
     pub major: u32,
     pub minor: u32,
-    /// The user asked for this one.
+    /// The user named this node with `--device`.
     pub named: bool,
 }
 
@@ -70,17 +72,17 @@ pub struct Call {
     pub arg: u64,
     /// The caller has the 32-bit ABI.
     pub compat: bool,
-    /// Negative for an errno.
+    /// The ioctl's return value, or a negative errno.
     pub result: i64,
-    /// In the order in which they were made.
+    /// The driver's accesses to the caller's memory, in order.
     pub accesses: Vec<Access>,
     /// The descriptors that the driver looked up.
     pub taken: Vec<i32>,
-    /// Those that it installed, and their files.
+    /// The descriptors that the driver installed, and their files.
     pub made: Vec<(i32, FileId)>,
-    /// The argument at entry, then what the driver read.
+    /// The argument's bytes at entry, followed by the bytes that the driver read.
     pub before: Vec<Chunk>,
-    /// What the driver wrote, then the argument at exit.
+    /// The bytes that the driver wrote, followed by the argument's bytes at exit.
     pub after: Vec<Chunk>,
 }
 
@@ -96,7 +98,7 @@ pub struct Access {
 pub enum Kind {
     Read,
     Write,
-    /// Whole pages, which the driver may go on using after the call.
+    /// A pin covers whole pages, which the driver may go on using after the call.
     PinToRead,
     PinToWrite,
 }
@@ -111,11 +113,11 @@ impl Access {
     }
 }
 
-/// Some of the caller's memory.
+/// A captured range of the caller's memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chunk {
     pub address: u64,
-    #[serde(with = "hexadecimal")]
+    #[serde(with = "hex")]
     pub bytes: Vec<u8>,
 }
 
@@ -124,8 +126,9 @@ impl Chunk {
         span(self.address, self.bytes.len() as u64)
     }
 
-    /// Copies what it has of the memory at `address`.
-    fn lay_over(&self, address: u64, memory: &mut [u8]) {
+    /// Copies the part of this chunk that overlaps `memory`, which stands for the bytes at
+    /// `address`.
+    fn copy_into(&self, address: u64, memory: &mut [u8]) {
         let skip = |by: u64| usize::try_from(by).unwrap_or(usize::MAX);
         let from = self.bytes.get(skip(address.saturating_sub(self.address))..);
         let to = memory.get_mut(skip(self.address.saturating_sub(address))..);
@@ -146,11 +149,11 @@ impl Call {
         of_kind.map(Access::range)
     }
 
-    /// The caller's memory at entry. What the trace lacks reads as 0.
+    /// The caller's memory at entry. Bytes that were not captured read as 0.
     pub fn bytes_before(&self, address: u64, len: u32) -> Vec<u8> {
         let mut memory = vec![0; len as usize];
         for chunk in self.before.iter().rev() {
-            chunk.lay_over(address, &mut memory);
+            chunk.copy_into(address, &mut memory);
         }
         memory
     }
@@ -158,27 +161,14 @@ impl Call {
     pub fn bytes_after(&self, address: u64, len: u32) -> Vec<u8> {
         let mut memory = self.bytes_before(address, len);
         for chunk in &self.after {
-            chunk.lay_over(address, &mut memory);
+            chunk.copy_into(address, &mut memory);
         }
         memory
     }
 
-    /// Whether the trace has the byte at `address` as it was at entry.
-    pub fn knows(&self, address: u64) -> bool {
+    /// Whether the byte at `address` was captured as it was at entry.
+    pub fn has_byte_before(&self, address: u64) -> bool {
         self.before.iter().any(|c| c.range().contains(&address))
-    }
-}
-
-mod hexadecimal {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&hex::encode(bytes))
-    }
-
-    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
-        hex::decode(String::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }
 

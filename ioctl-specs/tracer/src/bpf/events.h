@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR BSD-3-Clause */
-/* What the BPF program shares with record/abi.rs, which is this file's twin. */
+/*
+ * Definitions shared by the BPF program and user space. Keep record/abi.rs in step with this file.
+ */
 #ifndef EVENTS_H
 #define EVENTS_H
 
@@ -7,7 +9,7 @@
 
 #define CHUNK_SIZE	256
 
-/* Beside each kind are the meanings of an event's a, b and c. */
+/* The comment beside each kind gives the meanings of the event's a, b and c. */
 enum kind {
 	KIND_NODE,		/* file, device number */
 	KIND_CLOSE,		/* file */
@@ -33,7 +35,7 @@ struct event {
 	__u64 a, b, c;
 };
 
-/* Beside each convention are the arguments of the functions that have it. */
+/* How to decode a probed function's arguments, which the comment beside each convention lists. */
 enum convention {
 	COPY_FROM,	/* (to, user, length) */
 	COPY_TO,	/* (user, from, length) */

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR BSD-3-Clause
 /*
- * Reports each ioctl that a marked task makes on a character device, or on a
- * file that such an ioctl made, and what the kernel touches meanwhile.
+ * Reports each ioctl that a traced task makes on a character device, or on a file that such an
+ * ioctl created. During the ioctl it also reports the kernel's accesses to the caller's memory and
+ * descriptors.
  */
 #include <stdbool.h>
 #include <linux/bpf.h>
@@ -12,9 +13,12 @@
 #include "events.h"
 #include "kernel.h"
 
-/* Enough for any array of structs that a spec walks. Longer copies are payloads. */
+/*
+ * The bytes captured of one copy. Enough for any array of structs that a spec walks; longer copies
+ * are plain data.
+ */
 #define MAX_CAPTURE	(32 * 1024)
-/* For an argument whose number states no size. */
+/* The bytes captured of an argument whose ioctl number encodes no size. */
 #define DEFAULT_WINDOW	256
 #define MAX_SEGMENTS	1024
 #define USER_END	(1UL << 56)
@@ -26,16 +30,19 @@ struct range {
 };
 
 struct task_state {
-	/* Of the system call in progress, or 0. */
+	/* The struct file of the system call in progress, or 0. */
 	__u64 file;
 	struct range argument;
-	/* The last access. Its pages may be absent until it has been made. */
+	/*
+	 * The last access. Its bytes are captured at the next probe, because its pages may not be
+	 * present until the kernel has made the access.
+	 */
 	struct range pending;
 	__u32 pending_kind;
 	__u32 operation;
-	/* The system call has yet to look up its own descriptor. */
+	/* The next descriptor lookup is for the ioctl's own fd, and is not reported. */
 	bool before_lookup;
-	/* A page fault now is our own. */
+	/* Set while capture() reads user memory, so that its page faults are ignored. */
 	bool capturing;
 };
 
@@ -47,7 +54,7 @@ struct {
 	__type(value, struct task_state);
 } tasks SEC(".maps");
 
-/* The open files that have been announced, each with a bit for each operation reported. */
+/* The open files being traced, each with a bit for each operation already reported. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 16384);
@@ -55,7 +62,7 @@ struct {
 	__type(value, __u32);
 } files SEC(".maps");
 
-/* By the instruction pointer that a probe sees. */
+/* The probe sites, keyed by the instruction pointer that the probe sees. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 16384);
@@ -86,7 +93,7 @@ static void count_loss(void)
 
 static __always_inline void *reserve(__u64 size)
 {
-	/* A breakpoint counts as an NMI, which only tries the ring's lock. */
+	/* A breakpoint handler runs as an NMI, where taking the ring's lock can fail, so retry. */
 	for (int tries = 0; tries < 8; tries++) {
 		void *room = bpf_ringbuf_reserve(&events, size, 0);
 
@@ -97,7 +104,7 @@ static __always_inline void *reserve(__u64 size)
 	return NULL;
 }
 
-/* User space reads on a timer, as a wake-up for each event would slow the program. */
+/* Sends no wake-up, which would slow the traced program. User space polls the ring on a timer. */
 static __noinline void emit(enum kind kind, __u64 a, __u64 b, __u64 c)
 {
 	struct event *event = reserve(sizeof(*event));
@@ -113,7 +120,7 @@ struct cursor {
 	enum kind kind;
 };
 
-/* Chunks are aligned, so that none crosses into a page that is absent. */
+/* Chunks are aligned so that none spans two pages, one of which might not be present. */
 static long capture_chunk(__u32 index, struct cursor *cursor)
 {
 	__u64 address = cursor->rest.address;
@@ -176,7 +183,7 @@ static void remember(__u64 file)
 		count_loss();
 }
 
-/* Returns 0 for a file that is of no interest. */
+/* Returns the address of the struct file for fd, or 0 if that file is not to be traced. */
 static __u64 traced_file(struct task_struct *task, unsigned int fd)
 {
 	struct fdtable *table = BPF_CORE_READ(task, files, fdt);
@@ -207,7 +214,7 @@ static int operation_of(long number, bool compat)
 		return OPERATION_MMAP;
 	case 0: case 17: case 19: case 295: case 327: /* read, pread64, readv, preadv, preadv2 */
 		return OPERATION_READ;
-	case 1: case 18: case 20: case 296: case 328: /* their twins */
+	case 1: case 18: case 20: case 296: case 328: /* write, pwrite64, writev, pwritev, pwritev2 */
 		return OPERATION_WRITE;
 	}
 	return -1;
@@ -284,7 +291,7 @@ int on_fork(__u64 *args)
 	return 0;
 }
 
-/* Betrays an access that has no probe, if it is the first to an absent page. */
+/* A page fault reveals an access that has no probe, if it is the first access to that page. */
 SEC("tp_btf/page_fault_kernel")
 int on_fault(__u64 *args)
 {
@@ -339,7 +346,10 @@ static __noinline void report(struct task_state *state, enum kind kind, __u64 ad
 	state->pending_kind = kind == KIND_WRITE ? KIND_BYTES_AFTER : KIND_BYTES_BEFORE;
 }
 
-/* The registers are the same at a call as at the function that it leads to. */
+/*
+ * Handles probes on both function entries and call instructions: the argument registers are the
+ * same at either.
+ */
 static __always_inline int on_site(struct pt_regs *regs)
 {
 	__u64 ip = regs->ip, ax = regs->ax, di = regs->di, si = regs->si, dx = regs->dx;
@@ -349,7 +359,9 @@ static __always_inline int on_site(struct pt_regs *regs)
 
 	if (!site)
 		return 0;
-	/* The last reference to a file may be any task's. */
+	/*
+	 * Any task may drop the last reference to a file, so do not check that this one is traced.
+	 */
 	if (site->convention == CLOSE) {
 		if (!bpf_map_delete_elem(&files, &di))
 			emit(KIND_CLOSE, di, 0, 0);
@@ -419,7 +431,7 @@ int on_kprobe(struct pt_regs *regs)
 	return on_site(regs);
 }
 
-/* A perf event's context begins with the registers. */
+/* A perf event's context begins with a struct pt_regs. */
 SEC("perf_event")
 int on_breakpoint(struct pt_regs *regs)
 {

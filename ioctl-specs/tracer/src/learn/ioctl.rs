@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Drafts one ioctl from all its calls.
+//! Drafts the rule for one ioctl from all of its traced calls.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -8,16 +8,17 @@ use devfile_spec::survey::{Class, Field, Layout};
 use devfile_table::format::ioc_size;
 use devfile_table::{DIR_IN, DIR_OUT};
 
+use super::buffer_tree::{self, Buffer};
 use super::length::{self, Length, Sample};
 use super::structs::Struct;
-use super::tree::{self, Buffer};
 use crate::trace::{Call, Kind};
 
-/// If the driver does take the value for an address, no guest can then name one of the engine's.
+/// The rule for an argument that seems to be a plain value. In case the driver does use it as an
+/// address, values that could point into the engine's memory are refused.
 const VALUE: &str = r#"value { refuse EINVAL "could be an address" if arg >> 32 && !(arg >> 63) }"#;
 /// Where Linux puts a program's heap, mappings and stack.
 const USUAL_ADDRESSES: Range<u64> = 0x5500_0000_0000..0x8000_0000_0000;
-/// The walker's limit.
+/// The deepest nesting of pointers that the table walker accepts.
 const MAX_DEPTH: usize = 7;
 
 /// Why the ioctl is refused.
@@ -25,11 +26,11 @@ pub type Reason = String;
 
 #[derive(Default)]
 pub struct Ioctl {
-    /// What follows the colon.
+    /// The text of the rule, after `ioctl NAME:`.
     pub argument: String,
-    /// What the reader has to settle.
-    pub doubts: BTreeSet<String>,
-    /// The C for the structs that it makes up.
+    /// The texts of the `# CHECK` comments: uncertainties that the user must resolve.
+    pub checks: BTreeSet<String>,
+    /// C definitions of the structs that were synthesized for the rule.
     pub definitions: String,
 }
 
@@ -39,7 +40,7 @@ struct Use<'a> {
     call: &'a Call,
     tree: &'a [Buffer],
     index: usize,
-    /// The addresses of the structs that lead to it.
+    /// The addresses of the structs that lead to the buffer, outermost first.
     scopes: Vec<u64>,
 }
 
@@ -65,14 +66,15 @@ impl Use<'_> {
 }
 
 struct Drafter<'a> {
-    /// For the names of structs, and of the spec of any descriptor that is made.
+    /// The prefix for the names of synthesized structs, and the name of the spec for any new
+    /// descriptor.
     stem: &'a str,
     scopes: Vec<Struct>,
-    made_up: usize,
+    synthesized_count: usize,
     ioctl: Ioctl,
 }
 
-/// `declared` is the type in the ioctl's macro.
+/// Drafts the rule. `declared` is the argument's type according to the ioctl's macro.
 pub fn draft(
     calls: &[Call],
     declared: Option<(&str, Layout)>,
@@ -92,10 +94,10 @@ pub fn draft(
                 .into(),
         );
     }
-    let trees: Option<Vec<_>> = good.iter().map(|call| tree::buffers(call)).collect();
+    let trees: Option<Vec<_>> = good.iter().map(|call| buffer_tree::buffers(call)).collect();
     let trees = trees.ok_or("the driver touched memory to which no pointer in the call leads")?;
     let failed = calls.iter().filter(|call| !call.succeeded());
-    let on_failure = followed_slots(&failed.filter_map(tree::buffers).collect::<Vec<_>>());
+    let on_failure = followed_slots(&failed.filter_map(buffer_tree::buffers).collect::<Vec<_>>());
     if let Some(slot) = on_failure.difference(&followed_slots(&trees)).next() {
         return Err(format!(
             "only a failed call followed the pointer at byte {slot}: trace one that works with it"
@@ -111,15 +113,16 @@ pub fn draft(
     let mut drafter = Drafter {
         stem,
         scopes: Vec::new(),
-        made_up: 0,
+        synthesized_count: 0,
         ioctl: Ioctl::default(),
     };
-    let is_address = |call: &&Call| call.knows(call.arg) || (1 << 32..1 << 56).contains(&call.arg);
+    let is_address =
+        |call: &&Call| call.has_byte_before(call.arg) || (1 << 32..1 << 56).contains(&call.arg);
     let is_followed = good.iter().any(|call| !call.accesses.is_empty());
     let writes_on_failure = calls.iter().any(|call| {
         let size = ioc_size(call.cmd);
         !call.succeeded()
-            && call.knows(call.arg)
+            && call.has_byte_before(call.arg)
             && call.bytes_before(call.arg, size) != call.bytes_after(call.arg, size)
     });
     drafter.ioctl.argument =
@@ -131,7 +134,7 @@ pub fn draft(
     Ok(drafter.ioctl)
 }
 
-/// The places in the argument that led to a buffer in any of these calls.
+/// The offsets of the argument's pointers that the driver followed in any of these calls.
 fn followed_slots(trees: &[Vec<Buffer>]) -> BTreeSet<u64> {
     let parents = trees.iter().flatten().filter_map(|buffer| buffer.parent);
     parents.filter(|it| it.0 == 0).map(|it| it.1).collect()
@@ -150,14 +153,16 @@ fn by_value(calls: &[&Call], has_addresses: bool) -> Result<&'static str, Reason
     } else if calls.iter().any(|call| !call.taken.is_empty()) {
         Ok("value { arg: fd in }")
     } else if has_addresses {
-        // The caller passed nothing, and this is what the register held.
+        // The caller passed no argument, and the address is just what the register happened to
+        // hold.
         Ok("none")
     } else {
         Ok(VALUE)
     }
 }
 
-/// `out` is copied back whole, so it is only for what the driver always fills.
+/// An `out` buffer is copied back whole, so choose `out` only if the driver filled the buffer in
+/// every call.
 fn direction(uses: &[Use], is_filled: impl Fn(&Buffer) -> bool) -> u32 {
     let any = |kind| uses.iter().any(|it| it.buffer().has(kind));
     match (any(Kind::Read), any(Kind::Write)) {
@@ -190,21 +195,21 @@ fn braces(rules: BTreeMap<u32, String>) -> String {
 }
 
 impl Drafter<'_> {
-    fn doubt(&mut self, text: String) {
-        self.ioctl.doubts.insert(text);
+    fn add_check(&mut self, text: String) {
+        self.ioctl.checks.insert(text);
     }
 
-    fn make_up(&mut self, size: u32) -> Struct {
-        self.made_up += 1;
-        Struct::made_up(
-            &format!("{}_{}", self.stem, self.made_up),
+    fn synthesize(&mut self, size: u32) -> Struct {
+        self.synthesized_count += 1;
+        Struct::synthesized(
+            &format!("{}_{}", self.stem, self.synthesized_count),
             size,
             self.scopes.len(),
         )
     }
 
-    /// Leaves a struct, and returns the type to write for it.
-    fn close(&mut self, has_rules: bool) -> String {
+    /// Pops the innermost struct, and returns the type to write for it in the rule.
+    fn pop_struct(&mut self, has_rules: bool) -> String {
         let Some(closed) = self.scopes.pop() else {
             return String::new();
         };
@@ -231,15 +236,15 @@ impl Drafter<'_> {
             .cloned();
         let overruns = longest > stated && tail.is_none();
         if overruns && varies {
-            self.doubt(format!(
+            self.add_check(format!(
                 "The driver used various lengths of the argument, up to {longest}."
             ));
         }
         let own = match declared {
             Some((name, layout)) if !overruns => Struct::from_header(name, layout),
-            _ => self.make_up(stated.max(longest)),
+            _ => self.synthesize(stated.max(longest)),
         };
-        let (size, is_made_up) = (own.size, own.is_made_up());
+        let (size, is_synthesized) = (own.size, own.is_synthesized());
         self.scopes.push(own);
 
         let mut dir = direction(uses, |it| it.is_filled(size.into())) | cmd >> 30;
@@ -251,7 +256,7 @@ impl Drafter<'_> {
         rules.extend(descriptors);
         if let Some(tail) = tail {
             dir |= DIR_IN;
-            rules.insert(tail.offset, self.tail(uses, &tail, dir)?);
+            rules.insert(tail.offset, self.flexible_array(uses, &tail, dir)?);
         }
         self.unfollowed_pointers(&mut rules, dir)?;
         if dir & DIR_IN != 0 {
@@ -261,15 +266,16 @@ impl Drafter<'_> {
         let modifiers = [
             (always, " always"),
             (overruns && cmd >> 30 != 0, " misdeclared"),
-            // A `long` may hide in it, and the number would not tell.
-            (is_made_up && stated == 0, " no_compat"),
+            // The struct may contain a `long`, and with no size in the number, a 32-bit layout
+            // would go unnoticed.
+            (is_synthesized && stated == 0, " no_compat"),
         ];
         let modifiers: String = modifiers.iter().filter(|it| it.0).map(|it| it.1).collect();
-        let ty = self.close(!rules.is_empty());
+        let ty = self.pop_struct(!rules.is_empty());
         Ok(format!("{} {ty}{modifiers}{}", word(dir), braces(rules)))
     }
 
-    fn tail(&mut self, uses: &[Use], tail: &Field, dir: u32) -> Result<String, Reason> {
+    fn flexible_array(&mut self, uses: &[Use], tail: &Field, dir: u32) -> Result<String, Reason> {
         let longer = uses
             .iter()
             .filter(|it| it.buffer().extent() > tail.offset.into());
@@ -292,7 +298,8 @@ impl Drafter<'_> {
         ))
     }
 
-    /// The compiler wants a rule for each pointer in a header's struct.
+    /// Adds rules for the pointers in a header's struct that no call followed, since the spec
+    /// compiler requires a rule for each.
     fn unfollowed_pointers(
         &mut self,
         rules: &mut BTreeMap<u32, String>,
@@ -307,10 +314,10 @@ impl Drafter<'_> {
             };
             if rules.contains_key(offset) {
                 if fields.iter().any(shares) {
-                    self.doubt(format!("{path} is in a union: put its rule under an `if`."));
+                    self.add_check(format!("{path} is in a union: put its rule under an `if`."));
                 }
             } else if dir == DIR_OUT {
-                self.doubt(format!(
+                self.add_check(format!(
                     "The driver fills in {path}, which may want `recall` or `clear`."
                 ));
                 rules.insert(*offset, format!("{path}: opaque"));
@@ -319,7 +326,7 @@ impl Drafter<'_> {
                     "the trace does not show when {path}, in a union, is a pointer"
                 ));
             } else {
-                self.doubt(format!(
+                self.add_check(format!(
                     "{path} was never followed, so the driver gets an empty buffer."
                 ));
                 rules.insert(*offset, format!("{path}: in bytes[0]"));
@@ -328,8 +335,9 @@ impl Drafter<'_> {
         Ok(())
     }
 
-    /// A driver may follow some pointers only when something goes wrong. Without a rule, it would
-    /// then get a guest's number as an address.
+    /// Adds rules for words that look like addresses but were never followed. A driver may follow
+    /// some pointers only on an error path. Without a rule, it would then use a guest's value as an
+    /// address.
     fn unfollowed_addresses(
         &mut self,
         uses: &[Use],
@@ -337,7 +345,8 @@ impl Drafter<'_> {
         rules: &mut BTreeMap<u32, String>,
     ) {
         let size = self.scopes.last().map_or(0, |scope| scope.size);
-        // By offset: whether the driver always left the word alone, as it would a pointer.
+        // For each offset that held an address: whether the driver never changed the word, which
+        // suggests a pointer.
         let mut suspects = BTreeMap::new();
         for it in uses {
             let (address, extent) = (it.buffer().address, it.buffer().extent());
@@ -365,13 +374,14 @@ impl Drafter<'_> {
                     .last_mut()
                     .and_then(|scope| scope.name_if_free(offset))
             {
-                self.doubt(format!("{name} held an address that was never followed, so the driver gets an empty buffer."));
+                self.add_check(format!("{name} held an address that was never followed, so the driver gets an empty buffer."));
                 rules.insert(offset, format!("{name}: in bytes[0]"));
             }
         }
     }
 
-    /// The rules for the innermost struct, of which the buffers have one every `stride` bytes.
+    /// The rules for the pointers in the innermost struct. With a `stride`, each buffer is an array
+    /// of that struct.
     fn pointers(
         &mut self,
         uses: &[Use],
@@ -411,7 +421,7 @@ impl Drafter<'_> {
             extent: it.buffer().extent(),
         });
         let scopes: Vec<_> = self.scopes.iter().map(|scope| &scope.fields[..]).collect();
-        // What lies behind a pointer may be filled less in a call that the trace lacks.
+        // Never choose `out` for a nested buffer: a call that was not traced may fill less of it.
         let dir = direction(uses, |_| false);
         let is_read = uses.iter().any(|it| it.buffer().has(Kind::Read));
         let has_pointers = uses.iter().any(|it| it.children().next().is_some());
@@ -419,16 +429,16 @@ impl Drafter<'_> {
         let length = length.filter(|length| !has_pointers || length.unit >= 8);
         match (&length, varies) {
             (Some(_), _) => {}
-            (None, true) => self.doubt(format!(
+            (None, true) => self.add_check(format!(
                 "No field gives the length of {name}. The longest was {longest}."
             )),
-            (None, false) => self.doubt(format!(
+            (None, false) => self.add_check(format!(
                 "{name} always had {longest} bytes: trace other lengths, if it has them."
             )),
         }
         if !has_pointers {
             if uses.iter().any(Use::holds_an_address) {
-                self.doubt(format!(
+                self.add_check(format!(
                     "{name} held what looks like an address. If the driver can follow it, it needs a rule."
                 ));
             }
@@ -440,7 +450,7 @@ impl Drafter<'_> {
             .as_ref()
             .map(|length| format!("[{}]", self.count(name, length)));
         let stride = length.map(|length| length.unit);
-        let element = self.make_up(
+        let element = self.synthesize(
             stride
                 .and_then(|unit| unit.try_into().ok())
                 .unwrap_or(longest),
@@ -451,7 +461,7 @@ impl Drafter<'_> {
         Ok(format!(
             "{} {}{}{}",
             word(dir),
-            self.close(true),
+            self.pop_struct(true),
             count.unwrap_or_default(),
             braces(rules)
         ))
@@ -460,7 +470,7 @@ impl Drafter<'_> {
     fn count(&mut self, name: &str, length: &Length) -> String {
         let field = self.scopes[length.scope].name_of(&length.field);
         if !length.is_proven {
-            self.doubt(format!(
+            self.add_check(format!(
                 "That {field} gives the length of {name} may be chance: trace other lengths."
             ));
         }
@@ -495,7 +505,7 @@ impl Drafter<'_> {
         let mut rules = BTreeMap::new();
         for (mut calls, rule) in kinds {
             if calls.iter().any(|it| it.0.is_empty()) && calls.iter().any(|it| !it.0.is_empty()) {
-                self.doubt(format!(
+                self.add_check(format!(
                     "Only some calls used the `{rule}`: put it under an `if`."
                 ));
             }

@@ -7,14 +7,14 @@ use devfile_spec::survey::{Class, Field};
 
 use crate::trace::Call;
 
-/// No element of an array in an ioctl is larger.
+/// An upper bound on the size of an array element in an ioctl.
 const MAX_UNIT: u64 = 4096;
-const TELLING_WORDS: [&str; 5] = ["len", "size", "count", "num", "nr"];
+const LENGTH_WORDS: [&str; 5] = ["len", "size", "count", "num", "nr"];
 
 /// One call's use of the buffer.
 pub struct Sample<'a> {
     pub call: &'a Call,
-    /// The addresses of the structs that lead to it, outermost first.
+    /// The addresses of the structs that lead to the buffer, outermost first.
     pub scopes: &'a [u64],
     pub extent: u64,
 }
@@ -22,9 +22,9 @@ pub struct Sample<'a> {
 pub struct Length {
     pub scope: usize,
     pub field: Field,
-    /// Bytes for each 1 in the field.
+    /// The length in bytes is the field's value times this.
     pub unit: u64,
-    /// The field had more than one value, so this is no coincidence.
+    /// The field matched several different lengths, so the match is not a coincidence.
     pub is_proven: bool,
 }
 
@@ -35,7 +35,8 @@ pub fn value(bytes: &[u8]) -> u64 {
         .fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-/// `scopes` has the fields of the structs that lead to the buffer.
+/// Returns the field that best explains the samples' lengths. `scopes` has the fields of the
+/// structs that lead to the buffer.
 pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Length> {
     let fields = scopes
         .iter()
@@ -43,7 +44,8 @@ pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Le
         .flat_map(|(scope, fields)| fields.iter().map(move |field| (scope, field)));
     let fits = fields.filter(|(_, field)| field.class == Class::Integer);
     let fits = fits.filter_map(|(scope, field)| fit(samples, scope, field, is_read));
-    // Of equals the last wins, which is the nearest to where lengths are usually put.
+    // Among equal candidates the last field wins, as it is nearest to where lengths are usually
+    // put.
     let best = fits.max_by_key(|(is_exact, it)| {
         let Length {
             scope,
@@ -54,7 +56,7 @@ pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Le
         (
             *is_exact,
             *is_proven,
-            is_telling(field),
+            is_named_like_length(field),
             *scope,
             u64::MAX - unit,
             field.size == 4,
@@ -64,22 +66,24 @@ pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Le
     best.map(|(_, length)| length)
 }
 
-fn is_telling(field: &Field) -> bool {
+fn is_named_like_length(field: &Field) -> bool {
     let name = field
         .path
         .rsplit('.')
         .next()
         .unwrap_or_default()
         .to_lowercase();
-    TELLING_WORDS.iter().any(|word| name.contains(word)) || name.starts_with('n')
+    LENGTH_WORDS.iter().any(|word| name.contains(word)) || name.starts_with('n')
 }
 
-/// Also says whether the driver used all of that length each time.
+/// Tests whether `field` explains the samples' lengths. The flag in the result says whether the
+/// driver used the whole length in every call.
 fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option<(bool, Length)> {
     let counts = samples.iter().map(|sample| {
         let address = sample.scopes[scope].saturating_add(field.offset.into());
         let given = value(&sample.call.bytes_before(address, field.size));
-        // In count-then-fill, the driver says how much of the room it has used.
+        // In the count-then-fill pattern, the driver overwrites the field with the count that it
+        // used.
         let used = given.min(value(&sample.call.bytes_after(address, field.size)));
         (given, used, sample.extent)
     });
@@ -97,10 +101,10 @@ fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option
         .filter_map(|count| extent.checked_div(count))
         .find(is_unit);
     let is_proven = counts.iter().map(|it| it.2).collect::<BTreeSet<_>>().len() > 1;
-    let is_room = !is_read && is_telling(field) && counts.iter().all(|it| it.2 <= it.0);
+    let is_room = !is_read && is_named_like_length(field) && counts.iter().all(|it| it.2 <= it.0);
     let unit = match exact {
-        // Any 1 divides any length.
-        Some(unit) if is_proven || is_telling(field) || (given > 1 && unit == 1) => unit,
+        // A field that is always 1 fits any constant length, so require more evidence.
+        Some(unit) if is_proven || is_named_like_length(field) || (given > 1 && unit == 1) => unit,
         _ if is_room => 1,
         _ => return None,
     };

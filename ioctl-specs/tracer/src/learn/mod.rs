@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Drafts a spec from traces.
 //!
-//! `tree` finds each call's buffers, `ioctl` describes those of all the calls with one number, and
-//! `text` puts the ioctls into files. What the traces leave open is refused, or marked.
+//! `buffer_tree` finds the buffers of each call, `ioctl` derives one rule from all the calls with
+//! the same number, and `emit` writes the rules into spec files. Whatever the traces leave
+//! uncertain is refused, or marked with a `# CHECK` comment.
 
+mod buffer_tree;
+mod emit;
 mod ioctl;
 mod length;
 mod structs;
-mod text;
-mod tree;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use devfile_table::format::is_name;
 
 use crate::trace::{Call, FileId, Node, Operation, Record};
-use text::Author;
+use emit::DraftWriter;
 
 /// A file to write.
 pub struct Draft {
@@ -26,19 +27,20 @@ pub struct Draft {
     pub summary: String,
 }
 
-/// What was done with the files that one spec is for.
+/// The traced operations on the files that one spec describes.
 #[derive(Default)]
 struct Usage {
     operations: BTreeSet<Operation>,
     calls: BTreeMap<u32, Vec<Call>>,
-    /// For the descriptors that an ioctl makes, by its number: an index of `Learner::usages`.
+    /// For each ioctl that creates descriptors, the index in `Learner::usages` for those
+    /// descriptors.
     makes: BTreeMap<u32, usize>,
 }
 
 #[derive(Default)]
 pub struct Learner {
     wanted: Option<String>,
-    /// By name, each with an index of `usages`.
+    /// The nodes by name, each with its index in `usages`.
     nodes: BTreeMap<String, (Node, usize)>,
     files: HashMap<FileId, usize>,
     usages: Vec<Usage>,
@@ -70,7 +72,8 @@ impl Learner {
                     self.usages[usage].operations.insert(operation);
                 }
             }
-            // A guest's 32-bit callers get only what is the same for 64-bit ones.
+            // Learn only the 64-bit ABI. A guest's 32-bit callers may use only calls with the same
+            // layout.
             Record::Ioctl(call) if call.compat => {}
             Record::Ioctl(call) => {
                 let Some(&usage) = self.files.get(&call.file) else {
@@ -99,8 +102,8 @@ impl Learner {
         self.files.insert(file, usage);
     }
 
-    /// The spec at `output`, those of the descriptors that it makes, and a header for what
-    /// `includes` do not name.
+    /// Returns the spec for `output`, a spec for each kind of descriptor that its ioctls create,
+    /// and a header for the numbers and structs that `includes` do not define.
     pub fn draft(&self, includes: &[String], output: &Path) -> Result<Vec<Draft>> {
         ensure!(
             self.lost == 0,
@@ -117,7 +120,7 @@ impl Learner {
             )
         })?;
         let (node, usage) = self.node()?;
-        Author::new(&self.usages, includes, output, name)?.write(node, *usage)
+        DraftWriter::new(&self.usages, includes, output, name)?.write(node, *usage)
     }
 
     fn node(&self) -> Result<&(Node, usize)> {

@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A struct as far as it is known: from a header, or made up from what the driver did with it.
+//! The layout of a struct: taken from a header, or synthesized from the driver's accesses.
 
 use std::collections::BTreeMap;
 
 use devfile_spec::survey::{Class, Field, Layout};
 
-/// Lengths are looked for no further into a struct that no header describes.
+/// In a synthesized struct, length fields are searched for only in this many bytes.
 const MAX_SEARCH: u32 = 512;
 
 pub struct Struct {
     pub name: String,
     pub size: u32,
     pub fields: Vec<Field>,
-    /// The fields that rules have named, by offset, if the struct is made up.
+    /// For a synthesized struct, the fields that rules refer to, by offset. `None` for a struct
+    /// from a header.
     named: Option<BTreeMap<u32, Field>>,
-    /// Keeps the names in nested structs apart.
+    /// The nesting depth, which is part of each field's name so that nested structs have distinct
+    /// names.
     depth: usize,
 }
 
@@ -29,8 +31,9 @@ impl Struct {
         }
     }
 
-    /// Each aligned integer is a field.
-    pub fn made_up(tag: &str, size: u32, depth: usize) -> Self {
+    /// A struct of unknown layout, in which every aligned integer of 1, 2 or 4 bytes is a candidate
+    /// field.
+    pub fn synthesized(tag: &str, size: u32, depth: usize) -> Self {
         let fields = [1, 2, 4].into_iter().flat_map(|width| {
             (0..size.min(MAX_SEARCH) / width).map(move |index| Field {
                 path: format!("field{depth}_at_{}", index * width),
@@ -56,7 +59,7 @@ impl Struct {
         field.path.clone()
     }
 
-    /// As `name_of`, for the pointer or the integer with this place.
+    /// Like `name_of`, for the pointer or integer with this offset and size.
     pub fn name_at(&mut self, offset: u32, size: u32) -> Option<String> {
         let field = if self.named.is_some() {
             let role = if size == 8 { "pointer" } else { "fd" };
@@ -78,7 +81,8 @@ impl Struct {
         (offset + size <= self.size).then(|| self.name_of(&field))
     }
 
-    /// As `name_at` for a pointer, unless a rule has already named some of those bytes.
+    /// Like `name_at` for a pointer, but returns `None` if a rule already refers to any of its
+    /// bytes.
     pub fn name_if_free(&mut self, offset: u32) -> Option<String> {
         let overlaps = |it: &Field| it.offset < offset + 8 && offset < it.offset + it.size;
         match self.named.iter().flat_map(BTreeMap::values).any(overlaps) {
@@ -87,11 +91,11 @@ impl Struct {
         }
     }
 
-    pub fn is_made_up(&self) -> bool {
+    pub fn is_synthesized(&self) -> bool {
         self.named.is_some()
     }
 
-    /// In C, if no header has it.
+    /// The C definition of a synthesized struct. Returns `None` for a struct from a header.
     pub fn definition(&self) -> Option<String> {
         let (mut text, mut end) = (format!("{} {{\n", self.name), 0);
         let unknown = |from: u32, to: u32| match to.checked_sub(from) {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What is shared with the BPF program. `bpf/events.h` is this file's twin, and has the meanings.
+//! Definitions shared with the BPF program. They mirror `bpf/events.h`, which documents them.
 
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
@@ -57,7 +57,7 @@ pub enum Convention {
 
 #[derive(Clone, Copy, Debug, PartialEq, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Site {
+pub struct ProbeSite {
     pub convention: Convention,
     pub width: u32,
 }

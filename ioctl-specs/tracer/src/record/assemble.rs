@@ -12,29 +12,30 @@ use crate::ranges::{Ranges, span};
 use crate::trace::{Access, Call, Chunk, FileId, Kind, Node, Operation, Record};
 
 const MINOR_BITS: u32 = 20;
-/// `do_vfs_ioctl()` answers these, in a guest too: FIGETBSZ, FIONBIO, FIONCLEX, FIOCLEX,
-/// FIOASYNC and FIOQSIZE.
+/// The ioctls that `do_vfs_ioctl()` handles without the driver, in a guest too, so they need no
+/// rule: FIGETBSZ, FIONBIO, FIONCLEX, FIOCLEX, FIOASYNC and FIOQSIZE.
 const ANSWERED_BY_THE_VFS: [u32; 6] = [2, 0x5421, 0x5450, 0x5451, 0x5452, 0x5460];
 
 #[derive(Default)]
 pub struct Assembler {
-    /// Device numbers. Empty stands for all.
+    /// The device numbers of the nodes to trace. If empty, all nodes are traced.
     wanted: Vec<(u32, u32)>,
-    /// By their addresses in the kernel, which are used again and stay out of the trace.
+    /// Maps the address of a `struct file` to its id. The kernel reuses those addresses, and they
+    /// must not leak into the trace.
     files: HashMap<u64, FileId>,
     last_id: FileId,
-    by_thread: HashMap<u32, Unfinished>,
+    by_thread: HashMap<u32, PendingCall>,
 }
 
 #[derive(Default)]
-struct Unfinished {
+struct PendingCall {
     call: Call,
-    /// Indexes of the reads that end at a NUL.
+    /// The indices in `call.accesses` of string reads, whose real length ends at a NUL.
     strings: Vec<usize>,
     faults: Vec<Access>,
 }
 
-#[allow(clippy::cast_possible_truncation, reason = "it is the point")]
+#[allow(clippy::cast_possible_truncation, reason = "truncation is intended")]
 fn low_half(word: u64) -> u32 {
     word as u32
 }
@@ -71,11 +72,11 @@ impl Assembler {
                 return Some(Record::Use(*self.files.get(&a)?, *operation));
             }
             EventKind::Enter if !ANSWERED_BY_THE_VFS.contains(&low_half(b)) => {
-                let mut unfinished = Unfinished::default();
-                let call = &mut unfinished.call;
+                let mut pending = PendingCall::default();
+                let call = &mut pending.call;
                 (call.file, call.arg) = (*self.files.get(&a)?, c);
                 (call.cmd, call.compat) = (low_half(b), b >> 32 != 0);
-                self.by_thread.insert(thread, unfinished);
+                self.by_thread.insert(thread, pending);
             }
             EventKind::Make if self.by_thread.contains_key(&thread) => {
                 let made = (low_half(a).cast_signed(), self.id(b));
@@ -98,7 +99,7 @@ impl Assembler {
     }
 }
 
-impl Unfinished {
+impl PendingCall {
     fn add(&mut self, Event { kind, a, b, c, .. }: Event, payload: &[u8]) {
         let access = |kind, len| Access {
             kind,
@@ -138,10 +139,10 @@ impl Unfinished {
             let end = text.iter().position(|&byte| byte == 0);
             call.accesses[index].len = end.map_or(len, |end| end as u64 + 1);
         }
-        add_unseen_writes(&mut call);
+        add_unprobed_writes(&mut call);
         let seen: Ranges = call.accesses.iter().map(Access::range).collect();
-        let is_news = |fault: &Access| !seen.covers(fault.range());
-        call.accesses.extend(faults.into_iter().filter(is_news));
+        let is_new = |fault: &Access| !seen.covers(fault.range());
+        call.accesses.extend(faults.into_iter().filter(is_new));
         call
     }
 }
@@ -156,9 +157,10 @@ fn append(chunks: &mut Vec<Chunk>, address: u64, bytes: &[u8]) {
     }
 }
 
-/// Inlined copies have no probe, but they show where they change the argument. Only the size in
-/// the number is compared, as other threads may be using what lies beyond.
-fn add_unseen_writes(call: &mut Call) {
+/// Adds the writes of inlined copies, which have no probe, by comparing the argument before and
+/// after the call. Only the size in the ioctl number is compared, as other threads may be changing
+/// the memory beyond it.
+fn add_unprobed_writes(call: &mut Call) {
     let size = ioc_size(call.cmd);
     let (before, after) = (
         call.bytes_before(call.arg, size),
@@ -168,7 +170,7 @@ fn add_unseen_writes(call: &mut Call) {
     for gap in written.gaps(span(call.arg, size.into())) {
         let differs = |address: &u64| {
             let index = low_half(address - call.arg) as usize;
-            before[index] != after[index] && call.knows(*address)
+            before[index] != after[index] && call.has_byte_before(*address)
         };
         if let Some((first, last)) = gap.clone().find(differs).zip(gap.clone().rfind(differs)) {
             let len = last + 1 - first;

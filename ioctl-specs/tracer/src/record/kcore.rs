@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Reads the running kernel's code.
+//! Reads the running kernel's code through `/proc/kcore`.
 
 use std::fs::File;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result};
 use zerocopy::FromBytes;
 
-/// Functions are read in order, so one read serves many.
+/// Functions are read in address order, so one large read serves many of them.
 const READ_AHEAD: u64 = 256 << 10;
 /// Room for the ELF header and a few hundred segments.
 const HEADERS_SIZE: usize = 32 << 10;
@@ -56,7 +56,7 @@ impl Kcore {
         })
     }
 
-    /// Gives less than `len` bytes where the kernel's memory ends.
+    /// Returns fewer than `len` bytes if the range passes the end of a segment.
     pub fn read(&mut self, address: u64, len: u64) -> Result<&[u8]> {
         if address < self.cached.start || address.saturating_add(len) > self.cached.end {
             let within = |s: &&Segment| address.wrapping_sub(s.address) < s.size;

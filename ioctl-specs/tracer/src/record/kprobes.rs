@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Hundreds of kprobes as one trace event. An event for each would take minutes to remove.
+//! Registers hundreds of kprobes as one trace event. With an event for each probe, removing them
+//! would take minutes.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -13,7 +14,8 @@ const EVENT: &str = "devfile_spec/site";
 
 pub struct Kprobes {
     tracefs: OwnedFd,
-    /// Locked, as one tracer's probes would hide the calls under them from another.
+    /// `kprobe_events`. It is locked to allow only one tracer at a time: a probe overwrites its
+    /// call instruction, which a second tracer would then not find.
     control: File,
 }
 
@@ -30,25 +32,26 @@ impl Kprobes {
             result => result.context("cannot lock kprobe_events")?,
         }
         let mut kprobes = Self { tracefs, control };
-        // A tracer that was killed has left its probes, disabled.
+        // A tracer that was killed may have left its probes behind, disabled.
         kprobes.remove();
         Ok(kprobes)
     }
 
     pub fn add(&mut self, address: u64) -> io::Result<()> {
-        // The kernel tells an event's probes apart by symbol and arguments, not by address.
+        // The kernel tells an event's probes apart by symbol and arguments, not by address. The
+        // dummy argument makes each probe unique.
         let probe = format!("p:{EVENT} {address:#x} at=\\{address:#x}\n");
         self.control.write_all(probe.as_bytes())
     }
 
-    /// The probes fire while the result is open.
+    /// The probes fire for as long as the returned descriptor is open.
     pub fn enable(&self) -> Result<OwnedFd> {
         let id = fs::read_to_string(path(&self.tracefs, &format!("events/{EVENT}/id")))?;
         Ok(sys::trace_event(id.trim().parse()?)?)
     }
 
     fn remove(&mut self) {
-        // This fails if there are none.
+        // The write fails if the event does not exist, which is harmless.
         _ = self.control.write_all(format!("-:{EVENT}\n").as_bytes());
     }
 }

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs a program under the BPF program, and makes a trace of it.
+//! Runs a program with the BPF tracer attached, and turns the events into trace records.
 
 mod abi;
 mod assemble;
 mod kcore;
 mod kprobes;
-mod sites;
+mod probe_sites;
 mod sys;
 
 use std::os::fd::{AsFd, IntoRawFd};
@@ -25,11 +25,12 @@ use kprobes::Kprobes;
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tracer.bpf.o"));
 const KPROBES_SWITCH: &str = "/sys/kernel/debug/kprobes/enabled";
-/// Far less than it takes to fill the ring.
+/// Far less than the time that a program takes to fill the ring buffer.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Runs `command` to its end, and passes on what it and its descendants did with `nodes`, or with
-/// any node if there are none. From then on this process ignores Ctrl-C.
+/// Runs `command` until it exits, and passes `each` a record of everything that it and its
+/// descendants did with `nodes`. If `nodes` is empty, all nodes are traced. Once the command has
+/// started, this process ignores Ctrl-C.
 pub fn record(
     mut command: Command,
     nodes: &[PathBuf],
@@ -39,7 +40,8 @@ pub fn record(
         .iter()
         .map(|path| device_number(path))
         .collect::<Result<_>>()?;
-    // Declared before the links, as the kernel removes no probe that is in use.
+    // Declared before the BPF links so that it is dropped after them: the kernel does not remove a
+    // probe that is in use.
     let mut kprobes = Kprobes::new()?;
     let object = ObjectBuilder::default()
         .open_memory(PROGRAM)
@@ -99,12 +101,12 @@ fn map<'a>(object: &'a Object, name: &str) -> Result<Map<'a>> {
 }
 
 fn attach(object: &Object, kprobes: &mut Kprobes) -> Result<Vec<Link>> {
-    let (found, by_address) = (sites::find()?, map(object, "sites")?);
+    let (found, by_address) = (probe_sites::find()?, map(object, "sites")?);
     for (address, site) in &found.breakpoints {
         by_address.update(address.as_bytes(), site.as_bytes(), MapFlags::ANY)?;
     }
     for (address, site) in found.entries.iter().chain(&found.calls) {
-        // A kprobe's handler sees the address after an `int3`.
+        // A kprobe's handler sees the address after the one-byte `int3`.
         by_address.update((address + 1).as_bytes(), site.as_bytes(), MapFlags::ANY)?;
     }
     for (address, _) in &found.entries {
@@ -113,7 +115,7 @@ fn attach(object: &Object, kprobes: &mut Kprobes) -> Result<Vec<Link>> {
     let mut probed_calls = 0;
     for (address, _) in &found.calls {
         match kprobes.add(*address) {
-            // It is no instruction, or in code that is closed to probes.
+            // The address is not an instruction boundary, or is in code that may not be probed.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EILSEQ | libc::EINVAL)) => {}
             Err(error) => return Err(error).context("cannot add a kprobe"),
             Ok(()) => probed_calls += 1,

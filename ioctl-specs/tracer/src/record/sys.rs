@@ -24,7 +24,7 @@ fn check(result: c_long) -> io::Result<c_long> {
 }
 
 /// # Safety
-/// `result` is that of a system call which makes a descriptor.
+/// `result` must be the result of a system call that returns a new descriptor.
 unsafe fn descriptor(result: c_long) -> io::Result<OwnedFd> {
     let fd = RawFd::try_from(check(result)?).map_err(|_| io::ErrorKind::InvalidData)?;
     // SAFETY: the descriptor is new, so it has no other owner.
@@ -48,7 +48,8 @@ fn perf_event(mut attr: perf_event_attr, pid: c_long, cpu: c_long) -> io::Result
     }
 }
 
-/// Fires when this thread, or a task that descends from it, executes the kernel's `address`.
+/// A hardware breakpoint that fires when this thread, or a task descended from it, executes the
+/// kernel instruction at `address`.
 pub fn breakpoint(address: u64) -> io::Result<OwnedFd> {
     let mut attr = perf_event_attr {
         type_: libbpf_sys::PERF_TYPE_BREAKPOINT,
@@ -61,7 +62,7 @@ pub fn breakpoint(address: u64) -> io::Result<OwnedFd> {
     perf_event(attr, 0, -1)
 }
 
-/// A BPF program on this runs on all processors, though it names the first.
+/// Opens a trace event on CPU 0. A BPF program that is attached to it still runs on all CPUs.
 pub fn trace_event(id: u64) -> io::Result<OwnedFd> {
     let attr = perf_event_attr {
         type_: libbpf_sys::PERF_TYPE_TRACEPOINT,
@@ -71,7 +72,8 @@ pub fn trace_event(id: u64) -> io::Result<OwnedFd> {
     perf_event(attr, -1, 0)
 }
 
-/// Mounts tracefs nowhere, so that it need not be mounted and is not left so.
+/// Makes a detached mount of tracefs. The system then need not have tracefs mounted, and no mount
+/// is left behind.
 pub fn mount_tracefs() -> io::Result<OwnedFd> {
     // SAFETY: the name is a C string, and the other arguments are numbers or NULL.
     unsafe {
@@ -93,7 +95,8 @@ pub fn mount_tracefs() -> io::Result<OwnedFd> {
     }
 }
 
-/// Has the process that `command` starts put `value` under itself in a map of task storage.
+/// Makes the child that `command` starts insert `value` for itself into the task storage `map`,
+/// before it calls `exec`. That entry marks the child as traced.
 pub fn mark_on_start(command: &mut Command, map: OwnedFd, value: Vec<u8>) {
     let mark = move || {
         // SAFETY: the key is a descriptor, as the map's are, and the caller has sized the value.
@@ -114,7 +117,7 @@ pub fn mark_on_start(command: &mut Command, map: OwnedFd, value: Vec<u8>) {
     unsafe { command.pre_exec(mark) };
 }
 
-/// Ctrl-C is then for the traced program alone, and the trace is still finished.
+/// Lets Ctrl-C end only the traced program, so that this process can still finish the trace.
 pub fn ignore_interrupts() {
     for signal in [libc::SIGINT, libc::SIGQUIT] {
         // SAFETY: this installs no handler.

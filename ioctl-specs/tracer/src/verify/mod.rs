@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Holds specs against a trace.
+//! Checks specs against a trace, and formats the findings.
 
-mod judge;
+mod check;
 mod walk;
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,15 +11,15 @@ use devfile_spec::Spec;
 use devfile_table::{MMAP, READ, WRITE};
 
 use crate::trace::{Call, FileId, Node, Operation, Record};
-use judge::FileState;
+use check::FileState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     /// The spec is wrong, or lacks what the program needs.
     Error,
-    /// A guest may see something else than the program did.
+    /// A program in a guest may see different results than the traced program did.
     Warning,
-    /// The spec means to differ.
+    /// The spec differs from the driver on purpose, or the difference is harmless.
     Note,
 }
 
@@ -31,21 +31,23 @@ struct Finding {
 }
 
 /// A finding's level, spec, operation and problem.
-type Topic = (Level, String, String, &'static str);
+type FindingKey = (Level, String, String, &'static str);
 
 pub struct Verifier {
-    /// The user's first.
+    /// The user's specs, followed by the shipped specs.
     specs: Vec<Spec>,
-    /// The user's only spec, for the nodes that the user named and no spec matches.
+    /// If the user gave just one spec for nodes, its index. It applies to any node that the user
+    /// named and that no spec matches.
     fallback: Option<usize>,
-    /// The names of the user's specs for nodes. Calls on other nodes say nothing of them.
+    /// The names of the user's specs for nodes. Verification fails unless the trace has a call for
+    /// each.
     wanted: Vec<String>,
-    /// Names for the numbers that a spec lacks.
+    /// Names for ioctls that a spec lacks, by the spec's index and the ioctl number.
     names: HashMap<(usize, u32), String>,
     files: HashMap<FileId, File>,
-    findings: BTreeMap<Topic, (String, u64)>,
-    /// By spec.
-    tallies: BTreeMap<String, Tally>,
+    findings: BTreeMap<FindingKey, (String, u64)>,
+    /// Keyed by the spec's name.
+    stats: BTreeMap<String, SpecStats>,
     /// The count of ioctls on each node that has no spec.
     unmatched: BTreeMap<String, u64>,
     lost: u64,
@@ -58,14 +60,14 @@ enum File {
 }
 
 #[derive(Default)]
-struct Tally {
+struct SpecStats {
     calls: BTreeMap<u32, u64>,
     accesses: usize,
     descriptors: usize,
 }
 
 impl Verifier {
-    /// Chooses among `own` and the shipped specs as the daemon does.
+    /// The verifier chooses each node's spec as the daemon does, among `own` and the shipped specs.
     pub fn new(own: Vec<Spec>) -> Self {
         let is_kind = |name: &str| {
             own.iter()
@@ -84,14 +86,15 @@ impl Verifier {
             names: HashMap::new(),
             files: HashMap::new(),
             findings: BTreeMap::new(),
-            tallies: BTreeMap::new(),
+            stats: BTreeMap::new(),
             unmatched: BTreeMap::new(),
             lost: 0,
             program_failed: false,
         }
     }
 
-    /// Gives the name that the headers of the user's spec number `spec` have for an ioctl.
+    /// Records the name of the ioctl `cmd` in the headers of the user's spec at index `spec`, for
+    /// use in findings.
     pub fn name(&mut self, spec: usize, cmd: u32, name: String) {
         self.names.entry((spec, cmd)).or_insert(name);
     }
@@ -109,22 +112,23 @@ impl Verifier {
         }
     }
 
-    /// A run that met nothing to verify has not passed.
+    /// Whether there are no errors and the trace is complete. A trace with nothing to verify does
+    /// not pass.
     pub fn passed(&self) -> bool {
         let is_whole = self.lost == 0 && !self.program_failed;
-        let met_all = !self.tallies.is_empty() && self.unmet().next().is_none();
-        self.errors() == 0 && is_whole && met_all
+        let exercised_all = !self.stats.is_empty() && self.unexercised().next().is_none();
+        self.errors() == 0 && is_whole && exercised_all
     }
 
-    fn unmet(&self) -> impl Iterator<Item = &String> {
+    fn unexercised(&self) -> impl Iterator<Item = &String> {
         let wanted = self.wanted.iter();
-        wanted.filter(|name| !self.tallies.contains_key(*name))
+        wanted.filter(|name| !self.stats.contains_key(*name))
     }
 
     fn errors(&self) -> usize {
         self.findings
             .keys()
-            .filter(|topic| topic.0 == Level::Error)
+            .filter(|key| key.0 == Level::Error)
             .count()
     }
 
@@ -179,13 +183,13 @@ impl Verifier {
             None => return,
         };
         let table = self.specs[id].table().clone();
-        let tally = self.tallies.entry(table.name().into()).or_default();
-        *tally.calls.entry(call.cmd).or_default() += 1;
-        tally.accesses += call.accesses.len();
-        tally.descriptors += call.taken.len() + call.made.len();
+        let stats = self.stats.entry(table.name().into()).or_default();
+        *stats.calls.entry(call.cmd).or_default() += 1;
+        stats.accesses += call.accesses.len();
+        stats.descriptors += call.taken.len() + call.made.len();
 
-        let verdict = judge::judge(&table, state, call);
-        for (file, kind) in verdict.made {
+        let outcome = check::check_call(&table, state, call);
+        for (file, kind) in outcome.made {
             let made = match self
                 .specs
                 .iter()
@@ -196,14 +200,18 @@ impl Verifier {
             };
             self.files.entry(file).or_insert(made);
         }
-        for finding in verdict.findings {
+        for finding in outcome.findings {
             let entry = table
                 .entries()
                 .iter()
                 .position(|entry| entry.covers(call.cmd));
             let name = entry.and_then(|entry| self.specs[id].ioctl_names().get(entry));
             let name = name.or(self.names.get(&(id, call.cmd))).cloned();
-            self.report(id, name.unwrap_or_else(|| spell(call.cmd)), finding);
+            self.report(
+                id,
+                name.unwrap_or_else(|| format_ioctl_number(call.cmd)),
+                finding,
+            );
         }
     }
 
@@ -217,18 +225,18 @@ impl Verifier {
             detail,
         }: Finding,
     ) {
-        let topic = (
+        let key = (
             level,
             self.specs[spec].table().name().into(),
             operation,
             problem,
         );
-        self.findings.entry(topic).or_insert((detail, 0)).1 += 1;
+        self.findings.entry(key).or_insert((detail, 0)).1 += 1;
     }
 }
 
-/// A number as a header would write it.
-pub(crate) fn spell(cmd: u32) -> String {
+/// Formats an ioctl number as the `_IO()` or `_IOC()` expression that a header would use.
+pub(crate) fn format_ioctl_number(cmd: u32) -> String {
     let [nr, kind, ..] = cmd.to_le_bytes();
     let kind = match kind {
         letter if letter.is_ascii_alphanumeric() => format!("'{}'", char::from(letter)),
@@ -274,12 +282,12 @@ impl fmt::Display for Verifier {
         }
         for (
             spec,
-            Tally {
+            SpecStats {
                 calls,
                 accesses,
                 descriptors,
             },
-        ) in &self.tallies
+        ) in &self.stats
         {
             writeln!(
                 f,
@@ -297,13 +305,13 @@ impl fmt::Display for Verifier {
                 "error: the tracer lost {lost} events: trace less at a time, on a quiet machine"
             )?;
         }
-        if self.tallies.is_empty() {
+        if self.stats.is_empty() {
             writeln!(
                 f,
                 "error: no ioctl was made on a node with a spec: check --device, --spec and its `match` line"
             )?;
         }
-        for name in self.unmet().filter(|_| !self.tallies.is_empty()) {
+        for name in self.unexercised().filter(|_| !self.stats.is_empty()) {
             writeln!(
                 f,
                 "error: {name}: no ioctl was made on a node with this spec: check --device and its `match` line"

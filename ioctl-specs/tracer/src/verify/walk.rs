@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Walks a table over a recorded call, as a guest would have over the live one.
+//! Walks a spec's table over a recorded call, as the guest driver would over the live call.
 
 use std::ops::Range;
 
@@ -12,17 +12,19 @@ use crate::trace::Call;
 /// The daemon's limit for one ioctl.
 const MAX_BYTES: u32 = 4 << 20;
 
-/// What the spec says that a call uses.
+/// The buffers and references that the spec declares for a call.
 pub struct Declared<'a> {
     call: &'a Call,
     variables: [u64; VARIABLES],
-    /// What the argument's rules make of them.
+    /// The values that the argument's rules assign to `variables`, which take effect if the call
+    /// succeeds.
     proposed: [u64; VARIABLES],
     pub buffers: Vec<Buffer>,
-    /// Of each buffer: first as at entry, then as at exit.
+    /// The bytes of each buffer: as at entry during the first walk, and as at exit for the `after`
+    /// block.
     contents: Vec<Vec<u8>>,
     pub references: Vec<Reference>,
-    /// The keys that the call's results let go of.
+    /// The ranges of keys that the `after` block forgets.
     pub forgotten: Vec<(u64, u64)>,
 }
 

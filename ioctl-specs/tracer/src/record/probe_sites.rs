@@ -2,8 +2,8 @@
 //! Finds where in the running kernel to put probes.
 //!
 //! The functions that copy a caller's memory are built without ftrace, so distributions' kernels
-//! take no kprobe in them. The four most used get the processor's four breakpoints. The others
-//! are watched from outside, by a kprobe on each instruction that calls them.
+//! refuse a kprobe in them. The four most used get the processor's four hardware breakpoints. For
+//! the others, a kprobe goes on each instruction that calls them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,7 +11,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 
 use super::abi::Convention::*;
-use super::abi::{Convention, Site};
+use super::abi::{Convention, ProbeSite};
 use super::kcore::Kcore;
 
 const ENDBR_SIZE: usize = 4;
@@ -19,7 +19,8 @@ const CALL_SIZE: usize = 5;
 const CALL: u8 = 0xe8;
 const JUMP: u8 = 0xe9;
 const NOP5: [u8; CALL_SIZE] = [0x0f, 0x1f, 0x44, 0x00, 0x00];
-/// No function is longer. The next symbol after a module's last may be far away.
+/// An upper bound on the size of a function. Sizes are taken from the next symbol, which after a
+/// module's last function may be far away.
 const MAX_FUNCTION_SIZE: u64 = 128 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,8 +30,8 @@ enum Method {
     Entry,
 }
 
-fn watch(name: &str) -> Option<(Method, Site)> {
-    let site = |convention: Convention| Site {
+fn probe_for(name: &str) -> Option<(Method, ProbeSite)> {
+    let site = |convention: Convention| ProbeSite {
         convention,
         width: 0,
     };
@@ -42,7 +43,7 @@ fn watch(name: &str) -> Option<(Method, Site)> {
             } else {
                 Method::Callers
             };
-            return Some((method, Site { convention, width }));
+            return Some((method, ProbeSite { convention, width }));
         }
     }
     Some(match name {
@@ -67,8 +68,8 @@ fn watch(name: &str) -> Option<(Method, Site)> {
     })
 }
 
-/// Each kprobe takes a grace period to remove, so those that no ioctl can reach are left out.
-fn is_beyond_ioctls(name: &str) -> bool {
+/// Removing a kprobe takes an RCU grace period, so skip the functions that no ioctl can reach.
+fn is_unreachable_from_ioctl(name: &str) -> bool {
     let system_calls = [
         "__x64_sys_",
         "__ia32_",
@@ -80,10 +81,10 @@ fn is_beyond_ioctls(name: &str) -> bool {
 }
 
 #[derive(Default)]
-pub struct Sites {
-    pub breakpoints: Vec<(u64, Site)>,
-    pub entries: Vec<(u64, Site)>,
-    pub calls: Vec<(u64, Site)>,
+pub struct ProbeSites {
+    pub breakpoints: Vec<(u64, ProbeSite)>,
+    pub entries: Vec<(u64, ProbeSite)>,
+    pub calls: Vec<(u64, ProbeSite)>,
 }
 
 struct Symbol<'a> {
@@ -104,7 +105,7 @@ fn parse_symbol(line: &str) -> Option<Symbol<'_>> {
     })
 }
 
-pub fn find() -> Result<Sites> {
+pub fn find() -> Result<ProbeSites> {
     let text = fs::read_to_string("/proc/kallsyms").context("cannot read /proc/kallsyms")?;
     let mut symbols: Vec<_> = text.lines().filter_map(parse_symbol).collect();
     symbols.sort_by_key(|symbol| symbol.address);
@@ -120,10 +121,10 @@ pub fn find() -> Result<Sites> {
         "/proc/kallsyms hides the kernel's addresses: run as root, with kernel.kptr_restrict below 2"
     );
 
-    let (mut kcore, mut sites) = (Kcore::open()?, Sites::default());
+    let (mut kcore, mut sites) = (Kcore::open()?, ProbeSites::default());
     let mut callees = BTreeMap::new();
     for symbol in symbols.iter().filter(|symbol| symbol.is_code) {
-        match watch(symbol.name) {
+        match probe_for(symbol.name) {
             Some((Method::Breakpoint, site)) => sites.breakpoints.push((symbol.address, site)),
             Some((Method::Callers, site)) => _ = callees.insert(symbol.address, site),
             Some((Method::Entry, site)) => {
@@ -154,12 +155,12 @@ pub fn find() -> Result<Sites> {
         let calls = calls.filter_map(|(place, target)| Some((place, *callees.get(&target)?)));
         sites
             .calls
-            .extend(calls.filter(|_| !is_beyond_ioctls(function.name)));
+            .extend(calls.filter(|_| !is_unreachable_from_ioctl(function.name)));
     }
     Ok(sites)
 }
 
-/// Where a function's hook for ftrace is. One without it takes no kprobes.
+/// The offset of a function's ftrace hook. The kernel refuses kprobes in a function that has none.
 fn ftrace_offset(code: &[u8]) -> Option<usize> {
     [0, ENDBR_SIZE].into_iter().find(|&offset| {
         let hook = code.get(offset..offset + CALL_SIZE);
@@ -167,8 +168,8 @@ fn ftrace_offset(code: &[u8]) -> Option<usize> {
     })
 }
 
-/// The place and target of all that reads as a direct call or jump. The kernel refuses a probe
-/// where that is in fact the middle of another instruction.
+/// The address and target of every byte sequence that looks like a direct call or jump. False
+/// matches in the middle of another instruction are harmless, as the kernel refuses to probe them.
 fn calls(address: u64, code: &[u8]) -> impl Iterator<Item = (u64, u64)> {
     let windows = code.windows(CALL_SIZE).zip(address..);
     windows.filter_map(|(bytes, place)| match *bytes {
@@ -193,7 +194,7 @@ mod tests {
 
     #[test]
     fn a_stubs_name_gives_its_width() {
-        let width = |name| watch(name).map(|(_, site)| site.width);
+        let width = |name| probe_for(name).map(|(_, site)| site.width);
         assert_eq!(width("__put_user_nocheck_8"), Some(8));
         assert_eq!(width("__get_user_2"), Some(2));
         assert_eq!(width("__put_user_ns"), None);

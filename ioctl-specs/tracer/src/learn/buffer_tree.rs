@@ -1,23 +1,26 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Sorts one call's accesses into buffers, each reached by a pointer that the driver had read.
+//! Arranges one call's accesses into a tree of buffers. Each buffer is reached through a pointer
+//! that the driver read from its parent.
 
 use devfile_table::format::ioc_size;
 
 use crate::ranges::{Ranges, span};
 use crate::trace::{Access, Call, Kind};
 
-/// How far past what it has touched of a buffer a driver may skip.
+/// An access still belongs to a buffer if it starts within this many bytes of the part accessed so
+/// far.
 const SLACK: u64 = 512;
 
 pub struct Buffer {
     pub address: u64,
-    /// The index of the buffer that has the pointer, and its offset there. The argument has none.
+    /// The index of the buffer that holds the pointer to this one, and the pointer's offset. `None`
+    /// for the argument.
     pub parent: Option<(usize, u64)>,
     pub accesses: Vec<Access>,
 }
 
 impl Buffer {
-    /// Up to the last byte that was touched.
+    /// The buffer's length, up to the last byte that was accessed.
     pub fn extent(&self) -> u64 {
         let ends = self.accesses.iter().map(|access| access.range().end);
         ends.max().map_or(0, |end| end - self.address)
@@ -39,14 +42,15 @@ impl Buffer {
     }
 }
 
-/// The argument comes first. `None` if no pointer explains some access.
+/// Returns the call's buffers, starting with the argument, or `None` if no pointer leads to some
+/// access.
 pub fn buffers(call: &Call) -> Option<Vec<Buffer>> {
     let mut buffers = vec![Buffer {
         address: call.arg,
         parent: None,
         accesses: Vec::new(),
     }];
-    // Words that the driver has read and, so far, not followed.
+    // Candidate buffers: words that the driver has read and not yet followed.
     let mut words: Vec<Buffer> = Vec::new();
     let stated = span(call.arg, ioc_size(call.cmd).into());
     for access in &call.accesses {
@@ -62,7 +66,8 @@ pub fn buffers(call: &Call) -> Option<Vec<Buffer>> {
                 .map(|it| it.address)
                 .max()
         };
-        // Callers put buffers side by side, so a pointer to the very byte beats a neighbour.
+        // Callers often put buffers side by side, so prefer an exact match to the end of a
+        // neighbouring buffer.
         let base = match stated.contains(&access.address) {
             true => call.arg,
             false => nearest(1).or_else(|| nearest(SLACK))?,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Writes the drafts, and sees that they compile.
+//! Writes the text of the drafted specs and their header, and checks that each rule compiles.
 
 use std::fs;
 use std::path::{self, Path};
@@ -11,14 +11,14 @@ use devfile_table::format::NAME_SIZE;
 use super::ioctl::{self, Ioctl, Reason};
 use super::{Draft, Usage};
 use crate::trace::{Call, Node, Operation};
-use crate::verify::{plural, spell};
+use crate::verify::{format_ioctl_number, plural};
 
 const PREAMBLE: &str = "\
 # A draft by `devfile-spec learn`. It knows only the calls that were traced: a field that they left
 # at 0 may be a pointer or a descriptor. Settle each CHECK before a guest that you distrust gets it.
 ";
 
-pub struct Author<'a> {
+pub struct DraftWriter<'a> {
     usages: &'a [Usage],
     output: &'a Path,
     name: &'a str,
@@ -26,12 +26,13 @@ pub struct Author<'a> {
     includes: String,
     survey: Survey,
     commands: Vec<Command>,
-    /// The C for what the user's headers lack.
+    /// The text of the generated header, which defines what the user's headers lack.
     header: String,
     drafts: Vec<Draft>,
 }
 
-/// A header that is a file here is named from wherever the spec is.
+/// A header that exists as a file is included by a path that is valid from the spec's directory.
+/// Any other is taken for a system header.
 fn include_line(header: &str, output: &Path) -> Result<String> {
     let header = header.trim_matches(['<', '>', '"']);
     if !Path::new(header).is_file() {
@@ -76,7 +77,8 @@ fn allow_lines(usage: &Usage) -> String {
     text
 }
 
-/// So that a program which probes for the ioctl is told what the driver told it.
+/// The errno for a refused ioctl. A program that probes for the ioctl should get the errno that the
+/// driver gave.
 fn errno(calls: &[Call]) -> &'static str {
     match calls
         .iter()
@@ -87,7 +89,7 @@ fn errno(calls: &[Call]) -> &'static str {
     }
 }
 
-impl<'a> Author<'a> {
+impl<'a> DraftWriter<'a> {
     pub fn new(
         usages: &'a [Usage],
         headers: &[String],
@@ -155,11 +157,11 @@ impl<'a> Author<'a> {
             match drafted {
                 Ok(Ioctl {
                     argument,
-                    doubts,
+                    checks,
                     definitions,
                 }) => {
                     self.header += &definitions;
-                    body.extend(doubts.iter().map(|doubt| format!("# CHECK: {doubt}\n")));
+                    body.extend(checks.iter().map(|check| format!("# CHECK: {check}\n")));
                     body += &format!("ioctl {macro_name}: {argument}\n");
                     if let Some(&made) = usage.makes.get(&cmd) {
                         self.spec(&stem, "", made)?;
@@ -201,7 +203,7 @@ impl<'a> Author<'a> {
         Ok(())
     }
 
-    /// Returns the macro's name too.
+    /// Returns the name of the ioctl's macro, and its rule or the reason to refuse it.
     fn ioctl(
         &mut self,
         cmd: u32,
@@ -216,7 +218,7 @@ impl<'a> Author<'a> {
         let name = command
             .as_ref()
             .map_or_else(|| stem.to_uppercase(), |it| it.name.clone());
-        let define = format!("\n#define {name} {}\n", spell(cmd));
+        let define = format!("\n#define {name} {}\n", format_ioctl_number(cmd));
         if command.is_none() && !self.header.contains(&define) {
             self.header += &define;
         }
@@ -227,14 +229,14 @@ impl<'a> Author<'a> {
             if self.header.contains(&ioctl.definitions) {
                 ioctl.definitions.clear();
             }
-            if let Some(objection) = self.objection(&name, ioctl)? {
-                drafted = Err(format!("its draft does not compile: {objection}"));
+            if let Some(compile_error) = self.compile_error(&name, ioctl)? {
+                drafted = Err(format!("its draft does not compile: {compile_error}"));
             }
         }
         Ok((name, drafted))
     }
 
-    fn objection(&self, name: &str, ioctl: &Ioctl) -> Result<Option<String>> {
+    fn compile_error(&self, name: &str, ioctl: &Ioctl) -> Result<Option<String>> {
         let header =
             tempfile::NamedTempFile::new().context("cannot make a temporary file: set TMPDIR")?;
         fs::write(&header, format!("{}{}", self.header, ioctl.definitions))?;

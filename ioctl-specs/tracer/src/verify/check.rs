@@ -14,7 +14,7 @@ use crate::ranges::{Ranges, span};
 use crate::trace::{Access, Call, FileId, Kind};
 
 const PAGE_SIZE: u64 = 4096;
-/// How far past a buffer or a pointer an access is still told relative to it.
+/// An access within this many bytes of a buffer or a pointer is reported relative to it.
 const NEAR: u64 = 4096;
 
 #[derive(Default)]
@@ -25,13 +25,13 @@ pub struct FileState {
 }
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct CallReport {
     pub findings: Vec<Finding>,
-    /// The files that the call made, and the names of their specs.
+    /// The files that the call created, and the names of their specs.
     pub made: Vec<(FileId, String)>,
 }
 
-impl Verdict {
+impl CallReport {
     fn add(&mut self, level: Level, problem: &'static str, detail: impl FnOnce() -> String) {
         if self
             .findings
@@ -55,26 +55,26 @@ fn errno(number: impl TryInto<i32>) -> String {
         .to_owned()
 }
 
-pub fn judge(table: &Table, state: &mut FileState, call: &Call) -> Verdict {
-    let mut verdict = Verdict::default();
+pub fn check_call(table: &Table, state: &mut FileState, call: &Call) -> CallReport {
+    let mut outcome = CallReport::default();
     match walk(table, call, &mut state.variables) {
         Ok(declared) => {
-            let mut judge = Judge {
+            let mut checker = CallChecker {
                 call,
                 declared: &declared,
                 state,
-                verdict: &mut verdict,
+                outcome: &mut outcome,
             };
-            judge.reads();
-            judge.writes();
-            judge.pins();
-            judge.descriptors(table);
+            checker.reads();
+            checker.writes();
+            checker.pins();
+            checker.descriptors(table);
             if call.succeeded() {
                 remember(state, &declared);
             }
         }
         Err(Refusal::Unknown) if call.succeeded() => {
-            verdict.add(Level::Error, "the spec lacks it", String::new);
+            outcome.add(Level::Error, "the spec lacks it", String::new);
         }
         Err(Refusal::Unknown) => {
             let level = if call.result == -i64::from(libc::ENOTTY) {
@@ -83,19 +83,19 @@ pub fn judge(table: &Table, state: &mut FileState, call: &Call) -> Verdict {
                 Level::Warning
             };
             let problem = "the spec lacks it, and the driver failed it";
-            verdict.add(level, problem, || errno(call.result.unsigned_abs()));
+            outcome.add(level, problem, || errno(call.result.unsigned_abs()));
         }
         Err(Refusal::NoCompat) => {
-            verdict.add(Level::Note, "a 32-bit caller would be refused", String::new);
+            outcome.add(Level::Note, "a 32-bit caller would be refused", String::new);
         }
         Err(Refusal::Errno(number)) if call.succeeded() => {
-            verdict.add(Level::Note, "the spec refuses what the driver did", || {
+            outcome.add(Level::Note, "the spec refuses what the driver did", || {
                 errno(number)
             });
         }
         Err(Refusal::Errno(_)) => {}
     }
-    verdict
+    outcome
 }
 
 fn remember(state: &mut FileState, declared: &Declared) {
@@ -117,14 +117,14 @@ fn whole_pages(range: Range<u64>) -> Range<u64> {
     range.start / PAGE_SIZE * PAGE_SIZE..end
 }
 
-struct Judge<'a> {
+struct CallChecker<'a> {
     call: &'a Call,
     declared: &'a Declared<'a>,
     state: &'a FileState,
-    verdict: &'a mut Verdict,
+    outcome: &'a mut CallReport,
 }
 
-impl Judge<'_> {
+impl CallChecker<'_> {
     fn references(&self) -> impl Iterator<Item = &Reference> {
         self.declared
             .references
@@ -152,7 +152,7 @@ impl Judge<'_> {
     }
 
     fn report(&mut self, level: Level, problem: &'static str, range: &Range<u64>) {
-        self.verdict.add(level, problem, || {
+        self.outcome.add(level, problem, || {
             locate(self.call, &self.declared.buffers, range)
         });
     }
@@ -192,7 +192,8 @@ impl Judge<'_> {
             if let Some(outside) = any.gaps(gap.clone()).first() {
                 self.report(Level::Error, "the driver wrote undeclared memory", outside);
             } else if !is_changed(call, &gap) {
-                // Drivers that copy every argument back do no harm.
+                // The bytes are unchanged. Some drivers copy every argument back, which is
+                // harmless.
             } else if !writable.covers(gap.clone()) {
                 self.report(Level::Error, "the driver changed what is only `in`", &gap);
             } else if call.succeeded() {
@@ -227,7 +228,7 @@ impl Judge<'_> {
 
     fn pins(&mut self) {
         for pin in self.call.accesses.iter().filter(|access| access.is_pin()) {
-            // videobuf2 pins for writing whichever way the data goes, so the direction says little.
+            // Accept either direction: videobuf2 pins for writing whichever way the data goes.
             let dir = DIR_IN | DIR_OUT;
             let pages = whole_pages(span(pin.address / PAGE_SIZE * PAGE_SIZE, pin.len));
             let kept: Ranges = self.kept(dir).map(whole_pages).collect();
@@ -253,7 +254,7 @@ impl Judge<'_> {
                 |it: &Reference| it.target == Target::DescriptorIn && it.value == word(fd);
             if !self.references().any(declares) && call.made.iter().all(|made| made.0 != fd) {
                 let problem = "the driver took a descriptor that has no `fd in`";
-                self.verdict.add(Level::Error, problem, || {
+                self.outcome.add(Level::Error, problem, || {
                     locate_descriptor(call, &self.declared.buffers, fd)
                 });
             }
@@ -271,10 +272,10 @@ impl Judge<'_> {
                     .filter(|_| field == fd.to_le_bytes())
             });
             match kind {
-                Some(kind) => self.verdict.made.push((file, kind.to_owned())),
+                Some(kind) => self.outcome.made.push((file, kind.to_owned())),
                 None => {
                     let problem = "the driver made a descriptor that has no `fd out`";
-                    self.verdict.add(Level::Error, problem, || {
+                    self.outcome.add(Level::Error, problem, || {
                         locate_descriptor(call, &self.declared.buffers, fd)
                     });
                 }
@@ -283,7 +284,7 @@ impl Judge<'_> {
     }
 }
 
-/// Bytes that the trace lacks may have changed.
+/// Whether the call may have changed `range`. Bytes that were not captured count as changed.
 fn is_changed(call: &Call, range: &Range<u64>) -> bool {
     let known: Ranges = call.before.iter().map(|chunk| chunk.range()).collect();
     let Ok(len) = u32::try_from(range.end - range.start) else {
@@ -293,7 +294,8 @@ fn is_changed(call: &Call, range: &Range<u64>) -> bool {
         || call.bytes_before(range.start, len) != call.bytes_after(range.start, len)
 }
 
-/// `arg`, or `arg[8]` for what the pointer at byte 8 of the argument leads to, and so on.
+/// A buffer's name in messages: `arg`, `arg[8]` for the target of the pointer at byte 8 of the
+/// argument, and so on.
 fn name(buffers: &[Buffer], buffer: &Buffer) -> String {
     match buffer.parent {
         Some(parent) => format!(
@@ -305,7 +307,8 @@ fn name(buffers: &[Buffer], buffer: &Buffer) -> String {
     }
 }
 
-/// Tells a range by the nearest pointer below it, whether or not the spec follows that one.
+/// Describes a range relative to the nearest pointer below it, whether or not the spec follows that
+/// pointer.
 fn locate(call: &Call, buffers: &[Buffer], range: &Range<u64>) -> String {
     let mut bases = vec![(call.arg, 0, "arg".to_owned())];
     for buffer in buffers {
