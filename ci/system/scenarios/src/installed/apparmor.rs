@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! libvirt's own AppArmor profiles, enforced by the kernel of an outer VM on our hook and our QEMU.
+//! Runs our libvirt hook and our QEMU under libvirt's own AppArmor profiles. The kernel of an outer
+//! VM enforces the profiles.
 
 use anyhow::{Result, ensure};
 use devfile_harness::Harness;
@@ -15,9 +16,9 @@ use super::libvirt::USUAL_HOST;
 const EXPORT: &str = "mkdir /kit
 cp -rL /etc/apparmor.d /sbin/apparmor_parser /etc/libvirt/hooks/qemu.d/virtio-devfile /kit";
 
-/// QEMU gets the rules that libvirt gives every domain, and the rig's own files in place of those
-/// that libvirt would add for this one. The daemon needs a profile too, since the kernel lets QEMU
-/// use any file that an unconfined process has opened.
+/// Loads the profiles. QEMU's has the rules that libvirt gives every domain, and allows the rig's
+/// files in place of the files that libvirt would add for one domain. The daemon needs a profile
+/// too, because the kernel lets QEMU use any file that an unconfined process has opened.
 const ENFORCE: &str = r#"mount -t securityfs none /sys/kernel/security
 cp -r /srv/kit/apparmor.d /etc
 cp /srv/kit/apparmor_parser /usr/sbin
@@ -45,7 +46,8 @@ mknod /dev/refused c 1 5"#;
 const ALLOW_NODE: &str = "sed -i '/^}/i /dev/refused rw,' /etc/apparmor.d/domain
 apparmor_parser --skip-cache --replace /etc/apparmor.d/domain";
 
-/// Where `cargo install` users have the daemon. The package's place has none.
+/// Moves the daemon to /usr/local/bin, where users of `cargo install` put it, so that none is left
+/// in /usr/bin. Then writes the XML of a domain without our device, and of a domain with it.
 const INSTALL_BY_HAND: &str = "daemon=$(command -v vhost-devfile)
 [ $daemon = /usr/local/bin/vhost-devfile ] || mv $daemon /usr/local/bin
 mkdir -p /var/log/libvirt/qemu
@@ -58,7 +60,7 @@ apparmor_parser --skip-cache --replace /etc/apparmor.d/usr.sbin.libvirtd";
 
 const MAP: &str = "{ python3 -c 'import mmap; print(mmap.mmap(3, 4096)[0])' 3<>$DEVICES 2>&1 || true; } | tail -n 1";
 
-/// Runs the hook as libvirtd does. Returns whether the domain would go on, and any complaint.
+/// Runs the hook under libvirtd's profile. Returns whether it succeeded, and its standard error.
 fn hook(host: &Agent, domain: &str, operation: &str) -> Result<(bool, String)> {
     let output = host.run(Job::shell(&format!(
         "exec </tmp/{domain}.xml; echo exec libvirtd >/proc/$$/attr/exec

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Daemons from `cargo install` serve a guest with neither the checkout nor a compiler in sight.
+//! Checks that a daemon from `cargo install` serves a guest while the checkout, cargo's target
+//! directory and the system's headers are hidden from it.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -16,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn run(harness: &Harness) -> Result<()> {
     let (top, target) = (checkout::top(), checkout::target_dir()?);
     let url = OsString::from_iter(["file://".as_ref(), top.as_os_str()]);
-    // The second builds the last commit. Each serves a node of its own.
+    // `--git` builds the last commit. Each of the two daemons serves a different node.
     let sources: [(&str, Vec<OsString>); 2] = [
         ("zero", vec!["--path".into(), "vhost-devfile".into()]),
         ("urandom", vec!["--git".into(), url, "vhost-devfile".into()]),

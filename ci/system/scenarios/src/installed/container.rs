@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A running system of layers, in which some of our packages have been installed.
+//! A container, made of cached Debian layers, in which some of our packages are installed.
 
 use std::path::{Path, PathBuf};
 
@@ -8,14 +8,15 @@ use devfile_harness::Harness;
 use xtask::agent::{Job, Process, strict};
 use xtask::setup::layers::{self, Bind, Layers};
 
-/// The shell reaps orphans while it waits. All end with it.
+/// The container's process 1. The shell reaps orphans while it waits for its input to end, and its
+/// exit ends every process in the container.
 const INIT: &str = "echo $OUTER_PID; cat; exit";
 
 pub struct Container<'a> {
     harness: &'a Harness<'a>,
     init: Process,
     pid: String,
-    /// All that has been written in it.
+    /// The overlay's upper directory, which has everything that was written in the container.
     pub upper: PathBuf,
 }
 
@@ -71,7 +72,8 @@ impl<'a> Container<'a> {
         Ok(())
     }
 
-    /// Keeps the logs that `pattern` names, and checks that no guest's kernel has complained there.
+    /// Saves the logs that match `pattern`, and returns `result`. Also fails if the logs have no
+    /// guest's console, or if a guest's kernel has printed a warning there.
     pub fn conclude(&self, pattern: &str, result: Result<()>) -> Result<()> {
         let logs = self.sh(&format!("tail -n +1 {pattern} || true"));
         let logs = logs.unwrap_or_default();

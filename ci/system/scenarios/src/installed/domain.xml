@@ -5,7 +5,7 @@
     <other:note xmlns:other='urn:other'>kept</other:note>
   </metadata>
   <memory unit='MiB'>768</memory>
-  <!-- A second possible CPU keeps locked instructions locked under emulation. -->
+  <!-- With only one possible CPU, QEMU's emulator does not make locked instructions atomic. -->
   <vcpu current='1'>2</vcpu>
   <os>
     <type arch='x86_64' machine='@MACHINE@'>hvm</type>

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A domain's life under a real libvirtd, which runs as the system's in a container.
+//! Tests a domain's life cycle under a real libvirtd, which runs as the system instance in a
+//! container.
 
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -19,7 +20,7 @@ use super::port::{KERNEL_ARGS, Port};
 const PATIENCE: Duration = Duration::from_secs(60);
 const DOMAIN: &str = include_str!("domain.xml");
 
-/// Beside ours, on this machine's release of Debian.
+/// The packages that a libvirt host has beside ours, from this machine's release of Debian.
 pub const USUAL_HOST: &[&str] = &[
     "apparmor",
     "libvirt-daemon-system",
@@ -27,7 +28,7 @@ pub const USUAL_HOST: &[&str] = &[
     "python3-minimal",
     "qemu-system-x86",
 ];
-/// On the VMs' release.
+/// The packages of a libvirt host with Debian's own QEMU, from the VMs' release of Debian.
 const UNPATCHED_HOST: &[&str] = &[
     "libvirt-clients",
     "libvirt-daemon",
@@ -38,7 +39,8 @@ const UNPATCHED_HOST: &[&str] = &[
     "seabios/trixie-backports",
 ];
 
-/// libvirt gives the kernel's files to QEMU's user, so they are copies.
+/// Starts libvirtd and defines the domain. The kernel and initramfs are copied because libvirt
+/// changes their owner to QEMU's user.
 const START_LIBVIRT: &str = "
 mkdir -p /var/lib/libvirt/boot
 cp /srv/kernel /srv/initramfs /var/lib/libvirt/boot
@@ -53,15 +55,16 @@ const DEFINITION: &str = "virsh dumpxml --inactive --security-info guest";
 const MAP_ZERO: &str = "until test -e /dev/devfile/zero; do sleep 0.1; done; { python3 -c \
     'import mmap; print(mmap.mmap(3, 4096)[0])' 3<>/dev/devfile/zero 2>&1 || true; } | tail -n 1";
 
-/// libvirt shows a password only when asked to, so a careless round trip would lose it.
+/// Checks that `attach` keeps a VNC password. libvirt leaves passwords out of the XML unless asked
+/// for them, so dumping and redefining a domain can lose them.
 const KEEP_PASSWORD: &str = "
 sed -e s/guest/other/ -e \"s/type='vnc'/& passwd='secret'/\" /domain.xml | virsh -q define /dev/stdin
 vhost-devfile libvirt attach other --device /dev/null
 virsh dumpxml --security-info other | grep passwd=
 virsh undefine other";
 
-/// Compiles a domain's profile as libvirt would write it, without loading it. The first step is the
-/// manual's for Debian 12.
+/// Compiles a domain's profile as libvirt would write it, without loading it. The `include` line
+/// that is added first is the one that the documentation asks of Debian 12's users.
 const PARSE_APPARMOR: &str = "
 cd /etc/apparmor.d
 grep -q 'abstractions/libvirt-qemu.d' abstractions/libvirt-qemu ||
@@ -69,8 +72,9 @@ grep -q 'abstractions/libvirt-qemu.d' abstractions/libvirt-qemu ||
 apparmor_parser --preprocess libvirt/TEMPLATE.qemu | grep -c virtio-devfile/bin
 apparmor_parser --skip-kernel-load --skip-cache libvirt/TEMPLATE.qemu";
 
-/// Another process of the user that every QEMU runs as. It prints what it gets before the end.
-const STRANGER: &str = r#"setpriv --reuid libvirt-qemu python3 -c '
+/// Connects to the domain's socket from another process of the user that every QEMU runs as, and
+/// prints what arrives before the connection is closed.
+const CONNECT_AS_ANOTHER_PROCESS: &str = r#"setpriv --reuid libvirt-qemu python3 -c '
 import glob, socket
 peer = socket.socket(socket.AF_UNIX)
 peer.settimeout(60)
@@ -102,14 +106,16 @@ pub fn lifecycle(harness: &Harness) -> Result<()> {
             "stat -c '%U %a' /run/virtio-devfile/*.sock",
             "libvirt-qemu 600",
         )?;
-        host.expect(STRANGER, "b''")?;
+        host.expect(CONNECT_AS_ANOTHER_PROCESS, "b''")?;
         host.sh("grep \"not the domain's QEMU\" /var/log/libvirt/qemu/guest-devfile.log")?;
 
-        // The daemon is the gate's only child.
+        // The pid file names the process that owns the domain's socket, whose only child is the
+        // daemon.
         host.sh("kill -KILL $(ps -o pid= --ppid $(cat /run/virtio-devfile/*.pid))")?;
         ensure!(guest.opened()? == boot, "the guest went with its daemon");
 
-        // A guest answers the power button by powering off, and libvirt then resets it.
+        // `virsh reboot` presses the power button. Once the guest has powered off, libvirt resets
+        // it.
         host.sh("virsh reboot guest")?;
         guest.send("busybox poweroff -f")?;
         ensure!(guest.opened()? != boot, "the guest has not rebooted");
@@ -135,7 +141,7 @@ pub fn unpatched_qemu(harness: &Harness) -> Result<()> {
         guest.expect("dmesg | grep -c 'use a QEMU that has the device'", "1")?;
         guest.expect("head -c 1000000 /dev/devfile/zero | wc -c", "1000000")?;
 
-        // This device tells the daemon the same of a pause and a reset.
+        // With unpatched QEMU's device, a pause and a reset look the same to the daemon.
         host.sh("virsh suspend guest; virsh resume guest")?;
         guest.expect("echo still open", "still open")?;
         host.sh("virsh reset guest")?;

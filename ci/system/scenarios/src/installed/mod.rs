@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The product as a user installs it: from packages, under libvirt, or with cargo.
+//! Tests of the product as a user installs it: from packages, under libvirt, or with cargo.
 
 mod apparmor;
 mod cargo_install;
@@ -25,7 +25,7 @@ pub const ALL: &[Scenario] = &[LIBVIRT];
 pub const SLOW: &[Scenario] = &[UNPATCHED, APPARMOR, PACKAGES, README, CARGO];
 pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, README];
 
-/// The limit allows for making the systems' layers.
+/// The time limit is long because a first run must build the containers' layers.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
     let limit = Duration::from_secs(1200);
     Scenario { name, limit, run }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The three packages, in systems that have nothing else of ours.
+//! Installs and uses the three Debian packages, in systems that have nothing else of ours.
 
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
@@ -13,12 +13,13 @@ use xtask::setup::layers::Layers;
 use super::container::Container;
 use super::port::{KERNEL_ARGS, Port};
 
-/// The guest boots as Debian does, so that the driver is loaded as it would be there.
+/// The guest boots with systemd, so that the driver is loaded as it would be on Debian.
 const SYSTEMD_ARGS: &str = "systemd.unit=port-shell.service systemd.condition_first_boot=0 \
                             systemd.condition_needs_update=0 systemd.show_status=0";
 const PORT_SHELL_UNIT: &str = "[Service]\nExecStart=/port-shell\n";
 
-/// What an ordinary domain asks of QEMU, but for a tap, which needs a network.
+/// Starts the daemon, and QEMU with the features that an ordinary domain uses. A tap is left out,
+/// because the container has no network.
 const QEMU: &str = "
 vhost-devfile --socket-path /run/devfile.sock --device /dev/ttyUSB0 2>/tmp/daemon.log &
 exec qemu-system-devfile -nodefaults -display none -accel tcg,thread=multi -smp 1,maxcpus=2 \
@@ -40,7 +41,8 @@ bash -c '. /usr/share/bash-completion/completions/vhost-devfile
     $(complete -p vhost-devfile | grep -o \"_vhost[^ ]*\") vhost-devfile libv vhost-devfile
     echo $COMPREPLY'";
 
-/// Has systemd start a daemon for a vhost-user `GET_FEATURES`, and prints the answer's length.
+/// Sends a vhost-user `GET_FEATURES` to a socket unit, so that systemd starts a daemon, and prints
+/// the length of the answer.
 const ACTIVATE: &str = "echo 'device = [\"/dev/null\"]' >/etc/vhost-devfile/t.toml; \
     systemctl start vhost-devfile@t.socket; python3 -c 'import socket, struct; \
     peer = socket.socket(socket.AF_UNIX); peer.settimeout(100); \
@@ -77,7 +79,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         guest.expect(stop, "success")?;
 
         host.sh("dpkg --remove vhost-devfile virtio-devfile-qemu")?;
-        // The hook stays until the package is purged.
+        // The hook stays until the package is purged, and must succeed without the daemon.
         host.expect(
             "/etc/libvirt/hooks/qemu.d/virtio-devfile d start begin -",
             "",
@@ -86,8 +88,9 @@ pub fn run(harness: &Harness) -> Result<()> {
     host.conclude("/tmp/*.log", result)
 }
 
-/// Returns what installing the driver, and the daemon for its units, adds to the VMs' root. DKMS
-/// runs on this machine, as it would take a quarter of an hour in an emulated guest.
+/// Installs the driver's package in the VMs' root, and also the daemon's, to test its systemd
+/// units. Returns a tree of the added files. DKMS runs in a container on this machine, because it
+/// would take a quarter of an hour in an emulated guest.
 fn install_in_guest(harness: &Harness, built: &Packages) -> Result<PathBuf> {
     let debs = [built.driver.as_path(), &built.daemon];
     let layers = Layers::of_vms(&harness.artifacts.root)?.with(&[], &debs)?;

@@ -12,7 +12,7 @@ if [ $$ = 1 ]; then
     done
 fi
 
-# The port goes and comes with the daemon.
+# The port's node disappears when the daemon ends, and comes back with the next daemon.
 while sleep 0.5; do
     [ -e $port ] || continue
     {

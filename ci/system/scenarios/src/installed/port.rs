@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A guest that is commanded through the serial port that is forwarded to it, so that each
-//! command is a use of the device. The port is a pty of this machine's.
+//! Runs commands in a guest through its forwarded serial port, so that each command also tests the
+//! forwarding. The port is a pty on this machine.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -17,8 +17,8 @@ const PORT_SHELL: &str = include_str!("port-shell.sh");
 pub const KERNEL_ARGS: &str =
     "console=ttyS0 loglevel=6 oops=panic cryptomgr.notests mitigations=off no_timer_check";
 
-/// Prints the name of a new pty, and joins its master to the standard streams.
-const FAR_END: &str = r#"
+/// Prints the name of a new pty, and copies data between its master and the standard streams.
+const PTY_PEER: &str = r#"
 import os, select, sys, tty
 master, slave = os.openpty()
 tty.setraw(slave)
@@ -32,8 +32,9 @@ sys.exit("the guest says nothing on its port")
 pub struct Port(Process);
 
 impl Port {
-    /// Lays `payload` over the VMs' root, with the shell as /port-shell. Also returns what a
-    /// container needs to run that guest: its files in /srv, and the port as /dev/ttyUSB0.
+    /// Makes an image of `payload`, with port-shell.sh added as /port-shell, to lay over the VMs'
+    /// root. Also returns the bind mounts that a container needs to run that guest: its files in
+    /// /srv, and the port as /dev/ttyUSB0.
     pub fn prepare(harness: &Harness, payload: &Path) -> Result<(Self, Vec<Bind>)> {
         let shell = payload.join("port-shell");
         checkout::write(&shell, PORT_SHELL)?;
@@ -42,20 +43,20 @@ impl Port {
         }
         let (root, boot) = (&harness.artifacts.root, &harness.artifacts.boot);
         let image = root.make_image(payload, &harness.work, "payload.img")?;
-        let job = Job::new(["python3", "-c", FAR_END]).keep_stdin();
-        let far_end = harness.host.spawn(job)?;
+        let job = Job::new(["python3", "-c", PTY_PEER]).keep_stdin();
+        let peer = harness.host.spawn(job)?;
         let binds = [
-            (far_end.line()?.into(), "/dev/ttyUSB0"),
+            (peer.line()?.into(), "/dev/ttyUSB0"),
             (boot.kernel.clone(), "/srv/kernel"),
             (boot.initramfs.clone(), "/srv/initramfs"),
             (root.image.clone(), "/srv/root.img"),
             (image, "/srv/payload.img"),
         ];
         let binds = binds.map(|(file, place)| (file, place.to_owned()));
-        Ok((Self(far_end), binds.into()))
+        Ok((Self(peer), binds.into()))
     }
 
-    /// Waits until the guest has opened the port anew, and returns the id of its boot.
+    /// Waits until the guest has opened the port again, and returns the guest's boot id.
     pub fn opened(&self) -> Result<String> {
         let line = self.0.line()?;
         let id = line.strip_prefix("booted ");
@@ -64,12 +65,12 @@ impl Port {
             .into())
     }
 
-    /// Starts a command that may never be answered.
+    /// Sends a command without waiting for an answer, which may never come.
     pub fn send(&self, command: &str) -> Result<()> {
         self.0.write(format!("{command}\n").as_bytes())
     }
 
-    /// Runs a command that must succeed. Its lines are joined by spaces.
+    /// Runs a command that must succeed and print `expected`, with its lines joined by spaces.
     pub fn expect(&self, command: &str, expected: &str) -> Result<()> {
         self.send(command)?;
         let answer = self.0.line()?;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The README's commands for a guest and for a device on the host, taken from its text.
+//! Runs the README's commands for a guest and for a device on the host, as the README has them.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -15,7 +15,7 @@ use xtask::setup::modules;
 use super::container::Container;
 use super::port::{KERNEL_ARGS, Port};
 
-/// What the README leaves to its reader as `...`.
+/// The QEMU options that the README abbreviates as `...`.
 const REST_OF_QEMU: &str = "-nodefaults -display none -M q35 -smp 1,maxcpus=2 \
     -serial file:/tmp/console.log -kernel /srv/kernel -initrd /srv/initramfs \
     -drive if=virtio,format=raw,readonly=on,file=/srv/root.img \
@@ -30,8 +30,9 @@ fn command(start: &str) -> Result<String> {
         .to_owned())
 }
 
-/// Returns what the README's `make` adds to the VMs' root. It runs on this machine, where it takes
-/// a fraction of the time, so `uname` must be made to give the guest's kernel.
+/// Runs the README's `make` in the VMs' root, and returns a tree of the added files. It runs in a
+/// container on this machine, which is much faster than a guest, so a fake `uname` gives the
+/// guest's kernel release.
 fn install_driver(harness: &Harness) -> Result<PathBuf> {
     let root = &harness.artifacts.root;
     modules::source()?.write_to(&harness.work.join("guest/upper/srv/guest-driver"))?;
@@ -67,7 +68,7 @@ pub fn run(harness: &Harness) -> Result<()> {
     let result = (|| {
         host.spawn(&format!("{daemon} 2>/tmp/daemon.log"))?;
         host.spawn(&format!("{qemu} 2>/tmp/qemu.log"))?;
-        // Nothing loads the driver but udev, which finds it only if depmod has run.
+        // Only udev loads the driver, so this also checks that `make install` has run depmod.
         guest.opened()?;
         guest.expect("stty -F /dev/devfile/ttyUSB0 57600", "")?;
         host.expect("stty -F /dev/ttyUSB0 speed", "57600")
