@@ -19,7 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::write(out.join(format!("linux/{name}.h")), "")?;
     }
 
-    let sources = ["verify", "machine", "walk", "after"].map(|s| format!("{DRIVER}/spec_{s}.c"));
+    let sources =
+        ["verify", "machine", "walk", "walk_results"].map(|s| format!("{DRIVER}/spec/{s}.c"));
     for path in ["c", DRIVER, STAND_INS] {
         println!("cargo::rerun-if-changed={path}");
     }

@@ -8,7 +8,7 @@
 #include <linux/virtio_devfile_link.h>
 #include <linux/xarray.h>
 
-#include "../epoch.h"
+#include "../include/epoch.h"
 
 /**
  * struct link_message - a call on the session queue; each kind has one

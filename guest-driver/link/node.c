@@ -3,7 +3,7 @@
 #include <linux/idr.h>
 #include <linux/module.h>
 
-#include "../pfnmap.h"
+#include "../include/pfnmap.h"
 #include "link.h"
 
 static DEFINE_IDA(link_indices);

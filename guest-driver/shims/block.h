@@ -4,7 +4,8 @@
 
 #include <linux/blk-mq.h>
 
-#include "../io.h"
+#include "../fops/async_io.h"
+#include "../sysfs/shim.h"
 
 #define DEVFILE_DISK_SEGMENTS	128
 

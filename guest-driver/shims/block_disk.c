@@ -41,7 +41,7 @@ static u32 devfile_disk_hint(const struct devfile_identity *identity, const char
 static int devfile_disk_limits(const struct devfile_identity *identity, struct queue_limits *limits)
 {
 	u32 block = devfile_identity_number(identity, "queue/logical_block_size", 10, U32_MAX);
-	u32 most = min_t(u32, devfile_io_max_len(identity), DEVFILE_DISK_MAX_BYTES);
+	u32 most = min_t(u32, devfile_aio_max_len(identity), DEVFILE_DISK_MAX_BYTES);
 	u64 discard = devfile_disk_number(identity, "queue/discard_max_bytes");
 	u32 physical;
 
@@ -57,7 +57,7 @@ static int devfile_disk_limits(const struct devfile_identity *identity, struct q
 	limits->io_min = devfile_disk_hint(identity, "queue/minimum_io_size", block);
 	limits->io_opt = devfile_disk_hint(identity, "queue/optimal_io_size", block);
 	limits->max_hw_sectors = most >> SECTOR_SHIFT;
-	limits->max_segments = min_t(u32, devfile_io_max_segments(identity), DEVFILE_DISK_SEGMENTS);
+	limits->max_segments = min_t(u32, devfile_aio_max_segments(identity), DEVFILE_DISK_SEGMENTS);
 	limits->max_segment_size = most;
 	limits->max_write_zeroes_sectors = DEVFILE_DISK_MAX_ZEROES >> SECTOR_SHIFT;
 	if (discard) {

@@ -23,9 +23,9 @@ static int devfile_disk_refresh(struct devfile_disk *disk)
 	int err, read_only;
 	u64 bytes;
 
-	err = devfile_client_query(disk->file, BLKGETSIZE64, &bytes, sizeof(bytes));
+	err = devfile_kernel_ioctl_read(disk->file, BLKGETSIZE64, &bytes, sizeof(bytes));
 	if (err >= 0)
-		err = devfile_client_query(disk->file, BLKROGET, &read_only, sizeof(read_only));
+		err = devfile_kernel_ioctl_read(disk->file, BLKROGET, &read_only, sizeof(read_only));
 	if (err < 0)
 		return err;
 	if (test_bit(GD_DEAD, &disk->gendisk->state))
@@ -56,27 +56,27 @@ void devfile_disk_init_file(struct devfile_disk *disk)
 
 static void devfile_disk_disconnect(struct devfile_disk *disk)
 {
-	remove_wait_queue(devfile_client_events(disk->file), &disk->events);
+	remove_wait_queue(devfile_kernel_wait_queue(disk->file), &disk->events);
 	cancel_delayed_work_sync(&disk->refresh);
 	WRITE_ONCE(disk->handle, VIRTIO_DEVFILE_HANDLE_CLOSED);
-	devfile_client_close(disk->file);
+	devfile_kernel_close(disk->file);
 	disk->file = NULL;
 }
 
 /* For writing whoever opens it, since a file system that is remounted does not open it again. */
 static int devfile_disk_connect(struct devfile_disk *disk)
 {
-	struct file *file = devfile_client_open_as(disk->identity, O_RDWR);
+	struct file *file = devfile_kernel_open_as(disk->identity, O_RDWR);
 	int err;
 
 	disk->cannot_write = file == ERR_PTR(-EACCES) || file == ERR_PTR(-EROFS);
 	if (disk->cannot_write)
-		file = devfile_client_open_as(disk->identity, O_RDONLY);
+		file = devfile_kernel_open_as(disk->identity, O_RDONLY);
 	if (IS_ERR(file))
 		return PTR_ERR(file);
 	disk->file = file;
-	WRITE_ONCE(disk->handle, devfile_client_handle(file));
-	add_wait_queue(devfile_client_events(file), &disk->events);
+	WRITE_ONCE(disk->handle, devfile_kernel_handle(file));
+	add_wait_queue(devfile_kernel_wait_queue(file), &disk->events);
 
 	err = devfile_disk_refresh(disk);
 	if (err)
@@ -117,11 +117,11 @@ static int devfile_disk_ioctl(struct block_device *bdev, blk_mode_t mode, unsign
 		return file->f_op->unlocked_ioctl(file, cmd, arg);
 
 	/* The real driver allows commands by the mode of the real file. */
-	file = devfile_client_open_as(disk->identity, O_RDONLY);
+	file = devfile_kernel_open_as(disk->identity, O_RDONLY);
 	if (IS_ERR(file))
 		return PTR_ERR(file);
 	ret = file->f_op->unlocked_ioctl(file, cmd, arg);
-	devfile_client_close(file);
+	devfile_kernel_close(file);
 	return ret;
 }
 

@@ -8,7 +8,7 @@
 #define DEVFILE_DISK_RETRY_MS	10
 
 struct devfile_request {
-	struct devfile_io *io;
+	struct devfile_aio *io;
 	s64 result;
 	struct scatterlist sg[DEVFILE_DISK_SEGMENTS];
 };
@@ -27,7 +27,7 @@ static void devfile_disk_transfer(struct request *rq, u32 handle)
 	if (transfer.write && rq->cmd_flags & REQ_FUA)
 		transfer.flags = VIRTIO_DEVFILE_TRANSFER_SYNC;
 	devfile_rq_map_sg(rq, request->sg);
-	devfile_io_transfer(request->io, &transfer);
+	devfile_aio_transfer(request->io, &transfer);
 }
 
 static blk_status_t devfile_disk_queue_rq(struct blk_mq_hw_ctx *hctx,
@@ -48,13 +48,13 @@ static blk_status_t devfile_disk_queue_rq(struct blk_mq_hw_ctx *hctx,
 		devfile_disk_transfer(rq, handle);
 		return BLK_STS_OK;
 	case REQ_OP_FLUSH:
-		devfile_io_fsync(request->io, handle);
+		devfile_aio_fsync(request->io, handle);
 		return BLK_STS_OK;
 	case REQ_OP_DISCARD:
-		devfile_io_ioctl(request->io, handle, BLKDISCARD, range, sizeof(range));
+		devfile_aio_ioctl(request->io, handle, BLKDISCARD, range, sizeof(range));
 		return BLK_STS_OK;
 	case REQ_OP_WRITE_ZEROES:
-		devfile_io_ioctl(request->io, handle, BLKZEROOUT, range, sizeof(range));
+		devfile_aio_ioctl(request->io, handle, BLKZEROOUT, range, sizeof(range));
 		return BLK_STS_OK;
 	default:
 		return BLK_STS_NOTSUPP;
@@ -106,7 +106,7 @@ static int devfile_disk_init_request(struct blk_mq_tag_set *tags, struct request
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 
 	sg_init_table(request->sg, ARRAY_SIZE(request->sg));
-	request->io = devfile_io_alloc(disk->identity, 0, devfile_disk_done, rq);
+	request->io = devfile_aio_alloc(disk->identity, 0, devfile_disk_done, rq);
 	return request->io ? 0 : -ENOMEM;
 }
 
@@ -115,7 +115,7 @@ static void devfile_disk_exit_request(struct blk_mq_tag_set *tags, struct reques
 {
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
 
-	devfile_io_free(request->io);
+	devfile_aio_free(request->io);
 }
 
 /* There is no timeout, since only the answer or a reset ends a grant. */

@@ -11,7 +11,7 @@
 #include <drm/drm_file.h>
 #include <linux/slab.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 struct devfile_drm {
 	struct list_head link;
@@ -98,7 +98,7 @@ static int devfile_drm_add(struct devfile_identity *identity)
 	dd->minor->parent = identity->parent ?: identity->entry;
 	dev_set_uevent_suppress(dd->minor, true);
 
-	err = devfile_identity_shadow(identity, dd->minor->devt, THIS_MODULE);
+	err = devfile_identity_override(identity, dd->minor->devt, THIS_MODULE);
 	if (err)
 		goto err_put;
 	err = device_add(dd->minor);

@@ -6,7 +6,7 @@
 #include <linux/gpio/driver.h>
 #include <linux/slab.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* A chip must have a line. This keeps the guest's drivers and sysfs from taking it. */
 static int devfile_gpio_request(struct gpio_chip *chip, unsigned int offset)
@@ -40,7 +40,7 @@ static int devfile_gpio_add(struct devfile_identity *identity)
 	}
 	identity->data = chip;
 	identity->dev = devfile_gpio_device(chip);
-	err = devfile_identity_shadow(identity, identity->dev->devt, THIS_MODULE);
+	err = devfile_identity_override(identity, identity->dev->devt, THIS_MODULE);
 	if (err)
 		devfile_gpio_remove(identity);
 	return err;

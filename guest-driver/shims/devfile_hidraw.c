@@ -7,7 +7,7 @@
 #include <linux/hid.h>
 #include <linux/hidraw.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* The HID core counts its own devices from 1, and udev needs names to differ. */
 static unsigned int devfile_hid_next_id = 0xdf0000;
@@ -99,7 +99,7 @@ static int devfile_hidraw_add(struct devfile_identity *identity)
 	err = devfile_hid_describe(hid, identity) ?: device_add(&hid->dev) ?: hidraw_connect(hid);
 	if (!err) {
 		identity->dev = ((struct hidraw *)hid->hidraw)->dev;
-		err = devfile_identity_shadow(identity, identity->dev->devt, THIS_MODULE);
+		err = devfile_identity_override(identity, identity->dev->devt, THIS_MODULE);
 	}
 	if (err)
 		devfile_hidraw_remove(identity);

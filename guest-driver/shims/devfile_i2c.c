@@ -6,7 +6,7 @@
 #include <linux/i2c.h>
 #include <linux/slab.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 static u32 devfile_i2c_functionality(struct i2c_adapter *adapter)
 {
@@ -48,7 +48,7 @@ static int devfile_i2c_add(struct devfile_identity *identity)
 	identity->data = adapter;
 	identity->dev = device_find_child_by_name(&adapter->dev, dev_name(&adapter->dev));
 	if (identity->dev) {
-		err = devfile_identity_shadow(identity, identity->dev->devt, THIS_MODULE);
+		err = devfile_identity_override(identity, identity->dev->devt, THIS_MODULE);
 	} else {
 		dev_err(identity->entry, "%s gets no node: load i2c-dev\n", identity->source);
 		err = -ENODEV;

@@ -8,8 +8,8 @@
 #include <linux/major.h>
 #include <linux/string_helpers.h>
 
-#include "../shim.h"
-#include "../standin.h"
+#include "../sysfs/shim.h"
+#include "../sysfs/stub_device.h"
 
 /* As in evdev.c, whose numbers and names these share. */
 #define EVDEV_MINOR_BASE	64
@@ -33,7 +33,7 @@ static char *devfile_input_bitmap(struct devfile_identity *identity, const char 
 	return text;
 }
 
-static void devfile_input_describe(struct devfile_standin *input, struct devfile_identity *identity)
+static void devfile_input_describe(struct devfile_stub *input, struct devfile_identity *identity)
 {
 	char path[VIRTIO_DEVFILE_IDENTITY_PATH_SIZE], text[DEVFILE_INPUT_TEXT_SIZE], variable[8];
 	u16 id[ARRAY_SIZE(devfile_input_ids)];
@@ -42,32 +42,32 @@ static void devfile_input_describe(struct devfile_standin *input, struct devfile
 	for (i = 0; i < ARRAY_SIZE(devfile_input_strings); i++) {
 		snprintf(path, sizeof(path), "device/%s", devfile_input_strings[i]);
 		devfile_identity_text(identity, path, text, sizeof(text));
-		devfile_standin_file(input, devfile_input_strings[i], "%s", text);
+		devfile_stub_file(input, devfile_input_strings[i], "%s", text);
 		string_upper(variable, devfile_input_strings[i]);
 		if (*text)
-			devfile_standin_variable(input, "%s=\"%s\"", variable, text);
+			devfile_stub_variable(input, "%s=\"%s\"", variable, text);
 	}
 	devfile_input_bitmap(identity, "device/properties", text);
-	devfile_standin_file(input, "properties", "%s", text);
-	devfile_standin_variable(input, "PROP=%s", text);
+	devfile_stub_file(input, "properties", "%s", text);
+	devfile_stub_variable(input, "PROP=%s", text);
 
-	devfile_standin_directory(input, "id");
+	devfile_stub_directory(input, "id");
 	for (i = 0; i < ARRAY_SIZE(id); i++) {
 		snprintf(path, sizeof(path), "device/id/%s", devfile_input_ids[i]);
 		id[i] = devfile_identity_number(identity, path, 16, U16_MAX);
-		devfile_standin_file(input, devfile_input_ids[i], "%04x", id[i]);
+		devfile_stub_file(input, devfile_input_ids[i], "%04x", id[i]);
 	}
-	devfile_standin_variable(input, "PRODUCT=%x/%x/%x/%x", id[0], id[1], id[2], id[3]);
+	devfile_stub_variable(input, "PRODUCT=%x/%x/%x/%x", id[0], id[1], id[2], id[3]);
 
-	devfile_standin_directory(input, "capabilities");
+	devfile_stub_directory(input, "capabilities");
 	for (i = 0; i < ARRAY_SIZE(devfile_input_capabilities); i++) {
 		snprintf(path, sizeof(path), "device/capabilities/%s",
 			 devfile_input_capabilities[i]);
 		devfile_input_bitmap(identity, path, text);
-		devfile_standin_file(input, devfile_input_capabilities[i], "%s", text);
+		devfile_stub_file(input, devfile_input_capabilities[i], "%s", text);
 		string_upper(variable, devfile_input_capabilities[i]);
 		if (strcmp(text, "0"))
-			devfile_standin_variable(input, "%s=%s", variable, text);
+			devfile_stub_variable(input, "%s=%s", variable, text);
 	}
 }
 
@@ -75,17 +75,17 @@ static struct device *devfile_input_add_parent(struct devfile_identity *identity
 {
 	/* The only way to draw a name from the input core's counter. */
 	struct input_dev *named = input_allocate_device();
-	struct devfile_standin *input;
+	struct devfile_stub *input;
 
 	if (!named)
 		return ERR_PTR(-ENOMEM);
-	input = devfile_standin_alloc(&input_class, NULL, identity->parent, "%s",
-				      dev_name(&named->dev));
+	input = devfile_stub_alloc(&input_class, NULL, identity->parent, "%s",
+				   dev_name(&named->dev));
 	input_free_device(named);
 	if (!input)
 		return ERR_PTR(-ENOMEM);
 	devfile_input_describe(input, identity);
-	return devfile_standin_add(input, "");
+	return devfile_stub_add(input, "");
 }
 
 static int devfile_input_add(struct devfile_identity *identity)
@@ -96,7 +96,7 @@ static int devfile_input_add(struct devfile_identity *identity)
 
 	if (minor < 0)
 		return minor;
-	err = devfile_identity_shadow(identity, MKDEV(INPUT_MAJOR, minor), THIS_MODULE);
+	err = devfile_identity_override(identity, MKDEV(INPUT_MAJOR, minor), THIS_MODULE);
 	if (err)
 		goto err_minor;
 	input = devfile_input_add_parent(identity);
@@ -112,7 +112,7 @@ static int devfile_input_add(struct devfile_identity *identity)
 	return 0;
 
 err_input:
-	devfile_standin_remove(input);
+	devfile_stub_remove(input);
 err_minor:
 	input_free_minor(minor);
 	return err;
@@ -124,7 +124,7 @@ static void devfile_input_remove(struct devfile_identity *identity)
 	struct device *input = identity->dev->parent;
 
 	device_unregister(identity->dev);
-	devfile_standin_remove(input);
+	devfile_stub_remove(input);
 	input_free_minor(minor);
 }
 

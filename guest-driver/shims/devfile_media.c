@@ -3,7 +3,7 @@
 #include <linux/slab.h>
 #include <media/media-device.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 static void devfile_media_remove(struct devfile_identity *identity)
 {
@@ -29,7 +29,7 @@ static int devfile_media_add(struct devfile_identity *identity)
 	err = media_device_register(media);
 	if (!err) {
 		identity->dev = &media->devnode->dev;
-		err = devfile_identity_shadow(identity, identity->dev->devt, THIS_MODULE);
+		err = devfile_identity_override(identity, identity->dev->devt, THIS_MODULE);
 	}
 	if (err)
 		devfile_media_remove(identity);

@@ -5,7 +5,7 @@
  */
 #include <rdma/ib_verbs.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 static dev_t devfile_cm_devt;
 
@@ -33,7 +33,7 @@ static AFTER_6_1(const) struct class devfile_cm_class = {
 };
 
 /* Given no index for a device, librdmacm goes by its GUID, which is the same on both sides. */
-static s32 devfile_cm_renumber(struct devfile_identity *identity, s32 index, bool to_far)
+static s32 devfile_cm_renumber(struct devfile_identity *identity, s32 index, bool to_remote)
 {
 	return -1;
 }
@@ -46,7 +46,7 @@ static int devfile_cm_add(struct devfile_identity *identity)
 	if (devfile_cm_exists)
 		return -EBUSY;
 	devfile_identity_set_renumber(identity, devfile_cm_renumber);
-	err = devfile_identity_shadow(identity, devfile_cm_devt, THIS_MODULE);
+	err = devfile_identity_override(identity, devfile_cm_devt, THIS_MODULE);
 	if (err)
 		goto err_renumber;
 	node = device_create(&devfile_cm_class, identity->parent, devfile_cm_devt, NULL, "rdma_cm");

@@ -8,7 +8,7 @@
 #include <linux/major.h>
 #include <linux/slab.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* sg counts from 0, and has no way to reserve a number. */
 #define DEVFILE_SG_FIRST	1024
@@ -76,7 +76,7 @@ static int devfile_sg_register(struct devfile_identity *identity, struct device 
 		return PTR_ERR(scsi);
 	sg->parent = scsi;
 	/* The driver core makes the link only for the members of a class. */
-	return devfile_identity_shadow(identity, sg->devt, THIS_MODULE) ?:
+	return devfile_identity_override(identity, sg->devt, THIS_MODULE) ?:
 	       dev_set_name(sg, "sg%u", MINOR(sg->devt)) ?: device_add(sg) ?:
 	       sysfs_create_link(&sg->kobj, &scsi->kobj, "device");
 }

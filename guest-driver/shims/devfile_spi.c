@@ -5,13 +5,13 @@
  */
 #include <linux/spi/spi.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* Stands for one bus of the far side's. The core's lock on shims protects it. */
 struct devfile_spi_bus {
 	struct list_head link;
 	struct spi_controller *controller;
-	unsigned int far_number;
+	unsigned int remote_number;
 	unsigned int users;
 };
 
@@ -23,14 +23,14 @@ static int devfile_spi_transfer(struct spi_controller *controller, struct spi_de
 	return -ENODEV;
 }
 
-static struct devfile_spi_bus *devfile_spi_bus_get(struct device *parent, unsigned int far_number)
+static struct devfile_spi_bus *devfile_spi_bus_get(struct device *parent, unsigned int remote_number)
 {
 	struct spi_controller *controller;
 	struct devfile_spi_bus *bus;
 	int err;
 
 	list_for_each_entry(bus, &devfile_spi_buses, link) {
-		if (bus->controller->dev.parent == parent && bus->far_number == far_number) {
+		if (bus->controller->dev.parent == parent && bus->remote_number == remote_number) {
 			bus->users++;
 			return bus;
 		}
@@ -47,7 +47,7 @@ static struct devfile_spi_bus *devfile_spi_bus_get(struct device *parent, unsign
 	}
 	bus = spi_controller_get_devdata(controller);
 	bus->controller = controller;
-	bus->far_number = far_number;
+	bus->remote_number = remote_number;
 	bus->users = 1;
 	list_add(&bus->link, &devfile_spi_buses);
 	return bus;
@@ -76,13 +76,13 @@ static int devfile_spi_add(struct devfile_identity *identity)
 	/* spidev binds only to the parts that it lists. The far side has no say in this. */
 	struct spi_board_info info = { .modalias = "dh2228fv" };
 	struct devfile_spi_bus *bus;
-	unsigned int far_number;
+	unsigned int remote_number;
 	int err;
 
-	if (sscanf(identity->source, "spidev%u.%hu", &far_number, &info.chip_select) != 2 ||
+	if (sscanf(identity->source, "spidev%u.%hu", &remote_number, &info.chip_select) != 2 ||
 	    info.chip_select >= S8_MAX)
 		return -EINVAL;
-	bus = devfile_spi_bus_get(identity->parent ?: identity->entry->parent, far_number);
+	bus = devfile_spi_bus_get(identity->parent ?: identity->entry->parent, remote_number);
 	if (IS_ERR(bus))
 		return PTR_ERR(bus);
 	identity->data = spi_new_device(bus->controller, &info);
@@ -92,7 +92,7 @@ static int devfile_spi_add(struct devfile_identity *identity)
 	}
 
 	identity->dev = device_find_any_child(&((struct spi_device *)identity->data)->dev);
-	err = identity->dev ? devfile_identity_shadow(identity, identity->dev->devt, THIS_MODULE) :
+	err = identity->dev ? devfile_identity_override(identity, identity->dev->devt, THIS_MODULE) :
 			      -ENODEV;
 	if (err)
 		devfile_spi_remove(identity);

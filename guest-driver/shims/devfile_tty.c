@@ -10,8 +10,8 @@
 #include <linux/usb.h>
 #include <linux/usb/hcd.h>
 
-#include "../shim.h"
-#include "../standin.h"
+#include "../sysfs/shim.h"
+#include "../sysfs/stub_device.h"
 
 #define DEVFILE_TTY_LINES	1000
 
@@ -54,18 +54,18 @@ static unsigned int devfile_tty_first_line(const struct devfile_tty_family *fami
 static struct device *devfile_tty_add_port(struct devfile_identity *identity, int line)
 {
 	char text[VIRTIO_DEVFILE_IDENTITY_DRIVER_SIZE];
-	struct devfile_standin *port;
+	struct devfile_stub *port;
 
 	if (devfile_tty_family(identity) != devfile_tty_families || !identity->parent)
 		return NULL;
-	port = devfile_standin_alloc(&devfile_tty_port_class, NULL, identity->parent, "ttyUSB%d",
-				     line);
+	port = devfile_stub_alloc(&devfile_tty_port_class, NULL, identity->parent, "ttyUSB%d",
+				  line);
 	if (!port)
 		return ERR_PTR(-ENOMEM);
-	devfile_standin_file(port, "port_number", "%u",
-			     devfile_identity_number(identity, "device/port_number", 10, U8_MAX));
+	devfile_stub_file(port, "port_number", "%u",
+			  devfile_identity_number(identity, "device/port_number", 10, U8_MAX));
 	devfile_identity_variable(identity, "device/uevent", "DRIVER=", text, sizeof(text));
-	return devfile_standin_add(port, text);
+	return devfile_stub_add(port, text);
 }
 
 static int devfile_tty_add(struct devfile_identity *identity)
@@ -93,7 +93,7 @@ static int devfile_tty_add(struct devfile_identity *identity)
 	return 0;
 
 err_port:
-	devfile_standin_remove(port);
+	devfile_stub_remove(port);
 err_line:
 	ida_free(&family->lines, line);
 	return err;
@@ -105,7 +105,7 @@ static void devfile_tty_remove(struct devfile_identity *identity)
 	unsigned int line = MINOR(identity->dev->devt);
 
 	tty_unregister_device(family->driver, line);
-	devfile_standin_remove(identity->data);
+	devfile_stub_remove(identity->data);
 	ida_free(&family->lines, line);
 }
 

@@ -8,7 +8,7 @@
 #include <rdma/ib_mad.h>
 #include <rdma/ib_verbs.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* ib_uverbs counts from 0, and its nodes are in the same directory. */
 #define DEVFILE_UVERBS_FIRST	1024
@@ -190,7 +190,7 @@ static int devfile_uverbs_add(struct devfile_identity *identity)
 
 	if (minor < 0)
 		return minor;
-	err = devfile_identity_shadow(identity, devt, THIS_MODULE);
+	err = devfile_identity_override(identity, devt, THIS_MODULE);
 	if (err)
 		goto err_minor;
 	identity->directory = "infiniband/";

@@ -4,7 +4,7 @@
 #include <media/v4l2-dev.h>
 #include <media/v4l2-device.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /* Lives until the video device's last reference goes; holds identity->entry. */
 struct devfile_v4l2 {

@@ -4,25 +4,26 @@
 
 #include <linux/netdevice.h>
 
-#include "../io.h"
+#include "../fops/async_io.h"
+#include "../sysfs/shim.h"
 
 /* Four full frames of segmentation offload. */
 #define DEVFILE_NET_BATCH	(4 * DEVFILE_NET_MESSAGE)
 #define DEVFILE_NET_MESSAGE	(sizeof(struct virtio_devfile_batched) + VIRTIO_DEVFILE_MAX_BATCHED)
 
 /**
- * struct devfile_lane - one direction; a single call in flight keeps frames in order
+ * struct devfile_direction - one direction; a single call in flight keeps frames in order
  * @napi: is scheduled when that call ends
- * @theirs: the batch that the far side has
- * @ours: the batch that is being delivered, or filled
- * @len: the bytes in @ours
+ * @remote: the batch that the far side has
+ * @local: the batch that is being delivered, or filled
+ * @len: the bytes in @local
  * @result: of the call, once @ended is set
  * @ended: set with release semantics, in any context
  */
-struct devfile_lane {
+struct devfile_direction {
 	struct napi_struct *napi;
-	struct devfile_io *theirs;
-	struct devfile_io *ours;
+	struct devfile_aio *remote;
+	struct devfile_aio *local;
 	u32 len;
 	s64 result;
 	bool ended;
@@ -49,9 +50,9 @@ struct devfile_net {
 	struct completion failed;
 	u32 handle;
 	struct napi_struct napi;
-	struct devfile_lane rx;
+	struct devfile_direction rx;
 	u32 delivered;
-	struct devfile_lane tx;
+	struct devfile_direction tx;
 	u32 sending;
 	u32 filled;
 };

@@ -20,21 +20,21 @@
 /* Returns once the interface is going down, or the file has failed. */
 static int devfile_net_connect(struct devfile_net *net)
 {
-	struct file *file = devfile_client_open_as(net->identity, O_RDWR);
+	struct file *file = devfile_kernel_open_as(net->identity, O_RDWR);
 	int err, header_size = sizeof(struct virtio_net_hdr);
 
 	if (IS_ERR(file))
 		return PTR_ERR(file);
-	err = devfile_client_ioctl(file, TUNSETVNETHDRSZ, &header_size);
+	err = devfile_kernel_ioctl(file, TUNSETVNETHDRSZ, &header_size);
 	if (err >= 0)
-		err = devfile_client_command(file, TUNSETOFFLOAD, DEVFILE_NET_OFFLOADS);
+		err = devfile_kernel_ioctl_value(file, TUNSETOFFLOAD, DEVFILE_NET_OFFLOADS);
 	if (err >= 0)
-		err = devfile_net_start(net, devfile_client_handle(file));
+		err = devfile_net_start(net, devfile_kernel_handle(file));
 	if (!err) {
 		wait_for_completion_interruptible(&net->failed);
 		devfile_net_stop(net);
 	}
-	devfile_client_close(file);
+	devfile_kernel_close(file);
 	return err;
 }
 
@@ -132,7 +132,7 @@ static int devfile_net_add(struct devfile_identity *identity)
 	struct devfile_net *net;
 	int err;
 
-	if (devfile_io_max_len(identity) < DEVFILE_NET_BATCH)
+	if (devfile_aio_max_len(identity) < DEVFILE_NET_BATCH)
 		return -EMSGSIZE;
 	netdev = alloc_netdev(sizeof(*net), "fwd%d", NET_NAME_ENUM, ether_setup);
 	if (!netdev)

@@ -12,43 +12,43 @@
 /* Room for all the headers of most frames. */
 #define DEVFILE_NET_LINEAR	256
 
-static void devfile_lane_done(void *context, s64 result)
+static void devfile_direction_done(void *context, s64 result)
 {
 	/* In a task, the softirq would wait for the next interrupt. */
 	bool in_task = !in_hardirq() && !irqs_disabled();
-	struct devfile_lane *lane = context;
+	struct devfile_direction *dir = context;
 
-	lane->result = result;
-	/* Pairs with devfile_lane_has_ended(). */
-	smp_store_release(&lane->ended, true);
+	dir->result = result;
+	/* Pairs with devfile_direction_has_ended(). */
+	smp_store_release(&dir->ended, true);
 	if (in_task)
 		local_bh_disable();
-	napi_schedule(lane->napi);
+	napi_schedule(dir->napi);
 	if (in_task)
 		local_bh_enable();
 }
 
-static bool devfile_lane_has_ended(struct devfile_lane *lane)
+static bool devfile_direction_has_ended(struct devfile_direction *dir)
 {
-	/* Pairs with devfile_lane_done(). */
-	if (!smp_load_acquire(&lane->ended))
+	/* Pairs with devfile_direction_done(). */
+	if (!smp_load_acquire(&dir->ended))
 		return false;
-	lane->ended = false;
+	dir->ended = false;
 	return true;
 }
 
 /* Hands our batch over, and takes the one that the far side has finished with. */
-static void devfile_lane_swap(struct devfile_net *net, struct devfile_lane *lane, u32 len)
+static void devfile_direction_swap(struct devfile_net *net, struct devfile_direction *dir, u32 len)
 {
 	struct devfile_transfer transfer = {
 		.handle = net->handle,
-		.write = lane == &net->tx,
+		.write = dir == &net->tx,
 		.flags = VIRTIO_DEVFILE_TRANSFER_BATCH,
 		.len = len,
 	};
 
-	swap(lane->ours, lane->theirs);
-	devfile_io_transfer(lane->theirs, &transfer);
+	swap(dir->local, dir->remote);
+	devfile_aio_transfer(dir->remote, &transfer);
 }
 
 static bool devfile_net_has_room(const struct devfile_net *net)
@@ -61,14 +61,14 @@ static void devfile_net_send(struct devfile_net *net)
 	if (net->sending || !net->tx.len)
 		return;
 	net->sending = net->filled;
-	devfile_lane_swap(net, &net->tx, net->tx.len);
+	devfile_direction_swap(net, &net->tx, net->tx.len);
 	net->tx.len = 0;
 	net->filled = 0;
 }
 
 static bool devfile_net_append(struct devfile_net *net, const struct sk_buff *skb)
 {
-	struct virtio_devfile_batched *head = devfile_io_buffer(net->tx.ours) + net->tx.len;
+	struct virtio_devfile_batched *head = devfile_aio_buffer(net->tx.local) + net->tx.len;
 	struct virtio_net_hdr *offload = (void *)(head + 1);
 	u32 len = sizeof(*offload) + skb->len;
 
@@ -163,7 +163,7 @@ static void devfile_net_receive_one(struct devfile_net *net)
 	const struct virtio_net_hdr *offload;
 	u32 len;
 
-	offload = devfile_batch_next(devfile_io_buffer(net->rx.ours), net->rx.len, &net->delivered,
+	offload = devfile_batch_next(devfile_aio_buffer(net->rx.local), net->rx.len, &net->delivered,
 				     &len);
 	if (offload)
 		devfile_net_deliver(net, offload, len);
@@ -176,7 +176,7 @@ static bool devfile_net_has_frames(struct devfile_net *net)
 {
 	if (net->delivered < net->rx.len)
 		return true;
-	if (!devfile_lane_has_ended(&net->rx))
+	if (!devfile_direction_has_ended(&net->rx))
 		return false;
 	if (net->rx.result <= 0) {
 		complete(&net->failed);
@@ -184,7 +184,7 @@ static bool devfile_net_has_frames(struct devfile_net *net)
 	}
 	net->delivered = 0;
 	net->rx.len = net->rx.result;
-	devfile_lane_swap(net, &net->rx, DEVFILE_NET_BATCH);
+	devfile_direction_swap(net, &net->rx, DEVFILE_NET_BATCH);
 	return true;
 }
 
@@ -193,7 +193,7 @@ int devfile_net_poll(struct napi_struct *napi, int budget)
 	struct devfile_net *net = container_of(napi, struct devfile_net, napi);
 	int work;
 
-	if (devfile_lane_has_ended(&net->tx))
+	if (devfile_direction_has_ended(&net->tx))
 		devfile_net_sent(net);
 	for (work = 0; work < budget && devfile_net_has_frames(net); work++)
 		devfile_net_receive_one(net);
@@ -204,30 +204,30 @@ int devfile_net_poll(struct napi_struct *napi, int budget)
 
 static void devfile_net_free_batches(struct devfile_net *net)
 {
-	struct devfile_io *all[] = { net->rx.ours, net->rx.theirs, net->tx.ours, net->tx.theirs };
+	struct devfile_aio *all[] = { net->rx.local, net->rx.remote, net->tx.local, net->tx.remote };
 	unsigned int i;
 
 	for (i = 0; i < ARRAY_SIZE(all); i++) {
 		if (all[i]) {
-			devfile_io_abandon(all[i]);
-			devfile_io_free(all[i]);
+			devfile_aio_abandon(all[i]);
+			devfile_aio_free(all[i]);
 		}
 	}
 	synchronize_rcu();
 }
 
-static bool devfile_lane_init(struct devfile_net *net, struct devfile_lane *lane)
+static bool devfile_direction_init(struct devfile_net *net, struct devfile_direction *dir)
 {
-	*lane = (struct devfile_lane) { .napi = &net->napi };
-	lane->ours = devfile_io_alloc(net->identity, DEVFILE_NET_BATCH, devfile_lane_done, lane);
-	lane->theirs = devfile_io_alloc(net->identity, DEVFILE_NET_BATCH, devfile_lane_done, lane);
-	return lane->ours && lane->theirs;
+	*dir = (struct devfile_direction) { .napi = &net->napi };
+	dir->local = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done, dir);
+	dir->remote = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done, dir);
+	return dir->local && dir->remote;
 }
 
 int devfile_net_start(struct devfile_net *net, u32 handle)
 {
-	bool can_receive = devfile_lane_init(net, &net->rx);
-	bool can_send = devfile_lane_init(net, &net->tx);
+	bool can_receive = devfile_direction_init(net, &net->rx);
+	bool can_send = devfile_direction_init(net, &net->tx);
 
 	if (!can_receive || !can_send) {
 		devfile_net_free_batches(net);
@@ -238,7 +238,7 @@ int devfile_net_start(struct devfile_net *net, u32 handle)
 	net->sending = 0;
 	net->filled = 0;
 	reinit_completion(&net->failed);
-	devfile_lane_swap(net, &net->rx, DEVFILE_NET_BATCH);
+	devfile_direction_swap(net, &net->rx, DEVFILE_NET_BATCH);
 	napi_enable(&net->napi);
 	/* The read may have ended already. */
 	local_bh_disable();

@@ -5,14 +5,14 @@
 #include <linux/completion.h>
 #include <sound/core.h>
 
-#include "../shim.h"
+#include "../sysfs/shim.h"
 
 /**
  * struct devfile_card - a card of the far side's; the private data of @card
  * @link: in the list of all cards
  * @card: the guest's card
  * @origin: the virtio device that offers it
- * @far_number: its number on the far side
+ * @remote_number: its number on the far side
  * @users: its nodes
  * @control: takes the opens of the control node that @card comes with
  * @timer_node: the timer node of @origin, once there is one; referenced
@@ -25,7 +25,7 @@ struct devfile_card {
 	struct list_head link;
 	struct snd_card *card;
 	struct device *origin;
-	int far_number;
+	int remote_number;
 	unsigned int users;
 	struct cdev *control;
 	struct devfile_identity *timer_node;

@@ -41,7 +41,7 @@ static int devfile_sound_parse(const char *source, struct devfile_sound_name *na
 	return name->device < DEVFILE_SOUND_DEVICES ? 0 : -EINVAL;
 }
 
-static struct devfile_card *devfile_card_get(struct devfile_identity *identity, int far_number)
+static struct devfile_card *devfile_card_get(struct devfile_identity *identity, int remote_number)
 {
 	struct device *origin = identity->entry->parent, *parent = identity->parent ?: origin;
 	struct devfile_timer_node *timer;
@@ -50,7 +50,7 @@ static struct devfile_card *devfile_card_get(struct devfile_identity *identity, 
 	int err;
 
 	list_for_each_entry(dc, &devfile_cards, link) {
-		if (dc->origin == origin && dc->far_number == far_number &&
+		if (dc->origin == origin && dc->remote_number == remote_number &&
 		    dc->card->dev == parent) {
 			dc->users++;
 			return dc;
@@ -62,7 +62,7 @@ static struct devfile_card *devfile_card_get(struct devfile_identity *identity, 
 		return ERR_PTR(err);
 	dc = card->private_data;
 	*dc = (struct devfile_card) {
-		.card = card, .origin = origin, .far_number = far_number, .users = 1
+		.card = card, .origin = origin, .remote_number = remote_number, .users = 1
 	};
 	/* Only sysfs and /proc show these: CARD_INFO goes to the real card. */
 	devfile_identity_text(identity, "device/id", card->id, sizeof(card->id));
@@ -151,7 +151,7 @@ static int devfile_sound_add_stream(struct devfile_identity *identity, struct sn
 						   &devfile_sound_early_fops, NULL, dev);
 	if (err)
 		goto err_put;
-	err = devfile_identity_shadow(identity, dev->devt, THIS_MODULE);
+	err = devfile_identity_override(identity, dev->devt, THIS_MODULE);
 	if (err)
 		goto err_unregister;
 	identity->dev = dev;
@@ -198,11 +198,11 @@ err_free:
 }
 
 /* A node speaks only of its own card. */
-static s32 devfile_sound_renumber(struct devfile_identity *identity, s32 number, bool to_far)
+static s32 devfile_sound_renumber(struct devfile_identity *identity, s32 number, bool to_remote)
 {
 	struct devfile_card *dc = identity->data;
 
-	return to_far ? dc->far_number : dc->card->number;
+	return to_remote ? dc->remote_number : dc->card->number;
 }
 
 static bool devfile_sound_is_timer(const struct devfile_identity *identity)

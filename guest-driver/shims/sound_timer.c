@@ -10,6 +10,7 @@
 #include <linux/sched/signal.h>
 #include <sound/timer.h>
 
+#include "../fops/kernel_io.h"
 #include "sound.h"
 
 /* A card has a timer for each substream; the largest have about a hundred. */
@@ -36,7 +37,7 @@ struct devfile_timer_event {
 /* @reader exists while the timer is open, and owns @file; the timer core serializes that. */
 struct devfile_mirror {
 	struct devfile_identity *node;
-	struct snd_timer_select far;
+	struct snd_timer_select remote;
 	struct file *file;
 	struct task_struct *reader;
 	struct completion connected;
@@ -84,18 +85,18 @@ static int devfile_mirror_connect(struct snd_timer *timer)
 		.ticks = 1,
 		.filter = DEVFILE_TIMER_EVENTS,
 	};
-	struct file *file = devfile_client_open(mirror->node);
+	struct file *file = devfile_kernel_open(mirror->node);
 	struct snd_timer_info info;
 	int err, on = 1;
 
 	if (IS_ERR(file))
 		return PTR_ERR(file);
 	/* A PCM timer ticks only while its stream runs, so it may stay started. */
-	err = devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_TREAD64, &on) ?:
-	      devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_SELECT, &mirror->far) ?:
-	      devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_PARAMS, &params) ?:
-	      devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_START, NULL) ?:
-	      devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_INFO, &info);
+	err = devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_TREAD64, &on) ?:
+	      devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_SELECT, &mirror->remote) ?:
+	      devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_PARAMS, &params) ?:
+	      devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_START, NULL) ?:
+	      devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_INFO, &info);
 	if (!err) {
 		timer->hw.resolution = info.resolution;
 		mirror->file = file;
@@ -197,7 +198,7 @@ static int devfile_mirror_add(struct devfile_card *dc, struct snd_timer_id *id)
 		return -ENOMEM;
 	mirror->node = dc->timer_node;
 	get_device(mirror->node->entry);
-	mirror->far.id = *id;
+	mirror->remote.id = *id;
 	snprintf(timer->name, sizeof(timer->name), "PCM %s %i-%i-%i",
 		 id->subdevice & 1 ? "Capture" : "Playback", dc->card->number, id->device,
 		 id->subdevice);
@@ -211,14 +212,14 @@ static int devfile_timers_list(struct devfile_card *dc, struct file *file)
 {
 	struct snd_timer_id id = {
 		.dev_class = SNDRV_TIMER_CLASS_PCM,
-		.card = dc->far_number,
+		.card = dc->remote_number,
 		.device = -1,
 	};
 	int err = 0, i;
 
 	for (i = 0; !err && i < DEVFILE_MAX_TIMERS; i++) {
-		err = devfile_client_ioctl(file, SNDRV_TIMER_IOCTL_NEXT_DEVICE, &id);
-		if (err || id.dev_class != SNDRV_TIMER_CLASS_PCM || id.card != dc->far_number)
+		err = devfile_kernel_ioctl(file, SNDRV_TIMER_IOCTL_NEXT_DEVICE, &id);
+		if (err || id.dev_class != SNDRV_TIMER_CLASS_PCM || id.card != dc->remote_number)
 			break;
 		err = devfile_mirror_add(dc, &id);
 	}
@@ -232,7 +233,7 @@ static int devfile_timers_scan(void *data)
 	int err;
 
 	allow_kernel_signal(SIGKILL);
-	file = devfile_client_open(dc->timer_node);
+	file = devfile_kernel_open(dc->timer_node);
 	err = PTR_ERR_OR_ZERO(file);
 	if (!err) {
 		err = devfile_timers_list(dc, file);

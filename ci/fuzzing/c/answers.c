@@ -8,7 +8,7 @@ typedef enum {
 	BLK_STS_OK, BLK_STS_NOSPC, BLK_STS_MEDIUM, BLK_STS_NOTSUPP, BLK_STS_IOERR
 } blk_status_t;
 
-#include "../../../guest-driver/reply.c"
+#include "../../../guest-driver/virtio/reply.c"
 #include "shims/block_status.h"
 #include "shims/net_batch.h"
 
@@ -53,8 +53,8 @@ struct devfile_call *call_alloc(size_t body_len, size_t results_len)
 
 void devfile_call_put(struct devfile_call *call)
 {
-	if (call->epilogue)
-		call->epilogue(call);
+	if (call->destructor)
+		call->destructor(call);
 	free(call->reply);
 	free(call->body);
 	free(call);
@@ -95,7 +95,7 @@ static struct devfile_call *answer_control(struct tape *choices, struct tape *da
 
 static bool hello(struct tape *choices, struct tape *data)
 {
-	struct devfile_terms terms = { .features = 1, .calls = 128, .control_calls = 16 };
+	struct devfile_params terms = { .features = 1, .calls = 128, .control_calls = 16 };
 	struct devfile_call *call;
 	bool accepted;
 

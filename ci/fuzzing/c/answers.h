@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdlib.h>
 
-#include "reply.h"
+#include "virtio/reply.h"
 
 #define ERESTARTSYS		512
 #define PAGE_SIZE		4096
@@ -25,7 +25,7 @@ struct devfile_pins {
 };
 
 struct devfile_call {
-	void (*epilogue)(struct devfile_call *call);
+	void (*destructor)(struct devfile_call *call);
 	void *context;
 	bool abandoned;
 	bool cancelled;

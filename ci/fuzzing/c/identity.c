@@ -43,7 +43,7 @@ static int kstrtou32(const char *text, unsigned int base, u32 *number)
 	return end == text || *end || value > U32_MAX ? -EINVAL : 0;
 }
 
-#include "../../../guest-driver/identity.c"
+#include "../../../guest-driver/node/identity.c"
 
 /* Text goes into uevents, where a second line would be a variable of the far side's choice. */
 static void check_line(const char *text, size_t size)

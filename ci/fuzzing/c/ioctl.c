@@ -5,13 +5,13 @@
  * and clocks are stand-ins that check what they are given.
  */
 #include "answers.h"
-#include "spec.h"
+#include "spec/spec.h"
 
 #define _DEVFILE_CLOCK_H
 #define _DEVFILE_DEVICE_H
 #define _DEVFILE_FILE_H
-#define _DEVFILE_KEY_H
-#define _DEVFILE_REGION_H
+#define _DEVFILE_FILE_STATE_H
+#define _DEVFILE_USER_MEM_H
 
 #define BIT(n)				(1U << (n))
 #define IS_ERR(pointer)			false
@@ -49,7 +49,7 @@
 typedef s64 ktime_t;
 
 struct devfile_clock_view { ktime_t sent; };
-struct devfile_claim { u64 first, last; };
+struct devfile_key_lock { u64 first, last; };
 struct devfile_region { u32 id, dir; };
 struct devfile_key { u64 value; struct devfile_region *region; };
 struct devfile_keys { u64 stamp; };
@@ -58,7 +58,7 @@ struct devfile_node { struct devfile_device *dev; };
 struct devfile_file { u32 handle; struct devfile_keys keys; u64 variables[DEVFILE_SPEC_VARIABLES]; };
 struct file { void *private_data; };
 
-#include "ioctl.h"
+#include "fops/ioctl.h"
 
 #define MAX_BUFFERS	2048
 #define MADE_FD		77
@@ -84,14 +84,14 @@ static _Thread_local struct run {
 #define devfile_file_spec(file)				(&run.spec)
 #define devfile_file_call(file, op, body, results)	((void)(op), call_alloc(body, results))
 #define devfile_call_run(call, how, max)		answer(call, max)
-#define devfile_keys_claim(keys, claim, interruptible)	((void)(keys), 0)
-#define devfile_keys_unclaim(...)
+#define devfile_keys_lock(keys, claim, interruptible)	((void)(keys), 0)
+#define devfile_keys_unlock(...)
 #define devfile_keys_forget(...)			0
 #define devfile_key_get(keys, number)			((void)(keys), &run.key)
 #define devfile_key_put(...)
 #define devfile_key_commit(file, ...)			((void)(file))
 #define devfile_key_confirm(...)			((void)0)
-#define devfile_key_doubt(...)				((void)0)
+#define devfile_key_add_uncertain(...)			((void)0)
 #define devfile_key_adopt(...)				((void)0)
 #define devfile_key_recall(file, key, value)		(*(value) = 0, 0)
 #define devfile_key_sync(...)				0
@@ -104,31 +104,31 @@ static _Thread_local struct run {
 #define devfile_clock_translate(dev, view, clock, format, field) \
 	memset(field, 1, (format) <= DEVFILE_TIME_TIMESPEC ? 16 : 8)
 
-void devfile_renumber(struct file *file, void *field, bool to_far)
+void devfile_renumber(struct file *file, void *field, bool to_remote)
 {
 	memset(field, 1, 4);
 }
 
-u32 devfile_descriptor_hold(struct file *parent, s64 fd, struct file **held)
+u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 {
 	return VIRTIO_DEVFILE_HANDLE_FOREIGN;
 }
 
-int devfile_made_prepare(struct devfile_made *made, struct file *parent, const char *kind)
+int devfile_new_fd_prepare(struct devfile_new_fd *made, struct file *parent, const char *kind)
 {
 	made->df = &run.made;
 	run.nr_made++;
 	return 0;
 }
 
-int devfile_made_reserve(struct devfile_made *made, u32 bits)
+int devfile_new_fd_reserve(struct devfile_new_fd *made, u32 bits)
 {
 	assert(made->df);
 	made->fd = MADE_FD;
 	return 0;
 }
 
-void devfile_made_finish(struct devfile_made *made, bool open, bool delivered)
+void devfile_new_fd_finish(struct devfile_new_fd *made, bool open, bool delivered)
 {
 	run.nr_made -= !!made->df;
 }
@@ -230,10 +230,10 @@ static s64 answer(struct devfile_call *call, s64 max)
 }
 
 #define devfile_spec_walk walk_and_note
-#include "../../../guest-driver/action.c"
-#include "../../../guest-driver/ioctl.c"
-#include "../../../guest-driver/reference.c"
-#include "../../../guest-driver/results.c"
+#include "../../../guest-driver/fops/result_actions.c"
+#include "../../../guest-driver/fops/ioctl.c"
+#include "../../../guest-driver/fops/ioctl_resources.c"
+#include "../../../guest-driver/fops/ioctl_reply.c"
 
 bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command,
 			   struct tape choices, struct tape data)

@@ -2,7 +2,7 @@
 /* Stops the build when a structure that src/guest.rs repeats has changed. */
 #include <stddef.h>
 
-#include "spec.h"
+#include "spec/spec.h"
 
 #define REPEATED(type, size, last, offset)						\
 	_Static_assert(sizeof(struct type) == (size) &&					\

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The guest driver's own C. The structures are those of `guest-driver/spec.h`, each followed by
+//! The guest driver's own C. The structures are those of `guest-driver/spec/spec.h`, each followed by
 //! what its callbacks need.
 
 use std::ffi::{CStr, c_char, c_int};

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Compiled ioctl specs: their format, verifier and walker.
 //!
-//! `guest-driver/spec_*.c` are the same in C, and tests
+//! `guest-driver/spec/*.c` are the same in C, and tests
 //! keep the two in agreement. `docs/internals/spec-tables.md` describes the format.
 
 #![forbid(unsafe_code)]

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "spec_format.h"
+#include "spec/format.h"
 
 struct replay {
 	struct devfile_walk walk;

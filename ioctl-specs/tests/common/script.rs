@@ -133,10 +133,10 @@ impl Script {
                 ])
                 .args([
                     test_file("c/replay.c"),
-                    driver.join("spec_verify.c"),
-                    driver.join("spec_machine.c"),
-                    driver.join("spec_walk.c"),
-                    driver.join("spec_after.c"),
+                    driver.join("spec/verify.c"),
+                    driver.join("spec/machine.c"),
+                    driver.join("spec/walk.c"),
+                    driver.join("spec/walk_results.c"),
                 ]),
         );
         // The code under test allocates nothing, so there are no leaks to look for.

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+/* The event queue: wakes those who wait on a file. */
+#include <linux/bitmap.h>
+
+#include "../node/file.h"
+#include "../virtio/trace.h"
+#include "driver.h"
+
+static void devfile_event_post(struct virtqueue *vq, struct virtio_devfile_event *event)
+{
+	struct scatterlist sg;
+
+	memset(event, 0, sizeof(*event));
+	sg_init_one(&sg, event, sizeof(*event));
+	/* One descriptor needs no allocation, so only a broken ring refuses it. */
+	virtqueue_add_inbuf(vq, &sg, 1, event, GFP_ATOMIC);
+}
+
+void devfile_events_fill(struct devfile_device *dev, struct virtqueue *vq)
+{
+	unsigned int i;
+
+	for (i = 0; i < DEVFILE_EVENT_BUFFERS && vq->num_free; i++)
+		devfile_event_post(vq, &dev->events[i]);
+}
+
+static void devfile_event_deliver(struct devfile_file *df, u32 kind, u64 value)
+{
+	switch (kind) {
+	case VIRTIO_DEVFILE_EVENT_READY:
+		wake_up_interruptible_poll(&df->wait, (__force __poll_t)value & DEVFILE_POLL_MASK);
+		break;
+	case VIRTIO_DEVFILE_EVENT_SIGIO:
+		kill_fasync(&df->fasync, SIGIO, value);
+		break;
+	}
+}
+
+static void devfile_event_handle(struct devfile_device *dev,
+				 const struct virtio_devfile_event *event)
+{
+	struct devfile_file *df;
+	unsigned long flags;
+
+	trace_devfile_event(dev, event);
+	xa_lock_irqsave(&dev->files, flags);
+	df = xa_load(&dev->files, le32_to_cpu(event->handle));
+	if (df)
+		devfile_event_deliver(df, le32_to_cpu(event->kind), le64_to_cpu(event->value));
+	xa_unlock_irqrestore(&dev->files, flags);
+}
+
+void devfile_events_interrupt(struct virtqueue *vq)
+{
+	DECLARE_BITMAP(taken, DEVFILE_EVENT_BUFFERS) = {};
+	struct devfile_device *dev = vq->vdev->priv;
+	struct virtio_devfile_event *event;
+	unsigned int i, len;
+
+	while ((event = virtqueue_get_buf(vq, &len))) {
+		if (devfile_event_is_valid(event, len))
+			devfile_event_handle(dev, event);
+		__set_bit(event - dev->events, taken);
+	}
+	/* Only now, so that a flood of events cannot keep us in the loop above. */
+	for_each_set_bit(i, taken, DEVFILE_EVENT_BUFFERS)
+		devfile_event_post(vq, &dev->events[i]);
+	virtqueue_kick(vq);
+}
+
+/* Call once every new call fails, so that those who wake find the error. */
+void devfile_events_hang_up(struct devfile_device *dev)
+{
+	struct devfile_file *df;
+	unsigned long handle;
+
+	xa_lock_irq(&dev->files);
+	xa_for_each(&dev->files, handle, df) {
+		wake_up_interruptible_all(&df->wait);
+		kill_fasync(&df->fasync, SIGIO, POLL_HUP);
+	}
+	xa_unlock_irq(&dev->files);
+}

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * flock. The real file gets the lock, so that it holds against the far side's
+ * programs and other guests. This kernel gets it too, for /proc/locks and for the
+ * times when the real file is closed.
+ */
+#include "fops.h"
+
+static int devfile_flock_remote(struct file *file, int type, bool wait)
+{
+	struct virtio_devfile_flock *body;
+	struct devfile_call *call;
+	int err;
+
+	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_FLOCK, sizeof(*body), 0);
+	if (!call)
+		return -ENOMEM;
+	body = devfile_call_body(call);
+	body->kind = cpu_to_le32(type == F_WRLCK ? VIRTIO_DEVFILE_FLOCK_EXCLUSIVE :
+				 type == F_RDLCK ? VIRTIO_DEVFILE_FLOCK_SHARED :
+						   VIRTIO_DEVFILE_FLOCK_UNLOCK);
+	body->wait = cpu_to_le32(wait);
+
+	err = devfile_call_run(call, wait ? DEVFILE_WAIT_INTERRUPTIBLE : DEVFILE_WAIT_KILLABLE, 0);
+	devfile_call_put(call);
+	/* A file can be locked after its device has gone, and an older engine has no locks. */
+	return err == -ENODEV || err == -DEVFILE_UNKNOWN_OP ? 0 : err;
+}
+
+int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
+{
+	int type = devfile_lock_field(lock, type);
+	int err;
+
+	/* The real file is about to be closed as well. */
+	if (devfile_lock_field(lock, flags) & FL_CLOSE)
+		return locks_lock_file_wait(file, lock);
+
+	/* Or two files that wait to upgrade would each keep the lock that the other needs. */
+	devfile_lock_field(lock, type) = F_UNLCK;
+	err = locks_lock_file_wait(file, lock);
+	devfile_lock_field(lock, type) = type;
+	if (err)
+		return err;
+
+	/* A call that may block queues for admission, perhaps behind those who wait for us. */
+	err = devfile_flock_remote(file, type, false);
+	if (err == -EAGAIN && IS_SETLKW(cmd))
+		err = devfile_flock_remote(file, type, true);
+	if (err || type == F_UNLCK)
+		return err;
+
+	err = locks_lock_file_wait(file, lock);
+	if (err)
+		devfile_flock_remote(file, F_UNLCK, false);
+	return err;
+}

@@ -1,0 +1,77 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _DEVFILE_IOCTL_H
+#define _DEVFILE_IOCTL_H
+
+#include "../virtio/call.h"
+#include "ioctl_resources.h"
+#include "result_actions.h"
+
+/* Enough for most ioctls. */
+#define DEVFILE_INLINE_RANGES	4
+
+/**
+ * struct devfile_range - a buffer that the walk has found
+ * @buffer: where it is
+ * @valid: how much of it the caller can access
+ * @copy: the caller's @valid bytes, if the driver reads them
+ * @written: how much of it the reply has
+ * @wire: its bytes in the request, and later those in the reply
+ */
+struct devfile_range {
+	struct devfile_buffer buffer;
+	u32 valid;
+	void *copy;
+	u32 written;
+	u8 *wire;
+};
+
+/**
+ * struct devfile_ioctl - one ioctl, private to its caller
+ * @walk: the walk
+ * @ranges: what it has found, in order
+ * @count: how many
+ * @capacity: the room in @ranges
+ * @in_len: the bytes of data in the request
+ * @out_len: the most bytes of data in the reply
+ * @references: what else the walk has found, or NULL
+ * @actions: the second walk, over the results
+ * @delivered: the caller has all the results
+ * @inline_ranges: @ranges at first
+ */
+struct devfile_ioctl {
+	struct devfile_walk walk;
+	struct devfile_range *ranges;
+	u32 count;
+	u32 capacity;
+	size_t in_len;
+	size_t out_len;
+	struct devfile_references *references;
+	struct devfile_actions actions;
+	bool delivered;
+	struct devfile_range inline_ranges[DEVFILE_INLINE_RANGES];
+};
+
+static inline struct devfile_range *devfile_ranges_end(const struct devfile_ioctl *ioctl)
+{
+	return ioctl->ranges + ioctl->count;
+}
+
+static inline u32 devfile_nr_references(const struct devfile_ioctl *ioctl)
+{
+	return ioctl->references ? ioctl->references->count : 0;
+}
+
+/* What comes before the data in a reply. */
+static inline size_t devfile_counts_len(const struct devfile_ioctl *ioctl)
+{
+	return ALIGN((ioctl->count + devfile_nr_references(ioctl)) * sizeof(__le32), 8);
+}
+
+/* ioctl.c */
+long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, bool command);
+
+/* ioctl_reply.c */
+int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct devfile_call *call,
+			  bool succeeded);
+
+#endif /* _DEVFILE_IOCTL_H */

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _DEVFILE_KERNEL_IO_H
+#define _DEVFILE_KERNEL_IO_H
+
+#include <linux/fs.h>
+
+#include "../node/identity.h"
+
+struct file *devfile_kernel_open(struct devfile_identity *identity);
+struct file *devfile_kernel_open_as(struct devfile_identity *identity, int mode);
+void devfile_kernel_close(struct file *file);
+u32 devfile_kernel_handle(const struct file *file);
+wait_queue_head_t *devfile_kernel_wait_queue(const struct file *file);
+int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg);
+int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value);
+int devfile_kernel_ioctl_read(struct file *file, unsigned int cmd, void *result, size_t len);
+
+#endif /* _DEVFILE_KERNEL_IO_H */

@@ -1,0 +1,349 @@
+// SPDX-License-Identifier: GPL-2.0
+/* read and write. */
+#include <linux/compat.h>
+#include <linux/sched/signal.h>
+
+#include "../virtio/device.h"
+#include "../virtio/spool.h"
+#include "fops.h"
+#include "result_actions.h"
+
+/* Up to here a copy is cheaper than a pin. */
+#define DEVFILE_COPY_MAX	PAGE_SIZE
+
+/*
+ * Counts the caller's segments in the next @len bytes, and stores their lengths
+ * if @lengths is given. There are none unless the call is vectored.
+ */
+static u32 devfile_segments(const struct iov_iter *iter, size_t len, __le32 *lengths)
+{
+	size_t skip = iter->iov_offset;
+	u32 count;
+
+	static_assert(UIO_MAXIOV <= VIRTIO_DEVFILE_MAX_SEGMENTS);
+	if (!iter_is_iovec(iter))
+		return 0;
+	for (count = 0; len; count++, skip = 0) {
+		size_t part = min(len, iter_iov(iter)[count].iov_len - skip);
+
+		if (lengths)
+			lengths[count] = cpu_to_le32(part);
+		len -= part;
+	}
+	return count;
+}
+
+/* Builds a READ or WRITE of @len bytes, with room for the data only if that is small. */
+static struct devfile_call *devfile_transfer_call(struct kiocb *iocb, const struct iov_iter *iter,
+						  size_t len)
+{
+	u32 nr_segments = devfile_segments(iter, len, NULL);
+	size_t head, room = len <= DEVFILE_COPY_MAX ? len : 0;
+	struct virtio_devfile_transfer *body;
+	struct devfile_call *call;
+
+	head = sizeof(*body) + ALIGN(nr_segments * sizeof(__le32), 8);
+	if (iov_iter_rw(iter) == READ)
+		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_READ, head, room);
+	else
+		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_WRITE, head + room, 0);
+	if (!call)
+		return NULL;
+	/* splice holds its pipe's lock. */
+	call->under_lock = !user_backed_iter(iter);
+	body = devfile_call_body(call);
+	body->offset = cpu_to_le64(iocb->ki_pos);
+	body->len = cpu_to_le32(len);
+	body->nr_segments = cpu_to_le32(nr_segments);
+	devfile_segments(iter, len, (__le32 *)(body + 1));
+	return call;
+}
+
+/* Each of the three devfile_grant_*() returns the number of valid bytes, or an errno. */
+static ssize_t devfile_grant_small(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len)
+{
+	struct iov_iter source = *iter;
+	size_t valid;
+
+	if (iov_iter_rw(iter) == READ) {
+		valid = len - fault_in_iov_iter_writeable(iter, len);
+		call->reply_len -= len - valid;
+	} else {
+		void *data = (void *)call->request + call->request_len - len;
+
+		valid = copy_from_iter(data, len, &source);
+		call->request_len -= len - valid;
+	}
+	return valid;
+}
+
+static int devfile_transfer_bounce(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len)
+{
+	struct devfile_pins *pins = len ? devfile_bounce(call->dev, iter, len) : NULL;
+
+	if (IS_ERR(pins))
+		return PTR_ERR(pins);
+	call->pins = pins;
+	return 0;
+}
+
+static void devfile_transfer_use_spool(struct devfile_call *call)
+{
+	struct virtio_devfile_transfer *body = devfile_call_body(call);
+
+	body->flags = cpu_to_le32(VIRTIO_DEVFILE_TRANSFER_SPOOL);
+	call->destructor = devfile_spool_drop;
+}
+
+/*
+ * A read may wait for long, and then return little. So with @lazily it grants only
+ * pages that are in memory anyway, or else a small copy, and a spool takes the rest.
+ */
+static ssize_t devfile_grant_read(struct file *file, struct devfile_call *call,
+				  const struct iov_iter *iter, size_t len, bool spools, bool lazily)
+{
+	struct devfile_pins *pins = NULL;
+	size_t valid;
+	int err;
+
+	/* Records are translated before the caller can see them. */
+	if (!devfile_file_spec(file)->record_size)
+		pins = devfile_pin(call->dev, iter, min_t(size_t, len, DEVFILE_MAX_PIECE),
+				   spools && lazily);
+	call->pins = pins;
+	if (pins && pins->len == len)
+		return len;
+
+	valid = devfile_accessible_len(iter, len);
+	if (pins && (!spools || pins->len < DEVFILE_COPY_MAX || pins->len > valid)) {
+		devfile_unpin(pins);
+		call->pins = NULL;
+	}
+	if (!call->pins) {
+		err = devfile_transfer_bounce(call, iter,
+					      spools ? min(valid, DEVFILE_COPY_MAX) : valid);
+		if (err)
+			return err;
+	}
+	if (spools && (len > call->dev->max_transfer || (valid && call->pins->len < valid)))
+		devfile_transfer_use_spool(call);
+	return valid;
+}
+
+static ssize_t devfile_grant_write(struct devfile_call *call, const struct iov_iter *iter,
+				   size_t len, bool spools)
+{
+	struct iov_iter source = *iter;
+	struct devfile_pins *pins;
+	size_t valid;
+	int err;
+
+	pins = len <= DEVFILE_MAX_PIECE ? devfile_pin(call->dev, iter, len, false) : NULL;
+	if (pins && pins->len == len) {
+		call->pins = pins;
+		return len;
+	}
+	if (pins)
+		devfile_unpin(pins);
+
+	valid = devfile_accessible_len(iter, len);
+	if (!spools || len <= min_t(size_t, DEVFILE_MAX_PIECE, call->dev->max_transfer)) {
+		err = devfile_transfer_bounce(call, iter, valid);
+	} else {
+		devfile_transfer_use_spool(call);
+		err = devfile_spool_move(call, &source, 0, valid);
+	}
+	return err ?: (ssize_t)valid;
+}
+
+/* Collects the @count bytes of a read, of which the reply has the first @present. */
+static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *iter,
+				    size_t present, size_t count, bool is_stream)
+{
+	size_t copied, room = iov_iter_count(iter);
+	int err;
+
+	if (call->pins)
+		copied = devfile_pins_advance(call->pins, iter, present);
+	else
+		copied = copy_to_iter(devfile_call_results(call), present, iter);
+	/* This falls short only if the buffer has gone since it was granted. */
+	if (copied < present)
+		return copied ?: -EFAULT;
+	err = devfile_spool_move(call, iter, present, count);
+	/* A stream's bytes that have arrived are gone from the device, and must not be lost. */
+	if (err && is_stream && iov_iter_count(iter) < room)
+		return room - iov_iter_count(iter);
+	if (err)
+		return err;
+	/* A spool goes with its last byte. */
+	call->destructor = NULL;
+	return count;
+}
+
+static ssize_t devfile_read_records(struct file *file, struct devfile_call *call,
+				    struct iov_iter *iter, size_t present, size_t count,
+				    ktime_t sent)
+{
+	struct kvec records = { kvmalloc(count, GFP_KERNEL_ACCOUNT), count };
+	struct iov_iter own;
+	ssize_t ret;
+
+	if (!records.iov_base)
+		return -ENOMEM;
+	iov_iter_kvec(&own, ITER_DEST, &records, 1, count);
+	ret = devfile_read_collect(call, &own, present, count, false);
+	if (ret >= 0)
+		ret = devfile_run_read_actions(file, records.iov_base, count, sent);
+	if (ret >= 0)
+		ret = copy_to_iter(records.iov_base, count, iter) ?: -EFAULT;
+	kvfree(records.iov_base);
+	return ret;
+}
+
+/* Accounts for the @count bytes that the real driver has moved. */
+static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *call,
+				       struct iov_iter *iter, size_t valid, size_t count,
+				       ktime_t sent)
+{
+	size_t present = min(count, call->pins ? call->pins->len : valid);
+
+	if (iov_iter_rw(iter) == WRITE) {
+		/* The write has used its spool up. */
+		call->destructor = NULL;
+		iov_iter_advance(iter, count);
+		return count;
+	}
+	if (count > valid || devfile_call_results_len(call) < present)
+		return devfile_call_malformed(call);
+	if (devfile_file_spec(file)->record_size)
+		return devfile_read_records(file, call, iter, present, count, sent);
+	return devfile_read_collect(call, iter, present, count,
+				    devfile_file_spec(file)->flags & DEVFILE_SPEC_STREAM);
+}
+
+/* For a call that has been admitted. */
+static ssize_t devfile_transfer_run(struct file *file, struct devfile_call *call,
+				    struct iov_iter *iter, bool spools, bool first)
+{
+	struct virtio_devfile_transfer *body = devfile_call_body(call);
+	bool reading = iov_iter_rw(iter) == READ;
+	size_t len = le32_to_cpu(body->len);
+	ssize_t valid, count;
+	ktime_t sent = 0;
+
+	if (len <= DEVFILE_COPY_MAX)
+		valid = devfile_grant_small(call, iter, len);
+	else if (reading)
+		valid = devfile_grant_read(file, call, iter, len, spools, first);
+	else
+		valid = devfile_grant_write(call, iter, len, spools);
+	if (valid < 0)
+		return valid;
+	body->valid = cpu_to_le32(valid);
+
+	if (reading && devfile_file_spec(file)->record_size)
+		sent = devfile_clock_before_read(call->dev);
+	count = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, len);
+	if (count > 0)
+		return devfile_transfer_finish(file, call, iter, valid, count, sent);
+	/* A read that has returned nothing has left no spool. */
+	if (reading && !call->abandoned)
+		call->destructor = NULL;
+	return count;
+}
+
+/* Makes one system call on the real file. Until it is admitted, it holds none of the data. */
+static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter, size_t len,
+				      bool spools, bool first)
+{
+	struct file *file = iocb->ki_filp;
+	struct devfile_file *df = file->private_data;
+	struct semaphore *turn = &df->transfers[iov_iter_rw(iter)];
+	struct devfile_call *call;
+	__poll_t events = 0;
+	ssize_t ret = -ENOMEM;
+
+	/* Such a call may wait for the device, and a poll tells whether it would. */
+	if (!(READ_ONCE(file->f_flags) & O_NONBLOCK) && file_can_poll(file))
+		events = iov_iter_rw(iter) == READ ? EPOLLIN : EPOLLOUT;
+	if (events && down_interruptible(turn))
+		return -ERESTARTSYS;
+	call = devfile_transfer_call(iocb, iter, len);
+	if (call) {
+		ret = devfile_admit(call, len, file, &df->wait, events) ?:
+		      devfile_transfer_run(file, call, iter, spools, first);
+		devfile_call_put(call);
+	}
+	if (events)
+		up(turn);
+	if (ret > 0 && !(file->f_mode & FMODE_STREAM))
+		iocb->ki_pos += ret;
+	return ret;
+}
+
+/* The most bytes in one system call on the real file. */
+static size_t devfile_transfer_max_len(const struct devfile_spec *spec,
+				       const struct devfile_device *dev, u32 max_spool)
+{
+	if (spec->flags & DEVFILE_SPEC_STREAM)
+		return min_t(size_t, dev->max_transfer, DEVFILE_MAX_PIECE);
+	return max_spool ?: dev->max_transfer;
+}
+
+static bool devfile_transfer_goes_on(struct file *file, const struct iov_iter *iter)
+{
+	if (!iov_iter_count(iter) || !(devfile_file_spec(file)->flags & DEVFILE_SPEC_STREAM) ||
+	    signal_pending(current))
+		return false;
+	/* A read that has data must not block for more. */
+	return iov_iter_rw(iter) == WRITE || !file_can_poll(file) ||
+	       devfile_poll_now(file, EPOLLIN) & EPOLLIN;
+}
+
+static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 spec_flag)
+{
+	const struct devfile_spec *spec = devfile_file_spec(iocb->ki_filp);
+	struct devfile_node *node = devfile_file_node(iocb->ki_filp);
+	ssize_t ret, total = 0;
+	size_t len, max_len;
+	int max_spool = 0;
+
+	if (!(spec->flags & spec_flag))
+		return -EINVAL;
+	if (in_compat_syscall() && !(spec->flags & DEVFILE_SPEC_COMPAT_DATA)) {
+		dev_warn_ratelimited(&node->sysfs,
+				     "%s: its data has another layout for 32-bit %s: use a 64-bit program\n",
+				     node->identity.source, current->comm);
+		return -EOPNOTSUPP;
+	}
+
+	if (iov_iter_count(iter) > DEVFILE_COPY_MAX)
+		max_spool = devfile_spool_max_len(node->dev);
+	if (max_spool < 0)
+		return max_spool;
+	max_len = devfile_transfer_max_len(spec, node->dev, max_spool);
+
+	do {
+		len = min(iov_iter_count(iter), max_len);
+		ret = devfile_transfer_piece(iocb, iter, len, max_spool, !total);
+		if (ret < 0)
+			return total ?: ret;
+		total += ret;
+	} while (ret == len && devfile_transfer_goes_on(iocb->ki_filp, iter));
+	return total;
+}
+
+ssize_t devfile_read_iter(struct kiocb *iocb, struct iov_iter *iter)
+{
+	return devfile_transfer(iocb, iter, DEVFILE_SPEC_READ);
+}
+
+ssize_t devfile_write_iter(struct kiocb *iocb, struct iov_iter *iter)
+{
+	if (devfile_file_spec(iocb->ki_filp)->flags & DEVFILE_SPEC_COMMANDS)
+		return devfile_write_command(iocb, iter);
+	return devfile_transfer(iocb, iter, DEVFILE_SPEC_WRITE);
+}

@@ -1,0 +1,29 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Numbers that differ between the two sides, such as a sound card's. Only a shim knows how. */
+#include "file.h"
+
+/**
+ * devfile_identity_set_renumber() - translate the fields that a node's spec marks
+ * @identity: the node
+ * @renumber: must not sleep. Pass NULL before freeing what it uses, at the
+ *	latest in the shim's remove(); on return it no longer runs.
+ */
+void devfile_identity_set_renumber(struct devfile_identity *identity, devfile_renumber_t renumber)
+{
+	smp_store_release(&identity->renumber, renumber);	/* pairs with the load below */
+	if (!renumber)
+		synchronize_rcu();
+}
+EXPORT_SYMBOL_GPL(devfile_identity_set_renumber);
+
+void devfile_renumber(struct file *file, void *field, bool to_remote)
+{
+	struct devfile_identity *identity = &devfile_file_node(file)->identity;
+	devfile_renumber_t renumber;
+
+	rcu_read_lock();
+	renumber = smp_load_acquire(&identity->renumber);	/* sees what the shim has set up */
+	if (renumber)
+		put_unaligned_le32(renumber(identity, get_unaligned_le32(field), to_remote), field);
+	rcu_read_unlock();
+}

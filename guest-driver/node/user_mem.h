@@ -1,0 +1,52 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _DEVFILE_USER_MEM_H
+#define _DEVFILE_USER_MEM_H
+
+#include <linux/fs.h>
+#include <linux/llist.h>
+
+struct devfile_device;
+struct devfile_file;
+struct devfile_reference;
+
+/**
+ * struct devfile_region - memory of a caller's that the real driver keeps
+ * @id: its name on the wire, and in its file's table
+ * @mm: whose memory it is; grabbed, and only ever compared
+ * @address: where it starts there
+ * @len: its length, not 0
+ * @dir: DEVFILE_DIR_*
+ * @direct: the engine may have the pages mapped; otherwise it has a copy
+ * @locked: it counts against the RLIMIT_MEMLOCK of @mm
+ * @stuck: a call on it was abandoned, so it stays until the file is released
+ * @link: in its key's list of uncertain, and later among those that await a RELEASE
+ * @nr_pages: the length of @pages
+ * @pages: pinned, and charged to the binding
+ *
+ * A region belongs to one key, and is protected by a claim on that. Until it has
+ * a key, it is private to the call that made it.
+ */
+struct devfile_region {
+	u32 id;
+	struct mm_struct *mm;
+	u64 address;
+	u32 len;
+	u32 dir;
+	bool direct;
+	bool locked;
+	bool stuck;
+	struct llist_node link;
+	unsigned int nr_pages;
+	struct page *pages[];
+};
+
+struct devfile_region *devfile_region_keep(struct file *file, const struct devfile_reference *kept);
+bool devfile_region_is(const struct devfile_region *region, const struct devfile_reference *kept);
+void devfile_region_unkeep(struct file *file, struct devfile_region *region);
+int devfile_region_store(struct file *file, struct devfile_region *region);
+int devfile_region_fetch(struct file *file, struct devfile_region *region, u64 len);
+
+void devfile_regions_release(struct devfile_file *df);
+void devfile_orphans_free(struct devfile_device *dev);
+
+#endif /* _DEVFILE_USER_MEM_H */

@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Checks a table once, so that the walker can index without further checks. */
+#include <linux/errno.h>
+#include <linux/string.h>
+
+#include "format.h"
+
+/* Not isalnum(), which in the kernel takes Latin-1 letters too. */
+static bool is_name_char(char c)
+{
+	return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
+	       (c >= '0' && c <= '9') || c == '_' || c == '-';
+}
+
+static bool name_is_valid(const char *name)
+{
+	int i;
+
+	for (i = 0; i < DEVFILE_SPEC_NAME_SIZE; i++)
+		if (!is_name_char(name[i]))
+			return !name[i];
+	return false;
+}
+
+static bool section_is_valid(__le32 start, u32 count, size_t item_size, size_t size)
+{
+	u32 offset = le32_to_cpu(start);
+
+	return offset >= sizeof(struct spec_header) && offset <= size &&
+	       count <= (size - offset) / item_size;
+}
+
+static bool entry_is_valid(const struct spec_entry *entry, u32 nr_insns)
+{
+	return le32_to_cpu(entry->first) <= le32_to_cpu(entry->last) &&
+	       le16_to_cpu(entry->start) < nr_insns;
+}
+
+static bool fetch_is_valid(const struct spec_insn *insn)
+{
+	return insn->d < SPEC_REGISTERS && (insn->mode & SPEC_MODE_DIR) &&
+	       !(insn->mode & ~(SPEC_MODE_DIR | SPEC_MODE_ALWAYS));
+}
+
+static bool field_is_valid(const struct spec_insn *insn)
+{
+	return insn->a < SPEC_REGISTERS && insn->b < SPEC_VIEWS && insn->c < SPEC_REGISTERS;
+}
+
+static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kinds)
+{
+	u32 imm = le32_to_cpu(insn->imm);
+
+	switch (insn->op) {
+	case SPEC_OP_END:
+		return true;
+	case SPEC_OP_REFUSE:
+		return imm >= 1 && imm <= SPEC_MAX_ERRNO;
+	case SPEC_OP_JUMP_IF_ZERO:
+		return insn->b < SPEC_REGISTERS && imm < nr_insns;
+	case SPEC_OP_CONST:
+		return insn->a < SPEC_REGISTERS;
+	case SPEC_OP_LOAD:
+		return field_is_valid(insn) && !(insn->mode & ~SPEC_MODE_SIGNED) &&
+		       (insn->d == 1 || insn->d == 2 || insn->d == 4 || insn->d == 8);
+	case SPEC_OP_LENGTH:
+		return insn->a < SPEC_REGISTERS && insn->b < SPEC_VIEWS;
+	case SPEC_OP_ARGUMENT:
+	case SPEC_OP_EXTEND:
+		return fetch_is_valid(insn);
+	case SPEC_OP_FOLLOW:
+		return insn->a < SPEC_VIEWS && insn->b < insn->a &&
+		       insn->c < SPEC_REGISTERS && fetch_is_valid(insn);
+	case SPEC_OP_ADD ... SPEC_OP_LESS_SIGNED:
+		return insn->a < SPEC_REGISTERS && insn->b < SPEC_REGISTERS &&
+		       insn->c < SPEC_REGISTERS;
+	case SPEC_OP_DESCRIPTOR_IN:
+		return field_is_valid(insn) && !(insn->mode & ~SPEC_MODE_KEYED);
+	case SPEC_OP_DESCRIPTOR_OUT:
+		return field_is_valid(insn) && le16_to_cpu(insn->scale) < nr_kinds;
+	case SPEC_OP_KEEP:
+	case SPEC_OP_PIN:
+		return field_is_valid(insn) && fetch_is_valid(insn) &&
+		       !(insn->mode & SPEC_MODE_ALWAYS);
+	case SPEC_OP_AFTER:
+		return imm && imm < nr_insns;
+	case SPEC_OP_FIND:
+		return field_is_valid(insn) && insn->a < SPEC_VIEWS;
+	case SPEC_OP_RECALL:
+		return field_is_valid(insn) && (insn->d == 4 || insn->d == 8);
+	case SPEC_OP_TIMESTAMP:
+		return field_is_valid(insn) && insn->mode <= DEVFILE_TIME_TIMEVAL32;
+	case SPEC_OP_RENUMBER:
+		return field_is_valid(insn);
+	case SPEC_OP_ADOPT:
+		return insn->a < SPEC_REGISTERS;
+	case SPEC_OP_SYNC:
+	case SPEC_OP_FORGET:
+		return insn->a < SPEC_REGISTERS && insn->d < SPEC_REGISTERS;
+	case SPEC_OP_GET_VARIABLE:
+	case SPEC_OP_SET_VARIABLE:
+		return insn->a < SPEC_REGISTERS && imm < DEVFILE_SPEC_VARIABLES;
+	default:
+		/* An unknown opcode refuses the calls that reach it, and no others. */
+		return true;
+	}
+}
+
+static bool extras_are_valid(const struct spec_header *header, size_t size)
+{
+	struct spec_extras extras;
+	u32 i, nr_kinds;
+
+	if (le32_to_cpu(header->flags) & SPEC_HAS_EXTRAS &&
+	    size < sizeof(*header) + sizeof(extras))
+		return false;
+	extras = spec_extras(header);
+
+	nr_kinds = le32_to_cpu(extras.nr_kinds);
+	if (nr_kinds &&
+	    !section_is_valid(extras.kinds_offset, nr_kinds, DEVFILE_SPEC_NAME_SIZE, size))
+		return false;
+	for (i = 0; i < nr_kinds; i++)
+		if (!spec_kind(header, i)[0] || !name_is_valid(spec_kind(header, i)))
+			return false;
+	return le32_to_cpu(extras.record_size) <= SPEC_MAX_RECORD_SIZE &&
+	       le32_to_cpu(extras.mmap_start) <= le32_to_cpu(header->nr_insns) &&
+	       le32_to_cpu(extras.write_start) <= le32_to_cpu(header->nr_insns) &&
+	       le32_to_cpu(extras.record_start) < le32_to_cpu(header->nr_insns);
+}
+
+static bool mapping_rules_are_valid(const struct spec_header *header, size_t size)
+{
+	const struct spec_mapping_rules *rules = spec_mapping_rules(header);
+	size_t end = sizeof(*header) + sizeof(struct spec_extras) + sizeof(*rules);
+
+	return size >= end && le32_to_cpu(rules->cache_start) <= le32_to_cpu(header->nr_insns) &&
+	       le32_to_cpu(rules->nr_sync_points) <= (size - end) / sizeof(struct spec_entry);
+}
+
+static bool sections_are_valid(const struct spec_header *header, size_t size)
+{
+	u32 nr_kinds = le32_to_cpu(spec_extras(header).nr_kinds);
+	u32 nr_entries = le32_to_cpu(header->nr_entries);
+	u32 nr_insns = le32_to_cpu(header->nr_insns);
+	u32 i;
+
+	if (!section_is_valid(header->entries_offset, nr_entries,
+			      sizeof(struct spec_entry), size) ||
+	    !section_is_valid(header->code_offset, nr_insns,
+			      sizeof(struct spec_insn), size))
+		return false;
+
+	if (!nr_insns || spec_code(header)[nr_insns - 1].op != SPEC_OP_END)
+		return false;
+	for (i = 0; i < nr_entries; i++)
+		if (!entry_is_valid(&spec_entries(header)[i], nr_insns))
+			return false;
+	for (i = 0; i < nr_insns; i++)
+		if (!insn_is_valid(&spec_code(header)[i], nr_insns, nr_kinds))
+			return false;
+	return true;
+}
+
+/**
+ * devfile_spec_verify() - check a table and describe it
+ * @spec: filled in on success
+ * @table: the table, which must stay unchanged for as long as @spec is used
+ * @size: its size
+ *
+ * Return: 0, -EPROTONOSUPPORT for another version of the format, or -EINVAL.
+ */
+int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t size)
+{
+	const struct spec_header *header = table;
+
+	if (size < sizeof(*header) || le32_to_cpu(header->magic) != SPEC_MAGIC)
+		return -EINVAL;
+	if (le32_to_cpu(header->version) != SPEC_VERSION)
+		return -EPROTONOSUPPORT;
+	if (le32_to_cpu(header->size) != size || size > SPEC_MAX_SIZE)
+		return -EINVAL;
+	if (!header->name[0] || !name_is_valid(header->name) || !name_is_valid(header->shim))
+		return -EINVAL;
+	if (!extras_are_valid(header, size) || !sections_are_valid(header, size))
+		return -EINVAL;
+
+	spec->nr_sync_points = 0;
+	if (le32_to_cpu(header->flags) & SPEC_HAS_MAPPING_RULES) {
+		if (!mapping_rules_are_valid(header, size))
+			return -EINVAL;
+		spec->nr_sync_points = le32_to_cpu(spec_mapping_rules(header)->nr_sync_points);
+	}
+	spec->table = table;
+	memcpy(spec->name, header->name, sizeof(spec->name));
+	memcpy(spec->shim, header->shim, sizeof(spec->shim));
+	spec->flags = le32_to_cpu(header->flags) & SPEC_KNOWN_FLAGS;
+	spec->record_size = le32_to_cpu(spec_extras(header).record_size);
+	return 0;
+}

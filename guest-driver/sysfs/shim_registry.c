@@ -1,0 +1,363 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Matches nodes with shims, and leads an open to its node. */
+#include <linux/kmod.h>
+#include <linux/xarray.h>
+
+#include "../fops/fops.h"
+#include "sysfs.h"
+
+/* Protects both lists, and is held across every call into a shim. */
+static DEFINE_MUTEX(devfile_shim_lock);
+static LIST_HEAD(devfile_shims);
+static LIST_HEAD(devfile_all_nodes);
+
+/* Nodes by device number; its lock keeps them alive. */
+static DEFINE_XARRAY(devfile_routes);
+
+static void devfile_unpublish(struct devfile_node *node)
+{
+	if (node->devt)
+		xa_erase(&devfile_routes, node->devt);
+	/* Before the subsystem's own: cdev_del() unmaps the newest of a range, whosever it is. */
+	if (node->cdev)
+		cdev_del(node->cdev);
+	if (node->shim)
+		node->shim->remove(&node->identity);
+	node->devt = 0;
+	node->shim = NULL;
+	node->cdev = NULL;
+}
+
+static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
+{
+	struct devfile_identity *identity = &node->identity;
+	int err;
+
+	identity->directory = "";
+	identity->data = NULL;
+	err = shim->add(identity);
+	if (!err) {
+		node->shim = shim;
+		err = sysfs_create_link(&identity->dev->kobj, &node->sysfs.kobj, "devfile");
+	}
+	if (err) {
+		devfile_unpublish(node);
+		return err;
+	}
+	if (node->cdev)
+		devfile_cdev_claim_node(node->cdev, identity->directory, identity->dev);
+	if (dev_get_uevent_suppress(identity->dev)) {
+		dev_set_uevent_suppress(identity->dev, false);
+		kobject_uevent(&identity->dev->kobj, KOBJ_ADD);
+	}
+	return 0;
+}
+
+static void devfile_publish_again(struct devfile_node *node, struct devfile_shim *shim)
+{
+	int err = devfile_publish(node, shim);
+
+	if (err)
+		dev_err(&node->sysfs, "the %s shim cannot add it: %pe\n", shim->name, ERR_PTR(err));
+}
+
+static bool devfile_name_is_taken(const char *name)
+{
+	struct devfile_node *node;
+
+	lockdep_assert_held(&devfile_shim_lock);
+	list_for_each_entry(node, &devfile_all_nodes, shim_link)
+		if (!strcmp(node->name, name))
+			return true;
+	return false;
+}
+
+/* Two devices may offer the same name: later ones get NAME-1, NAME-2 and so on. */
+static void devfile_choose_name(struct devfile_node *node)
+{
+	char name[VIRTIO_DEVFILE_NAME_SIZE];
+	unsigned int suffix = 0;
+
+	devfile_identity_text(&node->identity, VIRTIO_DEVFILE_IDENTITY_LINK_NAME, name,
+			      sizeof(name));
+	if (!devfile_name_is_valid(name, sizeof(name)))
+		strscpy(name, node->identity.source);
+	strscpy(node->name, name);
+	while (devfile_name_is_taken(node->name))
+		snprintf(node->name, sizeof(node->name), "%s-%u", name, ++suffix);
+}
+
+static struct devfile_shim *devfile_shim_find(const char *name)
+{
+	struct devfile_shim *shim;
+
+	lockdep_assert_held(&devfile_shim_lock);
+	list_for_each_entry(shim, &devfile_shims, link)
+		if (!strcmp(shim->name, name))
+			return shim;
+	return NULL;
+}
+
+int devfile_shim_attach(struct devfile_node *node)
+{
+	const char *name = node->spec.shim;
+	struct devfile_shim *shim;
+	int err;
+
+	mutex_lock(&devfile_shim_lock);
+	if (*name && !devfile_shim_find(name)) {
+		mutex_unlock(&devfile_shim_lock);
+		request_module(DEVFILE_SHIM_ALIAS_PREFIX "%s", name);
+		mutex_lock(&devfile_shim_lock);
+	}
+	shim = devfile_shim_find(name);
+	if (*name && !shim)
+		dev_warn(&node->sysfs, "%s gets a plain node: install devfile_%s.ko and run depmod\n",
+			 node->identity.source, name);
+	devfile_choose_name(node);
+	err = devfile_publish(node, shim ?: &devfile_plain_shim);
+	if (!err)
+		list_add_tail(&node->shim_link, &devfile_all_nodes);
+	mutex_unlock(&devfile_shim_lock);
+	return err;
+}
+
+void devfile_shim_detach(struct devfile_node *node)
+{
+	guard(mutex)(&devfile_shim_lock);
+	list_del(&node->shim_link);
+	devfile_unpublish(node);
+}
+
+ssize_t devfile_shim_show_name(struct devfile_node *node, char *buf)
+{
+	guard(mutex)(&devfile_shim_lock);
+	return node->shim ? sysfs_emit(buf, "%s\n", node->name) : 0;
+}
+
+ssize_t devfile_shim_show_devname(struct devfile_node *node, char *buf)
+{
+	guard(mutex)(&devfile_shim_lock);
+	if (!node->shim || !node->identity.directory)
+		return 0;
+	if (node->shim == &devfile_plain_shim)
+		return sysfs_emit(buf, DEVFILE_DIRECTORY "%s\n", node->name);
+	return sysfs_emit(buf, "%s%s\n", node->identity.directory, dev_name(node->identity.dev));
+}
+
+/* Empty, but a read returns only once no node is half added. Our udev rule reads it. */
+static ssize_t settled_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	guard(mutex)(&devfile_shim_lock);
+	return 0;
+}
+
+static struct kobj_attribute devfile_settled_attr = __ATTR_RO(settled);
+
+static struct attribute *devfile_shim_attrs[] = {
+	&devfile_settled_attr.attr,
+	NULL
+};
+
+const struct attribute_group devfile_shim_group = {
+	.name = "devfile",
+	.attrs = devfile_shim_attrs,
+};
+
+/* Returns NULL for a module that is built in or absent. Only sysfs finds one by its name. */
+static struct module *devfile_module_get(const char *name)
+{
+	struct kset *modules = THIS_MODULE->mkobj.kobj.kset;
+	struct kobject *kobj = kset_find_obj(modules, name);
+	struct module *module;
+
+	if (!kobj && !request_module("%s", name))
+		kobj = kset_find_obj(modules, name);
+	if (!kobj)
+		return NULL;
+	module = container_of(kobj, struct module_kobject, kobj)->mod;
+	if (!try_module_get(module))
+		module = NULL;
+	kobject_put(kobj);
+	return module;
+}
+
+/**
+ * devfile_shim_register() - offer a shim to nodes whose spec names it
+ * @shim: the shim
+ *
+ * Nodes that lost it when it was last unloaded appear again.
+ *
+ * Return: 0, or -EEXIST if another shim has its name.
+ */
+int devfile_shim_register(struct devfile_shim *shim)
+{
+	struct devfile_node *node;
+
+	if (shim->subsystem)
+		shim->held = devfile_module_get(shim->subsystem);
+	guard(mutex)(&devfile_shim_lock);
+	if (devfile_shim_find(shim->name)) {
+		module_put(shim->held);
+		return -EEXIST;
+	}
+	list_add_tail(&shim->link, &devfile_shims);
+	list_for_each_entry(node, &devfile_all_nodes, shim_link)
+		if (!node->shim && !strcmp(node->spec.shim, shim->name))
+			devfile_publish_again(node, shim);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(devfile_shim_register);
+
+/**
+ * devfile_shim_unregister() - remove a shim, and its nodes from /dev
+ * @shim: the shim
+ */
+void devfile_shim_unregister(struct devfile_shim *shim)
+{
+	struct devfile_node *node;
+
+	guard(mutex)(&devfile_shim_lock);
+	list_for_each_entry(node, &devfile_all_nodes, shim_link)
+		if (node->shim == shim)
+			devfile_unpublish(node);
+	list_del(&shim->link);
+	module_put(shim->held);
+}
+EXPORT_SYMBOL_GPL(devfile_shim_unregister);
+
+/**
+ * devfile_shim_add_again() - remove and add some of a shim's nodes, to rename them
+ * @shim: the shim
+ * @wanted: chooses them
+ *
+ * Their open files go on working.
+ */
+void devfile_shim_add_again(struct devfile_shim *shim,
+			    bool (*wanted)(const struct devfile_identity *identity))
+{
+	struct devfile_node *node;
+
+	guard(mutex)(&devfile_shim_lock);
+	list_for_each_entry(node, &devfile_all_nodes, shim_link) {
+		if (node->shim == shim && wanted(&node->identity)) {
+			devfile_unpublish(node);
+			devfile_publish_again(node, shim);
+		}
+	}
+}
+EXPORT_SYMBOL_GPL(devfile_shim_add_again);
+
+/**
+ * devfile_identity_open() - open a node, for a subsystem that has its own cdev
+ * @identity: the node, which the caller keeps alive
+ * @file: gets the core's file operations
+ * @keep: optional; on success, the core takes over one reference to it and
+ *	drops that when @file is released
+ *
+ * Return: 0, or an errno with @file unchanged.
+ */
+int devfile_identity_open(struct devfile_identity *identity, struct file *file,
+			  struct device *keep)
+{
+	return devfile_file_open(container_of(identity, struct devfile_node, identity), file, keep);
+}
+EXPORT_SYMBOL_GPL(devfile_identity_open);
+
+/**
+ * devfile_identity_route() - lead opens of a device number to a node
+ * @identity: the node, during the shim's add()
+ * @devt: a number that devfile_cdev_add() covers
+ *
+ * The route lasts until the node is removed, or add() fails.
+ *
+ * Return: 0 or an errno.
+ */
+int devfile_identity_route(struct devfile_identity *identity, dev_t devt)
+{
+	struct devfile_node *node = container_of(identity, struct devfile_node, identity);
+	int err = xa_insert(&devfile_routes, devt, node, GFP_KERNEL);
+
+	if (!err)
+		node->devt = devt;
+	return err;
+}
+EXPORT_SYMBOL_GPL(devfile_identity_route);
+
+static int devfile_routed_open(struct inode *inode, struct file *file)
+{
+	struct devfile_node *node;
+	int err;
+
+	xa_lock(&devfile_routes);
+	node = xa_load(&devfile_routes, inode->i_rdev);
+	if (node)
+		get_device(&node->sysfs);
+	xa_unlock(&devfile_routes);
+	if (!node)
+		return -ENODEV;
+
+	err = devfile_file_open(node, file, NULL);
+	put_device(&node->sysfs);
+	return err;
+}
+
+static const struct file_operations devfile_routed_fops = {
+	.owner = THIS_MODULE,
+	.open = devfile_routed_open,
+};
+
+/**
+ * devfile_cdev_add() - take the opens of some device numbers
+ * @first: the first number
+ * @count: how many
+ * @owner: the shim's module, which open files keep loaded
+ *
+ * This shadows any earlier cdev whose range is at least as large.
+ *
+ * Return: a cdev to pass to cdev_del(), or an error pointer.
+ */
+struct cdev *devfile_cdev_add(dev_t first, unsigned int count, struct module *owner)
+{
+	struct cdev *cdev = cdev_alloc();
+	int err;
+
+	if (!cdev)
+		return ERR_PTR(-ENOMEM);
+	cdev->owner = owner;
+	cdev->ops = &devfile_routed_fops;
+	err = cdev_add(cdev, first, count);
+	if (err) {
+		kobject_put(&cdev->kobj);
+		return ERR_PTR(err);
+	}
+	return cdev;
+}
+EXPORT_SYMBOL_GPL(devfile_cdev_add);
+
+/**
+ * devfile_identity_override() - take the opens of one number, and lead them to a node
+ * @identity: the node, during the shim's add()
+ * @devt: a number that the shim has drawn from a subsystem of the guest's
+ * @owner: the shim's module
+ *
+ * This lasts until the node is removed, or add() fails. If the subsystem has a
+ * cdev on the same number, make this the last step of add() that can fail.
+ *
+ * Return: 0 or an errno.
+ */
+int devfile_identity_override(struct devfile_identity *identity, dev_t devt, struct module *owner)
+{
+	struct devfile_node *node = container_of(identity, struct devfile_node, identity);
+	int err = devfile_identity_route(identity, devt);
+	struct cdev *cdev;
+
+	if (err)
+		return err;
+	cdev = devfile_cdev_add(devt, 1, owner);
+	if (IS_ERR(cdev))
+		return PTR_ERR(cdev);
+	node->cdev = cdev;
+	return 0;
+}
+EXPORT_SYMBOL_GPL(devfile_identity_override);

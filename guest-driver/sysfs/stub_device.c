@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Devices that stand in for the far side's in sysfs. */
+#include <linux/slab.h>
+
+#include "../node/node.h"
+#include "stub_device.h"
+
+#define DEVFILE_STUB_DIRECTORIES	3
+#define DEVFILE_STUB_ENTRIES		20
+/* The rest is for DEVPATH and the like. The kernel warns if a uevent overflows. */
+#define DEVFILE_STUB_UEVENT_SIZE	(UEVENT_BUFFER_SIZE - 512)
+
+struct devfile_stub_file {
+	struct device_attribute attr;
+	size_t len;
+	u8 bytes[] __counted_by(len);
+};
+
+/* Constant once it has been added. The arrays of pointers end with NULL. */
+struct devfile_stub {
+	struct device dev;
+	int err;
+	unsigned int nr_directories, nr_files, nr_variables;
+	size_t uevent_size;
+	struct attribute_group directories[DEVFILE_STUB_DIRECTORIES];
+	const struct attribute_group *groups[DEVFILE_STUB_DIRECTORIES + 1];
+	struct attribute *files[DEVFILE_STUB_DIRECTORIES][DEVFILE_STUB_ENTRIES + 1];
+	char *variables[DEVFILE_STUB_ENTRIES];
+	struct kobject *drivers, *driver;
+};
+
+#define to_devfile_stub(device) container_of_const(device, struct devfile_stub, dev)
+
+static ssize_t devfile_stub_show(struct device *dev, struct device_attribute *attr, char *buf)
+{
+	struct devfile_stub_file *file = container_of(attr, struct devfile_stub_file, attr);
+
+	memcpy(buf, file->bytes, file->len);
+	return file->len;
+}
+
+static int devfile_stub_uevent(AFTER_6_1(const) struct device *dev, struct kobj_uevent_env *env)
+{
+	const struct devfile_stub *stub = to_devfile_stub(dev);
+	unsigned int i;
+	int err = 0;
+
+	for (i = 0; i < stub->nr_variables && !err; i++)
+		err = add_uevent_var(env, "%s", stub->variables[i]);
+	return err;
+}
+
+static void devfile_stub_free(struct device *dev)
+{
+	struct devfile_stub *stub = to_devfile_stub(dev);
+	struct attribute **file;
+	unsigned int i;
+
+	for (i = 0; i < stub->nr_directories; i++)
+		for (file = stub->files[i]; *file; file++)
+			kfree(container_of(*file, struct devfile_stub_file, attr.attr));
+	for (i = 0; i < stub->nr_variables; i++)
+		kfree(stub->variables[i]);
+	kfree(stub);
+}
+
+static const struct device_type devfile_stub_type = {
+	.uevent = devfile_stub_uevent,
+	.release = devfile_stub_free,
+};
+
+/* Whether filling can go on. */
+static bool devfile_stub_require(struct devfile_stub *stub, bool condition, int err)
+{
+	if (!stub->err && !condition)
+		stub->err = err;
+	return !stub->err;
+}
+
+/**
+ * devfile_stub_alloc() - begin a stand-in
+ * @class: gives its subsystem
+ * @devtype: its DEVTYPE, or NULL
+ * @parent: may be NULL
+ * @fmt: its name, which the far side must have no say in beyond numbers
+ *
+ * Return: the stand-in, or NULL.
+ */
+struct devfile_stub *devfile_stub_alloc(AFTER_6_1(const) struct class *class,
+					const char *devtype, struct device *parent,
+					const char *fmt, ...)
+{
+	struct devfile_stub *stub = kzalloc(sizeof(*stub), GFP_KERNEL);
+	struct va_format name = { .fmt = fmt };
+	va_list args;
+
+	if (!stub)
+		return NULL;
+	device_initialize(&stub->dev);
+	stub->dev.type = &devfile_stub_type;
+	stub->dev.class = class;
+	stub->dev.parent = parent;
+	stub->dev.groups = stub->groups;
+	va_start(args, fmt);
+	name.va = &args;
+	stub->err = dev_set_name(&stub->dev, "%pV", &name);
+	va_end(args);
+	devfile_stub_directory(stub, NULL);
+	if (devtype)
+		devfile_stub_variable(stub, "DEVTYPE=%s", devtype);
+	return stub;
+}
+EXPORT_SYMBOL_GPL(devfile_stub_alloc);
+
+/* The files that follow go into this subdirectory. */
+void devfile_stub_directory(struct devfile_stub *stub, const char *name)
+{
+	unsigned int i = stub->nr_directories;
+
+	if (!devfile_stub_require(stub, i < DEVFILE_STUB_DIRECTORIES, -E2BIG))
+		return;
+	stub->directories[i].name = name;
+	stub->directories[i].attrs = stub->files[i];
+	stub->groups[i] = &stub->directories[i];
+	stub->nr_directories++;
+	stub->nr_files = 0;
+}
+EXPORT_SYMBOL_GPL(devfile_stub_directory);
+
+void devfile_stub_bytes(struct devfile_stub *stub, const char *name, const void *bytes,
+			size_t len)
+{
+	bool fits = stub->nr_files < DEVFILE_STUB_ENTRIES && len < PAGE_SIZE;
+	struct devfile_stub_file *file;
+
+	if (!devfile_stub_require(stub, fits, -E2BIG))
+		return;
+	file = kzalloc(struct_size(file, bytes, len), GFP_KERNEL);
+	if (!devfile_stub_require(stub, file, -ENOMEM))
+		return;
+	sysfs_attr_init(&file->attr.attr);
+	file->attr.attr.name = name;
+	file->attr.attr.mode = 0444;
+	file->attr.show = devfile_stub_show;
+	file->len = len;
+	memcpy(file->bytes, bytes, len);
+	stub->files[stub->nr_directories - 1][stub->nr_files++] = &file->attr.attr;
+}
+
+/* Adds a file of one line; @fmt has no newline. */
+void devfile_stub_file(struct devfile_stub *stub, const char *name, const char *fmt, ...)
+{
+	va_list args;
+	struct va_format text = { .fmt = fmt, .va = &args };
+	char *line;
+
+	va_start(args, fmt);
+	line = kasprintf(GFP_KERNEL, "%pV\n", &text);
+	va_end(args);
+	if (devfile_stub_require(stub, line, -ENOMEM))
+		devfile_stub_bytes(stub, name, line, strlen(line));
+	kfree(line);
+}
+EXPORT_SYMBOL_GPL(devfile_stub_file);
+
+void devfile_stub_variable(struct devfile_stub *stub, const char *fmt, ...)
+{
+	bool fits = stub->nr_variables < DEVFILE_STUB_ENTRIES;
+	char *variable;
+	va_list args;
+
+	if (!devfile_stub_require(stub, fits, -E2BIG))
+		return;
+	va_start(args, fmt);
+	variable = kvasprintf(GFP_KERNEL, fmt, args);
+	va_end(args);
+	if (!devfile_stub_require(stub, variable, -ENOMEM))
+		return;
+	stub->variables[stub->nr_variables++] = variable;
+	stub->uevent_size += strlen(variable) + 1;
+	fits = stub->uevent_size <= DEVFILE_STUB_UEVENT_SIZE;
+	devfile_stub_require(stub, fits, -E2BIG);
+}
+EXPORT_SYMBOL_GPL(devfile_stub_variable);
+
+/* Programs take the driver's name from the end of this link's target. */
+static int devfile_stub_link_driver(struct devfile_stub *stub, const char *name)
+{
+	stub->drivers = kobject_create_and_add("drivers", &stub->dev.kobj);
+	if (stub->drivers)
+		stub->driver = kobject_create_and_add(name, stub->drivers);
+	if (!stub->driver)
+		return -ENOMEM;
+	return sysfs_create_link(&stub->dev.kobj, stub->driver, "driver");
+}
+
+/**
+ * devfile_stub_add() - make a stand-in appear
+ * @stub: freed on failure
+ * @driver: the far side's driver; left out unless it is a valid name
+ *
+ * Return: a device for devfile_stub_remove(), or an error pointer.
+ */
+struct device *devfile_stub_add(struct devfile_stub *stub, const char *driver)
+{
+	bool driven = devfile_name_is_valid(driver, VIRTIO_DEVFILE_IDENTITY_DRIVER_SIZE);
+	struct device *dev = &stub->dev;
+	int err;
+
+	if (driven)
+		devfile_stub_variable(stub, "DRIVER=%s", driver);
+	dev_set_uevent_suppress(dev, true);
+	err = stub->err ?: device_add(dev);
+	if (err) {
+		put_device(dev);
+		return ERR_PTR(err);
+	}
+	err = driven ? devfile_stub_link_driver(stub, driver) : 0;
+	if (err) {
+		devfile_stub_remove(dev);
+		return ERR_PTR(err);
+	}
+	dev_set_uevent_suppress(dev, false);
+	kobject_uevent(&dev->kobj, KOBJ_ADD);
+	return dev;
+}
+EXPORT_SYMBOL_GPL(devfile_stub_add);
+
+/* Does nothing for NULL. */
+void devfile_stub_remove(struct device *dev)
+{
+	if (!dev)
+		return;
+	kobject_put(to_devfile_stub(dev)->driver);
+	kobject_put(to_devfile_stub(dev)->drivers);
+	device_unregister(dev);
+}
+EXPORT_SYMBOL_GPL(devfile_stub_remove);

@@ -1,0 +1,97 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _DEVFILE_DEVICE_H
+#define _DEVFILE_DEVICE_H
+
+#include <linux/kref.h>
+#include <linux/llist.h>
+#include <linux/xarray.h>
+
+#include "../include/epoch.h"
+#include "admission.h"
+#include "clock.h"
+#include "fd_spec.h"
+#include "queue.h"
+#include "window.h"
+
+#define DEVFILE_EVENT_BUFFERS	64
+
+/**
+ * struct devfile_device - one binding of the driver to a device, for one epoch
+ * @kref: held by the binding and by each node and call
+ * @release: frees what higher layers have left here, when the last reference goes
+ * @vdev: referenced, but good only for log lines once the device has stopped
+ * @epoch: ends the binding
+ * @stopped: the device has been reset; protected by the device lock
+ * @nr_queues: all queues counted; constant
+ * @queues: by virtqueue index; the event queue's is unused
+ * @control_slots: bounds the calls on the control queue
+ * @revoked_slots: one more of those for REVOKED, which a driver may be waiting for
+ * @request_slots: bounds the calls on all request queues together
+ * @admission: shares those out among the calls that may block
+ * @max_segments: the runs of data in a chain, beside a request and a reply; constant
+ * @max_spool: the engine's limit on a spool, or -1 until it has been asked
+ * @last_id: the latest request's id
+ * @features: VIRTIO_DEVFILE_FEATURE_*, as agreed
+ * @notify: VIRTIO_DEVFILE_NOTIFY_*
+ * @spin_ns: the longest that a caller spins
+ * @max_transfer: the most data in one request; 0 until HELLO is answered
+ * @control_work: keeps @nodes equal to the host's list
+ * @nodes: belongs to @control_work, and to remove once that is disabled
+ * @files: open files by handle; its lock also keeps them alive for events
+ * @next_handle: protected by the lock of @files
+ * @windows: where mappings live
+ * @fd_specs: the specs of descriptors that drivers make
+ * @clocks: the far side's
+ * @kept_pages: the pages pinned for regions
+ * @orphans: regions that only the reset has taken from the engine
+ * @events: the event queue's buffers; only its callback touches them
+ *
+ * @features to @max_transfer are constant once a node exists.
+ */
+struct devfile_device {
+	struct kref kref;
+	void (*release)(struct devfile_device *dev);
+	struct virtio_device *vdev;
+	struct devfile_epoch epoch;
+	bool stopped;
+
+	unsigned int nr_queues;
+	struct devfile_queue queues[VIRTIO_DEVFILE_MAX_QUEUES];
+	struct devfile_slots control_slots;
+	struct devfile_slots revoked_slots;
+	struct devfile_slots request_slots;
+	struct devfile_admission admission;
+	unsigned int max_segments;
+	int max_spool;
+	atomic64_t last_id;
+
+	u64 features;
+	u32 notify;
+	u32 spin_ns;
+	u32 max_transfer;
+
+	struct delayed_work control_work;
+	struct list_head nodes;
+	struct xarray files;
+	u32 next_handle;
+	struct devfile_windows windows;
+	struct devfile_fd_specs fd_specs;
+	struct devfile_clocks clocks;
+	atomic_long_t kept_pages;
+	struct llist_head orphans;
+
+	struct virtio_devfile_event events[DEVFILE_EVENT_BUFFERS] ____cacheline_aligned;
+};
+
+extern struct workqueue_struct *devfile_wq;
+
+static inline struct devfile_device *devfile_device_get(struct devfile_device *dev)
+{
+	kref_get(&dev->kref);
+	return dev;
+}
+
+struct devfile_device *devfile_device_alloc(struct virtio_device *vdev);
+void devfile_device_put(struct devfile_device *dev);
+
+#endif /* _DEVFILE_DEVICE_H */
