@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask build`
+//! `cargo xtask build`: builds QEMU, the modules and the daemon, and prints their paths.
 
 use anyhow::{Context, Result};
 use xtask::setup::Artifacts;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-/// An entry that has been superseded goes when it has not been used for this long.
+/// Building an entry removes the others of its directory that have been unused for this long.
 const KEEP_UNUSED: Duration = Duration::from_secs(3 * 24 * 3600);
 
 /// A hash of everything that an entry is built from.
@@ -32,7 +32,8 @@ impl Key {
     }
 }
 
-/// The entries that one recipe has built.
+/// One directory of the cache. It holds the builds of one kind, such as QEMU, each named by its
+/// key.
 pub struct CacheDir(PathBuf);
 
 impl CacheDir {
@@ -54,7 +55,7 @@ impl CacheDir {
     }
 
     /// Returns the entry for `key`. If there is none, `build` fills an empty directory, which is
-    /// then renamed: an entry that exists is complete. `doing` is the line of progress.
+    /// then renamed, so an entry that exists is always complete. `doing` is printed as progress.
     pub fn get(
         &self,
         key: &Key,
@@ -67,7 +68,8 @@ impl CacheDir {
             if !entry.exists() {
                 eprintln!("xtask: {doing}");
                 let start = Instant::now();
-                // A name of its own, as a child of an interrupted build may still be writing.
+                // Each build gets a new directory, because a child of an interrupted build may
+                // still be writing to the old one.
                 let partial = tempfile::Builder::new()
                     .prefix("partial-")
                     .tempdir_in(&self.0)?;
@@ -81,7 +83,8 @@ impl CacheDir {
         Ok(entry)
     }
 
-    /// Returns a directory that is built in place, and that is the caller's while it keeps the file.
+    /// Returns a lasting directory for incremental builds, and a lock. No other build uses the
+    /// directory until the lock is dropped.
     pub fn workspace(&self, key: &Key) -> Result<(PathBuf, File)> {
         let lock = self.lock()?;
         let dir = self.0.join(key.name());
@@ -111,7 +114,7 @@ impl CacheDir {
             let old = used.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEEP_UNUSED));
             let name = entry.file_name().to_string_lossy().into_owned();
             if path != current && path.is_dir() && (old || name.starts_with("partial-")) {
-                // Renamed first, so that an interruption leaves no half of an entry.
+                // Rename first, so that an interruption cannot leave half an entry under its key.
                 let doomed = self.0.join(format!("partial-{name}"));
                 let _ = fs::rename(path, &doomed).and_then(|()| fs::remove_dir_all(doomed));
             }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The checkout and its files.
+//! Finds the checkout, runs cargo in it, and reads its source files.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -28,8 +28,8 @@ pub fn top() -> PathBuf {
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.current_dir(top());
-    // `cargo run` describes xtask in these. A build script that watches one would be run again
-    // at each change between xtask and plain cargo.
+    // `cargo run` sets these variables to describe the running package. If they were passed on, a
+    // build script that watches one would rerun at each switch between xtask and plain cargo.
     let describes_xtask = |name: &OsString| {
         let prefixes: [&[u8]; 2] = [b"CARGO_PKG_", b"CARGO_MANIFEST_"];
         prefixes.iter().any(|p| name.as_bytes().starts_with(p))

@@ -20,7 +20,7 @@ pub trait Run {
     fn read(&mut self) -> Result<String>;
     /// Runs the command with the standard streams that the caller has set.
     fn run_as_set(&mut self) -> Result<()>;
-    /// Asks a question whose answer is the exit status.
+    /// Runs the command quietly, and returns whether it exited with 0.
     fn succeeds(&mut self) -> bool;
     /// Has the kernel kill the command when the thread that starts it ends.
     fn die_with_parent(&mut self) -> &mut Self;
@@ -81,7 +81,7 @@ fn describe(command: &Command) -> String {
     words.join(" ")
 }
 
-/// `word` as one word of a shell script.
+/// Quotes `word` for a shell, if it needs that.
 pub fn quote(word: &str) -> String {
     let plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
     if !word.is_empty() && word.chars().all(plain) {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask demo`
+//! `cargo xtask demo`: a guest uses a driver VM's camera, gamepad and serial port.
 
 use anyhow::{Result, ensure};
 use xtask::agent::{Deadline, Job, Sink};

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask kvm`
+//! `cargo xtask kvm`: exports kvm-patches/ as a series, and builds KVM's modules with it.
 
 use std::fs;
 

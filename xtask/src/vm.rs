@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask vm`
+//! `cargo xtask vm`: boots a rig and runs the user's command in its guests.
 
 use std::ffi::OsString;
 use std::io::{self, Read};
@@ -16,8 +16,9 @@ use crate::rig::{Config, Mode, Rig, Vm};
 use crate::setup::Artifacts;
 use crate::setup::kernel::{Kernel, KernelArgs, Kernels};
 
-/// The status when there is none of the command's, as with env and timeout.
-const NO_VERDICT: u8 = 125;
+/// The exit status when the command gave none, for example because its guest died. env(1) and
+/// timeout(1) use the same number.
+const NO_STATUS: u8 = 125;
 /// How long the command has to report what it saw, once the daemon or the driver VM has gone.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -67,7 +68,7 @@ pub struct Args {
 pub fn run(args: Args) -> ExitCode {
     ExitCode::from(boot_and_run(args).unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");
-        NO_VERDICT
+        NO_STATUS
     }))
 }
 
@@ -94,7 +95,7 @@ fn boot_and_run(args: Args) -> Result<u8> {
         memory_mib: args.memory,
         ..Config::default()
     };
-    // Before the builds, which can take long.
+    // Check the options before the builds, which can take minutes.
     config.check()?;
     let artifacts = artifacts(args.mode, args.kernels.kernels())?;
     let rig = Rig::boot(&artifacts, config, artifacts.deadline())?;
@@ -161,7 +162,7 @@ fn wait(rig: &Rig, command: &Process) -> Result<u8> {
 }
 
 fn forward_stdin(command: Process) {
-    // A job in the background that read its terminal would be stopped.
+    // A background job that read from its terminal would be stopped by SIGTTIN.
     let foreground = nix::unistd::tcgetpgrp(io::stdin()).ok();
     if foreground.is_some_and(|group| group != nix::unistd::getpgrp()) {
         return command.close_stdin();

@@ -34,15 +34,16 @@ struct Driver {
     name: String,
     file: PathBuf,
     handler: Option<String>,
-    /// Only commands whose names start so are its own.
+    /// Commands whose names lack this prefix are not the driver's own, and are ignored.
     #[serde(default)]
     prefix: String,
-    /// How many it has, by its source.
+    /// How many commands the driver's source has.
     commands: usize,
     spec: Option<String>,
-    /// With these it is left out of the totals.
+    /// The name of a hints file. A driver that needs hints is left out of the totals.
     hints: Option<String>,
-    /// For a command, the differences that are as they should be.
+    /// By command, the differences between the draft and the shipped spec that are known to be
+    /// right.
     #[serde(default)]
     settled: BTreeMap<String, BTreeSet<String>>,
 }

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use devfile_harness::launcher::{self, KEYBOARD, Launcher, PATIENT, SERIAL, USE_PORT};
+use devfile_harness::launcher::{self, KEYBOARD, LONG_TIMEOUTS, Launcher, SERIAL, USE_PORT};
 use nix::unistd::Pid;
 use xtask::agent::{Agent, Deadline, Job};
 use xtask::checkout;
@@ -18,9 +18,9 @@ use xtask::setup::Artifacts;
 const MEMORY_MIB: u32 = 128;
 const MEMORY_STEP_MIB: u32 = 4;
 
-/// For the work that follows a boot to end.
+/// How long to wait for the work that follows a boot to end.
 const SETTLE: Duration = Duration::from_secs(15);
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Takes the daemon's place in the image that is measured for comparison.
 const BARE_INIT: &str = r#"#!/busybox sh
@@ -44,7 +44,7 @@ pub struct Args {
     least_memory: bool,
 }
 
-struct Bench<'a> {
+struct Fixture<'a> {
     artifacts: &'a Artifacts,
     host: &'a Agent,
     work: PathBuf,
@@ -64,21 +64,22 @@ pub fn run(args: Args) -> Result<()> {
     let mut append = artifacts.root.command(&bare_image, "sh");
     append.args(["-c", APPEND_BARE_INIT]).read()?;
 
-    let bench = Bench {
+    let fixture = Fixture {
         artifacts: &artifacts,
         host: &host,
         work,
         deadline: deadline.clone(),
     };
-    deadline.set(PATIENCE);
-    let mut full = bench.start(&image, "guest", MEMORY_MIB, PATIENCE)?;
-    // Without the daemon it shows no sign of life.
-    let mut bare = bench.start(&bare_image, "nobody", MEMORY_MIB, 1000 * PATIENCE)?;
-    let config = launcher::guest_of(&[&bench.work.join("guest")]);
+    deadline.set(TIMEOUT);
+    let mut full = fixture.start(&image, "guest", MEMORY_MIB, TIMEOUT)?;
+    // A VM without the daemon never reports that it is up, so give it a boot timeout that cannot
+    // run out.
+    let mut bare = fixture.start(&bare_image, "nobody", MEMORY_MIB, 1000 * TIMEOUT)?;
+    let config = launcher::guest_of(&[&fixture.work.join("guest")]);
     let rig = Rig::boot(&artifacts, config, deadline.clone())?;
     let qemu = full.up()?;
     bare.expect("in the driver VM: absent")?;
-    let bare_qemu = bench.qemu_of("nobody")?;
+    let bare_qemu = fixture.qemu_of("nobody")?;
     rig.guest().sh(USE_PORT)?;
 
     sleep(SETTLE);
@@ -101,23 +102,23 @@ pub fn run(args: Args) -> Result<()> {
     let (kernel, initramfs) = (size("kernel")?, size("initramfs")?);
     println!("\nKernel: {kernel} KiB. Initramfs: {initramfs} KiB.");
 
-    deadline.set(PATIENCE);
+    deadline.set(TIMEOUT);
     full.stop()?;
     bare.stop()?;
     if args.least_memory {
-        let least = bench.least_memory(&rig, &image)?;
+        let least = fixture.least_memory(&rig, &image)?;
         println!("Least memory, to {MEMORY_STEP_MIB} MiB: {least} MiB.");
     }
     Ok(())
 }
 
-impl Bench<'_> {
+impl Fixture<'_> {
     fn start(&self, image: &Path, socket: &str, mib: u32, boot: Duration) -> Result<Launcher> {
         let fifo = self.work.join(format!("{socket}-{mib}.line"));
         let job = launcher::command(self.artifacts, image)?
             .args([Path::new("--socket-path"), &self.work.join(socket)])
             .args([SERIAL, KEYBOARD])
-            .args(PATIENT)
+            .args(LONG_TIMEOUTS)
             .args([format!("--memory={mib}")])
             .args([format!("--boot-timeout={}", boot.as_secs())])
             .args(["--", "-pidfile"])
@@ -136,7 +137,7 @@ impl Bench<'_> {
         let (mut fails, mut works) = (0, MEMORY_MIB);
         while works - fails > MEMORY_STEP_MIB {
             let mib = fails.midpoint(works);
-            self.deadline.set(PATIENCE);
+            self.deadline.set(TIMEOUT);
             rig.guest()
                 .sh("while [ -e /dev/ttyUSB0 ]; do sleep 0.1; done")?;
             let mut launcher = self.start(image, "guest", mib, Duration::from_secs(45))?;
@@ -154,7 +155,8 @@ impl Bench<'_> {
     }
 }
 
-/// Of all its threads, to the nanosecond: `stat` counts in steps of 10 ms.
+/// Sums the CPU time of a process's threads from `schedstat`, because `stat` counts only in steps
+/// of 10 ms.
 fn cpu_time(pid: Pid) -> Result<Duration> {
     let mut total = 0;
     for thread in fs::read_dir(format!("/proc/{pid}/task"))? {

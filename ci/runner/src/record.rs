@@ -12,21 +12,22 @@ use serde::{Deserialize, Serialize};
 use xtask::cache::Key;
 use xtask::checkout::{self, Snapshot};
 
-/// The tests whose names start like this read the manual. An edit of it spares the others.
+/// Prefixes of the tests that read Markdown files. Editing the docs invalidates only these tests'
+/// results.
 const READ_THE_MANUAL: [&str; 3] = [
     "unit/",
     "system/installed/readme",
     "system/spec-tools/adding-a-device",
 ];
 
-/// The variables whose names start like this change what is built.
+/// Prefixes of the environment variables that change what is built.
 const BUILD_VARIABLES: [&str; 3] = ["CARGO_PROFILE_", "RUSTFLAGS", "DEVFILE_QEMU_SOURCE"];
 
 /// One line of the record.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub name: String,
-    /// How many tests this stands for. It is 0 for a failure, which cancels an earlier pass.
+    /// How many tests passed under this name. It is 0 for a failure, which cancels an earlier pass.
     pub passed: u64,
     pub seconds: f32,
     /// A hash of the sources and the settings.
@@ -35,11 +36,12 @@ pub struct Entry {
 
 pub enum Recalled {
     Current(Entry),
-    /// It has passed on other sources, or with other settings.
+    /// The test has passed, but on other sources or with other settings.
     Stale(Entry),
 }
 
-/// Lines are only ever appended, each in one write, so several runs can share the file.
+/// The file of results. Lines are only ever appended, each in one write, so several runs can share
+/// it.
 pub struct Record {
     path: PathBuf,
     earlier: Vec<Entry>,
@@ -49,7 +51,7 @@ pub struct Record {
     manual_key: String,
 }
 
-/// Quicker to take again than a hash.
+/// The sources' modification times. They detect an edit during the run more cheaply than a hash.
 type Stamps = Vec<(PathBuf, SystemTime)>;
 
 fn stamps(top: &Path) -> Result<Stamps> {
@@ -58,7 +60,8 @@ fn stamps(top: &Path) -> Result<Stamps> {
 }
 
 impl Record {
-    /// `settings` is whatever else than the sources below `top` decides what a test means.
+    /// Hashes the sources below `top`, and reads the earlier results. `settings` describes anything
+    /// else that a result depends on.
     pub fn open(path: PathBuf, top: &Path, settings: &str) -> Result<Self> {
         let stamps = stamps(top)?;
         let is_manual = |file: &Path| file.extension().is_some_and(|it| it == "md");
@@ -75,7 +78,7 @@ impl Record {
             other => other.with_context(|| path.display().to_string())?,
         };
         Ok(Self {
-            // A line that an interruption has cut short stands for no test.
+            // A line that an interruption has cut short does not parse, and is ignored.
             earlier: text.lines().flat_map(serde_json::from_str).collect(),
             code_key: key.name(),
             manual_key: key.with(manual.key().name()).name(),
@@ -104,7 +107,8 @@ impl Record {
     }
 
     pub fn add(&self, name: &str, passed: u64, seconds: f32) -> Result<()> {
-        // A test may have been built from the sources as they are now, which no key stands for.
+        // After an edit, the test may have been built from either version of the sources, so a pass
+        // counts for neither.
         let key = match stamps(&self.top).is_ok_and(|now| now == self.stamps) {
             true => self.key(name),
             false if passed == 0 => self.key(name),

@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask soak`
+//! `cargo xtask soak`: inflicts many faults on one rig, and checks that nothing leaks.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use devfile_harness::recovery::faults::{self, Fault, Renews};
+use devfile_harness::recovery::faults::{self, Fault, Restarts};
 use devfile_harness::recovery::{Fixture, resource_snapshot};
 use devfile_harness::{Harness, Prerequisites};
 use sha2::{Digest, Sha256};
 use xtask::rig::Mode;
 use xtask::setup::kernel::KernelArgs;
 
-/// Short enough to wait for many times, and long enough for a busy machine.
+/// The heartbeat timeout: short enough to wait out many times, and long enough for a busy machine.
 const HEARTBEAT: Duration = Duration::from_secs(5);
-/// For a boot, or for one round.
+/// The time limit for a boot, or for one round.
 const STEP_LIMIT: Duration = Duration::from_secs(400);
 
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
         ],
     };
     let built = Prerequisites::get(args.kernels.kernels())?;
-    // For the processes that we start here, as `Fixture` does in a driver VM.
+    // Turn huge pages off for the processes that start here, as `Fixture` does in a driver VM.
     nix::sys::prctl::set_thp_disable(true)?;
     let mut verdict = Ok(());
     for (mode, rounds) in shares.into_iter().filter(|(_, rounds)| *rounds > 0) {
@@ -72,7 +72,7 @@ fn soak(fixture: &mut Fixture, plan: &[&Fault]) -> Result<()> {
         fixture.deadline.set(STEP_LIMIT);
         let began = Instant::now();
         fixture.inflict(fault)?;
-        if fault.renews == Renews::Vm {
+        if fault.restarts == Restarts::Vm {
             fixture.count_memory_from_here()?;
         }
         let (rounds, seconds) = (plan.len(), began.elapsed().as_secs_f32());
@@ -92,29 +92,29 @@ fn soak(fixture: &mut Fixture, plan: &[&Fault]) -> Result<()> {
     verdict
 }
 
-/// Starting a VM or a daemon afresh hides its leaks. So each fault that reboots comes once, at the
-/// beginning, and the second half has only faults that the daemon outlives.
+/// Orders the faults. Restarting a VM or a daemon hides its leaks. So each fault that reboots a VM
+/// comes once, at the beginning, and the second half has only faults that the daemon survives.
 fn plan(mode: Mode, rounds: usize, seed: u64) -> Vec<&'static Fault> {
-    let deal = |kinds: &[Renews], count: usize| {
-        let wanted = |fault: &&Fault| fault.applies_to(mode) && kinds.contains(&fault.renews);
-        let deck: Vec<_> = faults::ALL.iter().filter(wanted).collect();
+    let pick = |kinds: &[Restarts], count: usize| {
+        let wanted = |fault: &&Fault| fault.applies_to(mode) && kinds.contains(&fault.restarts);
+        let candidates: Vec<_> = faults::ALL.iter().filter(wanted).collect();
         let count = match kinds {
-            [Renews::Vm] => count.min(deck.len()),
+            [Restarts::Vm] => count.min(candidates.len()),
             _ => count,
         };
-        let decks = (0..).flat_map(|pass| shuffled(deck.clone(), [seed, pass]));
-        decks.take(count).collect::<Vec<_>>()
+        let passes = (0..).flat_map(|pass| shuffled(candidates.clone(), [seed, pass]));
+        passes.take(count).collect::<Vec<_>>()
     };
-    let mut plan = deal(&[Renews::Vm], rounds / 10);
+    let mut plan = pick(&[Restarts::Vm], rounds / 10);
     let mixed = rounds.div_ceil(2) - plan.len();
-    plan.extend(deal(&[Renews::Daemon, Renews::Nothing], mixed));
-    plan.extend(deal(&[Renews::Nothing], rounds / 2));
+    plan.extend(pick(&[Restarts::Daemon, Restarts::Nothing], mixed));
+    plan.extend(pick(&[Restarts::Nothing], rounds / 2));
     plan
 }
 
-fn shuffled(mut deck: Vec<&Fault>, seed: [u64; 2]) -> Vec<&Fault> {
-    deck.sort_by_cached_key(|fault| Sha256::digest(format!("{seed:?}{}", fault.name)));
-    deck
+fn shuffled(mut candidates: Vec<&Fault>, seed: [u64; 2]) -> Vec<&Fault> {
+    candidates.sort_by_cached_key(|fault| Sha256::digest(format!("{seed:?}{}", fault.name)));
+    candidates
 }
 
 #[cfg(test)]

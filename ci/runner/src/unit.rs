@@ -15,13 +15,15 @@ use crate::runner::{Runner, Selection};
 /// Gives each test binary a time limit.
 const TIME_LIMIT: &str = "target.'cfg(unix)'.runner='timeout --foreground --verbose -k 10 600'";
 
-/// What libtest must look for in its own names to find the unit tests that match `filters`.
+/// Translates our filters, which match `unit/NAME`, into filters for libtest, which sees only
+/// `NAME`.
 fn libtest_filters(filters: &[String]) -> Vec<&str> {
     let own = filters.iter().map(|filter| match filter.as_str() {
         all if "unit/".contains(all) => "",
         filter => filter.strip_prefix("unit/").unwrap_or(filter),
     });
-    // No Rust path has these, so there is no need to compile the tests to find that out.
+    // No Rust path contains `/` or `-`, so such a filter can be dropped without compiling the
+    // tests.
     own.filter(|filter| !filter.contains(['/', '-'])).collect()
 }
 
@@ -86,7 +88,7 @@ fn cargo_test(runner: &mut Runner, libtest_args: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Takes note of one line of libtest's output.
+/// Adds the results in one line of libtest's output to the totals.
 fn count(runner: &mut Runner, line: &str) {
     if let Some(totals) = line.strip_prefix("test result: ") {
         let total = |what| {

@@ -22,7 +22,7 @@ use nix::sys::signal::Signal;
 use super::process::{Deadline, Output, Process, Progress};
 use super::wire::{self, Kind};
 
-/// This very program, even if a build has replaced its file.
+/// The running executable. This path works even after a build has replaced the file.
 pub const SELF: &str = "/proc/self/exe";
 
 const STRICT: &str = include_str!("../../scripts/strict.sh");
@@ -98,6 +98,7 @@ impl Job {
     }
 }
 
+/// A connection to the agent on one machine, through which commands are run there.
 pub struct Agent {
     channel: Arc<Channel>,
     /// Set in every command's environment, unless the command sets the same name.
@@ -107,21 +108,21 @@ pub struct Agent {
 }
 
 pub(super) struct Channel {
-    /// The machine, for error messages.
-    pub place: String,
+    /// The machine's name, for error messages.
+    pub machine: String,
     socket: Mutex<UnixStream>,
     ready: AtomicBool,
-    /// By id. `None` once the connection is lost.
+    /// Indexed by the processes' ids in the protocol. `None` once the connection is lost.
     processes: Mutex<Option<Vec<Arc<Destination>>>>,
 }
 
 struct Destination {
     progress: Arc<Progress>,
-    stdout: Outlet,
-    stderr: Outlet,
+    stdout: OpenSink,
+    stderr: OpenSink,
 }
 
-struct Outlet {
+struct OpenSink {
     keep: bool,
     copy: Option<Mutex<Box<dyn Write + Send>>>,
 }
@@ -137,17 +138,17 @@ impl Agent {
             .args(["agent", "--scratch"])
             .arg(scratch);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        // In a group of its own, so that it survives a Ctrl-C and can clean up.
+        // The agent gets its own process group, so that it survives a Ctrl-C and can clean up.
         agent.child = Some(command.process_group(0).spawn()?);
         Ok(agent)
     }
 
-    pub fn connect(place: &str, socket: UnixStream, deadline: Deadline) -> Result<Self> {
-        // A VM that is stopped or hung takes nothing.
+    pub fn connect(machine: &str, socket: UnixStream, deadline: Deadline) -> Result<Self> {
+        // A VM that is paused or hung reads nothing, so a write could otherwise block for ever.
         socket.set_write_timeout(Some(Duration::from_secs(60)))?;
         let messages = BufReader::new(socket.try_clone()?);
         let channel = Arc::new(Channel {
-            place: place.to_owned(),
+            machine: machine.to_owned(),
             socket: Mutex::new(socket),
             ready: AtomicBool::new(false),
             processes: Mutex::new(Some(Vec::new())),
@@ -187,8 +188,8 @@ impl Agent {
         let progress = Arc::new(Progress::default());
         let id = self.channel.register(Destination {
             progress: progress.clone(),
-            stdout: Outlet::open(&job.stdout)?,
-            stderr: Outlet::open(&job.stderr)?,
+            stdout: OpenSink::open(&job.stdout)?,
+            stderr: OpenSink::open(&job.stderr)?,
         })?;
         let mut request = Vec::new();
         for word in [&self.env[..], &job.env, &[OsString::new()], &job.argv].concat() {
@@ -240,7 +241,7 @@ impl Channel {
     }
 
     fn lost(&self) -> String {
-        format!("lost contact with {}", self.place)
+        format!("lost contact with {}", self.machine)
     }
 
     fn register(&self, destination: Destination) -> Result<u32> {
@@ -265,16 +266,17 @@ impl Channel {
             let Some(to) = self.find(message.process) else {
                 continue;
             };
-            let outlet = match message.kind {
+            let sink = match message.kind {
                 Kind::Stdout => Some(&to.stdout),
                 Kind::Stderr => Some(&to.stderr),
                 _ => None,
             };
-            if outlet.is_some_and(|outlet| outlet.copy(&message.payload).is_err()) {
-                // As if the process had written to the closed pipe itself.
+            if sink.is_some_and(|sink| sink.copy(&message.payload).is_err()) {
+                // Our own output has been closed. Give the process the signal that it would get if
+                // it wrote there itself.
                 let _ = self.send(Kind::Signal, message.process, &[Signal::SIGPIPE as u8]);
             }
-            if outlet.is_none_or(|outlet| outlet.keep) {
+            if sink.is_none_or(|sink| sink.keep) {
                 to.progress.record(message);
             }
         }
@@ -284,7 +286,7 @@ impl Channel {
     }
 }
 
-impl Outlet {
+impl OpenSink {
     fn open(sink: &Sink) -> Result<Self> {
         let copy: Option<Box<dyn Write + Send>> = match sink {
             Sink::Memory => None,

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs commands on a machine: in a VM over a virtio port, or on this one over a socket pair.
+//! Runs commands on a machine: in a VM over a virtio port, or on this machine over a socket pair.
 //!
-//! The agent is xtask itself, started as `xtask agent`. On this machine it is the parent of every
-//! QEMU, daemon and set-up process, and ends them all when xtask goes, however that happens.
+//! The agent is the current executable, started as `xtask agent`. On this machine it is the parent
+//! of every QEMU, daemon and set-up process, and kills them all when its client ends, even by
+//! SIGKILL.
 
 mod client;
 mod process;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A command that an agent is running.
+//! A command that an agent is running, and the time limit on waiting for it.
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
@@ -12,10 +12,10 @@ use super::client::Channel;
 use super::wire::{Kind, Message};
 use crate::cmd;
 
-/// How often a wait looks at what cannot wake it.
+/// How often a wait checks the conditions that do not wake it, such as the deadline.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The time limit of every wait on a rig. Clones share it. There is none at first.
+/// The time limit that every wait on a rig obeys. Clones share one limit, which is unset at first.
 #[derive(Clone)]
 pub struct Deadline {
     limit: Arc<Mutex<Option<(Instant, Duration)>>>,
@@ -29,7 +29,8 @@ impl Default for Deadline {
 }
 
 impl Deadline {
-    /// Gives each limit and each wait `factor` times what is asked for.
+    /// A deadline that multiplies each limit and timeout by `factor`, for slow kernels and nested
+    /// VMs.
     pub fn stretched(factor: u32) -> Self {
         Self {
             limit: Arc::default(),
@@ -37,7 +38,7 @@ impl Deadline {
         }
     }
 
-    /// What `time` is stretched to.
+    /// Multiplies `time` by this deadline's factor.
     pub fn stretch(&self, time: Duration) -> Duration {
         time * self.factor
     }
@@ -57,14 +58,14 @@ impl Deadline {
         Ok(())
     }
 
-    /// Calls `attempt` until it gives a value or an error, for at most `patience`.
+    /// Calls `attempt` until it gives a value or an error, for at most `timeout`.
     pub fn retry<T>(
         &self,
         what: &str,
-        patience: Duration,
+        timeout: Duration,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let (start, patience) = (Instant::now(), self.stretch(patience));
+        let (start, timeout) = (Instant::now(), self.stretch(timeout));
         loop {
             if let Some(value) = attempt()? {
                 return Ok(value);
@@ -72,8 +73,8 @@ impl Deadline {
             self.check()
                 .with_context(|| format!("waiting for {what}"))?;
             ensure!(
-                start.elapsed() < patience,
-                "waited {patience:?} in vain for {what}"
+                start.elapsed() < timeout,
+                "waited {timeout:?} in vain for {what}"
             );
             thread::sleep(TICK);
         }
@@ -88,7 +89,7 @@ pub(super) struct Progress {
 
 #[derive(Default)]
 struct State {
-    /// What `line` has not taken.
+    /// The output that `Process::line` has not yet consumed.
     stdout: Vec<u8>,
     stderr: Vec<u8>,
     pid: Option<u32>,
@@ -134,12 +135,12 @@ impl Output {
 
     /// Says how the process ended, and quotes its last output.
     pub fn describe(&self, name: &str) -> String {
-        let last = last_words(&self.stdout, &self.stderr);
+        let last = output_tail(&self.stdout, &self.stderr);
         format!("{name} exited with status {}{last}", self.status)
     }
 }
 
-fn last_words(stdout: &[u8], stderr: &[u8]) -> String {
+fn output_tail(stdout: &[u8], stderr: &[u8]) -> String {
     let streams = [stdout, stderr]
         .into_iter()
         .filter(|output| !output.is_empty());
@@ -148,7 +149,8 @@ fn last_words(stdout: &[u8], stderr: &[u8]) -> String {
         .collect()
 }
 
-/// Dropping it leaves the command running until its rig goes.
+/// A handle on a running command. Dropping the handle leaves the command running until its agent
+/// ends.
 #[derive(Clone)]
 pub struct Process {
     id: u32,
@@ -172,7 +174,7 @@ impl Process {
             .take(100)
             .collect();
         let more = if short == command { "" } else { "..." };
-        let name = format!("`{short}{more}` ({})", channel.place);
+        let name = format!("`{short}{more}` ({})", channel.machine);
         Self {
             id,
             name,
@@ -182,21 +184,21 @@ impl Process {
         }
     }
 
-    /// Waits for the end. The output lacks the lines that `line` has taken.
+    /// Waits for the process to end. The output lacks the lines that `line` has consumed.
     pub fn wait(&self) -> Result<Output> {
         self.wait_until(|state| self.output(state))
     }
 
-    /// As `wait`, but gives `None` if the process still runs after `patience`.
-    pub fn wait_for(&self, patience: Duration) -> Result<Option<Output>> {
-        let (start, patience) = (Instant::now(), self.deadline.stretch(patience));
+    /// As `wait`, but gives `None` if the process still runs after `timeout`.
+    pub fn wait_for(&self, timeout: Duration) -> Result<Option<Output>> {
+        let (start, timeout) = (Instant::now(), self.deadline.stretch(timeout));
         self.wait_until(|state| match self.output(state) {
-            None if state.lost || start.elapsed() < patience => None,
+            None if state.lost || start.elapsed() < timeout => None,
             output => Some(output),
         })
     }
 
-    /// Its id on the machine where it runs.
+    /// The process's id on the machine where it runs.
     pub fn pid(&self) -> Result<u32> {
         self.wait_until(|state| state.pid)
     }
@@ -225,7 +227,7 @@ impl Process {
     }
 
     pub fn close_stdin(&self) {
-        // A lost connection shows at the next wait.
+        // If the connection is lost, the next wait reports that.
         let _ = self.channel.send(Kind::Input, self.id, &[]);
     }
 
@@ -252,11 +254,11 @@ impl Process {
             if let Some(output) = self.output(&state) {
                 bail!("too early, {}", output.describe(&self.name));
             }
-            let last = || last_words(&state.stdout, &state.stderr);
-            let (name, place) = (&self.name, &self.channel.place);
+            let last = || output_tail(&state.stdout, &state.stderr);
+            let (name, machine) = (&self.name, &self.channel.machine);
             ensure!(
                 !state.lost,
-                "{place} died before {name} had ended{}",
+                "{machine} died before {name} had ended{}",
                 last()
             );
             if let Err(error) = self.deadline.check() {

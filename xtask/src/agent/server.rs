@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<()> {
 
 struct Server {
     channel: Mutex<File>,
-    /// A process is reaped only under this lock, so a pid in here is never someone else's.
+    /// A process is reaped only under this lock, so a pid in this map cannot have been reused.
     running: Mutex<HashMap<u32, Running>>,
 }
 
@@ -70,7 +70,7 @@ fn serve(channel: File) -> io::Result<()> {
         if message.kind == Kind::Spawn {
             server.spawn(message.process, &message.payload)?;
         } else if let Some(process) = server.running.lock().unwrap().get(&message.process) {
-            // Either can fail only if the process has just ended.
+            // The signal or the input can fail only if the process has just ended.
             if let (Kind::Signal, &[number]) = (message.kind, &message.payload[..]) {
                 let _ = killpg(process.pid, Signal::try_from(i32::from(number))?);
             } else {
@@ -83,7 +83,7 @@ fn serve(channel: File) -> io::Result<()> {
 
 impl Server {
     fn send(&self, kind: Kind, id: u32, payload: &[u8]) {
-        // If xtask has gone, the main thread is about to find out.
+        // A failure means that the client has gone, which the main thread's next read will notice.
         let _ = wire::send(&*self.channel.lock().unwrap(), kind, id, payload);
     }
 
@@ -133,9 +133,11 @@ impl Server {
         Ok(())
     }
 
-    /// Sends a process's output and status, and then the output of what it has left running.
+    /// Sends a process's output and exit status. Then goes on sending the output of any children
+    /// that still hold its pipes.
     fn pump(&self, id: u32, mut child: Child, ended: PipeReader) -> io::Result<()> {
-        // poll looks in this order, so a round that sees the end also sees all output before it.
+        // poll() checks the descriptors in this order, so a call that sees the exit also sees all
+        // output that was written before the exit.
         let sources: [(Kind, Option<OwnedFd>); 3] = [
             (Kind::Exit, Some(ended.into())),
             (Kind::Stdout, child.stdout.take().map(Into::into)),
@@ -203,12 +205,13 @@ fn parse_command(request: &[u8]) -> Option<Command> {
 /// Kills our children, whose own children then become ours, until there are none.
 fn end_descendants() {
     loop {
-        // One that has changed its user, through sudo for example, is out of our reach.
+        // A child that has changed its user, through sudo for example, cannot be killed.
         let killed = children().filter(|&pid| kill(pid, Signal::SIGKILL).is_ok());
         if killed.count() == 0 {
             return;
         }
-        // Any: process 1 of a namespace ends only when the others there have been reaped.
+        // Wait for any child, not a given one: process 1 of a PID namespace ends only after the
+        // namespace's other processes have been reaped.
         let _ = waitpid(None, None);
     }
 }

@@ -3,7 +3,7 @@
 
 use std::io::{self, Read, Write};
 
-/// The most that a pipe holds, so one read of this size empties it.
+/// The largest capacity of a pipe, so one read of this size empties any pipe.
 pub const MAX_PAYLOAD: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub enum Kind {
     Ready,
     /// The process's id on its machine, as four bytes.
     Started,
-    /// The process has taken an `Input`.
+    /// An `Input` has been written to the process's standard input.
     Taken,
     Stdout,
     Stderr,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds the kernel's complaints in the output of a console.
+//! Finds kernel warnings, oopses and similar reports ("complaints") in a console's output.
 
 /// How the kernel begins a report of something that should never happen.
 const COMPLAINTS: &[&str] = &[
@@ -36,8 +36,8 @@ pub fn before_complaint(console: &str) -> &str {
     &console[..calm]
 }
 
-/// vivid's threads read `jiffies` twice, and if they are held up in between they ask for a
-/// negative timeout. That dumps the stack and does no harm, and happens with nothing forwarded.
+/// Recognises a harmless stack dump from vivid. Its threads read `jiffies` twice, and ask for a
+/// negative timeout if they are delayed in between. That also happens with nothing forwarded.
 fn is_late_vivid(report: &str) -> bool {
     let mut frames = report.lines().take(8).filter(|line| !line.contains(" ? "));
     frames

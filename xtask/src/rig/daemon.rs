@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use super::{Rig, Vm, daemon_args, numbered, vm};
 use crate::agent::{Job, Process};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// An emulated driver VM on a busy machine can miss heartbeats for many seconds.
 const EMULATED_HEARTBEAT_TIMEOUT: &str = "--heartbeat-timeout=60";
 
@@ -41,12 +41,12 @@ impl Rig<'_> {
         {
             process.signal(Signal::SIGTERM)?;
             process
-                .wait_for(PATIENCE)?
+                .wait_for(TIMEOUT)?
                 .context("the daemon ignores SIGTERM")?;
         }
         self.resources
             .deadline
-            .retry("the guest's nodes to go", PATIENCE, || {
+            .retry("the guest's nodes to go", TIMEOUT, || {
                 let running = self.guests().iter().filter(|it| !it.is_off());
                 let lists: Result<String> = running.map(|it| it.sh(LIST_NODES)).collect();
                 Ok(lists?.is_empty().then_some(()))
@@ -122,7 +122,7 @@ impl Rig<'_> {
                 distinct.len() - 1
             });
             let what = format!("{device} to appear in the guest");
-            nodes.push(self.resources.deadline.retry(&what, PATIENCE, || {
+            nodes.push(self.resources.deadline.retry(&what, TIMEOUT, || {
                 self.check_running()?;
                 let list = guest.sh(LIST_NODES)?;
                 let mut lines = list.lines();
@@ -166,7 +166,7 @@ impl Rig<'_> {
         );
         self.resources
             .deadline
-            .retry("the daemon's socket", PATIENCE, || {
+            .retry("the daemon's socket", TIMEOUT, || {
                 self.check_running()?;
                 for (_, path) in &sockets {
                     if !self.resources.exists_on_host(path)? {
@@ -203,7 +203,8 @@ impl Rig<'_> {
             "the product has not been built"
         );
         let path = vm::option_value(&self.socket(name));
-        // QEMU's generic device needs its connection from the start.
+        // QEMU's generic vhost-user device must be connected from the start, so only ours
+        // reconnect.
         let is_ours = device.starts_with("virtio-devfile");
         let reconnect = if is_ours { ",reconnect-ms=500" } else { "" };
         Ok(vec![

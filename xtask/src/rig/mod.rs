@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A rig: the VMs and daemons of one placement, booted and connected.
+//! A rig is the set of VMs and daemons for one test or one `cargo xtask vm`. This module boots and
+//! connects them.
 
 mod console;
 mod daemon;
@@ -26,14 +27,14 @@ use resources::Resources;
 pub use resources::scratch_agent;
 pub use vm::{EMULATED_CPU, Vm, has_kvm, option_value};
 
-/// A process that the set-up left running may need a moment to make its node. If it never does,
-/// the daemon or the command says what is missing.
-const AWAIT_DEVICES: &str = r#"tries=$((PATIENCE * 10))
+/// Waits for the nodes, because a process that the set-up left running may need a moment to make
+/// its node. A node that never appears is reported later, by the daemon or the command.
+const AWAIT_DEVICES: &str = r#"tries=$((TIMEOUT * 10))
 for node; do
     case $node in usb:* | tap:*) continue ;; esac
     while [ ! -e "$node" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.1; done
 done"#;
-const NODE_PATIENCE: Duration = Duration::from_secs(10);
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const CPUS: RangeInclusive<u32> = 1..=64;
 /// With less, the VMs' system does not boot.
@@ -75,10 +76,10 @@ pub struct Config {
     pub devices: Vec<String>,
     /// A directory for /mnt in each VM.
     pub share: Option<PathBuf>,
-    /// For the VM that has the devices.
+    /// QEMU's arguments for the VM that has the devices.
     pub qemu_args: Vec<String>,
     pub guest_qemu_args: Vec<String>,
-    /// The guest's device, with any properties.
+    /// The guest's QEMU device, with any properties.
     pub guest_device: &'static str,
     pub outer_qemu_args: Vec<String>,
     /// Directories for the outer VM's /srv.
@@ -88,15 +89,15 @@ pub struct Config {
     /// A script for the outer VM, before it starts the others.
     pub outer_setup: Option<String>,
     pub daemon_args: Vec<String>,
-    /// In place of the outer VM's usual kernel.
+    /// A kernel for the outer VM, in place of the default.
     pub outer_kernel: Option<Kernel>,
-    /// Of each VM. The default is 2 with KVM, and otherwise 1.
+    /// The virtual CPUs of each VM. The default is 2 with KVM, and otherwise 1.
     pub cpus: Option<u32>,
-    /// Of each VM. An outer VM has room for those within it, and 1 GiB more.
+    /// The memory of each VM. An outer VM has room for the VMs within it, and 1 GiB more.
     pub memory_mib: u32,
-    /// For commands on this machine.
+    /// Environment variables for commands on this machine.
     pub host_env: Vec<(String, String)>,
-    /// For commands in the VMs.
+    /// Environment variables for commands in the VMs.
     pub vm_env: Vec<(String, String)>,
     /// Where to keep the consoles and logs. With none, logs go to standard error.
     pub logs: Option<PathBuf>,
@@ -129,7 +130,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Refuses a machine that cannot be made.
+    /// Fails if no VM can be booted with these settings.
     pub fn check(&self) -> Result<()> {
         let within = |value: u32, range: RangeInclusive<u32>, unit| {
             let (least, most) = (range.start(), range.end());
@@ -169,15 +170,15 @@ fn numbered(name: &str, index: usize) -> String {
     }
 }
 
-/// Dropping it ends everything that it started.
+/// The running VMs and daemons. Dropping a rig ends every process that it started.
 pub struct Rig<'a> {
     guests: Vec<Vm>,
     driver: Option<Vm>,
-    /// A VM with nothing of ours, for the far end of a cable.
+    /// A VM without a forwarding device, for the other end of a network cable.
     peer: Option<Vm>,
     /// On this machine: the relay, or in host mode the whole daemon.
     daemon: Option<Process>,
-    /// In the driver VM.
+    /// The daemon in the driver VM.
     engine: Option<Process>,
     resources: Resources<'a>,
 }
@@ -210,7 +211,7 @@ impl<'a> Rig<'a> {
             .expect("a rig has a VM")
     }
 
-    /// In native mode, the driver VM.
+    /// All guests, or in native mode the driver VM.
     pub fn guests(&self) -> &[Vm] {
         match self.guests.is_empty() {
             true => self.driver.as_slice(),
@@ -258,7 +259,7 @@ impl<'a> Rig<'a> {
         self.check_daemon()
     }
 
-    /// Has each debug kernel look for memory that it has lost, which `check_kernels` then reports.
+    /// Has kmemleak scan each debug kernel. `check_kernels` then reports any leak.
     pub fn scan_for_leaks(&self) -> Result<()> {
         let scans: Result<Vec<_>> = self.vms().map(Vm::scan_for_leaks).collect();
         let mut scans = scans?.into_iter().flatten();
@@ -279,7 +280,7 @@ impl<'a> Rig<'a> {
                 .filter(|other| !text.contains(other))
                 .map(|other| format!("\n  {other}")),
         );
-        text.extend(self.vms().map(Vm::last_words));
+        text.extend(self.vms().map(Vm::output_tail));
         anyhow!(text)
     }
 
@@ -320,7 +321,7 @@ impl<'a> Rig<'a> {
         }
         for guest in &self.guests {
             guest.wait_ready()?;
-            // udev has loaded it already, unless that failed: then this says why.
+            // udev has loaded the module already. If that failed, modprobe reports why.
             guest.sh("modprobe virtio_devfile")?;
         }
         self.wait_for_nodes()
@@ -383,18 +384,18 @@ impl<'a> Rig<'a> {
         self.run_setup(self.device_side(), &self.resources.config.devices)
     }
 
-    /// Runs the set-up on `place`, where it is to make `devices`.
-    pub fn run_setup(&self, place: &Agent, devices: &[String]) -> Result<()> {
+    /// Runs the set-up script on `machine`, and waits for it to make `devices`.
+    pub fn run_setup(&self, machine: &Agent, devices: &[String]) -> Result<()> {
         let Some(script) = &self.resources.config.setup else {
             return Ok(());
         };
         let job = Job::shell(script).env("DEVICES", devices.join(" "));
-        let output = self.resources.spawn_logged(place, "setup", job)?.wait()?;
+        let output = self.resources.spawn_logged(machine, "setup", job)?.wait()?;
         ensure!(output.status == 0, output.describe("the set-up"));
-        let patience = self.resources.deadline.stretch(NODE_PATIENCE).as_secs();
+        let timeout = self.resources.deadline.stretch(NODE_TIMEOUT).as_secs();
         let wait = Job::shell(AWAIT_DEVICES).args(["sh"]).args(devices);
-        let wait = wait.env("PATIENCE", patience.to_string());
-        place.run(wait)?.success().map(drop)
+        let wait = wait.env("TIMEOUT", timeout.to_string());
+        machine.run(wait)?.success().map(drop)
     }
 }
 

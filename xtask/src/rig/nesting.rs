@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What a VM needs to be the host of other VMs: a processor that can, and a disk with QEMU.
+//! What a VM needs to host other VMs: a virtual CPU with SVM, KVM's modules, and a disk that holds
+//! QEMU with its libraries and firmware.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use crate::checkout;
 use crate::cmd::Run;
 use crate::setup::Artifacts;
 
-/// Where the VM has the kernel and the initramfs of its own VMs.
+/// The paths, within the hosting VM, of the kernel and the initramfs for its inner VMs.
 pub const KERNEL: &str = "/srv/vmlinux";
 pub const INITRAMFS: &str = "/srv/initramfs.cpio";
 
@@ -33,7 +34,7 @@ install -D /srv/wrapper /usr/local/bin/qemu-system-x86_64"#;
 
 pub const LOAD_STOCK_KVM: &str = "modprobe kvm_amd || modprobe kvm_intel";
 
-/// A script that loads the modules in `dir`.
+/// Returns a script that loads KVM from the modules in `dir`.
 pub fn load_kvm(dir: &str) -> String {
     format!(
         r#"if grep -qw svm /proc/cpuinfo; then vendor=amd; else vendor=intel; fi
@@ -64,13 +65,13 @@ pub fn make(artifacts: &Artifacts, work: &Path, extras: &[(&str, PathBuf)]) -> R
     }
     fs::write(tree.join("wrapper"), QEMU_WRAPPER)?;
     Command::new("chmod").args(["-R", "755"]).arg(tree).run()?;
-    let file = option_value(&artifacts.root.make_image(tree, work, "kit.img")?);
+    let file = option_value(&artifacts.root.make_image(tree, work, "nesting.img")?);
 
     let mut args = vec![
         "-drive".into(),
-        format!("if=none,id=kit,format=raw,readonly=on,file={file}"),
+        format!("if=none,id=nesting,format=raw,readonly=on,file={file}"),
         "-device".into(),
-        "virtio-blk-pci,drive=kit,addr=12.0".into(),
+        "virtio-blk-pci,drive=nesting,addr=12.0".into(),
     ];
     if !has_kvm() {
         args.extend(["-cpu".into(), format!("{EMULATED_CPU},+svm,+npt")]);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The VM that stands in for this machine in the nested modes.
+//! The outer VM, which is the host in the nested modes.
 //!
-//! An inner VM's console and agent each pass through a serial port of the outer one, to the same
-//! file and socket as those of any VM.
+//! An inner VM's console and agent each pass through a virtio serial port of the outer VM. They end
+//! at the same log file and socket on this machine as those of a VM that is not nested.
 
 use std::path::PathBuf;
 
@@ -16,7 +16,7 @@ pub fn kvm_modules(artifacts: &Artifacts) -> Result<PathBuf> {
     kvm::modules(&artifacts.of_outer_vm().root, &kvm::source()?)
 }
 
-/// The chardev by which an inner QEMU reaches the outer one's of this name.
+/// The chardev by which an inner QEMU reaches the outer VM's port for the channel `name` of `vm`.
 pub(super) fn port(vm: &str, name: &str) -> String {
     format!("pipe,id=xtask-{name},path=/dev/virtio-ports/{vm}-{name}")
 }
@@ -33,7 +33,8 @@ pub(super) fn boot(resources: &Resources) -> Result<Vm> {
     args.extend(["-device".into(), "virtio-serial-pci,id=inner".into()]);
     let guests = (0..resources.config.guests).map(|index| numbered("guest", index));
     for vm in guests.chain(["driver-vm".into()]) {
-        // QEMU reports a first connection that fails as an error, though it tries again.
+        // Listen before QEMU starts. QEMU would retry a failed connection, but prints an error
+        // first.
         resources.agent_listener(&vm)?;
         for (name, chardev) in resources.channels(&vm, &format!("{vm}-")) {
             let port = format!("virtserialport,bus=inner.0,chardev={vm}-{name},name={vm}-{name}");

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! QEMU's machine protocol.
+//! A client for the QEMU Machine Protocol (QMP), with commands and results as untyped JSON.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::agent::{Agent, Job};
 
 /// Long enough for `pmemsave` of all memory on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +42,7 @@ pub(super) fn execute_in(
 /// Runs one command on a connection of its own, and returns its result.
 pub fn execute(socket: &Path, command: &str, arguments: Value) -> Result<Value> {
     let stream = UnixStream::connect(socket).context("cannot reach QEMU's monitor")?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let mut stream = BufReader::new(stream);
     call(&mut stream, "qmp_capabilities", json!({}))?;
     call(&mut stream, command, arguments).with_context(|| format!("QMP command {command}"))

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What a rig has on this machine: its files, and the agent that owns its processes.
+//! What a rig's VMs and daemons share: the configuration, disk images, sockets and logs, and the
+//! agent that owns their processes.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -24,17 +25,18 @@ const DAEMON: &str = "usr/local/bin/vhost-devfile";
 
 pub struct Resources<'a> {
     pub artifacts: &'a Artifacts,
-    /// Those of `config.outer_kernel`.
+    /// The artifacts for `config.outer_kernel`.
     outer_artifacts: Option<Artifacts>,
     pub config: Config,
     pub deadline: Deadline,
-    /// In the nested modes it stands in for this machine. It must end before `local` does.
+    /// The outer VM, which is the host in the nested modes. It must be dropped before `local`,
+    /// which runs its QEMU.
     pub outer: Option<Rc<Vm>>,
     pub local: Agent,
-    /// Holds sockets and disk images, and goes with the rig.
+    /// A directory for sockets and disk images, which is removed with the rig.
     pub scratch: PathBuf,
     pub logs: PathBuf,
-    /// In the order in which the initramfs expects them.
+    /// The root's image and this rig's own files, in the order in which the initramfs expects them.
     pub disks: [PathBuf; 2],
     /// An image of the shared directory.
     pub share: Option<PathBuf>,
@@ -81,7 +83,7 @@ impl<'a> Resources<'a> {
         }
     }
 
-    /// Where the daemon and the rig's own VMs run.
+    /// The machine on which the daemon and the rig's VMs run: this one, or the outer VM.
     pub fn host(&self) -> &Agent {
         self.outer.as_deref().map_or(&self.local, |outer| outer)
     }
@@ -118,7 +120,7 @@ impl<'a> Resources<'a> {
         self.scratch.join(format!("{vm}.agent"))
     }
 
-    /// Where a VM's agent connects. It listens from the first call on.
+    /// Returns the socket to which a VM's agent connects. The first call creates it.
     pub fn agent_listener(&self, vm: &str) -> Result<UnixListener> {
         let mut listeners = self.listeners.borrow_mut();
         if !listeners.contains_key(vm) {
@@ -174,7 +176,8 @@ pub fn scratch_agent(deadline: Deadline) -> Result<(Agent, PathBuf)> {
     Ok((Agent::local(scratch.path(), deadline)?, scratch.keep()))
 }
 
-/// Makes the disk that the VMs lay over their root.
+/// Makes the disk that the VMs lay over their root, with the agent, init, the daemon and our
+/// modules.
 fn payload(artifacts: &Artifacts, scratch: &Path) -> Result<PathBuf> {
     let dir = scratch.join("payload");
     checkout::copy(Path::new(agent::SELF), &dir.join("xtask"))?;
@@ -190,7 +193,8 @@ fn payload(artifacts: &Artifacts, scratch: &Path) -> Result<PathBuf> {
             .arg(&dir)
             .run()?;
     }
-    // These directories hide the root's own, so the user's umask must not show in them.
+    // In the overlay, these directories' modes replace those of the root's, so they must not depend
+    // on the user's umask.
     Command::new("chmod").args(["-R", "755"]).arg(&dir).run()?;
     artifacts.root.make_image(&dir, scratch, "payload.img")
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! One virtual machine.
+//! Launches and controls one virtual machine.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -20,21 +20,22 @@ use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
 
 /// A boot takes seconds, but many times that on a busy machine without KVM.
-const BOOT_PATIENCE: Duration = Duration::from_secs(180);
-const POWER_OFF_PATIENCE: Duration = Duration::from_secs(60);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(60);
 
 const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic \
                            cryptomgr.notests mitigations=off no_timer_check";
-/// kmemleak is to print what it finds, as the other checks do.
+/// Makes kmemleak print its findings on the console, as the other checks do.
 const DEBUG_KERNEL_ARGS: &str = " kmemleak.verbose=1";
-/// For the checks' own records.
+/// Extra memory for the bookkeeping of KASAN, lockdep and kmemleak.
 const DEBUG_KERNEL_MIB: u32 = 512;
-/// kmemleak reports what is 5 s old, and has not changed since an earlier scan.
+/// kmemleak reports only objects that are 5 s old and unchanged since an earlier scan, so scan
+/// twice.
 const SCAN_FOR_LEAKS: &str = "exec 3>/sys/kernel/debug/kmemleak
 sleep 5 & echo scan >&3 && wait && echo scan >&3";
 /// Probing absent buses is very slow when nested.
 const NESTED_KERNEL_ARGS: &str = " pci=noearly,lastbus=0";
-/// For the outer VM itself and its page cache.
+/// Extra memory for the outer VM's own processes and page cache.
 const OUTER_MIB: u32 = 1024;
 /// SMAP and SMEP make a stray use of a user's address an oops, as on real hardware.
 pub const EMULATED_CPU: &str = "qemu64,+smap,+smep,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt";
@@ -52,18 +53,18 @@ pub fn has_kvm() -> bool {
             .is_ok()
 }
 
-/// A path as a value in one of QEMU's lists of options.
+/// Escapes a path for use in one of QEMU's comma-separated options.
 pub fn option_value(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
-/// Commands are run through the `Agent` that this dereferences to.
+/// A running VM. It dereferences to the `Agent` that runs commands in it.
 pub struct Vm {
     name: String,
     agent: Agent,
     qemu: Process,
     listener: UnixListener,
-    /// In `outer`, if there is one.
+    /// The QMP socket. For an inner VM, this is a path within `outer`.
     monitor: PathBuf,
     outer: Option<Rc<Vm>>,
     console: PathBuf,
@@ -72,7 +73,7 @@ pub struct Vm {
     deadline: Deadline,
     kernel: Kernel,
     powered_off: bool,
-    /// How much of the console is not searched for complaints.
+    /// How many bytes at the start of the console are not searched for kernel warnings.
     excused: usize,
 }
 
@@ -95,7 +96,8 @@ impl Vm {
         channels.push(format!(
             "socket,id=xtask-qmp,path={path},server=on,wait=off"
         ));
-        // To an inner QEMU, a port that is not connected yet has ended.
+        // An inner QEMU reads end-of-file from a port of the outer VM that is not connected yet, so
+        // accept the connection before starting it.
         let connect = |qemu| accept(&name, &listener, qemu, &resources.deadline);
         let early = resources.outer.as_ref().map(|outer| connect(&outer.qemu));
         let early = early.transpose()?;
@@ -134,7 +136,7 @@ impl Vm {
 
     pub(super) fn wait_ready(&self) -> Result<()> {
         self.deadline
-            .retry(&format!("{} to boot", self.name), BOOT_PATIENCE, || {
+            .retry(&format!("{} to boot", self.name), BOOT_TIMEOUT, || {
                 self.check_running()?;
                 Ok(self.agent.is_ready().then_some(()))
             })
@@ -161,7 +163,7 @@ impl Vm {
         self.agent.replace_connection(next);
         self.qmp("cont", json!({}))?;
         self.wait_ready()?;
-        // Not sooner, as the firmware resets the machine once more.
+        // This must wait for the boot, because the firmware resets the machine once more.
         self.qmp("set-action", json!({ "reboot": "shutdown" }))
             .map(drop)
     }
@@ -172,7 +174,7 @@ impl Vm {
             scan.wait()?.success()?;
         }
         self.agent.spawn(Job::new(["busybox", "poweroff", "-f"]))?;
-        let qemu = self.qemu.wait_for(POWER_OFF_PATIENCE)?;
+        let qemu = self.qemu.wait_for(POWER_OFF_TIMEOUT)?;
         let qemu = qemu.with_context(|| format!("{} did not power off", self.name))?;
         ensure!(
             qemu.status == 0,
@@ -185,7 +187,7 @@ impl Vm {
         Ok(())
     }
 
-    /// Pulls the plug.
+    /// Kills QEMU, without any shutdown.
     pub fn kill(&mut self) -> Result<()> {
         self.powered_off = true;
         self.qemu.signal(Signal::SIGKILL)?;
@@ -197,7 +199,7 @@ impl Vm {
         String::from_utf8_lossy(&fs::read(&self.console).unwrap_or_default()).into_owned()
     }
 
-    /// For a test that has crashed the kernel on purpose: what it has said so far is no failure.
+    /// Ignores the kernel's warnings so far, for a test that has crashed the kernel on purpose.
     pub fn excuse_console(&mut self) {
         self.excused = self.console().rfind('\n').unwrap_or(0);
     }
@@ -216,7 +218,8 @@ impl Vm {
         self.qemu.clone()
     }
 
-    /// Starts to put what the kernel has lost on its console, if it is a debug kernel that runs.
+    /// Starts a kmemleak scan, if this is a running VM with the debug kernel. Leaks appear on the
+    /// console.
     pub(super) fn scan_for_leaks(&self) -> Result<Option<Process>> {
         if self.kernel != Kernel::Debug
             || self.powered_off
@@ -247,7 +250,7 @@ impl Vm {
     }
 
     /// The part of the console that best explains a failure.
-    pub(super) fn last_words(&self) -> String {
+    pub(super) fn output_tail(&self) -> String {
         let console = self.console();
         let calm = console::before_complaint(&console);
         let mut lines = vec![cmd::tail(calm.as_bytes(), 12)];
@@ -300,9 +303,10 @@ fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_
             resources.config.cpus.unwrap_or(1).to_string(),
         )
     } else {
-        // With two emulated CPUs the stock kernel can oops while it patches its own text.
-        // Yet unless a second one is possible, QEMU turns locked instructions into plain ones,
-        // and a barrier that the daemon's view of a ring depends on is lost.
+        // Default to one CPU: with two emulated CPUs, the stock kernel can oops while it patches
+        // its own text. But always allow a second with `maxcpus`. Otherwise QEMU turns locked
+        // instructions into plain ones, which loses a memory barrier that the daemon's view of a
+        // ring depends on.
         let cpus = resources.config.cpus.unwrap_or(1);
         (
             "tcg,thread=multi",
@@ -365,9 +369,9 @@ fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_
             "-object",
             &format!("memory-backend-memfd,id=mem,size={memory},share=on"),
         ])
-        // The firmware then leaves the disks alone. QEMU puts the initramfs of a PVH kernel at a
-        // fixed distance from the end of RAM, where with four disks it would overwrite the rings
-        // that the firmware has set up for them.
+        // Keeps the firmware from setting up the disks. QEMU puts the initramfs of a PVH kernel at
+        // a fixed distance from the end of RAM, and with four disks the initramfs would overwrite
+        // the firmware's rings.
         .args(["-boot", "strict=on"])
         .args([Path::new("-kernel"), kernel])
         .args([Path::new("-initrd"), initramfs])
@@ -390,14 +394,14 @@ fn accept(
     qemu: &Process,
     deadline: &Deadline,
 ) -> Result<Agent> {
-    let socket = deadline.retry(&format!("{name}'s QEMU"), BOOT_PATIENCE, || match listener
-        .accept()
-    {
-        Ok((socket, _)) => Ok(Some(socket)),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            check_qemu(name, qemu).map(|()| None)
+    let socket = deadline.retry(&format!("{name}'s QEMU"), BOOT_TIMEOUT, || {
+        match listener.accept() {
+            Ok((socket, _)) => Ok(Some(socket)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                check_qemu(name, qemu).map(|()| None)
+            }
+            Err(error) => Err(error.into()),
         }
-        Err(error) => Err(error.into()),
     })?;
     Agent::connect(name, socket, deadline.clone())
 }

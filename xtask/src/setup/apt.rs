@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Apt with sources and state of its own, so that the system's stay as they are.
+//! Runs apt with private sources and state, so that this machine's own are not changed.
 
 use std::env;
 use std::fs;
@@ -35,7 +35,8 @@ fn mirror() -> Result<String> {
         ["bookworm" | "trixie" | "stable" | "oldstable", "main", uri] => Some(uri.to_owned()),
         _ => None,
     };
-    // Vendors name their suites as Debian does, but seldom their directory.
+    // Third-party repositories use Debian's suite names too, so prefer an address that looks like a
+    // Debian mirror's.
     let mirrors = targets.lines().filter_map(debian);
     mirrors
         .min_by_key(|uri| !(uri.ends_with("/debian/") && uri.contains("debian.")))
@@ -98,7 +99,7 @@ impl Apt {
             "Dir::Etc::SourceParts=-".into(),
             "Acquire::Languages=none".into(),
             "Acquire::Retries=3".into(),
-            // The user that apt would download as cannot enter these directories.
+            // apt's unprivileged download user cannot enter these private directories.
             "APT::Sandbox::User=root".into(),
         ] {
             command.arg("-o").arg(option);

@@ -14,7 +14,7 @@ use crate::cmd::{self, Run};
 
 const BUILD: &str = include_str!("../../scripts/build-debug-kernel.sh");
 const CONFIG: &str = include_str!("../../scripts/debug-kernel.config");
-/// What the build needs and the root lacks.
+/// The packages that the kernel's build needs and that the VMs' root lacks.
 const TOOLS: &str = "bc bison flex libelf-dev libelf1t64 m4 zlib1g-dev";
 
 /// Returns a directory for `Root::with_kernel`.
@@ -22,7 +22,7 @@ pub fn get(root: &Root) -> Result<PathBuf> {
     let key = root.key.clone().with(TOOLS);
     let doing = "building the debug kernel (the first time, about 25 CPU minutes)";
     CacheDir::open("debug-kernel")?.get(&key.clone().with(BUILD).with(CONFIG), doing, |out| {
-        // One lasting tree, so that a new option rebuilds only what it touches.
+        // Keep the build tree between builds, so that a new option rebuilds only what it affects.
         let (dir, _lock) = CacheDir::open("debug-kernel-build")?.workspace(&key)?;
         fill_once(&dir.join("source"), |dir| linux::fetch(root, &[], dir))?;
         fill_once(&dir.join("tools"), |dir| fetch_tools(root, dir))?;

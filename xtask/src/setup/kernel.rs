@@ -107,7 +107,8 @@ fn fetch(root: &Root, suite: &str) -> Result<PathBuf> {
     })
 }
 
-/// Debian splits a kernel in different ways, but each part is called `linux-PART-VERSION`.
+/// Whether `package` belongs to one kernel version, as opposed to being a metapackage or a tool.
+/// Debian's releases split a kernel differently, but always name the packages `linux-PART-VERSION`.
 fn is_of_one_kernel(package: &str) -> bool {
     let mut words = package.split('-');
     words.next() == Some("linux")

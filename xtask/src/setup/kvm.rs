@@ -42,14 +42,14 @@ pub fn mutated(root: &Root, file: &Path, from: &str, to: &str) -> Result<Snapsho
     Ok(source)
 }
 
-/// A key of what the patches and the new files below `dirs` make of the kernel.
+/// Returns a cache key that covers the patches, and the new files below `dirs`.
 fn key(root: &Root, source: &Snapshot, dirs: &[&str]) -> Key {
     let matters = |path: &Path| dirs.iter().chain(&["patches"]).any(|d| path.starts_with(d));
     let files = source.0.iter().filter(|(path, _)| matters(path));
     files.fold(root.key.clone(), |key, (_, content)| key.with(content))
 }
 
-/// Runs `build` in one lasting tree, so that a change rebuilds only what it touches.
+/// Runs `build` in a patched tree that is kept between builds, so that builds are incremental.
 fn in_tree(root: &Root, source: &Snapshot, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let pristine = linux::tree(root)?;
     let key = root.key.clone().with(pristine.to_string_lossy().as_bytes());

@@ -21,11 +21,11 @@ const ENTER: &str = include_str!("../../scripts/enter-layers.sh");
 const INSTALL: &str = "apt-get install --yes --no-install-recommends -o Dpkg::Use-Pty=0 \
                        -o Dpkg::Options::=--force-unsafe-io /run/debs/*.deb";
 
-/// A file of this machine's, and where it is to be in the system.
+/// A file on this machine, and the path at which the layered system sees it.
 pub type Bind = (PathBuf, String);
 
 pub struct Layers {
-    /// The top one first.
+    /// The layers' directories, from top to bottom.
     trees: Vec<PathBuf>,
     key: Key,
     suite: String,
@@ -37,7 +37,7 @@ fn need_root() -> Result<()> {
     Ok(())
 }
 
-/// Where `Layers::enter` is to put `debs`.
+/// Returns binds for `Layers::enter` that put `debs` in /run/debs.
 pub fn bind_debs(debs: &[impl AsRef<Path>]) -> Vec<Bind> {
     let place = |(index, deb): (_, &Path)| (deb.to_owned(), format!("/run/debs/{index}.deb"));
     debs.iter()
@@ -48,8 +48,8 @@ pub fn bind_debs(debs: &[impl AsRef<Path>]) -> Vec<Bind> {
 }
 
 impl Layers {
-    /// The essential packages and apt, of this machine's release: what is linked here may need
-    /// libraries that no other has.
+    /// A system with only the essential packages and apt. It is of this machine's Debian release,
+    /// because binaries that were linked here may need libraries that no other release has.
     pub fn minimal() -> Result<Self> {
         need_root()?;
         let release = fs::read_to_string("/etc/os-release")?;
@@ -84,7 +84,8 @@ impl Layers {
         })
     }
 
-    /// Adds `packages`, which may say NAME/SUITE, and what `debs` depend on, but not `debs`.
+    /// Adds a layer with `packages`, each `NAME` or `NAME/SUITE`, and with the dependencies of
+    /// `debs`. The `debs` themselves are not installed.
     pub fn with(mut self, packages: &[&str], debs: &[&Path]) -> Result<Self> {
         self.key = self.key.with(packages.join(" "));
         for deb in debs {
@@ -105,7 +106,7 @@ impl Layers {
         Ok(self)
     }
 
-    /// With this machine's apt, which knows the way to the mirror.
+    /// Downloads the packages with this machine's apt, because the layered system has no network.
     fn download(&self, dir: &Path, packages: &[&str], debs: &[&Path]) -> Result<Vec<PathBuf>> {
         let top = self.trees.first().context("there is no layer")?;
         checkout::copy(&top.join("var/lib/dpkg/status"), &dir.join("status"))?;
@@ -150,7 +151,7 @@ impl Layers {
     }
 }
 
-/// The start of a command line.
+/// Returns the start of a command line that runs a program with only a fixed environment.
 pub fn clean_environment() -> Vec<OsString> {
     let path = format!("PATH={PATH}");
     let rest = [

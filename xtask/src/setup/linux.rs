@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The few files that the tests take from the kernel's source.
+//! Fetches the kernel's source: all of it, or only the files that the tests need.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -43,14 +43,14 @@ pub fn checkpatch(root: &Root) -> Result<PathBuf> {
     Ok(tree(root)?.join(CHECKPATCH[0]))
 }
 
-/// What ci/modules/upstream.txt names.
+/// The sources of the drivers that ci/modules/upstream.txt lists.
 pub fn drivers(root: &Root) -> Result<Snapshot> {
     Snapshot::take(&tree(root)?, |path| {
         driver_paths().any(|listed| path.starts_with(listed))
     })
 }
 
-/// All of it.
+/// Returns the whole source tree.
 pub fn source(root: &Root) -> Result<PathBuf> {
     let key = Key::of(&root.release);
     CacheDir::open("linux-tree")?.get(&key, "unpacking the kernel's source", |dir| {
@@ -70,7 +70,8 @@ fn driver_paths() -> impl Iterator<Item = &'static str> {
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
-/// All are fetched at once, as the package is large and slow to unpack.
+/// Returns a tree with checkpatch, the listed drivers and KVM. They are fetched together, because
+/// the source package is large and slow to unpack.
 pub(super) fn tree(root: &Root) -> Result<PathBuf> {
     let package = package(root)?;
     let paths = CHECKPATCH

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Fetches and builds what the subcommands need, each thing once.
+//! Fetches and builds what the subcommands need. Whatever is slow to build is cached.
 
 mod apt;
 pub mod boot;
@@ -32,20 +32,21 @@ use root::Root;
 const DEBUG_SLOWDOWN: u32 = 5;
 const NESTED_SLOWDOWN: u32 = 4;
 
-/// Everything that a rig is made of.
+/// Everything that must be built to boot a rig: the VMs' system and kernel, QEMU, and our own code.
 pub struct Artifacts {
     pub root: Root,
     pub boot: Boot,
     pub qemu: PathBuf,
-    /// Absent where nothing is forwarded.
+    /// `None` for a native run, which forwards nothing.
     pub product: Option<Product>,
-    /// The driver VM's, if its kernel is not the guest's.
+    /// The driver VM's artifacts, if its kernel differs from the guest's.
     driver_vm: Option<Box<Artifacts>>,
-    /// Likewise the outer VM's, in the nested modes.
+    /// The outer VM's artifacts, if its kernel differs from the guest's.
     outer_vm: Option<Box<Artifacts>>,
     is_nested: bool,
 }
 
+/// The builds of this project's own code that a rig runs.
 pub struct Product {
     /// A tree to lay over the root, with the modules and their index.
     pub modules: PathBuf,

@@ -38,7 +38,7 @@ pub fn make(root: &Root, source: &Snapshot, dir: &Path, options: &[&str]) -> Res
     Ok(fs::read_to_string(log)?)
 }
 
-/// Fails if the compiler with `W=1`, or sparse, has anything to say.
+/// Fails if the compiler with `W=1`, or sparse, prints any warning.
 pub fn check(root: &Root, source: &Snapshot) -> Result<()> {
     const OPTIONS: [&str; 2] = ["W=1", "C=1"];
     let key = root
@@ -46,7 +46,7 @@ pub fn check(root: &Root, source: &Snapshot) -> Result<()> {
         .clone()
         .with(OPTIONS.join(" "))
         .with(source.key().name());
-    // The entry is empty: that it exists says that these sources are clean.
+    // The cache entry is empty. Its existence records that these sources had no warnings.
     let clean = CacheDir::open("clean-modules")?.get(&key, "checking the kernel modules", |_| {
         let dir = tempfile::tempdir()?;
         let output = make(root, source, dir.path(), &OPTIONS)?;
@@ -86,8 +86,8 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
     })
 }
 
-/// Runs depmod. It has to unpack all Debian's modules, so the result is kept for as long as the
-/// facts that it takes from ours stay the same.
+/// Runs depmod, which is slow because it unpacks all of Debian's modules. So the result is cached
+/// for as long as our modules' names, aliases and dependencies stay the same.
 fn index(root: &Root, updates: &Path) -> Result<PathBuf> {
     let facts = "find . -name '*.ko' | sort | xargs modinfo | grep -E '^(filename|alias|.*dep.*):'";
     let facts = root

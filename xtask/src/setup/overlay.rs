@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use crate::checkout::{self, Snapshot};
 use crate::cmd::Run;
 
-/// Makes `tree` equal to `pristine` with `overlay` on it. `journal` lists the files in which the
-/// two may differ.
+/// Makes `tree` equal to `pristine` with `overlay` applied. The file `journal` lists every path
+/// that an overlay has ever changed in `tree`, so that those changes can be undone.
 pub fn apply(overlay: &Snapshot, pristine: &Path, tree: &Path, journal: &Path) -> Result<()> {
     let wanted = changed_files(overlay, pristine)?;
 
@@ -38,7 +38,7 @@ pub fn apply(overlay: &Snapshot, pristine: &Path, tree: &Path, journal: &Path) -
     Ok(())
 }
 
-/// The overlay's new files, and the files that its patches change as they are afterwards.
+/// Returns the overlay's new files, and the patched versions of the files that its patches change.
 fn changed_files(overlay: &Snapshot, pristine: &Path) -> Result<Snapshot> {
     let (stage, patch_dir) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let (patches, files): (Vec<_>, Vec<_>) = overlay
@@ -73,7 +73,8 @@ fn changed_files(overlay: &Snapshot, pristine: &Path) -> Result<Snapshot> {
             .run()
             .with_context(|| format!("{} does not apply to this tree", name.display()))?;
     }
-    // By name, as a search would take upstream's target/ for Cargo's.
+    // Read the files by name. `Snapshot::take` would skip QEMU's target/ directory, taking it for
+    // Cargo's.
     paths.retain(|path| stage.path().join(path).exists());
     let read = |path: PathBuf| Ok((path.clone(), fs::read(stage.path().join(path))?));
     Ok(Snapshot(

@@ -11,7 +11,7 @@ use nix::unistd::geteuid;
 
 use crate::cmd::Run;
 
-/// A Debian package, and the way to tell on another system that its like is there.
+/// A Debian package's name, and how to detect its equivalent on another distribution.
 pub struct Package(&'static str, Probe);
 
 enum Probe {
@@ -72,7 +72,7 @@ pub const QEMU: &[Package] = &[
     Package("zlib1g-dev", Library("zlib")),
 ];
 
-/// `devfile-spec analyze` loads it.
+/// `devfile-spec analyze` loads libclang at run time.
 pub const LIBCLANG: Package = Package(
     "libclang1-19",
     File("/usr/lib/x86_64-linux-gnu/libclang-19.so.19"),
@@ -125,7 +125,8 @@ pub fn install(packages: &[Package]) -> Result<()> {
         command.args(["-o", "DPkg::Lock::Timeout=600"]);
         command
     };
-    // One unreachable source of the user's fails the update, but need not fail the installation.
+    // The update fails if any of the user's sources is unreachable, but the installation may still
+    // work.
     if let Err(error) = apt_get().arg("update").run() {
         eprintln!("xtask: {error:#}");
     }

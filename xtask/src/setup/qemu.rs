@@ -114,7 +114,7 @@ fn check_version(tree: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Returns the binary, which has our devices in it.
+/// Builds QEMU with qemu-device/ applied, and returns the binary.
 pub fn get() -> Result<PathBuf> {
     let overlay = Snapshot::take(&checkout::top().join("qemu-device"), |path| {
         let patch = path.starts_with("patches") && path.extension().is_some_and(|e| e == "patch");

@@ -44,21 +44,21 @@ const OPTIONS: &[&str] = &[
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// What of a kernel takes the place of the root's own, when something is built for it.
+/// When building for another kernel, these of its directories are mounted over the root's own.
 const KERNEL_DIRS: [&str; 3] = ["boot", "usr/lib/modules", "usr/src"];
 const MODULES_IMAGE: &str = "modules.img";
 
 pub struct Root {
-    /// Its files, all owned by this user.
+    /// The unpacked system, with every file owned by this user.
     pub tree: PathBuf,
-    /// The same as an EROFS image, with their real owners.
+    /// The system as an EROFS image, in which the files have their real owners.
     pub image: PathBuf,
     /// The kernel's `uname -r`.
     pub release: String,
-    /// A start for the key of whatever is built in this root.
+    /// The start of the cache key of whatever is built in this root.
     pub key: Key,
     pub kernel: Kernel,
-    /// The kernel's directory, unless it is the root's own.
+    /// Where the kernel is unpacked, or `None` for the root's own kernel.
     kernel_dir: Option<PathBuf>,
 }
 
@@ -82,7 +82,8 @@ impl Root {
         })
     }
 
-    /// The same system with the kernel in `dir`/tree, on which `make_modules_image` has been run.
+    /// Returns this system with the kernel in `dir`/tree. `make_modules_image` must have been run
+    /// on `dir`.
     pub(super) fn with_kernel(self, kernel: Kernel, dir: PathBuf) -> Result<Self> {
         let release = release(&dir.join("tree"))?;
         Ok(Self {
@@ -100,12 +101,14 @@ impl Root {
             .map(drop)
     }
 
-    /// An EROFS image of /usr/lib/modules, if `image` has another kernel's.
+    /// An EROFS image of the chosen kernel's /usr/lib/modules, or `None` if `image` already has
+    /// them.
     pub fn modules_image(&self) -> Option<PathBuf> {
         Some(self.kernel_dir.as_ref()?.join(MODULES_IMAGE))
     }
 
-    /// Runs `program` in the root, which is read-only, with `work` as its /mnt and its directory.
+    /// Returns a command that runs `program` in the read-only root. `work` is mounted writable at
+    /// /mnt, which is the working directory.
     pub fn command(&self, work: &Path, program: &str) -> Command {
         let mut command = sandbox(&self.tree, work);
         if let Some(kernel) = &self.kernel_dir {

@@ -11,12 +11,13 @@ use super::{linux, modules};
 use crate::cache::CacheDir;
 use crate::checkout::{self, Snapshot};
 
-/// Our own part, which also builds alone.
+/// The sources in ci/modules/, which also build without the upstream drivers.
 pub fn source() -> Result<Snapshot> {
     Snapshot::take(&checkout::top().join("ci/modules"), |_| true)
 }
 
-/// Returns a directory with a `NAME.ko` for each. `root` has a kernel of the default version.
+/// Returns a directory with each module's `NAME.ko`. `root` must have a kernel of the default
+/// version.
 pub fn get(root: &Root) -> Result<PathBuf> {
     let mut source = source()?;
     for (path, content) in linux::drivers(&Root::get()?)?.0 {

@@ -29,7 +29,8 @@ pub fn python_linter(module: &str) -> Result<Command> {
     let venv = CacheDir::open("python")?.get(&key, "installing ruff and mypy", |dir| {
         make_venv(dir, PYTHON_LINTERS)
     })?;
-    // The venv has been renamed, which breaks its scripts but not its interpreter.
+    // The cache renames the venv after building it, which breaks its scripts but not its
+    // interpreter.
     let mut command = Command::new(venv.join("bin/python3"));
     command.args(["-m", module]);
     Ok(command)

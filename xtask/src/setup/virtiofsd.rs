@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Fetches virtiofsd, the benchmark's peer.
+//! Fetches virtiofsd, which the benchmark compares forwarding with.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,8 @@ use super::root::Root;
 use crate::cache::CacheDir;
 use crate::cmd::Run;
 
-/// The start of a command line that runs the root's release of it, with the root's libraries.
+/// Returns the start of a command line that runs virtiofsd on this machine. The binary is from the
+/// VMs' Debian release, so it is given the libraries of the VMs' root.
 pub fn command(root: &Root) -> Result<[PathBuf; 4]> {
     let dir = CacheDir::open("virtiofsd")?.get(&root.key, "fetching virtiofsd", |dir| {
         let apt = Apt::new("deb", apt::SUITE)?;

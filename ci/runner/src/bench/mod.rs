@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask bench`
+//! `cargo xtask bench`: runs devfile-bench on this machine and, if asked, the measurements from a
+//! guest. Then prints and plots the rows.
 
 mod guest;
 mod plot;

@@ -9,7 +9,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 const WIDTH: u32 = 820;
 const MARGIN: i32 = 50;
 const LINE: i32 = 26;
-/// Where the bars begin, and where the target lies.
+/// The x coordinates at which the bars begin, and of the target line.
 const START: i32 = 190;
 const TARGET: i32 = 390;
 /// Longer bars are cut off, at twice the target.

@@ -12,7 +12,7 @@ use xtask::rig::{Config, Mode, Rig};
 use crate::suite::{Group, Notify, Run, Test};
 use crate::{Harness, Prerequisites, VM_PROGRAMS, VM_WORK, verdict};
 
-/// For a boot with its set-up, a restart of the daemon, or powering off.
+/// The time limit for a boot with its set-up, for a restart of the daemon, and for powering off.
 const RIG_LIMIT: Duration = Duration::from_secs(300);
 
 /// A rig on which the tests of one group run in turn.
@@ -21,7 +21,8 @@ pub struct SharedRig<'a> {
     harness: Harness<'a>,
     group: &'a Group<'a>,
     notify: Notify,
-    /// By test. They do not depend on the way of notifying.
+    /// The native run's output, by test name. It does not depend on `--notify`, so each test runs
+    /// natively once.
     native_outputs: HashMap<String, Vec<u8>>,
 }
 
@@ -101,7 +102,8 @@ impl<'a> SharedRig<'a> {
         harness.log(&format!("{}.forwarded", test.name), &forwarded)?;
         compare(native, &forwarded)?;
         if last {
-            // Much of what a driver gets wrong shows only when it lets go.
+            // Shut down in order, because many of a driver's bugs show only when it releases its
+            // devices.
             harness.within(RIG_LIMIT, || {
                 rig.stop_daemon()?;
                 rig.guest_mut().power_off()?;

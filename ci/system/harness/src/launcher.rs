@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A driver VM that `vhost-devfile driver-vm` builds and runs, as opposed to a rig's own.
+//! Drives `vhost-devfile driver-vm`, the product's own launcher of driver VMs. Other tests use the
+//! driver VM that a rig boots.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,11 +19,11 @@ pub const SERIAL: &str = "--device=usb:0403:6001";
 pub const KEYBOARD_MODULES: &[&str] = &["usbhid", "hid-generic", "evdev"];
 pub const KEYBOARD: &str = "--device=usb:0627:0001";
 
-/// An emulated VM on a busy machine can be silent for many seconds.
-pub const PATIENT: [&str; 2] = ["--hang-timeout=60", "--relay-arg=--heartbeat-timeout=60"];
+/// Long timeouts, because an emulated VM on a busy machine can be silent for many seconds.
+pub const LONG_TIMEOUTS: [&str; 2] = ["--hang-timeout=60", "--relay-arg=--heartbeat-timeout=60"];
 
-/// For a guest: waits for the looped-back port, and has 1 KiB go round. The node of an earlier VM
-/// must have gone.
+/// A guest's script that waits for the looped-back serial port, and checks that 1 KiB comes back.
+/// The node from any earlier driver VM must already have gone.
 pub const USE_PORT: &str = r#"until [ -e /dev/ttyUSB0 ]; do sleep 0.1; done
 exec 3<>/dev/ttyUSB0
 stty raw -echo <&3
@@ -51,7 +52,7 @@ pub fn build(host: &Agent, artifacts: &Artifacts, image: &Path, modules: &[&str]
     host.run(job)?.success().map(drop)
 }
 
-/// A rig that is only a guest, with a device for each of these sockets.
+/// Configures a rig with only a guest, which has a virtio-devfile device for each of these sockets.
 pub fn guest_of(sockets: &[&Path]) -> Config {
     let device = |(index, socket): (usize, &&Path)| {
         let path = option_value(socket);
@@ -86,16 +87,17 @@ pub fn command(artifacts: &Artifacts, image: &Path) -> Result<Job> {
         .args([&artifacts.qemu, image]))
 }
 
+/// A running `vhost-devfile driver-vm run`.
 pub struct Launcher {
     pub process: Process,
-    /// The lines that have been read.
+    /// The lines of the log that have been read so far.
     pub log: String,
 }
 
 impl Launcher {
-    pub fn start(place: &Agent, job: Job) -> Result<Self> {
+    pub fn start(machine: &Agent, job: Job) -> Result<Self> {
         Ok(Self {
-            process: place.spawn(job)?,
+            process: machine.spawn(job)?,
             log: String::new(),
         })
     }
@@ -112,7 +114,7 @@ impl Launcher {
         }
     }
 
-    /// Waits for the next VM to be up, and returns its QEMU.
+    /// Waits for the next VM to be up, and returns the pid of its QEMU.
     pub fn up(&mut self) -> Result<Pid> {
         let line = self.expect("the driver VM is up")?;
         let pid = line.rsplit(' ').next().unwrap_or_default();

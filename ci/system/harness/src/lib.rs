@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What a system test is given: rigs, this machine, a time limit and a place for logs.
+//! The harness of the system tests. It gives each test rigs, an agent on this machine, a time limit
+//! and a directory for logs.
+//!
+//! A test is either a comparison, which ci/system/suites declares and [`compare`] runs, or a
+//! [`Scenario`] in ci/system/scenarios.
 
 pub mod compare;
 pub mod launcher;
@@ -29,13 +33,13 @@ pub const VM_WORK: &str = "/tmp";
 pub const VM_PROGRAMS: &str = "/mnt";
 /// How long past its limit a test may take to notice. One QMP command can take this long.
 const OVERTIME: Duration = Duration::from_secs(150);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A test that is more than one program's output.
+/// A system test that is written in Rust, because comparing one program's output cannot express it.
 pub struct Scenario {
     /// Reported as `system/NAME`.
     pub name: &'static str,
-    /// For all of it, boots included.
+    /// The time limit for the whole scenario, boots included.
     pub limit: Duration,
     /// Fails by returning an error. A panic would end the whole run.
     pub run: fn(&Harness) -> Result<()>,
@@ -82,7 +86,8 @@ pub struct Harness<'a> {
     /// This machine, for commands that need no rig.
     pub host: Agent,
     pub deadline: Deadline,
-    /// `$WORK` on this machine: a directory with a short path, which goes with the test.
+    /// `$WORK` on this machine. The path is short enough for sockets, and the directory is removed
+    /// when the test ends.
     pub work: PathBuf,
     name: String,
     /// `$PROGRAMS` on this machine.
@@ -154,8 +159,8 @@ impl<'a> Harness<'a> {
         .map(|(name, value)| (name.into(), value))
     }
 
-    /// Runs `body` with a time limit. Every wait on a rig obeys it; if `body` is stuck in
-    /// something else, the whole run ends.
+    /// Runs `body` with a time limit, which every wait on a rig obeys. If `body` is stuck anywhere
+    /// else, a watchdog thread ends the whole run.
     pub fn within<T>(&self, limit: Duration, body: impl FnOnce() -> T) -> T {
         self.deadline.set(limit);
         let stuck = self.deadline.stretch(limit) + OVERTIME;
@@ -174,11 +179,11 @@ impl<'a> Harness<'a> {
     }
 
     /// Runs a script again and again, until it prints `expected`.
-    pub fn await_output(&self, place: &Agent, script: &str, expected: &str) -> Result<()> {
+    pub fn await_output(&self, machine: &Agent, script: &str, expected: &str) -> Result<()> {
         let mut last = String::new();
         let what = format!("{expected:?} from: {script}");
-        let outcome = self.deadline.retry(&what, PATIENCE, || {
-            last = place.sh(script)?;
+        let outcome = self.deadline.retry(&what, TIMEOUT, || {
+            last = machine.sh(script)?;
             Ok((last == expected).then_some(()))
         });
         outcome.with_context(|| format!("got {last:?}"))
@@ -189,7 +194,8 @@ impl<'a> Harness<'a> {
         checkout::write(&self.logs.join(name), content)
     }
 
-    /// Keeps the logs of a failure and says where, or removes those of a success.
+    /// Removes the logs if the test has passed. Otherwise keeps them, and adds their path to the
+    /// error.
     pub fn conclude(&self, result: Result<()>) -> Result<()> {
         let Err(error) = result else {
             return Ok(fs::remove_dir_all(&self.logs)?);
@@ -199,7 +205,8 @@ impl<'a> Harness<'a> {
     }
 }
 
-/// A test's result, once the rig's health is taken into account.
+/// Fails a test whose VMs or daemons have died, or whose kernels have complained, and adds the
+/// consoles to any error.
 fn verdict(rig: &Rig, result: Result<()>) -> Result<()> {
     result
         .and_then(|()| rig.check_running())

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A supervisor and its workers, on either machine.
+//! Finds and signals a daemon's supervisor and workers, on the host or in a driver VM.
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
@@ -18,7 +18,7 @@ impl<'a> ProcessTree<'a> {
         })
     }
 
-    /// None while the supervisor backs off.
+    /// The workers' pids. The list is empty while the supervisor waits to restart a failed worker.
     pub fn workers(&self) -> Result<Vec<u32>> {
         let list = self.machine.sh(&format!(
             "cd /proc; grep -lsx 'PPid:.{}' [0-9]*/status || :",

@@ -15,8 +15,8 @@ use xtask::setup::test_modules;
 
 const BUILD: &str = include_str!("build-programs.sh");
 
-/// Returns a copy of ci/system/ in which each C program has been compiled, with the tests'
-/// kernel modules in modules/ if they can be built for `root`'s kernel.
+/// Returns a copy of ci/system/programs in which each C program has been compiled. The tests'
+/// kernel modules are in its modules/, if they can be built for `root`'s kernel.
 pub fn get(root: &Root) -> Result<PathBuf> {
     let programs = compiled()?;
     if !matches!(root.kernel, Kernel::Trixie | Kernel::Debug) {

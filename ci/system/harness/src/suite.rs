@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The declarations in ci/system/suites/*.toml. docs/internals/testing.md describes each key.
+//! Parses the suites in ci/system/suites, and expands them into runs. docs/internals/testing.md
+//! describes each key.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -87,16 +88,16 @@ fn default_limit() -> u64 {
     120
 }
 
-/// What runs on one rig, in order.
+/// The runs of one suite that share a rig, in order.
 pub struct Group<'a> {
     pub suite: &'a Suite,
     pub mode: Mode,
-    /// The suite's own, if it runs on those.
+    /// The kernels that the suite asks for, or `None` for those of the command line.
     pub kernels: Option<Kernels>,
     pub runs: Vec<Run<'a>>,
 }
 
-/// One test in one mode with one way of notifying.
+/// One test in one mode, with one value of `--notify`.
 pub struct Run<'a> {
     pub name: String,
     pub test: &'a Test,
@@ -145,7 +146,7 @@ impl Suite {
         Ok(suite)
     }
 
-    /// The part of a rig's configuration that says what its VMs are like.
+    /// Returns a rig configuration with the suite's mode, outer kernel, CPUs and memory.
     pub fn machines(&self, mode: Mode) -> Config {
         let usual = Config::default();
         Config {
@@ -167,7 +168,8 @@ impl Suite {
         listed.map_or(!mode.is_nested(), |modes| modes.contains(&mode))
     }
 
-    /// Kernels that the command line has `chosen` take the place of the suite's own.
+    /// Returns a group for each mode and each pair of kernels. Kernels `chosen` on the command line
+    /// replace the suite's own.
     pub fn groups(&self, chosen: Kernels) -> impl Iterator<Item = Group<'_>> {
         let own = match chosen == Kernels::default() {
             true => [&self.kernels[..], &self.slow_kernels].concat(),
@@ -193,7 +195,7 @@ impl Suite {
         ];
         let is_slow = kernels.is_some_and(|it| self.slow_kernels.contains(&it));
         modes.into_iter().map(move |(mode, mode_name)| {
-            // By way of notifying first, as a change of that restarts the daemon.
+            // Order the runs by `--notify` first, because changing it restarts the daemon.
             let mut runs = Vec::new();
             for notify in [Notify::Adaptive, Notify::Interrupt, Notify::Poll] {
                 for test in &self.tests {

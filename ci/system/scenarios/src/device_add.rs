@@ -9,7 +9,7 @@ use serde_json::json;
 use xtask::agent::Job;
 use xtask::rig::{Config, Mode, Rig};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const ALL: &[Scenario] = &[Scenario {
     name: "hotplug/device-add",
@@ -17,7 +17,8 @@ pub const ALL: &[Scenario] = &[Scenario {
     run,
 }];
 
-/// The firmware must leave room for the two windows and the device's other BARs.
+/// A hotplug slot. The firmware must reserve room behind it for the two windows and the device's
+/// other BARs.
 const SLOT: &str = "pcie-root-port,id=spare,chassis=1,pref64-reserve=4G";
 
 const NODE: &str = "/dev/devfile/zero";
@@ -52,8 +53,8 @@ fn run(harness: &Harness) -> Result<()> {
             let chardev = json!({ "id": "added", "backend": backend });
             rig.guest().qmp("chardev-add", chardev)?;
             add_use_and_delete(harness, rig).with_context(|| format!("round {round}"))?;
-            // QEMU lets go of it a moment after the guest has.
-            harness.deadline.retry("the chardev", PATIENCE, || {
+            // QEMU releases the chardev a moment after the guest has released the device.
+            harness.deadline.retry("the chardev", TIMEOUT, || {
                 Ok(rig
                     .guest()
                     .qmp("chardev-remove", json!({ "id": "added" }))
@@ -69,7 +70,7 @@ fn run(harness: &Harness) -> Result<()> {
 fn add_use_and_delete(harness: &Harness, rig: &Rig) -> Result<()> {
     let guest = rig.guest();
     let await_test = |test: &str| {
-        harness.deadline.retry(test, PATIENCE, || {
+        harness.deadline.retry(test, TIMEOUT, || {
             Ok((guest.run(Job::shell(test))?.status == 0).then_some(()))
         })
     };

@@ -18,9 +18,9 @@ pub const ALL: &[Scenario] = &[Scenario {
     run: pictures_and_refusals,
 }];
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The name of both the driver and QEMU's device.
+/// The name of the DRM driver, which is also the id of QEMU's device.
 const DRIVER: &str = "virtio_gpu";
 const CARD: &str = "/dev/dri/by-path/pci-0000:00:10.0-card";
 const VKMS: &str = "/dev/dri/by-path/platform-vkms-card";
@@ -66,7 +66,7 @@ impl Picture {
         self.pixels.iter().all(|pixel| *pixel == PLAIN)
     }
 
-    /// kmscube's has shaded faces, on a background of half grey.
+    /// Whether this is kmscube's picture: a cube with shaded faces, on a background of half grey.
     fn has_cube(&self) -> bool {
         let is_background = |pixel: &&Colour| pixel.iter().all(|part| (127..=128).contains(part));
         let mut cube: Vec<_> = self.pixels.iter().filter(|p| !is_background(p)).collect();
@@ -83,7 +83,8 @@ struct Screen<'a> {
 }
 
 impl Screen<'_> {
-    /// Waits for a picture, which `program` must live to show. The logs get the last one seen.
+    /// Waits for a picture that is `wanted`, and fails if `program` ends first. The last picture
+    /// seen is saved in the logs.
     fn wait_for(
         &self,
         what: &str,
@@ -91,7 +92,7 @@ impl Screen<'_> {
         wanted: impl Fn(&Picture) -> bool,
     ) -> Result<Picture> {
         let path = self.harness.work.join("screen.ppm");
-        self.harness.deadline.retry(what, PATIENCE, || {
+        self.harness.deadline.retry(what, TIMEOUT, || {
             if let Some(output) = program.and_then(Process::ended) {
                 anyhow::bail!(output.describe(&format!("before {what}, the program")));
             }
@@ -111,7 +112,8 @@ impl Screen<'_> {
         script: &str,
         watch: impl FnOnce(&Process) -> Result<T>,
     ) -> Result<T> {
-        // So that the last program's picture cannot pass for this one's.
+        // Wait for the console to return, so that the previous program's picture is not taken for
+        // this program's.
         self.wait_for("the console", None, |picture| picture.width != 640)?;
         let program = vm.spawn(Job::shell(script).keep_stdin())?;
         let seen = watch(&program).with_context(|| script.to_owned())?;
@@ -130,7 +132,7 @@ impl Screen<'_> {
         })?;
 
         self.during(self.rig.guest(), &format!("{script} -v 2>&1"), |modetest| {
-            // It reports its rate after each 60 flips.
+            // modetest prints its rate after every 60 flips.
             while !modetest.line()?.contains("freq:") {}
             self.wait_for("one page", Some(modetest), |seen| *seen == native)?;
             if interface == "legacy" {
@@ -187,7 +189,7 @@ fn refusals(rig: &Rig) -> Result<()> {
     rig.guest().sh(&script).map(drop)
 }
 
-/// The VMs have booted together, so it takes a pause to tell their clocks apart.
+/// The two VMs booted together, so their clocks nearly agree. Pausing the guest sets them apart.
 fn times_are_on_the_guests_clock(rig: &Rig) -> Result<()> {
     rig.guest().qmp("stop", json!({}))?;
     sleep(Duration::from_secs(2));

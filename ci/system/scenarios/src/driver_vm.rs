@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `vhost-devfile driver-vm`: a guest uses the devices of a VM that it builds and supervises.
+//! `vhost-devfile driver-vm` builds and supervises a driver VM, whose devices a guest uses.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::launcher::{
-    self, KEYBOARD, KEYBOARD_MODULES, Launcher, PATIENT, SERIAL, SERIAL_MODULES, USE_PORT,
+    self, KEYBOARD, KEYBOARD_MODULES, LONG_TIMEOUTS, Launcher, SERIAL, SERIAL_MODULES, USE_PORT,
 };
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::{Signal, kill};
@@ -17,7 +17,7 @@ use xtask::rig::{Rig, option_value, qmp};
 use xtask::setup::modules;
 
 const LIMIT: Duration = Duration::from_secs(400);
-const PROMISE: Duration = Duration::from_secs(5);
+const GUARANTEED_TIME: Duration = Duration::from_secs(5);
 
 pub const ALL: &[Scenario] = &[Scenario {
     name: "driver-vm/port-returns-after-a-panic",
@@ -56,7 +56,7 @@ pub const SLOW: &[Scenario] = &[
 /// Lets QMP's `inject-nmi` panic the kernel.
 const NMI_PANICS: &str = "--kernel-arg=unknown_nmi_panic";
 
-/// Together these buffers are as large as the driver VM.
+/// Makes 16 reads of 8 MiB at once, which together are as large as the driver VM's memory.
 const LARGE_READS: &str = "until [ -e /dev/devfile/zero ]; do sleep 0.1; done
 seq 16 | xargs -P16 -I{} dd if=/dev/devfile/zero of=/dev/null bs=8M count=2 status=none";
 
@@ -124,7 +124,8 @@ fn blocked_reader(harness: &Harness, rig: &Rig) -> Result<Process> {
     let reader = rig.guest().spawn(reader)?;
     let pid = reader.line()?;
     harness.deadline.retry("the read to block", LIMIT, || {
-        // The number of the system call that it sleeps in, and the descriptor.
+        // The file starts with the number of the blocked system call (0, read) and its descriptor
+        // (3).
         let call = rig.guest().sh(&format!("cat /proc/{pid}/syscall"))?;
         Ok(call.starts_with("0 0x3 ").then_some(()))
     })?;
@@ -132,7 +133,9 @@ fn blocked_reader(harness: &Harness, rig: &Rig) -> Result<Process> {
 }
 
 fn check_released(reader: &Process) -> Result<()> {
-    let output = reader.wait_for(PROMISE)?.context("the read still blocks")?;
+    let output = reader
+        .wait_for(GUARANTEED_TIME)?
+        .context("the read still blocks")?;
     let error = String::from_utf8_lossy(&output.stderr);
     ensure!(error.contains("No such device"), output.describe("cat"));
     Ok(())
@@ -149,7 +152,7 @@ fn panic(harness: &Harness) -> Result<()> {
         NMI_PANICS,
         &log,
     ];
-    let options = [&own[..], &PATIENT].concat();
+    let options = [&own[..], &LONG_TIMEOUTS].concat();
     let mut launcher = files.start(harness, "--socket-path", &options)?;
     harness.with_rig(launcher::guest_of(&[&files.socket]), |rig| {
         launcher.up()?;
@@ -176,7 +179,7 @@ fn panic(harness: &Harness) -> Result<()> {
     })
 }
 
-/// Two drivers share a VM, whose relay is not the supervisor's own.
+/// Two drivers share a VM, and the relay is started separately from the launcher.
 fn hang_and_kill(harness: &Harness) -> Result<()> {
     let modules = [SERIAL_MODULES, KEYBOARD_MODULES].concat();
     let files = Files::build(harness, "shared", &modules)?;
@@ -190,7 +193,7 @@ fn hang_and_kill(harness: &Harness) -> Result<()> {
             "--allow-class=evdev",
         ]);
     harness.host.spawn(relay)?;
-    // After a panic this kernel spins for ever, with interrupts of no use.
+    // With this option, a kernel that has panicked spins for ever instead of rebooting.
     let hangs = "--kernel-arg=panic=0";
     let options = [SERIAL, KEYBOARD, NMI_PANICS, hangs, "--hang-timeout=12"];
     let mut launcher = files.start(harness, "--link-socket", &options)?;
@@ -225,7 +228,11 @@ fn a_vm_each(harness: &Harness) -> Result<()> {
     let modules = [SERIAL_MODULES, KEYBOARD_MODULES].concat();
     let start = |class: &str| {
         let files = Files::build(harness, class, &modules)?;
-        let options = [&[SERIAL, KEYBOARD, "--allow-class", class][..], &PATIENT].concat();
+        let options = [
+            &[SERIAL, KEYBOARD, "--allow-class", class][..],
+            &LONG_TIMEOUTS,
+        ]
+        .concat();
         let launcher = files.start(harness, "--socket-path", &options)?;
         anyhow::Ok((files, launcher))
     };
@@ -248,7 +255,8 @@ fn a_vm_each(harness: &Harness) -> Result<()> {
     })
 }
 
-/// The rest of the VM works, so neither the supervisor nor the relay misses a sign of life.
+/// A driver hangs while the rest of its VM works, so the launcher and the relay still get their
+/// heartbeats. Only the kernel's hung-task check notices.
 fn stuck_driver(harness: &Harness) -> Result<()> {
     let source = Snapshot::take(
         &checkout::top().join("ci/system/scenarios/modules/stuck"),
@@ -262,7 +270,7 @@ fn stuck_driver(harness: &Harness) -> Result<()> {
         "--relay-arg=--spec=stream",
         "--kernel-arg=sysctl.kernel.hung_task_timeout_secs=8",
     ];
-    let options = [&options[..], &PATIENT].concat();
+    let options = [&options[..], &LONG_TIMEOUTS].concat();
     let mut launcher = files.start(harness, "--socket-path", &options)?;
     harness.with_rig(launcher::guest_of(&[&files.socket]), |rig| {
         let open =
@@ -276,7 +284,8 @@ fn stuck_driver(harness: &Harness) -> Result<()> {
     })
 }
 
-/// Holds one device's port, and has a line of its input go round for each.
+/// Holds the serial port open. Sends each line of standard input through it, and prints what comes
+/// back, with the port's speed.
 const ECHO_LINES: &str = r#"exec 3<>/dev/ttyUSB0
 stty raw -echo 57600 <&3
 while read -r line; do
@@ -285,7 +294,7 @@ while read -r line; do
     echo "$back at $(stty speed <&3)"
 done"#;
 
-/// To the daemon, each of the guest's three devices is a guest of its own.
+/// The one guest has three virtio-devfile devices, which the daemon takes for three guests.
 fn shared_and_reattached(harness: &Harness) -> Result<()> {
     let files = Files::build(harness, "serial", SERIAL_MODULES)?;
     let path = |name: &str| harness.work.join(name);
@@ -301,7 +310,7 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
         "--relay-arg=--reattach-timeout=300",
     ];
     let own = own.each_ref().map(String::as_str);
-    let options = [&[SERIAL, NMI_PANICS][..], &own, &reattach, &PATIENT].concat();
+    let options = [&[SERIAL, NMI_PANICS][..], &own, &reattach, &LONG_TIMEOUTS].concat();
     let mut launcher = files.start(harness, "--socket-path", &options)?;
     let config = launcher::guest_of(&[&files.socket, &path("second.sock"), &path("late.sock")]);
     harness.with_rig(config, |rig| {
@@ -341,7 +350,8 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
     })
 }
 
-/// The cable's other end is a NIC of the guest's own, in a namespace.
+/// The other end of the forwarded NIC's cable is the guest's own virtio-net device, in a network
+/// namespace.
 const USE_DISK_AND_NIC: &str = "modprobe virtio_net
 until [ -e /dev/vdfwda ] && [ -e /sys/class/net/fwd0 ]; do sleep 0.1; done
 udevadm settle
@@ -372,7 +382,7 @@ fn disk_and_nic(harness: &Harness) -> Result<()> {
             "--relay-arg=--reattach",
             "--relay-arg=--reattach-timeout=300",
         ])
-        .args(PATIENT)
+        .args(LONG_TIMEOUTS)
         .args([
             "--",
             "-qmp",

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Input and hidraw through the device that an unpatched QEMU has. The host is a VM, as this
-//! machine may have neither uinput nor uhid.
+//! Input and hidraw through the generic vhost-user device of an unpatched QEMU. The host is a VM,
+//! because this machine may have neither uinput nor uhid.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
     run: input_and_hidraw,
 }];
 
-/// As docs/user/installing.md has it.
+/// The `-device` option that docs/user/installing.md gives.
 pub const DEVICE: &str =
     "vhost-user-test-device-pci,virtio-id=37,num_vqs=3,vq_size=512,config_size=16";
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Forwarded nodes live beside the guest's own, whichever come first.
+//! Forwarded nodes and the guest's own devices of the same class coexist, whichever appear first.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use xtask::agent::Job;
 use xtask::rig::{Config, Rig};
 
 const LIMIT: Duration = Duration::from_secs(400);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const ALL: &[Scenario] = &[Scenario {
     name: "identity/beside-own-input-hidraw-and-camera",
@@ -66,7 +66,7 @@ fn check(rig: &Rig, case: &str) -> Result<()> {
 }
 
 fn wait_until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
-    harness.deadline.retry(condition, PATIENCE, || {
+    harness.deadline.retry(condition, TIMEOUT, || {
         let test = Job::shell(&format!("test {condition}"));
         Ok((rig.guest().run(test)?.status == 0).then_some(()))
     })
@@ -102,7 +102,7 @@ fn beside_own_usb_serial(harness: &Harness) -> Result<()> {
         let early = requests()?;
         ensure!(early.is_empty(), "the port has been opened:\n{early}");
         check(rig, "open_ports")?;
-        harness.deadline.retry("an open to show", PATIENCE, || {
+        harness.deadline.retry("an open to show", TIMEOUT, || {
             Ok((!requests()?.is_empty()).then_some(()))
         })
     })

@@ -25,7 +25,7 @@ pub const ALL: &[Scenario] = &[
     },
 ];
 
-/// QEMU's words for guest RAM, and for memory that a device maps in, such as a window.
+/// How `info mtree` labels guest RAM, and memory that a device maps in, such as a window.
 const RAM: &str = "ram";
 const DEVICE_MEMORY: &str = "ramd";
 
@@ -68,7 +68,8 @@ fn memory_ranges(vm: &Vm) -> Result<Vec<Range>> {
         .collect())
 }
 
-/// For each needle, the kinds of memory that have it, among the `wanted` ones.
+/// Dumps the `wanted` kinds of a VM's memory, and returns for each needle the kinds that contain
+/// it.
 fn search(
     harness: &Harness,
     vm: &Vm,
@@ -99,7 +100,8 @@ fn search(
     Ok(found)
 }
 
-/// Starts a program that prints a line of byte strings, and then holds still.
+/// Starts a program that prints the byte strings to search for, and then waits for its input to
+/// end.
 fn start(rig: &Rig, program: &str) -> Result<(Process, Vec<Vec<u8>>)> {
     let job = Job::shell(&format!("exec python3 $PROGRAMS/{program}")).keep_stdin();
     let process = rig.guest().spawn(job)?;

@@ -11,7 +11,7 @@ use xtask::agent::{Job, Process};
 use xtask::rig::{Config, Mode, Rig, option_value};
 
 const LIMIT: Duration = Duration::from_secs(300);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub const STOPPED_RELAY: Scenario = Scenario {
     name: "kvm/stopped-relay",
@@ -48,7 +48,7 @@ pub(super) fn counters(rig: &Rig) -> Result<Value> {
     Ok(status[0]["guests"][0]["kvm"].clone())
 }
 
-/// ci/system/programs/kvm_calls.c, with its files open and a page mapped.
+/// A running ci/system/programs/kvm_calls.c, which has its files open and one page mapped.
 pub(super) struct Caller(Process);
 
 impl Caller {
@@ -81,7 +81,7 @@ impl Caller {
 
 fn await_mapped_pages(harness: &Harness, rig: &Rig, pages: u64) -> Result<()> {
     let what = format!("KVM to have {pages} pages mapped");
-    harness.deadline.retry(&what, PATIENCE, || {
+    harness.deadline.retry(&what, TIMEOUT, || {
         Ok((counters(rig)?["mapped_pages"] == pages).then_some(()))
     })
 }
@@ -91,7 +91,7 @@ fn stopped_relay(harness: &Harness) -> Result<()> {
         let caller = Caller::start(rig)?;
         await_mapped_pages(harness, rig, 1)?;
 
-        // The supervisor and its worker, which is in a session of its own.
+        // Stop both the supervisor and its worker, which is in a session of its own.
         let relay = format!("{0} $(pgrep -P {0})", rig.daemon()?.pid()?);
         rig.host().sh(&format!("kill -STOP {relay}"))?;
         caller.make_all_calls()?;
@@ -141,8 +141,8 @@ fn lifecycle(harness: &Harness) -> Result<()> {
         let relay = rig.take_daemon()?;
         relay.signal(Signal::SIGKILL)?;
         relay.wait()?;
-        // KVM carries calls until the worker has followed its supervisor.
-        let failure = harness.deadline.retry("a call to fail", PATIENCE, || {
+        // KVM goes on carrying calls until the worker has died too.
+        let failure = harness.deadline.retry("a call to fail", TIMEOUT, || {
             caller.send("ioctl 1")?;
             Ok(Some(caller.0.line()?).filter(|line| line != "done"))
         })?;
@@ -152,7 +152,7 @@ fn lifecycle(harness: &Harness) -> Result<()> {
         caller.make_all_calls().context("under a new relay")?;
         await_mapped_pages(harness, rig, 1)?;
 
-        // Only the heartbeat can tell the relay of this.
+        // The relay can notice a stopped engine only by its missing heartbeat.
         let engine = format!("$(pgrep -P {})", rig.engine()?.pid()?);
         rig.driver().sh(&format!("kill -STOP {engine}"))?;
         caller
@@ -172,7 +172,7 @@ fn lifecycle(harness: &Harness) -> Result<()> {
     })
 }
 
-/// The outer VM's sound card and display, each behind its IOMMU.
+/// Binds the outer VM's sound card and display to VFIO, so that they can be given to the driver VM.
 const ASSIGN: &str = r#"modprobe vfio-pci
 for device in 0000:00:10.0 0000:00:11.0; do
     cd /sys/bus/pci/devices/$device
@@ -226,7 +226,7 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
         painter.close_stdin();
         painter.wait()?.success()?;
 
-        // One second of a level that silence and noise do not have.
+        // Play one second of a constant sample ("a\n"), which neither silence nor noise would give.
         rig.guest()
             .sh("until [ -e /dev/snd/pcmC0D0p ]; do sleep 0.1; done
             seq 96000 | sed 's/.*/a/' | aplay -q -M -D hw:0 -f dat --buffer-size=65536")?;

@@ -15,7 +15,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
     run: costs,
 }];
 
-/// Orders for ci/system/programs/kvm_calls.c, and how often each is repeated.
+/// Commands for ci/system/programs/kvm_calls.c, and how often each is repeated.
 const OPERATIONS: [(&str, u32); 3] = [("byte", 500), ("ioctl", 500), ("megabyte", 20)];
 
 const COLUMNS: &str = "guest exits | driver VM exits | hypercalls | relay wake-ups | bytes by KVM";
@@ -26,7 +26,7 @@ fn number(rig: &Rig, script: &str) -> Result<f64> {
 
 /// The running totals of `COLUMNS`.
 fn totals(rig: &Rig) -> Result<[f64; 5]> {
-    // A QEMU that has tried a mapping has a scratch VM too.
+    // Sum over all of a QEMU's VMs, because a QEMU that has tested a mapping also has a scratch VM.
     let stat = |pid, name| {
         let files = format!("/sys/kernel/debug/kvm/{pid}-*/{name}");
         number(
@@ -45,7 +45,7 @@ fn totals(rig: &Rig) -> Result<[f64; 5]> {
         stat(driver_vm, "hypercalls")?,
         number(rig, &wake_ups)?,
     ];
-    // The relay fetches these twice a second.
+    // The relay fetches KVM's counters twice a second.
     rig.host().sh("sleep 1")?;
     let kvm = counters(rig)?;
     let bytes = ["bytes_read", "bytes_written"].map(|name| kvm[name].as_f64().unwrap_or(0.0));

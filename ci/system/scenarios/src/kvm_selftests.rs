@@ -34,7 +34,8 @@ pub const NESTED: &[Scenario] = &[
 
 const OUR_TESTS: &[&str] = &["x86_64/link_call_test", "x86_64/link_map_test"];
 
-/// Those that reach what the series changes: hypercalls, irqfds, and making and ending VMs.
+/// The upstream selftests that exercise what the series changes: hypercalls, irqfds, and creating
+/// and destroying VMs.
 const UPSTREAM_TESTS: &[&str] = &[
     "coalesced_io_test",
     "kvm_binary_stats_test",
@@ -49,7 +50,8 @@ const SKIPPED: u8 = 4;
 
 const UNLOAD: &str = "rmmod kvm_amd || rmmod kvm_intel; rmmod kvm";
 
-/// Boots a VM on the patched modules, which has the selftests in /srv/tests and `extras` beside.
+/// Boots a VM with the patched modules. The selftests are in its /srv/tests, and each of `extras`
+/// is in /srv too.
 fn with_kvm(
     harness: &Harness,
     tests: &[&str],
@@ -89,7 +91,7 @@ fn ours(harness: &Harness) -> Result<()> {
                 Vec::from_iter(results).join("\n")
             );
         }
-        // This fails if a port, a link or a map is left.
+        // Unloading fails if a port, a link or a map has leaked.
         rig.host().sh(UNLOAD).map(drop)
     })
 }
@@ -125,7 +127,7 @@ struct Mutant {
     file: String,
     from: String,
     to: String,
-    /// A program of ours, and the test in it that must fail.
+    /// One of our selftest programs, and the test in it that must fail.
     test: (String, String),
 }
 
@@ -134,7 +136,8 @@ struct Mutants {
     mutant: Vec<Mutant>,
 }
 
-/// Each one's modules take the place of the last one's, in the same VM.
+/// Checks that our selftests catch each mutation of the series. The mutants' modules are loaded one
+/// after the other in the same VM.
 fn mutants(harness: &Harness) -> Result<()> {
     let list = fs::read_to_string(checkout::top().join("ci/kvm-mutants.toml"))?;
     let mutants = toml::from_str::<Mutants>(&list)?.mutant;

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! System tests that need more than a comparison of two outputs. One module for each topic.
+//! The system tests that need more than a comparison of two outputs. There is one module for each
+//! topic, and the lists here decide when each scenario runs.
 
 mod device_add;
 pub mod disks;
@@ -72,8 +73,8 @@ pub const SLOW: &[&[Scenario]] = &[
     spec_tools::SLOW,
 ];
 
-/// These make systems of their own around the root's kernel, or trace it, so with another they are
-/// skipped.
+/// These build systems of their own around the default kernel, or trace that kernel, so they are
+/// skipped when another is chosen.
 pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
     driver_vm::ALL,
     driver_vm::SLOW,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The daemon and the nodes across what happens to a VM: pause, reload, reboot.
+//! The daemon and the nodes survive a pause, a reload of the guest's module, and a reboot.
 
 use std::time::Duration;
 

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Mappings, where there is no native run to compare with, or no window.
+//! Tests of mappings that cannot be comparisons, because they have no native run or need a device
+//! without windows.
 
 use std::time::Duration;
 
@@ -51,7 +52,7 @@ fn what_kvm_refuses(harness: &Harness) -> Result<()> {
     })
 }
 
-/// Any file's move revokes the mappings of all.
+/// Moves one file's buffer, which makes test_buffers revoke the mappings of all its files.
 const MOVE: &str =
     r#"python3 -c 'import fcntl; fcntl.ioctl(open("/dev/test_buffers"), 0x7400, 0)'"#;
 
@@ -80,7 +81,7 @@ const SHADOWED_PROGRAMS: &str = r#"for case in frames frames_multi_planar mappin
 done
 for case in loopback default_device; do python3 $PROGRAMS/sound.py $case; done"#;
 
-/// A device without windows makes a shadow of every mapping.
+/// QEMU's generic device has no windows, so the guest makes a shadow of every mapping.
 fn shadows(harness: &Harness) -> Result<()> {
     let cameras = (0..2).map(|number| format!("/dev/video{number}"));
     let cards = (0..3).map(|number| format!("/dev/snd/controlC{number}"));

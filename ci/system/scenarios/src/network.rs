@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A guest's interfaces: on a tap to the driver VM itself, and on its NICs to a peer VM.
+//! Forwarded network interfaces: a tap that leads to the driver VM itself, and NICs that lead to a
+//! peer VM.
 
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub const SLOW: &[Scenario] = &[Scenario {
     run: on_nics,
 }];
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// QEMU's model and Linux's driver. NIC `N` is on the network 10.0.`N`.0.
 pub const NICS: [(&str, &str); 3] = [
@@ -35,19 +36,19 @@ ip tuntap add cable mode tap user root
 ip link set cable address 02:00:00:00:00:01 mtu 1400 up
 ip address add 10.0.9.1/24 dev cable";
 
-/// Prints the name of the interface whose address ends in `$1`.
+/// Defines `named`, which prints the name of the interface whose MAC address ends in `$1`.
 const BY_ADDRESS: &str =
     r#"named() { basename "$(dirname "$(grep -l "$1$" /sys/class/net/*/address)")"; }"#;
 
-fn until(harness: &Harness, place: &Agent, condition: &str) -> Result<()> {
+fn until(harness: &Harness, machine: &Agent, condition: &str) -> Result<()> {
     let script = format!("if ({condition}) >/dev/null 2>&1; then echo yes; fi");
-    harness.deadline.retry(condition, PATIENCE, || {
-        Ok((place.sh(&script)? == "yes").then_some(()))
+    harness.deadline.retry(condition, TIMEOUT, || {
+        Ok((machine.sh(&script)? == "yes").then_some(()))
     })
 }
 
-fn serve_echo(place: &Agent) -> Result<()> {
-    let server = place.spawn(Job::shell("exec python3 $PROGRAMS/tcp_echo.py"))?;
+fn serve_echo(machine: &Agent) -> Result<()> {
+    let server = machine.spawn(Job::shell("exec python3 $PROGRAMS/tcp_echo.py"))?;
     server.line().map(drop)
 }
 
@@ -114,7 +115,7 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
             let frames = counter(rig, &format!("{direction}_packets"))?;
             ensure!(bytes / frames > 1414, "{direction}: no frame was offloaded");
         }
-        // Each of these is 44 fragments at once.
+        // Each ping is sent as 44 fragments at once, which must be batched into fewer calls.
         for (direction, operation) in [("tx", "write"), ("rx", "read")] {
             let before = traffic(rig, direction, operation)?;
             guest.sh("ping -c 5 -A -w 60 -s 60000 10.0.9.1")?;
@@ -133,7 +134,7 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
         driver.sh(TAP_SETUP)?;
         bring_up_tap(harness, rig)?;
 
-        // Nothing waits for a far side that does not answer.
+        // Unloading the shim must not wait for a back end that does not answer.
         driver.qmp("stop", serde_json::json!({}))?;
         guest.sh("rmmod devfile_net")?;
         driver.qmp("cont", serde_json::json!({}))?;
@@ -142,7 +143,8 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
     })
 }
 
-/// QEMU's arguments for one end of each cable. The peer's end outlasts the other.
+/// QEMU's arguments for one end of each cable. The peer is the server, because it outlives the
+/// driver VM.
 fn cables(harness: &Harness, is_peer: bool) -> Vec<String> {
     let end = |(index, (model, _)): (usize, &(&str, &str))| {
         let path = option_value(&harness.work.join(format!("cable{index}")));
@@ -186,8 +188,8 @@ pub fn connect_peer(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.launch_peer(&cables(harness, true))?;
     rig.peer().sh("modprobe virtio_net; udevadm settle")?;
     for index in 0..NICS.len() {
-        for (place, side) in [(rig.peer(), 1), (rig.guest(), 2)] {
-            place.sh(&format!(
+        for (machine, side) in [(rig.peer(), 1), (rig.guest(), 2)] {
+            machine.sh(&format!(
                 "{BY_ADDRESS}; nic=$(named :0{index}:0{side})
                 ip link set $nic up; ip address add 10.0.{index}.{side}/24 dev $nic"
             ))?;

@@ -51,7 +51,7 @@ except PermissionError:
     sys.stdin.read()
 "#;
 
-/// Has `doctor` judge nodes that root, without its capabilities, may not or may only partly use.
+/// Runs `doctor` on nodes that root, without its capabilities, cannot open or can only read.
 const DOCTOR_ON_NODES: &str = r#"cd /dev
 mknod -m 660 grouped c 1 5
 chown nobody:video grouped
@@ -61,7 +61,7 @@ if vhost-devfile doctor --device grouped --device readable; then exit 1; fi
 vhost-devfile doctor || test $? = 1
 vhost-devfile list"#;
 
-/// Looks for each text, whatever the spaces between its words.
+/// Checks that `output` contains each text, ignoring differences in white space.
 fn expect(output: &str, texts: &[&str]) -> Result<()> {
     let words = Vec::from_iter(output.split_whitespace()).join(" ");
     for text in texts {
@@ -80,7 +80,7 @@ fn socket(harness: &Harness) -> String {
     harness.work.join("daemon.status").display().to_string()
 }
 
-fn watched(harness: &Harness, option: &str) -> Vec<String> {
+fn with_status_socket(harness: &Harness, option: &str) -> Vec<String> {
     vec![
         format!("--status-socket={}", socket(harness)),
         option.into(),
@@ -123,7 +123,7 @@ fn check_status(
     })
 }
 
-/// Ends the daemon.
+/// Ends the daemon, and returns its standard error, which has the trace.
 fn trace(rig: &mut Rig) -> Result<String> {
     let daemon = rig.take_daemon()?;
     daemon.signal(Signal::SIGTERM)?;
@@ -138,7 +138,7 @@ fn host(harness: &Harness) -> Result<()> {
     let config = Config {
         mode: Mode::Host,
         devices: vec!["/dev/zero".into()],
-        daemon_args: watched(harness, "--trace-payload=8"),
+        daemon_args: with_status_socket(harness, "--trace-payload=8"),
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
@@ -167,7 +167,7 @@ fn host(harness: &Harness) -> Result<()> {
 
 fn driver_vm(harness: &Harness) -> Result<()> {
     let tablet = ["-device", "qemu-xhci", "-device", "usb-tablet,serial=T1"];
-    let mut daemon_args = watched(harness, "--trace");
+    let mut daemon_args = with_status_socket(harness, "--trace");
     daemon_args.push("--deny-ioctl=VIDIOC_S_INPUT".into());
     let config = Config {
         setup: Some("modprobe vivid; udevadm settle".into()),

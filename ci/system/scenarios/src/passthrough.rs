@@ -16,7 +16,8 @@ pub const SLOW: &[Scenario] = &[Scenario {
     run: passthrough,
 }];
 
-/// The controller for VFIO, whose keyboard shows only if DMA and interrupts work.
+/// The USB controller that VFIO passes through. Its keyboard appears only if DMA and interrupts
+/// work.
 const CONTROLLER: &str = "0000:00:10.0";
 
 const DEVICES: &[&str] = &[
@@ -61,14 +62,14 @@ fn run_job(memlock_mib: u32) -> Job {
         .args(["--", "-monitor", "unix:/tmp/monitor,server=on,wait=off"])
 }
 
-/// The VM's kernel does the same after a panic.
+/// Resets the driver VM, as its kernel does after a panic.
 const RESET: &str = r#"python3 -c 'import socket
 monitor = socket.socket(socket.AF_UNIX)
 monitor.connect("/tmp/monitor")
 monitor.sendall(b"system_reset\n")
 monitor.makefile("rb").read()' || true"#;
 
-/// How often the host's own driver has had the serial port.
+/// Counts how often the host's own driver has bound to the serial port.
 const BINDINGS: &str = "dmesg | grep -c 'converter now attached'";
 
 fn check_refused(host: &Vm, memlock_mib: u32, advice: &str) -> Result<()> {
@@ -83,13 +84,17 @@ fn check_refused(host: &Vm, memlock_mib: u32, advice: &str) -> Result<()> {
 }
 
 fn passthrough(harness: &Harness) -> Result<()> {
-    let kit = nesting::make(harness.artifacts, &harness.work, &[])?;
+    let nesting_args = nesting::make(harness.artifacts, &harness.work, &[])?;
     let mut args = vec!["-machine", "kernel-irqchip=split"];
     args.extend(["-chardev", "null,id=line"]);
     args.extend(DEVICES.iter().flat_map(|device| ["-device", device]));
     let config = Config {
         mode: Mode::Native,
-        qemu_args: args.into_iter().map(String::from).chain(kit).collect(),
+        qemu_args: args
+            .into_iter()
+            .map(String::from)
+            .chain(nesting_args)
+            .collect(),
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
@@ -97,7 +102,7 @@ fn passthrough(harness: &Harness) -> Result<()> {
         for script in [nesting::INSTALL, nesting::LOAD_STOCK_KVM, SET_UP] {
             host.sh(script)?;
         }
-        // From the running system, as an installed daemon does it.
+        // Build the image from the running system, as an installed daemon does.
         let build = driver_vm_as_nobody(8)
             .args(["build", "/tmp/image"])
             .args(launcher::SERIAL_MODULES)

@@ -19,7 +19,7 @@ pub const NESTED: &[Scenario] = &[Scenario {
 
 const CALLS: &str = "exec python3 $PROGRAMS/rdma_calls.py";
 
-/// As `in_steps` in ci/system/programs/rdma_calls.py.
+/// Must match `in_steps` in ci/system/programs/rdma_calls.py.
 const MESSAGES: u64 = 256;
 
 pub fn config() -> Config {
@@ -32,7 +32,7 @@ pub fn config() -> Config {
     }
 }
 
-/// The calls so far of each operation that has had any.
+/// Returns the daemon's count of calls for each operation that has had any.
 fn counters(rig: &Rig) -> Result<BTreeMap<String, u64>> {
     let socket = format!("{}.status", rig.socket("guest").display());
     let status = format!("vhost-devfile status --json --interval=0.01 {socket}");
@@ -43,7 +43,8 @@ fn counters(rig: &Rig) -> Result<BTreeMap<String, u64>> {
     Ok(counts.filter(|(_, calls)| *calls > 0).collect())
 }
 
-/// Returns the program, which still has its queues and memory.
+/// Checks that posting work makes no call to the daemon, and that no data is copied. Returns the
+/// program, which still has its queues and memory.
 fn check_bypass(rig: &Rig) -> Result<Process> {
     let job = Job::shell(&format!("{CALLS} in_steps")).keep_stdin();
     let program = rig.guest().spawn(job)?;
@@ -60,7 +61,7 @@ fn check_bypass(rig: &Rig) -> Result<Process> {
     let seen = after(&format!("posted {MESSAGES}"))?;
     ensure!(seen == expected, "from {expected:?} to {seen:?}");
 
-    // rxe has no doorbell but a system call.
+    // rxe has no doorbell register, so each send is one command.
     program.write(b"\n")?;
     *expected.get_mut("command").context("no commands")? += MESSAGES;
     let seen = after(&format!("sent {MESSAGES}"))?;
@@ -71,7 +72,8 @@ fn check_bypass(rig: &Rig) -> Result<Process> {
     Ok(program)
 }
 
-/// The host's kernel charges the guest's worker, and the guest's own driver has a limit too.
+/// Checks both limits on pinned memory: the worker's RLIMIT_MEMLOCK on the host, and the guest
+/// driver's `max_kept_mib`.
 fn check_limits(rig: &Rig) -> Result<()> {
     let fill = |halves: u32| {
         let seen = rig.guest().sh(&format!("{CALLS} fill_limit"))?;
@@ -96,7 +98,8 @@ fn check_limits(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Another driver's private data has not been checked, and its name must not get it in.
+/// Only rxe's driver-private data has been checked for safety. Another driver's device must be
+/// refused, even if its name looks like one of rxe's.
 fn check_other_driver(rig: &mut Rig) -> Result<()> {
     let contexts = format!("{CALLS} contexts");
     rig.host()

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Every fault in each placement, many to a boot.
+//! Inflicts every fault in each placement. Many faults share one boot.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::recovery::faults::{self, Fault};
-use devfile_harness::recovery::{DEFAULT_HEARTBEAT, Fixture, PATIENT_HEARTBEAT};
+use devfile_harness::recovery::{DEFAULT_HEARTBEAT, Fixture, LONG_HEARTBEAT};
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::Mode;
 
@@ -75,7 +75,7 @@ fn inflict_all(fixture: &mut Fixture, faults: &[Fault]) -> Result<()> {
 }
 
 fn quick(harness: &Harness, mode: Mode) -> Result<()> {
-    Fixture::with(harness, mode, PATIENT_HEARTBEAT, |fixture| {
+    Fixture::with(harness, mode, LONG_HEARTBEAT, |fixture| {
         inflict_all(fixture, QUICK_FAULTS)?;
         let seen = fixture.rig.guest().sh("$PROGRAMS/call_limit")?;
         ensure!(seen == AT_THE_LIMIT, "at the limit on calls:\n{seen}");
@@ -84,7 +84,7 @@ fn quick(harness: &Harness, mode: Mode) -> Result<()> {
 }
 
 fn slow(harness: &Harness, mode: Mode) -> Result<()> {
-    Fixture::with(harness, mode, PATIENT_HEARTBEAT, |fixture| {
+    Fixture::with(harness, mode, LONG_HEARTBEAT, |fixture| {
         inflict_all(fixture, SLOW_FAULTS)?;
         faults::stopped_and_quit(fixture).context("stopped_and_quit")
     })

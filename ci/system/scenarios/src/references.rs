@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What kept memory and descriptors hold on to, and that they let go of it however they end.
+//! Kept memory and descriptors are released, however their holders end.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use xtask::agent::{Job, Process};
 use xtask::rig::{Config, Rig, Vm};
 
 const LIMIT: Duration = Duration::from_secs(300);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub const ALL: &[Scenario] = &[Scenario {
     name: "references/lifetimes",
@@ -42,7 +42,7 @@ fn lifetimes(harness: &Harness) -> Result<()> {
     })
 }
 
-/// The driver VM is stopped, so each caller has to go before its call is answered.
+/// The driver VM is paused, so each caller is killed before its call is answered.
 fn killed_in_a_call(harness: &Harness, rig: &Rig) -> Result<()> {
     for program in ["kept_memory churn", "descriptors churn"] {
         let caller = start(rig, program)?;
@@ -56,7 +56,8 @@ fn killed_in_a_call(harness: &Harness, rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// A descriptor that a driver has made needs neither its node nor the shim, only the core.
+/// A descriptor that a driver has made outlives its node and the shim, but keeps the core module
+/// loaded.
 fn last_holder(harness: &Harness, rig: &Rig) -> Result<()> {
     let holder = start(rig, "descriptors hold_one")?;
     expect(harness, rig.driver(), DMA_BUFS, "1")?;
@@ -81,7 +82,7 @@ fn start(rig: &Rig, program: &str) -> Result<Process> {
 
 fn expect(harness: &Harness, vm: &Vm, script: &str, output: &str) -> Result<()> {
     let what = format!("`{script}` to print {output}");
-    harness.deadline.retry(&what, PATIENCE, || {
+    harness.deadline.retry(&what, TIMEOUT, || {
         Ok((vm.sh(script)?.trim() == output).then_some(()))
     })
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Tests of the harness itself: that its checks can fail, and that `cargo xtask vm` keeps its word.
+//! Tests of the harness itself: that its checks can fail, and that `cargo xtask vm` behaves as
+//! documented.
 
 use std::env;
 use std::fs;
@@ -95,7 +96,7 @@ fn fails_with(result: Result<()>, expected: &str) -> Result<()> {
     Ok(())
 }
 
-fn scripts_are_strict(place: &Agent) -> Result<()> {
+fn scripts_are_strict(machine: &Agent) -> Result<()> {
     for script in [
         "CHECK; echo done",
         "CHECK | cksum",
@@ -104,16 +105,17 @@ fn scripts_are_strict(place: &Agent) -> Result<()> {
         "for word in $(CHECK; echo a); do :; done",
         "check() { CHECK; echo done; }; check",
     ] {
-        place.sh(&script.replace("CHECK", "/bin/true"))?;
-        let result = place.sh(&script.replace("CHECK", "/bin/false"));
+        machine.sh(&script.replace("CHECK", "/bin/true"))?;
+        let result = machine.sh(&script.replace("CHECK", "/bin/false"));
         fails_with(result.map(drop), "exited with status").context(script)?;
     }
-    // A failure that the script tests for is none.
-    place.sh("word=$(false) || true; until [ $(echo | grep -c a) = 0 ]; do :; done")?;
+    // A failure that the script itself tests for does not end it.
+    machine.sh("word=$(false) || true; until [ $(echo | grep -c a) = 0 ]; do :; done")?;
     Ok(())
 }
 
-/// Builds ci/system/scenarios/modules/`name` for the driver VM, and copies it to /tmp there.
+/// Builds the module in ci/system/scenarios/modules/`name` for the driver VM, and copies it to /tmp
+/// there.
 fn install_fixture(harness: &Harness, rig: &Rig, name: &str) -> Result<()> {
     let fixture = checkout::top()
         .join("ci/system/scenarios/modules")
@@ -167,7 +169,7 @@ fn kernel_leak_fails(harness: &Harness) -> Result<()> {
         let load = "insmod /tmp/faults.ko fault=leak";
         rig.driver().sh(load).map(drop)
     });
-    // The report shows the lost bytes.
+    // kmemleak's report has a dump of the leaked bytes, which spell "lost".
     fails_with(result, " lost.")
 }
 
@@ -199,7 +201,7 @@ fn reset_and_kill(harness: &Harness) -> Result<()> {
 }
 
 fn xtask_vm(args: &[&str]) -> Job {
-    // The tests' own PATH might lead to another Rust compiler.
+    // The harness puts /usr/bin first in PATH, which might lead to another Rust compiler.
     let path = env::var_os("PATH").unwrap_or_default();
     Job::new([SELF, "vm"]).args(args).env("PATH", path)
 }
@@ -260,18 +262,21 @@ fn vm_leaves_nothing(harness: &Harness) -> Result<()> {
     let xtask = harness.host.spawn(job)?;
     xtask.line()?;
     // xtask, its agent, the set-up's process, the daemon and QEMU.
-    ensure!(heirs(&harness.work) >= 5, "cannot see xtask's processes");
+    ensure!(
+        count_inheritors(&harness.work) >= 5,
+        "cannot see xtask's processes"
+    );
     xtask.signal(Signal::SIGKILL)?;
     harness
         .deadline
         .retry("xtask's processes and files to go", LIMIT, || {
             let files = fs::read_dir(&harness.work)?.count();
-            Ok((heirs(&harness.work) + files == 0).then_some(()))
+            Ok((count_inheritors(&harness.work) + files == 0).then_some(()))
         })
 }
 
 /// Counts the processes that have inherited `tmpdir`.
-fn heirs(tmpdir: &Path) -> usize {
+fn count_inheritors(tmpdir: &Path) -> usize {
     let mark = format!("TMPDIR={}", tmpdir.display());
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     let environments = processes.filter_map(|entry| fs::read(entry.path().join("environ")).ok());

@@ -27,7 +27,8 @@ const DEVICES: [&str; 5] = [
     "/run/far/control",
 ];
 
-/// A spool, a disk's requests, an ioctl's data in each direction, and more callers than slots.
+/// Exercises a spool, a disk's requests, an ioctl's data in each direction, and more callers than
+/// the queue has slots.
 const CALLS: &str = r#"set -- $DEVICES
 python3 $PROGRAMS/large_frames.py read_4k
 head -c 2M /dev/urandom >/tmp/data

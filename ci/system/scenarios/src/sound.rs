@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Forwarded sound cards beside one of the guest's own, which moves their numbers up by one.
+//! Forwarded sound cards beside the guest's own card, which moves their numbers up by one.
 
 use std::fs;
 use std::path::Path;
@@ -22,7 +22,7 @@ pub const ALL: &[Scenario] = &[Scenario {
 const SETUP: &str = "until [ -e /dev/snd/controlC0 ]; do sleep 0.1; done
 modprobe snd_aloop pcm_substreams=4";
 
-/// At boot the guest's card races the forwarded ones for number 0.
+/// Makes the guest's own card number 0. At boot it races the forwarded cards for that number.
 const RELOAD_OWN_CARD: &str = "until [ $(ls /dev/snd/controlC* | wc -l) = 1 ] &&
     ! grep -q devfile /proc/asound/cards; do sleep 0.1; done
 udevadm settle
@@ -57,7 +57,8 @@ fn card_writing(wav: &Path) -> Vec<String> {
     .into()
 }
 
-/// Plays on a card's `default` device, which takes its timer, and checks what its codec got.
+/// Plays on a card's `default` device, which also uses the card's timer, and checks what its codec
+/// received.
 fn play(rig: &Rig, card: u32, wav: &Path) -> Result<()> {
     let tag = 1000 + i16::try_from(card)?;
     let player = format!("CARD={card} TAG={tag} python3 $PROGRAMS/sound.py play_ramp");
@@ -78,11 +79,11 @@ fn play(rig: &Rig, card: u32, wav: &Path) -> Result<()> {
 }
 
 fn beside_own_card(harness: &Harness) -> Result<()> {
-    let (own, far) = (harness.work.join("own.wav"), harness.work.join("far.wav"));
+    let (own, forwarded_wav) = (harness.work.join("own.wav"), harness.work.join("far.wav"));
     let config = Config {
         setup: Some(SETUP.into()),
         devices: vec!["/dev/snd/controlC0".into(), "/dev/snd/controlC1".into()],
-        qemu_args: card_writing(&far),
+        qemu_args: card_writing(&forwarded_wav),
         guest_qemu_args: card_writing(&own),
         ..Config::default()
     };
@@ -100,7 +101,7 @@ fn beside_own_card(harness: &Harness) -> Result<()> {
         let native = rig.driver().sh("$PROGRAMS/sound_calls 1")?;
         let forwarded = rig.guest().sh("$PROGRAMS/sound_calls 2")?;
         ensure!(native == forwarded, "{native}\nbut forwarded:\n{forwarded}");
-        play(rig, 1, &far).context("on the forwarded card")?;
+        play(rig, 1, &forwarded_wav).context("on the forwarded card")?;
 
         // The engine dies while a program has a timer open and a DMA buffer mapped.
         let player = rig.guest().spawn(Job::shell(

@@ -17,7 +17,7 @@ use xtask::rig::{Config, Mode, option_value};
 use xtask::setup::packages;
 
 const RUN_IN_TURN: &str = include_str!("run-in-turn.sh");
-/// The first to run compiles libbpf.
+/// The limit is long because the first of these scenarios to run compiles libbpf.
 const LIMIT: Duration = Duration::from_secs(1200);
 
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
@@ -30,7 +30,7 @@ const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenar
 
 pub const ALL: &[Scenario] = &[scenario("spec-tools/adding-a-device", adding_a_device)];
 
-/// The suites in a list can share a VM.
+/// Each `verify` scenario lists suites whose set-ups can share one VM.
 pub const SLOW: &[Scenario] = &[
     scenario(
         "spec-tools/broken-specs-are-caught",
@@ -70,7 +70,7 @@ pub const SLOW: &[Scenario] = &[
     }),
 ];
 
-/// Between them they use each kind of probe.
+/// Together, these comparisons use each kind of the tracer's probes.
 const QUICK: &[&str] = &[
     "i2c/messages",
     "scsi/sg-io",
@@ -78,7 +78,8 @@ const QUICK: &[&str] = &[
     "buffers/dmabuf-frames",
 ];
 
-/// A spec, a rule of its, a wrong rule to put in its place, and what `verify` must then say.
+/// Each entry has a spec, one of its rules, a wrong rule to replace that with, and what `verify`
+/// must then say.
 const BREAKAGES: &[[&str; 4]] = &[
     [
         "i2c",
@@ -136,7 +137,8 @@ const BREAKAGES: &[[&str; 4]] = &[
     ],
 ];
 
-/// Builds `devfile-spec`, and gives it to the driver VM on a disk. Returns its path here.
+/// Builds `devfile-spec`, and gives it to the driver VM on a disk. Returns its path on this
+/// machine.
 fn install_tool(harness: &Harness, config: &mut Config) -> Result<PathBuf> {
     packages::install(packages::WORKSPACE)?;
     checkout::cargo()
@@ -210,7 +212,7 @@ fn native_runs(harness: &Harness, wanted: &[&str]) -> Result<(Config, Vec<String
     Ok((config, command))
 }
 
-/// Fails unless `verify` has passed, and has met each of `specs`.
+/// Fails unless `verify` has passed, and has checked at least one call against each of `specs`.
 fn expect_verified(output: Output, specs: &[&str]) -> Result<()> {
     let report = String::from_utf8_lossy(&output.stdout).into_owned();
     print!("{report}");
@@ -274,7 +276,8 @@ fn broken_specs_are_caught(harness: &Harness) -> Result<()> {
         );
     }
 
-    // No header gives the structs behind I2C_RDWR's number, so all of this is from the trace.
+    // No header ties I2C_RDWR's number to its structs, so `learn` must infer them from the trace
+    // alone.
     let recorded = fs::read_to_string(&trace)?;
     let bus = recorded
         .split('"')

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Timestamps are on the guest's clocks, with the far side's intervals, whatever the clocks do.
+//! Events and frames carry timestamps on the guest's clocks, with the same intervals as on the
+//! device's machine, even across pauses and clock steps.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -21,9 +22,9 @@ modprobe -a evdev uinput
 modprobe vivid node_types=0x1 num_inputs=1 input_types=0
 python3 $PROGRAMS/device_peer.py /tmp/far --input";
 
-type Upset = fn(&Rig) -> Result<()>;
+type Disturbance = fn(&Rig) -> Result<()>;
 
-const UPSETS: &[(&str, Upset)] = &[
+const DISTURBANCES: &[(&str, Disturbance)] = &[
     ("nothing", |_| Ok(())),
     ("a pause of the guest", |rig| pause(rig.guest())),
     ("a pause of the driver VM", |rig| pause(rig.driver())),
@@ -42,16 +43,17 @@ fn pauses_and_steps(harness: &Harness) -> Result<()> {
         daemon_args,
         ..Config::default()
     };
-    // Under any other policy, the far side does not get the events that the guest gets.
+    // Under any other policy, the driver VM's own reader would not get the events that the guest
+    // gets.
     let for_both = vec!["--sharing=/tmp/far/event=concurrent".into()];
     harness.with_rig(config(for_both), |rig| {
-        UPSETS.iter().try_for_each(|(name, upset)| {
-            intervals_match(rig, *upset).with_context(|| format!("across {name}"))
+        DISTURBANCES.iter().try_for_each(|(name, disturbance)| {
+            intervals_match(rig, *disturbance).with_context(|| format!("across {name}"))
         })
     })?;
     harness.with_rig(config(Vec::new()), |rig| {
-        for (name, upset) in UPSETS {
-            upset(rig)
+        for (name, disturbance) in DISTURBANCES {
+            disturbance(rig)
                 .and_then(|()| on_time(rig))
                 .with_context(|| format!("after {name}"))?;
         }
@@ -66,7 +68,7 @@ fn pauses_and_steps(harness: &Harness) -> Result<()> {
     })
 }
 
-/// A stopped VM's clocks stand still, and the other's go on.
+/// A paused VM's clocks stand still, while the other VM's go on.
 fn pause_for(vm: &Vm, time: Duration) -> Result<()> {
     vm.qmp("stop", json!({}))?;
     sleep(time);
@@ -97,13 +99,14 @@ fn on_time(rig: &Rig) -> Result<()> {
     rig.guest().sh(script).map(drop)
 }
 
-/// Both sides read the same four events on each clock, with `upset` in their middle.
-fn intervals_match(rig: &Rig, upset: Upset) -> Result<()> {
+/// The guest and the driver VM read the same four events on each clock, with `disturbance` in the
+/// middle.
+fn intervals_match(rig: &Rig, disturbance: Disturbance) -> Result<()> {
     let watcher = start(rig.driver(), "watch_moves")?;
     await_ready(&watcher)?;
     let mover = start(rig.guest(), "make_moves")?;
     await_ready(&mover)?;
-    upset(rig)?;
+    disturbance(rig)?;
     same_intervals(&finish(&mover)?, &finish(&watcher)?)
 }
 
@@ -121,15 +124,15 @@ fn events_after_quiet(rig: &Rig) -> Result<()> {
     let job = Job::shell(&script("one-time")).keep_stdin();
     let reader = rig.guest().spawn(job)?;
     await_ready(&reader)?;
-    // So short that the event still lands within the read.
+    // The pause is so short that the event's converted time still falls within the read.
     pause_for(rig.driver(), Duration::from_millis(30))?;
     finish(&reader).context("after a short pause").map(drop)
 }
 
-fn same_intervals(guest: &str, far: &str) -> Result<()> {
+fn same_intervals(guest: &str, device_side: &str) -> Result<()> {
     ensure!(
-        !far.trim().is_empty() && guest.trim() == far.trim(),
-        "the guest's intervals are {guest:?}, and the far side's {far:?}"
+        !device_side.trim().is_empty() && guest.trim() == device_side.trim(),
+        "the guest's intervals are {guest:?}, and the far side's {device_side:?}"
     );
     Ok(())
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! IDDR's experiment: requests of 16 KiB from 1 to 32 threads.
+//! Disk throughput, measured as in the IDDR paper: requests of 16 KiB from 1 to 32 threads.
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::Harness;
@@ -49,7 +49,7 @@ fn sweep(harness: &Harness, rig: &Rig, disk: &str) -> Result<Vec<f64>> {
     Ok(times)
 }
 
-/// `runs` has our sweep and the other's.
+/// Each element of `runs` has our sweep and the baseline's.
 fn rows(group: &str, beside: &str, target: Target, runs: &[[Vec<f64>; 2]]) -> Vec<Row> {
     let row = |(index, name): (usize, &String)| {
         let pair = |[ours, other]: &[Vec<f64>; 2]| (Sample::of(ours[index]), other[index]);
@@ -62,7 +62,7 @@ pub const ADAPTIVE: &str = "guest-disk-notify-adaptive";
 pub const POLL: &str = "guest-disk-notify-poll";
 pub const HOST: &str = "guest-disk-host";
 
-/// On a ramdisk in a driver VM.
+/// Compares the values of `--notify`, on a ramdisk in a driver VM.
 pub fn by_notification(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
     let config = Config {
         setup: Some(format!("modprobe brd rd_nr=1 rd_size={}", DISK_MIB << 10)),
@@ -90,7 +90,8 @@ pub fn by_notification(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
     Ok(all)
 }
 
-/// On two loop devices of this machine's. QEMU too uses direct I/O from a pool of threads.
+/// Compares with virtio-blk, on two loop devices of this machine. Like the engine, QEMU uses direct
+/// I/O from a pool of threads.
 pub fn beside_virtio_blk(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
     let make = |name| Loop::new(&harness.work.join(name), u64::from(DISK_MIB) << 20);
     let (ours, theirs) = (make("ours")?, make("theirs")?);

@@ -18,14 +18,14 @@ use xtask::rig::{Config, Mode, Rig, option_value};
 use xtask::setup::kernel::Kernels;
 use xtask::setup::virtiofsd;
 
-/// For a boot, or for one run of one row.
+/// The time limit for a boot, or for one run of one row.
 const STEP_LIMIT: Duration = Duration::from_secs(600);
 
 struct Comparison {
     name: &'static str,
     beside: &'static str,
     target: Target,
-    /// One run: our time and the other's, in microseconds.
+    /// Makes one run, and returns our time and the baseline's, in microseconds.
     run: fn(&Rig) -> Result<[f64; 2]>,
 }
 
@@ -36,9 +36,9 @@ const ON_HOST: &[Comparison] = &[
         beside: "virtiofsd's faster of read and fstat",
         target: AtMost(1.0),
         run: |rig| {
-            let on_file = |work| stopwatch(rig.guest(), work, "/tmp/fs/byte");
+            let on_file = |work| time_calls(rig.guest(), work, "/tmp/fs/byte");
             let peer = on_file("read")?.min(on_file("fstat")?);
-            Ok([stopwatch(rig.guest(), "read", "$1")?, peer])
+            Ok([time_calls(rig.guest(), "read", "$1")?, peer])
         },
     },
     Comparison {
@@ -62,8 +62,8 @@ const IN_DRIVER_VM: &[Comparison] = &[
         beside: "a native run",
         target: AtLeast(0.98),
         run: |rig| {
-            let native = stopwatch(rig.driver(), "capture", "$2")?;
-            Ok([stopwatch(rig.guest(), "capture", "$2")?, native])
+            let native = time_calls(rig.driver(), "capture", "$2")?;
+            Ok([time_calls(rig.guest(), "capture", "$2")?, native])
         },
     },
     Comparison {
@@ -71,11 +71,11 @@ const IN_DRIVER_VM: &[Comparison] = &[
         beside: "a tenth of the size",
         target: AtMost(11.0),
         run: |rig| {
-            let tenth = stopwatch(rig.guest(), "map-tenth", "$1")?;
-            Ok([stopwatch(rig.guest(), "map", "$1")?, tenth])
+            let tenth = time_calls(rig.guest(), "map-tenth", "$1")?;
+            Ok([time_calls(rig.guest(), "map", "$1")?, tenth])
         },
     },
-    // Last, as it leaves the controls changed.
+    // This row comes last, because v4l2-compliance leaves the camera's controls changed.
     Comparison {
         name: "guest-compliance",
         beside: "a native run",
@@ -105,27 +105,29 @@ const SHARED: &[Comparison] = &[
     },
 ];
 
-fn stopwatch(place: &Agent, work: &str, path: &str) -> Result<f64> {
+fn time_calls(machine: &Agent, work: &str, path: &str) -> Result<f64> {
     let script = format!("set -- $DEVICES; exec $PROGRAMS/bench_calls {work} {path}");
-    Ok(place.sh(&script)?.parse()?)
+    Ok(machine.sh(&script)?.parse()?)
 }
 
 fn on_both_ports(rig: &Rig, work: &str) -> Result<[f64; 2]> {
-    let peer = stopwatch(rig.guest(), work, "/dev/virtio-ports/peer")?;
-    Ok([stopwatch(rig.guest(), work, "$2")?, peer])
+    let peer = time_calls(rig.guest(), work, "/dev/virtio-ports/peer")?;
+    Ok([time_calls(rig.guest(), work, "$2")?, peer])
 }
 
-/// Returns the time, and the totals. Not all of its tests pass natively.
-fn compliance(place: &Agent) -> Result<(f64, String)> {
+/// Returns v4l2-compliance's time in microseconds, and its totals. Its exit status is ignored,
+/// because some of its tests fail natively too.
+fn compliance(machine: &Agent) -> Result<(f64, String)> {
     let script = "set -- $DEVICES
     { v4l2-compliance -d $2 -s3 || true; } | grep '^Total for' | cut -d: -f2-";
     let start = Instant::now();
-    let totals = place.sh(script)?;
+    let totals = machine.sh(script)?;
     ensure!(!totals.is_empty(), "v4l2-compliance did not finish");
     Ok((start.elapsed().as_secs_f64() * 1e6, totals))
 }
 
-/// Starts the peers' back ends, which end with the harness.
+/// Starts the back ends of the devices that we compare with, virtiofs and virtio-serial. They end
+/// with the harness.
 fn beside_peers(harness: &Harness) -> Result<Config> {
     let [shared, socket, ours, theirs] =
         ["shared", "fs.sock", "ours", "theirs"].map(|name| harness.work.join(name));
@@ -224,7 +226,7 @@ fn row(harness: &Harness, rig: &Rig, comparison: &Comparison, runs: u16) -> Resu
     Ok(Row::compare(name, beside, target, &runs.context(name)?))
 }
 
-/// Measures many rows at once, so many times.
+/// Measures many rows at once, for the given number of runs.
 type Sweep = fn(&Harness, u16) -> Result<Vec<Row>>;
 
 pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {

@@ -23,9 +23,9 @@ pub fn names() -> Vec<String> {
 }
 
 /// Microseconds for each megabyte that arrives.
-fn iperf(place: &Agent, nic: usize, option: &str) -> Result<f64> {
+fn iperf(machine: &Agent, nic: usize, option: &str) -> Result<f64> {
     let script = format!("iperf3 --json --client 10.0.{nic}.1 --omit 1 --time 3 {option}");
-    let report: Value = serde_json::from_str(&place.sh(&script)?)?;
+    let report: Value = serde_json::from_str(&machine.sh(&script)?)?;
     let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok(8e12 / rate.filter(|rate| *rate > 0.0).context("no rate")?)
 }
@@ -36,10 +36,10 @@ pub fn beside_native(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
         connect_peer(harness, rig)?;
         let server = Job::new(["iperf3", "--server", "--forceflush"]);
         let server = rig.peer().spawn(server)?;
-        let measure = |place, nic, option| {
-            // It listens anew for each test.
+        let measure = |machine, nic, option| {
+            // The server listens anew after each test, and refuses clients until then.
             while !server.line()?.contains("listening") {}
-            iperf(place, nic, option)
+            iperf(machine, nic, option)
         };
         for (name, nic, option) in cases() {
             let mut pairs = Vec::new();

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! rxe from a nested guest, and natively from the outer VM that has it.
+//! RDMA on rxe, measured from a nested guest and natively from the outer VM that has the device.
 
 use anyhow::Result;
 use devfile_report::Target;
@@ -14,7 +14,8 @@ pub(super) const ALL: &[Comparison] = &[
         target: Target::None,
         run: |rig| beside_native(rig, &perftest("ib_write_lat -s 8 -n 100", "$5")),
     },
-    // With one CPU, two programs that spin mostly measure the scheduler. This is one program.
+    // With one CPU, a client and a server that both spin mostly measure the scheduler. This row
+    // uses a single program instead.
     Comparison {
         name: "guest-rdma-write-completion",
         beside: "a native run",
@@ -27,7 +28,7 @@ pub(super) const ALL: &[Comparison] = &[
         target: Target::None,
         run: |rig| beside_native(rig, &perftest("ib_send_lat -e -s 8 -n 200", "$5")),
     },
-    // From millions of messages a second to microseconds for one.
+    // `1 / $5` turns millions of messages a second into microseconds for one message.
     Comparison {
         name: "guest-rdma-send-mebibyte",
         beside: "a native run",

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The faults. Each strikes while a read is blocked, a buffer is mapped and a load runs.
+//! The faults. Each is inflicted while the victim has a read blocked, a buffer mapped and a load
+//! running.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +10,13 @@ use serde_json::{Value, json};
 use xtask::agent::Job;
 use xtask::rig::{Mode, Vm};
 
-use super::fixture::{CALLS_FAIL, DEFAULT_HEARTBEAT, Fixture, PATIENCE, RELEASE, check_time};
+use super::fixture::{CALLS_FAIL, DEFAULT_HEARTBEAT, Fixture, RELEASE, TIMEOUT, check_time};
 use crate::process_tree::ProcessTree;
 
-/// The most that a fault starts afresh, along with whatever had leaked there.
+/// The largest part of the rig that a fault restarts. A restart hides whatever had leaked in that
+/// part.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Renews {
+pub enum Restarts {
     Nothing,
     Daemon,
     Vm,
@@ -23,8 +25,8 @@ pub enum Renews {
 pub struct Fault {
     pub name: &'static str,
     pub needs_driver_vm: bool,
-    pub renews: Renews,
-    pub strike: fn(&mut Fixture) -> Result<()>,
+    pub restarts: Restarts,
+    pub inflict: fn(&mut Fixture) -> Result<()>,
 }
 
 impl Fault {
@@ -34,19 +36,19 @@ impl Fault {
 }
 
 macro_rules! faults {
-    ($($constant:ident = $strike:ident, $needs_driver_vm:literal, $renews:ident;)*) => {
+    ($($constant:ident = $inflict:ident, $needs_driver_vm:literal, $restarts:ident;)*) => {
         $(pub const $constant: Fault = Fault {
-            name: stringify!($strike),
+            name: stringify!($inflict),
             needs_driver_vm: $needs_driver_vm,
-            renews: Renews::$renews,
-            strike: $strike,
+            restarts: Restarts::$restarts,
+            inflict: $inflict,
         };)*
         pub const ALL: &[Fault] = &[$($constant),*];
     };
 }
 
 faults! {
-    // Whether it needs a driver VM, and what it renews.
+    // The columns are the function, whether the fault needs a driver VM, and what it restarts.
     DAEMON_KILLED = daemon_killed, false, Daemon;
     DAEMON_TERMINATED = daemon_terminated, false, Daemon;
     DAEMON_STOPPED = daemon_stopped, false, Nothing;
@@ -65,10 +67,10 @@ faults! {
     SNAPSHOT_REFUSED = snapshot_refused, false, Nothing;
 }
 
-/// Too slow for a soak: the waits that it checks add up.
+/// This fault is not in `ALL`, because the back-off delays that it checks are too long for a soak.
 pub const WORKER_KEEPS_FAILING: Fault = Fault {
     name: "worker_keeps_failing",
-    strike: worker_keeps_failing,
+    inflict: worker_keeps_failing,
     ..WORKER_KILLED
 };
 
@@ -93,7 +95,7 @@ fn daemon_ends(fixture: &mut Fixture, signal: Signal, status: u8) -> Result<()> 
     fixture.calls_fail(Instant::now(), CALLS_FAIL)?;
     let output = daemon.wait()?;
     ensure!(output.status == status, output.describe("the daemon"));
-    fixture.released(Instant::now(), PATIENCE)?;
+    fixture.released(Instant::now(), TIMEOUT)?;
     fixture.restart_daemon()
 }
 
@@ -113,14 +115,16 @@ fn engine_killed(fixture: &mut Fixture) -> Result<()> {
     fixture.calls_fail(Instant::now(), CALLS_FAIL)
 }
 
-/// The supervisor waits 100 ms at first, and twice as long each time.
+/// Checks the back-off: the supervisor waits 100 ms before restarting a worker, and twice as long
+/// after each further failure.
 fn worker_keeps_failing(fixture: &mut Fixture) -> Result<()> {
     let daemon = fixture.daemon()?;
     for failures in 0..5 {
         let before = Instant::now();
         let killed = kill_workers(&daemon)?;
-        fixture.deadline.retry("another worker", PATIENCE, || {
-            // QEMU connects meanwhile, to a socket on which nobody accepts.
+        fixture.deadline.retry("another worker", TIMEOUT, || {
+            // Meanwhile QEMU reconnects to a socket on which nobody accepts, which must not block
+            // it.
             fixture.monitor_answers()?;
             let workers = daemon.workers()?;
             Ok(workers
@@ -141,37 +145,40 @@ fn stop_daemon(fixture: &Fixture) -> Result<Vec<u32>> {
     Ok(all)
 }
 
-/// Callers are killed in a read, an mmap and a munmap, whose answers then come to nobody.
+/// While the daemon is stopped, callers are killed in a read, an mmap and a munmap. The replies
+/// then arrive for callers that no longer exist.
 fn daemon_stopped(fixture: &mut Fixture) -> Result<()> {
     let stopped = stop_daemon(fixture)?;
     fixture.monitor_answers()?;
-    fixture.victim_says("trap", "trapped")?;
+    fixture.expect_victim("trap", "trapped")?;
     let killed = Instant::now();
-    fixture.victim_says("kill", "gone")?;
+    fixture.expect_victim("kill", "gone")?;
     check_time(
         "killing the callers",
         killed,
         fixture.deadline.stretch(CALLS_FAIL),
     )?;
-    fixture.victim_says("touch", "ok")?;
+    fixture.expect_victim("touch", "ok")?;
     fixture.daemon()?.signal(&stopped, SIGCONT)?;
     fixture.carries_on()
 }
 
-/// Runs a monitor command that needs the daemon, which QEMU then gives up.
-fn outwait_daemon(fixture: &Fixture, command: &str) -> Result<()> {
+/// Runs a monitor command that needs the stopped daemon, and checks that QEMU gives up waiting in
+/// time.
+fn run_without_daemon(fixture: &Fixture, command: &str) -> Result<()> {
     let asked = Instant::now();
     qmp(fixture, command)?;
     // The reply to some commands comes before they are carried out.
     qmp(fixture, "query-status")?;
     check_time(command, asked, QEMU_GIVES_UP)?;
-    // The worker has been ended, stopped as it was. Else it could write to memory in reuse.
+    // The stopped worker must have been killed. Otherwise it could later write to guest memory that
+    // has been reused.
     fixture.released(Instant::now(), RELEASE)
 }
 
 fn stopped_and_paused(fixture: &mut Fixture) -> Result<()> {
     stop_daemon(fixture)?;
-    outwait_daemon(fixture, "stop")?;
+    run_without_daemon(fixture, "stop")?;
     qmp(fixture, "cont")?;
     let resumed = Instant::now();
     fixture.calls_fail(resumed, CALLS_FAIL)?;
@@ -189,7 +196,7 @@ fn allow_reboot(vm: &Vm) -> Result<()> {
 fn stopped_and_reset(fixture: &mut Fixture) -> Result<()> {
     allow_reboot(fixture.rig.guest())?;
     stop_daemon(fixture)?;
-    outwait_daemon(fixture, "system_reset")?;
+    run_without_daemon(fixture, "system_reset")?;
     fixture.forget_victim();
     fixture.rig.guest_mut().reset()?;
     fixture.rig.daemon()?.signal(SIGCONT)?;
@@ -202,7 +209,7 @@ fn guest_reset(fixture: &mut Fixture) -> Result<()> {
     fixture.released(Instant::now(), RELEASE)?;
     fixture.monitor_answers()?;
     fixture.forget_victim();
-    // Once more, since this is how the rig gets in touch again.
+    // Reset once more, because `Vm::reset` is what reconnects the guest's agent.
     fixture.rig.guest_mut().reset()?;
     fixture.rig.wait_for_nodes()
 }
@@ -220,7 +227,8 @@ fn engine_stopped(fixture: &mut Fixture) -> Result<()> {
     engine.signal(&stopped, SIGCONT)
 }
 
-/// Unlike a pause, this tells the relay nothing.
+/// Stops the driver VM's QEMU with a signal. Unlike a pause through QMP, that does not notify the
+/// relay.
 fn driver_vm_hung(fixture: &mut Fixture) -> Result<()> {
     let qemu = fixture.rig.driver().qemu();
     qemu.signal(SIGSTOP)?;
@@ -232,21 +240,21 @@ fn driver_vm_paused(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.rig.driver();
     driver.qmp("stop", json!({}))?;
     fixture.monitor_answers()?;
-    fixture.victim_says("kill", "gone")?;
-    fixture.victim_says("touch", "ok")?;
+    fixture.expect_victim("kill", "gone")?;
+    fixture.expect_victim("touch", "ok")?;
     driver.qmp("cont", json!({}))?;
     fixture.carries_on()
 }
 
 fn driver_vm_panicked(fixture: &mut Fixture) -> Result<()> {
     fixture.rig.check_kernels()?;
-    fixture.tally()?;
+    fixture.check_writes()?;
     fixture.rig.take_engine()?;
     let driver = fixture.rig.driver();
     allow_reboot(driver)?;
     let earlier = driver.console().len();
     driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
-    fixture.deadline.retry("the panic", PATIENCE, || {
+    fixture.deadline.retry("the panic", TIMEOUT, || {
         let console = driver.console();
         let news = console.get(earlier..).unwrap_or_default();
         Ok(news.contains("Kernel panic").then_some(()))
@@ -259,13 +267,13 @@ fn driver_vm_panicked(fixture: &mut Fixture) -> Result<()> {
 const UNBIND: &str = "cd /sys/bus/virtio/drivers/virtio_devfile; echo virtio* >unbind";
 const UNLOAD: &str = "rmmod $(ls /sys/module/virtio_devfile/holders) virtio_devfile";
 
-/// An open file keeps the module loaded, but not the driver bound.
+/// An open file prevents unloading the module, but does not prevent unbinding the driver.
 fn module_unloaded(fixture: &mut Fixture) -> Result<()> {
     let guest = fixture.rig.guest();
     let refusal = guest.run(Job::shell(UNLOAD))?;
     let in_use = String::from_utf8_lossy(&refusal.stderr).contains("virtio_devfile is in use");
     ensure!(in_use, refusal.describe("rmmod"));
-    fixture.victim_says("write", "runs")?;
+    fixture.expect_victim("write", "runs")?;
 
     guest.sh(UNBIND)?;
     let unbound = Instant::now();
@@ -284,7 +292,7 @@ fn guest_paused(fixture: &mut Fixture) -> Result<()> {
     fixture.has_carried_on()
 }
 
-/// In D3 a device has no addresses.
+/// Whether the guest has put our PCI device in D3, in which its BARs have no addresses.
 fn is_powered_down(fixture: &Fixture) -> Result<bool> {
     let buses = qmp(fixture, "query-pci")?;
     let mut devices = buses[0]["devices"].as_array().into_iter().flatten();
@@ -297,7 +305,7 @@ fn guest_suspended(fixture: &mut Fixture) -> Result<()> {
     let sleeper = fixture.rig.guest().spawn(suspend)?;
     fixture
         .deadline
-        .retry("the guest to suspend", PATIENCE, || {
+        .retry("the guest to suspend", TIMEOUT, || {
             if let Some(output) = sleeper.ended() {
                 bail!(output.describe("the suspend"));
             }
@@ -305,8 +313,9 @@ fn guest_suspended(fixture: &mut Fixture) -> Result<()> {
         })?;
     fixture.monitor_answers()?;
     fixture.answer_read()?;
-    // If other devices are still on their way down, this ends the suspend with EBUSY.
-    fixture.deadline.retry("the guest to wake", PATIENCE, || {
+    // If other devices are still suspending, the power button aborts the suspend with EBUSY, so any
+    // status is accepted.
+    fixture.deadline.retry("the guest to wake", TIMEOUT, || {
         qmp(fixture, "system_powerdown")?;
         sleeper.wait_for(Duration::from_secs(2))
     })?;
@@ -326,12 +335,12 @@ fn snapshot_refused(fixture: &mut Fixture) -> Result<()> {
     fixture.carries_on()
 }
 
-/// Ends the rig's guest, as does the next.
+/// This fault and `stopped_and_quit` end the guest for good, so they must come last.
 pub fn guest_killed(fixture: &mut Fixture) -> Result<()> {
     fixture.start_victim()?;
     fixture.rig.guest_mut().kill()?;
     fixture.released(Instant::now(), RELEASE)?;
-    fixture.tally()
+    fixture.check_writes()
 }
 
 pub fn stopped_and_quit(fixture: &mut Fixture) -> Result<()> {

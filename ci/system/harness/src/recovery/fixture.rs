@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A rig with the programs that show what a fault does, and the promises as checks.
+//! A rig that is set up for faults, with a check for each documented guarantee.
+//!
+//! Two programs show what a fault does. The victim (fault_victim.c) uses the nodes in the guest.
+//! The far end (fault_far_end.c) is the other end of the forwarded ptys. Both answer one-line
+//! commands.
 
 use std::time::{Duration, Instant};
 
@@ -14,20 +18,24 @@ use crate::Harness;
 use crate::VM_WORK;
 use crate::process_tree::ProcessTree;
 
+/// How soon a guest's calls must fail once their back end has gone.
 pub const CALLS_FAIL: Duration = Duration::from_secs(5);
+/// How soon a device must be closed once its guest has gone.
 pub const RELEASE: Duration = Duration::from_secs(2);
-/// For what has no promised time.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The timeout for whatever has no guaranteed time.
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The daemon's own.
+/// The daemon's default `--heartbeat-timeout`.
 pub const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(3);
-/// For tests in which no driver VM hangs, so that a busy machine cannot look like that.
-pub const PATIENT_HEARTBEAT: Duration = Duration::from_secs(60);
+/// A heartbeat timeout for tests in which no driver VM hangs, so that a busy machine is not taken
+/// for a hang.
+pub const LONG_HEARTBEAT: Duration = Duration::from_secs(60);
 
-/// The smallest, so that mapping all of it is quick.
+/// The smallest window that the device allows, so that mapping all of it is quick.
 const WINDOW_SIZE: usize = 2 << 20;
 
-/// With them, a process's memory grows by 2 MiB for each thread that happens to have run.
+/// Turns transparent huge pages off. With them, a process's memory grows by 2 MiB for each thread
+/// that happens to have run, which would look like a leak.
 const NO_HUGE_PAGES: &str = "switch=/sys/kernel/mm/transparent_hugepage/enabled
 if [ -e $switch ]; then echo never >$switch; fi";
 
@@ -36,9 +44,9 @@ pub struct Fixture<'a, 'b> {
     pub mode: Mode,
     pub heartbeat: Duration,
     pub deadline: Deadline,
-    /// What was held before the first fault.
+    /// The resources in use before the first fault.
     pub start: Vec<Measurement>,
-    /// The writes that have reached the device, each once.
+    /// How many writes have reached the device, each exactly once.
     pub records: u64,
     far_dir: String,
     far_end: Process,
@@ -109,7 +117,8 @@ impl Fixture<'_, '_> {
                 heartbeat,
                 far_dir,
             };
-            // What is set up at first use belongs to the start.
+            // Use the nodes once before the first snapshot, so that what is allocated at first use
+            // does not count as a leak.
             fixture.start_victim()?;
             fixture.carries_on()?;
             fixture.end_victim()?;
@@ -118,11 +127,12 @@ impl Fixture<'_, '_> {
         })
     }
 
-    /// One round: the fault strikes a fresh victim, and afterwards all is as it was.
+    /// Runs one round: starts a new victim, inflicts the fault, and checks that everything has
+    /// recovered and that no count has grown.
     pub fn inflict(&mut self, fault: &Fault) -> Result<()> {
         let mut round = || {
             self.start_victim()?;
-            (fault.strike)(self)?;
+            (fault.inflict)(self)?;
             self.end_victim()?;
             self.await_snapshot(|measurement| measurement.slack.is_none())?;
             self.rig.check_running()?;
@@ -137,7 +147,7 @@ impl Fixture<'_, '_> {
         let victim = self.rig.guest().spawn(job.keep_stdin())?;
         ensure!(victim.line()? == "ready");
         self.victim = Some(victim);
-        self.far_end_says("state", "open")
+        self.expect_far_end("state", "open")
     }
 
     /// Has the victim kill its processes and close its files.
@@ -149,7 +159,7 @@ impl Fixture<'_, '_> {
         Ok(())
     }
 
-    /// For a victim that has gone with its guest.
+    /// Drops the handle of a victim that has died with its guest.
     pub fn forget_victim(&mut self) {
         self.victim = None;
     }
@@ -157,31 +167,32 @@ impl Fixture<'_, '_> {
     /// Checks that no write ran twice, and that the nodes and the whole window work.
     fn end_victim(&mut self) -> Result<()> {
         self.dismiss_victim()?;
-        self.released(Instant::now(), PATIENCE)?;
-        self.tally()?;
-        // A read that was left over, or was run again, would take this byte.
+        self.released(Instant::now(), TIMEOUT)?;
+        self.check_writes()?;
+        // A stale or repeated read from before the fault would consume this byte, and the probe
+        // would hang.
         self.send()?;
         let probe = Job::shell(&format!("exec $PROGRAMS/fault_victim probe {WINDOW_SIZE}"));
-        let output = self.rig.guest().spawn(probe)?.wait_for(PATIENCE)?;
+        let output = self.rig.guest().spawn(probe)?.wait_for(TIMEOUT)?;
         let output = output.context("the nodes, the window or a byte did not come back")?;
         output.success().map(drop)
     }
 
-    pub fn tally(&mut self) -> Result<()> {
-        let tally = ask(&self.far_end, "tally")?;
-        let records = tally.strip_suffix(" records, 0 repeated, 0 missing");
-        let records = records.with_context(|| format!("the device got {tally}"))?;
+    pub fn check_writes(&mut self) -> Result<()> {
+        let counts = ask(&self.far_end, "tally")?;
+        let records = counts.strip_suffix(" records, 0 repeated, 0 missing");
+        let records = records.with_context(|| format!("the device got {counts}"))?;
         self.records += records.parse::<u64>()?;
         Ok(())
     }
 
-    pub fn victim_says(&self, command: &str, expected: &str) -> Result<()> {
+    pub fn expect_victim(&self, command: &str, expected: &str) -> Result<()> {
         let answer = ask(self.victim.as_ref().context("there is no victim")?, command)?;
         ensure!(answer == expected, "{command}: {answer}, not {expected}");
         Ok(())
     }
 
-    pub fn far_end_says(&self, command: &str, expected: &str) -> Result<()> {
+    pub fn expect_far_end(&self, command: &str, expected: &str) -> Result<()> {
         let answer = ask(&self.far_end, command)?;
         ensure!(answer == expected, "{command}: {answer}, not {expected}");
         Ok(())
@@ -189,47 +200,50 @@ impl Fixture<'_, '_> {
 
     fn await_far_end(&self, command: &str, expected: &str) -> Result<()> {
         let what = format!("the device's {command} to be {expected}");
-        self.deadline.retry(&what, PATIENCE, || {
+        self.deadline.retry(&what, TIMEOUT, || {
             Ok((ask(&self.far_end, command)? == expected).then_some(()))
         })
     }
 
     fn send(&self) -> Result<()> {
-        self.far_end_says("send", "sent")
+        self.expect_far_end("send", "sent")
     }
 
-    /// Sends the awaited byte. That it is taken shows that the read is still in flight.
+    /// Sends the byte that the victim's read waits for, and waits until it is consumed. That shows
+    /// that the read was still in flight.
     pub fn answer_read(&self) -> Result<()> {
         self.send()?;
         self.await_far_end("byte", "taken")
     }
 
-    /// The fault has harmed nothing.
+    /// Checks that the victim's read, writes and mapping have all survived the fault.
     pub fn carries_on(&self) -> Result<()> {
         self.answer_read()?;
         self.has_carried_on()
     }
 
-    /// The same, for a read that has been answered.
+    /// As `carries_on`, when `answer_read` has already been called.
     pub fn has_carried_on(&self) -> Result<()> {
-        self.victim_says("read", "ok")?;
-        self.victim_says("write", "runs")?;
-        self.victim_says("map", "runs")?;
-        self.victim_says("touch", "ok")
+        self.expect_victim("read", "ok")?;
+        self.expect_victim("write", "runs")?;
+        self.expect_victim("map", "runs")?;
+        self.expect_victim("touch", "ok")
     }
 
-    /// The far side has gone: calls fail, and the buffer ends only the process that touches it.
+    /// Checks that the victim's calls fail within `limit`, now that the back end has gone, and that
+    /// its mapping is cut off from the device.
     pub fn calls_fail(&self, since: Instant, limit: Duration) -> Result<()> {
-        self.victim_says("read", "ENODEV")?;
+        self.expect_victim("read", "ENODEV")?;
         check_time(
             "the failure of the read",
             since,
             self.deadline.stretch(limit),
         )?;
-        self.victim_says("write", "ENODEV")?;
-        self.victim_says("map", "fails")?;
-        // The mapping is still memory, as after a real unplug, but no longer the far side's.
-        self.victim_says("touch", "EBADMSG")?;
+        self.expect_victim("write", "ENODEV")?;
+        self.expect_victim("map", "fails")?;
+        // The mapping can still be accessed, as after a real unplug, but no longer shows the
+        // device's pages.
+        self.expect_victim("touch", "EBADMSG")?;
         self.monitor_answers()
     }
 
@@ -242,7 +256,8 @@ impl Fixture<'_, '_> {
         )
     }
 
-    /// The limit is below the 3 s for which QEMU would wait for the daemon.
+    /// Checks that QEMU's main loop is not blocked on the daemon. The limit is below the 3 s for
+    /// which QEMU would wait for a reply.
     pub fn monitor_answers(&self) -> Result<()> {
         let asked = Instant::now();
         self.rig.guest().qmp("query-status", json!({}))?;
@@ -269,7 +284,8 @@ impl Fixture<'_, '_> {
         self.rig.start_engine()
     }
 
-    /// After a reboot the kernel's memory is new, and an emulator has translated it all again.
+    /// Takes a new baseline for memory. A reboot renews the kernel's memory, and makes an emulator
+    /// translate all the code again.
     pub fn count_memory_from_here(&mut self) -> Result<()> {
         let now = self.steady_snapshot()?;
         for (start, now) in self.start.iter_mut().zip(now) {
@@ -280,10 +296,10 @@ impl Fixture<'_, '_> {
         Ok(())
     }
 
-    /// Takes a census whose counts equal those of the one before.
+    /// Takes snapshots until two in a row agree.
     fn steady_snapshot(&self) -> Result<Vec<Measurement>> {
         let mut last = resource_snapshot::take(self.rig, self.mode)?;
-        self.deadline.retry("a steady census", PATIENCE, || {
+        self.deadline.retry("a steady census", TIMEOUT, || {
             let next = resource_snapshot::take(self.rig, self.mode)?;
             let steady = next.iter().zip(&last).all(|(a, b)| a.is_back_at(b));
             let earlier = std::mem::replace(&mut last, next);
@@ -291,10 +307,10 @@ impl Fixture<'_, '_> {
         })
     }
 
-    /// Waits until the `chosen` figures are back at their start.
+    /// Waits until the `chosen` measurements are back at their values from before the first fault.
     pub fn await_snapshot(&self, chosen: fn(&Measurement) -> bool) -> Result<()> {
         let mut off = String::new();
-        let restored = self.deadline.retry("the census", PATIENCE / 3, || {
+        let restored = self.deadline.retry("the census", TIMEOUT / 3, || {
             let now = resource_snapshot::take(self.rig, self.mode)?;
             let pairs = now.iter().zip(&self.start);
             let lines: Vec<_> = pairs

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Counts what the daemon, QEMU and the guest's kernel hold while no file is open.
+//! Measures the descriptors, mappings and memory that the daemon, QEMU and the guest's kernel hold
+//! while no node is open. Comparing two snapshots finds leaks.
 
 use anyhow::{Context, Result};
 use xtask::agent::Agent;
@@ -7,11 +8,11 @@ use xtask::rig::{Mode, Rig};
 
 use crate::process_tree::{ProcessTree, words};
 
-/// What allocators keep for reuse, and the stacks of idle threads.
+/// Allows for what allocators keep for reuse, and for the stacks of idle threads.
 const DAEMON_SLACK_KIB: u64 = 2048;
 /// An emulator's index of the code that it has translated keeps growing.
 const QEMU_SLACK_KIB: u64 = 16384;
-/// Partly filled slabs.
+/// Allows for partly filled slabs.
 const KERNEL_SLACK_KIB: u64 = 2048;
 
 pub struct Measurement {
@@ -60,7 +61,8 @@ fn measurements<const N: usize>(
 }
 
 fn processes(owner: &str, machine: &Agent, pids: &[u32], slack: u64) -> Result<Vec<Measurement>> {
-    // A worker may end meanwhile. The census is then off, and is taken again.
+    // A worker may end during the listing. The snapshot is then wrong, and the caller takes
+    // another.
     let listing = machine.sh(&format!(
         "for pid in {}; do ls /proc/$pid/fd; cat /proc/$pid/smaps; done 2>/dev/null || :",
         words(pids)
@@ -79,9 +81,9 @@ fn processes(owner: &str, machine: &Agent, pids: &[u32], slack: u64) -> Result<V
 #[derive(Debug, Default, PartialEq)]
 struct Usage {
     descriptors: u64,
-    /// The size of VMs' memory, arenas, and whatever is in a window.
+    /// KiB of shared mappings: VMs' memory, arenas, and whatever is in a window.
     shared: u64,
-    /// Without the emulator's buffer of translated code.
+    /// KiB of private memory, not counting the emulator's buffer of translated code.
     private: u64,
 }
 
@@ -123,7 +125,7 @@ fn kernel(guest: &Agent) -> Result<Vec<Measurement>> {
     Ok(measurements(
         "guest",
         [
-            // Each open file has one.
+            // Each open file holds a reference to the module.
             ("module references", get("references")?, None),
             ("nodes", get("nodes")?, None),
             ("pinned pages", pinned, None),

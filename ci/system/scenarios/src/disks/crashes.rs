@@ -9,16 +9,17 @@ use devfile_harness::Harness;
 use xtask::agent::Job;
 use xtask::rig::{Config, Rig, option_value};
 
-use super::{PATIENCE, until};
+use super::{TIMEOUT, until};
 
-/// Between them, twenty.
+/// The quick and the slow scenario together kill the driver VM twenty times.
 const FEW_KILLS: usize = 2;
 const MANY_KILLS: usize = 18;
 const DISK_BYTES: u64 = 96 << 20;
-/// The file system leaves the block after these free, for a write that waits for nothing else.
+/// The file system's size. `crash` writes directly to the block after it, where the write cannot be
+/// held up by the file system.
 const FILE_SYSTEM_BLOCKS: usize = 24_000;
 
-/// As in durable_writer.py.
+/// These four must match durable_writer.py.
 const SLOTS: u64 = 1024;
 const TAG: &[u8] = b"LEDGER";
 const RECORD: usize = 16;
@@ -44,7 +45,7 @@ fn durable(rig: &Rig) -> Result<u64> {
 
 fn await_progress(harness: &Harness, rig: &Rig) -> Result<()> {
     let before = durable(rig)?;
-    harness.deadline.retry("the ledger to grow", PATIENCE, || {
+    harness.deadline.retry("the ledger to grow", TIMEOUT, || {
         Ok((durable(rig)? > before + 64).then_some(()))
     })
 }
@@ -55,7 +56,8 @@ fn number_in(block: &[u8]) -> Option<u64> {
     number.filter(|_| block.chunks(RECORD).all(|record| record == first))
 }
 
-/// Each slot must have the last block that the guest was told is durable, or a later one.
+/// Checks that no flushed write was lost. Each slot must hold the last block that the guest was
+/// told is durable, or a later one.
 fn check_ledger(image: &Path, durable: u64) -> Result<()> {
     let found = Vec::from_iter(fs::read(image)?.chunks(BLOCK).filter_map(number_in));
     for number in durable.saturating_sub(SLOTS)..durable {
@@ -74,8 +76,8 @@ fn kill(rig: &mut Rig) -> Result<()> {
     rig.driver_mut().kill()
 }
 
-/// Makes a write while the disk has no driver VM, which must wait for the next one. The load alone
-/// may have none waiting, as the crash can leave fio in its reads and the ledger in a flush.
+/// Kills the driver VM, and makes a write that must wait for the next one. The load alone might
+/// have no write waiting, because the crash can catch fio in its reads and the ledger in a flush.
 fn crash(harness: &Harness, rig: &mut Rig, image: &Path, round: usize) -> Result<()> {
     await_progress(harness, rig)?;
     kill(rig)?;
@@ -101,7 +103,8 @@ fn crash(harness: &Harness, rig: &mut Rig, image: &Path, round: usize) -> Result
     Ok(())
 }
 
-/// Another disk under the same name is a new one, and gets none of the waiting writes.
+/// A different disk under the same name must appear as a new disk, and get none of the waiting
+/// writes.
 fn swap_disks(harness: &Harness, rig: &mut Rig, image: &Path) -> Result<()> {
     let stranger = harness.work.join("stranger");
     File::create(&stranger)?.set_len(DISK_BYTES)?;
@@ -142,7 +145,7 @@ fn under_load(harness: &Harness, faults: impl FnOnce(&mut Rig, &Path) -> Result<
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
-        // A driver VM's boot can take longer than this warning's time under emulation.
+        // Under emulation, a driver VM can take longer to boot than the guest's hung-task timeout.
         rig.guest()
             .sh(&format!("echo 0 >/proc/sys/kernel/hung_task_timeout_secs
             mkfs.ext4 -q -b {BLOCK} $DEVICES {FILE_SYSTEM_BLOCKS}; mkdir /tmp/fs; mount $DEVICES /tmp/fs"))?;

@@ -49,9 +49,9 @@ pub const SLOW: &[Scenario] = &[
     },
 ];
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// A loop device of this machine's over a file of its own. Making one takes root.
+/// A loop device on this machine, backed by a new file. Making one needs root.
 pub struct Loop(pub String);
 
 impl Loop {
@@ -78,7 +78,7 @@ impl Drop for Loop {
 /// Waits until `condition` holds in the guest.
 fn until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
     let script = format!("if {condition}; then echo yes; fi");
-    harness.deadline.retry(condition, PATIENCE, || {
+    harness.deadline.retry(condition, TIMEOUT, || {
         Ok((rig.guest().sh(&script)? == "yes").then_some(()))
     })
 }
@@ -119,7 +119,7 @@ mkfs.ext4 -q /dev/sda
 mkfs.ext4 -q /dev/loop0
 printf '8192,16384\n' | sfdisk --quiet /dev/ram0";
 
-/// Writes until that fails.
+/// Writes to the file system until a write fails.
 const WRITER: &str =
     "echo; while dd if=/dev/zero of=/tmp/fs/file bs=1M count=4 conv=fsync; do :; done";
 
@@ -150,7 +150,8 @@ fn writes_are_flushed_unasked(rig: &Rig) -> Result<()> {
         let script = "awk '{ print $16 }' /sys/block/loop0/stat";
         Ok(rig.driver().sh(script)?.parse()?)
     };
-    // With `dsync`, the guest sends each with FUA, and then a flush. The far side may add its own.
+    // With `dsync`, the guest sends each write with FUA, and then a flush. The back end may add
+    // flushes of its own.
     for (flags, least) in [("direct", 5), ("direct,dsync", 15)] {
         let before = flushes()?;
         let script =
@@ -184,7 +185,8 @@ while read -r _; do
     if error=$(dd of=/dev/null count=1 status=none <&3 2>&1); then echo read; else echo ${error##*: }; fi
 done";
 
-/// Without the shim the node is plain, and its files outlast it, as a hostile guest's would.
+/// An open file must not reach a new medium. Without the block shim the guest gets a plain node,
+/// whose open files outlast the node, as a hostile guest's would.
 fn medium_change(harness: &Harness) -> Result<()> {
     let config = Config {
         setup: Some("$PROGRAMS/disks_setup.sh".into()),
@@ -229,12 +231,13 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
         rig.guest().sh("modprobe devfile_block; udevadm settle")?;
 
-        // Another file behind the same loop device is not the guest's to see.
+        // The guest must not see another file that is put behind the same loop device.
         let swap = "losetup -d /dev/loop0; udevadm settle; losetup /dev/loop0 $WORK/fixed";
         rig.driver().sh(swap)?;
         until(harness, rig, "[ ! -e /dev/vdfwdb ]")?;
 
-        // Despite --reattach, as it may have lost what was in its cache.
+        // A disk that is deleted goes despite --reattach, because it may have lost what was in its
+        // cache.
         rig.guest().sh("mount /dev/sdfwda /tmp/fs")?;
         let writer = rig.guest().spawn(Job::shell(WRITER))?;
         writer.line()?;

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Read-only guests share a disk, also those of two daemons, and the host gets it only after the last.
+//! Read-only guests share a disk, even through two daemons, and the host can mount it only after
+//! the last has closed it.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,14 +11,14 @@ use nix::fcntl::OFlag;
 use xtask::agent::Job;
 use xtask::rig::{Config, Mode, Rig};
 
-use super::{Loop, PATIENCE};
-use crate::sharing::Puppet;
+use super::{Loop, TIMEOUT};
+use crate::sharing::Repl;
 
 const READER: &str = "exec 3<$DEVICES
 while read -r _; do dd count=1 iflag=direct status=none <&3 | wc -c; done";
 
-fn start_reading(rig: &Rig) -> Result<Puppet> {
-    let reader = Puppet::of(rig.guest(), Job::shell(READER))?;
+fn start_reading(rig: &Rig) -> Result<Repl> {
+    let reader = Repl::of(rig.guest(), Job::shell(READER))?;
     reader.expect("", "512").map(|()| reader)
 }
 
@@ -29,7 +30,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         daemon_args: vec!["--read-only".into()],
         ..Config::default()
     };
-    // As `mount` does.
+    // Opens the disk exclusively, as `mount` does.
     let is_free = || {
         let mut options = File::options();
         options.read(true).custom_flags(OFlag::O_EXCL.bits());
@@ -43,7 +44,7 @@ pub fn run(harness: &Harness) -> Result<()> {
             late.expect("", "512")?;
             ensure!(!is_free(), "the second reader has not taken the disk over");
             late.end()?;
-            (harness.deadline).retry("the disk to be free", PATIENCE, || {
+            (harness.deadline).retry("the disk to be free", TIMEOUT, || {
                 Ok(is_free().then_some(()))
             })
         })

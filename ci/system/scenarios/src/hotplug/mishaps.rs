@@ -11,11 +11,12 @@ use serde_json::json;
 use xtask::agent::{Agent, Job, Process};
 use xtask::rig::{Config, Rig};
 
-use super::{PATIENCE, words};
-use crate::sharing::Puppet;
+use super::{TIMEOUT, words};
+use crate::sharing::Repl;
 
-/// Longer than a poll that may be woken waits for the engine, and shorter than any other does.
-const HICCUP: Duration = Duration::from_millis(300);
+/// How long the engine stays stalled. A poll that can be woken later stops waiting for the engine
+/// sooner than this, and any other poll waits longer.
+const STALL: Duration = Duration::from_millis(300);
 
 const DAEMON_ARGS: &str = "--heartbeat-timeout=600 --hotplug --device /dev/ttyUSB0 \
     --device /dev/video0 --device /dev/i2c-0 --device /dev/snd/controlC0";
@@ -26,10 +27,10 @@ fn python(arguments: &str, device: &str) -> Job {
     Job::shell(&format!("exec python3 $PROGRAMS/{arguments}")).env("DEVICES", device)
 }
 
-fn await_true(harness: &Harness, place: &Agent, script: &str) -> Result<()> {
+fn await_true(harness: &Harness, machine: &Agent, script: &str) -> Result<()> {
     let probe = format!("if {script}; then echo yes; fi");
-    let holds = || Ok((place.sh(&probe)? == "yes").then_some(()));
-    harness.deadline.retry(script, PATIENCE, holds)
+    let holds = || Ok((machine.sh(&probe)? == "yes").then_some(()));
+    harness.deadline.retry(script, TIMEOUT, holds)
 }
 
 /// Waits for the node that has this name in the driver VM, and returns its path in the guest.
@@ -64,7 +65,7 @@ pub fn run(harness: &Harness) -> Result<()> {
     })
 }
 
-/// All boards have one serial number, as cheap ones do.
+/// Plugs in a USB serial board. All boards have the same serial number, as cheap ones do.
 fn plug(rig: &Rig, board: &str, port: u32) -> Result<()> {
     let device = json!({
         "driver": "usb-serial", "id": board, "chardev": board, "port": port.to_string(),
@@ -75,10 +76,10 @@ fn plug(rig: &Rig, board: &str, port: u32) -> Result<()> {
 
 fn stalled_engine(harness: &Harness, rig: &Rig) -> Result<()> {
     let port = await_node(harness, rig, "ttyUSB0")?;
-    let program = Puppet::of(rig.guest(), python("hotplug_calls.py polls", &port))?;
+    let program = Repl::of(rig.guest(), python("hotplug_calls.py polls", &port))?;
     let engine = |command| rig.driver().qmp(command, json!({}));
     let expect_writable = || {
-        std::thread::sleep(HICCUP);
+        std::thread::sleep(STALL);
         engine("cont")?;
         let events = program.answer()?;
         ensure!(events == "[4]", "the port is ready for {events}");
@@ -115,7 +116,7 @@ fn board_resets(harness: &Harness, rig: &Rig) -> Result<()> {
     let nodes = rig.guest().sh(NODES)?;
     ensure!(!nodes.contains("ttyUSB1"), "the guest has the other board");
     rig.guest().sh(&format!("printf x >{port}"))?;
-    harness.deadline.retry("the port's output", PATIENCE, || {
+    harness.deadline.retry("the port's output", TIMEOUT, || {
         let arguments = json!({ "device": "ours", "size": 16 });
         Ok((rig.driver().qmp("ringbuf-read", arguments)? == "x").then_some(()))
     })?;
@@ -164,7 +165,7 @@ fn early_opens(harness: &Harness, rig: &Rig) -> Result<()> {
         exec 3</dev/snd/pcmC0D1c";
     let (native, forwarded) = (rig.driver().sh(probe)?, rig.guest().sh(probe)?);
     ensure!(native == forwarded, "{forwarded}\nis not\n{native}");
-    // A node that has been replaced must still go with its device.
+    // A node that has been replaced must still be removed with its device.
     rig.guest().sh(&format!("{unbind}\n{bind}")).map(drop)
 }
 
@@ -181,10 +182,10 @@ fn unplug_camera(harness: &Harness, rig: &Rig, camera: Process) -> Result<()> {
 
 fn vendor_controls(harness: &Harness, rig: &Rig) -> Result<()> {
     let mut outputs = Vec::new();
-    for place in [rig.driver(), rig.guest()] {
+    for machine in [rig.driver(), rig.guest()] {
         let camera = plug_camera(harness, rig)?;
         let node = await_node(harness, rig, "video0")?;
-        let output = place.run(python("webcam_calls.py vendor_controls", &node))?;
+        let output = machine.run(python("webcam_calls.py vendor_controls", &node))?;
         outputs.push(String::from_utf8(output.success()?)?);
         unplug_camera(harness, rig, camera)?;
         await_true(harness, rig.guest(), "[ ! -e /dev/video0 ]")?;
@@ -193,7 +194,8 @@ fn vendor_controls(harness: &Harness, rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The camera comes back with automatic exposure, and then refuses an exposure time.
+/// A replugged camera comes back with automatic exposure, in which it refuses the saved exposure
+/// time.
 fn inactive_controls(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.stop_daemon()?;
     let mut camera = plug_camera(harness, rig)?;
@@ -201,7 +203,7 @@ fn inactive_controls(harness: &Harness, rig: &mut Rig) -> Result<()> {
         "--reattach --reattach-timeout=600 --device /dev/video0",
     ))?;
     let node = await_node(harness, rig, "video0")?;
-    let program = Puppet::of(rig.guest(), python("webcam_calls.py settings", &node))?;
+    let program = Repl::of(rig.guest(), python("webcam_calls.py settings", &node))?;
     program.expect("exposure=300", "EACCES brightness=50 mode=3 exposure=100")?;
     program.say("mode=1")?;
     program.say("exposure=300 brightness=7")?;

@@ -13,8 +13,8 @@ use xtask::agent::{Agent, Job, Process};
 use xtask::rig::{Config, Rig};
 
 const LIMIT: Duration = Duration::from_secs(600);
-const PATIENCE: Duration = Duration::from_secs(60);
-const PROMISE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(60);
+const GUARANTEED_TIME: Duration = Duration::from_secs(2);
 
 pub const ALL: &[Scenario] = &[
     Scenario {
@@ -35,21 +35,23 @@ pub const SLOW: &[Scenario] = &[Scenario {
     run: choice,
 }];
 
-/// Two serial ports that differ only in this: their serial number, and their id in QEMU.
+/// The serial numbers of two otherwise identical ports. They are also the ports' ids in QEMU.
 const OURS: &str = "ours";
 const STRANGER: &str = "stranger";
 
 const BY_ID: &str = "/dev/serial/by-id/usb-QEMU_QEMU_USB_SERIAL_ours-if00-port0";
 
-/// A link that is made to learn that the daemon has seen all that came before.
-const WITNESS: &str = "/tmp/witness";
+/// A link that the daemon is told to forward. Once its node appears in the guest, the daemon has
+/// handled all earlier events.
+const MARKER_LINK: &str = "/tmp/witness";
 
-/// A node may go while this looks at it.
+/// Lists the guest's nodes by their names in the driver VM. A node may vanish during the listing.
 const SOURCES: &str = r#"for node in /sys/class/devfile/*; do
     [ -z "$(cat "$node/devname")" ] || cat "$node/source" || true
 done 2>/dev/null | sort | xargs"#;
 
-/// The threads that are left out follow the load, and may end while grep reads.
+/// Counts the engine's descriptors, inotify watches and threads. Pool threads are left out, because
+/// their number follows the load. They may also end while grep reads.
 const ENGINE_RESOURCES: &str = r#"for pid in $(pidof vhost-devfile); do
     ls /proc/$pid/fd | wc -l
     { grep -hs '^inotify' /proc/$pid/fdinfo/* || true; } | wc -l
@@ -114,7 +116,7 @@ fn only_node(rig: &Rig) -> Result<String> {
 
 fn check_leads_to_ours(harness: &Harness, rig: &Rig) -> Result<()> {
     rig.guest().sh(&format!("printf x >{}", only_node(rig)?))?;
-    harness.deadline.retry("the port's output", PATIENCE, || {
+    harness.deadline.retry("the port's output", TIMEOUT, || {
         let arguments = json!({ "device": OURS, "size": 16 });
         Ok((rig.driver().qmp("ringbuf-read", arguments)? == "x").then_some(()))
     })
@@ -122,9 +124,9 @@ fn check_leads_to_ours(harness: &Harness, rig: &Rig) -> Result<()> {
 
 /// Checks that the driver VM, as it is now, gives the guest no node.
 fn check_nothing_offered(harness: &Harness, rig: &Rig) -> Result<()> {
-    rig.driver().sh(&format!("ln -s /dev/null {WITNESS}"))?;
+    rig.driver().sh(&format!("ln -s /dev/null {MARKER_LINK}"))?;
     await_nodes(harness, rig, "null")?;
-    rig.driver().sh(&format!("rm {WITNESS}"))?;
+    rig.driver().sh(&format!("rm {MARKER_LINK}"))?;
     await_nodes(harness, rig, "")
 }
 
@@ -137,9 +139,9 @@ fn restart(rig: &mut Rig, arguments: &str) -> Result<()> {
 struct Monitor(Process);
 
 impl Monitor {
-    fn start(place: &Agent) -> Result<Self> {
+    fn start(machine: &Agent) -> Result<Self> {
         let job = Job::new(words("udevadm monitor --kernel --subsystem-match=tty"));
-        let monitor = Self(place.spawn(job)?);
+        let monitor = Self(machine.spawn(job)?);
         monitor.wait_for("KERNEL - ")?;
         Ok(monitor)
     }
@@ -152,7 +154,8 @@ impl Monitor {
 
 fn replug(harness: &Harness) -> Result<()> {
     harness.with_rig(config(&format!("--hotplug --device {BY_ID}")), |rig| {
-        // The engine has started without the port, and without /dev/serial.
+        // Wait for the engine's supervisor and worker, which start without the port and without
+        // /dev/serial.
         harness.await_output(
             rig.driver(),
             "{ pidof vhost-devfile || true; } | wc -w",
@@ -173,13 +176,13 @@ fn replug(harness: &Harness) -> Result<()> {
 fn unplug_under_program(
     harness: &Harness,
     rig: &Rig,
-    place: &Agent,
+    machine: &Agent,
     node: fn(&Rig) -> Result<String>,
 ) -> Result<String> {
     plug(rig, OURS)?;
     await_nodes(harness, rig, "ttyUSB0")?;
     let job = Job::shell("exec python3 $PROGRAMS/unplug.py").env("DEVICES", node(rig)?);
-    let program = place.spawn(job)?;
+    let program = machine.spawn(job)?;
     let first = program.line()?;
     unplug(rig, OURS)?;
     let rest = program.wait()?.success()?;
@@ -223,11 +226,11 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
     harness.await_output(rig.guest(), GUEST_RESOURCES, &in_guest)?;
     harness.await_output(rig.driver(), ENGINE_RESOURCES, &in_engine)?;
 
-    // The median, since a busy machine can stall an emulated VM at any time.
+    // Check the median, because a busy machine can stall an emulated VM at any time.
     for mut delays in delays {
         delays.sort();
         ensure!(
-            delays[delays.len() / 2] < harness.deadline.stretch(PROMISE),
+            delays[delays.len() / 2] < harness.deadline.stretch(GUARANTEED_TIME),
             "the guest lags: {delays:?}"
         );
     }
@@ -235,7 +238,7 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
 }
 
 fn choice(harness: &Harness) -> Result<()> {
-    let arguments = format!("--hotplug --device /dev/ttyUSB0 --device {WITNESS}");
+    let arguments = format!("--hotplug --device /dev/ttyUSB0 --device {MARKER_LINK}");
     harness.with_rig(config(&arguments), |rig| {
         bare_path(harness, rig).context("a bare path")?;
         usb_ids(harness, rig).context("a USB device's ids")?;
@@ -255,7 +258,8 @@ fn bare_path(harness: &Harness, rig: &Rig) -> Result<()> {
     await_ports(harness, rig, "ttyUSB0")?;
     check_nothing_offered(harness, rig)?;
 
-    // The guest's reset ends the engine's worker, and the next one must know better too.
+    // Resetting the guest's device ends the engine's worker. The next worker must refuse the other
+    // port too.
     rig.guest().sh(
         "cd /sys/bus/virtio/drivers/virtio_devfile; device=$(echo virtio[0-9]*)
         echo $device >unbind && echo $device >bind",
@@ -272,7 +276,7 @@ fn bare_path(harness: &Harness, rig: &Rig) -> Result<()> {
 }
 
 fn usb_ids(harness: &Harness, rig: &mut Rig) -> Result<()> {
-    // With a spec pinned, only the rule against it keeps the raw usbfs node out.
+    // Pin a spec, so that only the rule against raw usbfs nodes keeps that node from being offered.
     let device = format!("usb:0403:6001:{OURS}");
     restart(rig, &format!("--device {device} --spec {device}=tty"))?;
     plug(rig, STRANGER)?;
@@ -289,7 +293,7 @@ fn usb_ids(harness: &Harness, rig: &mut Rig) -> Result<()> {
     await_nodes(harness, rig, "ttyUSB0 ttyUSB1")
 }
 
-/// It has no USB ids, and gets a new place in sysfs each time.
+/// A uinput device has no USB ids, and gets a new path in sysfs each time that it is made.
 fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let make = |rig: &Rig, name| -> Result<(Process, String)> {
         let pad = rig.driver().spawn(Job::new(["python3", "-c", PAD, name]))?;
@@ -308,7 +312,7 @@ fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
     };
     restart(
         rig,
-        &format!("--hotplug --device {path} --device {WITNESS}"),
+        &format!("--hotplug --device {path} --device {MARKER_LINK}"),
     )?;
     await_nodes(harness, rig, name)?;
     let pad = replace(rig, pad, STRANGER)?;
@@ -317,7 +321,7 @@ fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
     await_nodes(harness, rig, name)
 }
 
-/// Its media node comes along.
+/// A camera's media node comes and goes with its video node.
 fn camera(harness: &Harness, rig: &mut Rig) -> Result<()> {
     restart(rig, "--hotplug --device /dev/video0")?;
     for _ in 0..2 {

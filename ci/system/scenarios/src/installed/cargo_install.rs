@@ -12,7 +12,7 @@ use xtask::checkout;
 use xtask::cmd::Run;
 use xtask::rig::{Config, Mode, option_value};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn run(harness: &Harness) -> Result<()> {
     let (top, target) = (checkout::top(), checkout::target_dir()?);
@@ -46,7 +46,7 @@ pub fn run(harness: &Harness) -> Result<()> {
             "--socket-path",
         ]);
         let daemon = harness.host.spawn(job.args([&socket]))?;
-        harness.deadline.retry("the socket", PATIENCE, || {
+        harness.deadline.retry("the socket", TIMEOUT, || {
             if let Some(output) = daemon.ended() {
                 anyhow::bail!(output.describe("the installed daemon"));
             }

@@ -17,7 +17,7 @@ use xtask::setup::layers::Layers;
 use super::container::Container;
 use super::port::{KERNEL_ARGS, Port};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const DOMAIN: &str = include_str!("domain.xml");
 
 /// The packages that a libvirt host has beside ours, from this machine's release of Debian.
@@ -179,7 +179,7 @@ fn with_domain(
 
         host.sh("virsh destroy guest")?;
         host.expect("ls /run/virtio-devfile | sed -nE '/sock|pid/p'", "")?;
-        harness.deadline.retry("the daemon to end", PATIENCE, || {
+        harness.deadline.retry("the daemon to end", TIMEOUT, || {
             let processes = host.sh("ps -e -o comm=")?;
             Ok((!processes.contains("vhost-devfile")).then_some(()))
         })?;

@@ -7,7 +7,7 @@ use xtask::agent::{Agent, Job};
 use xtask::rig::Rig;
 
 use super::restart;
-use crate::sharing::{Puppet, await_status};
+use crate::sharing::{Repl, await_status};
 
 // Usages of a USB keyboard, and the bits of its Ctrl keys.
 const A: u32 = 4;
@@ -15,33 +15,34 @@ const B: u32 = 5;
 const LEFT_CTRL: u32 = 0xe0;
 const BOTH_CTRLS: u32 = 0x11;
 
-fn puppet(place: &Agent, devices: &str) -> Result<Puppet> {
+fn repl(machine: &Agent, devices: &str) -> Result<Repl> {
     let job = Job::shell("exec python3 $PROGRAMS/device_repl.py");
-    Puppet::of(place, job.env("DEVICES", devices))
+    Repl::of(machine, job.env("DEVICES", devices))
 }
 
-/// Without its event node, nothing could keep the keys from the far side.
-fn check_needs_event_node(place: &Agent, event: &str, raw: &str) -> Result<()> {
-    place.sh(&format!("udevadm settle; chmod 0 {event}"))?;
+/// The daemon must refuse a keyboard's hidraw node if it cannot open the event node. Without a grab
+/// there, the keys would also reach the device's machine.
+fn check_needs_event_node(machine: &Agent, event: &str, raw: &str) -> Result<()> {
+    machine.sh(&format!("udevadm settle; chmod 0 {event}"))?;
     let daemon = Job::new([
         "vhost-devfile",
         "--socket-path=/tmp/unused",
         "--device",
         raw,
     ]);
-    let output = place.run(daemon)?;
+    let output = machine.run(daemon)?;
     let text = output.describe("the daemon");
     ensure!(
         output.status == 1 && text.contains(&format!("access to {event}")),
         text
     );
-    place.sh(&format!("chmod 660 {event}")).map(drop)
+    machine.sh(&format!("chmod 660 {event}")).map(drop)
 }
 
 pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.device_side().sh("modprobe -a evdev uhid hid_generic")?;
     let job = Job::shell("exec python3 $PROGRAMS/hid_keyboard.py");
-    let keyboard = Puppet::of(rig.device_side(), job)?;
+    let keyboard = Repl::of(rig.device_side(), job)?;
     let nodes = keyboard.answer()?;
     let [event, raw] = [0, 1].map(|index| nodes.split(' ').nth(index).unwrap_or_default());
     let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
@@ -51,53 +52,55 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let names = format!("{} {}", name(event), name(raw));
     check_needs_event_node(rig.device_side(), event, raw)?;
     restart(harness, rig, &format!("--device {raw}"), &names)?;
-    let far = puppet(rig.device_side(), &nodes)?;
+    let device_side = repl(rig.device_side(), &nodes)?;
     let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
-    let guest = puppet(rig.guest(), &in_guest)?;
-    far.say("(board := node(0))")?;
-    let goes_far = || {
+    let guest = repl(rig.guest(), &in_guest)?;
+    device_side.say("(board := node(0))")?;
+    let reaches_device_side = || {
         tap(B)?;
-        far.expect("keys(board, 2)", "[48, -48]")
+        device_side.expect("keys(board, 2)", "[48, -48]")
     };
-    goes_far()?;
+    reaches_device_side()?;
 
-    // The key that has started the guest's program does not stay down on the far side.
+    // A key that was down when the guest opened the keyboard, such as the Enter that started the
+    // program, must not stay down on the device's machine.
     report(0, A)?;
-    far.expect("keys(board, 1)", "[30]")?;
+    device_side.expect("keys(board, 1)", "[30]")?;
     guest.say("(board := node(0))")?;
     guest.expect("down(board)", "[30]")?;
     report(0, 0)?;
     guest.expect("keys(board, 1)", "[-30]")?;
-    far.expect("keys(board, 1)", "[-30]")?;
+    device_side.expect("keys(board, 1)", "[-30]")?;
     tap(B)?;
     guest.expect("keys(board, 2)", "[48, -48]")?;
-    far.expect("keys(board, 0)", "[]")?;
+    device_side.expect("keys(board, 0)", "[]")?;
 
-    // Its settings are on the device only while it gets the keys.
+    // The guest's key map and LEDs are set on the device only while the guest gets the keys.
     guest.expect(
         &format!("remap(board, {B}, 116), light(board, 1)"),
         "(None, None)",
     )?;
     guest.expect(&format!("remap(board, {LEFT_CTRL}, 0)"), "EPERM")?;
     let settings = format!("keycode(board, {B}), lights(board)");
-    far.expect(&settings, "(116, 2)")?;
+    device_side.expect(&settings, "(116, 2)")?;
 
-    // A revoked file does not leave the far side typing with the guest's key map.
+    // After EVIOCREVOKE, the device's machine must not get keys through the guest's key map.
     guest.expect("fcntl.ioctl(board, EVIOCREVOKE, 0)", "0")?;
     tap(B)?;
-    far.expect("keys(board, 0)", "[]")?;
+    device_side.expect("keys(board, 0)", "[]")?;
     guest.expect("os.close(board)", "None")?;
-    goes_far()?;
+    reaches_device_side()?;
 
-    // A guest that reads only the reports has the keyboard too.
+    // A guest that opens only the hidraw node also takes the keyboard.
     guest.say("(raw := node(1, os.O_NONBLOCK))")?;
     tap(A)?;
     guest.expect("reports(raw)", &format!("[{A}, 0]"))?;
-    far.expect("keys(board, 0)", "[]")?;
+    device_side.expect("keys(board, 0)", "[]")?;
     guest.say("(board := node(0))")?;
     guest.expect(&format!("grab(board), {settings}"), "(0, 116, 2)")?;
 
-    // No grab keeps the chord from working, and in the background neither node gives anything.
+    // A guest's grab cannot block the switching chord. In the background, the guest gets nothing
+    // from either node.
     if rig.is_relayed() {
         rig.command(&["guest", "background"], 0)?;
     } else {
@@ -106,10 +109,10 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
         rig.command(&["guest", "background"], 0)?;
         report(0, 0)?;
         guest.expect("keys(board, 2)", "[29, -29]")?;
-        far.say("keys(board, 0)")?;
+        device_side.say("keys(board, 0)")?;
     }
-    far.expect(&settings, "(48, 0)")?;
-    goes_far()?;
+    device_side.expect(&settings, "(48, 0)")?;
+    reaches_device_side()?;
     guest.expect("keys(board, 0), reports(raw)", "([], [])")?;
 
     if !rig.is_relayed() {
@@ -120,20 +123,22 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     report(0, 0)?;
     tap(B)?;
     guest.expect("keys(board, 2)", "[116, -116]")?;
-    let seen = far.say("keys(board, 0)")?;
+    let seen = device_side.say("keys(board, 0)")?;
     ensure!(!seen.contains("116"), "the far side has seen {seen}");
 
-    // The daemon's end kills the worker, with the guest's files open.
+    // Stopping the daemon kills the worker while the guest's files are open. The settings must
+    // still be restored.
     rig.stop_daemon()?;
-    far.expect(&settings, "(48, 0)")?;
-    goes_far()?;
+    device_side.expect(&settings, "(48, 0)")?;
+    reaches_device_side()?;
     guest.end()?;
 
-    // No guest takes an exclusive keyboard back from the host, or types there.
+    // Once the chord has given an exclusive keyboard to the host, the guest can neither take it
+    // back nor inject keys.
     if !rig.is_relayed() {
         let arguments = format!("--device {event} --sharing exclusive");
         restart(harness, rig, &arguments, &name(event))?;
-        let guest = puppet(rig.guest(), &in_guest)?;
+        let guest = repl(rig.guest(), &in_guest)?;
         guest.say("(board := node(0))")?;
         guest.expect(&format!("remap(board, {B}, 116)"), "None")?;
         report(BOTH_CTRLS, 0)?;
@@ -141,11 +146,11 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
         report(0, 0)?;
         guest.expect(&format!("remap(board, {B}, 116)"), "EBUSY")?;
         guest.say("os.close(board), (board := node(0)), press(board, 32, -32)")?;
-        let seen = far.say("keys(board, 0)")?;
+        let seen = device_side.say("keys(board, 0)")?;
         ensure!(!seen.contains("32"), "the host has seen {seen}");
-        goes_far()?;
+        reaches_device_side()?;
         guest.end()?;
     }
-    far.end()?;
+    device_side.end()?;
     keyboard.end()
 }

@@ -54,8 +54,8 @@ fn words(line: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn expect(place: &Agent, script: &str, expected: &str) -> Result<()> {
-    let seen = place.sh(script)?;
+fn expect(machine: &Agent, script: &str, expected: &str) -> Result<()> {
+    let seen = machine.sh(script)?;
     ensure!(
         seen == expected,
         "`{script}` gives {seen:?}, not {expected:?}"
@@ -63,7 +63,7 @@ fn expect(place: &Agent, script: &str, expected: &str) -> Result<()> {
     Ok(())
 }
 
-/// Waits until the guest's nodes are those that have these names on the far side.
+/// Waits until the guest's nodes are those that have these names on the device's machine.
 fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
     let script = r#"for node in /sys/class/devfile/*; do
         [ -z "$(cat "$node/devname")" ] || cat "$node/source" || true
@@ -81,7 +81,7 @@ fn restart(harness: &Harness, rig: &mut Rig, arguments: &str, nodes: &str) -> Re
 fn run(harness: &Harness, mode: Mode) -> Result<()> {
     let config = Config {
         mode,
-        qemu_args: words(storage::STICK),
+        qemu_args: words(storage::USB_STICK),
         ..Config::default()
     };
     harness.with_rig(config, |rig| {

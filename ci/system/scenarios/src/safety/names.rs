@@ -7,7 +7,8 @@ use xtask::rig::Rig;
 
 use super::{await_nodes, expect, restart};
 
-/// `board N` plugs a board without a serial number into port N, and its name says which it is.
+/// Shell functions. `board N` plugs a board without a serial number into port N, with N as its
+/// product name. `unplug` removes all boards.
 const BOARDS: &str = r#"G=/sys/kernel/config/usb_gadget
 board() {
     [ -e $G/$1 ] || {
@@ -28,7 +29,7 @@ unplug() {
 const GADGETS: &str = "modprobe dummy_hcd num=2; modprobe libcomposite
 mount -t configfs none /sys/kernel/config";
 
-/// Each link, and the board that it leads to.
+/// Prints each link, and the board that it leads to.
 const LINKS: &str = r#"for link in /dev/devfile/* /dev/serial/by-path/*-usb-*; do
     echo $link $(udevadm info --query=property --property=ID_MODEL --value $link)
 done"#;
@@ -72,7 +73,8 @@ pub fn twins(harness: &Harness, rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-/// As after a reboot, the daemon finds other devices under the names that it has stored.
+/// The devices' names change while the daemon is stopped, as across a reboot. The record file must
+/// lead the daemon to the same devices.
 pub fn records(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let disks = |order: &str| {
         format!(

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A page that a guest has been shown is out of its reach before anyone reuses it.
+//! A page that was mapped into a guest is unmapped there before anyone reuses it.
 
 use std::time::Duration;
 
@@ -18,11 +18,11 @@ pages[0] = 1
 print(flush=True)
 sys.stdin.read()' $DEVICES"#;
 
-/// Each CPU keeps a part of these counts to itself, until it is asked.
+/// Prints the number of pinned pages. The per-CPU counts must be folded in first.
 const PINNED: &str = "echo 1 >/proc/sys/vm/stat_refresh
 awk '/pin_acquired/ { n += $2 } /pin_released/ { n -= $2 } END { print n }' /proc/vmstat";
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Many times what a driver VM needs to free its pages, once it knows that the relay has gone.
 const TIME_TO_FREE: Duration = Duration::from_secs(4);
@@ -59,7 +59,8 @@ pub fn dead_relay(harness: &Harness) -> Result<()> {
     })
 }
 
-/// Has the outer VM's QEMU believe that its guest runs a VM, while /tmp/vmcs12 exists.
+/// Preloads a library into the outer VM's QEMU, which makes the guest seem to run a nested VM while
+/// /tmp/vmcs12 exists.
 const FAKE_VMX: &str = r#"gcc -shared -fPIC -o /tmp/fake_vmx.so -x c - <<'END'
 #include <fcntl.h>
 #include <linux/kvm.h>
@@ -81,13 +82,13 @@ sed -i 's|--library-path|--preload /tmp/fake_vmx.so &|' /usr/local/bin/qemu-syst
 echo 0 >/sys/module/kvm/parameters/report_ignored_msrs
 echo 1 >/sys/module/kvm/parameters/ignore_msrs"#;
 
-/// Takes the pin-based and processor-based controls, and the addresses of the virtual-APIC page
-/// and the posted-interrupt descriptor.
+/// Writes a fake VMCS12. The arguments are the pin-based and processor-based controls, and the
+/// addresses of the virtual-APIC page and the posted-interrupt descriptor.
 const WRITE_VMCS12: &str = r#"python3 -c 'import struct, sys
 pin, cpu, apic, posted = (int(word, 0) for word in sys.argv[1:])
 open("/tmp/vmcs12", "wb").write(struct.pack("96xQ8xQ624xII", apic, posted, pin, cpu))'"#;
 
-/// No machine without Intel's hardware has nested VMX, so a stand-in gives KVM's answers.
+/// Nested VMX needs Intel's hardware, so `FAKE_VMX` gives QEMU the answers that KVM would.
 pub fn nested_vm(harness: &Harness) -> Result<()> {
     let cpu = format!("{EMULATED_CPU},+vmx,x-force-features=on");
     let config = Config {
@@ -109,7 +110,7 @@ pub fn nested_vm(harness: &Harness) -> Result<()> {
 
         unmap(format!("0x80 0x200000 {no_ram} {ram}"))?;
         // With the rig's -no-reboot, a reset is a shutdown.
-        harness.deadline.retry("the guest's reset", PATIENCE, || {
+        harness.deadline.retry("the guest's reset", TIMEOUT, || {
             let status = rig.guest().qmp("query-status", json!({}))?;
             Ok((status["status"] == "shutdown").then_some(()))
         })?;

@@ -5,7 +5,8 @@ use anyhow::{Result, ensure};
 use xtask::agent::Job;
 use xtask::rig::Rig;
 
-/// Takes the rest of the device's properties.
+/// Starts a daemon as another user, and connects QEMU to it. `$PROPERTIES` is appended to the
+/// device's properties.
 const CONNECT: &str = r#"setpriv --reuid 65534 vhost-devfile --socket-path /tmp/other.sock --device /dev/null &
 trap "kill $!; wait" EXIT
 until [ -e /tmp/other.sock ]; do sleep 0.1; done
@@ -13,7 +14,7 @@ echo quit | qemu-system-x86_64 -S -nodefaults -display none -monitor stdio -m 16
     -object memory-backend-memfd,id=mem,size=16M,share=on -machine memory-backend=mem \
     -chardev socket,id=c,path=/tmp/other.sock -device virtio-devfile,chardev=c$PROPERTIES"#;
 
-/// Needs an outer VM, in which the daemon can be another user's.
+/// Needs an outer VM, in which the test is root and can run the daemon as another user.
 pub fn run(rig: &Rig) -> Result<()> {
     let connect = |properties| {
         rig.host()

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A speaker brings no microphone, not even its timer, and a guest's start leaves the mixer alone.
+//! Forwarding a playback node gives the guest no capture node or capture timer, and a guest's boot
+//! leaves the mixer alone.
 
 use anyhow::Result;
 use devfile_harness::Harness;
@@ -40,7 +41,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     expect(rig.device_side(), &get, "110000")?;
     rig.guest().sh("aplay -q -f dat -s 4800 /dev/zero")?;
     expect(rig.guest(), SELECT_TIMERS, "ok ENODEV")?;
-    // What the user asks for is done.
+    // An `alsactl restore` that the user runs does change the mixer.
     rig.guest().sh("alsactl restore || true")?;
     expect(rig.device_side(), &get, "90000")
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A disk is one machine's at a time, by whichever node it is reached.
+//! Only one machine uses a disk at a time, whether through its block node or its SCSI generic node.
 
 use anyhow::Result;
 use devfile_harness::Harness;
@@ -7,10 +7,10 @@ use xtask::agent::{Agent, Job};
 use xtask::rig::Rig;
 
 use super::{expect, restart};
-use crate::sharing::Puppet;
+use crate::sharing::Repl;
 
-/// It is `sda` and `sg0`.
-pub const STICK: &str = "-device qemu-xhci -device usb-storage,drive=stick \
+/// A USB stick, which appears as `sda` and `sg0`.
+pub const USB_STICK: &str = "-device qemu-xhci -device usb-storage,drive=stick \
     -drive if=none,id=stick,driver=null-co,size=16M,read-zeroes=on,snapshot=on";
 
 const SETUP: &str = "modprobe -a sg sd_mod usb_storage
@@ -27,30 +27,30 @@ const WRITERS: &str = r#"for pid in $(pidof vhost-devfile); do
     find /proc/$pid/fd -lname /dev/sda -perm -u+w
 done | wc -l"#;
 
-fn is_refused(place: &Agent, command: &str) -> Result<()> {
+fn is_refused(machine: &Agent, command: &str) -> Result<()> {
     expect(
-        place,
+        machine,
         &format!("{{ ! {command}; }} 2>&1 | grep -o '{BUSY}'"),
         BUSY,
     )
 }
 
 /// Keeps a node open for reading until it is ended.
-fn hold(place: &Agent, node: &str) -> Result<Puppet> {
-    let holder = Puppet::of(place, Job::shell(&format!("exec 3<{node}; echo; cat")))?;
+fn hold(machine: &Agent, node: &str) -> Result<Repl> {
+    let holder = Repl::of(machine, Job::shell(&format!("exec 3<{node}; echo; cat")))?;
     holder.answer().map(|_| holder)
 }
 
-/// Whichever comes second is refused.
+/// Whichever of the guest and the device's machine opens the disk second is refused.
 fn is_used_in_turn(rig: &Rig, node: &str) -> Result<()> {
-    let (guest, far) = (rig.guest(), rig.device_side());
-    expect(far, LISTED, "0")?;
-    far.sh(MOUNT)?;
-    expect(far, LISTED, "2")?;
+    let (guest, device_side) = (rig.guest(), rig.device_side());
+    expect(device_side, LISTED, "0")?;
+    device_side.sh(MOUNT)?;
+    expect(device_side, LISTED, "2")?;
     is_refused(guest, &format!("cat {node}"))?;
-    far.sh("umount /tmp/fs")?;
+    device_side.sh("umount /tmp/fs")?;
     let holder = hold(guest, node)?;
-    far.sh(&format!("! {MOUNT}"))?;
+    device_side.sh(&format!("! {MOUNT}"))?;
     holder.end()
 }
 
@@ -74,24 +74,27 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
         "--device /dev/sda --device /dev/sg0",
         "sda sg0",
     )?;
-    let (guest, far) = (rig.guest(), rig.device_side());
+    let (guest, device_side) = (rig.guest(), rig.device_side());
     guest.sh("mkdir /tmp/fs; mount -o ro /dev/devfile/sda /tmp/fs; ls /tmp/fs")?;
     guest.sh("sg_turs /dev/devfile/sg0")?;
-    expect(far, WRITERS, "0")?;
+    expect(device_side, WRITERS, "0")?;
     guest.sh("mount -o remount,rw /tmp/fs; echo ours >/tmp/fs/note; sync")?;
-    expect(far, WRITERS, "1")?;
+    expect(device_side, WRITERS, "1")?;
     guest.sh("umount /tmp/fs; udevadm settle")?;
     let read_back = format!("if {MOUNT}; then cat /tmp/fs/note; umount /tmp/fs; fi");
-    harness.await_output(far, &read_back, "ours")?;
+    harness.await_output(device_side, &read_back, "ours")?;
 
-    // A lock on a port or the like crosses too.
+    // flock() on a character node, as programs use on serial ports, is seen by both machines.
     let locker = Job::shell("exec 3</dev/devfile/sg0; flock 3; echo; cat");
-    let locker = Puppet::of(guest, locker)?;
+    let locker = Repl::of(guest, locker)?;
     locker.answer()?;
     let try_lock = |node| format!("flock -n {node} echo granted || echo refused");
-    expect(far, &try_lock("/dev/sg0"), "refused")?;
+    expect(device_side, &try_lock("/dev/sg0"), "refused")?;
     locker.end()?;
-    let locker = Puppet::of(far, Job::shell("exec 3</dev/sg0; flock 3; echo; cat"))?;
+    let locker = Repl::of(
+        device_side,
+        Job::shell("exec 3</dev/sg0; flock 3; echo; cat"),
+    )?;
     locker.answer()?;
     expect(guest, &try_lock("/dev/devfile/sg0"), "refused")?;
     let waiter = guest.spawn(Job::shell("flock /dev/devfile/sg0 echo granted"))?;

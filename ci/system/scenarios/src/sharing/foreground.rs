@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A keyboard, switched by command and by chord.
+//! Two guests share a keyboard, which is switched between them by command and by a key chord.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use devfile_harness::Harness;
 use serde_json::Value;
 use xtask::rig::Rig;
 
-use super::{KEYBOARD, Puppet};
+use super::{KEYBOARD, Repl};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Left and right Ctrl.
 const CHORD: &str = "29, 97";
@@ -23,19 +23,19 @@ pub fn await_status(
 ) -> Result<()> {
     let value = value.into();
     let what = format!("{pointer} to be {value} in the status");
-    harness.deadline.retry(&what, PATIENCE, || {
+    harness.deadline.retry(&what, TIMEOUT, || {
         let text = rig.command(&["status", "--json", "--interval=0.01"], 0)?;
         let daemons: Value = serde_json::from_slice(&text)?;
         Ok((daemons[0].pointer(pointer) == Some(&value)).then_some(()))
     })
 }
 
-pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> Result<()> {
+pub fn run(harness: &Harness, rig: &Rig, device_side: &Repl, guests: &[Repl; 2]) -> Result<()> {
     let [first, second] = guests;
-    for puppet in [far, first, second] {
-        puppet.expect(&format!("name(board := node({KEYBOARD}))"), "shared")?;
+    for repl in [device_side, first, second] {
+        repl.expect(&format!("name(board := node({KEYBOARD}))"), "shared")?;
     }
-    let press = |keys: &str| far.expect(&format!("press(board, {keys})"), "None");
+    let press = |keys: &str| device_side.expect(&format!("press(board, {keys})"), "None");
     let switch = |guest| rig.command(&["guest", "foreground"], guest).map(drop);
     // In host placement the host comes after the last guest.
     let past_the_host = || -> Result<()> {
@@ -49,19 +49,20 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
     };
     let await_holder = |guest| {
         await_status(harness, rig, &format!("/seats/{guest}/foreground"), true)?;
-        let node = far.say(&format!(
+        let node = device_side.say(&format!(
             "os.path.realpath(DEVICES[{KEYBOARD}]).split('/')[-1]"
         ))?;
         await_status(harness, rig, &format!("/seats/{guest}/holds/0"), node)
     };
 
-    // A grab in the background takes nothing from the foreground.
+    // A grab by a guest in the background takes no keys from the guest in the foreground.
     second.expect("grab(board)", "0")?;
     press("30, -30, 31")?;
     first.expect("keys(board, 3), down(board)", "([30, -30, 31], [31])")?;
     second.expect("keys(board, 0), down(board)", "([], [])")?;
 
-    // What the first guest has yet to read stays its own, and its key comes up.
+    // After a switch, the first guest keeps the events that it has not read, and gets a release for
+    // the key that was down.
     press("32, -32")?;
     switch(1)?;
     second.expect("down(board)", "[]")?;
@@ -77,7 +78,7 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
         "([], None)",
     )?;
 
-    // The second guest has the keyboard grabbed now, and does not read.
+    // The chord must work although the second guest has grabbed the keyboard and does not read.
     press(CHORD)?;
     past_the_host()?;
     await_holder(0)?;
@@ -85,7 +86,8 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
     first.expect("keys(board, 2)", "[34, -34]")?;
     second.expect("keys(board, 3)", "[29, -29, -33]")?;
 
-    // What follows the chord at once may be lost, but is not for the guest that it leaves.
+    // Keys that directly follow the chord may be lost, but must not go to the guest that is losing
+    // the keyboard.
     first.send("keys(board, 2)")?;
     press(&format!("{CHORD}, 35, -35, -29, -97"))?;
     await_holder(1)?;
@@ -95,7 +97,7 @@ pub fn run(harness: &Harness, rig: &Rig, far: &Puppet, guests: &[Puppet; 2]) -> 
     press("36, -36")?;
     second.expect("keys(board, 2)", "[36, -36]")?;
 
-    // A guest with no file open does not keep the foreground either.
+    // The chord also switches away from a guest that has no file open.
     second.expect("os.close(board)", "None")?;
     press(&format!("{CHORD}, -29, -97"))?;
     past_the_host()?;

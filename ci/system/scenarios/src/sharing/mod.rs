@@ -2,8 +2,8 @@
 //! Two guests on one keyboard, camera, PCM and display, and a port that outlasts its device.
 
 mod foreground;
-mod puppet;
 mod reattach;
+mod repl;
 mod turns;
 
 use std::time::Duration;
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub use self::foreground::await_status;
-pub use self::puppet::Puppet;
+pub use self::repl::Repl;
 pub use self::turns::switch_and_stay;
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::{Config, Mode, Rig};
@@ -45,7 +45,7 @@ pub const NESTED: &[Scenario] = &[
     },
 ];
 
-/// The nodes' places in `$DEVICES`.
+/// Indices into `$DEVICES`.
 const KEYBOARD: usize = 0;
 const CAMERA: usize = 1;
 const PCM: usize = 2;
@@ -86,16 +86,16 @@ pub fn config(mode: Mode) -> Config {
     }
 }
 
-fn puppets(rig: &Rig) -> Result<(Puppet, [Puppet; 2])> {
-    let guest = |index: usize| Puppet::start(&rig.guests()[index]);
-    Ok((Puppet::start(rig.device_side())?, [guest(0)?, guest(1)?]))
+fn repls(rig: &Rig) -> Result<(Repl, [Repl; 2])> {
+    let guest = |index: usize| Repl::start(&rig.guests()[index]);
+    Ok((Repl::start(rig.device_side())?, [guest(0)?, guest(1)?]))
 }
 
 fn share(harness: &Harness, mode: Mode) -> Result<()> {
     harness.with_rig(config(mode), |rig| {
-        let (far, guests) = puppets(rig)?;
-        foreground::run(harness, rig, &far, &guests).context("the keyboard")?;
-        global_names(&far, &guests).context("the display")?;
+        let (device_side, guests) = repls(rig)?;
+        foreground::run(harness, rig, &device_side, &guests).context("the keyboard")?;
+        global_names(&device_side, &guests).context("the display")?;
         turns::camera(rig).context("the camera")?;
         turns::pcm(rig).context("the PCM")?;
         outlives_a_guest(harness, rig)?;
@@ -104,7 +104,8 @@ fn share(harness: &Harness, mode: Mode) -> Result<()> {
     })
 }
 
-/// Three VMs share one emulated CPU, so this has only what KVM carries: calls, events and pages.
+/// Three VMs share one emulated CPU here, so this tests only what KVM carries: calls, events and
+/// pages.
 fn share_through_kvm(harness: &Harness) -> Result<()> {
     let config = Config {
         setup: Some(KEYBOARD_AND_CAMERA.into()),
@@ -113,8 +114,8 @@ fn share_through_kvm(harness: &Harness) -> Result<()> {
         ..config(Mode::Kvm)
     };
     harness.with_rig(config, |rig| {
-        let (far, guests) = puppets(rig)?;
-        foreground::run(harness, rig, &far, &guests).context("the keyboard")?;
+        let (device_side, guests) = repls(rig)?;
+        foreground::run(harness, rig, &device_side, &guests).context("the keyboard")?;
         let status: Value = serde_json::from_slice(&rig.command(&["status", "--json"], 0)?)?;
         let has_kvm = |guest: usize| status[0]["guests"][guest]["kvm"].is_object();
         ensure!(has_kvm(0) && has_kvm(1), "not through KVM: {status}");
@@ -124,28 +125,33 @@ fn share_through_kvm(harness: &Harness) -> Result<()> {
     })
 }
 
-/// The first guest opens the card first, and so is its master.
-fn global_names(far: &Puppet, [first, second]: &[Puppet; 2]) -> Result<()> {
+/// A guest reaches only those of a card's global names and ids that it has made itself. The first
+/// guest opens the card first, and so is its master.
+fn global_names(device_side: &Repl, [first, second]: &[Repl; 2]) -> Result<()> {
     const ALIEN: &str = "['ENOENT', 'ENOENT']";
     const OWN: &str = "['ok', 'ok']";
-    for puppet in [first, second, far] {
-        puppet.say(&format!("(card := node({DISPLAY}))"))?;
+    for repl in [first, second, device_side] {
+        repl.say(&format!("(card := node({DISPLAY}))"))?;
     }
-    let (firsts, fars) = (first.say("publish(card)")?, far.say("publish(card)")?);
+    let (firsts, device_sides) = (
+        first.say("publish(card)")?,
+        device_side.say("publish(card)")?,
+    );
     first.expect(&format!("reach(card, *{firsts})"), OWN)?;
-    far.expect(&format!("reach(card, *{firsts})"), OWN)?;
+    device_side.expect(&format!("reach(card, *{firsts})"), OWN)?;
     second.expect(&format!("reach(card, *{firsts})"), ALIEN)?;
-    first.expect(&format!("reach(card, *{fars})"), ALIEN)?;
+    first.expect(&format!("reach(card, *{device_sides})"), ALIEN)?;
     let from_another_file = format!("drm(node({DISPLAY}), 'get_fb', {firsts}[1])[1]");
     first.expect(&from_another_file, "64")?;
 
-    // The driver gives a name that has been freed to the next who asks.
+    // The driver reuses a freed id for the next framebuffer, which the first guest must then not
+    // reach.
     let id = first.say(&format!("drm(card, 'remove_fb', {firsts}[1])[0]"))?;
-    far.expect("publish(card)[1]", &id)?;
+    device_side.expect("publish(card)[1]", &id)?;
     first.expect(&format!("drm(card, 'get_fb', {id})"), "ENOENT")
 }
 
-/// One guest is killed with the camera in its hands.
+/// One guest is killed while it holds the camera, and the other must get it.
 fn outlives_a_guest(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let [first, second] = turns::start_both(rig, "camera", CAMERA)?;
     let expected = second.say("hold")?;

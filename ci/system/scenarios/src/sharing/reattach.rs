@@ -10,14 +10,15 @@ use serde_json::json;
 use xtask::agent::Job;
 use xtask::rig::{Config, Rig};
 
-use super::Puppet;
+use super::Repl;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 const QEMU_ARGS: &str = "-device qemu-xhci -chardev ringbuf,id=line,size=1M \
                          -device usb-serial,id=port,chardev=line,serial=ours,always-plugged=on";
 
-/// The rate that was set, no DTR, and RTS.
+/// The port's settings as the guest's program reports them: the rate that was set, DTR off, and RTS
+/// on.
 const LINE: &str = "(True, False, True)";
 
 /// What has come out of the port.
@@ -41,7 +42,7 @@ impl Wire {
 
     fn await_more(&mut self, harness: &Harness, rig: &Rig) -> Result<()> {
         let before = self.drain(rig)?;
-        harness.deadline.retry("the port's output", PATIENCE, || {
+        harness.deadline.retry("the port's output", TIMEOUT, || {
             Ok((self.drain(rig)? > before + 3).then_some(()))
         })
     }
@@ -49,7 +50,7 @@ impl Wire {
 
 fn replug(harness: &Harness, rig: &Rig) -> Result<()> {
     rig.driver().qmp("device_del", json!({ "id": "port" }))?;
-    harness.deadline.retry("the port to go", PATIENCE, || {
+    harness.deadline.retry("the port to go", TIMEOUT, || {
         Ok(rig
             .driver()
             .sh("ls /dev | sed -n /ttyUSB/p")?
@@ -69,7 +70,7 @@ fn crash(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let (driver, earlier) = (rig.driver(), rig.driver().console().len());
     driver.qmp("set-action", json!({ "reboot": "reset" }))?;
     driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
-    harness.deadline.retry("the panic", PATIENCE, || {
+    harness.deadline.retry("the panic", TIMEOUT, || {
         let console = driver.console();
         let news = console.get(earlier..).unwrap_or_default();
         Ok(news.contains("Kernel panic").then_some(()))
@@ -95,7 +96,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
-        let (guest, mut wire) = (Puppet::start(rig.guest())?, Wire(String::new()));
+        let (guest, mut wire) = (Repl::start(rig.guest())?, Wire(String::new()));
         guest.expect("line(port := node(0))", "(False, True, True)")?;
         guest.expect("set_line(port) or line(port)", LINE)?;
         guest.say("(counter := Counter(port))")?;
@@ -121,9 +122,10 @@ pub fn run(harness: &Harness) -> Result<()> {
             "a record came twice: {numbers:?}"
         );
 
-        // With a file open that has no model, a crash is an unplug.
-        let second = Puppet::start(rig.guest())?;
-        harness.deadline.retry("the other node", PATIENCE, || {
+        // While a file is open whose spec has no state model, a crash cannot be hidden, and is an
+        // unplug.
+        let second = Repl::start(rig.guest())?;
+        harness.deadline.retry("the other node", TIMEOUT, || {
             Ok((second.say("len(os.read(zero := node(1), 1))")? == "1").then_some(()))
         })?;
         kill_engine(rig)?;
@@ -131,7 +133,7 @@ pub fn run(harness: &Harness) -> Result<()> {
             guest.answer()? == "ENODEV",
             "the blocked read has not failed"
         );
-        // Before that, only a write that an engine had begun when it went may have failed.
+        // Before the unplug, a write may have failed only if an engine died after starting it.
         let errors = guest.say("counter.stop()")?;
         let begun = errors.split(' ').filter(|it| *it == "EIO").count();
         let is_expected = |it| ["", "EIO", "ENODEV"].contains(&it);

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use xtask::agent::{Agent, Job};
 use xtask::rig::Rig;
 
-use super::{CAMERA, PCM, Puppet};
+use super::{CAMERA, PCM, Repl};
 
 /// How long to watch for something that must not happen.
 const A_WHILE: Duration = Duration::from_millis(500);
@@ -17,22 +17,20 @@ const ROUNDS: usize = 5;
 const RESET_CAMERA: &str = "v4l2-ctl -c brightness=128,horizontal_flip=0";
 const PCM_RATE: &str = "awk '/^rate/ { print $2 }' /proc/asound/card0/pcm0p/sub0/hw_params";
 
-fn start(place: &Agent, guest: usize, kind: &str, node: usize) -> Result<Puppet> {
+fn start(machine: &Agent, guest: usize, kind: &str, node: usize) -> Result<Repl> {
     let job = Job::shell(&format!("exec $PROGRAMS/handoff_client {kind} {node}"));
-    let puppet = Puppet::of(place, job.env("GUEST", guest.to_string()))?;
-    ensure!(
-        puppet.answer()? == "ready",
-        "handoff_client has not started"
-    );
-    Ok(puppet)
+    let repl = Repl::of(machine, job.env("GUEST", guest.to_string()))?;
+    ensure!(repl.answer()? == "ready", "handoff_client has not started");
+    Ok(repl)
 }
 
-pub fn start_both(rig: &Rig, kind: &str, node: usize) -> Result<[Puppet; 2]> {
+pub fn start_both(rig: &Rig, kind: &str, node: usize) -> Result<[Repl; 2]> {
     let start = |guest: usize| start(&rig.guests()[guest], guest, kind, node);
     Ok([start(0)?, start(1)?])
 }
 
-/// Each guest must see what its program does natively, alone on a fresh device.
+/// The guests take turns. Each must see what its program sees natively, alone on a freshly reset
+/// device.
 fn alternate(
     rig: &Rig,
     (kind, node): (&str, usize),
@@ -51,9 +49,9 @@ fn alternate(
         "both guests would see {}",
         native[0]
     );
-    let puppets = start_both(rig, kind, node)?;
+    let repls = start_both(rig, kind, node)?;
     let check = |guest: usize| {
-        let (seen, expected) = (puppets[guest].answer()?, &native[guest]);
+        let (seen, expected) = (repls[guest].answer()?, &native[guest]);
         ensure!(
             seen == *expected,
             "guest {guest} sees {seen}, not {expected}"
@@ -61,31 +59,31 @@ fn alternate(
         Ok(())
     };
 
-    puppets[0].send("hold")?;
+    repls[0].send("hold")?;
     for (holder, next) in [(0, 1), (1, 0), (0, 1)] {
         check(holder)?;
-        puppets[next].send("hold")?;
+        repls[next].send("hold")?;
         ensure!(
-            puppets[next].0.wait_for(A_WHILE)?.is_none(),
+            repls[next].0.wait_for(A_WHILE)?.is_none(),
             "guest {next} has failed, not waited"
         );
         while_held(holder)?;
-        puppets[holder].expect("free", "free")?;
+        repls[holder].expect("free", "free")?;
     }
     check(1)?;
-    puppets[1].expect("free", "free")?;
+    repls[1].expect("free", "free")?;
 
-    for puppet in &puppets {
-        puppet.send(&"hold free ".repeat(ROUNDS))?;
+    for repl in &repls {
+        repl.send(&"hold free ".repeat(ROUNDS))?;
     }
     for guest in [0, 1].repeat(ROUNDS) {
         check(guest)?;
-        puppets[guest].answer()?;
+        repls[guest].answer()?;
     }
-    puppets.into_iter().try_for_each(Puppet::end)
+    repls.into_iter().try_for_each(Repl::end)
 }
 
-/// Stock programs in both guests at once, none of which knows of the other.
+/// Runs an unmodified program in both guests at once, and returns the outputs.
 fn at_once(rig: &Rig, script: &str) -> Result<Vec<String>> {
     let start = |guest: &xtask::rig::Vm| guest.spawn(Job::shell(script));
     let programs: Result<Vec<_>> = rig.guests().iter().map(start).collect();
@@ -99,11 +97,11 @@ fn at_once(rig: &Rig, script: &str) -> Result<Vec<String>> {
 
 pub fn camera(rig: &Rig) -> Result<()> {
     alternate(rig, ("camera", CAMERA), RESET_CAMERA, |holder| {
-        // What udev runs does not wait for a turn.
+        // udev's probe in the other guest must not wait for a turn.
         let identify = "set -- $DEVICES; /usr/lib/udev/v4l_id $2 | grep :capture:";
         rig.guests()[1 - holder].sh(identify).map(drop)
     })?;
-    // Each guest's format has outlasted its file.
+    // Each guest's format is still set, although its file has been closed.
     let capture =
         "set -- $DEVICES; v4l2-ctl -d $2 --stream-mmap --stream-count=3 --stream-to=- | wc -c";
     let (sizes, expected) = (

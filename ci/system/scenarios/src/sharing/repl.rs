@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A program that answers each line with one.
+//! Drives a program that answers each line of input with one line of output.
 
 use anyhow::{Result, ensure};
 use xtask::agent::{Agent, Job, Process};
 
-pub struct Puppet(pub Process);
+pub struct Repl(pub Process);
 
-impl Puppet {
-    pub fn start(place: &Agent) -> Result<Self> {
-        Self::of(place, Job::shell("exec python3 $PROGRAMS/device_repl.py"))
+impl Repl {
+    pub fn start(machine: &Agent) -> Result<Self> {
+        Self::of(machine, Job::shell("exec python3 $PROGRAMS/device_repl.py"))
     }
 
-    pub fn of(place: &Agent, job: Job) -> Result<Self> {
-        place.spawn(job.keep_stdin()).map(Self)
+    pub fn of(machine: &Agent, job: Job) -> Result<Self> {
+        machine.spawn(job.keep_stdin()).map(Self)
     }
 
     pub fn send(&self, line: &str) -> Result<()> {
