@@ -2,7 +2,7 @@
 //! A rig that is set up for faults, with a check for each documented guarantee.
 //!
 //! Two programs show what a fault does. The victim (fault_victim.c) uses the nodes in the guest.
-//! The far end (fault_far_end.c) is the other end of the forwarded ptys. Both answer one-line
+//! The far end (fault_peer.c) is the other end of the forwarded ptys. Both answer one-line
 //! commands.
 
 use std::time::{Duration, Instant};
