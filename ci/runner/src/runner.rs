@@ -57,6 +57,22 @@ pub struct Results {
 }
 
 impl Results {
+    /// If a test `leaves_vms` to the next, what it has broken may show only later. Its pass is then
+    /// recorded once all tests have passed up to one that shuts the VMs down.
+    fn add(&mut self, name: String, seconds: f32, passed: bool, leaves_vms: bool) {
+        if !passed {
+            self.unconfirmed.clear();
+            self.remember(&name, 0, seconds);
+            return self.failed.push(name);
+        }
+        self.unconfirmed.push((name, seconds));
+        if !leaves_vms {
+            for (name, seconds) in take(&mut self.unconfirmed) {
+                self.remember(&name, 1, seconds);
+            }
+        }
+    }
+
     /// Tells later runs that `passed` tests have passed under this name, or with 0 that one failed.
     pub fn remember(&self, name: &str, passed: u64, seconds: f32) {
         if let Err(error) = self.record.add(name, passed, seconds) {
@@ -124,8 +140,7 @@ impl Runner {
         true
     }
 
-    /// Queues a test. If it `leaves_vms` to the next test, what it has broken may show only later.
-    /// Its pass is then recorded once all tests have passed up to one that shuts the VMs down.
+    /// Queues a test. `leaves_vms` says that the next test goes on with the same VMs.
     pub fn add(
         &mut self,
         name: &str,
@@ -139,19 +154,8 @@ impl Runner {
             let seconds = start.elapsed().as_secs_f32();
             print!("({seconds:.1} s) ");
             let mut results = results.lock().unwrap();
-            if let Err(error) = result {
-                results.unconfirmed.clear();
-                results.remember(&name, 0, seconds);
-                results.failed.push(name);
-                return Err(format!("{error:#}").into());
-            }
-            results.unconfirmed.push((name, seconds));
-            if !leaves_vms {
-                for (name, seconds) in take(&mut results.unconfirmed) {
-                    results.remember(&name, 1, seconds);
-                }
-            }
-            Ok(())
+            results.add(name, seconds, result.is_ok(), leaves_vms);
+            Ok(result.map_err(|error| format!("{error:#}"))?)
         }));
     }
 
@@ -222,13 +226,17 @@ mod tests {
             };
             Runner::new(selection, record)
         };
-        let mut first = runner(false);
-        first.add("a", true, || Ok(()));
-        first.add("b", false, || Ok(()));
-        first.add("c", true, || Ok(()));
-        first.add("d", false, || anyhow::bail!("its guest does not power off"));
-        first.add("interrupted", true, || Ok(()));
-        first.run_queue();
+        // `run_queue` would print results, which `cargo xtask test` would count as unit tests.
+        let first = runner(false);
+        for (name, passed, leaves_vms) in [
+            ("a", true, true),
+            ("b", true, false),
+            ("c", true, true),
+            ("d", false, false),
+            ("interrupted", true, true),
+        ] {
+            first.results().add(name.into(), 0.0, passed, leaves_vms);
+        }
 
         let mut second = runner(true);
         let resumed = ["a", "b", "c", "d", "interrupted"].map(|name| second.resume(name));

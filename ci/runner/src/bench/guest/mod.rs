@@ -139,8 +139,8 @@ fn beside_peers(harness: &Harness) -> Result<Config> {
         .args(["--shared-dir".as_ref(), shared.as_os_str()]);
     harness.host.spawn(virtiofsd)?;
     for link in [&ours, &theirs] {
-        let far_end = Job::new([harness.programs.join("bench_calls")]);
-        harness.host.spawn(far_end.args(["peer"]).args([link]))?;
+        let peer = Job::new([harness.programs.join("bench_calls")]);
+        harness.host.spawn(peer.args(["peer"]).args([link]))?;
     }
     harness.deadline.retry("the peers", STEP_LIMIT / 10, || {
         let ready = [&socket, &ours, &theirs].iter().all(|path| path.exists());

@@ -2,7 +2,7 @@
 //! A rig that is set up for faults, with a check for each documented guarantee.
 //!
 //! Two programs show what a fault does. The victim (fault_victim.c) uses the nodes in the guest.
-//! The far end (fault_peer.c) is the other end of the forwarded ptys. Both answer one-line
+//! The peer (fault_peer.c) is the other end of the forwarded ptys. Both answer one-line
 //! commands.
 
 use std::time::{Duration, Instant};
@@ -48,8 +48,8 @@ pub struct Fixture<'a, 'b> {
     pub start: Vec<Measurement>,
     /// How many writes have reached the device, each exactly once.
     pub records: u64,
-    far_dir: String,
-    far_end: Process,
+    peer_dir: String,
+    peer: Process,
     victim: Option<Process>,
     runs: u32,
 }
@@ -60,7 +60,7 @@ fn daemon_args(mode: Mode, heartbeat: Duration) -> Vec<String> {
     own.then_some(heartbeat).into_iter().collect()
 }
 
-fn reach_far_end(rig: &Rig, dir: &str) -> Result<Process> {
+fn reach_peer(rig: &Rig, dir: &str) -> Result<Process> {
     let bridge = Job::shell("cat $0/answers & exec cat >$0/commands").args([dir]);
     rig.device_side().spawn(bridge.keep_stdin())
 }
@@ -83,12 +83,12 @@ impl Fixture<'_, '_> {
         heartbeat: Duration,
         body: impl FnOnce(&mut Fixture) -> Result<()>,
     ) -> Result<()> {
-        let far_dir = match mode {
+        let peer_dir = match mode {
             Mode::Host => format!("{}/far", harness.work.display()),
             _ => format!("{VM_WORK}/far"),
         };
         let window = format!("virtio-devfile-device.window-size={WINDOW_SIZE}");
-        let mut setup = format!("$PROGRAMS/fault_peer {far_dir}");
+        let mut setup = format!("$PROGRAMS/fault_peer {peer_dir}");
         if mode == Mode::DriverVm {
             setup = format!("{NO_HUGE_PAGES}\n{setup}");
         }
@@ -96,8 +96,8 @@ impl Fixture<'_, '_> {
             mode,
             setup: Some(setup),
             devices: vec![
-                format!("{far_dir}/quiet"),
-                format!("{far_dir}/stream"),
+                format!("{peer_dir}/quiet"),
+                format!("{peer_dir}/stream"),
                 "/dev/zero".into(),
             ],
             guest_qemu_args: vec!["-global".into(), window],
@@ -106,7 +106,7 @@ impl Fixture<'_, '_> {
         };
         harness.with_rig(config, |rig| {
             let mut fixture = Fixture {
-                far_end: reach_far_end(rig, &far_dir)?,
+                peer: reach_peer(rig, &peer_dir)?,
                 deadline: harness.deadline.clone(),
                 start: Vec::new(),
                 records: 0,
@@ -115,7 +115,7 @@ impl Fixture<'_, '_> {
                 rig,
                 mode,
                 heartbeat,
-                far_dir,
+                peer_dir,
             };
             // Use the nodes once before the first snapshot, so that what is allocated at first use
             // does not count as a leak.
@@ -147,7 +147,7 @@ impl Fixture<'_, '_> {
         let victim = self.rig.guest().spawn(job.keep_stdin())?;
         ensure!(victim.line()? == "ready");
         self.victim = Some(victim);
-        self.expect_far_end("state", "open")
+        self.expect_peer("state", "open")
     }
 
     /// Has the victim kill its processes and close its files.
@@ -179,7 +179,7 @@ impl Fixture<'_, '_> {
     }
 
     pub fn check_writes(&mut self) -> Result<()> {
-        let counts = ask(&self.far_end, "tally")?;
+        let counts = ask(&self.peer, "tally")?;
         let records = counts.strip_suffix(" records, 0 repeated, 0 missing");
         let records = records.with_context(|| format!("the device got {counts}"))?;
         self.records += records.parse::<u64>()?;
@@ -192,28 +192,28 @@ impl Fixture<'_, '_> {
         Ok(())
     }
 
-    pub fn expect_far_end(&self, command: &str, expected: &str) -> Result<()> {
-        let answer = ask(&self.far_end, command)?;
+    pub fn expect_peer(&self, command: &str, expected: &str) -> Result<()> {
+        let answer = ask(&self.peer, command)?;
         ensure!(answer == expected, "{command}: {answer}, not {expected}");
         Ok(())
     }
 
-    fn await_far_end(&self, command: &str, expected: &str) -> Result<()> {
+    fn await_peer(&self, command: &str, expected: &str) -> Result<()> {
         let what = format!("the device's {command} to be {expected}");
         self.deadline.retry(&what, TIMEOUT, || {
-            Ok((ask(&self.far_end, command)? == expected).then_some(()))
+            Ok((ask(&self.peer, command)? == expected).then_some(()))
         })
     }
 
     fn send(&self) -> Result<()> {
-        self.expect_far_end("send", "sent")
+        self.expect_peer("send", "sent")
     }
 
     /// Sends the byte that the victim's read waits for, and waits until it is consumed. That shows
     /// that the read was still in flight.
     pub fn answer_read(&self) -> Result<()> {
         self.send()?;
-        self.await_far_end("byte", "taken")
+        self.await_peer("byte", "taken")
     }
 
     /// Checks that the victim's read, writes and mapping have all survived the fault.
@@ -248,7 +248,7 @@ impl Fixture<'_, '_> {
     }
 
     pub fn released(&self, since: Instant, limit: Duration) -> Result<()> {
-        self.await_far_end("state", "released")?;
+        self.await_peer("state", "released")?;
         check_time(
             "the release of the device",
             since,
@@ -280,7 +280,7 @@ impl Fixture<'_, '_> {
     pub fn restart_driver_vm(&mut self) -> Result<()> {
         self.rig.driver_mut().reset()?;
         self.rig.set_up_driver_vm()?;
-        self.far_end = reach_far_end(self.rig, &self.far_dir)?;
+        self.peer = reach_peer(self.rig, &self.peer_dir)?;
         self.rig.start_engine()
     }
 
