@@ -1,54 +1,32 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Forwards device files into a QEMU guest; see `docs/architecture.md`.
+//! The `vhost-devfile` program, which forwards device files into a QEMU guest.
+//!
+//! `cmd` parses the command line, the `supervisor` is the process that the user starts, and a
+//! `worker` serves one guest. Each imports only those after it. See `docs/internals/architecture.md`.
 
-mod catalog;
-mod channel;
-mod cli;
-mod config;
-mod control;
-mod doctor;
-mod driver_vm;
-mod engine;
-#[cfg(any(test, fuzzing))]
-pub mod fuzzing;
-mod host;
-mod identity;
-mod inventory;
-mod launcher;
-mod libvirt;
-mod limits;
-mod list;
-mod local_site;
-mod logging;
-mod message;
-mod monitor;
-mod node;
-mod output;
-mod policy;
-mod relay;
-mod roster;
-mod sandbox;
-mod sharing;
-mod status;
+mod cmd;
 mod supervisor;
-mod sys;
-mod transport;
 mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
+use devfile_base::logging;
+
+use crate::cmd::args::Args;
+use crate::cmd::config;
+use crate::cmd::driver_vm::init;
 
 /// The command line's definition, from which the manual page and completions are made.
 pub fn command() -> clap::Command {
-    cli::Args::command()
+    Args::command()
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    if launcher::init::is_this_process() {
-        launcher::init::run();
+    if init::is_this_process() {
+        init::run();
     }
     let mut raw = std::env::args_os().skip(1).peekable();
     if raw.peek().is_some_and(|first| first == worker::FLAG) {
@@ -61,7 +39,7 @@ fn run() -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let (matches, config) = config::parse(command(), std::env::args_os().collect())?;
-    let mut args = cli::Args::from_arg_matches(&matches)?;
+    let mut args = Args::from_arg_matches(&matches)?;
     logging::init(args.log_level);
     if let Some(command) = args.command.take() {
         return command.run();
@@ -70,7 +48,7 @@ fn run() -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn serve(args: cli::Args) -> anyhow::Result<()> {
+fn serve(args: Args) -> anyhow::Result<()> {
     let log_level = args.log_level;
     supervisor::run(args.try_into()?, log_level)
 }

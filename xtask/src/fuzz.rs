@@ -19,7 +19,7 @@ const SECONDS_FOR_AN_INPUT: u32 = 60;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A name from fuzz/fuzz_targets [default: each in turn]
+    /// A name from ci/fuzz/libfuzzer/fuzz_targets [default: each in turn]
     target: Option<String>,
     /// How long to fuzz each target
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn chosen(target: Option<String>) -> Result<Vec<String>> {
-    let files = checkout::sources(&checkout::top().join("fuzz/fuzz_targets"))?;
+    let files = checkout::sources(&checkout::top().join("ci/fuzz/libfuzzer/fuzz_targets"))?;
     let name = |file: &PathBuf| Some(file.file_stem()?.to_str()?.to_owned());
     let all = Vec::from_iter(files.iter().filter_map(name));
     let Some(target) = target else { return Ok(all) };
@@ -85,7 +85,10 @@ fn build(out: &Path) -> Result<()> {
     })?;
     // So that the versions that are fuzzed are those that ship.
     let top = checkout::top();
-    checkout::copy(&top.join("Cargo.lock"), &top.join("fuzz/Cargo.lock"))?;
+    checkout::copy(
+        &top.join("Cargo.lock"),
+        &top.join("ci/fuzz/libfuzzer/Cargo.lock"),
+    )?;
 
     let mut path = OsString::from(tools.join("bin"));
     path.extend([":".into(), std::env::var_os("PATH").unwrap_or_default()]);
@@ -97,6 +100,8 @@ fn build(out: &Path) -> Result<()> {
         .args([
             "fuzz",
             "build",
+            "--fuzz-dir",
+            "ci/fuzz/libfuzzer",
             "--debug-assertions",
             "--codegen-units",
             "16",

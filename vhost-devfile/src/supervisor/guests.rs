@@ -8,19 +8,20 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use devfile_base::limits::MAX_GUESTS;
+use devfile_base::sys;
+use devfile_ipc::arbiter::{GuestId, MAX_WEIGHT};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+use super::arbiter::Arbiter;
+use super::guest_command::{GuestCommand, is_same_socket};
 use super::keeper::keep_worker;
 use super::launch::{Common, Launcher};
 use super::socket::Socket;
 use super::watch::Watch;
 use super::{Endpoint, Event};
-use crate::limits::MAX_GUESTS;
-use crate::sharing::command::{Order, is_same_socket};
-use crate::sharing::{Arbiter, GuestId, MAX_WEIGHT};
-use crate::sys;
 use crate::worker::{Peers, Role};
 
 type Reply = mpsc::Sender<Result<()>>;
@@ -110,15 +111,15 @@ impl Guests {
         })
     }
 
-    pub fn obey(&mut self, order: Order, reply: Reply) {
+    pub fn obey(&mut self, order: GuestCommand, reply: Reply) {
         if let Err(error) = self.begin(order, reply.clone()) {
             let _ = reply.send(Err(error));
         }
     }
 
-    fn begin(&mut self, order: Order, reply: Reply) -> Result<()> {
+    fn begin(&mut self, order: GuestCommand, reply: Reply) -> Result<()> {
         match order {
-            Order::Add {
+            GuestCommand::Add {
                 socket_path,
                 link_socket,
                 weight,
@@ -129,7 +130,7 @@ impl Guests {
                 self.add(peers.map_sockets(open)?, weight.clamp(1, MAX_WEIGHT))?;
                 let _ = reply.send(Ok(()));
             }
-            Order::Remove { socket } => {
+            GuestCommand::Remove { socket } => {
                 let index = self.find(&socket)?;
                 ensure!(
                     self.guests.len() > 1,
@@ -138,15 +139,15 @@ impl Guests {
                 );
                 let _ = self.guests.remove(index).stop.send(reply);
             }
-            Order::Foreground { socket } => {
+            GuestCommand::Foreground { socket } => {
                 self.command(&socket, reply, |it, guest| {
                     it.bring_to_foreground(Some(guest))
                 })?;
             }
-            Order::Background { socket } => {
+            GuestCommand::Background { socket } => {
                 self.command(&socket, reply, |it, _| it.bring_to_foreground(None))?;
             }
-            Order::Weight { socket, weight } => {
+            GuestCommand::Weight { socket, weight } => {
                 self.command(&socket, reply, move |it, guest| {
                     it.set_weight(guest, weight.clamp(1, MAX_WEIGHT))
                 })?

@@ -61,7 +61,7 @@ async fn run_worker(
 ) -> std::io::Result<Option<ExitStatus>> {
     let Launched {
         mut child,
-        orders,
+        config,
         log_end,
         holdings: _until_it_has_ended,
     } = launcher.launch()?;
@@ -69,7 +69,7 @@ async fn run_worker(
     let work = async {
         if let Some(mut stdin) = stdin {
             // A worker that does not read this has died, which its status will say.
-            let _ = stdin.write_all(&orders).await;
+            let _ = stdin.write_all(&config).await;
         }
         child.wait().await
     };

@@ -8,18 +8,22 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use devfile_base::sandbox::Sandbox;
+use devfile_base::sys;
+use devfile_base::sys::file::inheritable;
+use devfile_control::monitor;
+use devfile_ipc::arbiter::GuestId;
 use log::LevelFilter;
 use nix::unistd::Gid;
 use tokio::process::{Child, Command};
 use tokio::sync::oneshot;
 
+use super::arbiter::{Arbiter, Attendance};
+use super::inventory;
 use super::socket::Socket;
 use super::watch::Watched;
-use crate::sandbox::Sandbox;
-use crate::sharing::{Arbiter, Attendance, GuestId};
-use crate::sys::{self, file::inheritable};
-use crate::worker::{self, Orders, Peers, Role};
-use crate::{inventory, monitor};
+use crate::worker;
+use crate::worker::{Peers, Role, WorkerConfig};
 
 /// What is the same for all guests.
 pub struct Common {
@@ -44,7 +48,7 @@ pub struct Launcher {
 pub struct Launched {
     pub child: Child,
     /// For its standard input.
-    pub orders: Vec<u8>,
+    pub config: Vec<u8>,
     /// Resolves once its last line is in the log.
     pub log_end: oneshot::Receiver<()>,
     pub holdings: (Attendance, Option<inventory::Visit>),
@@ -93,7 +97,7 @@ impl Launcher {
         let visit = common.nodes.as_ref().map(inventory::Server::start);
         let (visit, nodes) = visit.transpose()?.unzip();
         let (attendance, arbiter) = Attendance::begin(&common.arbiter, self.guest)?;
-        let orders = Orders {
+        let config = WorkerConfig {
             role: common.role.clone(),
             peers: self
                 .peers
@@ -105,8 +109,8 @@ impl Launcher {
             },
             arbiter: pass(arbiter.as_fd())?,
             monitor: match &self.watched {
-                Some(watched) => Some(monitor::Orders {
-                    board: pass(watched.board.as_fd())?,
+                Some(watched) => Some(monitor::Config {
+                    stats: pass(watched.stats.as_fd())?,
                     trace: watched.trace,
                 }),
                 None => None,
@@ -116,7 +120,7 @@ impl Launcher {
             label: self.label(),
             supervisor: std::process::id(),
         };
-        let orders = serde_json::to_vec(&orders)?;
+        let config = serde_json::to_vec(&config)?;
         let (log, log_end) = log_for_worker()?;
         // This path stays valid when the program's file is replaced.
         let child = Command::new("/proc/self/exe")
@@ -128,7 +132,7 @@ impl Launcher {
             .spawn()?;
         Ok(Launched {
             child,
-            orders,
+            config,
             log_end,
             holdings: (attendance, visit),
         })

@@ -3,31 +3,36 @@
 //! The process that the user starts. It owns the sockets, finds the nodes, arbitrates, handles
 //! signals and keeps a worker running for each guest. It maps no VM's memory.
 
+pub mod arbiter;
+pub mod guest_command;
 mod guests;
+pub mod inventory;
 mod keeper;
 mod launch;
 mod links;
 mod socket;
+pub mod specs;
 mod splice;
+pub mod status;
 pub mod watch;
 
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
+use devfile_base::sandbox::Sandbox;
+use devfile_base::sys;
 use log::LevelFilter;
 use nix::unistd::Gid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::unbounded_channel;
 
+use self::arbiter::{Arbiter, Duty};
+use self::guest_command::GuestCommand;
 use self::guests::Guests;
+use self::inventory::{Devices, Inventory};
 use self::launch::Common;
 pub use self::socket::{Endpoint, group};
 use self::watch::Watch;
-use crate::inventory::{self, Devices, Inventory};
-use crate::sandbox::Sandbox;
-use crate::sharing::command::Order;
-use crate::sharing::{Arbiter, Duty};
-use crate::sys;
 use crate::worker::{Peers, Role};
 
 /// The options, checked.
@@ -45,7 +50,7 @@ pub struct Config {
 
 /// What other threads ask of the one that starts the workers.
 enum Event {
-    Order(Order, mpsc::Sender<anyhow::Result<()>>),
+    GuestCommand(GuestCommand, mpsc::Sender<anyhow::Result<()>>),
     Link(PathBuf),
     /// The one connection of an inherited socket has ended.
     HangUp,
@@ -85,9 +90,9 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
         Some(inventory) => (config.sandbox).for_nodes(inventory.directories(), !config.read_only),
         None => config.sandbox.for_relay(),
     };
-    let catalog = config.role.catalog().cloned().map(Arc::new);
-    let nodes =
-        inventory.map(|inventory| inventory::Server::new(inventory, catalog, config.read_only));
+    let spec_registry = config.role.spec_registry().cloned().map(Arc::new);
+    let nodes = inventory
+        .map(|inventory| inventory::Server::new(inventory, spec_registry, config.read_only));
     let common = Common {
         role: config.role,
         sandbox,
@@ -111,7 +116,7 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
         };
         match event {
             None | Some(Event::HangUp) => break Ok(()),
-            Some(Event::Order(order, reply)) => guests.obey(order, reply),
+            Some(Event::GuestCommand(order, reply)) => guests.obey(order, reply),
             Some(Event::Link(node)) => {
                 if let Err(error) = guests.add(Peers::LinkNode(node), 1) {
                     log::warn!("{error:#}");

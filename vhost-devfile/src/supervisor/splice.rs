@@ -9,12 +9,11 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
+use devfile_base::sys;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use tokio::sync::oneshot;
 use vhost::vhost_user::message::MAX_ATTACHED_FD_ENTRIES;
-
-use crate::sys;
 
 /// A vhost-user header: request, flags, and the size of the payload.
 const HEADER: usize = 12;

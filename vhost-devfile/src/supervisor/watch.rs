@@ -8,14 +8,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use devfile_control::monitor::shared_stats::Mapped;
+use devfile_ipc::arbiter::GuestId;
 use nix::sys::socket::{Shutdown, shutdown};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Event;
+use super::arbiter::Arbiter;
 use super::socket::Socket;
-use crate::monitor::board::Mapped;
-use crate::sharing::{Arbiter, GuestId};
-use crate::status;
+use super::{Event, status};
 use crate::worker::Role;
 
 /// Enough for any structure and most messages, and no burden on the relay, which has one thread.
@@ -65,7 +65,7 @@ pub struct Watch {
 
 /// One guest's part.
 pub struct Watched {
-    pub board: File,
+    pub stats: File,
     pub trace: Option<usize>,
     server: Arc<status::Server>,
     guest: GuestId,
@@ -87,7 +87,7 @@ impl Watch {
         };
         let server = status::Server::new(role, arbiter.clone(), move |order| {
             let (reply, outcome) = mpsc::channel();
-            let _ = events.send(Event::Order(order, reply));
+            let _ = events.send(Event::GuestCommand(order, reply));
             outcome.recv()?
         });
         let path = options.status_socket.as_deref().map(status::socket_named);
@@ -100,10 +100,10 @@ impl Watch {
     }
 
     pub fn add(&self, guest: GuestId, socket: Option<PathBuf>) -> Result<Watched> {
-        let (board, file) = Mapped::create()?;
+        let (stats, file) = Mapped::create()?;
         let beside = socket.as_deref().filter(|_| self.desk.is_none());
         let beside = beside.map(status::socket_beside);
-        self.server.add(guest, socket, board);
+        self.server.add(guest, socket, stats);
         // Nobody has asked for this one, so the daemon goes on without it.
         let desk = beside.and_then(|path| {
             Desk::open(path, &self.server)
@@ -111,7 +111,7 @@ impl Watch {
                 .ok()
         });
         Ok(Watched {
-            board: file,
+            stats: file,
             trace: self.trace,
             server: self.server.clone(),
             guest,

@@ -4,8 +4,8 @@
 
 use std::os::fd::AsRawFd;
 
-use devfile_bench::{Answer, Call, Guest};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Call, Guest};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use zerocopy::IntoBytes;
 

@@ -4,8 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use devfile_bench::Answer;
 use devfile_protocol::{ERESTART, REQ_NONBLOCK};
+use devfile_testkit::Answer;
 
 use crate::support::{MODES, Pty, assert_pending, eventually, open, open_with};
 

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use devfile_bench::ring::Used;
-use devfile_bench::{Guest, Memory};
 use devfile_protocol::PAGE_SIZE;
+use devfile_testkit::ring::Used;
+use devfile_testkit::{Guest, Memory};
 use nix::unistd::{Whence, lseek};
 
 pub const SECRET: &[u8; 8] = b"SECRET!!";
@@ -49,7 +49,7 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn of(guest: &Guest) -> Self {
         let memory = guest.device.memory.clone();
-        let ring = |queue: &devfile_bench::Queue| {
+        let ring = |queue: &devfile_testkit::Queue| {
             let layout = queue.layout;
             let end = layout.used_entry(layout.size - 1) + size_of::<Used>() as u64;
             [layout.used..end, layout.descriptors..layout.used]

@@ -8,8 +8,8 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use devfile_bench::{Answer, Daemon, Guest, READ_WRITE};
 use devfile_protocol::text;
+use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::sys::stat::{Mode, SFlag, mknod};
 use tempfile::TempDir;
 
@@ -155,7 +155,7 @@ fn stale_socket_is_replaced() {
             .arg(&socket),
     )
     .unwrap();
-    let stream = devfile_bench::wait_for("the new socket", || UnixStream::connect(&socket).ok());
+    let stream = devfile_testkit::wait_for("the new socket", || UnixStream::connect(&socket).ok());
     assert_serves_zero(Guest::new(stream.unwrap()).unwrap());
 }
 

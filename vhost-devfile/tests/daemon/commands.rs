@@ -4,8 +4,8 @@
 
 use std::fs;
 
-use devfile_bench::Guest;
 use devfile_protocol::*;
+use devfile_testkit::Guest;
 use zerocopy::IntoBytes;
 
 use crate::support::{Pty, Served, error, open_with};

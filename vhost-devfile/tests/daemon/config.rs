@@ -4,8 +4,8 @@
 
 use std::fs;
 
-use devfile_bench::{Daemon, Guest};
 use devfile_protocol::{NOTIFY_INTERRUPT, NOTIFY_POLL, text};
+use devfile_testkit::{Daemon, Guest};
 use tempfile::TempDir;
 
 use crate::support::command;

@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
-use devfile_bench::{Counter, Forwarded, READ_WRITE, Work, wait_for};
 use devfile_report::Counts;
+use devfile_testkit::{Counter, Forwarded, READ_WRITE, Work, wait_for};
 
 /// Few enough to fit between two preemptions, and so many that one more of anything shows.
 const CALLS: u32 = 16;

@@ -6,8 +6,8 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use devfile_bench::{Answer, Guest, Memory, Segment};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, Memory, Segment};
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 

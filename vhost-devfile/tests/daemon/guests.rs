@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
-use devfile_bench::{Answer, Guest, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, READ_WRITE};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -2,8 +2,8 @@
 
 //! Guests that take turns on a pty, by themselves or at the user's command.
 
-use devfile_bench::{Answer, Guest, PATIENCE, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, PATIENCE, READ_WRITE};
 use zerocopy::IntoBytes;
 
 use crate::files::{WINSIZE, ioctl};

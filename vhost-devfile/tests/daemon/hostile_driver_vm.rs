@@ -3,9 +3,9 @@
 //! More ways for a driver VM to misbehave: late, on the other rings, and in the relay's half of
 //! the arena. `relay.rs` has the basic ones.
 
-use devfile_bench::ring::{self, Layout, Used};
 use devfile_protocol::link::{Held, RINGS, Run};
 use devfile_protocol::*;
+use devfile_testkit::ring::{self, Layout, Used};
 use zerocopy::IntoBytes;
 
 use crate::canary::{SECRET, Snapshot};

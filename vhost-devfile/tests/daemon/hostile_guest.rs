@@ -2,9 +2,9 @@
 
 //! A guest that breaks the rules of its rings and handles, on the host and through the relay.
 
-use devfile_bench::ring::{Descriptor, INDIRECT, NEXT, WRITE};
-use devfile_bench::{Answer, Guest, READ_WRITE, Segment, Ticket};
 use devfile_protocol::*;
+use devfile_testkit::ring::{Descriptor, INDIRECT, NEXT, WRITE};
+use devfile_testkit::{Answer, Guest, READ_WRITE, Segment, Ticket};
 use zerocopy::IntoBytes;
 
 use crate::canary::{SECRET, Snapshot, secret_page};

@@ -8,8 +8,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use devfile_bench::{Answer, Guest, Segment, wait_for};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, Segment, wait_for};
 use zerocopy::IntoBytes;
 
 use crate::support::{Pty, Served, error, open_with};

@@ -6,8 +6,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use devfile_bench::{Answer, Daemon, Guest, READ_WRITE};
 use devfile_protocol::{OP_OPEN, Open};
+use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::sys::signal::{Signal, kill};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Output;
 
-use devfile_bench::{Guest, READ_WRITE};
+use devfile_testkit::{Guest, READ_WRITE};
 use tempfile::TempDir;
 
 use crate::support::{Pty, command, eventually};
@@ -107,7 +107,7 @@ fn a_process_that_is_not_the_domains_qemu_is_turned_away() {
 
     let mut connection = UnixStream::connect(domain.socket()).unwrap();
     connection
-        .set_read_timeout(Some(devfile_bench::PATIENCE))
+        .set_read_timeout(Some(devfile_testkit::PATIENCE))
         .unwrap();
     assert_eq!(connection.read(&mut [0]).unwrap(), 0);
     let log = fs::read_to_string(domain.file("d.log")).unwrap();

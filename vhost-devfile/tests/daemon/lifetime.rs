@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use devfile_bench::{Answer, READ_WRITE};
+use devfile_testkit::{Answer, READ_WRITE};
 use nix::sys::signal::{Signal, kill};
 
 use crate::support::{MODES, Pty, Served, assert_pending, eventually, open, open_with};

@@ -4,8 +4,8 @@
 
 use std::process::Command;
 
-use devfile_bench::{Answer, Guest, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, READ_WRITE};
 use zerocopy::IntoBytes;
 
 use crate::hotplug::{ById, await_ids};

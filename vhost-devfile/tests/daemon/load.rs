@@ -5,8 +5,8 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 
-use devfile_bench::{Daemon, Guest, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Daemon, Guest, READ_WRITE};
 use nix::sys::resource::{Resource, setrlimit};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;

@@ -5,8 +5,8 @@
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 
-use devfile_bench::{Call, Guest};
 use devfile_protocol::*;
+use devfile_testkit::{Call, Guest};
 use zerocopy::IntoBytes;
 
 use crate::guests::{Shared, try_open};

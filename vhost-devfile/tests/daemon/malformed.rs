@@ -2,8 +2,8 @@
 
 //! Requests that break the protocol get its errors, and leave the daemon working.
 
-use devfile_bench::{Answer, READ_WRITE, Segment};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, READ_WRITE, Segment};
 use zerocopy::IntoBytes;
 
 use crate::support::open;

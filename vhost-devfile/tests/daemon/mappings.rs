@@ -2,8 +2,8 @@
 
 //! Mappings of a host node.
 
-use devfile_bench::{Guest, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Guest, READ_WRITE};
 
 use crate::support::{Pty, error, open};
 

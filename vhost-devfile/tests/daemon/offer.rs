@@ -5,9 +5,9 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use devfile_bench::{Answer, Daemon, Guest, READ_WRITE};
 use devfile_protocol::*;
 use devfile_table::Table;
+use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 

@@ -2,8 +2,8 @@
 
 //! `--read-only` and the lists of ioctls, against a guest that ignores its copy of the spec.
 
-use devfile_bench::{Answer, Guest, READ_WRITE};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, READ_WRITE};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 

@@ -2,8 +2,8 @@
 
 //! Poll and its events, and SIGIO.
 
-use devfile_bench::{Answer, Guest, PATIENCE};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest, PATIENCE};
 use zerocopy::IntoBytes;
 
 use crate::support::{A_WHILE, Pty, eventually, open};

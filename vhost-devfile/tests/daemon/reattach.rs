@@ -2,11 +2,11 @@
 
 //! `--reattach`: files outlast a replug, and calls outlast a driver VM.
 
-use devfile_bench::driver_vm::{Chain, DriverVm};
-use devfile_bench::ring::Used;
-use devfile_bench::{Answer, Guest, PATIENCE, READ_WRITE, wait_for};
 use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARING, Report};
 use devfile_protocol::*;
+use devfile_testkit::driver_vm::{Chain, DriverVm};
+use devfile_testkit::ring::Used;
+use devfile_testkit::{Answer, Guest, PATIENCE, READ_WRITE, wait_for};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 

@@ -7,8 +7,8 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
-use devfile_bench::{Answer, Guest};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
 use crate::support::{Pty, Served, error, open_with};

@@ -4,11 +4,11 @@
 
 use std::ops::Range;
 
-use devfile_bench::driver_vm::{Chain, DriverVm, HOLD, zero_named};
-use devfile_bench::ring::Used;
-use devfile_bench::{Answer, Call, Guest, Segment, Ticket, wait_for};
 use devfile_protocol::link::{Description, QUEUE_DOORBELL, QUEUE_SESSION};
 use devfile_protocol::*;
+use devfile_testkit::driver_vm::{Chain, DriverVm, HOLD, zero_named};
+use devfile_testkit::ring::Used;
+use devfile_testkit::{Answer, Call, Guest, Segment, Ticket, wait_for};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
@@ -187,7 +187,7 @@ fn calls_and_events_pass_in_every_mode() {
         let buffer = vm.take(QUEUE_EVENT);
         vm.complete(&buffer, event.as_bytes());
         assert_eq!(
-            guest.next_event(devfile_bench::PATIENCE).unwrap(),
+            guest.next_event(devfile_testkit::PATIENCE).unwrap(),
             Some(event),
             "{mode}"
         );

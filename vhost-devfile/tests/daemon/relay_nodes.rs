@@ -4,11 +4,11 @@
 
 use std::time::{Duration, Instant};
 
-use devfile_bench::driver_vm::{DriverVm, zero_named};
-use devfile_bench::{Answer, Guest};
 use devfile_protocol::link::{self, Bind, Description};
 use devfile_protocol::{FEATURE_DIRECT, field};
 use devfile_table::Table;
+use devfile_testkit::driver_vm::{DriverVm, zero_named};
+use devfile_testkit::{Answer, Guest};
 use tempfile::TempDir;
 use zerocopy::FromBytes;
 

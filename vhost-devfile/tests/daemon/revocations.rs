@@ -2,10 +2,10 @@
 
 //! A driver in a mock driver VM takes back the pages of a mapping.
 
-use devfile_bench::driver_vm::HOLD;
-use devfile_bench::{Answer, Call, Ticket};
 use devfile_protocol::link::{Held, QUEUE_SESSION, Rehold, Run};
 use devfile_protocol::*;
+use devfile_testkit::driver_vm::HOLD;
+use devfile_testkit::{Answer, Call, Ticket};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::mappings::{mapped_pages, writable};

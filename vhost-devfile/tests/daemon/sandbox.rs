@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use devfile_bench::{Answer, Daemon, Guest, READ_WRITE};
+use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::unistd::geteuid;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use tempfile::TempDir;

@@ -2,8 +2,8 @@
 
 //! Mappings that the guest has as a copy, and what else a spec says of mappings.
 
-use devfile_bench::{Answer, Guest};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
 use crate::mappings::writable;

@@ -2,9 +2,9 @@
 
 //! A mock driver VM that offers one guest's pages to another.
 
-use devfile_bench::driver_vm::{DriverVm, zero_named};
-use devfile_bench::{Guest, wait_for};
 use devfile_protocol::{PAGE_SIZE, WINDOW_RW, link};
+use devfile_testkit::driver_vm::{DriverVm, zero_named};
+use devfile_testkit::{Guest, wait_for};
 use tempfile::TempDir;
 
 use crate::guests::Shared;

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use devfile_bench::{Daemon, Guest};
+use devfile_testkit::{Daemon, Guest};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::getegid;
 use tempfile::TempDir;

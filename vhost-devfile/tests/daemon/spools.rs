@@ -2,8 +2,8 @@
 
 //! Reads and writes whose data crosses in pieces.
 
-use devfile_bench::{Answer, Guest};
 use devfile_protocol::*;
+use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
 use crate::support::{Pty, error, open};

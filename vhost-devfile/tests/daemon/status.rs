@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Output;
 
-use devfile_bench::{Daemon, Guest, READ_WRITE, wait_for};
 use devfile_protocol::*;
+use devfile_testkit::{Daemon, Guest, READ_WRITE, wait_for};
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -229,7 +229,7 @@ fn a_relay_knows_which_opens_its_policy_refuses() {
 #[test]
 fn a_qemu_whose_guest_has_no_driver_is_told_apart() {
     let served = Served::start(["--device=/dev/zero"]);
-    let _qemu = devfile_bench::connect(&served.socket).unwrap();
+    let _qemu = devfile_testkit::connect(&served.socket).unwrap();
     let status = status_when(&served.socket, |status| status["guests"] != json!([]));
     assert_eq!(status["guests"][0]["state"], "no-driver");
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use devfile_bench::Daemon;
+use devfile_testkit::Daemon;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use devfile_bench::{Call, Daemon, Guest, PATIENCE, READ_WRITE, cpu_time, wait_for};
+use devfile_testkit::{Call, Daemon, Guest, PATIENCE, READ_WRITE, cpu_time, wait_for};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use devfile_bench::Daemon;
+use devfile_testkit::Daemon;
 use tempfile::TempDir;
 
 use crate::support::{Served, command, eventually};

@@ -1,0 +1,156 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What one driver VM leaves for the next, from its text to the calls that restore a file. The
+//! first byte of an input chooses the spec. The rest is the text, if it starts with a brace, or
+//! else the values from which that is written.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use devfile_base::limits::MAX_CONTEXT;
+use devfile_engine::sharing::replay;
+use devfile_engine::{BoundSpec, Engine, hooks};
+use devfile_ipc::SharePolicy;
+use devfile_ipc::arbiter::SavedIoctl;
+use devfile_node::Node;
+use devfile_protocol::VARIABLES;
+use devfile_table::model::Sharing;
+use devfile_table::{Spec, Table};
+use devfile_virtio::{EventRing, Ring};
+use serde_json::{Value, json};
+
+use super::fake_driver::FakeDriver;
+use crate::vm::Ram;
+use crate::{Tape, Target, walk};
+
+pub const TARGET: Target = Target { seeds, run };
+
+static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
+    let specs = devfile_spec::builtin().into_iter();
+    Vec::from_iter(specs.filter(|spec| !spec.model().states.is_empty()))
+});
+
+static NODE: LazyLock<Node> =
+    LazyLock::new(|| devfile_class::find(Path::new("/dev/null")).unwrap());
+
+fn list<T>(tape: &mut Tape, mut item: impl FnMut(&mut Tape) -> T) -> Vec<T> {
+    Vec::from_iter((0..tape.below(4)).map(|_| item(tape)))
+}
+
+fn calls(spec: &Table, tape: &mut Tape) -> Vec<SavedIoctl> {
+    list(tape, |tape| {
+        let call = walk::call(&spec.entries()[tape.below(spec.entries().len())], tape);
+        SavedIoctl {
+            cmd: call.cmd,
+            arg: call.arg,
+            buffers: list(tape, |tape| tape.blob().to_vec()),
+            key: list(tape, |tape| tape.get()),
+            order: tape.mostly(0),
+        }
+    })
+}
+
+fn write(spec: &Table, tape: &mut Tape) -> Vec<u8> {
+    let files = list(tape, |tape| {
+        json!({
+            "handle": tape.get::<u8>(),
+            "node": tape.mostly(0u32),
+            "flags": tape.mostly(libc::O_RDWR),
+            "abilities": tape.mostly(0u32),
+            "signals": tape.rarely(),
+            "context": calls(spec, tape),
+        })
+    });
+    let settings = list(tape, |tape| (tape.mostly(0u32), calls(spec, tape)));
+    serde_json::to_vec(&json!({ "files": files, "settings": settings })).unwrap()
+}
+
+/// The calls that an engine has kept, as its own next checkpoint shows them.
+fn kept(checkpoint: &Value) -> Vec<SavedIoctl> {
+    let files = checkpoint["files"].as_array().unwrap();
+    for file in files {
+        let flags = i32::try_from(file["flags"].as_i64().unwrap()).unwrap();
+        assert_eq!(flags & (libc::O_CREAT | libc::O_TRUNC | libc::O_PATH), 0);
+    }
+    let settings = checkpoint["settings"].as_array().unwrap();
+    let lists = (files.iter().map(|it| &it["context"])).chain(settings.iter().map(|it| &it[1]));
+    let parse = |list: &Value| serde_json::from_value::<Vec<SavedIoctl>>(list.clone()).unwrap();
+    lists.flat_map(parse).collect()
+}
+
+fn run(input: &[u8]) -> bool {
+    let mut tape = Tape::new(input);
+    let spec = &SPECS[tape.below(SPECS.len())];
+    let text = match input.get(1) {
+        Some(b'{') => input[1..].to_vec(),
+        _ => write(spec.table(), &mut tape),
+    };
+    let Ok(checkpoint) = serde_json::from_slice(&text) else {
+        return false;
+    };
+    let engine = Engine::start(
+        EventRing::new(Ring::new(Ram::new().0)),
+        None,
+        devfile_class::hooks,
+    )
+    .unwrap();
+    let policy = SharePolicy {
+        sharing: Sharing::Exclusive,
+        model: spec.model().clone(),
+        reattach: Some(Duration::MAX),
+        ..SharePolicy::default()
+    };
+    let added = engine.add_node(0, &NODE.description, spec.table(), policy);
+    added.unwrap();
+    let is_restored = engine.restore(checkpoint).is_ok();
+    let calls = kept(&json!(
+        engine.checkpoint().expect("all of it can be restored")
+    ));
+    engine.close();
+    assert!(calls.iter().map(SavedIoctl::cost).sum::<usize>() <= MAX_CONTEXT);
+
+    let fake_driver = FakeDriver {
+        spec: spec.table().clone(),
+        variables: [0; VARIABLES],
+        tape: Vec::new(),
+        addresses: Vec::new(),
+    };
+    let (file, mut replayed) = (File::open("/dev/null").unwrap(), 0);
+    let target = hooks::Target {
+        spec: spec.table(),
+        node: None,
+        policy: None,
+    };
+    let bound = BoundSpec::new(String::new(), &target, devfile_class::hooks);
+    fake_driver.during(|| {
+        let is_made = |call: &&SavedIoctl| replay(&bound, file.as_fd(), call).is_ok();
+        replayed = calls.iter().filter(is_made).count();
+    });
+    is_restored && replayed > 0
+}
+
+/// For each ioctl, a file whose context is that call, with all of its fields 1.
+fn seeds() -> Vec<Vec<u8>> {
+    let mut seeds = Vec::new();
+    for (number, spec) in (0..).zip(&*SPECS) {
+        for (index, _) in (0..=u8::MAX).zip(spec.table().entries()) {
+            let (file, call) = ([1, 1, 0, 0, 0, 0, 1, index], [0; 6]);
+            let buffer = Tape::sized(&[1, 0, 0, 0].repeat(8));
+            let values = [&file[..], &call, &[1], &buffer].concat();
+            if index % 16 == 0 {
+                let text = write(spec.table(), &mut Tape::new(&values));
+                seeds.push([vec![number], text].concat());
+            }
+            seeds.push([vec![number], values].concat());
+        }
+    }
+    seeds
+}
+
+#[test]
+fn a_checkpoint_gives_a_driver_no_call_that_a_guest_could_not_make() {
+    TARGET.check(400);
+}

@@ -1,0 +1,583 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A guest's requests, from their descriptors to the system call. The first byte of an input
+//! chooses the spec under which `/dev/null` is open as handle 1. Then come the requests. With an
+//! input of odd length, the spec's state model applies too.
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use devfile_base::limits::MAX_MAPPED;
+use devfile_base::sys::negated;
+use devfile_control::monitor::{Monitor, Outcome};
+use devfile_control::offer::Offer;
+use devfile_control::queue::{Control, Filled, Mapper};
+use devfile_control::spec_registry::SpecRegistry;
+use devfile_engine::{Engine, Thread};
+use devfile_ipc::SharePolicy;
+use devfile_node::Node;
+use devfile_protocol::*;
+use devfile_table::model::Sharing;
+use devfile_table::{self as table, DIR_IN, DIR_OUT, Table};
+use devfile_testkit::ring::Descriptor;
+use devfile_virtio::message::{Message, Service};
+use devfile_virtio::window::Place;
+use devfile_virtio::{EventRing, Notify, Ring, pool};
+use nix::Result;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::fake_driver::FakeDriver;
+use crate::vm::{Driver, Heap, RING_SIZE, Ram};
+use crate::walk::{self, Caller};
+use crate::{Tape, Target};
+
+pub const TARGET: Target = Target { seeds, run };
+
+const MAX_REQUESTS: usize = 12;
+const ROOM: u16 = 8192;
+
+/// Ours alone: it reads the whole request, to show what a chain has granted.
+const OP_ECHO: u16 = 255;
+
+pub(crate) static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> =
+    LazyLock::new(|| SpecRegistry::new(devfile_spec::builtin(), Vec::new()).into());
+
+static SPECS: LazyLock<Vec<Table>> = LazyLock::new(|| {
+    let specs = devfile_spec::builtin().into_iter();
+    let specs = specs.chain([crate::spec::constructs()]);
+    specs.map(|spec| spec.table().clone()).collect()
+});
+
+static NODES: LazyLock<[Arc<Node>; 2]> = LazyLock::new(|| {
+    ["/dev/null", "/dev/zero"].map(|path| devfile_class::find(Path::new(path)).unwrap().into())
+});
+
+fn named(name: &str) -> Table {
+    SPECS
+        .iter()
+        .find(|spec| spec.name() == name)
+        .unwrap()
+        .clone()
+}
+
+/// These need no arbiter, yet have a context kept and global names checked.
+fn policy(spec: &Table, has_model: bool) -> SharePolicy {
+    match SPEC_REGISTRY.kind(spec.name()).filter(|_| has_model) {
+        Some((_, spec)) => SharePolicy {
+            sharing: Sharing::Concurrent,
+            model: spec.model().clone(),
+            reattach: (!spec.model().states.is_empty()).then_some(Duration::MAX),
+            ..SharePolicy::default()
+        },
+        None => SharePolicy::default(),
+    }
+}
+
+/// Checks what the control queue lets through to the windows.
+pub(crate) struct CheckedMapper;
+
+impl Mapper for CheckedMapper {
+    const FEATURES: u64 = 0;
+
+    fn map(&self, _handle: u32, mmap: &Mmap, place: Place, _room: usize) -> Result<Filled> {
+        assert!((mmap.offset | mmap.len | place.offset).is_multiple_of(PAGE_SIZE));
+        assert!((1..=MAX_MAPPED).contains(&mmap.len));
+        assert!(mmap.offset.checked_add(mmap.len).is_some());
+        let writes = mmap.flags & MAP_WRITE != 0 && mmap.flags & MAP_SHARED != 0;
+        assert_eq!(place.window, if writes { WINDOW_RW } else { WINDOW_RO });
+        Ok(Filled::default())
+    }
+
+    fn evict(&self, _place: Place) -> Result<()> {
+        Ok(())
+    }
+
+    fn unmap(&self, _place: Place) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Serves both kinds of queue on one.
+struct Daemon {
+    control: Control<CheckedMapper>,
+    engine: Arc<Engine>,
+    monitor: Monitor,
+}
+
+impl Service for Daemon {
+    /// With the bytes that the last `OP_ECHO` has read.
+    type Thread = (Thread, Option<Vec<u8>>);
+
+    fn new_thread(&self) -> std::io::Result<Self::Thread> {
+        Ok((self.engine.new_thread()?, None))
+    }
+
+    fn run(&self, (thread, echo): &mut Self::Thread, message: &mut Message) -> Result<i64> {
+        let call = self.monitor.begin(message.header, message);
+        let result = match message.header.op {
+            OP_ECHO => {
+                let echo = echo.insert(message.header.as_bytes().to_vec());
+                for step in [1000, 37, 1] {
+                    let mut bytes = vec![0; step];
+                    while message.get_bytes(&mut bytes).is_ok() {
+                        echo.extend(&bytes);
+                    }
+                }
+                message.put(&echo[..]).map(|()| 0)
+            }
+            ..OP_OPEN => self.control.run(&mut (), message),
+            _ => {
+                self.engine.admit(thread, &message.header);
+                self.engine.run(thread, message)
+            }
+        };
+        if let Some(call) = call {
+            let outcome = Outcome::Opaque(result.unwrap_or_else(negated));
+            drop(self.monitor.end(call, message, outcome));
+        }
+        result
+    }
+}
+
+struct Guest<'a> {
+    input: &'a [u8],
+    daemon: Daemon,
+    thread: <Daemon as Service>::Thread,
+    driver: Driver,
+    ring: Arc<Ring>,
+    /// A chain has been tampered with, so its reply may have overwritten the ring.
+    is_wild: bool,
+    drivers_tape: Vec<u8>,
+}
+
+fn contains(bytes: &[u8], part: &[u8]) -> bool {
+    bytes
+        .windows(part.len())
+        .any(|window| window[0] == part[0] && window == part)
+}
+
+impl<'a> Guest<'a> {
+    fn new(input: &'a [u8], spec: &Table) -> Self {
+        let driver = Driver::new(&Ram::new(), 0);
+        let ring = driver.start();
+        let events = EventRing::new(Ring::new(ring.memory()));
+        let engine = Engine::start(events, Some(ring.clone()), devfile_class::hooks).unwrap();
+        for (id, spec) in (0..).zip([spec.clone(), named("mem")]) {
+            let node = &NODES[id as usize];
+            let policy = policy(&spec, !input.len().is_multiple_of(2));
+            let share = engine.add_node(id, &node.description, &spec, policy);
+            share.unwrap().attach(id, node.clone()).unwrap();
+        }
+        spec.kinds().for_each(|kind| engine.add_kind(&named(kind)));
+        let control = Control {
+            spec_registry: SPEC_REGISTRY.clone(),
+            notify: Notify::Interrupt,
+            offer: Offer::new(SPEC_REGISTRY.clone()),
+            mapper: CheckedMapper,
+        };
+        // Or `WATCH` would block.
+        control.offer.withdraw();
+        let monitor = Monitor::tracing(SPEC_REGISTRY.clone());
+        monitor.set_nodes((0..).zip([spec.name(), "mem"]).map(|(id, name)| {
+            let node = devfile_protocol::Node {
+                id,
+                spec: SPEC_REGISTRY
+                    .kind(name)
+                    .map_or(0, |(id, _)| id.try_into().unwrap()),
+                name: field(name).unwrap(),
+            };
+            (node, SharePolicy::default().sharing)
+        }));
+        let daemon = Daemon {
+            control,
+            engine,
+            monitor,
+        };
+        Self {
+            input,
+            thread: daemon.new_thread().unwrap(),
+            daemon,
+            driver,
+            ring,
+            is_wild: false,
+            drivers_tape: Vec::new(),
+        }
+    }
+
+    fn spec_of(&self, handle: u32) -> Option<Table> {
+        Some(self.daemon.engine.file(handle).ok()?.spec().clone())
+    }
+
+    /// Makes a chain available, and returns its head.
+    fn offer(&mut self, request: &[u8], room: usize, tape: &mut Tape) -> Option<u16> {
+        let (ram, mut heap) = (self.driver.ram.clone(), Heap::new());
+        let mut chain = heap.scatter(&ram, request, room, tape)?;
+        let mut tamper = |descriptors: &mut [Descriptor]| {
+            while tape.rarely() {
+                let bytes = descriptors.as_mut_bytes();
+                bytes[tape.below(bytes.len())] = tape.get();
+                self.is_wild = true;
+            }
+        };
+        tamper(&mut chain);
+        if request.len().is_multiple_of(16) {
+            chain = vec![heap.indirect(&ram, &chain)?];
+            tamper(&mut chain);
+        }
+        self.driver.set_descriptors(0, &chain);
+        let head = tape.mostly(0);
+        self.is_wild |= head != 0;
+        self.driver.offer(head);
+        Some(head)
+    }
+
+    fn fake_driver(&self, request: &[u8]) -> Option<FakeDriver> {
+        let (header, body) = Request::read_from_prefix(request).ok()?;
+        Some(FakeDriver {
+            spec: self.spec_of(header.handle)?,
+            variables: Ioctl::read_from_prefix(body).ok()?.0.variables,
+            tape: self.drivers_tape.clone(),
+            addresses: Vec::new(),
+        })
+    }
+
+    /// Returns whether the request has succeeded, or has at least reached the driver.
+    fn send(&mut self, header: Request, body: &[u8], room: usize, tape: &mut Tape) -> bool {
+        let request = [header.as_bytes(), body].concat();
+        let Some(head) = self.offer(&request, size_of::<Reply>() + room, tape) else {
+            return false;
+        };
+        let grant = self.driver.grant(head).unwrap_or_default();
+        let before = self.driver.ram.snapshot();
+        let fake_driver = self.fake_driver(&grant.readable);
+        let mut serve = || pool::serve_one(&self.ring, &self.daemon, &mut self.thread);
+        let addresses = match fake_driver {
+            Some(fake_driver) => fake_driver.during(serve),
+            None => {
+                serve();
+                Vec::new()
+            }
+        };
+
+        let allowed = [&grant.writable[..], &[self.driver.used_ring()]].concat();
+        self.driver.ram.assert_changed_only(before, &allowed);
+        if let Some(echo) = self.thread.1.take() {
+            assert_eq!(echo, grant.readable);
+        }
+        if self.is_wild {
+            assert!(head < RING_SIZE || self.ring.lock_live().is_none());
+            return false;
+        }
+        let used = self.driver.reap().expect("each chain comes back");
+        assert!(used.id == 0 && used.len as usize <= grant.room());
+        let reply = self.driver.ram.gather(&grant.prefix(used.len));
+        // The fuzzer learns addresses from comparisons, and may send them, or their ends, itself.
+        for address in addresses.iter().map(|address| &address.as_bytes()[..6]) {
+            let leaks = contains(&reply, address) && !contains(self.input, &address[3..]);
+            assert!(!leaks, "an address of the engine's has reached the guest");
+        }
+        let (Reply { result }, _) = Reply::read_from_prefix(&reply).expect("it has room");
+        assert!(result >= (-libc::EHWPOISON).into() || header.op == OP_LLSEEK);
+        result >= 0 || !addresses.is_empty()
+    }
+
+    /// The body of an ioctl that agrees with its spec, and the room that it needs. Its pointers and
+    /// descriptors are raw, and the memory that it names has been kept.
+    fn prepare_ioctl(&mut self, header: Request, tape: &mut Tape) -> Option<(Vec<u8>, usize)> {
+        let spec = self.spec_of(header.handle)?;
+        self.drivers_tape = tape.blob().to_vec();
+        let given = [header.handle, HANDLE_CLOSED, HANDLE_FOREIGN][tape.below(3)];
+        let entry = spec
+            .entries()
+            .get(tape.below(spec.entries().len().max(1)))?;
+        let call = walk::call(entry, tape);
+        let mut caller = Caller::new(&call, Tape::new(tape.blob()));
+        // A guest would not send a call that the spec refuses, but this one does.
+        let _ = walk::either(&spec, &call, &mut caller);
+        let number = caller
+            .contents
+            .first_mut()
+            .and_then(|it| it.first_chunk_mut());
+        if let Some(number) = number.filter(|_| entry.is_command()) {
+            *number = entry.last.get().to_le_bytes();
+        }
+
+        let (mut lists, mut data, mut room) = (Vec::new(), Vec::new(), 0);
+        for (buffer, bytes) in caller.found.buffers.iter().zip(&caller.contents) {
+            let valid = match buffer.dir & DIR_IN {
+                0 if buffer.address != 0 => buffer.len.saturating_sub(tape.mostly(0u8).into()),
+                _ => bytes.len().try_into().ok()?,
+            };
+            lists.extend([buffer.len, valid]);
+            data.extend(bytes);
+            data.resize(padded(data.len()), 0);
+            room += 8 + usize::from(buffer.dir & DIR_OUT != 0) * padded(valid as usize);
+        }
+        for (number, reference) in (2..).zip(&caller.found.references) {
+            if let table::Target::Kept { len, dir } = reference.target {
+                let keep = Keep {
+                    region: number,
+                    flags: dir,
+                    len,
+                    ..Keep::default()
+                };
+                let header = Request {
+                    op: OP_KEEP,
+                    ..header
+                };
+                self.send(header, keep.as_bytes(), 0, &mut Tape::new(&[]));
+            }
+            let is_input = reference.target == table::Target::DescriptorIn;
+            lists.push(tape.mostly(if is_input { given } else { number }));
+            room += 8;
+        }
+        lists.resize(lists.len().next_multiple_of(2), 0);
+        let ioctl = Ioctl {
+            arg: call.arg,
+            cmd: call.cmd,
+            nr_buffers: caller.found.buffers.len().try_into().ok()?,
+            nr_references: caller.found.references.len().try_into().ok()?,
+            variables: caller.variables,
+        };
+        let mut body = [ioctl.as_bytes(), lists.as_bytes(), &data].concat();
+        while tape.rarely() {
+            let at = usize::from(tape.get::<u16>()) % body.len();
+            body[at] = tape.get();
+        }
+        Some((body, room))
+    }
+
+    fn step(&mut self, tape: &mut Tape) -> bool {
+        let header = Request {
+            id: 1,
+            op: tape.get::<u8>().into(),
+            handle: i32::from(tape.get::<i8>()).cast_unsigned(),
+            ..tape.mostly(Request::default())
+        };
+        let is_walked = matches!(header.op, OP_IOCTL | OP_COMMAND);
+        let prepared = is_walked.then(|| self.prepare_ioctl(header, tape));
+        let (body, room) = prepared
+            .flatten()
+            .unwrap_or_else(|| (tape.blob().to_vec(), ROOM.into()));
+        let room = tape.mostly(u16::try_from(room).unwrap_or(ROOM));
+        self.send(header, &body, room.into(), tape)
+    }
+}
+
+impl Drop for Guest<'_> {
+    fn drop(&mut self) {
+        self.daemon.engine.close();
+    }
+}
+
+fn run(input: &[u8]) -> bool {
+    let mut tape = Tape::new(input);
+    let mut guest = Guest::new(input, &SPECS[tape.below(SPECS.len())]);
+    let open = Request {
+        op: OP_OPEN,
+        handle: 1,
+        ..Request::default()
+    };
+    let flags = OPEN_READ | OPEN_WRITE;
+    assert!(guest.send(
+        open,
+        Open { node: 0, flags }.as_bytes(),
+        0,
+        &mut Tape::new(&[])
+    ));
+    let mut all_succeeded = true;
+    for _ in 0..MAX_REQUESTS {
+        if tape.is_empty() || guest.is_wild {
+            break;
+        }
+        all_succeeded &= guest.step(&mut tape);
+    }
+    all_succeeded
+}
+
+/// A request on the tape. The zeros after it choose a plain chain, and one that is left alone.
+fn seed_request(op: u16, handle: u8, body: &[&[u8]]) -> Vec<u8> {
+    let body = body.concat();
+    let is_indirect = (size_of::<Request>() + body.len()).is_multiple_of(16);
+    let zeros = vec![0; 5 + usize::from(is_indirect)];
+    [
+        &[op.try_into().unwrap(), handle, 0],
+        &Tape::sized(&body)[..],
+        &zeros,
+    ]
+    .concat()
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let open = Open {
+        node: 1,
+        flags: OPEN_READ | OPEN_WRITE,
+    };
+    let transfer = Transfer {
+        len: 200,
+        valid: 200,
+        ..Transfer::default()
+    };
+    let vectored = Transfer {
+        nr_segments: 2,
+        valid: 150,
+        ..transfer
+    };
+    let batch = Transfer {
+        len: 16,
+        valid: 16,
+        flags: TRANSFER_BATCH,
+        ..transfer
+    };
+    let keep = Keep {
+        region: 1,
+        len: 5000,
+        ..Keep::default()
+    };
+    let (direct, pages) = (
+        Keep { nr_runs: 1, ..keep },
+        Run {
+            address: 0x7000,
+            len: 0x2000,
+        },
+    );
+    let part = Region {
+        region: 1,
+        len: 8,
+        ..Region::default()
+    };
+    let spooled = Transfer {
+        len: 60_000,
+        valid: 60_000,
+        flags: TRANSFER_SPOOL,
+        ..transfer
+    };
+    let piece = |size, offset| Spool {
+        id: 1,
+        size,
+        offset,
+        len: 8,
+        reserved: 0,
+    };
+    let hello = Hello {
+        version: VERSION,
+        ..Hello::default()
+    };
+    let shadow = |len| Shadow {
+        len,
+        flags: MAP_READ | MAP_WRITE | MAP_SHARED,
+        ..Shadow::default()
+    };
+    let mmap = Mmap {
+        len: PAGE_SIZE,
+        window: WINDOW_RO,
+        ..Mmap::default()
+    };
+    let one = |op, body: &[&[u8]]| seed_request(op, 2, body);
+    // Two writable descriptors, of which the second loses its flags.
+    let mut readable_after_writable = one(OP_ECHO, &[&[1; 9]]);
+    readable_after_writable.truncate(readable_after_writable.len() - 3);
+    readable_after_writable.extend([1, 16, 7, 0, 44]);
+    let sequences = [
+        vec![one(OP_READ, &[transfer.as_bytes()]), one(OP_RELEASE, &[])],
+        vec![one(
+            OP_WRITE,
+            &[vectored.as_bytes(), [120u32, 80].as_bytes(), &[1; 150]],
+        )],
+        vec![
+            one(OP_POLL, &[&[1; 16]]),
+            one(OP_FASYNC, &[&[1; 8]]),
+            one(OP_CLOCK, &[]),
+        ],
+        vec![
+            one(OP_LLSEEK, &[&[0; 24]]),
+            one(OP_CANCEL, &[]),
+            one(OP_FSYNC, &[&[0; 8]]),
+            one(OP_FLOCK, &[&[0; 8]]),
+        ],
+        vec![
+            one(OP_KEEP, &[keep.as_bytes()]),
+            one(OP_STORE, &[part.as_bytes(), &[1; 8]]),
+            one(OP_FETCH, &[part.as_bytes()]),
+            one(OP_UNKEEP, &[part.as_bytes()]),
+        ],
+        vec![one(OP_KEEP, &[direct.as_bytes(), pages.as_bytes()])],
+        vec![
+            one(OP_HELLO, &[hello.as_bytes()]),
+            one(OP_NODES, &[]),
+            one(OP_SPEC, &[&[0; 8]]),
+        ],
+        vec![
+            one(OP_MMAP, &[mmap.as_bytes()]),
+            one(OP_MUNMAP, &[&[0; 16]]),
+        ],
+        vec![
+            one(OP_EVICT, &[&[0; 16]]),
+            one(OP_REFILL, &[&[0; 16]]),
+            one(OP_REVOKED, &[]),
+        ],
+        vec![
+            one(OP_SHADOW, &[shadow(PAGE_SIZE).as_bytes()]),
+            one(OP_SHADOW_WRITE, &[shadow(8).as_bytes(), &[0; 8], &[1; 8]]),
+            one(OP_SHADOW_READ, &[shadow(8).as_bytes()]),
+            one(OP_UNSHADOW, &[shadow(0).as_bytes()]),
+        ],
+        vec![one(OP_WRITE, &[batch.as_bytes(), 3u64.as_bytes(), &[1; 8]])],
+        vec![
+            one(OP_FEATURES, &[]),
+            one(OP_READ, &[spooled.as_bytes()]),
+            one(OP_SPOOL_READ, &[piece(60_000, ROOM.into()).as_bytes()]),
+            one(OP_SPOOL_DROP, &[piece(0, 0).as_bytes()]),
+        ],
+        vec![
+            one(OP_SPOOL_WRITE, &[piece(16, 0).as_bytes(), &[1; 8]]),
+            one(OP_SPOOL_WRITE, &[piece(16, 8).as_bytes(), &[2; 8]]),
+            one(
+                OP_WRITE,
+                &[Transfer {
+                    valid: 16,
+                    ..spooled
+                }
+                .as_bytes()],
+            ),
+        ],
+        vec![readable_after_writable],
+        vec![one(OP_ECHO, &[&[1; 200]]), one(OP_ECHO, &[&[2; 9]])],
+    ];
+    let opened = [vec![0], one(OP_OPEN, &[open.as_bytes()])].concat();
+    let mut seeds =
+        Vec::from(sequences.map(|requests| [opened.clone(), requests.concat()].concat()));
+
+    // Each ioctl that is more than one flat struct, with all of its fields 1 or 2.
+    for (number, spec) in (0..).zip(&*SPECS) {
+        for (index, entry) in (0..).zip(spec.entries()) {
+            let code = &spec.code()[entry.start.get().into()..];
+            if code
+                .iter()
+                .take(4)
+                .all(|insn| insn.op() != Some(table::format::Op::End))
+            {
+                // Most commands begin by loading their length.
+                let (op, [low, high, ..]) = match entry.is_command() {
+                    true => (OP_COMMAND, code[0].imm.get().to_le_bytes()),
+                    false => (OP_IOCTL, [0; 4]),
+                };
+                let start = [number, op.try_into().unwrap(), 1, 0];
+                // The second time, the driver fails and descriptors are closed.
+                for (word, driver, given) in [(1u32, &[][..], 0), (2, &[7, 0xff, 0xff], 1)] {
+                    let call = [given, index, low, high, 0, 0, 0, 0];
+                    let ioctl = [&start[..], &Tape::sized(driver), &call].concat();
+                    let memory = [&[1, 0, 1, 0, 1, 0, 1, 0, 0], [word; 32].as_bytes()].concat();
+                    seeds.push([&ioctl[..], &Tape::sized(&memory)].concat());
+                }
+            }
+        }
+    }
+    seeds
+}
+
+#[test]
+fn no_request_reaches_beyond_its_grants_or_gives_a_driver_a_value_of_the_guests() {
+    TARGET.check(600);
+}

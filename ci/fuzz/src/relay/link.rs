@@ -1,0 +1,310 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! An engine's answers on the link's control ring: its greeting, its descriptions and identities,
+//! its reports, and the pages behind a mapping. An input is the answers, in the order in which the
+//! relay asks.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use devfile_base::sys::Locked;
+use devfile_control::node_registry::{NodeProvider, NodeRegistry};
+use devfile_control::offer::Offer;
+use devfile_control::queue::Control;
+use devfile_control::spec_registry::SpecRegistry;
+use devfile_protocol::link::{Description, Held, MAX_CHECKPOINT, OP_PING, Report, Run};
+use devfile_protocol::*;
+use devfile_relay::arena::Arena;
+use devfile_relay::link::Link;
+use devfile_relay::mappings::Mappings;
+use devfile_relay::{remote_nodes, reports};
+use devfile_testkit::ring::{self, Descriptor, Used};
+use devfile_virtio::window::{Channel, Place, Windows};
+use devfile_virtio::{Notify, Ring, pool};
+use vhost::vhost_user::Backend;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{DeviceSide, NO_TIMEOUT};
+use crate::engine::request::CheckedMapper;
+use crate::vm::{Driver, Heap, IN_FILE, Ram};
+use crate::{Tape, Target, guest};
+
+pub const TARGET: Target = Target { seeds, run };
+
+const ALLOWED: [&str; 2] = ["mem", "v4l2"];
+const MAPPING_SIZE: u64 = 4 * PAGE_SIZE;
+
+static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> = LazyLock::new(|| {
+    let mut registry = SpecRegistry::new(devfile_spec::builtin(), Vec::new());
+    registry.allow(&ALLOWED.map(str::to_owned)).unwrap();
+    registry.into()
+});
+
+#[derive(Default)]
+struct Answer {
+    reply: Vec<u8>,
+    excess: u32,
+    /// Comes first.
+    unsolicited: Option<Used>,
+}
+
+/// Answers as soon as its doorbell rings, so the relay never waits for long.
+struct Engine {
+    control: DeviceSide,
+    doorbell: Driver,
+    answers: VecDeque<Answer>,
+}
+
+impl Engine {
+    fn start(ram: &Ram, arena: &Arc<Arena>, mut tape: Tape) -> Arc<Ring> {
+        let mut answers = VecDeque::new();
+        while !tape.is_empty() {
+            answers.push_back(Answer {
+                reply: [tape.mostly(0i64).as_bytes(), tape.blob()].concat(),
+                excess: tape.mostly(0),
+                unsolicited: tape.rarely().then(|| tape.get()),
+            });
+        }
+        let mut doorbell = Driver::new(ram, 0);
+        doorbell.set_descriptors(
+            0,
+            &[Descriptor {
+                address: 0,
+                len: 1,
+                flags: ring::WRITE,
+                next: 0,
+            }],
+        );
+        doorbell.offer(0);
+        let (ring, (queue, kick)) = (Ring::new(ram.0.clone()), doorbell.queue());
+        let control = DeviceSide::new(arena, QUEUE_CONTROL);
+        let engine = Mutex::new(Self {
+            control,
+            doorbell,
+            answers,
+        });
+        ring.start(queue, kick, move || engine.locked().answer())
+            .unwrap();
+        ring
+    }
+
+    fn answer(&mut self) {
+        self.doorbell.offer(0);
+        while let Some(chain) = self.control.take() {
+            let answer = match Request::read_from_prefix(&chain.readable).unwrap().0.op {
+                OP_PING => Answer::default(),
+                _ => self.answers.pop_front().unwrap_or_default(),
+            };
+            let used = self.control.fill(&chain, &answer.reply);
+            let used = Used {
+                len: used.len.wrapping_add(answer.excess),
+                ..used
+            };
+            answer
+                .unsolicited
+                .into_iter()
+                .chain([used])
+                .for_each(|used| self.control.push(used));
+        }
+        self.doorbell.kick();
+    }
+}
+
+/// Asks for the nodes as a guest does, and returns how many there are.
+fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
+    let control = Control {
+        spec_registry: SPEC_REGISTRY.clone(),
+        notify: Notify::Interrupt,
+        offer,
+        mapper: CheckedMapper,
+    };
+    let mut guest = Driver::new(ram, 1);
+    let ring = guest.start();
+    let mut ask = |op, body: &[u8]| {
+        let request = [
+            Request {
+                op,
+                ..Request::default()
+            }
+            .as_bytes(),
+            body,
+        ]
+        .concat();
+        let room = size_of::<Reply>() + MAX_IDENTITY_SIZE;
+        guest.set_descriptors(
+            0,
+            &Heap::new()
+                .scatter(ram, &request, room, &mut Tape::new(&[]))
+                .unwrap(),
+        );
+        guest.offer(0);
+        pool::serve_one(&ring, &control, &mut ());
+        let used = guest.reap().unwrap();
+        let mut reply = ram.gather(&guest.grant(0).unwrap().prefix(used.len));
+        assert!(Reply::read_from_prefix(&reply).unwrap().0.result >= 0);
+        reply.split_off(size_of::<Reply>())
+    };
+
+    let mut ids = BTreeSet::new();
+    for node in ask(OP_NODES, &[])[size_of::<NodesReply>()..].chunks(size_of::<Node>()) {
+        let node = Node::read_from_bytes(node).unwrap();
+        assert!(ids.insert(node.id) && ids.len() <= MAX_NODES);
+        assert!(ALLOWED.contains(&SPEC_REGISTRY.table(node.spec as usize).unwrap().name()));
+        let name = text(&node.name).unwrap();
+        let is_harmless = |c: char| c.is_ascii_graphic() && c != '/';
+        assert!(
+            name.starts_with(|c| c != '.') && name.chars().all(is_harmless),
+            "{name:?}"
+        );
+        let identify = Identify {
+            node: node.id,
+            reserved: 0,
+        };
+        assert!(guest::accepts_identity(&ask(
+            OP_IDENTITY,
+            identify.as_bytes()
+        )));
+    }
+    ids.len()
+}
+
+/// Returns whether the mapping was made.
+fn check_mapping(link: &Link) -> bool {
+    let (ours, mut qemu) = UnixStream::pair().unwrap();
+    let (channel, backend) = (Channel::default(), Backend::from_stream(ours));
+    backend.set_shmem_flag(true);
+    channel.connect(backend);
+    let mappings = Mappings::new(Windows::new(channel).lease(), Arc::default());
+    let mmap = Mmap {
+        len: MAPPING_SIZE,
+        ..Mmap::default()
+    };
+    let place = Place {
+        window: WINDOW_RW,
+        offset: 0,
+    };
+    let filled = mappings.map(link, 1, &mmap, place, 4096);
+    drop(mappings);
+
+    // Each has a header of 12 bytes and the window's id in 8 more.
+    let mut messages = Vec::new();
+    qemu.read_to_end(&mut messages).unwrap();
+    let mut mapped = 0;
+    for message in messages.chunks(52) {
+        let [in_file, in_window, len, _flags] =
+            <[u64; 4]>::read_from_bytes(&message[20..]).unwrap();
+        let is_ram = IN_FILE
+            .iter()
+            .any(|half| half.start <= in_file && in_file + len <= half.end);
+        assert!(
+            is_ram && (in_file | len).is_multiple_of(PAGE_SIZE),
+            "{in_file:#x}+{len:#x}"
+        );
+        assert_eq!(in_window, mapped);
+        mapped += len;
+    }
+    assert_eq!(mapped, filled.as_ref().map_or(0, |_| MAPPING_SIZE));
+    filled.is_ok_and(|mut filled| {
+        filled.order.sort_unstable();
+        assert!(filled.order.is_empty() || filled.order == [0, 1, 2, 3]);
+        assert!(filled.cache <= CACHE_UC);
+        true
+    })
+}
+
+/// Returns whether the last good report had a checkpoint.
+fn check_reports(link: &Link, offer: &Offer) -> bool {
+    let checkpoint = Mutex::new(None);
+    let Err(_) = reports::follow(link, &offer.monitor, Some(&checkpoint));
+    let kept = checkpoint.into_inner().unwrap();
+    kept.inspect(|bytes| assert!((1..=MAX_CHECKPOINT).contains(&bytes.len())))
+        .is_some()
+}
+
+fn run(input: &[u8]) -> bool {
+    let (ram, arena) = (Ram::new(), Arena::new().unwrap());
+    let doorbell = Engine::start(&ram, &arena, Tape::new(input));
+    let link = Link::start(arena, &[doorbell.clone(), doorbell.clone()], NO_TIMEOUT).unwrap();
+    let (mut node_registry, offer) = (
+        NodeRegistry::new(SPEC_REGISTRY.clone()),
+        Offer::new(SPEC_REGISTRY.clone()),
+    );
+
+    let greeted = remote_nodes::greet(&link, Notify::Interrupt, 0).is_ok();
+    let mapped = check_mapping(&link);
+    let reported = check_reports(&link, &offer);
+    let mut nodes = 0;
+    for _ in 0..3 {
+        if node_registry.update(&*link).is_err() {
+            break;
+        }
+        node_registry.publish(&offer);
+        nodes += check_offer(&ram, offer.clone());
+        if link.watch().is_err() {
+            break;
+        }
+    }
+    link.end();
+    doorbell.kill();
+    greeted && mapped && reported && nodes > 0
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let hello = Hello {
+        version: VERSION,
+        ..Hello::default()
+    };
+    let held = Held {
+        nr_runs: 2,
+        ..Held::default()
+    };
+    let runs = [(0x7000, 0x3000), (0xf000, 0x1000)].map(|(address, len)| Run { address, len });
+    let pages = [held.as_bytes(), runs.as_bytes()].concat();
+    let report = Report {
+        nr_held: 2,
+        chords: 1,
+        ..Report::default()
+    };
+    let report = [report.as_bytes(), b"{}"].concat();
+    let node = |key, name, subsystem, major, minor| Description {
+        key,
+        major,
+        minor,
+        name: field(name).unwrap(),
+        subsystem: field(subsystem).unwrap(),
+        ..Description::default()
+    };
+    let (zero, keys) = (
+        node(1, "zero", "mem", 1, 5),
+        node(2, "event0", "input", 13, 64),
+    );
+    let camera = node(3, "video0", "video4linux", 81, 0);
+    let (zero, both, camera) = (zero.as_bytes(), [zero, keys], camera.as_bytes());
+    let tape = |answers: &[&[u8]]| {
+        let all = [hello.as_bytes(), &pages, &report, &[]]
+            .into_iter()
+            .chain(answers.iter().copied());
+        Vec::from_iter(all.flat_map(|data| [&[0], &Tape::sized(data)[..], &[0, 0]].concat()))
+    };
+    let identities = crate::identity::seeds();
+    vec![
+        tape(&[zero, &[]]),
+        tape(&[
+            both.as_bytes(),
+            &identities[2],
+            &[],
+            &[],
+            &[],
+            zero,
+            &identities[1],
+        ]),
+        tape(&[camera, &[], &[], &identities[0], camera]),
+    ]
+}
+
+#[test]
+fn only_allowed_nodes_and_the_driver_vms_own_pages_reach_the_guest() {
+    TARGET.check(400);
+}

@@ -1,4 +1,0 @@
-// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-#![no_main]
-
-devfile_fuzzing::fuzz!(vhost_devfile::fuzzing::reply::TARGET);

@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Rows with several guests on one daemon. The scheduler places all of their threads.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use devfile_protocol::{Buffer, Ioctl, OP_IOCTL, OP_READ, QUEUE_REQUEST, Reply, Transfer};
+use devfile_report::Target::{AtLeast, AtMost};
+use devfile_report::{Row, Sample, Target};
+use devfile_testkit::{Daemon, Guest, READ_WRITE, Segment};
+use tempfile::TempDir;
+use zerocopy::IntoBytes;
+
+use crate::rows::Bench;
+
+const PASS: Duration = Duration::from_millis(500);
+
+/// Calls that a flooding guest keeps in flight.
+const FLOOD: usize = 128;
+
+/// Longer than the shortest turn, so that a switch waits for nothing but itself.
+const PAST_A_TURN: Duration = Duration::from_millis(80);
+
+/// A read that can be in flight many times at once, as nobody looks at its bytes.
+fn read_chain(guest: &mut Guest, file: u32, len: u32) -> Result<[Segment; 2]> {
+    let transfer = Transfer {
+        len,
+        valid: len,
+        ..Transfer::default()
+    };
+    let request = [guest.request(OP_READ, file).as_bytes(), transfer.as_bytes()].concat();
+    let segment = |len: usize, writable| {
+        anyhow::Ok(Segment {
+            address: guest.device.memory.allocate(len as u64),
+            len: len.try_into()?,
+            writable,
+        })
+    };
+    let chain = [
+        segment(request.len(), false)?,
+        segment(size_of::<Reply>() + len as usize, true)?,
+    ];
+    guest.device.memory.write(chain[0].address, &request[..]);
+    Ok(chain)
+}
+
+/// Guests that each have the node open.
+struct Crowd {
+    guests: Vec<(Guest, u32)>,
+    daemon: Daemon,
+    _directory: TempDir,
+}
+
+impl Crowd {
+    fn start(bench: &Bench, node: &Path, weights: &[u32], options: &[&str]) -> Result<Self> {
+        let directory = TempDir::new()?;
+        let sockets = (0..weights.len()).map(|index| directory.path().join(index.to_string()));
+        let sockets = Vec::from_iter(sockets);
+        let mut command = Command::new(&bench.daemon);
+        command
+            .args(["--notify=interrupt", "--device"])
+            .arg(node)
+            .args(options);
+        for (socket, weight) in sockets.iter().zip(weights) {
+            command.arg("--socket-path").arg(socket);
+            command.arg(format!("--weight={}={weight}", socket.display()));
+        }
+        let mut daemon = Daemon::spawn(&mut command)?;
+        let mut guests = Vec::new();
+        for socket in &sockets {
+            daemon.wait_for_socket(socket)?;
+            let mut guest = Guest::connect(socket)?;
+            let file = guest.open(0, READ_WRITE)?;
+            guests.push((guest, file));
+        }
+        Ok(Self {
+            guests,
+            daemon,
+            _directory: directory,
+        })
+    }
+
+    /// Each guest keeps so many reads of `len` bytes in flight. Returns how many each has made.
+    fn read(&mut self, depth: impl Fn(usize) -> usize, len: u32) -> Result<Vec<f64>> {
+        let start = &Barrier::new(self.guests.len());
+        let read = move |(guest, file): &mut (Guest, u32), depth| {
+            let chain = read_chain(guest, *file, len)?;
+            let queue = &mut guest.device.queues[QUEUE_REQUEST];
+            let (mut calls, mut count) = (VecDeque::new(), 0.0);
+            start.wait();
+            let end = Instant::now() + PASS;
+            while Instant::now() < end {
+                while calls.len() < depth {
+                    calls.push_back(queue.send_chain(&chain)?);
+                }
+                let oldest = calls.pop_front().context("no call")?;
+                ensure!(queue.wait(oldest)? == chain[1].len, "a read failed");
+                count += 1.0;
+            }
+            calls
+                .into_iter()
+                .try_for_each(|it| queue.wait(it).map(drop))?;
+            Ok(count)
+        };
+        std::thread::scope(|scope| {
+            let guests = self.guests.iter_mut().enumerate();
+            let threads = Vec::from_iter(guests.map(|(index, guest)| {
+                let depth = depth(index);
+                scope.spawn(move || read(guest, depth))
+            }));
+            let counts = threads.into_iter().map(|thread| thread.join());
+            counts
+                .map(|it| it.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        })
+    }
+
+    /// The microseconds that pass for each read of any guest's.
+    fn time_per_read(&mut self) -> Result<f64> {
+        Ok(PASS.as_secs_f64() * 1e6 / self.read(|_| 1, 1)?.iter().sum::<f64>())
+    }
+
+    /// In KiB, without the guests' own RAM and the program's file.
+    fn memory(&self) -> Result<f64> {
+        let of_process = |pid| {
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+            let line = status
+                .lines()
+                .find_map(|line| line.strip_prefix("RssAnon:"));
+            let number = line.and_then(|line| line.split_whitespace().next());
+            anyhow::Ok(number.context("no RssAnon")?.parse::<f64>()?)
+        };
+        self.daemon.processes().into_iter().map(of_process).sum()
+    }
+}
+
+fn on_zero(bench: &Bench, guests: usize) -> Result<Crowd> {
+    Crowd::start(bench, "/dev/zero".as_ref(), &vec![1; guests], &[])
+}
+
+pub fn throughput(bench: &Bench, name: &str, guests: usize) -> Result<Row> {
+    let (mut one, mut all) = (on_zero(bench, 1)?, on_zero(bench, guests)?);
+    let run = |_| Ok((Sample::of(all.time_per_read()?), one.time_per_read()?));
+    let runs: Result<Vec<_>> = (0..bench.runs).map(run).collect();
+    Ok(Row::compare(name, "one guest", Target::None, &runs?))
+}
+
+/// The memory for each guest, over that of a daemon with one.
+pub fn memory(bench: &Bench, name: &str, guests: u8) -> Result<Row> {
+    let each = |guests: u8| {
+        let mut crowd = on_zero(bench, guests.into())?;
+        crowd.time_per_read()?;
+        anyhow::Ok(crowd.memory()? / f64::from(guests))
+    };
+    let (one, all) = (each(1)?, each(guests)?);
+    eprintln!("{all:.0} KiB for each of {guests} guests, and {one:.0} KiB for one");
+    Ok(Row::new(name, all / one, AtMost(1.0)))
+}
+
+/// The least part of the reads that a guest with one call at a time gets beside a flood.
+pub fn fairness(bench: &Bench, name: &str, node: &str, len: u32, weight: u32) -> Result<Row> {
+    let mut crowd = Crowd::start(bench, node.as_ref(), &[weight, 1], &[])?;
+    let mut least = 1.0f64;
+    for _ in 0..bench.runs {
+        let counts = crowd.read(|index| [1, FLOOD][index], len)?;
+        least = least.min(counts[0] / (counts[0] + counts[1]));
+    }
+    // Four fifths of what is its due.
+    let target = f64::from(4 * weight) / f64::from(5 * (weight + 1));
+    Ok(Row::new(name, least, AtLeast(target)))
+}
+
+/// A call that has to take a pty from another guest. Each guest has a window size of its own.
+pub fn handoff(bench: &Bench, name: &str) -> Result<Row> {
+    let pty = nix::pty::openpty(None, None)?;
+    let node = nix::unistd::ttyname(&pty.slave)?;
+    let mut crowd = Crowd::start(bench, &node, &[1, 1], &["--sharing=handoff"])?;
+    let mut time = |index: usize| {
+        let ioctl = Ioctl {
+            arg: 1,
+            cmd: libc::TIOCSWINSZ.try_into()?,
+            nr_buffers: 1,
+            ..Ioctl::default()
+        };
+        let buffer = Buffer { len: 8, valid: 8 };
+        let body = [ioctl.as_bytes(), buffer.as_bytes(), index.as_bytes()];
+        let (guest, file) = &mut crowd.guests[index];
+        std::thread::sleep(PAST_A_TURN);
+        let start = Instant::now();
+        ensure!(
+            guest.call(OP_IOCTL, *file, &body, 64)?.result == 0,
+            "the call failed"
+        );
+        Ok(start.elapsed().as_secs_f64() * 1e6)
+    };
+    let run = |_| time(1).and_then(|_| Ok((Sample::of(time(0)?), time(0)?)));
+    let runs: Result<Vec<_>> = (0..bench.runs).map(run).collect();
+    Ok(Row::compare(
+        name,
+        "the holder's call",
+        Target::None,
+        &runs?,
+    ))
+}

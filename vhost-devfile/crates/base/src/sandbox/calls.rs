@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! seccomp: the system calls that a worker may make. Any other ends it.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_long, c_void};
+use std::io::{Cursor, Write};
+
+use libc::*;
+use nix::errno::Errno;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use seccompiler::SeccompCmpArgLen::{Dword, Qword};
+use seccompiler::SeccompCmpOp::{Eq, Ge, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch,
+};
+
+use crate::sys::fd_paths;
+use crate::sys::fd_paths::{CEILING, INDEX_BITS};
+use crate::sys::file::F_SETSIG;
+
+#[rustfmt::skip]
+const WITH_ANY_ARGUMENTS: &[c_long] = &[
+    // On a node, or another descriptor that the worker has.
+    SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
+    SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3,
+    SYS_flock,
+    // Whether a node's device is still there.
+    SYS_fstat, SYS_newfstatat, SYS_statx,
+    // The sockets that it has inherited or been sent.
+    SYS_accept4, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto,
+    // The arena, and the stand-in for a foreign descriptor.
+    SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_pipe2,
+    // Waiting.
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_signalfd4,
+    SYS_futex, SYS_sched_yield, SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall,
+    SYS_timer_create, SYS_timer_settime, SYS_timer_delete,
+    SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday,
+    // The C library's and Rust's run time.
+    SYS_brk, SYS_getrandom, SYS_getpid, SYS_gettid, SYS_rseq, SYS_set_robust_list,
+    SYS_sched_getaffinity, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
+    SYS_exit, SYS_exit_group,
+    // These get an errno from another filter. Libraries try them, and do without.
+    SYS_openat, SYS_clone3, SYS_shutdown,
+];
+
+/// Missing from the `libc` crate.
+const FIOSETOWN: u64 = 0x8901;
+const SIOCSPGRP: u64 = 0x8902;
+
+/// These act on other processes or on the machine, whatever a spec says.
+const FORBIDDEN_IOCTLS: &[u64] = &[
+    TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSCTTY, TIOCSETD, FIOSETOWN, SIOCSPGRP, TUNSETIFF,
+];
+
+const OPEN_FLAGS: c_int =
+    O_ACCMODE | O_APPEND | O_EXCL | O_SYNC | O_DIRECT | O_NONBLOCK | O_CLOEXEC;
+
+const THREAD_FLAGS: c_int = CLONE_VM
+    | CLONE_FS
+    | CLONE_FILES
+    | CLONE_SIGHAND
+    | CLONE_THREAD
+    | CLONE_SYSVSEM
+    | CLONE_SETTLS
+    | CLONE_PARENT_SETTID
+    | CLONE_CHILD_CLEARTID;
+
+/// An argument's index, and what must hold of it.
+type Test = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
+
+/// A call, and tests that must all hold. A call may have several cases.
+type Case = (c_long, Vec<Test>);
+
+fn bits(value: c_int) -> u64 {
+    value.cast_unsigned().into()
+}
+
+fn is(index: u8, value: c_int) -> Test {
+    (index, Dword, Eq, bits(value))
+}
+
+fn allowed(fd_paths: u64) -> Vec<Case> {
+    let own_pid = nix::unistd::getpid().as_raw();
+    let path_from_the_table = (0, Qword, MaskedEq(!INDEX_BITS), fd_paths);
+    let plain_open = (1, Dword, MaskedEq(bits(!OPEN_FLAGS)), bits(O_NOCTTY));
+    let above_the_table = || (0, Qword, Ge, CEILING);
+    let not_fixed = (3, Dword, MaskedEq(bits(MAP_FIXED)), 0);
+    let not_executable = || (2, Dword, MaskedEq(bits(PROT_EXEC)), 0);
+    let mut cases = vec![
+        (SYS_open, vec![path_from_the_table, plain_open]),
+        (SYS_mmap, vec![not_fixed, not_executable()]),
+        (SYS_mmap, vec![above_the_table(), not_executable()]),
+        (SYS_mprotect, vec![above_the_table(), not_executable()]),
+        (SYS_mremap, vec![above_the_table(), is(3, MREMAP_MAYMOVE)]),
+        (SYS_munmap, vec![above_the_table()]),
+        (SYS_madvise, vec![above_the_table()]),
+        (SYS_clone, vec![(0, Qword, Eq, bits(THREAD_FLAGS))]),
+        (SYS_prctl, vec![is(0, PR_SET_NAME)]),
+        (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_DOMAIN)]),
+        (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_TYPE)]),
+        // It may read its own limits, and set none.
+        (SYS_prlimit64, vec![is(0, 0), (2, Qword, Eq, 0)]),
+        (SYS_tgkill, vec![is(0, own_pid)]),
+        (SYS_fcntl, vec![is(1, F_SETOWN), is(2, own_pid)]),
+    ];
+    let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC];
+    let commands = commands
+        .into_iter()
+        .chain([F_SETSIG, F_ADD_SEALS, F_OFD_GETLK, F_OFD_SETLK]);
+    cases.extend(commands.map(|command| (SYS_fcntl, vec![is(1, command)])));
+    cases.extend(WITH_ANY_ARGUMENTS.iter().map(|&call| (call, Vec::new())));
+    cases
+}
+
+fn denied() -> Vec<Case> {
+    let ioctl = |&number| (SYS_ioctl, vec![(1, Dword, Eq, number)]);
+    let ioctls = FORBIDDEN_IOCTLS.iter().map(ioctl);
+    // Shutting a listening socket down would end it for the supervisor and all later workers too.
+    let calls = [SYS_openat, SYS_shutdown].map(|call| (call, Vec::new()));
+    ioctls.chain(calls).collect()
+}
+
+fn apply(cases: Vec<Case>, action: SeccompAction, otherwise: SeccompAction) -> anyhow::Result<()> {
+    let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (call, tests) in cases {
+        let conditions = tests
+            .into_iter()
+            .map(|(index, width, test, value)| SeccompCondition::new(index, width, test, value))
+            .collect::<Result<Vec<_>, _>>()?;
+        let of_call = rules.entry(call).or_default();
+        if !conditions.is_empty() {
+            of_call.push(SeccompRule::new(conditions)?);
+        }
+    }
+    let filter = SeccompFilter::new(rules, otherwise, action, TargetArch::x86_64)?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+}
+
+/// The start of a `siginfo_t` for `SIGSYS`.
+#[repr(C)]
+struct SigsysInfo {
+    _header: [c_int; 3],
+    _address: *mut c_void,
+    call: c_int,
+}
+
+extern "C" fn on_forbidden_call(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    // SAFETY: the kernel passes a whole `siginfo_t`.
+    let call = unsafe { (*info.cast::<SigsysInfo>()).call };
+    let mut line = Cursor::new([0; 128]);
+    let _ = writeln!(
+        line,
+        "vhost-devfile: a worker made the forbidden system call {call}: report this bug"
+    );
+    let len = usize::try_from(line.position()).unwrap_or(0);
+    // SAFETY: the buffer has this many bytes, and both calls are async-signal-safe.
+    unsafe {
+        write(STDERR_FILENO, line.get_ref().as_ptr().cast(), len);
+        _exit(128 + SIGSYS)
+    }
+}
+
+pub fn is_available() -> bool {
+    // SAFETY: a null program installs nothing.
+    let result = unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, 0usize) };
+    Errno::result(result) == Err(Errno::EFAULT)
+}
+
+pub fn restrict() -> anyhow::Result<()> {
+    use SeccompAction::{Allow, Errno as Fail, Trap};
+
+    let handler = SigHandler::SigAction(on_forbidden_call);
+    let action = SigAction::new(handler, SaFlags::SA_SIGINFO, SigSet::empty());
+    // SAFETY: the handler uses only its stack, and does not return.
+    unsafe { sigaction(Signal::SIGSYS, &action) }?;
+    // The strictest filter wins. The flags of `clone3` are in memory, where none can see them.
+    let clone3 = vec![(SYS_clone3, Vec::new())];
+    apply(clone3, Fail(ENOSYS.cast_unsigned()), Allow)?;
+    apply(denied(), Fail(EPERM.cast_unsigned()), Allow)?;
+    apply(allowed(fd_paths::start()?), Allow, Trap)
+}

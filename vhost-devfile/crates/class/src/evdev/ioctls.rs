@@ -1,0 +1,334 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The calls that the daemon itself makes on an input device. See `drivers/input/evdev.c`.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use devfile_base::sys::errno_in;
+use devfile_node::Node;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+pub const EV_SYN: u16 = 0;
+pub const EV_KEY: u16 = 1;
+pub const EV_REL: u16 = 2;
+pub const EV_ABS: u16 = 3;
+pub const EV_MSC: u16 = 4;
+pub const EV_SW: u16 = 5;
+pub const EV_LED: u16 = 0x11;
+pub const EV_SND: u16 = 0x12;
+pub const EV_FF: u16 = 0x15;
+pub const SYN_REPORT: u16 = 0;
+pub const SYN_DROPPED: u16 = 3;
+pub const MSC_SCAN: u16 = 4;
+pub const ABS_MT_SLOT: u16 = 0x2f;
+pub const ABS_MT_POSITION_X: u16 = 0x35;
+pub const ABS_MT_TRACKING_ID: u16 = 0x39;
+/// Codes below this are keys, and the others buttons.
+pub const BTN_MISC: u16 = 0x100;
+
+// The low bytes of the ioctls' numbers.
+pub const NR_REPEAT: u32 = 0x03;
+pub const NR_KEYCODE: u32 = 0x04;
+pub const NR_GET_SLOTS: u32 = 0x0a;
+pub const NR_GET_KEYS: u32 = 0x18;
+pub const NR_GET_LIGHTS: u32 = 0x19;
+pub const NR_GET_SOUNDS: u32 = 0x1a;
+pub const NR_GET_SWITCHES: u32 = 0x1b;
+const NR_GET_CODES: u32 = 0x20;
+pub const NR_GET_AXES: std::ops::Range<u32> = 0x40..0x80;
+pub const NR_GRAB: u32 = 0x90;
+pub const NR_REVOKE: u32 = 0x91;
+const NR_GET_MASK: u32 = 0x92;
+pub const NR_SET_MASK: u32 = 0x93;
+pub const NR_SET_CLOCK: u32 = 0xa0;
+const NR_SET_AXES: std::ops::Range<u32> = 0xc0..0x100;
+
+const IOC_WRITE: u32 = 1 << 30;
+const IOC_READ: u32 = 2 << 30;
+const KEYMAP_BY_INDEX: u8 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Event {
+    pub seconds: i64,
+    pub microseconds: i64,
+    pub kind: u16,
+    pub code: u16,
+    pub value: i32,
+}
+
+impl Event {
+    pub const SIZE: usize = size_of::<Self>();
+
+    pub fn new(kind: u16, code: u16, value: i32) -> Self {
+        Self {
+            kind,
+            code,
+            value,
+            ..Self::default()
+        }
+    }
+
+    pub fn is(&self, kind: u16, code: u16) -> bool {
+        (self.kind, self.code) == (kind, code)
+    }
+}
+
+/// A set of codes of one kind of event.
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
+pub struct Codes(pub [u8; libc::KEY_CNT / 8]);
+
+impl Default for Codes {
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
+}
+
+impl Codes {
+    /// Those that the device can send.
+    pub fn of(fd: BorrowedFd, kind: u16) -> Self {
+        get(fd, NR_GET_CODES + u32::from(kind), Self::default()).unwrap_or_default()
+    }
+
+    /// The driver drops this file's unread key events, as the answer covers them.
+    pub fn down_on(fd: BorrowedFd) -> Self {
+        get(fd, NR_GET_KEYS, Self::default()).unwrap_or_default()
+    }
+
+    /// Those that `EVIOCSMASK` lets through on this file. For `EV_SYN`, they are kinds.
+    pub fn unmasked(fd: BorrowedFd, kind: u16) -> Result<Self> {
+        let mut codes = Self::default();
+        let sizes = u64::from(kind) | (size_of::<Self>() as u64) << 32;
+        // `struct input_mask`. The driver writes at most that size through the pointer.
+        get(
+            fd,
+            NR_GET_MASK,
+            [sizes, (&raw mut codes).expose_provenance() as u64],
+        )
+        .map(|_| codes)
+    }
+
+    pub fn has(&self, code: u16) -> bool {
+        let byte = self.0.get(usize::from(code / 8));
+        byte.is_some_and(|byte| byte >> (code % 8) & 1 != 0)
+    }
+
+    pub fn set(&mut self, code: u16, is_in: bool) {
+        if let Some(byte) = self.0.get_mut(usize::from(code / 8)) {
+            *byte = *byte & !(1 << (code % 8)) | u8::from(is_in) << (code % 8);
+        }
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = u16> {
+        (0..=libc::KEY_MAX).filter(move |code| self.has(*code))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn retain(&mut self, others: &Self) {
+        let both = self.0.iter_mut().zip(others.0);
+        both.for_each(|(own, other)| *own &= other);
+    }
+}
+
+fn ioctl<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, mut argument: T) -> Result<T> {
+    let size = u64::try_from(size_of::<T>()).unwrap_or(0);
+    let number = u64::from(number) | u64::from(b'E') << 8 | size << 16;
+    // SAFETY: the driver uses at most the size in the number, and any bytes are a valid `T`.
+    let result = unsafe { libc::ioctl(fd.as_raw_fd(), number, &raw mut argument) };
+    Errno::result(result).map(|_| argument)
+}
+
+fn get<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, argument: T) -> Result<T> {
+    ioctl(fd, IOC_READ | number, argument)
+}
+
+fn set<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, argument: T) -> Result<()> {
+    ioctl(fd, IOC_WRITE | number, argument).map(drop)
+}
+
+/// For writing too, if that is allowed.
+pub fn open(node: &Node) -> Result<OwnedFd> {
+    let open = |mode| node.open(mode | OFlag::O_NONBLOCK);
+    let opened = open(OFlag::O_RDWR).or_else(|_| open(OFlag::O_RDONLY));
+    opened.map_err(errno_in)
+}
+
+/// While a file has the grab, no other gets events, and neither does the console.
+pub fn grab(fd: BorrowedFd, grabs: bool) -> Result<()> {
+    let number = u64::from(IOC_WRITE | NR_GRAB) | u64::from(b'E') << 8 | 4 << 16;
+    // SAFETY: the argument is a number.
+    Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), number, usize::from(grabs)) }).map(drop)
+}
+
+/// When a grab ends, the console sets the lights to its own. This sets them back.
+pub fn ungrab_keeping_lights(fd: BorrowedFd) -> Result<()> {
+    let lit = get(fd, NR_GET_LIGHTS, Codes::default());
+    grab(fd, false)?;
+    let lit = lit?;
+    let lights = Codes::of(fd, EV_LED).iter();
+    // A file that is open only for reading has set none.
+    let _ = inject(
+        fd,
+        lights.map(|code| Event::new(EV_LED, code, lit.has(code).into())),
+    );
+    Ok(())
+}
+
+pub fn set_clock(fd: BorrowedFd, clock: libc::clockid_t) -> Result<()> {
+    set(fd, NR_SET_CLOCK, clock)
+}
+
+/// Has the kernel act as if the device had sent these, and then the end of a packet.
+pub fn inject(fd: BorrowedFd, events: impl IntoIterator<Item = Event>) -> Result<()> {
+    let end = Event::new(EV_SYN, SYN_REPORT, 0);
+    let packet = Vec::from_iter(events.into_iter().chain([end]));
+    nix::unistd::write(fd, packet.as_bytes()).map(drop)
+}
+
+/// Reads what a file from [`open`] has, up to more than any queue in the kernel holds.
+pub fn drain(fd: BorrowedFd) -> Result<Vec<Event>> {
+    let (mut events, mut batch) = (Vec::new(), [Event::default(); 64]);
+    while events.len() < 1 << 16 {
+        match nix::unistd::read(fd, batch.as_mut_bytes()) {
+            Ok(0) | Err(Errno::EAGAIN) => break,
+            Ok(len) => events.extend(&batch[..len / Event::SIZE]),
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(events)
+}
+
+/// The value, the least, the greatest, and three more numbers.
+fn axis(fd: BorrowedFd, code: u16) -> Result<[i32; 6]> {
+    get(fd, NR_GET_AXES.start + u32::from(code), [0; 6])
+}
+
+/// How many events a file's queue has room for, as `input_estimate_events_per_packet()` and
+/// `evdev_compute_buffer_size()` work it out.
+pub fn queue_size(fd: BorrowedFd) -> usize {
+    let axes = Codes::of(fd, EV_ABS);
+    let range = |code| {
+        let [_, least, greatest, ..] = axis(fd, code).ok().filter(|_| axes.has(code))?;
+        usize::try_from(i64::from(greatest) - i64::from(least) + 1).ok()
+    };
+    let slots = (range(ABS_MT_SLOT).map(|slots| slots.min(1024)))
+        .or(range(ABS_MT_TRACKING_ID).map(|ids| ids.clamp(2, 32)))
+        .unwrap_or(2 * usize::from(axes.has(ABS_MT_POSITION_X)));
+    let weight = |code| if code >= ABS_MT_SLOT { slots } else { 1 };
+    let absolute: usize = axes.iter().map(weight).sum();
+    let packet = slots + 1 + absolute + Codes::of(fd, EV_REL).iter().count() + 7;
+    (8 * packet).next_power_of_two()
+}
+
+/// `struct input_keymap_entry`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KeymapEntry {
+    flags: u8,
+    len: u8,
+    index: u16,
+    keycode: u32,
+    scancode: [u8; 32],
+}
+
+/// Whether the ioctl changes something that outlasts the caller's file.
+pub fn is_setter(cmd: u32) -> bool {
+    let number = cmd & 0xff;
+    cmd & (IOC_READ | IOC_WRITE) == IOC_WRITE
+        && (number == NR_REPEAT || number == NR_KEYCODE || NR_SET_AXES.contains(&number))
+}
+
+/// For the argument of either form of `EVIOCSKEYCODE`: the key's code now, and the one asked for.
+pub fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
+    if let Ok(pair) = <[u32; 2]>::read_from_bytes(argument) {
+        return Some((get(fd, NR_KEYCODE, pair).ok()?[1], pair[1]));
+    }
+    let entry = KeymapEntry::read_from_bytes(argument).ok()?;
+    Some((get(fd, NR_KEYCODE, entry).ok()?.keycode, entry.keycode))
+}
+
+/// Something about a device that outlasts the file through which it was set.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Setting {
+    /// Its `keycode` is 0.
+    Key(KeymapEntry),
+    Repeat,
+    Axis(u16),
+    /// A kind of event and a code, such as a light's.
+    Output(u16, u16),
+}
+
+/// A setting that is missing counts as zeroes, which for a key is none.
+pub type Settings = BTreeMap<Setting, [i32; 6]>;
+
+/// What decides the events that the device sends.
+pub fn read_behaviour(fd: BorrowedFd) -> Settings {
+    let mut settings = Settings::new();
+    for index in 0..=u16::MAX {
+        let wanted = KeymapEntry {
+            flags: KEYMAP_BY_INDEX,
+            index,
+            ..KeymapEntry::new_zeroed()
+        };
+        let Ok(found) = get(fd, NR_KEYCODE, wanted) else {
+            break;
+        };
+        // A remote control's entries move, but a HID device can have two for one scan code.
+        let mut entry = KeymapEntry {
+            len: found.len,
+            scancode: found.scancode,
+            ..KeymapEntry::new_zeroed()
+        };
+        if settings.contains_key(&Setting::Key(entry)) {
+            entry = wanted;
+        }
+        settings.insert(
+            Setting::Key(entry),
+            [found.keycode.cast_signed(), 0, 0, 0, 0, 0],
+        );
+    }
+    if let Ok([delay, period]) = get(fd, NR_REPEAT, [0; 2]) {
+        settings.insert(Setting::Repeat, [delay, period, 0, 0, 0, 0]);
+    }
+    for code in Codes::of(fd, EV_ABS).iter() {
+        if let Ok(mut numbers) = axis(fd, code) {
+            numbers[0] = 0;
+            settings.insert(Setting::Axis(code), numbers);
+        }
+    }
+    settings
+}
+
+/// The lights and sounds that are on.
+pub fn read_outputs(fd: BorrowedFd) -> Settings {
+    let on = |(kind, number)| {
+        let codes = get(fd, number, Codes::default()).unwrap_or_default();
+        (codes.iter()).map(move |code| (Setting::Output(kind, code), [1, 0, 0, 0, 0, 0]))
+    };
+    let kinds = [(EV_LED, NR_GET_LIGHTS), (EV_SND, NR_GET_SOUNDS)];
+    kinds.into_iter().flat_map(on).collect()
+}
+
+impl Setting {
+    pub fn write(&self, fd: BorrowedFd, mut numbers: [i32; 6]) -> Result<()> {
+        match *self {
+            Self::Key(entry) => {
+                let keycode = numbers[0].cast_unsigned();
+                set(fd, NR_KEYCODE, KeymapEntry { keycode, ..entry })
+            }
+            Self::Repeat => set(fd, NR_REPEAT, [numbers[0], numbers[1]]),
+            Self::Axis(code) => {
+                numbers[0] = axis(fd, code)?[0];
+                set(fd, NR_SET_AXES.start + u32::from(code), numbers)
+            }
+            Self::Output(kind, code) => inject(fd, [Event::new(kind, code, numbers[0])]),
+        }
+    }
+}

@@ -1,0 +1,406 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The queue of input events that each of a guest's files has in place of the kernel's. It behaves
+//! as a client of `drivers/input/evdev.c` does.
+//!
+//! A guest is told of each key's release if it was told of the press, and otherwise of neither.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+use zerocopy::IntoBytes;
+
+use super::ioctls::*;
+
+/// With the releases at each switch, the queue of a file that is never read stops here.
+const MAX_EVENTS: usize = 1 << 16;
+
+const MICROSECONDS: i64 = 1_000_000;
+
+/// The keys that are down.
+pub struct Keyboard(pub Codes);
+
+impl Keyboard {
+    pub fn of(fd: BorrowedFd) -> Self {
+        Self(Codes::down_on(fd))
+    }
+
+    /// Returns whether the event, which has come from `fd`, completes the chord.
+    pub fn follow(&mut self, fd: BorrowedFd, event: &Event, chord: &[u16]) -> bool {
+        let is_held = |keys: &Codes| chord.iter().all(|key| keys.has(*key));
+        let was_held = is_held(&self.0);
+        if event.kind == EV_KEY {
+            // A repeat is of a key that went down for another machine.
+            if event.value != 2 {
+                self.0.set(event.code, event.value != 0);
+            }
+        } else if event.is(EV_SYN, SYN_DROPPED) {
+            *self = Self::of(fd);
+        }
+        is_held(&self.0) && !was_held
+    }
+}
+
+fn now(clock: libc::clockid_t) -> i64 {
+    let now = clock_gettime(ClockId::from_raw(clock)).map(Duration::from);
+    now.unwrap_or_default().as_micros().try_into().unwrap_or(0)
+}
+
+/// A clock less the monotonic one. It stays at `last` while that may be right, so that intervals are
+/// exact.
+fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
+    // Between two ticks the coarse clocks stand still, which makes their difference exact.
+    let (monotonic, clock) = match clock {
+        libc::CLOCK_REALTIME => (libc::CLOCK_MONOTONIC_COARSE, libc::CLOCK_REALTIME_COARSE),
+        _ => (libc::CLOCK_MONOTONIC, clock),
+    };
+    let [before, own, after] = [monotonic, clock, monotonic].map(now);
+    match (own - after - 1..=own - before + 1).contains(&last) {
+        true => last,
+        false if before == after => own - before,
+        false if monotonic == libc::CLOCK_MONOTONIC => own - before.midpoint(after),
+        false => offset_of(libc::CLOCK_REALTIME, last),
+    }
+}
+
+/// What one file has been told.
+#[derive(Default)]
+pub struct Queue {
+    events: VecDeque<Event>,
+    /// How many of them are in whole packets, and so can be read.
+    readable: usize,
+    /// Those who wait on the file have yet to hear of them.
+    pub has_news: bool,
+    /// The real file gets no more events.
+    pub has_ended: bool,
+    pub is_revoked: bool,
+    pub grabs: bool,
+    /// By kind of event.
+    masks: BTreeMap<u16, Codes>,
+    clock: libc::clockid_t,
+    /// That clock less the monotonic one, in microseconds.
+    offset: i64,
+
+    down: Codes,
+    /// Down since before the file came to the front.
+    pub stale: Codes,
+    /// A stale key's release has been dropped, but not its scan code.
+    hides_scans: bool,
+    /// A bit for each slot of a touch device that has a finger.
+    touches: u64,
+    slot: i32,
+}
+
+impl Queue {
+    pub fn has_events(&self) -> bool {
+        self.readable > 0
+    }
+
+    /// `before` were down when the guest got the device, and `now` are since the file is open.
+    pub fn come_to_front(&mut self, before: &Codes, now: Codes) {
+        let mut still = *before;
+        still.retain(&now);
+        (self.stale, self.hides_scans) = (now, still != *before);
+        self.has_ended = self.is_revoked;
+    }
+
+    pub fn read_masks(&mut self, fd: BorrowedFd) {
+        let kinds = [
+            EV_SYN, EV_KEY, EV_REL, EV_ABS, EV_MSC, EV_SW, EV_LED, EV_SND, EV_FF,
+        ];
+        let mask = |kind| Some((kind, Codes::unmasked(fd, kind).ok()?));
+        self.masks = kinds.into_iter().filter_map(mask).collect();
+    }
+
+    /// Returns whether the guest may see the event.
+    fn admit(&mut self, event: &Event) -> bool {
+        let passes = |kind, code| self.masks.get(&kind).is_none_or(|mask| mask.has(code));
+        match (event.kind, event.code) {
+            (EV_SYN, SYN_REPORT) => self.events.len() > self.readable,
+            (EV_SYN, _) => true,
+            (kind, code) if !passes(EV_SYN, kind) || !passes(kind, code) => false,
+            (EV_KEY, key) if event.value != 1 && self.stale.has(key) => {
+                self.stale.set(key, event.value != 0);
+                false
+            }
+            (EV_KEY, key) => {
+                self.hides_scans = false;
+                self.stale.set(key, false);
+                self.down.set(key, event.value != 0);
+                true
+            }
+            // It comes before its key, and would name it.
+            (EV_MSC, MSC_SCAN) => self.stale.is_empty() && !self.hides_scans,
+            (EV_ABS, ABS_MT_SLOT) => {
+                self.slot = event.value;
+                true
+            }
+            (EV_ABS, ABS_MT_TRACKING_ID) => {
+                let bit = 1u64.checked_shl(self.slot.cast_unsigned()).unwrap_or(0);
+                self.touches = self.touches & !bit | if event.value < 0 { 0 } else { bit };
+                true
+            }
+            _ => true,
+        }
+    }
+
+    /// Gives the event a time from the monotonic clock, in the file's own.
+    fn stamp(&mut self, event: Event, monotonic: i64) -> Event {
+        // All events of a packet have one time.
+        if self.events.len() == self.readable {
+            self.offset = offset_of(self.clock, self.offset);
+        }
+        let time = monotonic + self.offset;
+        Event {
+            seconds: time.div_euclid(MICROSECONDS),
+            microseconds: time.rem_euclid(MICROSECONDS),
+            ..event
+        }
+    }
+
+    fn append(&mut self, event: Event, size: usize) {
+        if self.events.len() + 1 >= size {
+            self.drop_all(event);
+        }
+        self.events.push_back(event);
+        if event.is(EV_SYN, SYN_REPORT) {
+            (self.readable, self.has_news) = (self.events.len(), true);
+        }
+    }
+
+    /// Leaves only word of the loss, with the time of `like`.
+    fn drop_all(&mut self, like: Event) {
+        let dropped = Event {
+            kind: EV_SYN,
+            code: SYN_DROPPED,
+            value: 0,
+            ..like
+        };
+        (self.events, self.readable) = ([dropped].into(), 0);
+    }
+
+    /// For an event with a monotonic time. `size` is that of the kernel's queue.
+    pub fn push(&mut self, event: &Event, size: usize) {
+        if !self.admit(event) {
+            return;
+        }
+        let event = self.stamp(*event, event.seconds * MICROSECONDS + event.microseconds);
+        self.append(event, size);
+    }
+
+    /// Returns the number of bytes.
+    pub fn take(&mut self, data: &mut [u8]) -> usize {
+        let count = self.readable.min(data.len() / Event::SIZE);
+        for (place, event) in data.chunks_mut(Event::SIZE).zip(self.events.drain(..count)) {
+            place.copy_from_slice(event.as_bytes());
+        }
+        self.readable -= count;
+        count * Event::SIZE
+    }
+
+    pub fn release_all(&mut self) {
+        let mut events = Vec::new();
+        for slot in (0..64).filter(|slot| self.touches >> slot & 1 != 0) {
+            events.push(Event::new(EV_ABS, ABS_MT_SLOT, slot));
+            events.push(Event::new(EV_ABS, ABS_MT_TRACKING_ID, -1));
+        }
+        events.extend(self.down.iter().map(|key| Event::new(EV_KEY, key, 0)));
+        if !events.is_empty() || self.events.len() > self.readable {
+            events.push(Event::new(EV_SYN, SYN_REPORT, 0));
+        }
+        let time = now(libc::CLOCK_MONOTONIC);
+        for event in events {
+            let event = self.stamp(event, time);
+            self.append(event, MAX_EVENTS);
+        }
+        (self.down, self.touches) = Default::default();
+    }
+
+    /// For an ioctl that has changed the file. `is_on` is its argument as a number.
+    pub fn follow_setting(&mut self, number: u32, is_on: bool, argument: &[u8]) {
+        match number {
+            NR_GRAB => self.grabs = is_on,
+            NR_REVOKE => {
+                *self = Self {
+                    has_ended: true,
+                    is_revoked: true,
+                    ..Self::default()
+                };
+            }
+            NR_SET_CLOCK if self.clock != word(argument, 0) => {
+                self.clock = word(argument, 0);
+                if !self.events.is_empty() {
+                    let like = self.stamp(Event::default(), now(libc::CLOCK_MONOTONIC));
+                    self.drop_all(like);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// For an ioctl that has read the device's state. Unread events that it covers are dropped.
+    pub fn follow_query(&mut self, number: u32, answer: &mut [u8]) {
+        let covered = match number {
+            NR_GET_KEYS => EV_KEY,
+            NR_GET_LIGHTS => EV_LED,
+            NR_GET_SOUNDS => EV_SND,
+            NR_GET_SWITCHES => EV_SW,
+            _ => return,
+        };
+        if covered == EV_KEY {
+            self.filter_keys(answer);
+        }
+        // The first packet may have been read in part, and then keeps its end.
+        let mut is_empty_packet = false;
+        self.events.retain(|event| {
+            let is_end = event.is(EV_SYN, SYN_REPORT);
+            let stays = event.kind != covered && !(is_end && is_empty_packet);
+            if stays {
+                is_empty_packet = is_end;
+            }
+            stays
+        });
+        let last_end = self.events.iter().rposition(|it| it.is(EV_SYN, SYN_REPORT));
+        self.readable = last_end.map_or(0, |index| index + 1);
+    }
+
+    /// Takes the stale keys out of an answer to `EVIOCGKEY`.
+    fn filter_keys(&mut self, bytes: &mut [u8]) {
+        let known = self.stale.0.iter_mut().zip(&mut self.down.0);
+        for (byte, (stale, down)) in bytes.iter_mut().zip(known) {
+            self.hides_scans |= *stale & !*byte != 0;
+            *stale &= *byte;
+            *byte &= !*stale;
+            *down |= *byte;
+        }
+    }
+}
+
+fn word(bytes: &[u8], index: usize) -> i32 {
+    let word = bytes.as_chunks().0.get(index);
+    word.map_or(0, |word| i32::from_ne_bytes(*word))
+}
+
+/// Makes an answer say that nothing is pressed, lit or touched.
+pub fn hide_state(number: u32, bytes: &mut [u8]) {
+    let (value, skipped, len) = match number {
+        NR_GET_KEYS..=NR_GET_SWITCHES => return bytes.fill(0),
+        NR_GET_SLOTS if word(bytes, 0) == i32::from(ABS_MT_TRACKING_ID) => (-1, 1, usize::MAX),
+        NR_GET_SLOTS => (0, 1, usize::MAX),
+        // The value, then its least and its greatest.
+        _ if NR_GET_AXES.contains(&number) => (word(bytes, 1).max(0).min(word(bytes, 2)), 0, 1),
+        _ => return,
+    };
+    for word in bytes.chunks_mut(4).skip(skipped).take(len) {
+        let value = i32::to_ne_bytes(value);
+        word.copy_from_slice(&value[..word.len()]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SYN: (u16, u16, i32) = (EV_SYN, SYN_REPORT, 0);
+
+    /// What the guest reads after a switch.
+    fn seen(input: &mut Queue, typed: &[(u16, u16, i32)]) -> Vec<(u16, u16, i32)> {
+        push(input, typed);
+        input.release_all();
+        read(input)
+    }
+
+    fn push(input: &mut Queue, typed: &[(u16, u16, i32)]) {
+        for &(kind, code, value) in typed {
+            input.push(&Event::new(kind, code, value), 16);
+        }
+    }
+
+    fn read(input: &mut Queue) -> Vec<(u16, u16, i32)> {
+        let mut events = [Event::default(); 64];
+        let count = input.take(events.as_mut_bytes()) / Event::SIZE;
+        Vec::from_iter(
+            events[..count]
+                .iter()
+                .map(|it| (it.kind, it.code, it.value)),
+        )
+    }
+
+    #[test]
+    fn a_key_of_the_last_guests_is_not_seen_until_it_is_pressed_again() {
+        let mut input = Queue::default();
+        input.stale.set(30, true);
+        let old = [
+            (EV_KEY, 30, 2),
+            SYN,
+            (EV_MSC, MSC_SCAN, 7),
+            (EV_KEY, 30, 0),
+            SYN,
+        ];
+        let new = [
+            (EV_MSC, MSC_SCAN, 7),
+            (EV_KEY, 30, 1),
+            SYN,
+            (EV_KEY, 30, 0),
+            SYN,
+        ];
+        assert_eq!(seen(&mut input, &[old, new].concat()), new);
+    }
+
+    #[test]
+    fn nor_is_its_scan_code_when_the_driver_has_dropped_its_release() {
+        let mut input = Queue::default();
+        input.stale.set(30, true);
+        input.filter_keys(&mut Codes::default().0);
+        assert_eq!(seen(&mut input, &[(EV_MSC, MSC_SCAN, 7), SYN]), []);
+    }
+
+    #[test]
+    fn a_key_that_is_down_at_a_switch_is_released() {
+        let expected = [(EV_KEY, 29, 1), SYN, (EV_KEY, 29, 0), SYN];
+        assert_eq!(seen(&mut Queue::default(), &expected[..2]), expected);
+    }
+
+    #[test]
+    fn only_whole_packets_are_read_and_an_overflow_is_reported() {
+        let (mut input, motion) = (Queue::default(), (EV_REL, 0, 1));
+        push(&mut input, &[motion; 16]);
+        assert_eq!(read(&mut input), []);
+        push(&mut input, &[SYN]);
+        assert_eq!(read(&mut input), [(EV_SYN, SYN_DROPPED, 0), motion, SYN]);
+    }
+
+    #[test]
+    fn a_query_drops_the_events_that_it_covers() {
+        let (mut input, motion) = (Queue::default(), (EV_REL, 0, 1));
+        push(&mut input, &[motion, SYN, (EV_KEY, 30, 1), SYN]);
+        input.follow_query(NR_GET_KEYS, &mut []);
+        assert_eq!(read(&mut input), [motion, SYN]);
+    }
+
+    #[test]
+    fn a_finger_is_lifted() {
+        let touch = [
+            (EV_ABS, ABS_MT_SLOT, 2),
+            (EV_ABS, ABS_MT_TRACKING_ID, 9),
+            SYN,
+        ];
+        let lift = [
+            (EV_ABS, ABS_MT_SLOT, 2),
+            (EV_ABS, ABS_MT_TRACKING_ID, -1),
+            SYN,
+        ];
+        assert_eq!(seen(&mut Queue::default(), &touch), [touch, lift].concat());
+    }
+
+    #[test]
+    fn a_hidden_axis_rests_within_its_range() {
+        for (range, rest) in [([-9, 9], 0), ([3, 9], 3)] {
+            let mut axis = [7, range[0], range[1]];
+            hide_state(0x41, axis.as_mut_bytes());
+            assert_eq!(axis, [rest, range[0], range[1]]);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Undoes what a guest has set on an input device when it leaves, and sets that again when it is
+//! back. This is the supervisor's work, since a guest's end often kills its worker.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use devfile_node::Node;
+
+use super::ioctls::{self, Settings};
+use crate::{Member, SettingsUndo};
+
+pub struct InputSettings {
+    /// The key map, the repeat rate and the axes' ranges.
+    behaviour: Overlay,
+    /// Lights and sounds.
+    outputs: Overlay,
+}
+
+impl InputSettings {
+    pub fn new() -> Self {
+        Self {
+            behaviour: Overlay::new(ioctls::read_behaviour),
+            outputs: Overlay::new(ioctls::read_outputs),
+        }
+    }
+}
+
+impl SettingsUndo for InputSettings {
+    fn expect_changes(&mut self, member: Member) {
+        self.behaviour.expect_changes(member);
+        self.outputs.expect_changes(member);
+    }
+
+    fn forget(&mut self, has_left: &dyn Fn(Member) -> bool) {
+        self.behaviour.forget(has_left);
+        self.outputs.forget(has_left);
+    }
+
+    /// While the holder has no file open, the host gets the keys, and so needs its own key map.
+    fn apply(&mut self, node: &Node, holder: Option<Member>, has_open_files: bool) {
+        self.behaviour.show(node, holder.filter(|_| has_open_files));
+        self.outputs.show(node, holder);
+    }
+}
+
+/// One group of settings, and each member's changes to it.
+struct Overlay {
+    read: fn(BorrowedFd) -> Settings,
+    /// Whose settings are on the device, and how it was before.
+    applied: Option<(Member, Settings)>,
+    /// What each member has changed.
+    changes: BTreeMap<Member, Settings>,
+}
+
+/// What must be set to get from `from` to `to`.
+fn difference(from: &Settings, to: &Settings) -> Settings {
+    let value = |settings: &Settings, key| settings.get(key).copied().unwrap_or_default();
+    let keys = from.keys().chain(to.keys());
+    let changed = keys.filter(|key| value(from, key) != value(to, key));
+    changed.map(|key| (key.clone(), value(to, key))).collect()
+}
+
+fn write(fd: BorrowedFd, settings: &Settings) {
+    for (setting, numbers) in settings {
+        if let Err(errno) = setting.write(fd, *numbers) {
+            log::debug!("cannot restore a setting of an input device: {errno}");
+        }
+    }
+}
+
+impl Overlay {
+    fn new(read: fn(BorrowedFd) -> Settings) -> Self {
+        Self {
+            read,
+            applied: None,
+            changes: BTreeMap::new(),
+        }
+    }
+
+    /// The device is left alone for members that never change it.
+    fn expect_changes(&mut self, name: Member) {
+        self.changes.entry(name).or_default();
+    }
+
+    fn forget(&mut self, has_left: impl Fn(Member) -> bool) {
+        self.changes.retain(|name, _| !has_left(*name));
+    }
+
+    /// Has the device show the settings of `user`, or with none its own.
+    fn show(&mut self, node: &Node, user: Option<Member>) {
+        let user = user.filter(|name| self.changes.contains_key(name));
+        if user == self.applied.as_ref().map(|applied| applied.0) {
+            return;
+        }
+        let last = self.applied.take();
+        // A device that has gone has no settings.
+        let Ok(fd) = ioctls::open(node) else { return };
+        if let Some((name, before)) = last {
+            let now = (self.read)(fd.as_fd());
+            write(fd.as_fd(), &difference(&now, &before));
+            (self.changes.entry(name)).and_modify(|it| *it = difference(&before, &now));
+        }
+        if let Some(name) = user {
+            self.applied = Some((name, (self.read)(fd.as_fd())));
+            write(fd.as_fd(), &self.changes[&name]);
+        }
+    }
+}

@@ -1,0 +1,285 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Follows the queues that a guest makes on rxe, so that it can map only what is safe: a
+//! completion queue, or the [copy](super::ring) of a work queue.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use devfile_base::sys::{self, Claim, Locked, Quota};
+use nix::Result;
+use nix::errno::Errno;
+use zerocopy::IntoBytes;
+
+use super::ring::{Direction, Ring};
+use super::{Command, word};
+
+/// Work queues on rxe. Each costs the engine two VMAs, and until it is mapped a descriptor.
+const MAX_RINGS: usize = 4096;
+const MAX_UNMAPPED_RINGS: usize = 256;
+
+const CREATE_CQ: u32 = 18;
+const RESIZE_CQ: u32 = 19;
+const DESTROY_CQ: u32 = 20;
+const CREATE_QP: u32 = 24;
+const MODIFY_QP: u32 = 26;
+const DESTROY_QP: u32 = 27;
+const POST_SEND: u32 = 28;
+const CREATE_SRQ: u32 = 32;
+const MODIFY_SRQ: u32 = 33;
+const DESTROY_SRQ: u32 = 35;
+const CREATE_XSRQ: u32 = 39;
+const EXTENDED: u32 = 1 << 31;
+
+const SRQ_MAX_WR: u32 = 1;
+const QP_STATE: u32 = 1;
+const QPS_RESET: u8 = 0;
+const QPT_GSI: u8 = 1;
+const QPT_UD: u8 = 4;
+
+/// Of `struct mminfo`, which says where to map a ring.
+const PLACE_SIZE: usize = 16;
+
+/// Posting a receive is no call, so the rings are looked at this often while there are any.
+const TICK: Duration = Duration::from_millis(1);
+
+static RINGS: Quota = Quota::new(MAX_RINGS);
+static UNMAPPED: Quota = Quota::new(MAX_UNMAPPED_RINGS);
+
+/// The files that have work queues. While there is one, so is the thread that looks at them.
+static ACTIVE: Mutex<Option<Vec<Weak<Rxe>>>> = Mutex::new(None);
+
+struct WorkQueue {
+    ring: Ring,
+    offset: u64,
+    /// The copy, until the guest has mapped it.
+    unmapped: Option<(File, Claim)>,
+    _claim: Claim,
+}
+
+/// By the handle of their object, which is unique in its file.
+#[derive(Default)]
+struct Queues {
+    /// Until the guest closes it.
+    fd: Option<OwnedFd>,
+    completion: BTreeMap<u32, u64>,
+    work: BTreeMap<u32, Vec<WorkQueue>>,
+}
+
+pub struct Rxe {
+    queues: Mutex<Queues>,
+    /// Held across a command that makes or ends a queue, since handles are used again.
+    order: Mutex<()>,
+}
+
+fn active() -> Vec<Arc<Rxe>> {
+    let active = ACTIVE.locked();
+    active.iter().flatten().filter_map(Weak::upgrade).collect()
+}
+
+pub fn forward_receives() {
+    for file in active() {
+        let mut queues = file.queues.locked();
+        let rings = queues.work.values_mut().flatten().map(|it| &mut it.ring);
+        for ring in rings.filter(|ring| ring.direction == Direction::Receive) {
+            ring.forward();
+        }
+    }
+}
+
+fn tick() {
+    loop {
+        std::thread::sleep(TICK);
+        forward_receives();
+        active().iter().for_each(|file| file.forward_late_sends());
+        let mut files = ACTIVE.locked();
+        let has_work = |file: Arc<Rxe>| !file.queues.locked().work.is_empty();
+        files
+            .iter_mut()
+            .for_each(|it| it.retain(|file| file.upgrade().is_some_and(has_work)));
+        if files.take_if(|files| files.is_empty()).is_some() {
+            return;
+        }
+    }
+}
+
+/// The offset and the size in a `struct mminfo`, if the driver has filled it in.
+fn place(response: &[u8], at: usize) -> Option<(u64, u32)> {
+    let offset = u64::from_ne_bytes(*response.get(at..)?.first_chunk()?);
+    Some((offset, word(response, at + 8).filter(|size| *size > 0)?))
+}
+
+impl Rxe {
+    pub fn new(fd: BorrowedFd) -> Result<Arc<Self>> {
+        let fd = fd.try_clone_to_owned();
+        let queues = Queues {
+            fd: Some(fd.map_err(|error| sys::errno_of(&error))?),
+            ..Queues::default()
+        };
+        Ok(Arc::new(Self {
+            queues: Mutex::new(queues),
+            order: Mutex::new(()),
+        }))
+    }
+
+    /// Lets go of the real file, whichever thread still has this. The driver must be done with the
+    /// guest's pages by the time that the guest hears of the close.
+    pub fn close(&self) {
+        *self.queues.locked() = Queues::default();
+    }
+
+    /// Returns the file to map in place of the real one, if any. Each can be mapped once, as with
+    /// the driver.
+    pub fn substitute(&self, offset: u64) -> Result<Option<File>> {
+        let mut queues = self.queues.locked();
+        if queues.completion.values().any(|known| *known == offset) {
+            return Ok(None);
+        }
+        let queue = queues
+            .work
+            .values_mut()
+            .flatten()
+            .find(|it| it.offset == offset);
+        let (file, _) = queue
+            .and_then(|it| it.unmapped.take())
+            .ok_or(Errno::EINVAL)?;
+        Ok(Some(file))
+    }
+
+    pub fn run(self: &Arc<Self>, command: &mut dyn Command) -> Result<i64> {
+        let number = word(command.request(), 0).ok_or(Errno::EINVAL)?;
+        if number == POST_SEND {
+            word(command.request(), 16).inspect(|handle| _ = self.forward_sends(*handle));
+        }
+        if number & !EXTENDED == MODIFY_QP {
+            self.prepare_reset(number, command.request());
+        }
+        let changes_queues = [
+            CREATE_CQ,
+            RESIZE_CQ,
+            DESTROY_CQ,
+            CREATE_QP,
+            DESTROY_QP,
+            CREATE_SRQ,
+            MODIFY_SRQ,
+            DESTROY_SRQ,
+            CREATE_XSRQ,
+        ];
+        if !changes_queues.contains(&(number & !EXTENDED)) {
+            return command.run();
+        }
+        let _order = self.order.locked();
+        let result = command.run()?;
+        if result >= 0 {
+            // The caller's mmap fails for a queue that is not noted, and it then destroys that.
+            self.note(number, command.request(), command.response());
+        }
+        Ok(result)
+    }
+
+    /// A reset empties a queue pair's rings, and so must empty their copies.
+    fn prepare_reset(&self, number: u32, request: &[u8]) -> Option<()> {
+        let body = request.get(if number & EXTENDED == 0 { 8 } else { 24 }..)?;
+        if word(body, 68)? & QP_STATE != 0 && *body.get(96)? == QPS_RESET {
+            let mut queues = self.queues.locked();
+            let rings = queues.work.get_mut(&word(body, 64)?)?;
+            rings.iter_mut().for_each(|it| _ = it.ring.discard());
+        }
+        Some(())
+    }
+
+    fn note(self: &Arc<Self>, number: u32, request: &[u8], response: &[u8]) -> Option<()> {
+        // The driver's part of a response follows the core's.
+        let after = |plain_size| match number & EXTENDED {
+            0 => Some(plain_size),
+            _ => Some(8 * (word(request, 4)? >> 16) as usize),
+        };
+        let (made, named) = (word(response, 0), word(request, 16));
+        match number & !EXTENDED {
+            number @ (CREATE_CQ | RESIZE_CQ) => {
+                let handle = if number == CREATE_CQ { made } else { named };
+                let (offset, _) = place(response, after(8)?)?;
+                self.queues.locked().completion.insert(handle?, offset);
+            }
+            DESTROY_CQ => _ = self.queues.locked().completion.remove(&named?),
+            DESTROY_QP | DESTROY_SRQ => _ = self.queues.locked().work.remove(&named?),
+            CREATE_QP => {
+                let at = after(32)?;
+                let send = match *request.get(if number & EXTENDED == 0 { 61 } else { 69 })? {
+                    QPT_GSI | QPT_UD => Direction::SendDatagrams,
+                    _ => Direction::Send,
+                };
+                let places = [(at, Direction::Receive), (at + PLACE_SIZE, send)];
+                self.adopt(made?, response, &places);
+            }
+            CREATE_SRQ | CREATE_XSRQ => self.adopt(made?, response, &[(16, Direction::Receive)]),
+            MODIFY_SRQ if word(request, 12)? & SRQ_MAX_WR != 0 => {
+                self.adopt(word(request, 8)?, response, &[(0, Direction::Receive)]);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn adopt(self: &Arc<Self>, handle: u32, response: &[u8], places: &[(usize, Direction)]) {
+        let mut queues = self.queues.locked();
+        let queue = |&(at, direction): &(usize, Direction)| {
+            let (offset, size) = place(response, at)?;
+            let (claim, unmapped) = (RINGS.claim(1)?, UNMAPPED.claim(1)?);
+            let fd = queues.fd.as_ref()?.as_fd();
+            let (ring, file) = Ring::new(fd, offset, size, direction).ok()?;
+            Some(WorkQueue {
+                ring,
+                offset,
+                unmapped: Some((file, unmapped)),
+                _claim: claim,
+            })
+        };
+        let work = places.iter().filter_map(queue).collect();
+        queues.work.insert(handle, work);
+        drop(queues);
+
+        let mut active = ACTIVE.locked();
+        if active.is_none() && sys::spawn("rings", tick).is_err() {
+            self.queues.locked().work.remove(&handle);
+            return;
+        }
+        let (files, own) = (active.get_or_insert_default(), Arc::downgrade(self));
+        if !files.iter().any(|file| file.ptr_eq(&own)) {
+            files.push(own);
+        }
+    }
+
+    fn forward_sends(&self, handle: u32) -> bool {
+        let mut queues = self.queues.locked();
+        let rings = queues.work.get_mut(&handle).into_iter().flatten();
+        let send = rings
+            .map(|it| &mut it.ring)
+            .find(|it| it.direction != Direction::Receive);
+        send.is_some_and(Ring::forward)
+    }
+
+    /// For requests that found the real ring full at their doorbell.
+    fn forward_late_sends(&self) {
+        let handles = Vec::from_iter(self.queues.locked().work.keys().copied());
+        for handle in handles.into_iter().filter(|it| self.forward_sends(*it)) {
+            self.ring_doorbell(handle);
+        }
+    }
+
+    fn ring_doorbell(&self, handle: u32) {
+        let mut response = 0u32;
+        let address = (&raw mut response).expose_provenance() as u64;
+        // The header, with both lengths in words, and a `struct ib_uverbs_post_send` that has no
+        // request, but the size of one.
+        let header = u64::from(POST_SEND) | 8 << 32 | 1 << 48;
+        let command = [header, address, handle.into(), 56 << 32];
+        if let Some(fd) = &self.queues.locked().fd {
+            // If this fails, so has the guest's own doorbell.
+            let _ = nix::unistd::write(fd, command.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,259 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Watches a guest's calls go by, for `status` and `--trace`.
+//!
+//! It sees only the bytes of requests and replies, so host placement and the relay share it. Both
+//! are a hostile peer's. What it finds bears on a call in only one way: after a crash, a relay asks
+//! it whether the call may be sent again.
+
+mod exchange;
+pub mod histogram;
+mod line;
+mod names;
+mod open_objects;
+pub mod shared_stats;
+#[cfg(test)]
+mod tests;
+mod trace;
+mod watched;
+
+use std::collections::BTreeSet;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use devfile_base::limits::MAX_SPOOL;
+use devfile_base::sys::{Locked, kvm, negated};
+use devfile_protocol as wire;
+use devfile_table::model::Sharing;
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+pub use self::exchange::{Exchange, Part};
+pub use self::names::{OPERATIONS, errno_name};
+use self::open_objects::OpenObjects;
+use self::shared_stats::{Operation, SharedStats};
+pub use self::trace::Line;
+use self::trace::{Ticket, Tracer};
+pub use self::watched::Watched;
+use crate::spec_registry::SpecRegistry;
+
+/// The first calls of each operation are all timed, so that a quiet one has percentiles too.
+const ALWAYS_TIMED: u64 = 1024;
+
+/// Of the later ones, one in 2^this is: two readings of the clock would show in a polled call.
+const SAMPLE_SHIFT: u32 = 5;
+
+/// What the supervisor tells a worker.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Config {
+    /// The file of the [`SharedStats`].
+    pub stats: RawFd,
+    /// Trace, and show this many bytes of each payload.
+    pub trace: Option<usize>,
+}
+
+/// Like the log, these belong to the process.
+static SHARED_STATS: OnceLock<&SharedStats> = OnceLock::new();
+static TRACER: OnceLock<Tracer> = OnceLock::new();
+
+/// For a worker, once it may start threads. Until then, nobody sees what is counted.
+pub fn init(config: Option<Config>) -> anyhow::Result<()> {
+    let Some(config) = config else { return Ok(()) };
+    let stats = SharedStats::adopt(config.stats)?;
+    SHARED_STATS.get_or_init(|| stats);
+    if let Some(payload) = config.trace {
+        TRACER.get_or_init(|| Tracer::new(payload)).start()?;
+    }
+    Ok(())
+}
+
+fn shared_stats() -> &'static SharedStats {
+    SHARED_STATS.get_or_init(SharedStats::private)
+}
+
+/// Records that the QEMU of the device with this feature bit has come or gone.
+pub fn set_connected(feature: u32, connected: bool) {
+    let gauge = match feature {
+        wire::F_LINK => &shared_stats().driver_vm_connected,
+        _ => &shared_stats().guest_connected,
+    };
+    gauge.set(connected.into());
+}
+
+pub fn is_tracing() -> bool {
+    TRACER.get().is_some()
+}
+
+/// Records KVM's counters, or that it no longer carries the guest's calls.
+pub fn set_kvm(stats: Option<&kvm::Stats>) {
+    let values: [u64; shared_stats::KVM_COUNTERS] =
+        zerocopy::transmute!(stats.copied().unwrap_or_default());
+    for (counter, value) in shared_stats().kvm.iter().zip(values) {
+        counter.set(value);
+    }
+    shared_stats().through_kvm.set(stats.is_some().into());
+}
+
+/// A call's result, and whose it is.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    /// The call was replayed.
+    Replayed(i64),
+    /// The call never reached the driver.
+    Refused(Errno),
+    /// Either, as from a driver VM. It counts as refused if its spec never allows it.
+    Opaque(i64),
+}
+
+/// A call in flight, until it is dropped.
+pub struct Call {
+    header: wire::Request,
+    counters: &'static Operation,
+    /// When it began, and how many calls it stands for.
+    sample: Option<(Instant, u64)>,
+    ticket: Option<Ticket>,
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.counters.ended.add(1);
+    }
+}
+
+/// How many calls the one with this number stands for, if it is timed.
+fn sample_weight(number: u64) -> Option<u64> {
+    // A plain stride would fall in step with a program's loop.
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    if number < ALWAYS_TIMED {
+        return Some(1);
+    }
+    (number.wrapping_mul(GOLDEN_RATIO).leading_zeros() >= SAMPLE_SHIFT).then_some(1 << SAMPLE_SHIFT)
+}
+
+/// Watches one guest from one reset to the next.
+pub struct Monitor {
+    stats: &'static SharedStats,
+    tracer: Option<&'static Tracer>,
+    open_objects: Mutex<OpenObjects>,
+}
+
+impl Monitor {
+    pub fn new(spec_registry: Arc<SpecRegistry>) -> Arc<Self> {
+        Arc::new(Self {
+            stats: shared_stats(),
+            tracer: TRACER.get(),
+            open_objects: Mutex::new(OpenObjects::new(spec_registry, shared_stats())),
+        })
+    }
+
+    /// For the fuzz targets: a monitor that describes each call, whether or not the process traces.
+    pub fn tracing(spec_registry: Arc<SpecRegistry>) -> Self {
+        static OWN: OnceLock<Tracer> = OnceLock::new();
+        Self {
+            stats: shared_stats(),
+            tracer: Some(OWN.get_or_init(|| Tracer::new(32))),
+            open_objects: Mutex::new(OpenObjects::new(spec_registry, shared_stats())),
+        }
+    }
+
+    pub fn set_nodes(&self, nodes: impl Iterator<Item = (wire::Node, Sharing)>) {
+        self.open_objects.locked().set_nodes(nodes);
+    }
+
+    /// The ids of the nodes that no other guest can use now.
+    pub fn set_held(&self, nodes: BTreeSet<u32>) {
+        self.open_objects.locked().set_held(nodes);
+    }
+
+    /// The guest's files and mappings are gone, whatever calls may yet end.
+    pub fn close(&self) {
+        self.open_objects.locked().close();
+    }
+
+    /// Returns `None` for the driver's own business, such as listing the nodes.
+    pub fn begin(&self, header: wire::Request, exchange: &mut dyn Exchange) -> Option<Call> {
+        let counters = &self.stats.operations[names::operation_index(header.op)?];
+        let number = counters.started.0.fetch_add(1, Relaxed);
+        let ticket = self.tracer.map(|tracer| {
+            let call = line::call(&self.open_objects, &header, exchange, tracer.payload, None);
+            tracer.begin(header.thread, call)
+        });
+        Some(Call {
+            header,
+            counters,
+            sample: sample_weight(number).map(|weight| (Instant::now(), weight)),
+            ticket,
+        })
+    }
+
+    /// Comes before the guest gets the reply, so that the calls that it leads to come later.
+    pub fn end(&self, mut call: Call, exchange: &mut dyn Exchange, outcome: Outcome) -> Line {
+        let Call {
+            header, counters, ..
+        } = call;
+        if let Some((began, weight)) = call.sample {
+            counters.latency.record(began.elapsed(), weight);
+        }
+        let (result, refused) = match outcome {
+            Outcome::Replayed(result) => (result, false),
+            Outcome::Refused(errno) => (negated(errno), true),
+            Outcome::Opaque(result) => (result, result < 0 && self.is_barred(&header, exchange)),
+        };
+        let line = call.ticket.take().map(|ticket| {
+            ticket.end(refused, |payload| {
+                line::call(&self.open_objects, &header, exchange, payload, Some(result))
+            })
+        });
+        match u64::try_from(result) {
+            Ok(len) if matches!(header.op, wire::OP_READ | wire::OP_WRITE) => {
+                counters.bytes.add(len.min(MAX_SPOOL.into()));
+            }
+            Ok(_) => _ = self.enter_success(&header, exchange),
+            Err(_) => counters.failed.add(1),
+        }
+        if refused {
+            let target = exchange.target(&header);
+            self.open_objects.locked().refuse(&header, target, result);
+        }
+        line.unwrap_or_default()
+    }
+
+    pub fn is_repeatable(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {
+        let target = exchange.target(header);
+        self.open_objects.locked().is_repeatable(header, target)
+    }
+
+    fn is_barred(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {
+        let target = exchange.target(header);
+        self.open_objects.locked().is_barred(header, target)
+    }
+
+    /// A peer's memory is read before the ledger is locked, as that may wait for a paused VM.
+    fn enter_success(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> Option<()> {
+        match header.op {
+            wire::OP_OPEN => {
+                let open: wire::Open = exchange.body()?;
+                self.open_objects.locked().open(header.handle, open.node);
+            }
+            wire::OP_RELEASE => self.open_objects.locked().release(header.handle),
+            wire::OP_IOCTL | wire::OP_COMMAND => {
+                let ioctl: wire::Ioctl = exchange.body()?;
+                exchange.for_each_made(&ioctl, |made| {
+                    self.open_objects.locked().adopt(made, header.handle);
+                });
+            }
+            wire::OP_MMAP => {
+                let mmap = exchange.body()?;
+                self.open_objects.locked().map(&mmap);
+            }
+            wire::OP_MUNMAP => {
+                let munmap = exchange.body()?;
+                self.open_objects.locked().unmap(&munmap);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+}

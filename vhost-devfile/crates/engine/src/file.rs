@@ -1,0 +1,450 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! An open file, and the operations on it that carry no buffer.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use devfile_base::sys;
+use devfile_base::sys::{Locked, Mapping, negated};
+use devfile_protocol as wire;
+use devfile_table::Table;
+use devfile_table::model::Call;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::mman::ProtFlags;
+
+use crate::cancel::Caller;
+use crate::hooks::FileHooks;
+use crate::kept::Regions;
+use crate::opener::Opener;
+use crate::references::foreign_fd;
+use crate::shadow::Shadows;
+use crate::sharing::{Attachment, Data, Pin, ShareHandle};
+use crate::spool::Spools;
+use crate::{BoundSpec, Readiness};
+
+/// The poll events of a file, without epoll's flags: POLLIN to POLLMSG, and POLLRDHUP.
+const POLL_EVENTS: u32 = 0x27ff;
+
+pub const ABILITIES: u32 = wire::FILE_LSEEK | wire::FILE_PREAD | wire::FILE_POLL;
+
+const SEEK_CUR: u32 = libc::SEEK_CUR.cast_unsigned();
+const SEEK_SET: u32 = libc::SEEK_SET.cast_unsigned();
+
+#[derive(Clone, Copy)]
+struct Armed {
+    events: u16,
+    sequence: u32,
+}
+
+/// What the guest has asked to hear of the file.
+#[derive(Default)]
+struct Watch {
+    armed: Option<Armed>,
+    signals: bool,
+    /// The real file is another guest's concern for now, so none of this applies to it.
+    is_detached: bool,
+    /// There is no real file, so `lock` waits for the next.
+    is_closed: bool,
+    /// A `FLOCK_*`.
+    lock: u32,
+    /// How often the real file has been closed.
+    closings: u64,
+}
+
+pub struct File {
+    /// Before `fd`, as a mapping keeps the real file open.
+    pub(super) shadows: Shadows,
+    /// Likewise.
+    pub(super) hooks: Option<Box<dyn FileHooks>>,
+    fd: OwnedFd,
+    handle: u32,
+    /// After `fd`, so that the driver has let go of them when they are dropped.
+    pub(super) regions: Regions,
+    /// After `fd`, so that no other guest gets the device before it is closed.
+    pub(super) share_handle: Option<ShareHandle>,
+    /// Held with a lock that would go with the real file at the end of the turn.
+    lock_pin: Mutex<Option<Pin>>,
+    pub(super) spools: Spools,
+    pub(super) bound: Arc<BoundSpec>,
+    /// The thread that opened the file, if the driver cares.
+    pub(super) opener: Option<Arc<Opener>>,
+    readiness: Arc<Readiness>,
+    abilities: u32,
+    nonblocking: AtomicBool,
+    /// Of the real file, which only `llseek` moves.
+    position: AtomicI64,
+    /// Also orders changes to the real file's status flags.
+    watch: Mutex<Watch>,
+}
+
+/// Those that a guest can ask for.
+pub const OPEN_FLAGS: OFlag = OFlag::O_ACCMODE
+    .union(OFlag::O_APPEND)
+    .union(OFlag::O_EXCL)
+    .union(OFlag::O_SYNC)
+    .union(OFlag::O_NONBLOCK);
+
+pub fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
+    let has = |flag| flags & flag != 0;
+    let mut open = match (has(wire::OPEN_READ), has(wire::OPEN_WRITE)) {
+        (true, true) => OFlag::O_RDWR,
+        (true, false) => OFlag::O_RDONLY,
+        (false, true) => OFlag::O_WRONLY,
+        // Linux's mode 3: for ioctls only.
+        (false, false) => OFlag::O_ACCMODE,
+    };
+    open.set(OFlag::O_APPEND, has(wire::OPEN_APPEND));
+    open.set(OFlag::O_EXCL, has(wire::OPEN_EXCL));
+    open.set(OFlag::O_SYNC, has(wire::OPEN_SYNC));
+    open.set(OFlag::O_NONBLOCK, header.flags & wire::REQ_NONBLOCK != 0);
+    open
+}
+
+fn lock_operation(kind: u32) -> Result<libc::c_int> {
+    match kind {
+        wire::FLOCK_UNLOCK => Ok(libc::LOCK_UN),
+        wire::FLOCK_SHARED => Ok(libc::LOCK_SH),
+        wire::FLOCK_EXCLUSIVE => Ok(libc::LOCK_EX),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+impl File {
+    /// Also returns the file's `MADE*` and `FILE_*` bits.
+    pub(super) fn new(
+        fd: OwnedFd,
+        handle: u32,
+        bound: Arc<BoundSpec>,
+        readiness: &Arc<Readiness>,
+    ) -> Result<(Self, u32)> {
+        let status = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
+        let mode = status & OFlag::O_ACCMODE;
+        let nonblocking = status.contains(OFlag::O_NONBLOCK);
+        let facts = [
+            (
+                wire::FILE_LSEEK,
+                sys::file::lseek(fd.as_fd(), 0, SEEK_CUR) != negated(Errno::ESPIPE),
+            ),
+            (wire::FILE_PREAD, sys::file::can_pread(fd.as_fd())),
+            (wire::FILE_POLL, readiness.can_watch(fd.as_fd())),
+            (
+                wire::MADE_READ,
+                mode == OFlag::O_RDONLY || mode == OFlag::O_RDWR,
+            ),
+            (
+                wire::MADE_WRITE,
+                mode == OFlag::O_WRONLY || mode == OFlag::O_RDWR,
+            ),
+            (
+                wire::MADE_CLOEXEC,
+                fcntl(&fd, FcntlArg::F_GETFD)? & libc::FD_CLOEXEC != 0,
+            ),
+            (wire::MADE_NONBLOCK, nonblocking),
+        ];
+        let made = facts
+            .iter()
+            .filter(|(_, holds)| *holds)
+            .fold(wire::MADE, |all, (bit, _)| all | bit);
+        let hooks = (bound.hooks.iter()).find_map(|it| it.for_file(fd.as_fd()).transpose());
+        let file = Self {
+            hooks: hooks.transpose()?,
+            fd,
+            handle,
+            shadows: Shadows::default(),
+            regions: Regions::default(),
+            share_handle: None,
+            lock_pin: Mutex::default(),
+            spools: Spools::default(),
+            bound,
+            opener: None,
+            readiness: readiness.clone(),
+            abilities: made & ABILITIES,
+            nonblocking: AtomicBool::new(nonblocking),
+            position: AtomicI64::new(0),
+            watch: Mutex::default(),
+        };
+        Ok((file, made))
+    }
+
+    /// One whose real file has yet to be opened again.
+    pub(super) fn closed(
+        handle: u32,
+        bound: Arc<BoundSpec>,
+        readiness: &Arc<Readiness>,
+        abilities: u32,
+    ) -> Result<Self> {
+        let fd = foreign_fd()?.try_clone_to_owned();
+        let fd = fd.map_err(|error| sys::errno_of(&error))?;
+        let (mut file, _) = Self::new(fd, handle, bound, readiness)?;
+        file.abilities = abilities & ABILITIES;
+        *file.watch.locked() = Watch {
+            is_detached: true,
+            is_closed: true,
+            ..Watch::default()
+        };
+        Ok(file)
+    }
+
+    pub fn spec(&self) -> &Table {
+        &self.bound.spec
+    }
+
+    /// Names it in the log.
+    pub fn label(&self) -> &str {
+        &self.bound.label
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
+    pub(super) fn abilities(&self) -> u32 {
+        self.abilities
+    }
+
+    pub(super) fn is_nonblocking(&self) -> bool {
+        self.nonblocking.load(Ordering::Acquire)
+    }
+
+    /// Catches up with what has happened to the guest's file without a call to its driver.
+    pub(super) fn follow(&self, header: &wire::Request) -> Result<()> {
+        let nonblocking = header.flags & wire::REQ_NONBLOCK != 0;
+        if self.is_nonblocking() != nonblocking {
+            let _order = self.watch.locked();
+            sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, nonblocking)?;
+            self.nonblocking.store(nonblocking, Ordering::Release);
+        }
+        if header.flags & wire::REQ_POLL_IDLE != 0 {
+            let mut watch = self.watch.locked();
+            let idle = watch.armed.take_if(|it| it.sequence == header.poll_idle);
+            idle.inspect(|_| self.readiness.unwatch(self.fd()));
+        }
+        Ok(())
+    }
+
+    /// Runs a call once its guest may have the device.
+    pub(super) fn call(
+        &self,
+        caller: &Caller,
+        call: Call,
+        data: Data,
+        run: impl Fn() -> i64,
+    ) -> Result<i64> {
+        match &self.share_handle {
+            Some(share_handle) => share_handle.call(self, caller, call, data, run),
+            None => Ok(run()),
+        }
+    }
+
+    pub(super) fn poll(&self, poll: &wire::Poll) -> Result<i64> {
+        let events = (poll.events & POLL_EVENTS) as u16;
+        if poll.flags & wire::POLL_ARM != 0 && self.abilities & wire::FILE_POLL != 0 {
+            self.arm(Armed {
+                events,
+                sequence: poll.sequence,
+            })?;
+        }
+        // After arming, so that no edge falls between the two.
+        let run = || sys::file::poll(self.fd(), events).map(i64::from);
+        match &self.share_handle {
+            Some(share_handle) => share_handle.poll(self, events, run),
+            None => run(),
+        }
+    }
+
+    fn arm(&self, mut new: Armed) -> Result<()> {
+        let mut watch = self.watch.locked();
+        if let Some(old) = watch.armed {
+            new.events |= old.events;
+            if old.sequence.wrapping_sub(new.sequence).cast_signed() > 0 {
+                new.sequence = old.sequence;
+            }
+            if new.events != old.events && !watch.is_detached {
+                self.readiness.widen(self.fd(), self.handle, new.events)?;
+            }
+        } else if !watch.is_detached {
+            self.readiness.watch(self.fd(), self.handle, new.events)?;
+        }
+        watch.armed = Some(new);
+        Ok(())
+    }
+
+    pub(super) fn fasync(&self, fasync: &wire::Fasync) -> Result<i64> {
+        let mut watch = self.watch.locked();
+        if !watch.is_detached {
+            self.set_signals(fasync.on != 0)?;
+        }
+        watch.signals = fasync.on != 0;
+        Ok(0)
+    }
+
+    fn set_signals(&self, on: bool) -> Result<()> {
+        if on {
+            self.readiness.forward_sigio(self.fd(), self.handle)?;
+        }
+        sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, on)
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.watch.locked().armed.is_some()
+    }
+
+    pub(super) fn signals(&self) -> bool {
+        self.watch.locked().signals
+    }
+
+    pub fn with_status_flags_fixed<T>(&self, run: impl FnOnce() -> T) -> T {
+        let _order = self.watch.locked();
+        run()
+    }
+
+    /// Has those who wait on the file look again.
+    pub fn notify(&self) {
+        self.readiness.notify(self.handle, POLL_EVENTS);
+    }
+
+    pub fn signal(&self) {
+        if self.signals() {
+            self.readiness.signal(self.handle);
+        }
+    }
+
+    /// Stops watching the real file, and perhaps closes it. The descriptor stays this file's.
+    pub(super) fn detach(&self, closes: bool) -> Attachment {
+        let mut watch = self.watch.locked();
+        watch.is_detached = true;
+        self.readiness.unwatch(self.fd());
+        // This fails only if the driver has gone.
+        let _ = sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, false);
+        watch.is_closed |= closes;
+        watch.closings += u64::from(closes);
+        drop(watch);
+        let close = || sys::file::redirect(self.fd(), foreign_fd()?);
+        match closes && close().is_ok() {
+            true => Attachment::Closed,
+            false => Attachment::Detached,
+        }
+    }
+
+    /// Applies to the real file what the guest has asked for meanwhile.
+    pub(super) fn attach(&self) -> Result<()> {
+        let mut watch = self.watch.locked();
+        sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, self.is_nonblocking())?;
+        if let Some(armed) = watch.armed {
+            self.readiness.watch(self.fd(), self.handle, armed.events)?;
+        }
+        if watch.signals {
+            self.set_signals(true)?;
+        }
+        if watch.is_closed && watch.lock != wire::FLOCK_UNLOCK {
+            // Another may have taken it meanwhile, and the guest cannot be told.
+            if sys::file::flock(self.fd(), lock_operation(watch.lock)? | libc::LOCK_NB) != 0 {
+                log::info!("{}: a file has lost its lock", self.label());
+            }
+        }
+        (watch.is_detached, watch.is_closed) = (false, false);
+        Ok(())
+    }
+
+    pub(super) fn flock(&self, caller: &Caller, flock: &wire::Flock) -> Result<i64> {
+        let waits = flock.wait != 0;
+        let operation = lock_operation(flock.kind)? | if waits { 0 } else { libc::LOCK_NB };
+        let is_closed = self.watch.locked().is_closed;
+        let share_handle = self.share_handle.as_ref();
+        let share_handle = share_handle.filter(|_| flock.kind != wire::FLOCK_UNLOCK);
+        let pin = match share_handle.map(|it| it.pin_for_lock(caller, waits, is_closed)) {
+            Some(Err(result)) => return Ok(result),
+            Some(Ok(pin)) => pin,
+            None => None,
+        };
+        let (mut watch, mut result) = (self.watch.locked(), 0);
+        while !watch.is_closed {
+            let closings = watch.closings;
+            drop(watch);
+            result = sys::file::flock(self.fd(), operation);
+            watch = self.watch.locked();
+            // Otherwise the lock has gone with the real file that it was on.
+            if result != 0 || watch.closings == closings {
+                break;
+            }
+        }
+        // The kernel drops the old lock before it tries for the new one.
+        watch.lock = match result {
+            0 => flock.kind,
+            _ => wire::FLOCK_UNLOCK,
+        };
+        drop(watch);
+        *self.lock_pin.locked() = pin.filter(|_| result == 0);
+        Ok(result)
+    }
+
+    /// For a file that is [closed](Self::closed).
+    pub(super) fn restore_lock(&self, kind: u32) -> Result<()> {
+        lock_operation(kind).map(|_| self.watch.locked().lock = kind)
+    }
+
+    /// Its `FLOCK_*`.
+    pub(super) fn lock(&self) -> u32 {
+        self.watch.locked().lock
+    }
+
+    pub(super) fn llseek(&self, seek: &wire::Llseek) -> i64 {
+        if seek.whence == SEEK_CUR && seek.position != self.position.load(Ordering::Relaxed) {
+            // A driver that refuses this keeps no position.
+            sys::file::lseek(self.fd(), seek.position, SEEK_SET);
+        }
+        let result = sys::file::lseek(self.fd(), seek.offset, seek.whence);
+        self.position.store(result, Ordering::Relaxed);
+        result
+    }
+
+    pub(super) fn fsync(&self, fsync: &wire::Fsync) -> i64 {
+        sys::file::fsync(self.fd(), fsync.datasync != 0)
+    }
+
+    /// Fails as a driver without `mmap` does, unless the spec allows it.
+    pub fn check_mappable(&self, offset: u64) -> Result<()> {
+        if self.spec().flags() & devfile_table::MMAP == 0 {
+            return Err(Errno::ENODEV);
+        }
+        self.spec().check_mmap(offset).map_err(Errno::from_raw)
+    }
+
+    /// The file that the guest is to map at this offset, if that is not the real one.
+    pub fn substitute(&self, offset: u64) -> Result<Option<std::fs::File>> {
+        (self.hooks.as_ref()).map_or(Ok(None), |it| it.substitute(offset))
+    }
+
+    /// Waits until the guest has the device, which it then keeps while it has the pin.
+    pub fn pin(&self) -> Result<Option<Pin>> {
+        self.share_handle.as_ref().map(ShareHandle::pin).transpose()
+    }
+
+    /// Maps the file into this process, just as the guest's caller asked.
+    pub fn map(&self, mmap: &wire::Mmap) -> Result<Mapping> {
+        self.check_mappable(mmap.offset)?;
+        let mut prot = ProtFlags::PROT_NONE;
+        prot.set(ProtFlags::PROT_READ, mmap.flags & wire::MAP_READ != 0);
+        prot.set(ProtFlags::PROT_WRITE, mmap.flags & wire::MAP_WRITE != 0);
+        Mapping::of_file(
+            self.fd(),
+            mmap.offset,
+            mmap.len,
+            prot,
+            mmap.flags & wire::MAP_SHARED != 0,
+        )
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        self.readiness.forget(self.fd.as_fd(), self.handle);
+        if let Some(share_handle) = &self.share_handle {
+            share_handle.closing(self);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Memory that a driver keeps after a call: the guest's own pages, or a copy that the guest
+//! fills and empties.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use devfile_base::limits::{MAX_KEPT, MAX_KEPT_RUNS};
+use devfile_base::sys::{Locked, Reserved, reserve};
+use devfile_protocol::{self as wire, KEEP_READ, KEEP_WRITE};
+use devfile_virtio::message::{GuestPages, Message};
+use nix::Result;
+use nix::errno::Errno;
+use vm_memory::VolatileSlice;
+use zerocopy::IntoBytes;
+
+use crate::Scratch;
+
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    bytes: usize,
+    vmas: usize,
+}
+
+/// What all of a guest's regions have in common.
+pub struct Keeper {
+    /// Only host placement can reach the guest's pages.
+    pages: Option<Arc<dyn GuestPages>>,
+    total: Mutex<Cost>,
+    shrunk: Condvar,
+}
+
+struct Charge(Arc<Keeper>, Cost);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut total = self.0.total.locked();
+        total.bytes -= self.1.bytes;
+        total.vmas -= self.1.vmas;
+        self.0.shrunk.notify_all();
+    }
+}
+
+impl Keeper {
+    pub fn new(pages: Option<Arc<dyn GuestPages>>) -> Arc<Self> {
+        Arc::new(Self {
+            pages,
+            total: Mutex::default(),
+            shrunk: Condvar::new(),
+        })
+    }
+
+    fn charge(self: &Arc<Self>, cost: Cost) -> Result<Charge> {
+        let mut total = self.total.locked();
+        if cost.bytes > MAX_KEPT - total.bytes || cost.vmas > MAX_KEPT_RUNS - total.vmas {
+            log::warn!("refusing to keep memory past {MAX_KEPT} bytes or {MAX_KEPT_RUNS} runs");
+            return Err(Errno::ENOMEM);
+        }
+        total.bytes += cost.bytes;
+        total.vmas += cost.vmas;
+        Ok(Charge(self.clone(), cost))
+    }
+
+    /// Waits until every file through which a driver can write the guest's pages is closed.
+    pub fn wait_for_guest_pages(&self, timeout: Duration) {
+        if self.pages.is_some() {
+            let wait = self
+                .shrunk
+                .wait_timeout_while(self.total.locked(), timeout, |total| total.vmas > 0);
+            if wait.is_ok_and(|(_, wait)| wait.timed_out()) {
+                log::warn!("a driver still has pages of a guest that has been reset");
+            }
+        }
+    }
+
+    fn make_region(self: &Arc<Self>, keep: &wire::Keep, message: &mut Message) -> Result<Region> {
+        let (len, page_offset) = (keep.len as usize, keep.page_offset as usize);
+        if keep.region == 0 || page_offset >= PAGE || keep.flags & !(KEEP_READ | KEEP_WRITE) != 0 {
+            return Err(Errno::EPROTO);
+        }
+        let bytes = (page_offset + len).next_multiple_of(PAGE);
+        // One more for the guard page. This also bounds the list of runs.
+        let charge = self.charge(Cost {
+            bytes,
+            vmas: keep.nr_runs.max(1) as usize + 1,
+        })?;
+        let mut memory = Reserved::new(&reserve::KEPT, bytes)?;
+        if keep.nr_runs == 0 {
+            memory.fill_with_zeros()?;
+        } else {
+            let pages = self.pages.as_ref().ok_or(Errno::EPROTO)?;
+            let mut runs = vec![wire::Run::default(); keep.nr_runs as usize];
+            message.get_bytes(runs.as_mut_bytes())?;
+            let mut at = 0;
+            pages.for_each_run(&runs, bytes as u64, &mut |fd, offset, len| {
+                let len = usize::try_from(len).map_err(|_| Errno::EINVAL)?;
+                memory.map(at, len, fd, offset, keep.flags & KEEP_WRITE != 0)?;
+                at += len;
+                Ok(())
+            })?;
+        }
+        Ok(Region {
+            memory,
+            page_offset,
+            len: keep.len,
+            is_direct: keep.nr_runs != 0,
+            _charge: charge,
+        })
+    }
+}
+
+pub struct Region {
+    memory: Reserved,
+    page_offset: usize,
+    pub len: u32,
+    /// These are the guest's own pages, and no copy.
+    pub is_direct: bool,
+    _charge: Charge,
+}
+
+impl Region {
+    pub fn address(&self) -> u64 {
+        (self.memory.address() + self.page_offset) as u64
+    }
+
+    fn part(&self, part: &wire::Region) -> Result<VolatileSlice<'_>> {
+        let (offset, len) = (part.offset as usize, part.len as usize);
+        let memory = self
+            .memory
+            .own_memory()
+            .filter(|_| offset + len <= self.len as usize);
+        memory
+            .and_then(|memory| memory.subslice(self.page_offset + offset, len).ok())
+            .ok_or(Errno::EPROTO)
+    }
+}
+
+/// One file's regions.
+#[derive(Default)]
+pub struct Regions(Mutex<BTreeMap<u32, Arc<Region>>>);
+
+impl Regions {
+    pub fn get(&self, region: u32) -> Result<Arc<Region>> {
+        self.0.locked().get(&region).cloned().ok_or(Errno::ENOENT)
+    }
+
+    pub fn any(&self) -> bool {
+        !self.0.locked().is_empty()
+    }
+
+    pub fn keep(&self, keeper: &Arc<Keeper>, message: &mut Message) -> Result<i64> {
+        let keep: wire::Keep = message.get()?;
+        let region = keeper.make_region(&keep, message)?;
+        match self.0.locked().entry(keep.region) {
+            Entry::Vacant(entry) => entry.insert(Arc::new(region)),
+            Entry::Occupied(_) => return Err(Errno::EPROTO),
+        };
+        Ok(0)
+    }
+
+    pub fn unkeep(&self, part: &wire::Region) -> Result<i64> {
+        let region = self.0.locked().remove(&part.region);
+        region.map(|_| 0).ok_or(Errno::ENOENT)
+    }
+
+    pub fn store(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
+        let part: wire::Region = message.get()?;
+        let region = self.get(part.region)?;
+        let buffer = scratch.add(part.len, part.len)?;
+        message.get_bytes(scratch.bytes_mut(buffer))?;
+        region.part(&part)?.copy_from(scratch.bytes(buffer));
+        Ok(0)
+    }
+
+    pub fn fetch(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
+        let part: wire::Region = message.get()?;
+        let buffer = scratch.add(part.len, part.len)?;
+        self.get(part.region)?
+            .part(&part)?
+            .copy_to(scratch.bytes_mut(buffer));
+        message.put(scratch.bytes(buffer)).map(|()| 0)
+    }
+}

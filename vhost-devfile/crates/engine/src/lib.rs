@@ -1,0 +1,397 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Checks requests against their node's spec and replays them on the real node.
+//!
+//! The guest is hostile here. No value of its own reaches a driver as an address or a descriptor.
+
+mod batch;
+mod bound_spec;
+mod cancel;
+mod file;
+mod files;
+pub mod hooks;
+mod host_notifier;
+mod ioctl;
+mod kept;
+mod opener;
+mod readiness;
+mod references;
+mod scratch;
+mod shadow;
+pub mod sharing;
+mod spool;
+mod transfer;
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use devfile_base::sys;
+use devfile_base::sys::Locked;
+use devfile_base::sys::interrupt::Interrupter;
+use devfile_ipc::SharePolicy;
+use devfile_node::{Description, Node};
+use devfile_protocol as wire;
+use devfile_table::Table;
+use devfile_table::model::Call;
+use devfile_virtio::message::{EventSink, GuestPages, Message, Service};
+use nix::Result;
+use nix::errno::Errno;
+use nix::time::{ClockId, clock_gettime};
+use zerocopy::{FromZeros, IntoBytes};
+
+pub use crate::bound_spec::BoundSpec;
+use crate::cancel::{Caller, Callers};
+pub use crate::file::File;
+use crate::files::Files;
+use crate::hooks::{FindHooks, Target};
+pub use crate::host_notifier::HostNotifier;
+use crate::kept::Keeper;
+use crate::opener::Openers;
+use crate::readiness::Readiness;
+pub use crate::readiness::block_signals;
+use crate::scratch::Scratch;
+use crate::sharing::{Share, ShareHandle};
+
+/// How long a reset waits for drivers to let go of the guest's pages.
+const RESET_GRACE: Duration = Duration::from_secs(2);
+
+/// Serves one guest from one reset to the next.
+pub struct Engine {
+    /// By node id.
+    shares: Mutex<BTreeMap<u32, Arc<Share>>>,
+    /// By the name of their spec.
+    kinds: Mutex<BTreeMap<String, Arc<BoundSpec>>>,
+    find_hooks: FindHooks,
+    files: Files,
+    on_host: bool,
+    keeper: Arc<Keeper>,
+    callers: Arc<Callers>,
+    openers: Openers,
+    readiness: Arc<Readiness>,
+    pub notifier: Arc<HostNotifier>,
+    /// The relay sends calls again that this engine has not begun.
+    may_be_succeeded: AtomicBool,
+}
+
+pub struct Thread {
+    caller: Caller,
+    scratch: Scratch,
+    ioctl: ioctl::Lists,
+    segments: Vec<libc::iovec>,
+}
+
+impl Engine {
+    /// Only an engine on the host has `pages`: drivers may then keep the guest's own.
+    pub fn start(
+        events: impl EventSink,
+        pages: Option<Arc<dyn GuestPages>>,
+        find_hooks: FindHooks,
+    ) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            shares: Mutex::default(),
+            kinds: Mutex::default(),
+            find_hooks,
+            files: Files::new(),
+            on_host: pages.is_some(),
+            keeper: Keeper::new(pages),
+            callers: Arc::default(),
+            openers: Openers::default(),
+            readiness: Readiness::start(events)?,
+            notifier: Arc::default(),
+            may_be_succeeded: AtomicBool::new(false),
+        }))
+    }
+
+    /// Makes room for a node, which the guest can open once it has been attached.
+    pub fn add_node(
+        &self,
+        id: u32,
+        node: &Description,
+        spec: &Table,
+        policy: SharePolicy,
+    ) -> Result<Arc<Share>> {
+        let target = Target {
+            spec,
+            node: Some(node),
+            policy: Some(&policy),
+        };
+        let bound = BoundSpec::new(node.path.display().to_string(), &target, self.find_hooks);
+        match self.shares.locked().entry(id) {
+            Entry::Vacant(entry) => {
+                let share = Share::new(id, bound, policy, self.notifier.clone(), self.on_host);
+                Ok(entry.insert(share).clone())
+            }
+            Entry::Occupied(_) => Err(Errno::EEXIST),
+        }
+    }
+
+    /// Its open files live on, and fail as their driver sees fit.
+    pub fn remove_node(&self, id: u32) {
+        let share = self.shares.locked().remove(&id);
+        share.inspect(|share| share.end());
+        self.notifier.touch();
+    }
+
+    /// Has the guest look at what a node says of itself, as for a `POLLPRI` of its driver's.
+    pub fn announce_change(&self, share: &Share) {
+        for (handle, file) in self.files.all() {
+            if Arc::ptr_eq(&file.bound, &share.bound) {
+                self.readiness
+                    .notify(handle, libc::POLLPRI.cast_unsigned().into());
+            }
+        }
+    }
+
+    /// The guest's nodes that are there now.
+    pub fn nodes(&self) -> Vec<Description> {
+        let shares = Vec::from_iter(self.shares.locked().values().cloned());
+        shares.iter().filter_map(|it| it.description()).collect()
+    }
+
+    fn share(&self, id: u32) -> Result<Arc<Share>> {
+        self.shares.locked().get(&id).cloned().ok_or(Errno::ENODEV)
+    }
+
+    /// From now on, no call is answered before the relay has a checkpoint with its effect.
+    pub fn prepare_for_successor(&self) {
+        self.notifier.keep_checkpoints();
+        self.may_be_succeeded.store(true, Ordering::SeqCst);
+    }
+
+    /// Gives the spec for descriptors that drivers make.
+    pub fn add_kind(&self, spec: &Table) {
+        let name = spec.name().to_owned();
+        let target = Target {
+            spec,
+            node: None,
+            policy: None,
+        };
+        let bound = BoundSpec::new(format!("a {name} descriptor"), &target, self.find_hooks);
+        self.kinds.locked().insert(name, bound);
+    }
+
+    pub fn file(&self, handle: u32) -> Result<Arc<File>> {
+        self.files.get(handle)
+    }
+
+    /// Cancels all calls and closes all files. No request may be admitted later.
+    pub fn close(&self) {
+        self.readiness.stop();
+        self.notifier.close();
+        self.callers.cancel(|_| true);
+        let shares = std::mem::take(&mut *self.shares.locked());
+        shares.values().for_each(|share| share.end());
+        let files = self.files.close().unwrap_or_default().into_values();
+        let (mut keeping, others): (Vec<_>, Vec<_>) = files.partition(|file| file.regions.any());
+        keeping.extend(others);
+        // A driver may keep a close waiting. Failing a thread, we wait.
+        let _ = sys::spawn("close", move || {
+            // As for a process that is killed, a serial port does not wait for its output to drain.
+            let mut interrupter = Interrupter::for_this_thread();
+            interrupter.iter_mut().for_each(Interrupter::start);
+            drop(keeping);
+        });
+        self.keeper.wait_for_guest_pages(RESET_GRACE);
+    }
+
+    fn open(&self, caller: &Caller, message: &mut Message) -> Result<i64> {
+        let header = message.header;
+        let open: wire::Open = message.get()?;
+        let share = self.share(open.node)?;
+        // The last engine may have opened it, and crashed before its answer.
+        if self.may_be_succeeded.load(Ordering::Relaxed) {
+            let _ = self.files.remove(header.handle);
+        }
+        self.files.check_vacant(header.handle)?;
+        let (bound, flags) = (&share.bound, file::open_flags(&header, open.flags));
+        if !bound.allows(flags) {
+            return Err(Errno::EACCES);
+        }
+        let same_thread = bound.spec.flags() & devfile_table::SAME_THREAD != 0;
+        let opener = same_thread
+            .then(|| self.openers.get(header.thread))
+            .transpose()?;
+        let open = |node: Arc<Node>| match &opener {
+            Some(opener) => opener.open(node, flags, caller),
+            None => node.open(flags),
+        };
+        let wrap = |fd, share_handle| {
+            let (mut file, _) = File::new(fd, header.handle, bound.clone(), &self.readiness)?;
+            (file.opener, file.share_handle) = (opener.clone(), Some(share_handle));
+            Ok(Arc::new(file))
+        };
+        match share.open(caller, flags, open, wrap) {
+            Ok(file) => {
+                let abilities = file.abilities();
+                self.files.insert(header.handle, file)?;
+                Ok(abilities.into())
+            }
+            Err(result) => Ok(result),
+        }
+    }
+
+    /// Gives the guest a descriptor that a driver has made, and returns its `MADE*` and `FILE_*`
+    /// bits.
+    fn adopt(
+        &self,
+        fd: OwnedFd,
+        handle: u32,
+        bound: Arc<BoundSpec>,
+        share_handle: Option<ShareHandle>,
+    ) -> Result<u32> {
+        let (mut file, made) = File::new(fd, handle, bound, &self.readiness)?;
+        file.share_handle = share_handle;
+        self.files.insert(handle, Arc::new(file)).map(|()| made)
+    }
+
+    fn dispatch(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
+        let header = message.header;
+        let file = || {
+            let file = self.file(header.handle)?;
+            file.follow(&header)?;
+            Ok::<_, Errno>(file)
+        };
+        match header.op {
+            wire::OP_OPEN => self.open(&thread.caller, message),
+            wire::OP_RELEASE => self.files.remove(header.handle).map(|_| 0),
+            wire::OP_READ => transfer::read(&*file()?, thread, message),
+            wire::OP_WRITE => transfer::write(&*file()?, self.on_host, thread, message),
+            wire::OP_IOCTL | wire::OP_COMMAND => ioctl::replay(self, &*file()?, thread, message),
+            wire::OP_POLL => file()?.poll(&message.get()?),
+            wire::OP_FASYNC => file()?.fasync(&message.get()?),
+            wire::OP_FLOCK => file()?.flock(&thread.caller, &message.get()?),
+            wire::OP_LLSEEK => {
+                let (file, seek) = (file()?, message.get()?);
+                file.call(&thread.caller, Call::Other, None, || file.llseek(&seek))
+            }
+            wire::OP_FSYNC => {
+                let (file, fsync) = (file()?, message.get()?);
+                file.call(&thread.caller, Call::Fsync, None, || file.fsync(&fsync))
+            }
+            wire::OP_KEEP => file()?.regions.keep(&self.keeper, message),
+            wire::OP_UNKEEP => file()?.regions.unkeep(&message.get()?),
+            wire::OP_STORE => file()?.regions.store(&mut thread.scratch, message),
+            wire::OP_FETCH => file()?.regions.fetch(&mut thread.scratch, message),
+            wire::OP_SPOOL_WRITE => file()?.spools.write(message),
+            wire::OP_SPOOL_READ => file()?.spools.read(message),
+            wire::OP_SPOOL_DROP => Ok(self.file(header.handle)?.spools.discard(&message.get()?)),
+            wire::OP_FEATURES => message.put(&features()).map(|()| 0),
+            wire::OP_SHADOW => shadow::open(&*file()?, &message.get()?),
+            wire::OP_UNSHADOW => file()?.shadows.close(&message.get()?),
+            wire::OP_SHADOW_READ => file()?.shadows.read(message),
+            wire::OP_SHADOW_WRITE => file()?.shadows.write(message),
+            wire::OP_CLOCK => message.put(&read_clocks()).map(|()| 0),
+            _ => Err(Errno::ENOSYS),
+        }
+    }
+
+    /// Only the relay, which is trusted, could change the request after this look.
+    fn may_repeat(&self, message: &mut Message) -> Result<bool> {
+        let call = match message.header.op {
+            wire::OP_WRITE => Call::Write,
+            wire::OP_FSYNC => Call::Fsync,
+            wire::OP_FEATURES | wire::OP_FLOCK => return Ok(true),
+            wire::OP_IOCTL => {
+                let mut ioctl = wire::Ioctl::new_zeroed();
+                message.peek_request(size_of::<wire::Request>(), ioctl.as_mut_bytes())?;
+                Call::Ioctl(ioctl.cmd)
+            }
+            _ => return Ok(false),
+        };
+        let file = self.file(message.header.handle)?;
+        Ok(file
+            .share_handle
+            .as_ref()
+            .is_some_and(|it| it.may_repeat(call)))
+    }
+
+    /// Leaves the relay able to tell, after a crash at any point, what has become of the call.
+    fn dispatch_for_successor(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
+        if !self.may_repeat(message).unwrap_or(false) {
+            message.mark_begun()?;
+        }
+        let result = self.dispatch(thread, message);
+        if let wire::OP_OPEN | wire::OP_RELEASE | wire::OP_FASYNC | wire::OP_FLOCK =
+            message.header.op
+        {
+            self.notifier.touch();
+        }
+        self.notifier.wait_until_kept();
+        result
+    }
+}
+
+fn features() -> wire::FeaturesReply {
+    wire::FeaturesReply {
+        features: wire::FEATURE_SPOOL,
+        max_spool: spool::max_len(),
+        reserved: 0,
+    }
+}
+
+fn read_clocks() -> wire::ClockReply {
+    let mut reply = wire::ClockReply::default();
+    // The others count CPU time, or are coarse forms of these.
+    for id in [
+        libc::CLOCK_REALTIME,
+        libc::CLOCK_MONOTONIC,
+        libc::CLOCK_MONOTONIC_RAW,
+        libc::CLOCK_BOOTTIME,
+    ] {
+        let now = clock_gettime(ClockId::from_raw(id))
+            .map(Duration::from)
+            .unwrap_or_default();
+        reply.now[id.unsigned_abs() as usize] = now.as_nanos().try_into().unwrap_or(u64::MAX);
+    }
+    reply
+}
+
+impl Service for Engine {
+    type Thread = Thread;
+
+    fn new_thread(&self) -> io::Result<Thread> {
+        Ok(Thread {
+            caller: Caller::for_this_thread(&self.callers)?,
+            scratch: Scratch::default(),
+            ioctl: ioctl::Lists::default(),
+            segments: Vec::new(),
+        })
+    }
+
+    /// A call is registered in queue order, so the cancel that follows it always finds it.
+    fn admit(&self, thread: &mut Thread, header: &wire::Request) {
+        if header.op != wire::OP_CANCEL {
+            thread.caller.begin(header.id);
+        }
+    }
+
+    fn has_spare(&self, thread: &Thread) -> bool {
+        thread.scratch.is_warm()
+    }
+
+    fn shed(&self, thread: &mut Thread) {
+        thread.scratch = Scratch::default();
+    }
+
+    fn run(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
+        if message.header.op == wire::OP_CANCEL {
+            self.callers.cancel(|id| id == message.header.id);
+            return Ok(0);
+        }
+        if !thread.caller.in_call() {
+            return Err(Errno::EAGAIN);
+        }
+        let result = match self.may_be_succeeded.load(Ordering::Relaxed) {
+            true => self.dispatch_for_successor(thread, message),
+            false => self.dispatch(thread, message),
+        };
+        thread.caller.end();
+        thread.scratch.clear();
+        result
+    }
+}

@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Threads that open files for the guest's threads, one for each.
+//!
+//! ALSA applies a preference set through one file to the next open by the thread that opened
+//! that file. So such opens need a thread that lasts, and that stands for nobody else.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+
+use devfile_base::limits::MAX_OPENERS;
+use devfile_base::sys;
+use devfile_base::sys::interrupt::Interrupter;
+use devfile_base::sys::{Locked, negated};
+use devfile_node::Node;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use crate::cancel::Caller;
+
+type Opened = std::result::Result<OwnedFd, i64>;
+
+struct Line {
+    orders: mpsc::Sender<(Arc<Node>, OFlag)>,
+    results: mpsc::Receiver<Opened>,
+    interrupter: Interrupter,
+}
+
+/// Its thread ends when the last file that it opened is closed.
+pub struct Opener(Mutex<Line>);
+
+impl Opener {
+    fn start() -> Result<Self> {
+        let (orders, inbox) = mpsc::channel::<(Arc<Node>, OFlag)>();
+        let (outbox, results) = mpsc::channel();
+        let (started, start) = mpsc::channel();
+        sys::spawn("opener", move || {
+            // A send fails only once nobody needs its value.
+            let _ = started.send(Interrupter::for_this_thread());
+            for (node, flags) in inbox {
+                let _ = outbox.send(node.open(flags));
+            }
+        })
+        .map_err(|error| sys::errno_of(&error))?;
+        let interrupter = start.recv().map_err(|_| Errno::EIO)??;
+        Ok(Self(Mutex::new(Line {
+            orders,
+            results,
+            interrupter,
+        })))
+    }
+
+    /// An error is the kernel's result. A thread makes one call at a time, so only a guest that
+    /// has abandoned one finds the opener busy.
+    pub fn open(&self, node: Arc<Node>, flags: OFlag, caller: &Caller) -> Opened {
+        let mut line = self.0.try_lock().map_err(|_| negated(Errno::EBUSY))?;
+        let Line {
+            orders,
+            results,
+            interrupter,
+        } = &mut *line;
+        caller.on_behalf(interrupter, || {
+            let result = orders
+                .send((node, flags))
+                .ok()
+                .and_then(|()| results.recv().ok());
+            result.unwrap_or(Err(negated(Errno::EIO)))
+        })
+    }
+}
+
+/// By the token of the guest's thread.
+#[derive(Default)]
+pub struct Openers(Mutex<BTreeMap<u32, Weak<Opener>>>);
+
+impl Openers {
+    pub fn get(&self, token: u32) -> Result<Arc<Opener>> {
+        let mut openers = self.0.locked();
+        if let Some(opener) = openers.get(&token).and_then(Weak::upgrade) {
+            return Ok(opener);
+        }
+        openers.retain(|_, opener| opener.strong_count() > 0);
+        if openers.len() >= MAX_OPENERS {
+            return Err(Errno::ENFILE);
+        }
+        let opener = Arc::new(Opener::start()?);
+        openers.insert(token, Arc::downgrade(&opener));
+        Ok(opener)
+    }
+}

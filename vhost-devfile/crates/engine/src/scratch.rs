@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The private buffers that a driver is given in place of the caller's.
+
+use std::sync::OnceLock;
+
+use devfile_base::limits::MAX_TRANSFER;
+use devfile_base::sys::{Claim, Quota, Reserved, reserve};
+use devfile_protocol::padded;
+use devfile_table::Buffer;
+use nix::Result;
+use nix::errno::Errno;
+
+const CAPACITY: usize = MAX_TRANSFER as usize;
+const PAGE: usize = 4096;
+
+/// Each buffer that has a guard of its own costs two VMAs, so a call may have only a few.
+const MAX_APART: usize = 8;
+
+/// Between calls, any thread may keep this much of its area in memory.
+const SMALL: usize = 32 << 10;
+
+/// What all threads together may keep beyond that, until they are idle. It spares a series of
+/// large calls the page faults, and is little enough for a small driver VM.
+static WARM: Quota = Quota::new(8 << 20);
+
+/// The address of all memory without a valid byte.
+pub fn nowhere() -> Result<*mut u8> {
+    static NOWHERE: OnceLock<Reserved> = OnceLock::new();
+    if let Some(nowhere) = NOWHERE.get() {
+        return Ok(nowhere.as_ptr());
+    }
+    let new = Reserved::new(&reserve::BUFFERS, 0)?;
+    Ok(NOWHERE.get_or_init(|| new).as_ptr())
+}
+
+/// Zeroed bytes that end at a guard.
+pub struct Guarded {
+    memory: Reserved,
+    len: usize,
+}
+
+impl Guarded {
+    pub fn new(len: usize) -> Result<Self> {
+        let mut memory = Reserved::new(&reserve::BUFFERS, len.next_multiple_of(PAGE))?;
+        memory.fill_with_zeros()?;
+        Ok(Self { memory, len })
+    }
+
+    fn as_ptr(&self) -> *mut u8 {
+        let unused = self.len.next_multiple_of(PAGE) - self.len;
+        self.memory.as_ptr().wrapping_add(unused)
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `new` made these bytes accessible, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
+    }
+}
+
+/// The buffers of one call. They lie apart from the heap, in front of a guard.
+#[derive(Default)]
+pub struct Scratch {
+    /// Made when a call needs it.
+    area: Option<Guarded>,
+    used: usize,
+    /// How far earlier calls have left their bytes in the area.
+    stale: usize,
+    /// How much of the area may be in memory.
+    touched: usize,
+    /// Accounts for `touched`, unless that is small.
+    warm: Option<Claim>,
+    apart: Vec<Guarded>,
+    /// Each buffer's start, and its valid length.
+    buffers: Vec<(*mut u8, usize)>,
+}
+
+impl Scratch {
+    fn area(&mut self) -> Result<*mut u8> {
+        if let Some(area) = &self.area {
+            return Ok(area.as_ptr());
+        }
+        let area = Guarded::new(CAPACITY)?;
+        area.memory.avoid_huge_pages();
+        Ok(self.area.insert(area).as_ptr())
+    }
+
+    /// Adds a buffer of `len` bytes that faults after the first `valid`, and returns its index.
+    /// The driver then meets a bad address just where it would have met the caller's.
+    pub fn add(&mut self, len: u32, valid: u32) -> Result<usize> {
+        let (len, valid) = (len as usize, valid as usize);
+        if valid > len || len > CAPACITY - self.used {
+            return Err(Errno::EPROTO);
+        }
+        let start = if valid == 0 {
+            nowhere()?
+        } else if valid == len {
+            self.area()?.wrapping_add(self.used)
+        } else {
+            self.map_apart(valid)?
+        };
+        self.used += padded(len);
+        self.buffers.push((start, valid));
+        Ok(self.buffers.len() - 1)
+    }
+
+    /// Adds a buffer that has memory of its own, all of which is valid, and returns its index.
+    pub fn adopt(&mut self, memory: Guarded) -> usize {
+        self.buffers.push((memory.as_ptr(), memory.len));
+        self.apart.push(memory);
+        self.buffers.len() - 1
+    }
+
+    /// Returns memory that starts with the first `len` bytes of a buffer, and outlasts the call.
+    /// The buffer is empty afterwards.
+    pub fn detach(&mut self, index: usize, len: usize) -> Result<Guarded> {
+        let start = self.address(index);
+        let memory = match self.apart.iter().position(|it| it.as_ptr() == start) {
+            Some(position) => self.apart.swap_remove(position),
+            None => {
+                let bytes = self.bytes(index).get(..len).ok_or(Errno::EPROTO)?;
+                let mut copy = Guarded::new(len)?;
+                copy.bytes_mut().copy_from_slice(bytes);
+                copy
+            }
+        };
+        self.buffers[index].1 = 0;
+        Ok(memory)
+    }
+
+    /// Returns the start of `len` new bytes that end at a guard.
+    fn map_apart(&mut self, len: usize) -> Result<*mut u8> {
+        if self.apart.len() == MAX_APART {
+            return Err(Errno::EFAULT);
+        }
+        let memory = Guarded::new(len)?;
+        let start = memory.as_ptr();
+        self.apart.push(memory);
+        Ok(start)
+    }
+
+    /// Moves a buffer so that it ends at a guard, unless it does already.
+    pub fn isolate(&mut self, index: usize) -> Result<()> {
+        let (start, valid) = self.buffers[index];
+        let holds = |area: &Guarded| start.addr().wrapping_sub(area.as_ptr().addr()) < CAPACITY;
+        if self.area.as_ref().is_some_and(holds) {
+            let moved = self.map_apart(valid)?;
+            // SAFETY: both have `valid` accessible bytes, in different mappings.
+            unsafe { std::ptr::copy_nonoverlapping(start, moved, valid) };
+            self.buffers[index].0 = moved;
+        }
+        Ok(())
+    }
+
+    /// Keeps other calls' data from a driver that runs past a buffer added from now on.
+    pub fn wipe_rest(&mut self) {
+        let len = std::mem::take(&mut self.stale).saturating_sub(self.used);
+        if let Some(area) = &mut self.area {
+            area.bytes_mut()[self.used..][..len].fill(0);
+        }
+    }
+
+    pub fn address(&self, index: usize) -> *mut u8 {
+        self.buffers[index].0
+    }
+
+    /// The buffer's valid bytes.
+    pub fn bytes(&self, index: usize) -> &[u8] {
+        let (start, valid) = self.buffers[index];
+        // SAFETY: `add` made these bytes accessible, and they stay mapped until `clear`.
+        unsafe { std::slice::from_raw_parts(start, valid) }
+    }
+
+    pub fn bytes_mut(&mut self, index: usize) -> &mut [u8] {
+        let (start, valid) = self.buffers[index];
+        // SAFETY: as in `bytes`; and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(start, valid) }
+    }
+
+    /// Stores `pointer` of each nested buffer in its parent, or 0 if it is NULL.
+    pub fn set_pointers(
+        &mut self,
+        buffers: &[Buffer],
+        pointer: fn(&Self, usize) -> u64,
+    ) -> Result<()> {
+        for (index, buffer) in buffers.iter().enumerate() {
+            if let Some(parent) = buffer.parent {
+                let value = if buffer.address == 0 {
+                    0
+                } else {
+                    pointer(self, index)
+                };
+                let rest = self
+                    .bytes_mut(parent as usize)
+                    .get_mut(buffer.slot as usize..);
+                *rest
+                    .and_then(<[u8]>::first_chunk_mut)
+                    .ok_or(Errno::EPROTO)? = value.to_ne_bytes();
+            }
+        }
+        Ok(())
+    }
+
+    /// The buffers' valid bytes, in which each pointer is 0 or 1.
+    pub fn copies(&self, buffers: &[Buffer]) -> Vec<Vec<u8>> {
+        let mut copies = Vec::from_iter((0..buffers.len()).map(|index| self.bytes(index).to_vec()));
+        for buffer in buffers {
+            let parent = buffer.parent.and_then(|it| copies.get_mut(it as usize));
+            let rest = parent.and_then(|parent| parent.get_mut(buffer.slot as usize..));
+            if let Some(field) = rest.and_then(<[u8]>::first_chunk_mut) {
+                *field = u64::from(buffer.address != 0).to_ne_bytes();
+            }
+        }
+        copies
+    }
+
+    pub fn clear(&mut self) {
+        self.buffers.clear();
+        self.apart.clear();
+        self.stale = self.stale.max(self.used);
+        let used = std::mem::take(&mut self.used);
+        if used > self.touched {
+            self.keep_or_unmap(used);
+        }
+    }
+
+    pub fn is_warm(&self) -> bool {
+        self.warm.is_some()
+    }
+
+    fn keep_or_unmap(&mut self, touched: usize) {
+        self.touched = touched;
+        if touched > SMALL {
+            // The old claim goes first, as it would count against the new one.
+            self.warm = None;
+            self.warm = WARM.claim(touched);
+            if self.warm.is_none() {
+                (self.area, self.stale, self.touched) = (None, 0, 0);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_cannot_outgrow_the_area() {
+        let mut scratch = Scratch::default();
+        assert_eq!(scratch.add(4, 5), Err(Errno::EPROTO));
+        assert_eq!(scratch.add(MAX_TRANSFER - 9, MAX_TRANSFER - 9), Ok(0));
+        assert_eq!(scratch.add(9, 9), Err(Errno::EPROTO));
+        assert_eq!(scratch.add(8, 8), Ok(1));
+        assert_eq!(scratch.add(1, 0), Err(Errno::EPROTO));
+    }
+
+    #[test]
+    fn an_isolated_buffer_keeps_its_bytes_and_moves_once() {
+        let mut scratch = Scratch::default();
+        let index = scratch.add(16, 16).unwrap();
+        scratch.bytes_mut(index).fill(7);
+        (0..=MAX_APART).for_each(|_| scratch.isolate(index).unwrap());
+        assert_eq!(scratch.bytes(index), [7; 16]);
+        assert_eq!((scratch.address(index) as usize + 16) % PAGE, 0);
+    }
+
+    #[test]
+    fn an_earlier_calls_bytes_do_not_outlast_a_wipe() {
+        let mut scratch = Scratch::default();
+        scratch.add(64, 64).unwrap();
+        scratch.bytes_mut(0).fill(7);
+        scratch.clear();
+        scratch.add(8, 8).unwrap();
+        scratch.wipe_rest();
+        scratch.add(56, 56).unwrap();
+        assert_eq!(scratch.bytes(0), [7; 8]);
+        assert_eq!(scratch.bytes(1), [0; 56]);
+    }
+
+    /// ALSA's `writev` reads the first segment's length from each segment.
+    #[test]
+    fn nothing_is_mapped_within_reach_of_a_partly_valid_buffer() {
+        let mut scratch = Scratch::default();
+        scratch.add(8192, 4096).unwrap();
+        let end = scratch.address(0) as usize + 4096;
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let accessible = maps.lines().filter_map(|line| {
+            let (range, rest) = line.split_once(' ')?;
+            let start = usize::from_str_radix(range.split_once('-')?.0, 16).ok()?;
+            (!rest.starts_with("---")).then_some(start)
+        });
+        let next = accessible.filter(|&start| start >= end).min().unwrap();
+        assert!(next - end >= 1 << 32);
+    }
+
+    #[test]
+    fn a_partly_valid_buffer_ends_at_a_page_boundary() {
+        let mut scratch = Scratch::default();
+        let index = scratch.add(10_000, 5000).unwrap();
+        scratch.bytes_mut(index).fill(1);
+        assert_eq!((scratch.address(index) as usize + 5000) % PAGE, 0);
+    }
+}

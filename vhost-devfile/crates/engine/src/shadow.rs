@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Mappings that the guest cannot have in a window. The engine keeps the real mapping, and the
+//! guest a copy of the pages that its programs touch: a shadow.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use devfile_base::limits::{MAX_MAPPED, MAX_SHADOWS};
+use devfile_base::sys::guarded::Guarded;
+use devfile_base::sys::{Claim, Locked, Quota};
+use devfile_protocol::{self as wire, MAX_SHADOW_PIECE};
+use devfile_virtio::message::Message;
+use nix::Result;
+use nix::errno::Errno;
+
+use crate::File;
+use crate::sharing::Pin;
+
+struct Shadow {
+    memory: Guarded,
+    _pin: Option<Pin>,
+    _place: Claim,
+}
+
+/// One file's shadows.
+#[derive(Default)]
+pub struct Shadows(Mutex<BTreeMap<u32, Arc<Shadow>>>);
+
+pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
+    static SHADOWS: Quota = Quota::new(MAX_SHADOWS);
+    file.check_mappable(request.offset)?;
+    if file.spec().sync_points().is_empty() {
+        return Err(Errno::ENODEV);
+    }
+    let place = SHADOWS.claim(1).filter(|_| request.len <= MAX_MAPPED);
+    let (place, pin) = (place.ok_or(Errno::ENOMEM)?, file.pin()?);
+    let memory = file.map(&wire::Mmap {
+        offset: request.offset,
+        len: request.len,
+        // The guest keeps its own copies of private pages, which here would have no limit.
+        flags: match request.flags & wire::MAP_SHARED {
+            0 => wire::MAP_READ,
+            _ => request.flags,
+        },
+        ..wire::Mmap::default()
+    })?;
+    match file.shadows.0.locked().entry(request.id) {
+        Entry::Occupied(_) => return Err(Errno::EPROTO),
+        Entry::Vacant(entry) => entry.insert(Arc::new(Shadow {
+            memory: Guarded(memory),
+            _pin: pin,
+            _place: place,
+        })),
+    };
+    Ok(0)
+}
+
+/// Where `new` differs from `old`. The driver may be writing the bytes in between.
+fn changes(old: &[u8], new: &[u8]) -> Vec<Range<usize>> {
+    let mut parts: Vec<Range<usize>> = Vec::new();
+    for index in (0..new.len()).filter(|&index| old[index] != new[index]) {
+        match parts.last_mut() {
+            Some(last) if last.end == index => last.end += 1,
+            _ => parts.push(index..index + 1),
+        }
+    }
+    parts
+}
+
+impl Shadows {
+    /// Reads a request for a piece of a shadow, and returns its offset and length too.
+    fn piece(&self, message: &mut Message) -> Result<(Arc<Shadow>, usize, usize)> {
+        let piece: wire::Shadow = message.get()?;
+        let shadow = self.0.locked().get(&piece.id).cloned();
+        match (piece.offset.try_into(), piece.len.try_into()) {
+            (Ok(offset), Ok(len @ ..=MAX_SHADOW_PIECE)) => {
+                Ok((shadow.ok_or(Errno::ENOENT)?, offset, len))
+            }
+            _ => Err(Errno::EPROTO),
+        }
+    }
+
+    pub fn read(&self, message: &mut Message) -> Result<i64> {
+        let (shadow, offset, len) = self.piece(message)?;
+        let mut bytes = vec![0; len];
+        shadow.memory.read(offset, &mut bytes)?;
+        message.put(&bytes[..]).map(|()| 0)
+    }
+
+    pub fn write(&self, message: &mut Message) -> Result<i64> {
+        let (shadow, offset, len) = self.piece(message)?;
+        let mut bytes = vec![0; 2 * len];
+        message.get_bytes(&mut bytes)?;
+        let (old, new) = bytes.split_at(len);
+        let written = shadow.memory.write(offset, new, &changes(old, new));
+        written.map(|()| 0)
+    }
+
+    pub fn close(&self, request: &wire::Shadow) -> Result<i64> {
+        let shadow = self.0.locked().remove(&request.id);
+        shadow.map(|_| 0).ok_or(Errno::ENOENT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_bytes_that_differ_are_changes() {
+        assert_eq!(super::changes(b"abcdef", b"XbcYZf"), [0..1, 3..5]);
+    }
+}

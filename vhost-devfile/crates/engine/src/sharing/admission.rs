@@ -1,0 +1,317 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Where a call waits until its guest has the device.
+
+use std::os::fd::BorrowedFd;
+use std::sync::MutexGuard;
+use std::time::{Duration, Instant};
+
+use devfile_base::sys;
+use devfile_base::sys::{Locked, negated};
+use devfile_protocol::ERESTART;
+use devfile_table::model::{Call, Effect, Sharing};
+use nix::errno::Errno;
+
+use super::Share;
+use super::state::{Attachment, Phase, Running, State};
+use crate::cancel::Caller;
+
+/// Many programs have `O_NONBLOCK` set, and expect no `EAGAIN` from an open or from most ioctls. So
+/// only an ioctl that would keep the device gives it, once a holder has had time to go quiet.
+const NONBLOCKING_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A driver hangs its files up before its node goes, and this is how long that may take.
+const UNPLUG_PATIENCE: Duration = Duration::from_secs(1);
+const UNPLUG_TICK: Duration = Duration::from_millis(10);
+
+pub const RESTART: i64 = -(ERESTART as i64);
+
+pub fn is_hung_up(fd: BorrowedFd) -> bool {
+    sys::file::poll(fd, 0).is_ok_and(|events| events & libc::POLLHUP.cast_unsigned() != 0)
+}
+
+/// A call on its way to the driver.
+pub struct Waiter<'a> {
+    caller: Option<&'a Caller>,
+    /// `None` for an open.
+    file_state: Option<u64>,
+    /// How long it waits for another guest, if not for as long as that makes progress.
+    patience: Option<Duration>,
+    waits: bool,
+    /// It can do without the turn.
+    is_free: bool,
+    /// It takes its data from an interposer's queue, which needs no turn.
+    pub reads_queue: bool,
+    is_repeated: bool,
+}
+
+impl<'a> Waiter<'a> {
+    pub fn to_map(file_state: u64) -> Self {
+        Self {
+            caller: None,
+            file_state: Some(file_state),
+            patience: None,
+            waits: false,
+            is_free: false,
+            reads_queue: false,
+            is_repeated: false,
+        }
+    }
+
+    pub fn to_poll(file_state: u64) -> Self {
+        Self {
+            waits: true,
+            ..Self::to_map(file_state)
+        }
+    }
+
+    pub fn to_lock(caller: &'a Caller, file_state: u64, waits: bool) -> Self {
+        Self {
+            caller: Some(caller),
+            patience: (!waits).then_some(NONBLOCKING_PATIENCE),
+            ..Self::to_map(file_state)
+        }
+    }
+
+    pub fn to_open(share: &Share, caller: &'a Caller) -> Self {
+        Self {
+            caller: Some(caller),
+            file_state: None,
+            is_free: share.policy.sharing == Sharing::Foreground
+                || share
+                    .policy
+                    .model
+                    .rules_for(Call::Open)
+                    .any(|it| it.effect == Effect::Free),
+            ..Self::to_map(0)
+        }
+    }
+
+    pub fn to_call(
+        share: &Share,
+        caller: &'a Caller,
+        file_state: u64,
+        call: Call,
+        nonblocking: bool,
+    ) -> Self {
+        let (mut waits, mut is_free) = (false, share.interposer().is_some() && call != Call::Read);
+        let (model, mut keeps) = (&share.policy.model, false);
+        for rule in model.rules_for(call) {
+            if let Effect::Enter(state) = rule.effect {
+                let state = model.states.get(state as usize);
+                keeps |= state.is_none_or(|state| state.reusable_after_ms.is_none());
+            }
+            waits |= rule.effect == Effect::Waits;
+            is_free |= matches!(rule.effect, Effect::Free | Effect::Defer);
+        }
+        let patience = match call {
+            Call::Read | Call::Write => Some(Duration::ZERO),
+            _ => (keeps || waits).then_some(NONBLOCKING_PATIENCE),
+        };
+        Self {
+            caller: Some(caller),
+            patience: patience.filter(|_| nonblocking),
+            waits,
+            is_free,
+            ..Self::to_map(file_state)
+        }
+    }
+}
+
+/// A call that is past the gate. The guest's files stay where they are until it is dropped.
+pub struct Admission<'a> {
+    share: &'a Share,
+    caller: Option<&'a Caller>,
+    serial: u64,
+    has_turn: bool,
+}
+
+impl Share {
+    /// Whether the guest has the device, or is about to.
+    pub(super) fn is_ours(&self, state: &State) -> bool {
+        state.node.is_some() && !state.is_lost && (state.is_given_turn() || !self.changes_hands())
+    }
+
+    pub(super) fn must_leave(&self, state: &State) -> bool {
+        let is_reusable = || state.reusable_at(&self.policy.model);
+        state.ownership.wanted
+            && self.changes_hands()
+            && (self.policy.sharing == Sharing::Foreground
+                || is_reusable().is_some_and(|at| at <= Instant::now()))
+    }
+
+    fn is_arriving(&self, state: &State, file_state: Option<u64>) -> bool {
+        let file_state = file_state.and_then(|serial| state.files.get(&serial));
+        self.is_ours(state)
+            && state.has_handoff_thread
+            && match state.phase {
+                Phase::Out | Phase::Arriving => true,
+                Phase::In => file_state.is_some_and(|file_state| file_state.is_waiting()),
+                Phase::Leaving => false,
+            }
+    }
+
+    /// Waits while the steward is putting this file on the device.
+    pub(super) fn settled(&self, file_state: u64) -> MutexGuard<'_, State> {
+        let mut state = self.state.locked();
+        while self.is_arriving(&state, Some(file_state)) {
+            state = self.changed.wait(&self.state, state, None);
+        }
+        state
+    }
+
+    /// Lets a call in if it need not wait.
+    pub(super) fn try_enter<'a>(
+        &'a self,
+        state: &mut State,
+        waiter: &Waiter<'a>,
+    ) -> Result<Option<Admission<'a>>, i64> {
+        let file_state = waiter
+            .file_state
+            .and_then(|serial| state.files.get(&serial));
+        let attachment =
+            file_state.map_or(Attachment::Attached, |file_state| file_state.attachment);
+        let interposer = self.interposer().filter(|_| waiter.reads_queue);
+        let queue = interposer.and_then(|it| it.queue_state(waiter.file_state?));
+        let has_data = queue.is_some_and(|queue| queue.has_data);
+        // Such a read goes to the real file only to get its error.
+        let awaits_data = queue.is_some_and(|queue| !queue.has_ended);
+        let has_turn = attachment == Attachment::Attached
+            && state.phase == Phase::In
+            && self.is_ours(state)
+            && !self.must_leave(state)
+            && !(has_data || awaits_data);
+        let is_beside = state.phase == Phase::Out && state.node.is_some() && !self.is_ours(state);
+        if !(has_turn || has_data) && (attachment == Attachment::Dead || state.has_ended) {
+            return Err(negated(Errno::ENODEV));
+        }
+        if !(has_turn || has_data || (waiter.is_free && is_beside)) {
+            return Ok(None);
+        }
+        state.has_served |= has_turn;
+        state.last_serial += 1;
+        state.running.push(Running {
+            serial: state.last_serial,
+            nudger: waiter.caller.map(Caller::nudger),
+            waits: waiter.waits,
+        });
+        Ok(Some(Admission {
+            share: self,
+            caller: waiter.caller,
+            serial: state.last_serial,
+            has_turn,
+        }))
+    }
+
+    /// An error is the call's result.
+    pub(super) fn enter<'a>(&'a self, waiter: &mut Waiter<'a>) -> Result<Admission<'a>, i64> {
+        let is_repeated = std::mem::replace(&mut waiter.is_repeated, true);
+        let mut state = self.state.locked();
+        let mut began = None;
+        loop {
+            if let Some(admission) = self.try_enter(&mut state, waiter)? {
+                return Ok(admission);
+            }
+            if waiter.caller.is_some_and(Caller::is_cancelled) {
+                return Err(RESTART);
+            }
+            let is_handoff = self.policy.sharing == Sharing::Handoff;
+            let is_passive = is_repeated && state.ask_at.is_some();
+            if is_handoff && !waiter.is_free && !is_passive {
+                state.ask();
+            }
+            // Not `state_changed`: the waiters would keep waking each other.
+            self.start_handoff_thread(&mut state);
+            if began.is_none() {
+                self.changed.ring();
+            }
+            let deadline = self.deadline(&state, waiter, *began.get_or_insert_with(Instant::now));
+            if let Some((_, errno)) = deadline.filter(|(at, _)| *at <= Instant::now()) {
+                return Err(negated(errno));
+            }
+            state.waiters += 1;
+            state = self
+                .changed
+                .wait(&self.state, state, deadline.map(|it| it.0));
+            state.waiters -= 1;
+        }
+    }
+
+    /// The wait for a node that is away ends with [`Share::end`].
+    fn deadline(&self, state: &State, waiter: &Waiter, began: Instant) -> Option<(Instant, Errno)> {
+        if self.is_arriving(state, waiter.file_state) {
+            return None;
+        }
+        let is_here = state.node.is_some() && !state.is_lost;
+        let patience = waiter.patience.filter(|it| is_here || it.is_zero());
+        let own = patience.map(|patience| (began + patience, Errno::EAGAIN));
+        let idle = began.max(state.last_progress) + self.policy.handoff_timeout;
+        let is_behind_another = is_here && self.policy.sharing == Sharing::Handoff;
+        let behind = is_behind_another.then_some((idle, Errno::EBUSY));
+        own.into_iter().chain(behind).min_by_key(|it| it.0)
+    }
+
+    /// Whether a failure comes from the node's going, which is then noted. That is waited for
+    /// while `is_likely` holds.
+    pub(super) fn has_been_unplugged(&self, is_likely: impl Fn() -> bool) -> bool {
+        let node = self.state.locked().node.clone();
+        let Some(node) = node else {
+            return self.policy.reattach.is_some();
+        };
+        if self.policy.reattach.is_none() || self.state.locked().has_ended {
+            return false;
+        }
+        let deadline = Instant::now() + UNPLUG_PATIENCE;
+        while node.is_present() {
+            let state = self.state.locked();
+            let (is_lost, must_leave) = (state.is_lost, self.must_leave(&state));
+            drop(state);
+            if is_lost || must_leave || !is_likely() || Instant::now() > deadline {
+                return is_lost;
+            }
+            std::thread::sleep(UNPLUG_TICK);
+        }
+        let mut state = self.state.locked();
+        if (state.node.as_ref()).is_some_and(|now| std::sync::Arc::ptr_eq(now, &node)) {
+            self.lose_in(&mut state);
+        }
+        true
+    }
+}
+
+impl Admission<'_> {
+    pub fn has_turn(&self) -> bool {
+        self.has_turn
+    }
+
+    /// Whether a call that has failed has done so only because of us, or of an unplug. It has then
+    /// had no effect.
+    pub fn must_repeat(&self, result: i64, fd: Option<BorrowedFd>) -> bool {
+        let is = |errnos: &[Errno]| errnos.iter().any(|errno| result == negated(*errno));
+        if result == RESTART || is(&[Errno::EINTR]) {
+            return self.caller.is_some_and(Caller::is_only_nudged);
+        }
+        is(&[
+            Errno::EIO,
+            Errno::ENODEV,
+            Errno::ENXIO,
+            Errno::ENOENT,
+            Errno::EBADFD,
+        ]) && self.share.has_been_unplugged(|| {
+            // A USB driver says this before it has heard of the disconnection.
+            fd.is_some_and(|fd| is(&[Errno::ENODEV]) || is_hung_up(fd))
+        })
+    }
+}
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        let mut state = self.share.state.locked();
+        state.running.retain(|call| call.serial != self.serial);
+        self.caller.inspect(|caller| caller.end_nudge());
+        state.has_progressed |= self.has_turn;
+        if state.has_handoff_thread || state.is_unused() {
+            self.share.state_changed(&mut state);
+        }
+    }
+}

@@ -1,0 +1,390 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A file's calls, as its share's policy and model have them.
+
+use std::ops::ControlFlow::Break;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use devfile_base::sys::{Locked, errno_in, negated};
+use devfile_ipc::arbiter::{Request, SavedIoctl};
+use devfile_table::model::{Call, Effect, Field, Rule, Sharing};
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::admission::{Admission, Waiter, is_hung_up};
+use super::state::Attachment;
+use super::{OwnedNames, ShareEvent, ShareHandle, Transfer, saved};
+use crate::cancel::Caller;
+use crate::{File, Scratch};
+
+/// A guest's ioctl that has been walked.
+pub trait Ioctl {
+    fn cmd(&self) -> u32;
+
+    /// Whether it has a check that needs the guest's names.
+    fn has_escape(&self) -> bool;
+
+    /// Gives it to the driver of `fd`, and returns the kernel's result.
+    fn issue(&mut self, fd: BorrowedFd, names: Option<&OwnedNames>) -> Result<i64>;
+
+    /// Bytes that the caller has left out count as 0. Also says whether it has left out none.
+    fn field(&self, field: Field) -> (Vec<u64>, bool);
+
+    fn argument(&mut self) -> &mut [u8];
+
+    fn save(&self) -> SavedIoctl;
+}
+
+/// A scratch buffer, which nothing may refer to while the driver has it, and its segments.
+pub type Data<'a> = Option<(&'a mut Scratch, usize, &'a [libc::iovec])>;
+
+/// What a rule puts into the context if its call succeeds.
+enum Note {
+    /// The getter, and the call that it fills in.
+    Setting(u32, SavedIoctl),
+    Replay(SavedIoctl),
+}
+
+fn key(ioctl: &dyn Ioctl, fields: &[Field]) -> Vec<u64> {
+    fields.iter().flat_map(|it| ioctl.field(*it).0).collect()
+}
+
+pub(super) fn holds(rule: &Rule, ioctl: Option<&dyn Ioctl>) -> bool {
+    rule.condition.is_none_or(|(field, wanted)| {
+        ioctl.is_some_and(|it| it.field(field).0.iter().any(|value| *value != 0) == wanted)
+    })
+}
+
+impl ShareHandle {
+    /// The rules for a call in the file's present state.
+    fn rules(&self, call: Call) -> impl Iterator<Item = &Rule> + Clone {
+        let share = self.share();
+        let mut rules = share.policy.model.rules_for(call).peekable();
+        let state = rules.peek().and_then(|_| {
+            let state = share.state.locked();
+            state
+                .files
+                .get(&self.serial)
+                .map(|file_state| file_state.state)
+        });
+        let bit = 1u32.checked_shl(state.unwrap_or(0)).unwrap_or(0);
+        rules.filter(move |rule| rule.states & bit != 0)
+    }
+
+    fn refusal(&self, call: Call, ioctl: Option<&dyn Ioctl>) -> Result<()> {
+        let mut rules = self.rules(call).filter(|_| self.share().changes_hands());
+        rules.try_for_each(|rule| match rule.effect {
+            Effect::Refuse(errno) if holds(rule, ioctl) => Err(Errno::from_raw(errno)),
+            _ => Ok(()),
+        })
+    }
+
+    /// Follows a call that has succeeded.
+    fn advance(&self, call: Call, ioctl: Option<&dyn Ioctl>) {
+        let entered = self.rules(call).filter_map(|rule| match rule.effect {
+            Effect::Enter(state) if holds(rule, ioctl) => Some(state),
+            _ => None,
+        });
+        let (Some(next), share) = (entered.last(), self.share()) else {
+            return;
+        };
+        let model = &share.policy.model;
+        if let Some(file_state) = share.state.locked().files.get_mut(&self.serial) {
+            let was_reusable = file_state.reusable_at(model).is_some();
+            (file_state.state, file_state.entered) = (next, Instant::now());
+            if file_state.reusable_at(model).is_some() != was_reusable {
+                share.notifier.touch();
+            }
+        }
+    }
+
+    /// Runs a call once the other guests have had their part of a concurrent device.
+    fn fairly(
+        &self,
+        caller: &Caller,
+        call: Call,
+        run: impl FnOnce() -> Result<i64>,
+    ) -> Result<i64> {
+        let Some(fair) = self.fair.as_ref().filter(|fair| fair.is_shared()) else {
+            return run();
+        };
+        let mut rules = self.share().policy.model.rules_for(call);
+        let waits = rules.any(|rule| rule.effect == Effect::Waits);
+        match fair.admit(caller, waits) {
+            Ok(_admitted) => run(),
+            Err(result) => Ok(result),
+        }
+    }
+
+    /// Calls `attempt` past the gate until it has a result.
+    fn admitted<'a>(
+        &'a self,
+        mut waiter: Waiter<'a>,
+        mut attempt: impl FnMut(&Admission) -> Result<Option<i64>>,
+    ) -> Result<i64> {
+        let share = self.share();
+        loop {
+            let result = match share.enter(&mut waiter) {
+                Ok(admission) => attempt(&admission)?,
+                Err(result) => Some(result),
+            };
+            if let Some(result) = result {
+                return Ok(result);
+            }
+        }
+    }
+
+    /// For any call but an ioctl. A transfer has its buffer in `data`.
+    pub(crate) fn call(
+        &self,
+        file: &File,
+        caller: &Caller,
+        call: Call,
+        data: Data,
+        run: impl Fn() -> i64,
+    ) -> Result<i64> {
+        let share = self.share();
+        let run = || self.with_hooks(&share.bound.hooks, file, call, &mut || Ok(run()));
+        if !self.needs_admission() {
+            return self.fairly(caller, call, run);
+        }
+        let mut transfer = Transfer {
+            serial: self.serial,
+            call,
+            data,
+        };
+        let mut waiter = Waiter::to_call(share, caller, self.serial, call, file.is_nonblocking());
+        if let Some(interposer) = share.interposer() {
+            waiter.reads_queue = interposer.reads_queue(&mut transfer);
+            interposer.notify(share, &share.state.locked(), ShareEvent::CallArrived);
+        }
+        self.admitted(waiter, |admission| {
+            self.refusal(call, None)?;
+            if let Some(interposer) = share.interposer()
+                && let Break(result) =
+                    interposer.transfer(share, &mut transfer, admission.has_turn(), &run)?
+            {
+                return Ok(result);
+            }
+            if !admission.has_turn() {
+                return Ok((call != Call::Read).then_some(negated(Errno::EBUSY)));
+            }
+            let result = self.fairly(caller, call, run)?;
+            // A tty that has been hung up reads as empty.
+            let is_empty = call == Call::Read && result == 0 && share.policy.reattach.is_some();
+            if admission.must_repeat(result, Some(file.fd()))
+                || (is_empty && share.has_been_unplugged(|| is_hung_up(file.fd())))
+            {
+                return Ok(None);
+            }
+            if result > 0 || (result == 0 && call != Call::Read) {
+                self.advance(call, None);
+            }
+            Ok(Some(result))
+        })
+    }
+
+    pub(crate) fn ioctl(&self, file: &File, caller: &Caller, ioctl: &mut dyn Ioctl) -> Result<i64> {
+        let (share, call) = (self.share(), Call::Ioctl(ioctl.cmd()));
+        let issue = |ioctl: &mut dyn Ioctl| {
+            self.fairly(caller, call, || {
+                let has_model = file.spec().name() == share.bound.spec.name();
+                let mut issue = || match share.policy.sharing == Sharing::Concurrent && has_model {
+                    true => (share.names).issue(&share.policy.model, self.serial, file.fd(), ioctl),
+                    false => ioctl.issue(file.fd(), None),
+                };
+                self.with_hooks(&share.bound.hooks, file, call, &mut issue)
+            })
+        };
+        if !self.needs_admission() {
+            return issue(ioctl);
+        }
+        let waiter = Waiter::to_call(share, caller, self.serial, call, file.is_nonblocking());
+        self.admitted(waiter, |admission| {
+            self.refusal(call, Some(ioctl))?;
+            let notes = self.notes(ioctl)?;
+            let result = if admission.has_turn() {
+                self.keep_originals(file, &notes);
+                let answer = share
+                    .interposer()
+                    .map(|it| it.before_ioctl(share, self.serial, file.fd(), ioctl));
+                match answer.transpose()?.flatten() {
+                    Some(result) => result,
+                    None => issue(ioctl)?,
+                }
+            } else {
+                self.without_turn(file, ioctl)?
+            };
+            if admission.must_repeat(result, admission.has_turn().then(|| file.fd())) {
+                return Ok(None);
+            }
+            if result >= 0 {
+                if let Some(interposer) = share.interposer() {
+                    let (mut state, fd) = (
+                        share.state.locked(),
+                        admission.has_turn().then(|| file.fd()),
+                    );
+                    interposer.after_ioctl(share, &state, self.serial, fd, ioctl);
+                    share.state_changed(&mut state);
+                }
+                self.record(file, notes, ioctl);
+                self.advance(call, Some(ioctl));
+            }
+            Ok(Some(result))
+        })
+    }
+
+    fn without_turn(&self, file: &File, ioctl: &mut dyn Ioctl) -> Result<i64> {
+        let has = |effect| (self.rules(Call::Ioctl(ioctl.cmd()))).any(|rule| rule.effect == effect);
+        if has(Effect::Defer) {
+            return Ok(0);
+        }
+        if !has(Effect::Free) {
+            return Ok(negated(Errno::EBUSY));
+        }
+        let state = self.share().state.locked();
+        let file_state = state.files.get(&self.serial).ok_or(Errno::ENODEV)?;
+        let (attachment, flags, node) =
+            (file_state.attachment, file_state.flags, state.node.clone());
+        drop(state);
+        if attachment == Attachment::Detached {
+            return ioctl.issue(file.fd(), None);
+        }
+        let opened = node.map(|node| node.open(flags | OFlag::O_NONBLOCK));
+        match opened.unwrap_or(Err(negated(Errno::ENODEV))) {
+            Ok(fd) => ioctl.issue(fd.as_fd(), None),
+            Err(result) => Ok(result),
+        }
+    }
+
+    /// Keys are those that the caller has sent. Fails if the context is full.
+    fn notes(&self, ioctl: &dyn Ioctl) -> Result<Vec<(&Rule, Note)>> {
+        let mut notes = Vec::new();
+        for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
+            let saved = |cmd, fields| SavedIoctl {
+                cmd,
+                key: key(ioctl, fields),
+                order: rule.order,
+                ..ioctl.save()
+            };
+            let note = match &rule.effect {
+                Effect::Save { get, set, key } => Note::Setting(*get, saved(*set, key)),
+                Effect::Replay { key } => Note::Replay(saved(ioctl.cmd(), key)),
+                _ => continue,
+            };
+            let (owner, call) = match &note {
+                Note::Setting(_, call) => (None, call),
+                Note::Replay(call) => (Some(self.serial), call),
+            };
+            if !self.share().state.locked().context.has_room(owner, call) {
+                log::warn!("{}: the guest's context is full", self.share().bound.label);
+                return Err(Errno::ENOMEM);
+            }
+            notes.push((rule, note));
+        }
+        Ok(notes)
+    }
+
+    /// Tells the arbiter what the settings are that no guest has changed so far.
+    fn keep_originals(&self, file: &File, notes: &[(&Rule, Note)]) {
+        let share = self.share();
+        for (_, note) in notes.iter().filter(|_| share.changes_hands()) {
+            let Note::Setting(get, like) = note else {
+                continue;
+            };
+            let state = share.state.locked();
+            if state.context.has(None, like) || state.originals.iter().any(|it| it.replaces(like)) {
+                continue;
+            }
+            drop(state);
+            if let Ok(original) = saved::read(&file.bound, file.fd(), *get, like) {
+                (share.state.locked()).tell(|member| Request::Original(member, original));
+            }
+        }
+    }
+
+    fn record(&self, file: &File, notes: Vec<(&Rule, Note)>, ioctl: &dyn Ioctl) {
+        let (share, own) = (self.share(), Some(self.serial));
+        for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
+            if let Effect::Forget { cmd, key: fields } = &rule.effect
+                && holds(rule, Some(ioctl))
+            {
+                let key = (!fields.is_empty()).then(|| key(ioctl, fields));
+                share
+                    .state
+                    .locked()
+                    .context
+                    .forget(own, *cmd, key.as_deref());
+                share.notifier.touch();
+            }
+        }
+        for (_, note) in notes.into_iter().filter(|it| holds(it.0, Some(ioctl))) {
+            // Or of two calls at once, the earlier one's reading could be stored last.
+            let _order = share.recording.locked();
+            let (owner, call) = match note {
+                Note::Setting(get, like) => (None, saved::read(&file.bound, file.fd(), get, &like)),
+                Note::Replay(sent) => {
+                    let buffers = ioctl.save().buffers;
+                    (own, Ok(SavedIoctl { buffers, ..sent }))
+                }
+            };
+            // What cannot be read, such as a button, is no setting.
+            if let Ok(call) = call {
+                share.state.locked().context.set(owner, call);
+                share.notifier.touch();
+            }
+        }
+    }
+
+    /// A file that is off the device is not ready, and asks for the turn.
+    pub(crate) fn poll(
+        &self,
+        file: &File,
+        events: u16,
+        run: impl FnOnce() -> Result<i64>,
+    ) -> Result<i64> {
+        if !self.needs_admission() {
+            return run();
+        }
+        let share = self.share();
+        let mut state = share.settled(self.serial);
+        share.notify_interposer(&state, ShareEvent::CallArrived);
+        let interposer = share.interposer();
+        let mut ready = 0;
+        if interposer
+            .and_then(|it| it.queue_state(self.serial))
+            .is_some_and(|it| it.has_data)
+        {
+            ready |= libc::POLLIN | libc::POLLRDNORM;
+        }
+        let admission = share.try_enter(&mut state, &Waiter::to_poll(self.serial));
+        if let Ok(None) = admission {
+            if interposer.is_some() {
+                ready |= libc::POLLOUT | libc::POLLWRNORM;
+            }
+            state.is_polled |= state.is_given_turn();
+            if share.policy.sharing == Sharing::Handoff && state.ask_at.is_none() {
+                state.ask();
+            }
+        }
+        drop(state);
+        let ready = i64::from(ready.cast_unsigned() & events);
+        let Some(_admission) = admission.map_err(errno_in)? else {
+            return Ok(ready);
+        };
+        let mut result = run()?;
+        // The real file's own queue is never read.
+        if interposer.is_some() {
+            result &= !i64::from(libc::POLLIN | libc::POLLRDNORM);
+        }
+        let has_failed = result & i64::from(libc::POLLHUP | libc::POLLERR) != 0;
+        Ok(
+            match has_failed && share.has_been_unplugged(|| is_hung_up(file.fd())) {
+                true => ready,
+                false => ready | result,
+            },
+        )
+    }
+}

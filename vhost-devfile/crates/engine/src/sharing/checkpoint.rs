@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! All that the next engine needs to carry on with a guest's files, if this one's VM crashes.
+//!
+//! The relay keeps it unread. The next engine trusts it no more than it does a guest.
+
+use std::sync::Arc;
+
+use devfile_base::sys::Locked;
+use devfile_ipc::arbiter::SavedIoctl;
+use devfile_node::Medium;
+use devfile_protocol as wire;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+
+use super::state::{Attachment, FileState};
+use super::{Share, ShareHandle, Use};
+use crate::{Engine, File, file};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// By node id.
+    settings: Vec<(u32, Vec<SavedIoctl>)>,
+    files: Vec<OpenFile>,
+    /// By node id.
+    #[serde(default)]
+    media: Vec<(u32, Medium)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OpenFile {
+    handle: u32,
+    node: u32,
+    flags: i32,
+    abilities: u32,
+    signals: bool,
+    #[serde(default)]
+    lock: u32,
+    context: Vec<SavedIoctl>,
+}
+
+fn describe(handle: u32, file: &File) -> Option<OpenFile> {
+    let share_handle = file
+        .share_handle
+        .as_ref()
+        .filter(|it| it.needs_admission())?;
+    let (share, signals, lock) = (share_handle.share(), file.signals(), file.lock());
+    let state = share.state.locked();
+    let file_state = state.files.get(&share_handle.serial)?;
+    let is_restorable = share.policy.reattach.is_some()
+        && !state.has_ended
+        && file_state.attachment != Attachment::Dead
+        && file_state.reusable_at(&share.policy.model).is_some();
+    is_restorable.then(|| OpenFile {
+        handle,
+        node: share.id,
+        flags: file_state.flags.bits(),
+        abilities: file.abilities(),
+        signals,
+        lock,
+        context: state.context.of(Some(share_handle.serial)),
+    })
+}
+
+impl Engine {
+    /// `None` while the guest has a file or a mapping that could not be restored.
+    pub fn checkpoint(&self) -> Option<Checkpoint> {
+        if self.notifier.has_pins() {
+            return None;
+        }
+        let shares = Vec::from_iter(self.shares.locked().values().cloned());
+        let settings = shares
+            .iter()
+            .map(|it| (it.id, it.state.locked().context.of(None)));
+        let files = self.files.all();
+        let files = files.iter().map(|(handle, file)| describe(*handle, file));
+        let medium = |share: &Arc<Share>| Some((share.id, share.state.locked().medium.clone()?));
+        Some(Checkpoint {
+            media: shares.iter().filter_map(medium).collect(),
+            settings: settings.filter(|it| !it.1.is_empty()).collect(),
+            files: files.collect::<Option<_>>()?,
+        })
+    }
+
+    /// The nodes must be known, and still away.
+    pub fn restore(&self, checkpoint: Checkpoint) -> Result<()> {
+        for (node, settings) in checkpoint.settings {
+            // One without a file may have been withdrawn since.
+            if let Ok(share) = self.share(node) {
+                let mut state = share.state.locked();
+                settings
+                    .into_iter()
+                    .for_each(|it| state.context.set(None, it));
+                state.is_unrestored = true;
+            }
+        }
+        for (node, medium) in checkpoint.media {
+            if let Ok(share) = self.share(node) {
+                share.state.locked().medium = Some(medium);
+            }
+        }
+        for saved in checkpoint.files {
+            let share = self.share(saved.node)?;
+            let flags = OFlag::from_bits_retain(saved.flags) & file::OPEN_FLAGS;
+            if share.policy.reattach.is_none() || !share.bound.allows(flags) {
+                return Err(Errno::EINVAL);
+            }
+            let share_handle =
+                ShareHandle::new(Use::new(&share)?, share.quota.charge()?, flags, None);
+            let (serial, bound) = (share_handle.serial, share.bound.clone());
+            let mut file = File::closed(saved.handle, bound, &self.readiness, saved.abilities)?;
+            file.fasync(&wire::Fasync {
+                on: saved.signals.into(),
+                reserved: 0,
+            })?;
+            file.restore_lock(saved.lock)?;
+            file.share_handle = Some(share_handle);
+            let file = Arc::new(file);
+            if let Some(interposer) = share.interposer() {
+                interposer.add_file(serial, None);
+            }
+            let mut state = share.state.locked();
+            let file_state = FileState::new(&file, flags, Attachment::Closed);
+            state.files.insert(serial, file_state);
+            for call in saved.context {
+                state.context.set(Some(serial), call);
+            }
+            drop(state);
+            self.files.insert(saved.handle, file)?;
+        }
+        Ok(())
+    }
+}

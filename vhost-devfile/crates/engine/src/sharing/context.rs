@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The calls that bring a device back to where a guest had it.
+
+use devfile_base::limits::MAX_CONTEXT;
+use devfile_ipc::arbiter::SavedIoctl;
+
+/// The file whose call it is, or `None` for a setting of the device, which outlasts files.
+type Owner = Option<u64>;
+
+#[derive(Default)]
+pub struct Context(Vec<(Owner, SavedIoctl)>);
+
+impl Context {
+    pub fn has(&self, owner: Owner, call: &SavedIoctl) -> bool {
+        let mut calls = self.0.iter();
+        calls.any(|(other, known)| *other == owner && known.replaces(call))
+    }
+
+    pub fn has_room(&self, owner: Owner, call: &SavedIoctl) -> bool {
+        let kept = self
+            .0
+            .iter()
+            .filter(|it| it.0 != owner || !it.1.replaces(call));
+        kept.map(|it| it.1.cost()).sum::<usize>() + call.cost() <= MAX_CONTEXT
+    }
+
+    pub fn set(&mut self, owner: Owner, call: SavedIoctl) {
+        // Calls that run at once have each seen room, but there may not be any for all.
+        if self.has_room(owner, &call) {
+            self.forget(owner, call.cmd, Some(&call.key));
+            self.0.push((owner, call));
+        }
+    }
+
+    /// Without a key, all calls with this number go.
+    pub fn forget(&mut self, owner: Owner, cmd: u32, key: Option<&[u64]>) {
+        self.0.retain(|(other, call)| {
+            *other != owner || call.cmd != cmd || key.is_some_and(|key| key != call.key)
+        });
+    }
+
+    pub fn close(&mut self, file: u64) {
+        self.0.retain(|(owner, _)| *owner != Some(file));
+    }
+
+    pub fn clear_settings(&mut self) {
+        self.0.retain(|(owner, _)| owner.is_some());
+    }
+
+    /// In the order of the model's lines, and within one line in that of the calls.
+    pub fn of(&self, owner: Owner) -> Vec<SavedIoctl> {
+        let own = self.0.iter().filter(|(other, _)| *other == owner);
+        let mut calls = Vec::from_iter(own.map(|(_, call)| call.clone()));
+        calls.sort_by_key(|call| call.order);
+        calls
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(order: u32, key: u64, bytes: usize) -> SavedIoctl {
+        SavedIoctl {
+            cmd: order,
+            order,
+            key: vec![key],
+            buffers: vec![vec![0; bytes]],
+            arg: 1,
+        }
+    }
+
+    #[test]
+    fn the_last_call_with_a_key_stands_for_the_others() {
+        let mut context = Context::default();
+        for call in [call(2, 1, 1), call(2, 2, 1), call(1, 1, 1), call(2, 1, 9)] {
+            context.set(None, call);
+        }
+        context.set(Some(7), call(1, 1, 5));
+        assert_eq!(
+            context.of(None),
+            [call(1, 1, 1), call(2, 2, 1), call(2, 1, 9)]
+        );
+    }
+
+    #[test]
+    fn all_files_share_one_limit() {
+        let (mut context, large) = (Context::default(), call(1, 1, MAX_CONTEXT / 2));
+        context.set(Some(1), large.clone());
+        assert!(context.has_room(Some(1), &large));
+        assert!(!context.has_room(Some(2), &large));
+        context.close(1);
+        assert!(context.has_room(Some(2), &large));
+    }
+}

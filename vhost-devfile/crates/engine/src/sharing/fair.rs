@@ -1,0 +1,231 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Divides a concurrent device's calls among the guests that want them, by weight.
+//!
+//! Each worker holds its own guest back while that is ahead of another. It waits a moment for a
+//! guest that has just made a call, since one that makes a call at a time has none to show between
+//! two. Otherwise it only keeps its calls from queueing up in the driver.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use devfile_base::sys::{Bell, Locked};
+use devfile_ipc::arbiter::client;
+use devfile_ipc::arbiter::fair_counters::{FairCounters, Slot};
+use nix::time::{ClockId, clock_gettime};
+
+use super::admission::RESTART;
+use crate::cancel::Caller;
+
+/// What a call counts at weight 1.
+const UNIT: u64 = 1 << 20;
+
+/// A guest may be this many calls ahead, and can catch up by that many.
+const LEAD: u64 = 32;
+const LAG: u64 = 4096;
+
+/// A guest that is behind is expected to call again within this long.
+const EXPECTED: Duration = Duration::from_micros(500);
+/// It still counts for this long, as its call may be slow.
+const RECENT: Duration = Duration::from_secs(1);
+/// After such a pause it starts level with the others.
+const IDLE: Duration = Duration::from_millis(100);
+
+const LOOK_AGAIN: Duration = Duration::from_micros(100);
+
+/// Whatever the other workers say, and however long a call blocks, one is let in this often.
+const LONGEST_STALL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Go,
+    OneAtATime,
+    Yield,
+}
+
+#[derive(Default)]
+struct Queue {
+    in_driver: usize,
+    /// One call looks at the tally, and the others wait behind it.
+    has_head: bool,
+    behind: usize,
+    last_admitted: u64,
+}
+
+pub struct Fair {
+    counters: FairCounters,
+    slot: usize,
+    queue: Mutex<Queue>,
+    for_head: Bell,
+    for_others: Bell,
+}
+
+/// A call that has been let in.
+pub struct Admitted<'a> {
+    fair: &'a Fair,
+    occupies: bool,
+}
+
+/// All processes have this clock.
+fn now() -> u64 {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
+    time.map_or(0, |time| time.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
+fn since(then: u64, now: u64) -> Duration {
+    Duration::from_nanos(now.saturating_sub(then))
+}
+
+fn judge(slots: &[Slot], own: usize, cost: u64, now: u64) -> Verdict {
+    let Some(mine) = slots.get(own) else {
+        return Verdict::Go;
+    };
+    let others = slots.iter().enumerate().filter(|(index, _)| *index != own);
+    let seen = |(_, it): (_, &Slot)| {
+        (
+            since(it.last_seen.load(Relaxed), now),
+            it.service.load(Relaxed),
+        )
+    };
+    let (mut last, mut last_expected) = (u64::MAX, u64::MAX);
+    for (age, service) in others.map(seen).filter(|(age, _)| *age < RECENT) {
+        last = last.min(service);
+        if age < EXPECTED {
+            last_expected = last_expected.min(service);
+        }
+    }
+    if last == u64::MAX {
+        return Verdict::Go;
+    }
+    let service = match since(mine.last_seen.swap(now, Relaxed), now) > IDLE {
+        true => last,
+        false => mine
+            .service
+            .load(Relaxed)
+            .max(last.saturating_sub(LAG * cost)),
+    };
+    mine.service.store(service, Relaxed);
+    let is_ahead_of = |other: u64| service.saturating_sub(other) > LEAD * cost;
+    match (is_ahead_of(last_expected), is_ahead_of(last)) {
+        (true, _) => Verdict::Yield,
+        (_, true) => Verdict::OneAtATime,
+        _ => Verdict::Go,
+    }
+}
+
+impl Fair {
+    pub fn new(counters: FairCounters, slot: usize) -> Self {
+        Self {
+            counters,
+            slot,
+            queue: Mutex::default(),
+            for_head: Bell::default(),
+            for_others: Bell::default(),
+        }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        !self.counters.slots().is_empty()
+    }
+
+    /// A call that `waits` for an event does not occupy the driver. An error is the call's result.
+    pub fn admit(&self, caller: &Caller, waits: bool) -> Result<Admitted<'_>, i64> {
+        let mut queue = self.queue.locked();
+        let mut is_queued = queue.has_head || queue.behind > 0;
+        while is_queued {
+            queue.behind += 1;
+            queue = self.for_others.wait(&self.queue, queue, None);
+            queue.behind -= 1;
+            is_queued = queue.has_head;
+            if is_queued && caller.is_cancelled() {
+                return Err(RESTART);
+            }
+        }
+
+        queue.has_head = true;
+        let cost = UNIT / u64::from(client::weight().max(1));
+        let began = now();
+        let mut time = began;
+        while since(began.max(queue.last_admitted), time) < LONGEST_STALL && !caller.is_cancelled()
+        {
+            let pause = match judge(self.counters.slots(), self.slot, cost, time) {
+                Verdict::Yield => LOOK_AGAIN,
+                Verdict::OneAtATime if queue.in_driver > 0 && !waits => {
+                    match LONGEST_STALL.checked_sub(since(queue.last_admitted, time)) {
+                        Some(left) => left,
+                        None => break,
+                    }
+                }
+                _ => break,
+            };
+            queue = (self.for_head).wait(&self.queue, queue, Some(Instant::now() + pause));
+            time = now();
+        }
+        if let Some(mine) = self.counters.slots().get(self.slot) {
+            let service = mine.service.load(Relaxed).saturating_add(cost);
+            mine.service.store(service, Relaxed);
+            mine.last_seen.store(time, Relaxed);
+        }
+        queue.in_driver += usize::from(!waits);
+        (queue.has_head, queue.last_admitted) = (false, time);
+        drop(queue);
+        self.for_others.ring_for_one();
+        Ok(Admitted {
+            fair: self,
+            occupies: !waits,
+        })
+    }
+}
+
+impl Drop for Admitted<'_> {
+    fn drop(&mut self) {
+        let fair = self.fair;
+        if let Some(mine) = fair.counters.slots().get(fair.slot) {
+            mine.last_seen.store(now(), Relaxed);
+        }
+        let mut queue = fair.queue.locked();
+        queue.in_driver -= usize::from(self.occupies);
+        let is_empty = queue.in_driver == 0;
+        drop(queue);
+        if is_empty {
+            fair.for_head.ring();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: u64 = 100_000_000_000;
+
+    /// Each guest's calls so far, and the microseconds since its last. Ours is the first.
+    fn slots(guests: [(u64, u64); 2]) -> [Slot; 2] {
+        guests.map(|(calls, age)| Slot {
+            service: (calls * UNIT).into(),
+            last_seen: (NOW - 1000 * age).into(),
+        })
+    }
+
+    fn verdict(guests: [(u64, u64); 2]) -> Verdict {
+        judge(&slots(guests), 0, UNIT, NOW)
+    }
+
+    #[test]
+    fn a_guest_that_is_ahead_waits_only_for_one_that_is_about_to_call() {
+        assert_eq!(verdict([(LEAD, 1), (0, 1)]), Verdict::Go);
+        assert_eq!(verdict([(100, 1), (0, 400)]), Verdict::Yield);
+        assert_eq!(verdict([(100, 1), (0, 600)]), Verdict::OneAtATime);
+        assert_eq!(verdict([(100, 1), (0, 2_000_000)]), Verdict::Go);
+    }
+
+    #[test]
+    fn a_guest_saves_up_nothing_while_idle_and_little_otherwise() {
+        for (age, calls) in [(200_000, 10_000), (1, 10_000 - LAG)] {
+            let slots = slots([(0, age), (10_000, 1)]);
+            assert_eq!(judge(&slots, 0, UNIT, NOW), Verdict::Go);
+            assert_eq!(slots[0].service.load(Relaxed), calls * UNIT);
+        }
+    }
+}

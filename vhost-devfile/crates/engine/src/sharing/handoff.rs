@@ -1,0 +1,387 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Takes a guest's files off the device, and puts them back with their context.
+//!
+//! It has a thread while it has something to do or to wait for.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+use devfile_base::sys;
+use devfile_base::sys::interrupt::Interrupter;
+use devfile_base::sys::{Locked, errno_in, negated};
+use devfile_ipc::arbiter::{Request, SavedIoctl};
+use devfile_node::Node;
+use devfile_table::model::Sharing;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::state::{Attachment, FileState, Phase, State};
+use super::{Share, ShareEvent, saved, settings};
+use crate::File;
+
+/// How often a holder tells the waiting guests that it is not idle.
+const PROGRESS_TICK: Duration = Duration::from_millis(100);
+
+/// Two guests that only wait for input would otherwise do nothing but switch.
+const PASSIVE_REST: Duration = Duration::from_secs(1);
+
+/// How long the calls at a departure may take when the user is switching.
+const FOREGROUND_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The QEMU of a guest whose worker has been killed keeps its mapped files open for a moment.
+const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_TICK: Duration = Duration::from_millis(20);
+
+enum Task {
+    Arrive,
+    Leave,
+    Ask,
+    Sleep(Instant),
+}
+
+type Files = [(u64, Arc<File>)];
+
+impl Share {
+    fn task(&self, state: &State) -> Option<Task> {
+        let is_handoff = self.policy.sharing == Sharing::Handoff;
+        let is_in = state.phase == Phase::In;
+        if !self.needs_admission() {
+            None
+        } else if state.is_lost
+            || (is_in && (self.must_leave(state) || (is_handoff && state.is_unused())))
+        {
+            Some(Task::Leave)
+        } else if self.is_ours(state) && (!is_in || state.files.values().any(FileState::is_waiting))
+        {
+            Some(Task::Arrive)
+        } else if is_in && state.ownership.wanted {
+            let tick = Instant::now() + PROGRESS_TICK;
+            let reusable = state.reusable_at(&self.policy.model);
+            Some(Task::Sleep(reusable.map_or(tick, |at| at.min(tick))))
+        } else {
+            state.ask_at.map(|at| match at <= Instant::now() {
+                true => Task::Ask,
+                false => Task::Sleep(at),
+            })
+        }
+    }
+
+    /// Follows every change to the state that a waiting call or the steward may care for.
+    pub(super) fn state_changed(&self, state: &mut State) {
+        self.notify_interposer(state, ShareEvent::StateChanged);
+        self.start_handoff_thread(state);
+        self.changed.ring();
+    }
+
+    pub(super) fn start_handoff_thread(&self, state: &mut State) {
+        if !state.has_handoff_thread
+            && self.task(state).is_some()
+            && let Some(share) = self.own.upgrade()
+        {
+            let started = sys::spawn("steward", move || share.serve());
+            if let Err(error) = &started {
+                log::warn!("{}: cannot start a thread: {error}", self.bound.label);
+            }
+            state.has_handoff_thread = started.is_ok();
+        }
+    }
+
+    fn serve(&self) {
+        let mut state = self.state.locked();
+        let mut next_report = Instant::now();
+        while let Some(task) = self.task(&state) {
+            state = match task {
+                Task::Arrive => self.arrive(state),
+                Task::Leave => self.leave(state),
+                Task::Ask => {
+                    state.ask();
+                    state
+                }
+                Task::Sleep(until) => {
+                    let is_due = state.ownership.wanted && next_report <= Instant::now();
+                    if is_due && std::mem::take(&mut state.has_progressed) {
+                        state.tell(Request::Progress);
+                        next_report = Instant::now() + PROGRESS_TICK;
+                    }
+                    state = self.changed.wait(&self.state, state, Some(until));
+                    continue;
+                }
+            };
+            self.changed.ring();
+        }
+        state.has_handoff_thread = false;
+    }
+
+    fn wait<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        done: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        while !done(&state) {
+            state = self.changed.wait(&self.state, state, None);
+        }
+        state
+    }
+
+    fn leave<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        state.phase = Phase::Leaving;
+        let was_interrupted = !state.running.is_empty();
+        let nudgers = state.running.iter().filter_map(|it| it.nudger.as_ref());
+        nudgers.for_each(|nudger| nudger.nudge());
+        state = self.wait(state, |state| state.running.is_empty());
+
+        let is_lost = state.is_lost;
+        let is_handoff = self.policy.sharing == Sharing::Handoff;
+        let files = state.files(|it| {
+            it.attachment == Attachment::Attached
+                || (is_lost && it.attachment == Attachment::Detached)
+        });
+        // An interrupted call may yet have succeeded, and changed its file's state.
+        let stays = !(is_lost || self.must_leave(&state) || (is_handoff && files.is_empty()));
+        if stays {
+            state.phase = Phase::In;
+        }
+        let turn = state.ownership.turn;
+        drop(state);
+
+        let is_armed = files.iter().any(|(_, file)| file.is_armed());
+        if stays {
+            files.iter().for_each(|(_, file)| file.notify());
+        } else {
+            self.take_off(&files, is_lost);
+        }
+        drop(files);
+        if stays {
+            return self.state.locked();
+        }
+
+        let is_closed = |state: &State| !state.files.values().any(FileState::is_closing);
+        let mut state = self.wait(self.state.locked(), is_closed);
+        // Before the release, so that the interposer has let go when the next guest gets the device.
+        state.phase = Phase::Out;
+        self.notify_interposer(&state, ShareEvent::StateChanged);
+        if is_lost {
+            (state.is_lost, state.is_unrestored) = (false, true);
+        } else if !state.is_lost {
+            state.released = turn.unwrap_or(0);
+            state.tell(Request::Release);
+        }
+        let is_polled = std::mem::take(&mut state.is_polled) || is_armed;
+        let has_waiting_calls = is_handoff && (was_interrupted || is_polled);
+        state.ask_at = has_waiting_calls.then(|| Instant::now() + PASSIVE_REST);
+        self.notifier.set_held(self.id, false);
+        state
+    }
+
+    fn take_off(&self, files: &Files, is_lost: bool) {
+        if let Some((_, file)) = files.first().filter(|_| !is_lost) {
+            self.depart(file);
+        }
+        for (serial, file) in files {
+            let has_leftovers = self
+                .interposer()
+                .is_some_and(|it| it.detach_file(self, *serial));
+            let mut attachment = file.detach(is_lost || self.policy.model.closes);
+            if let Some(file_state) = self.state.locked().files.get_mut(serial) {
+                if file_state.reusable_at(&self.policy.model).is_none() {
+                    attachment = Attachment::Dead;
+                }
+                file_state.attachment = attachment;
+            }
+            if has_leftovers {
+                file.signal();
+            }
+            if has_leftovers || attachment == Attachment::Dead {
+                file.notify();
+            }
+        }
+    }
+
+    /// Leaves the device fit for another guest, and notes what this one's settings have become.
+    pub(super) fn depart(&self, file: &File) {
+        let patience = match self.policy.sharing {
+            Sharing::Foreground => FOREGROUND_PATIENCE,
+            _ => self.policy.handoff_timeout / 2,
+        };
+        for &(cmd, arg) in &self.policy.model.on_departure {
+            let mut alarm = Interrupter::for_this_thread();
+            alarm.iter_mut().for_each(|it| it.start_after(patience));
+            self.make(file, cmd, arg);
+        }
+        let settings = self.state.locked().context.of(None);
+        for setting in settings {
+            let now = saved::read_again(&file.bound, file.fd(), &self.policy.model, &setting);
+            let context = &mut self.state.locked().context;
+            match now {
+                Ok(now) => context.set(None, now),
+                // Such as a crop of an input that is no longer chosen.
+                Err(_) => context.forget(None, setting.cmd, Some(&setting.key)),
+            }
+        }
+    }
+
+    /// A driver may lack a call that its class has.
+    fn make(&self, file: &File, cmd: u32, arg: u64) {
+        let call = SavedIoctl {
+            cmd,
+            arg,
+            ..SavedIoctl::default()
+        };
+        let _ = saved::run(&file.bound, file.fd(), &call);
+    }
+
+    fn arrive<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        let is_new_turn = state.phase == Phase::Out;
+        let began = Instant::now();
+        if is_new_turn {
+            state.phase = Phase::Arriving;
+            state.is_unwiped |= state.ownership.after_another && self.changes_hands();
+            state.is_unrestored |= state.is_unwiped;
+            state = self.wait(state, |state| state.running.is_empty());
+        }
+        let (node, files) = (state.node.clone(), state.files(FileState::is_waiting));
+        drop(state);
+
+        if let Some(node) = node {
+            if is_new_turn && let Some(interposer) = self.interposer() {
+                interposer.begin_turn(&node);
+            }
+            self.put_on(&node, &files);
+        }
+        if !files.is_empty() {
+            let (label, time) = (&self.bound.label, began.elapsed());
+            log::debug!("{label}: the guest's context is restored, in {time:?}");
+        }
+        drop(files);
+
+        let mut state = self.state.locked();
+        state.phase = Phase::In;
+        self.notify_interposer(&state, ShareEvent::StateChanged);
+        if is_new_turn {
+            state.arrived = Instant::now();
+            (state.has_served, state.ask_at) = (false, None);
+            if self.changes_hands() && !state.is_lost {
+                state.tell(Request::Arrived);
+                self.notifier.set_held(self.id, true);
+            }
+        }
+        state
+    }
+
+    fn put_on(&self, node: &Node, files: &Files) {
+        let claimed = match *self.users.locked() {
+            0 => Ok(()),
+            _ => self.claim(),
+        };
+        // All before any context, which may keep others from opening.
+        let open = |(serial, file): &(_, Arc<File>)| {
+            claimed.and_then(|()| self.reopen(node, *serial, file))
+        };
+        let opened = Vec::from_iter(files.iter().map(open));
+        let first = files.iter().zip(&opened).find(|(_, opened)| opened.is_ok());
+        let restored = first.map_or(Ok(()), |((_, file), _)| self.restore_settings(file));
+        let is_back = node.is_present();
+
+        for ((serial, file), opened) in files.iter().zip(opened) {
+            let outcome = opened.and(restored);
+            let outcome = outcome.and_then(|()| self.restore_file(*serial, file));
+            let attachment = match outcome.and_then(|()| file.attach()) {
+                Ok(()) => Attachment::Attached,
+                Err(_) if !is_back && self.has_been_unplugged(|| false) => file.detach(true),
+                Err(errno) => {
+                    let label = &self.bound.label;
+                    log::warn!(
+                        "{label}: cannot restore a file ({errno}): its calls fail from now on"
+                    );
+                    file.detach(true);
+                    self.notifier.touch();
+                    Attachment::Dead
+                }
+            };
+            if let Some(file_state) = self.state.locked().files.get_mut(serial) {
+                file_state.attachment = attachment;
+            }
+            file.notify();
+        }
+    }
+
+    fn reopen(&self, node: &Node, serial: u64, file: &File) -> Result<()> {
+        let state = self.state.locked();
+        let file_state = state.files.get(&serial);
+        let closed = file_state
+            .filter(|it| it.attachment == Attachment::Closed)
+            .map(|it| it.flags);
+        drop(state);
+        let Some(flags) = closed else { return Ok(()) };
+        let deadline = Instant::now() + BUSY_PATIENCE;
+        loop {
+            match node.open(flags | OFlag::O_NONBLOCK) {
+                Ok(fd) => return sys::file::redirect(file.fd(), fd.as_fd()),
+                Err(result) if result == negated(Errno::EBUSY) && Instant::now() < deadline => {
+                    std::thread::sleep(BUSY_TICK);
+                }
+                Err(result) => return Err(errno_in(result)),
+            }
+        }
+    }
+
+    /// Undoes what other guests have set, last first, and sets what this one has.
+    fn restore_settings(&self, file: &File) -> Result<()> {
+        let state = self.state.locked();
+        if !state.is_unrestored {
+            return Ok(());
+        }
+        let (own, mut originals) = (state.context.of(None), state.originals.clone());
+        let is_unwiped = state.is_unwiped;
+        drop(state);
+        // They are other workers' word, and another call could block for ever.
+        let is_setting = |it: &SavedIoctl| saved::getter(&self.policy.model, it.cmd).is_some();
+        originals.retain(|it| is_setting(it) && !own.iter().any(|own| own.replaces(it)));
+        let set = |setting: &SavedIoctl| saved::run(&file.bound, file.fd(), setting).map(drop);
+        // One may apply only under a setting that another has undone.
+        originals.reverse();
+        originals.retain(|it| set(it).is_err());
+        for original in &originals {
+            let _ = settings::restore(&self.policy.model, [original], set);
+        }
+        let restored = settings::restore(&self.policy.model, &own, set);
+        for &(cmd, arg) in self.policy.model.on_arrival.iter().filter(|_| is_unwiped) {
+            self.make(file, cmd, arg);
+        }
+        // Only now, as a file that is opened meanwhile must wait for all this.
+        let mut state = self.state.locked();
+        (state.is_unrestored, state.is_unwiped) = (false, false);
+        // Or no file could ever be opened again.
+        restored.inspect_err(|_| state.context.clear_settings())
+    }
+
+    fn restore_file(&self, serial: u64, file: &File) -> Result<()> {
+        let calls = self.state.locked().context.of(Some(serial));
+        for call in &calls {
+            if self
+                .interposer()
+                .is_some_and(|it| !it.before_replay(self, serial, call))
+            {
+                continue;
+            }
+            match saved::run(&file.bound, file.fd(), call) {
+                // The caller of a deferred call would have gone on without it.
+                Err(errno) if saved::is_deferred(&self.policy.model, call) => {
+                    let label = &self.bound.label;
+                    log::info!(
+                        "{label}: a deferred ioctl {:#010x} fails: {errno}",
+                        call.cmd
+                    );
+                }
+                result => _ = result?,
+            }
+        }
+        if let Some(interposer) = self.interposer() {
+            interposer.file_restored(self, serial, file.fd());
+        }
+        Ok(())
+    }
+}

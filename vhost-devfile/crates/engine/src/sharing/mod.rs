@@ -1,0 +1,501 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! One guest's share of one node; see `docs/internals/sharing.md`.
+//!
+//! A call passes the `gate` if the node changes hands or may be away, and the `fair` queue if it
+//! is concurrent. The `steward` moves the guest's files on and off the device.
+
+mod admission;
+mod calls;
+mod checkpoint;
+mod context;
+mod fair;
+mod handoff;
+mod interposer;
+mod names;
+mod quota;
+mod saved;
+mod settings;
+mod state;
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Instant;
+
+use devfile_base::sys::{Bell, Locked, errno_in, negated};
+use devfile_ipc::SharePolicy;
+use devfile_ipc::arbiter::client::{Listener, Member};
+use devfile_ipc::arbiter::{Ownership, Request, SavedIoctl, client};
+use devfile_node::{Description, Node, NodeKey};
+use devfile_table::model::{Call, Effect, Sharing};
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use self::admission::{Admission, Waiter};
+pub(crate) use self::calls::Data;
+pub use self::calls::Ioctl;
+use self::fair::Fair;
+pub use self::interposer::{Interposer, QueueState, ShareEvent, Transfer};
+use self::names::Names;
+pub use self::names::OwnedNames;
+use self::quota::{Charge, Quota};
+pub use self::saved::run as replay;
+pub use self::state::{Attachment, FileState, Phase, State};
+use crate::cancel::Caller;
+use crate::hooks::Hooks;
+use crate::{BoundSpec, File, HostNotifier};
+
+pub struct Share {
+    /// The guest's id for the node.
+    id: u32,
+    pub(super) bound: Arc<BoundSpec>,
+    policy: SharePolicy,
+    notifier: Arc<HostNotifier>,
+    on_host: bool,
+    /// Files, descriptors and mappings. Locked while the arbiter is asked.
+    users: Mutex<usize>,
+    /// No [`File`] may be dropped while this is locked.
+    state: Mutex<State>,
+    changed: Bell,
+    /// Held from reading a setting to storing it.
+    recording: Mutex<()>,
+    names: Names,
+    quota: Quota,
+    own: Weak<Self>,
+}
+
+/// Keeps the node claimed.
+struct Use(Arc<Share>);
+
+/// Keeps the node from changing hands, for a mapping or a descriptor that its driver has made.
+pub struct Pin(Use);
+
+/// What ties a file to its node's share.
+pub struct ShareHandle {
+    share: Use,
+    /// Unique among the share's files, which a handle is not.
+    serial: u64,
+    /// As the guest has opened it.
+    flags: OFlag,
+    fair: Option<Arc<Fair>>,
+    /// For a descriptor that a driver has made. Its calls pass no gate.
+    pin: Option<Pin>,
+    _charge: Charge,
+}
+
+impl Share {
+    /// The node is away until [`Self::attach`].
+    pub(super) fn new(
+        id: u32,
+        bound: Arc<BoundSpec>,
+        policy: SharePolicy,
+        notifier: Arc<HostNotifier>,
+        on_host: bool,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|own| Self {
+            id,
+            bound,
+            policy,
+            notifier,
+            on_host,
+            users: Mutex::new(0),
+            state: Mutex::new(State::new()),
+            changed: Bell::default(),
+            recording: Mutex::new(()),
+            names: Names::default(),
+            quota: Quota::default(),
+            own: own.clone(),
+        })
+    }
+
+    /// Names the node in the log.
+    pub fn label(&self) -> &str {
+        &self.bound.label
+    }
+
+    pub fn policy(&self) -> &SharePolicy {
+        &self.policy
+    }
+
+    /// Whether the engine runs on the host, and not in a driver VM.
+    pub fn is_on_host(&self) -> bool {
+        self.on_host
+    }
+
+    /// No [`File`] may be dropped while the guard lives.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.locked()
+    }
+
+    pub fn downgrade(&self) -> Weak<Self> {
+        self.own.clone()
+    }
+
+    /// Has the calls that wait for admission look at the state again.
+    pub fn wake_waiters(&self) {
+        self.changed.ring();
+    }
+
+    fn interposer(&self) -> Option<&dyn Interposer> {
+        self.bound.hooks.iter().find_map(|it| it.interposer())
+    }
+
+    fn notify_interposer(&self, state: &State, event: ShareEvent) {
+        if let Some(interposer) = self.interposer() {
+            interposer.notify(self, state, event);
+        }
+    }
+
+    /// Whether guests take turns on the device.
+    pub fn changes_hands(&self) -> bool {
+        matches!(self.policy.sharing, Sharing::Handoff | Sharing::Foreground)
+    }
+
+    /// Otherwise a file stays on its device from open to close, and its calls pass no gate.
+    fn needs_admission(&self) -> bool {
+        let has_queues =
+            || self.policy.sharing != Sharing::Concurrent && self.interposer().is_some();
+        self.changes_hands() || self.policy.reattach.is_some() || has_queues()
+    }
+
+    /// Gives the share its node, at first or when that has come back.
+    pub fn attach(&self, key: NodeKey, node: Arc<Node>) -> Result<()> {
+        let mut state = self.state.locked();
+        if let Some(earlier) = &state.medium
+            && !node
+                .medium
+                .as_ref()
+                .is_some_and(|now| now.may_succeed(earlier))
+        {
+            log::warn!(
+                "{}: not reattached: it may be another disk",
+                self.bound.label
+            );
+            return Err(Errno::ENODEV);
+        }
+        state.medium = node.medium.clone();
+        if state.medium.is_some() {
+            self.notifier.touch();
+        }
+        self.notify_interposer(&state, ShareEvent::NodeAttached);
+        let member = Member::new(Some(self.own.clone()));
+        state.member = Some(member.clone());
+        drop(state);
+        let counters = member.join(key, self.policy.sharing)?;
+        let mut state = self.state.locked();
+        state.fair = counters.map(|(counters, slot)| Arc::new(Fair::new(counters, slot)));
+        state.node = Some(node);
+        self.state_changed(&mut state);
+        Ok(())
+    }
+
+    /// `None` while the node is away.
+    pub(super) fn description(&self) -> Option<Description> {
+        let state = self.state.locked();
+        state.node.as_ref().map(|node| node.description.clone())
+    }
+
+    /// The node has gone, and may come back.
+    pub fn lose(&self) {
+        self.lose_in(&mut self.state.locked());
+    }
+
+    fn lose_in(&self, state: &mut State) {
+        if state.node.take().is_some() {
+            (state.is_lost, state.member) = (true, None);
+            (state.ownership, state.released) = (Ownership::default(), 0);
+            state.has_asked = false;
+            self.state_changed(state);
+        }
+    }
+
+    /// The node will not come back. Files that are on it fail as their driver sees fit.
+    pub fn end(&self) {
+        let mut state = self.state.locked();
+        state.has_ended = true;
+        self.state_changed(&mut state);
+        let files = state.files(|file_state| file_state.attachment != Attachment::Attached);
+        drop(state);
+        files.iter().for_each(|(_, file)| file.notify());
+    }
+
+    /// Keeps others out, from the guest's first file on. A node that is away is claimed when it is
+    /// back.
+    fn claim(&self) -> Result<()> {
+        let (node, only_reads) = (
+            self.state.locked().node.clone(),
+            !self.bound.allows(OFlag::O_RDWR),
+        );
+        let lock = node.and_then(|node| {
+            let mut hooks = self.bound.hooks.iter();
+            hooks.find_map(|it| it.lock_node(&node, only_reads).transpose())
+        });
+        let lock = lock.transpose()?;
+        self.ask_arbiter(Request::Claim, true)?;
+        self.state.locked().node_lock = lock;
+        Ok(())
+    }
+
+    fn unclaim(&self) {
+        let lock = self.state.locked().node_lock.take();
+        drop(lock);
+        // This fails only if there is no claim.
+        let _ = self.ask_arbiter(Request::Unclaim, false);
+    }
+
+    fn ask_arbiter(&self, request: fn(u32) -> Request, is_held: bool) -> Result<()> {
+        let member = self.state.locked().member.clone();
+        let Some(member) = member.filter(|_| self.policy.sharing != Sharing::Concurrent) else {
+            return Ok(());
+        };
+        client::ask(&request(member.id()), None)?;
+        if self.policy.sharing == Sharing::Exclusive {
+            self.notifier.set_held(self.id, is_held);
+        }
+        Ok(())
+    }
+
+    /// Opens a file through `open`, whose error is the kernel's result, and `wrap`.
+    pub(super) fn open(
+        self: &Arc<Self>,
+        caller: &Caller,
+        flags: OFlag,
+        open: impl Fn(Arc<Node>) -> std::result::Result<OwnedFd, i64>,
+        wrap: impl FnOnce(OwnedFd, ShareHandle) -> Result<Arc<File>>,
+    ) -> std::result::Result<Arc<File>, i64> {
+        let mut waiter = Waiter::to_open(self, caller);
+        loop {
+            let admission = self.needs_admission().then(|| self.enter(&mut waiter));
+            let admission = admission.transpose()?;
+            let node = self.state.locked().node.clone();
+            let node = match node {
+                Some(node) => node,
+                None if admission.is_some() => continue,
+                None => return Err(negated(Errno::ENODEV)),
+            };
+            let charge = self.quota.charge().map_err(negated)?;
+            let share = Use::new(self).map_err(negated)?;
+            let must_repeat = |result| {
+                admission
+                    .as_ref()
+                    .is_some_and(|it| it.must_repeat(result, None))
+            };
+            let fd = match open(node) {
+                Err(result) if must_repeat(result) => continue,
+                opened => opened?,
+            };
+            let file = wrap(fd, ShareHandle::new(share, charge, flags, None)).map_err(negated)?;
+            if let Some(admission) = admission {
+                self.admit(&file, flags, admission);
+            }
+            return Ok(file);
+        }
+    }
+
+    /// Makes a new file a tenant, and returns once the guest's context is on it.
+    fn admit(&self, file: &Arc<File>, flags: OFlag, admission: Admission) {
+        let Some(serial) = file.share_handle.as_ref().map(|it| it.serial) else {
+            return;
+        };
+        let mut file_state = FileState::new(file, flags, Attachment::Attached);
+        if !admission.has_turn() || self.state.locked().is_unrestored {
+            let closes = !admission.has_turn() && self.policy.model.closes;
+            file_state.attachment = file.detach(closes);
+        }
+        if let Some(interposer) = self.interposer() {
+            interposer.add_file(
+                serial,
+                (file_state.attachment == Attachment::Attached).then(|| file.fd()),
+            );
+        }
+        let mut state = self.state.locked();
+        // What has happened before the open is not for this file.
+        self.notify_interposer(&state, ShareEvent::CallArrived);
+        state.files.insert(serial, file_state);
+        self.state_changed(&mut state);
+        drop((state, admission));
+        drop(self.settled(serial));
+    }
+}
+
+impl Listener for Share {
+    fn hear(&self, member: u32, ownership: Ownership, originals: Vec<SavedIoctl>) {
+        let mut state = self.state.locked();
+        if state.member.as_ref().is_none_or(|own| own.id() != member) {
+            return;
+        }
+        let before = std::mem::replace(&mut state.ownership, ownership);
+        if ownership.turn.is_some() && ownership.turn != before.turn {
+            (state.originals, state.has_asked) = (originals, false);
+        }
+        if ownership.progress != before.progress {
+            state.last_progress = Instant::now();
+        }
+        self.notify_interposer(&state, ShareEvent::OwnershipChanged { before });
+        self.state_changed(&mut state);
+    }
+}
+
+impl Use {
+    fn new(share: &Arc<Share>) -> Result<Self> {
+        let mut users = share.users.locked();
+        if *users == 0 {
+            share.claim()?;
+        }
+        *users += 1;
+        Ok(Self(share.clone()))
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        let mut users = self.0.users.locked();
+        *users -= 1;
+        if *users == 0 {
+            self.0.unclaim();
+        }
+    }
+}
+
+impl Pin {
+    fn new(share: &Arc<Share>) -> Result<Self> {
+        let pin = Use::new(share)?;
+        share.state.locked().pins += 1;
+        share.notifier.count_pins(1);
+        Ok(Self(pin))
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let share = &self.0.0;
+        let mut state = share.state.locked();
+        state.pins -= 1;
+        share.state_changed(&mut state);
+        share.notifier.count_pins(-1);
+    }
+}
+
+impl ShareHandle {
+    fn new(share: Use, charge: Charge, flags: OFlag, pin: Option<Pin>) -> Self {
+        let mut state = share.0.state.locked();
+        state.last_serial += 1;
+        let (serial, fair) = (state.last_serial, state.fair.clone());
+        drop(state);
+        Self {
+            share,
+            serial,
+            flags,
+            fair,
+            pin,
+            _charge: charge,
+        }
+    }
+
+    pub fn share(&self) -> &Arc<Share> {
+        &self.share.0
+    }
+
+    /// The flags with which the guest has opened the file.
+    pub fn open_flags(&self) -> OFlag {
+        self.flags
+    }
+
+    /// Runs a call inside the [`Hooks::around_call`] of each of `hooks`.
+    fn with_hooks(
+        &self,
+        hooks: &[Box<dyn Hooks>],
+        file: &File,
+        call: Call,
+        run: &mut impl FnMut() -> Result<i64>,
+    ) -> Result<i64> {
+        match hooks {
+            [] => run(),
+            [first, rest @ ..] => first.around_call(self, file, call, &mut || {
+                self.with_hooks(rest, file, call, run)
+            }),
+        }
+    }
+
+    fn needs_admission(&self) -> bool {
+        self.pin.is_none() && self.share().needs_admission()
+    }
+
+    /// Whether the next engine may make this call again, however far this one gets.
+    pub(crate) fn may_repeat(&self, call: Call) -> bool {
+        let mut rules = self.share().policy.model.rules_for(call);
+        self.needs_admission() && rules.any(|rule| rule.effect == Effect::Repeatable)
+    }
+
+    /// For a descriptor that this file's driver may make.
+    pub(crate) fn offspring(&self) -> Result<Self> {
+        let share = self.share();
+        let charge = share.quota.charge()?;
+        let pin = Some(Pin::new(share)?);
+        Ok(Self::new(Use::new(share)?, charge, OFlag::empty(), pin))
+    }
+
+    /// Waits until a real file is there to be locked. If it would be closed for the next guest, the
+    /// lock must keep the turn. The error is the call's result.
+    pub(crate) fn pin_for_lock(
+        &self,
+        caller: &Caller,
+        waits: bool,
+        is_closed: bool,
+    ) -> std::result::Result<Option<Pin>, i64> {
+        let policy = &self.share().policy;
+        let keeps = policy.sharing == Sharing::Handoff && policy.model.closes;
+        // No lock keeps the foreground, or waits for it.
+        if !(keeps || is_closed) || policy.sharing == Sharing::Foreground || self.pin.is_some() {
+            return Ok(None);
+        }
+        let _admission = loop {
+            match (self.share()).enter(&mut Waiter::to_lock(caller, self.serial, waits)) {
+                Err(result) if result == negated(Errno::EBUSY) && waits => {}
+                Err(result) if result == negated(Errno::EBUSY) => {
+                    return Err(negated(Errno::EAGAIN));
+                }
+                entered => break entered?,
+            }
+        };
+        let pin = keeps.then(|| Pin::new(self.share()));
+        pin.transpose().map_err(negated)
+    }
+
+    /// Waits for the turn, and keeps it for a mapping.
+    pub(crate) fn pin(&self) -> Result<Pin> {
+        let mut waiter = Waiter::to_map(self.serial);
+        let admission = self
+            .needs_admission()
+            .then(|| self.share().enter(&mut waiter));
+        let _admission = admission.transpose().map_err(errno_in)?;
+        Pin::new(self.share())
+    }
+
+    /// Called before the real file is closed.
+    pub(crate) fn closing(&self, file: &File) {
+        let share = self.share();
+        share.names.forget(self.serial);
+        if self.needs_admission()
+            && share.changes_hands()
+            && share.state.locked().is_last(self.serial)
+        {
+            share.depart(file);
+        }
+    }
+}
+
+/// This comes after the real file has been closed.
+impl Drop for ShareHandle {
+    fn drop(&mut self) {
+        if self.needs_admission() {
+            let share = self.share();
+            let mut state = share.state.locked();
+            state.files.remove(&self.serial);
+            share.notify_interposer(&state, ShareEvent::FileClosed(self.serial));
+            state.context.close(self.serial);
+            share.state_changed(&mut state);
+        }
+    }
+}

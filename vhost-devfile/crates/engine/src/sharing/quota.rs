@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Divides the worker's descriptors among its nodes, so that a program which leaks the files of
+//! one node fails neither another node nor the worker's own work.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use devfile_base::limits::{MAX_DESCRIPTORS, MAX_FILES};
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
+
+/// The most that the worker keeps for itself: for rings, and for nodes that are plugged in.
+const RESERVE: usize = 512;
+
+/// The files of all nodes. Those that an engine from before a reset still has count too.
+static ALL: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts one node's files.
+#[derive(Default)]
+pub struct Quota(Arc<AtomicUsize>);
+
+/// One file's part of a [`Quota`], from before it is opened until it has been closed.
+pub struct Charge(Arc<AtomicUsize>);
+
+/// A node gets at most two thirds of what the others have left, so some always remain.
+fn fits(own: usize, all: usize, limit: usize) -> bool {
+    let capacity = limit - RESERVE.min(limit / 4);
+    own < MAX_FILES && own < 2 * capacity.saturating_sub(all)
+}
+
+impl Quota {
+    pub fn charge(&self) -> Result<Charge> {
+        // Asked each time, as an administrator can change it.
+        let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let limit = usize::try_from(limit).map_or(MAX_DESCRIPTORS, |it| it.min(MAX_DESCRIPTORS));
+        let own = self.0.fetch_add(1, Ordering::Relaxed);
+        let all = ALL.fetch_add(1, Ordering::Relaxed);
+        let charge = Charge(self.0.clone());
+        fits(own, all, limit).then_some(charge).ok_or(Errno::ENFILE)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+        ALL.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What each of some nodes gets, if one after the other takes all that it can.
+    fn takings<const N: usize>(limit: usize) -> [usize; N] {
+        let mut all = 0;
+        [(); N].map(|()| {
+            let own = (0..).find(|own| !fits(*own, all + own, limit)).unwrap();
+            all += own;
+            own
+        })
+    }
+
+    #[test]
+    fn greedy_nodes_leave_some_to_the_next() {
+        assert_eq!(takings(MAX_DESCRIPTORS), [4096, 2390, 796, 266, 88]);
+        assert_eq!(takings(256), [128, 43, 14]);
+    }
+}

@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Makes the calls that restore a device's settings.
+//!
+//! A driver may refuse an optional setting because of another, as a camera refuses an exposure
+//! time while its exposure is automatic. So those are tried again after the others, and are
+//! dropped if the driver still refuses them.
+
+use std::collections::BTreeMap;
+
+use devfile_ipc::arbiter::SavedIoctl;
+use devfile_table::model::{Effect, Field, Model};
+use nix::Result;
+use nix::errno::Errno;
+
+/// Enough for a setting that depends on one which depends on a third.
+const RETRIES: usize = 2;
+
+/// The fields of the setting's key, if it is optional.
+fn optional_key<'a>(model: &'a Model, setting: &SavedIoctl) -> Option<&'a [Field]> {
+    model.rules.iter().find_map(|rule| match &rule.effect {
+        Effect::Save { set, key, .. } if rule.optional && *set == setting.cmd => Some(&key[..]),
+        _ => None,
+    })
+}
+
+/// A driver refuses a whole list for one element's sake, so this makes a call for each. The model
+/// does not say where the list's length is, so each call repeats its element to that length.
+fn split(setting: &SavedIoctl, key: &[Field]) -> Vec<SavedIoctl> {
+    let (&[Field::Each { stride, .. }], [argument, list]) = (key, &setting.buffers[..]) else {
+        return vec![setting.clone()];
+    };
+    let elements = list.chunks_exact(stride.max(1) as usize);
+    let count = elements.len();
+    let last_of_each = BTreeMap::from_iter(setting.key.iter().zip(elements));
+    let alone = |(key, element): (&u64, &[u8])| SavedIoctl {
+        buffers: vec![argument.clone(), element.repeat(count)],
+        key: vec![*key],
+        ..setting.clone()
+    };
+    last_of_each.into_iter().map(alone).collect()
+}
+
+/// Stops at the first error of a setting that is not optional, or once the device has gone.
+pub fn restore<'a>(
+    model: &Model,
+    settings: impl IntoIterator<Item = &'a SavedIoctl>,
+    mut set: impl FnMut(&SavedIoctl) -> Result<()>,
+) -> Result<()> {
+    let mut refused: Vec<SavedIoctl> = Vec::new();
+    for setting in settings {
+        let Some(key) = optional_key(model, setting) else {
+            set(setting)?;
+            continue;
+        };
+        // An earlier value must not come back after this one.
+        refused.retain(|it| !matches!(it.key[..], [own] if setting.key.contains(&own)));
+        match set(setting) {
+            Ok(()) => {}
+            Err(Errno::ENODEV) => return Err(Errno::ENODEV),
+            Err(_) => refused.extend(
+                split(setting, key)
+                    .into_iter()
+                    .filter(|it| set(it).is_err()),
+            ),
+        }
+    }
+    for _ in 0..RETRIES {
+        refused.retain(|setting| set(setting).is_err());
+    }
+    Ok(())
+}

@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A worker's end of its line to the arbiter. Like the log, it belongs to the process.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
+
+use devfile_base::sys;
+use devfile_base::sys::Locked;
+use devfile_node::NodeKey;
+use devfile_table::model::Sharing;
+use nix::Result;
+use nix::errno::Errno;
+
+use super::fair_counters::FairCounters;
+use super::{GuestPriority, MemberId, Notice, Ownership, Request, SavedIoctl};
+use crate::channel;
+
+/// Hears how things stand for a member. It must not block, nor [`ask`].
+pub trait Listener: Send + Sync {
+    fn hear(&self, member: MemberId, ownership: Ownership, originals: Vec<SavedIoctl>);
+}
+
+type Answer = (Result<u64>, Option<File>);
+
+struct Client {
+    socket: Mutex<UnixStream>,
+    /// Locked from a request to its answer.
+    answers: Mutex<mpsc::Receiver<Answer>>,
+    /// Apart from the answers, since a switch waits for threads that ask.
+    switches: Mutex<mpsc::Receiver<bool>>,
+    listeners: Mutex<BTreeMap<MemberId, Weak<dyn Listener>>>,
+    last_member: AtomicU32,
+    priority: Mutex<GuestPriority>,
+}
+
+static CLIENT: OnceLock<Client> = OnceLock::new();
+static WEIGHT: AtomicU32 = AtomicU32::new(1);
+
+/// `obey` gets the seat whenever it changes, with `true` if the user has just given a command.
+/// That waits for it to return.
+pub fn start(
+    socket: UnixStream,
+    obey: impl Fn(GuestPriority, bool) + Send + 'static,
+) -> io::Result<()> {
+    let (Notice::GuestPriority(priority, mut obeyed), _) = channel::receive(&socket)? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    WEIGHT.store(priority.weight, Ordering::Relaxed);
+    let (answered, answers) = mpsc::channel();
+    let (switched, switches) = mpsc::channel();
+    let own = Client {
+        socket: Mutex::new(socket.try_clone()?),
+        answers: Mutex::new(answers),
+        switches: Mutex::new(switches),
+        listeners: Mutex::default(),
+        last_member: AtomicU32::new(0),
+        priority: Mutex::new(priority),
+    };
+    let client = CLIENT.get_or_init(|| own);
+    tell(&Request::Obeyed(obeyed));
+
+    // `obey` may wait for a driver VM, and so may a thread that waits for an answer.
+    let (moved, moves) = mpsc::channel();
+    sys::spawn("seat", move || {
+        while let Ok(first) = moves.recv() {
+            let (priority, command) = moves.try_iter().last().unwrap_or(first);
+            let is_new = std::mem::replace(&mut obeyed, command) != command;
+            obey(priority, is_new);
+            tell(&Request::Obeyed(command));
+        }
+    })?;
+    sys::spawn("arbiter", move || {
+        while let Ok((notice, file)) = channel::receive(&socket) {
+            match notice {
+                Notice::Answer(result) => {
+                    _ = answered.send((result.map_err(Errno::from_raw), file))
+                }
+                Notice::Switched(is_in_time) => _ = switched.send(is_in_time),
+                Notice::GuestPriority(priority, command) => {
+                    WEIGHT.store(priority.weight, Ordering::Relaxed);
+                    *client.priority.locked() = priority;
+                    let _ = moved.send((priority, command));
+                }
+                Notice::Ownership(member, ownership, originals) => {
+                    let listener = client.listeners.locked().get(&member).cloned();
+                    if let Some(listener) = listener.as_ref().and_then(Weak::upgrade) {
+                        listener.hear(member, ownership, originals);
+                    }
+                }
+            }
+        }
+        // What this worker has may now be given to another.
+        std::process::exit(1);
+    })
+}
+
+/// `None` outside a worker.
+pub fn priority() -> Option<GuestPriority> {
+    CLIENT.get().map(|client| *client.priority.locked())
+}
+
+pub fn weight() -> u32 {
+    WEIGHT.load(Ordering::Relaxed)
+}
+
+/// Sends a request that is not answered.
+pub fn tell(request: &Request) {
+    if let Some(client) = CLIENT.get() {
+        // The thread that reads the line sees its end too.
+        let _ = channel::send(&client.socket.locked(), request, None);
+    }
+}
+
+/// Outside a worker there is no other guest, and all is granted.
+fn exchange(request: &Request, fd: Option<BorrowedFd>) -> Answer {
+    let Some(client) = CLIENT.get() else {
+        return (Ok(0), None);
+    };
+    let answers = client.answers.locked();
+    let sent = channel::send(&client.socket.locked(), request, fd);
+    let answer = sent.ok().and_then(|()| answers.recv().ok());
+    answer.unwrap_or((Err(Errno::EIO), None))
+}
+
+pub fn ask(request: &Request, fd: Option<BorrowedFd>) -> Result<u64> {
+    exchange(request, fd).0
+}
+
+/// Passes on what a relay has said, and returns once that has had its effect.
+pub fn set_priority(priority: GuestPriority) -> Result<()> {
+    let Some(client) = CLIENT.get() else {
+        return Ok(());
+    };
+    let switches = client.switches.locked();
+    tell(&Request::SetPriority(priority));
+    let is_in_time = switches.recv().or(Err(Errno::EIO))?;
+    is_in_time.then_some(()).ok_or(Errno::ETIMEDOUT)
+}
+
+/// A guest's part in one device. Dropping it gives up all that it holds.
+pub struct Member(MemberId);
+
+impl Member {
+    pub fn new(listener: Option<Weak<dyn Listener>>) -> Arc<Self> {
+        let Some(client) = CLIENT.get() else {
+            return Arc::new(Self(0));
+        };
+        let id = client.last_member.fetch_add(1, Ordering::Relaxed);
+        let listener = listener.map(|listener| (id, listener));
+        client.listeners.locked().extend(listener);
+        Arc::new(Self(id))
+    }
+
+    pub fn id(&self) -> MemberId {
+        self.0
+    }
+
+    /// For a concurrent device, returns its tally and the member's slot there.
+    pub fn join(&self, key: NodeKey, sharing: Sharing) -> Result<Option<(FairCounters, usize)>> {
+        let (slot, file) = exchange(&Request::Join(self.0, key, sharing), None);
+        let slot = usize::try_from(slot?).map_err(|_| Errno::EPROTO)?;
+        file.map(|file| Ok((FairCounters::map(&file)?, slot)))
+            .transpose()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if let Some(client) = CLIENT.get() {
+            client.listeners.locked().remove(&self.0);
+        }
+        tell(&Request::Leave(self.0));
+    }
+}

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The rules that an identity must keep. The guest checks them again, in `identity.c`.
+
+use devfile_protocol::identity::{
+    ATTRIBUTE, Attribute, MAX_USB_CLASSES, MAX_VALUE_SIZE, PCI, PLATFORM, Parent, Pci, Record,
+    USB_DEVICE, USB_INTERFACE, UsbDevice, UsbInterface,
+};
+use devfile_protocol::{MAX_IDENTITY_SIZE, padded, text};
+use zerocopy::FromBytes;
+
+use crate::is_valid_name;
+
+/// The kind and body of each record, if they fill `identity` exactly.
+pub(super) fn records(mut identity: &[u8]) -> Option<Vec<(u32, &[u8])>> {
+    let mut records = Vec::new();
+    while !identity.is_empty() {
+        let (record, rest) = Record::read_from_prefix(identity).ok()?;
+        let body = rest.get(..record.len as usize)?;
+        records.push((record.kind, body));
+        identity = rest.get(padded(body.len())..)?;
+    }
+    Some(records)
+}
+
+/// The guest makes a directory of that name.
+pub(super) fn is_driver_name(name: &str) -> bool {
+    name.is_empty() || is_valid_name(name)
+}
+
+fn parent_is_valid(parent: &Parent) -> bool {
+    text(&parent.driver).is_some_and(is_driver_name)
+}
+
+/// Whether `body` starts with a `T` that keeps `rule`, which also gets the bytes after it.
+fn holds<T: FromBytes>(body: &[u8], rule: impl Fn(T, &[u8]) -> bool) -> bool {
+    T::read_from_prefix(body).is_ok_and(|(fields, rest)| rule(fields, rest))
+}
+
+fn record_is_valid(kind: u32, body: &[u8]) -> bool {
+    match kind {
+        USB_DEVICE => holds(body, |device: UsbDevice, _| {
+            let strings = [device.manufacturer, device.product, device.serial];
+            parent_is_valid(&device.parent)
+                && usize::from(device.nr_classes) <= MAX_USB_CLASSES
+                && strings.iter().all(|string| string.contains(&0))
+        }),
+        USB_INTERFACE => holds(body, |interface: UsbInterface, _| {
+            parent_is_valid(&interface.parent) && interface.name.contains(&0)
+        }),
+        PCI => holds(body, |pci: Pci, _| parent_is_valid(&pci.parent)),
+        PLATFORM => holds(body, |parent: Parent, _| parent_is_valid(&parent)),
+        ATTRIBUTE => holds(body, |attribute: Attribute, value| {
+            attribute.path.contains(&0) && value.len() <= MAX_VALUE_SIZE
+        }),
+        _ => true,
+    }
+}
+
+/// Whether a guest may be given `identity`, which comes from a driver VM.
+pub fn check(identity: &[u8]) -> bool {
+    if identity.len() > MAX_IDENTITY_SIZE {
+        return false;
+    }
+    let Some(records) = records(identity) else {
+        return false;
+    };
+    let kinds = records.iter().map(|&(kind, _)| kind);
+    let parents: Vec<_> = kinds
+        .filter(|kind| (USB_DEVICE..=PLATFORM).contains(kind))
+        .collect();
+    matches!(
+        parents[..],
+        [] | [USB_DEVICE | PCI | PLATFORM] | [USB_DEVICE, USB_INTERFACE]
+    ) && records
+        .iter()
+        .all(|&(kind, body)| record_is_valid(kind, body))
+}

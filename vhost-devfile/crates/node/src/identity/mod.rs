@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Describes a node and its parents from sysfs, without opening it; see `docs/internals/identity.md`.
+
+mod check;
+mod parents;
+mod sysfs;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+pub use check::check;
+use devfile_protocol::identity::{ATTRIBUTE, Attribute, LINK_NAME, PLACE, Record};
+use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
+use parents::Hardware;
+use sha2::{Digest, Sha256};
+use sysfs::Device;
+use zerocopy::IntoBytes;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UsbIds {
+    pub vendor: u16,
+    pub product: u16,
+    pub serial: Option<String>,
+}
+
+/// Appends a record, unless that would make the identity too large.
+fn append(identity: &mut Vec<u8>, kind: u32, body: &[u8]) -> Option<()> {
+    let end = identity.len() + size_of::<Record>() + padded(body.len());
+    let len = u32::try_from(body.len()).ok()?;
+    (end <= MAX_IDENTITY_SIZE).then(|| {
+        identity.extend(Record { kind, len }.as_bytes());
+        identity.extend(body);
+        identity.resize(end, 0);
+    })
+}
+
+fn add_attribute(identity: &mut Vec<u8>, path: &str, value: &[u8]) -> Option<()> {
+    let header = Attribute { path: field(path)? };
+    append(identity, ATTRIBUTE, &[header.as_bytes(), value].concat())
+}
+
+/// Gives the node another name in `/dev/devfile` than the kernel's.
+pub fn add_link_name(identity: &mut Vec<u8>, name: &str) {
+    add_attribute(identity, LINK_NAME, name.as_bytes());
+}
+
+/// Names in the guest are made of this, so it never changes.
+pub fn digest(text: &str) -> u32 {
+    let [a, b, c, d, ..] = <[u8; 32]>::from(Sha256::digest(text));
+    u32::from_be_bytes([a, b, c, d])
+}
+
+/// Where a node's hardware is attached, in words that stay the same across replugs and reboots.
+pub fn place(sysfs: &Path) -> Option<String> {
+    Some(Hardware::of(&Device::at(sysfs)?)?.place())
+}
+
+fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
+    let mut identity = Vec::new();
+    for (kind, body) in Hardware::of(node).iter().flat_map(Hardware::records) {
+        append(&mut identity, kind, &body);
+    }
+    if let Some(place) = Hardware::of(node).map(|it| it.place()) {
+        add_attribute(&mut identity, PLACE, digest(&place).to_string().as_bytes());
+    }
+    for path in attributes {
+        let Some(value) = node.attribute(path).or_else(|| node.whole().bytes(path)) else {
+            continue;
+        };
+        if add_attribute(&mut identity, path, &value).is_none() {
+            log::warn!("{node}: no room for the attribute {path}: name fewer or shorter ones");
+        }
+    }
+    identity
+}
+
+/// Gives a node's parents and those of `attributes` that it has. A node that sysfs does not know,
+/// such as a pty, has an empty identity.
+pub fn describe(sysfs: &Path, attributes: &[String]) -> Vec<u8> {
+    Device::at(sysfs).map_or_else(Vec::new, |node| describe_device(&node, attributes))
+}
+
+fn usb_ids_of(node: &Device) -> Option<UsbIds> {
+    let Hardware::Usb { device, .. } = Hardware::of(node)? else {
+        return None;
+    };
+    Some(UsbIds {
+        vendor: device.hex("idVendor")?,
+        product: device.hex("idProduct")?,
+        serial: device.text("serial"),
+    })
+}
+
+/// The ids of the USB device that a node belongs to.
+pub fn usb_ids(sysfs: &Path) -> Option<UsbIds> {
+    usb_ids_of(&Device::at(sysfs)?)
+}

@@ -1,0 +1,290 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A node that has been found, and is held by an `O_PATH` descriptor.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use devfile_base::sandbox;
+use devfile_base::sys::{self, negated};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::unistd::{AccessFlags, Group, faccessat};
+use serde::{Deserialize, Serialize};
+
+use crate::{Description, Error, Medium, Origin, last_component, sysfs, valid_name_like};
+
+fn device_at(link: &Path) -> Option<u64> {
+    Some(fs::metadata(link).ok()?.ino())
+}
+
+/// Whether a worker has this access. Having no capabilities, not even root's always does.
+fn allows(inode: &File, mode: AccessFlags) -> bool {
+    let pinned = sys::file::proc_path(inode.as_fd());
+    let check = || faccessat(AT_FDCWD, &*pinned, mode, AtFlags::AT_EACCESS);
+    sandbox::without_capabilities(check).is_ok()
+}
+
+/// What a worker is told of a [`Node`].
+#[derive(Serialize, Deserialize)]
+pub struct NodeParts {
+    description: Description,
+    sysfs_link: PathBuf,
+    place: (u64, u64),
+    device: Option<u64>,
+    medium: Option<Medium>,
+    is_writable: bool,
+}
+
+/// Opens a node in the way that its class needs. An error is a negated errno.
+pub type Opener = Box<dyn Fn(&Node, OFlag) -> Result<OwnedFd, i64> + Send + Sync>;
+
+pub struct Node {
+    pub description: Description,
+    /// An `O_PATH` descriptor: it pins the inode and never reaches the driver.
+    inode: File,
+    /// The inode's file system and number.
+    place: (u64, u64),
+    /// Where sysfs has the device, if it does.
+    sysfs_link: PathBuf,
+    /// The device's directory, as it was when the node was found.
+    sysfs: Option<PathBuf>,
+    /// That directory's inode number. sysfs does not reuse it, and keeps it if the device moves.
+    device: Option<u64>,
+    /// Whether a worker may open it for writing.
+    is_writable: bool,
+
+    // The node's class fills in the rest.
+    pub medium: Option<Medium>,
+    /// A second node that this one's calls reach, and that a worker therefore gets too.
+    pub backing: Option<Arc<Node>>,
+    /// Whether a backing node can appear later than this one.
+    pub may_get_backing: bool,
+    /// For a node with raw input: the directory in sysfs that holds the matching input devices.
+    pub input_parent: Option<PathBuf>,
+    /// If set, [`Self::open`] calls this.
+    pub opener: Option<Opener>,
+}
+
+impl Node {
+    /// Looks the node up without opening it, since opening a serial port resets some boards.
+    ///
+    /// The fields that depend on the node's class are left empty: `devfile_class::find` sets them.
+    pub fn look_up(path: &Path) -> Result<Self, Error> {
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => Error::Missing(path.into()),
+            _ => Error::Other(path.into(), error),
+        };
+        let inode = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(path)
+            .map_err(failed)?;
+        let metadata = inode.metadata().map_err(failed)?;
+        let is_block = metadata.file_type().is_block_device();
+        if !is_block && !metadata.file_type().is_char_device() {
+            return Err(Error::NotADevice(path.into()));
+        }
+
+        let (major, minor) = (libc::major(metadata.rdev()), libc::minor(metadata.rdev()));
+        let link = sysfs::numbered_link(is_block, major, minor);
+        let (device, sysfs) = (device_at(&link), fs::canonicalize(&link).ok());
+        let name = match &sysfs {
+            Some(directory) => last_component(directory),
+            // /dev/pts/3 is "pts3", as the kernel has it.
+            None => {
+                let real = fs::canonicalize(path).map_err(failed)?;
+                match real.strip_prefix("/dev") {
+                    Ok(below) => below.to_string_lossy().replace('/', ""),
+                    Err(_) => last_component(&real),
+                }
+            }
+        };
+        let subsystem = match &sysfs {
+            _ if is_block => Some(sysfs::BLOCK.into()),
+            Some(directory) => fs::read_link(directory.join("subsystem")).ok(),
+            None => None,
+        };
+        let subsystem = last_component(&subsystem.unwrap_or_default());
+        let description = Description {
+            path: path.into(),
+            origin: Origin::Path,
+            name: valid_name_like(&name),
+            is_raw_input: false,
+            required_class: None,
+            subsystem,
+            major,
+            minor,
+        };
+        Ok(Self {
+            description,
+            is_writable: allows(&inode, AccessFlags::W_OK),
+            inode,
+            place: (metadata.dev(), metadata.ino()),
+            sysfs_link: link,
+            sysfs,
+            device,
+            medium: None,
+            backing: None,
+            may_get_backing: false,
+            input_parent: None,
+            opener: None,
+        })
+    }
+
+    /// For a node that many devices share: says which of them this one stands for. `link` leads to
+    /// `directory` in sysfs, whose inode number is `device`.
+    pub fn set_device(&mut self, link: PathBuf, directory: PathBuf, device: u64) {
+        (self.sysfs_link, self.sysfs, self.device) = (link, Some(directory), Some(device));
+    }
+
+    pub fn parts(&self) -> NodeParts {
+        NodeParts {
+            description: self.description.clone(),
+            sysfs_link: self.sysfs_link.clone(),
+            place: self.place,
+            device: self.device,
+            medium: self.medium.clone(),
+            is_writable: allows(&self.inode, AccessFlags::W_OK),
+        }
+    }
+
+    pub fn inode(&self) -> BorrowedFd<'_> {
+        self.inode.as_fd()
+    }
+
+    /// Puts [`Self::parts`] and [`Self::inode`] together again, in a worker.
+    pub fn from_parts(parts: NodeParts, inode: File) -> Self {
+        Self {
+            description: parts.description,
+            inode,
+            place: parts.place,
+            sysfs_link: parts.sysfs_link,
+            sysfs: None,
+            device: parts.device,
+            is_writable: parts.is_writable,
+            medium: parts.medium,
+            backing: None,
+            may_get_backing: false,
+            input_parent: None,
+            opener: None,
+        }
+    }
+
+    /// The directory that the node itself is in, whatever links led to it.
+    pub fn directory(&self) -> Option<PathBuf> {
+        let real = fs::read_link(sys::file::proc_path(self.inode())).ok()?;
+        Some(real.parent()?.into())
+    }
+
+    pub fn chosen_by(mut self, origin: Origin, text: &Path) -> Arc<Self> {
+        self.description.origin = origin;
+        self.description.path = text.into();
+        Arc::new(self)
+    }
+
+    pub fn metadata(&self) -> io::Result<fs::Metadata> {
+        self.inode.metadata()
+    }
+
+    /// The device's directory, with no link in its path.
+    pub fn sysfs(&self) -> Option<&Path> {
+        self.sysfs.as_deref()
+    }
+
+    /// Where sysfs has the device, if it does.
+    pub fn sysfs_link(&self) -> &Path {
+        &self.sysfs_link
+    }
+
+    /// Once this is false, the node's number may be another device's.
+    pub fn is_present(&self) -> bool {
+        // A node that was made by hand, as in a container, outlives its device.
+        self.metadata().is_ok_and(|now| now.nlink() > 0)
+            && device_at(&self.sysfs_link) == self.device
+    }
+
+    /// Whether `later` is this node still, and not a successor.
+    pub fn is_same(&self, later: &Self) -> bool {
+        let backing = |node: &Self| node.backing.as_ref().map(|it| it.device);
+        (self.place, self.device, &self.medium) == (later.place, later.device, &later.medium)
+            && backing(self) == backing(later)
+            && self.is_present()
+    }
+
+    /// Equal for all nodes that lead to one device, in any process.
+    pub fn id(&self) -> (u64, u64) {
+        self.device.map_or(self.place, |device| (0, device))
+    }
+
+    /// Whether both lead to one device.
+    pub fn is_alias(&self, other: &Self) -> bool {
+        match self.device.zip(other.device) {
+            Some((own, others)) => own == others,
+            None => self.place == other.place,
+        }
+    }
+
+    /// Whether a worker may open the node for reading.
+    pub fn is_readable(&self) -> bool {
+        allows(&self.inode, AccessFlags::R_OK)
+    }
+
+    /// Whether a worker could open the node for writing when it was handed over.
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
+    /// Fails unless a worker could open the node and its backing node.
+    pub fn check_permissions(&self) -> Result<(), Error> {
+        if self.is_readable() || allows(&self.inode, AccessFlags::W_OK) {
+            return self
+                .backing
+                .as_deref()
+                .map_or(Ok(()), Self::check_permissions);
+        }
+        let path = self.description.path.clone();
+        let group = self
+            .metadata()
+            .ok()
+            .filter(|metadata| metadata.gid() != 0 && metadata.mode() & 0o060 != 0)
+            .and_then(|metadata| Group::from_gid(metadata.gid().into()).ok()?);
+        Err(match group {
+            Some(group) => Error::NotInGroup(path, group.name),
+            None => Error::Denied(path),
+        })
+    }
+
+    /// Opens the node as its class wants. An error is the kernel's result: a negated errno.
+    pub fn open(&self, flags: OFlag) -> Result<OwnedFd, i64> {
+        match &self.opener {
+            Some(open) => open(self, flags),
+            None => self.open_plainly(flags),
+        }
+    }
+
+    /// Opens the node with exactly these flags.
+    pub fn open_plainly(&self, flags: OFlag) -> Result<OwnedFd, i64> {
+        self.open_if_present(|| sys::file::reopen(self.inode.as_fd(), flags))
+    }
+
+    /// Calls `open`, and fails with `ENODEV` if the device has gone before or during that.
+    pub fn open_if_present(
+        &self,
+        open: impl FnOnce() -> Result<OwnedFd, i64>,
+    ) -> Result<OwnedFd, i64> {
+        let present = || {
+            self.is_present()
+                .then_some(())
+                .ok_or(negated(Errno::ENODEV))
+        };
+        present()?;
+        let file = open()?;
+        // The kernel opens by device number, which may have passed to another device meanwhile.
+        present().map(|()| file)
+    }
+}

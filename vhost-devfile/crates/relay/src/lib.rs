@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The relay: the trusted part on the host when the device is in a driver VM.
+//!
+//! It is the vhost-user back end of both VMs, and both are hostile to it. It copies what was
+//! granted, checks every mapping, and decides nothing by what the data path carries.
+
+pub mod arena;
+mod arena_ring;
+mod bypass;
+mod guest;
+pub mod link;
+mod link_device;
+mod loan;
+pub mod mappings;
+mod pages;
+mod parked;
+mod pending_link;
+pub mod pump;
+pub mod remote_nodes;
+pub mod reports;
+mod revocations;
+mod watch;
+
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use devfile_base::sys;
+use devfile_base::sys::Locked;
+use devfile_control::monitor;
+use devfile_control::spec_registry::SpecRegistry;
+use devfile_ipc::arbiter::{GuestPriority, client};
+use devfile_virtio::Notify;
+use devfile_virtio::vhost::{Device, serve_one};
+use devfile_virtio::window::Channel;
+use serde::{Deserialize, Serialize};
+use vhost::vhost_user::Listener;
+
+use crate::guest::GuestDevice;
+use crate::link::Link;
+use crate::link_device::LinkDevice;
+use crate::pending_link::PendingLink;
+
+/// A driver VM's breach of the protocol. It ends the session.
+#[derive(Debug, thiserror::Error)]
+#[error("the driver VM has {0}")]
+pub struct ProtocolViolation(&'static str);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Options {
+    pub notify: Notify,
+    pub heartbeat_timeout: Duration,
+    pub use_kvm: bool,
+}
+
+struct Relay {
+    spec_registry: Arc<SpecRegistry>,
+    options: Options,
+    pending_link: PendingLink,
+    /// The link whose engine knows of the guest's seat.
+    priority_link: Mutex<Weak<Link>>,
+}
+
+impl Relay {
+    /// Tells an engine whose calls it gets, now and after each of the user's commands.
+    fn send_priority_to(&self, link: &Arc<Link>) -> nix::Result<()> {
+        *self.priority_link.locked() = Arc::downgrade(link);
+        client::priority().map_or(Ok(()), |priority| remote_nodes::priority(link, priority))
+    }
+
+    fn obey(&self, priority: GuestPriority) {
+        let link = self.priority_link.locked().upgrade();
+        // An engine that has gone needs no word, and the next gets the seat as it is then.
+        link.inspect(|link| _ = remote_nodes::priority(link, priority));
+    }
+}
+
+/// Serves each socket's VMs one after the other, so that either VM outlives the other.
+pub fn run(
+    guest: Listener,
+    link: Listener,
+    arbiter: UnixStream,
+    spec_registry: SpecRegistry,
+    mut options: Options,
+) -> anyhow::Result<()> {
+    // A trace is of the calls that pass through this process.
+    options.use_kvm &= !monitor::is_tracing();
+    let relay = Arc::new(Relay {
+        spec_registry: Arc::new(spec_registry),
+        options,
+        pending_link: PendingLink::default(),
+        priority_link: Mutex::default(),
+    });
+    let own = relay.clone();
+    client::start(arbiter, move |priority, is_commanded| {
+        if is_commanded {
+            own.obey(priority);
+        }
+    })?;
+    let (failed, failure) = mpsc::channel();
+    keep_serving(guest, relay.clone(), GuestDevice::new, failed.clone())?;
+    keep_serving(link, relay, LinkDevice::new, failed)?;
+    Err(failure.recv()?)
+}
+
+fn keep_serving<D: Device>(
+    mut listener: Listener,
+    relay: Arc<Relay>,
+    device: fn(Arc<Relay>, Channel) -> D,
+    failed: mpsc::Sender<anyhow::Error>,
+) -> std::io::Result<()> {
+    sys::spawn("accept", move || {
+        loop {
+            if let Err(error) = serve_one(&mut listener, |channel| device(relay.clone(), channel)) {
+                let _ = failed.send(error);
+                return;
+            }
+        }
+    })
+}

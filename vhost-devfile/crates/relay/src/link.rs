@@ -1,0 +1,328 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! One session with an engine: its control calls, its heartbeat and its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use devfile_base::sys;
+use devfile_base::sys::{Locked, Waker, kvm};
+use devfile_protocol::link::{OP_PING, OP_REPORT, OP_WATCH, QUEUE_DOORBELL, RINGS};
+use devfile_protocol::{QUEUE_CONTROL, Reply, Request};
+use devfile_virtio::{Memory, Ring};
+use nix::Result;
+use nix::errno::Errno;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::ProtocolViolation;
+use crate::arena::Arena;
+use crate::arena_ring::{ArenaRing, Returned};
+use crate::mappings::Mappings;
+
+const HEARTBEAT_TICK: Duration = Duration::from_millis(500);
+
+/// The id of a ping, of which there is one at a time.
+const PING: u64 = u64::MAX;
+
+struct State {
+    /// Tagged with request ids.
+    ring: ArenaRing<u64>,
+    last_id: u64,
+    answers: BTreeMap<u64, Returned<u64>>,
+    /// The ids of the `WATCH` and the `REPORT`. They may take for ever, so they need no heartbeat.
+    endless: BTreeSet<u64>,
+    /// The ticks for which a ping has been waiting.
+    ping_age: Option<u32>,
+    /// The guest's mappings, and the thread that serves the guest.
+    guest: Option<(Arc<Mappings>, Arc<Waker>)>,
+    /// Set while KVM links the two VMs.
+    kvm: Option<Arc<kvm::Link>>,
+}
+
+pub struct Link {
+    pub arena: Arc<Arena>,
+    /// Those that both ends have.
+    features: AtomicU64,
+    /// Those of the link device.
+    pub rings: Vec<Arc<Ring>>,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Set with `state` locked.
+    over: AtomicBool,
+    /// Wakes the thread in `monitor`.
+    waker: Arc<Waker>,
+    /// The guest's calls in flight, as last counted.
+    guest_calls: AtomicUsize,
+    /// The monitor sleeps without a timeout, so an idle link costs nothing.
+    dormant: AtomicBool,
+}
+
+impl Link {
+    pub fn start(
+        arena: Arc<Arena>,
+        rings: &[Arc<Ring>],
+        heartbeat_timeout: Duration,
+    ) -> io::Result<Arc<Self>> {
+        let doorbell = rings[QUEUE_DOORBELL + QUEUE_CONTROL].clone();
+        let waker = Arc::new(Waker::new()?);
+        doorbell.wake_on_kick(&waker)?;
+        let link = Arc::new(Self {
+            features: AtomicU64::new(0),
+            state: Mutex::new(State {
+                ring: ArenaRing::new(arena.clone(), RINGS[QUEUE_CONTROL], doorbell),
+                last_id: 0,
+                answers: BTreeMap::new(),
+                endless: BTreeSet::new(),
+                ping_age: None,
+                guest: None,
+                kvm: None,
+            }),
+            arena,
+            rings: rings.to_vec(),
+            changed: Condvar::new(),
+            over: AtomicBool::new(false),
+            waker,
+            guest_calls: AtomicUsize::new(0),
+            dormant: AtomicBool::new(false),
+        });
+        let own = link.clone();
+        sys::spawn("link", move || {
+            if let Err(violation) = own.monitor(heartbeat_timeout) {
+                own.fail(&violation);
+            }
+        })?;
+        Ok(link)
+    }
+
+    pub fn set_features(&self, features: u64) {
+        self.features.store(features, Ordering::SeqCst);
+    }
+
+    pub fn has(&self, feature: u64) -> bool {
+        self.features.load(Ordering::SeqCst) & feature != 0
+    }
+
+    /// The driver VM's RAM. Each of the link device's rings has the current memory table.
+    pub fn ram(&self) -> Memory {
+        self.rings[QUEUE_DOORBELL + QUEUE_CONTROL].memory()
+    }
+
+    /// The arena's event or request ring, whose doorbell then wakes `waker`.
+    pub fn data_ring<T>(&self, index: usize, waker: &Arc<Waker>) -> Result<ArenaRing<T>> {
+        // Locked, so that a link that is over cannot take a doorbell from its successor.
+        let _state = self.state.locked();
+        if self.is_over() {
+            return Err(Errno::ENODEV);
+        }
+        let doorbell = &self.rings[QUEUE_DOORBELL + index];
+        doorbell.wake_on_kick(waker)?;
+        Ok(ArenaRing::new(
+            self.arena.clone(),
+            RINGS[index],
+            doorbell.clone(),
+        ))
+    }
+
+    /// Ties the guest's mappings to this link, and has `waker` woken at its end.
+    pub fn attach(&self, mappings: Arc<Mappings>, waker: Arc<Waker>) -> Result<()> {
+        let mut state = self.state.locked();
+        if self.is_over() {
+            return Err(Errno::ENODEV);
+        }
+        state.guest = Some((mappings, waker));
+        Ok(())
+    }
+
+    /// Has KVM link the VMs, if `connect` can, until the session ends.
+    pub fn link_in_kvm(&self, connect: impl FnOnce() -> Option<kvm::Link>) -> bool {
+        // Locked, so that a link that is over cannot take a port from its successor.
+        let mut state = self.state.locked();
+        if !self.is_over() {
+            state.kvm = connect().map(Arc::new);
+        }
+        state.kvm.is_some()
+    }
+
+    pub fn unlink_in_kvm(&self) {
+        self.state.locked().kvm = None;
+    }
+
+    pub fn kvm(&self) -> Option<Arc<kvm::Link>> {
+        self.state.locked().kvm.clone()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.over.load(Ordering::SeqCst)
+    }
+
+    /// Ends the session, without waiting for either VM.
+    pub fn end(&self) {
+        let state = self.state.locked();
+        self.over.store(true, Ordering::SeqCst);
+        state.kvm.iter().for_each(|kvm| kvm.revoke());
+        self.changed.notify_all();
+        self.waker.wake();
+        state.guest.iter().for_each(|(_, waker)| waker.wake());
+    }
+
+    /// Ends the session, and returns once the driver VM's pages have left the guest's windows.
+    pub fn end_and_unmap(&self) {
+        self.end();
+        let guest = self.state.locked().guest.clone();
+        guest.iter().for_each(|(mappings, _)| mappings.lease.end());
+    }
+
+    /// Returns once the pages that have this token are out of the guest's window, whatever it takes.
+    pub fn revoke(&self, token: u32) {
+        let guest = self.state.locked().guest.clone();
+        if guest.is_some_and(|(mappings, _)| mappings.revoke(token).is_err()) {
+            self.end_and_unmap();
+        }
+    }
+
+    pub fn fail(&self, violation: &ProtocolViolation) {
+        log::warn!("{violation}: its nodes are withdrawn");
+        self.end();
+    }
+
+    pub fn wait_until_over(&self) {
+        drop(self.state.locked_when(&self.changed, |_| self.is_over()));
+    }
+
+    /// Keeps the heartbeat going while `calls` is not zero.
+    pub fn set_guest_calls(&self, calls: usize) {
+        self.guest_calls.store(calls, Ordering::SeqCst);
+        if calls > 0 {
+            self.rouse_monitor();
+        }
+    }
+
+    fn rouse_monitor(&self) {
+        if self.dormant.load(Ordering::SeqCst) && self.dormant.swap(false, Ordering::SeqCst) {
+            self.waker.wake();
+        }
+    }
+
+    fn post(&self, state: &mut State, header: Request, body: &[u8], room: usize) -> Result<()> {
+        if state.ring.is_full() {
+            return Err(Errno::EAGAIN);
+        }
+        let request = [header.as_bytes(), body].concat();
+        let space = self
+            .arena
+            .allocate(request.len(), size_of::<Reply>() + room)?;
+        space.request().copy_from(&request);
+        state.ring.post(space, header.id);
+        state.ring.notify();
+        Ok(())
+    }
+
+    /// Returns a private copy of what follows a successful reply: at most `room` bytes.
+    pub fn call(&self, op: u16, handle: u32, body: &[u8], room: usize) -> Result<Vec<u8>> {
+        let id = {
+            let mut state = self.state.locked();
+            if self.is_over() {
+                return Err(Errno::ENODEV);
+            }
+            state.last_id += 1;
+            let header = Request {
+                id: state.last_id,
+                op,
+                handle,
+                ..Request::default()
+            };
+            self.post(&mut state, header, body, room)?;
+            if op == OP_WATCH || op == OP_REPORT {
+                state.endless.insert(header.id);
+            } else {
+                self.rouse_monitor();
+            }
+            header.id
+        };
+        let done = |state: &State| self.is_over() || state.answers.contains_key(&id);
+        let answer = self
+            .state
+            .locked_when(&self.changed, done)
+            .answers
+            .remove(&id);
+        let answer = answer.ok_or(Errno::ENODEV)?;
+
+        let mut bytes = vec![0u8; answer.written];
+        answer.space.reply(answer.written).copy_to(&mut bytes);
+        let (reply, rest) = Reply::read_from_prefix(&bytes).map_err(|_| Errno::EIO)?;
+        match reply.result {
+            0 => Ok(rest.to_vec()),
+            result => Err(
+                match i32::try_from(result.saturating_neg()).map(Errno::from_raw) {
+                    Ok(errno) if errno != Errno::UnknownErrno => errno,
+                    _ => Errno::EIO,
+                },
+            ),
+        }
+    }
+
+    /// Collects answers, and pings the engine while anything waits for it.
+    fn monitor(&self, timeout: Duration) -> std::result::Result<(), ProtocolViolation> {
+        let mut next_tick = None;
+        loop {
+            let mut state = self.state.locked();
+            if self.is_over() {
+                return Ok(());
+            }
+            while let Some(answer) = state.ring.reap()? {
+                if answer.tag == PING {
+                    state.ping_age = None;
+                } else {
+                    state.endless.remove(&answer.tag);
+                    state.answers.insert(answer.tag, answer);
+                    self.changed.notify_all();
+                }
+            }
+            state.ring.notify();
+
+            let now = Instant::now();
+            if next_tick.is_some_and(|tick| tick <= now) {
+                next_tick = None;
+                self.dormant.store(true, Ordering::SeqCst);
+                let own_calls = state.ring.in_flight() - state.endless.len();
+                if own_calls > 0 || self.guest_calls.load(Ordering::SeqCst) > 0 {
+                    self.dormant.store(false, Ordering::SeqCst);
+                    self.beat(&mut state, timeout)?;
+                }
+            }
+            if !self.dormant.load(Ordering::SeqCst) {
+                next_tick.get_or_insert(now + HEARTBEAT_TICK);
+            }
+            drop(state);
+            self.waker.wait(next_tick.map(|tick| tick - now));
+        }
+    }
+
+    /// Time is counted in ticks, so that neither a paused driver VM nor a stopped relay runs it up.
+    fn beat(
+        &self,
+        state: &mut State,
+        timeout: Duration,
+    ) -> std::result::Result<(), ProtocolViolation> {
+        match &mut state.ping_age {
+            None => {
+                let ping = Request {
+                    id: PING,
+                    op: OP_PING,
+                    ..Request::default()
+                };
+                state.ping_age = self.post(state, ping, &[], 0).ok().map(|()| 0);
+            }
+            Some(age) => {
+                *age += u32::from(state.ring.peer_runs());
+                if HEARTBEAT_TICK * *age >= timeout {
+                    return Err(ProtocolViolation("stopped answering"));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The driver VM's side of the relay: the link device and its session queue.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use devfile_base::sys;
+use devfile_base::sys::Locked;
+use devfile_control::monitor;
+use devfile_protocol::link::{
+    CHANNELS, OP_REVOKE, OP_START, OP_STOP, OP_WAIT, QUEUE_CHANNEL, QUEUE_DOORBELL,
+};
+use devfile_protocol::{F_LINK, WINDOW_RW};
+use devfile_virtio::message::{Message, Service};
+use devfile_virtio::pool::Pool;
+use devfile_virtio::vhost::Device;
+use devfile_virtio::window::{Channel, Lease, Place, Run, Windows};
+use devfile_virtio::{Notify, Ring};
+use nix::Result;
+use nix::errno::Errno;
+
+use crate::Relay;
+use crate::arena::{ARENA_SIZE, Arena};
+use crate::link::Link;
+
+const ARENA_PLACE: Place = Place {
+    window: WINDOW_RW,
+    offset: 0,
+};
+
+/// A `WAIT`, a `STOP`, a `START` and a `REVOKE`.
+const MAX_SESSION_CALLS: u32 = 4;
+
+pub struct LinkDevice {
+    relay: Arc<Relay>,
+    windows: Arc<Windows<()>>,
+}
+
+impl LinkDevice {
+    pub fn new(relay: Arc<Relay>, channel: Channel) -> Self {
+        Self {
+            relay,
+            windows: Windows::new(channel),
+        }
+    }
+}
+
+impl Device for LinkDevice {
+    type Session = Session;
+
+    const FEATURE: u32 = F_LINK;
+    const QUEUES: usize = QUEUE_CHANNEL + CHANNELS;
+
+    fn set_connected(connected: bool) {
+        monitor::set_connected(Self::FEATURE, connected);
+    }
+
+    fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {
+        let session_ring = &rings[..QUEUE_DOORBELL];
+        let service = Arc::new(SessionQueue {
+            relay: self.relay.clone(),
+            rings: rings.to_vec(),
+            lease: self.windows.lease(),
+            starting: Mutex::new(()),
+            current: Mutex::default(),
+        });
+        let pool = Pool::start(
+            service.clone(),
+            session_ring,
+            Notify::Interrupt,
+            MAX_SESSION_CALLS,
+        )?;
+        Ok(Session {
+            service,
+            _pool: pool,
+        })
+    }
+}
+
+pub struct Session {
+    service: Arc<SessionQueue>,
+    _pool: Pool,
+}
+
+impl Drop for Session {
+    /// The driver VM may reuse its pages once its reset returns, so this waits for the guest's
+    /// QEMU to give them up.
+    fn drop(&mut self) {
+        self.service.lease.end_later();
+        self.service.current.locked().reset = true;
+        self.service.stop();
+    }
+}
+
+#[derive(Default)]
+struct Current {
+    link: Option<Arc<Link>>,
+    reset: bool,
+}
+
+struct SessionQueue {
+    relay: Arc<Relay>,
+    rings: Vec<Arc<Ring>>,
+    lease: Lease<()>,
+    /// Held while waiting for the driver VM's QEMU, so never taken by a reset.
+    starting: Mutex<()>,
+    current: Mutex<Current>,
+}
+
+impl SessionQueue {
+    fn link(&self) -> Option<Arc<Link>> {
+        self.current.locked().link.clone()
+    }
+
+    fn stop(&self) {
+        self.link().iter().for_each(|link| link.end_and_unmap());
+    }
+
+    fn start(&self) -> Result<i64> {
+        let _starting = self.starting.locked();
+        self.stop();
+        // There is no earlier arena the first time.
+        let _ = self.lease.unmap(ARENA_PLACE);
+        let arena = Arena::new().map_err(|error| sys::errno_of(&error))?;
+        let run = Run {
+            fd: arena.fd(),
+            offset: 0,
+            len: ARENA_SIZE as u64,
+        };
+        self.lease.map(ARENA_PLACE, &[run], ()).inspect_err(|_| {
+            log::warn!(
+                "cannot map the arena: virtio-devfile-link needs a window of {ARENA_SIZE} bytes"
+            );
+        })?;
+
+        let mut current = self.current.locked();
+        if current.reset {
+            return Err(Errno::ENODEV);
+        }
+        let link = Link::start(arena, &self.rings, self.relay.options.heartbeat_timeout)
+            .map_err(|error| sys::errno_of(&error))?;
+        current.link = Some(link.clone());
+        self.relay.pending_link.enter(link);
+        ARENA_SIZE.try_into().map_err(|_| Errno::EOVERFLOW)
+    }
+}
+
+impl Service for SessionQueue {
+    /// The session as of the request's place in the queue, which a later `START` must not change.
+    type Thread = Option<Arc<Link>>;
+
+    fn new_thread(&self) -> io::Result<Self::Thread> {
+        Ok(None)
+    }
+
+    fn admit(&self, link: &mut Self::Thread, _header: &devfile_protocol::Request) {
+        *link = self.link();
+    }
+
+    fn run(&self, link: &mut Self::Thread, message: &mut Message) -> Result<i64> {
+        let link = link.take();
+        match message.header.op {
+            OP_START => return self.start(),
+            OP_WAIT => link.iter().for_each(|link| link.wait_until_over()),
+            OP_STOP => link.iter().for_each(|link| link.end_and_unmap()),
+            OP_REVOKE => {
+                let token = message.get()?;
+                link.iter().for_each(|link| link.revoke(token));
+            }
+            _ => return Err(Errno::ENOSYS),
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! With `--reattach`: a guest's calls between one engine and the next.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use devfile_base::sys::negated;
+use devfile_control::monitor::Monitor;
+use devfile_protocol::link::NOT_BEGUN;
+use devfile_protocol::{self as wire, ERESTART, Reply, Request};
+use devfile_virtio::{Chain, LiveRing, Ring};
+use nix::errno::Errno;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::arena::Space;
+use crate::arena_ring::Returned;
+use crate::pump::Origin;
+use crate::watch;
+
+/// Above what an honest guest has in flight, cancels included.
+const MAX_PARKED: usize = 1024;
+
+pub struct Call {
+    pub origin: Origin,
+    /// Its place in the arena of an engine that has gone.
+    pub sent: Option<Space>,
+}
+
+/// What one of the pump's lanes has left undone.
+#[derive(Default)]
+pub struct Parked {
+    /// In the order in which the guest has sent them.
+    pub calls: VecDeque<Call>,
+    pub answers: VecDeque<Returned<Origin>>,
+}
+
+fn header(live: &LiveRing, chain: &Chain) -> Option<Request> {
+    let mut header = Request::new_zeroed();
+    let read = live.read(chain, 0, header.as_mut_bytes().into());
+    read.ok().map(|()| header)
+}
+
+/// Whether doing it again changes nothing, now that the first engine has gone.
+fn is_repeatable(op: u16) -> bool {
+    use wire::{OP_CANCEL, OP_CLOCK, OP_FASYNC, OP_FLOCK, OP_OPEN, OP_POLL, OP_READ, OP_RELEASE};
+    [
+        OP_OPEN, OP_RELEASE, OP_READ, OP_POLL, OP_FASYNC, OP_FLOCK, OP_CLOCK, OP_CANCEL,
+    ]
+    .contains(&op)
+}
+
+impl Call {
+    /// Ask only once the next engine has come: until then, one that has hung may yet begin it.
+    pub fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
+        let is_untouched = |space: &Space| {
+            let mut mark = [0; size_of::<Reply>()];
+            space.reply(mark.len()).copy_to(&mut mark);
+            mark == NOT_BEGUN.as_bytes()
+        };
+        // An event's buffer has no header.
+        self.sent.as_ref().is_none_or(is_untouched)
+            || header(live, &self.origin.chain).is_none_or(|it| is_repeatable(it.op))
+            // The engine keeps the mark of such a call only until it writes the reply, and it may
+            // have crashed between that and returning the chain.
+            || watch::is_repeatable(monitor, live, &self.origin.chain)
+    }
+
+    pub fn answer(self, live: LiveRing, monitor: Option<&Monitor>, result: i64) {
+        let Origin { chain, call, .. } = self.origin;
+        let reply = live.write(&chain, 0, Reply { result }.as_bytes());
+        let written = reply.map_or(0, |()| size_of::<Reply>());
+        let line = watch::end(monitor.zip(call), &live, &chain, Ok(written));
+        live.complete(&chain, written);
+        line.print();
+    }
+}
+
+impl Parked {
+    /// Takes new requests, and answers those that the guest cancels.
+    pub fn tend(&mut self, rings: &[Arc<Ring>], monitor: &Monitor) {
+        for (index, ring) in rings.iter().enumerate() {
+            for _ in self.calls.len()..MAX_PARKED {
+                let (Some(mut live), mut chain) = (ring.lock_live(), Chain::default()) else {
+                    break;
+                };
+                if !live.take(&mut chain) {
+                    break;
+                }
+                let origin = Origin {
+                    ring: index,
+                    call: watch::begin(Some(monitor), &live, &chain),
+                    chain,
+                    sequence: 0,
+                };
+                let call = Call { origin, sent: None };
+                let cancel =
+                    header(&live, &call.origin.chain).filter(|it| it.op == wire::OP_CANCEL);
+                let Some(cancel) = cancel else {
+                    self.calls.push_back(call);
+                    continue;
+                };
+                let is_target = |it: &Call| {
+                    it.origin.ring == index
+                        && header(&live, &it.origin.chain).is_some_and(|it| it.id == cancel.id)
+                };
+                let target = self.calls.iter().position(is_target);
+                let Some(target) = target.and_then(|index| self.calls.remove(index)) else {
+                    call.answer(live, Some(monitor), 0);
+                    continue;
+                };
+                let op = header(&live, &target.origin.chain).map(|it| it.op);
+                let result = match target.sent.is_none() || op == Some(wire::OP_READ) {
+                    true => -i64::from(ERESTART),
+                    false => negated(Errno::EIO),
+                };
+                // Either would leave a file open that the guest does not have.
+                if op == Some(wire::OP_RELEASE)
+                    || (op == Some(wire::OP_OPEN) && target.sent.is_some())
+                {
+                    self.calls.extend([target, call]);
+                    continue;
+                }
+                target.answer(live, Some(monitor), result);
+                match ring.lock_live() {
+                    Some(live) => call.answer(live, Some(monitor), 0),
+                    None => self.calls.push_back(call),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The relay's data path: copies grants between the guest's rings and the arena's.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use devfile_base::limits::MAX_PART;
+use devfile_base::sys::{Waker, negated};
+use devfile_control::monitor::{Call, Monitor};
+use devfile_protocol::link::{FEATURE_REATTACH, NOT_BEGUN};
+use devfile_protocol::{QUEUE_EVENT, QUEUE_REQUEST, Reply};
+use devfile_virtio::{Chain, LiveRing, Notify, Ring, Spinner};
+use nix::errno::Errno;
+use zerocopy::IntoBytes;
+
+use crate::arena::{Arena, Space};
+use crate::arena_ring::{ArenaRing, Returned};
+use crate::link::Link;
+use crate::parked::Parked;
+use crate::{ProtocolViolation, parked, watch};
+
+/// While the engine has this many event buffers, the guest need not kick for each new one.
+const ENOUGH_EVENT_BUFFERS: usize = 16;
+
+/// Where a chain in the arena came from.
+pub struct Origin {
+    pub ring: usize,
+    pub chain: Chain,
+    pub call: Option<Call>,
+    /// Its place among the lane's chains.
+    pub sequence: u64,
+}
+
+/// Some of the guest's rings, and the arena's ring that they feed.
+struct Lane<'a> {
+    guest: &'a [Arc<Ring>],
+    engine: ArenaRing<Origin>,
+    /// Answers on their way to the guest. They stay here while it is paused.
+    answers: VecDeque<Returned<Origin>>,
+    /// What an earlier engine has left undone. It goes before anything new.
+    backlog: VecDeque<parked::Call>,
+    /// The engine says whether it has begun a call.
+    marks: bool,
+    last_sequence: u64,
+    spare_chains: Vec<Chain>,
+    /// With this many chains at the engine, the guest's kicks are of no use.
+    enough: usize,
+    /// For a lane of requests.
+    monitor: Option<&'a Monitor>,
+}
+
+impl<'a> Lane<'a> {
+    fn new(guest: &'a [Arc<Ring>], engine: ArenaRing<Origin>, enough: usize) -> Self {
+        Self {
+            guest,
+            enough: enough.min(engine.capacity()),
+            engine,
+            answers: VecDeque::new(),
+            backlog: VecDeque::new(),
+            marks: false,
+            last_sequence: 0,
+            spare_chains: Vec::new(),
+            monitor: None,
+        }
+    }
+
+    fn outstanding(&self) -> usize {
+        self.engine.in_flight() + self.answers.len()
+    }
+
+    fn has_room(&self) -> bool {
+        self.outstanding() < self.engine.capacity()
+    }
+
+    /// Takes at most one chain from each ring. Returns whether there was any.
+    fn forward(&mut self, arena: &Arc<Arena>) -> bool {
+        if !self.backlog.is_empty() {
+            return self.forward_backlog(arena);
+        }
+        let mut moved = false;
+        for (index, ring) in self.guest.iter().enumerate() {
+            if !self.has_room() {
+                break;
+            }
+            let Some(mut live) = ring.lock_live() else {
+                continue;
+            };
+            let mut chain = self.spare_chains.pop().unwrap_or_default();
+            if !live.take(&mut chain) {
+                self.spare_chains.push(chain);
+                continue;
+            }
+            moved = true;
+            let origin = Origin {
+                ring: index,
+                call: watch::begin(self.monitor, &live, &chain),
+                chain,
+                sequence: 0,
+            };
+            self.send(live, origin, arena);
+        }
+        self.engine.notify();
+        moved
+    }
+
+    fn forward_backlog(&mut self, arena: &Arc<Arena>) -> bool {
+        let next = self.backlog.front().filter(|_| self.has_room());
+        let live = next.and_then(|call| self.guest[call.origin.ring].lock_live());
+        let Some((live, call)) = live.and_then(|live| Some((live, self.backlog.pop_front()?)))
+        else {
+            return false;
+        };
+        match call.may_be_sent(&live, self.monitor) {
+            true => self.send(live, call.origin, arena),
+            false => call.answer(live, self.monitor, negated(Errno::EIO)),
+        }
+        self.engine.notify();
+        true
+    }
+
+    fn send(&mut self, live: LiveRing, mut origin: Origin, arena: &Arc<Arena>) {
+        match copy_in(&live, &origin.chain, arena) {
+            Ok(space) => {
+                if self.marks {
+                    space
+                        .reply(size_of::<Reply>())
+                        .copy_from(NOT_BEGUN.as_bytes());
+                }
+                self.last_sequence += 1;
+                origin.sequence = self.last_sequence;
+                self.engine.post(space, origin);
+            }
+            Err(errno) => {
+                let Origin { chain, call, .. } = origin;
+                let line = watch::end(self.monitor.zip(call), &live, &chain, Err(errno));
+                let result = negated(errno);
+                let reply = live.write(&chain, 0, Reply { result }.as_bytes());
+                live.complete(&chain, reply.map_or(0, |()| size_of::<Reply>()));
+                line.print();
+                self.spare_chains.push(chain);
+            }
+        }
+    }
+
+    fn park(&mut self) -> Parked {
+        let mut sent = Vec::from_iter(self.engine.abandon());
+        sent.sort_by_key(|(_, origin)| origin.sequence);
+        let sent = sent.into_iter().map(|(space, origin)| parked::Call {
+            origin,
+            sent: Some(space),
+        });
+        Parked {
+            calls: sent.chain(self.backlog.drain(..)).collect(),
+            answers: std::mem::take(&mut self.answers),
+        }
+    }
+
+    /// Returns whether anything has moved.
+    fn deliver(&mut self) -> Result<bool, ProtocolViolation> {
+        let mut moved = false;
+        while let Some(answer) = self.engine.reap()? {
+            self.answers.push_back(answer);
+            moved = true;
+        }
+        while let Some(answer) = self.answers.pop_front() {
+            let Some(live) = self.guest[answer.tag.ring].lock_live() else {
+                self.answers.push_front(answer);
+                break;
+            };
+            let Origin { chain, call, .. } = answer.tag;
+            let copied = live.write_shared(&chain, answer.space.reply(answer.written));
+            let written = copied.map_or(0, |()| answer.written);
+            let line = watch::end(self.monitor.zip(call), &live, &chain, Ok(written));
+            live.complete(&chain, written);
+            line.print();
+            self.spare_chains.push(chain);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    fn suppress_notifications(&self) {
+        self.engine.suppress_interrupts();
+        self.guest
+            .iter()
+            .filter_map(|ring| ring.lock_live())
+            .for_each(|mut live| live.suppress_kicks());
+    }
+
+    /// Returns whether there is work, for which no notification may come.
+    fn allow_notifications(&self) -> bool {
+        let mut work = self.engine.allow_interrupts();
+        for mut live in self.guest.iter().filter_map(|ring| ring.lock_live()) {
+            if self.outstanding() < self.enough {
+                work |= live.allow_kicks();
+            } else {
+                live.suppress_kicks();
+            }
+        }
+        work
+    }
+}
+
+fn copy_in(live: &LiveRing, chain: &Chain, arena: &Arc<Arena>) -> nix::Result<Space> {
+    if chain.readable.len() > MAX_PART || chain.writable.len() == 0 {
+        return Err(Errno::EPROTO);
+    }
+    let space = arena.allocate(chain.readable.len(), chain.writable.len().min(MAX_PART))?;
+    live.read(chain, 0, space.request())?;
+    Ok(space)
+}
+
+pub struct Pump<'a> {
+    link: &'a Link,
+    waker: &'a Waker,
+    requests: Lane<'a>,
+    events: Lane<'a>,
+}
+
+impl<'a> Pump<'a> {
+    pub fn new(
+        link: &'a Link,
+        rings: &'a [Arc<Ring>],
+        waker: &'a Arc<Waker>,
+        monitor: &'a Monitor,
+    ) -> nix::Result<Self> {
+        for ring in &rings[QUEUE_EVENT..] {
+            ring.wake_on_kick(waker)?;
+        }
+        let (events, requests) = (&rings[QUEUE_EVENT..QUEUE_REQUEST], &rings[QUEUE_REQUEST..]);
+        Ok(Self {
+            link,
+            waker,
+            requests: Lane {
+                monitor: Some(monitor),
+                marks: link.has(FEATURE_REATTACH),
+                ..Lane::new(requests, link.data_ring(QUEUE_REQUEST, waker)?, usize::MAX)
+            },
+            events: Lane::new(
+                events,
+                link.data_ring(QUEUE_EVENT, waker)?,
+                ENOUGH_EVENT_BUFFERS,
+            ),
+        })
+    }
+
+    /// Returns whether anything has moved.
+    pub fn pass(&mut self) -> Result<bool, ProtocolViolation> {
+        let arena = &self.link.arena;
+        let calls = self.requests.forward(arena) | self.requests.deliver()?;
+        if calls {
+            self.link.set_guest_calls(self.requests.engine.in_flight());
+        }
+        Ok(calls | self.events.deliver()? | self.events.forward(arena))
+    }
+
+    /// Takes over the requests and the events of an earlier pump.
+    pub fn resume(&mut self, parked: [Parked; 2]) {
+        for (lane, parked) in [&mut self.requests, &mut self.events]
+            .into_iter()
+            .zip(parked)
+        {
+            (lane.backlog, lane.answers) = (parked.calls, parked.answers);
+        }
+    }
+
+    pub fn park(mut self) -> [Parked; 2] {
+        [self.requests.park(), self.events.park()]
+    }
+
+    /// Runs until the link is over.
+    pub fn run(&mut self, notify: Notify) -> Result<(), ProtocolViolation> {
+        let mut spinner = Spinner::new(notify);
+        let mut suppressed = false;
+        while !self.link.is_over() {
+            if self.pass()? {
+                continue;
+            }
+            if spinner.wants_to_spin() {
+                if !std::mem::replace(&mut suppressed, true) {
+                    self.requests.suppress_notifications();
+                    self.events.suppress_notifications();
+                }
+                let mut outcome = Ok(false);
+                spinner.spin(|| {
+                    outcome = self.pass();
+                    !matches!(outcome, Ok(false))
+                });
+                if outcome? {
+                    continue;
+                }
+            }
+            suppressed = false;
+            if !(self.requests.allow_notifications() | self.events.allow_notifications()) {
+                self.waker.wait(None);
+            }
+        }
+        // The engine may have answered since the last pass, and then crashed.
+        self.requests.deliver()?;
+        self.events.deliver()?;
+        Ok(())
+    }
+}

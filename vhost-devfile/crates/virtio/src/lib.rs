@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Virtio rings and vhost-user: how requests arrive, and how pages reach a window.
+
+mod chain;
+mod events;
+mod fence;
+mod job;
+mod locate;
+pub mod message;
+pub mod pool;
+mod ring;
+pub mod source;
+mod spin;
+pub mod vhost;
+pub mod window;
+
+pub use chain::Chain;
+pub use events::EventRing;
+pub use locate::locate;
+pub use ring::{Delegate, LiveRing, Ring};
+pub use spin::{Notify, SPIN_MICROSECONDS, Spinner, prepare_spinning};
+
+/// A snapshot of a peer's memory.
+pub type Memory = std::sync::Arc<vm_memory::GuestMemoryMmap>;

@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Where a pool gets its chains, and the usual such place: rings in memory that it has mapped.
+
+use std::sync::Arc;
+
+use devfile_base::sys::Waker;
+use nix::Result;
+use nix::errno::Errno;
+
+use crate::ring::Lookout;
+use crate::{Chain, Ring, Spinner};
+
+/// The lengths of a chain's two parts.
+#[derive(Clone, Copy, Default)]
+pub struct Sizes {
+    pub readable: usize,
+    pub writable: usize,
+}
+
+/// Queues of chains. All but `take` wait while the peer is paused.
+pub trait Source: Send + Sync + 'static {
+    /// What a thread keeps of the chain that it has taken.
+    type Hand: Default;
+
+    fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()>;
+
+    /// The peer's memory is not touched again.
+    fn kill(&self);
+
+    /// Takes a chain if there is one, and copies its first bytes to `front`. It shows them to
+    /// `admit` before another chain can be taken. Kicks are on afterwards. Returns whether another
+    /// chain is waiting.
+    fn take(
+        &self,
+        hand: &mut Self::Hand,
+        front: &mut [u8],
+        spinner: Option<&mut Spinner>,
+        admit: impl FnMut(&[u8], Sizes),
+    ) -> bool;
+
+    fn read(&self, hand: &Self::Hand, offset: usize, into: &mut [u8]) -> Result<()>;
+
+    fn write(&self, hand: &Self::Hand, offset: usize, data: &[u8]) -> Result<()>;
+
+    fn read_back(&self, _hand: &Self::Hand, _offset: usize, _into: &mut [u8]) -> Result<()> {
+        Err(Errno::ENOSYS)
+    }
+
+    /// Writes `front`, and returns the chain. `will_spin` promises a `take` with a spinner, so
+    /// the peer's next chain needs no kick.
+    fn complete(
+        &self,
+        hand: &Self::Hand,
+        front: &[u8],
+        written: usize,
+        will_spin: bool,
+    ) -> Result<()>;
+}
+
+pub struct Rings(pub Vec<Arc<Ring>>);
+
+#[derive(Default)]
+pub struct RingHand {
+    chain: Chain,
+    /// The chain's ring. The next search starts after it, so that a busy ring starves no other.
+    ring: usize,
+    lookouts: Vec<Lookout>,
+}
+
+impl Rings {
+    fn spin(&self, hand: &mut RingHand, spinner: &mut Spinner) {
+        for (index, ring) in self.0.iter().enumerate() {
+            if let Some(mut live) = ring.lock_live() {
+                if index != hand.ring {
+                    live.suppress_kicks();
+                }
+                hand.lookouts.push(live.lookout());
+            }
+        }
+        spinner.spin(|| hand.lookouts.iter().any(Lookout::sees_chain));
+        hand.lookouts.clear();
+    }
+}
+
+impl Source for Rings {
+    type Hand = RingHand;
+
+    fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()> {
+        self.0.iter().try_for_each(|ring| ring.wake_on_kick(waker))
+    }
+
+    fn kill(&self) {
+        self.0.iter().for_each(|ring| ring.kill());
+    }
+
+    fn take(
+        &self,
+        hand: &mut RingHand,
+        front: &mut [u8],
+        spinner: Option<&mut Spinner>,
+        mut admit: impl FnMut(&[u8], Sizes),
+    ) -> bool {
+        let kicks_suppressed = spinner.map(|spinner| self.spin(hand, spinner)).is_some();
+        let (mut taken, mut more) = (false, false);
+        for index in (hand.ring + 1..self.0.len()).chain(0..=hand.ring) {
+            let Some(mut live) = self.0[index].lock_live() else {
+                continue;
+            };
+            if !taken && live.take(&mut hand.chain) {
+                (taken, hand.ring) = (true, index);
+                let sizes = Sizes {
+                    readable: hand.chain.readable.len(),
+                    writable: hand.chain.writable.len(),
+                };
+                let len = front.len().min(sizes.readable);
+                match live.read(&hand.chain, 0, (&mut front[..len]).into()) {
+                    Ok(()) => admit(&front[..len], sizes),
+                    Err(_) => admit(&[], Sizes::default()),
+                }
+            }
+            more |= if kicks_suppressed {
+                live.allow_kicks()
+            } else {
+                live.has_chain()
+            };
+        }
+        more
+    }
+
+    fn read(&self, hand: &RingHand, offset: usize, into: &mut [u8]) -> Result<()> {
+        let live = self.0[hand.ring].wait_live()?;
+        live.read(&hand.chain, offset, into.into())
+    }
+
+    fn write(&self, hand: &RingHand, offset: usize, data: &[u8]) -> Result<()> {
+        let live = self.0[hand.ring].wait_live()?;
+        live.write(&hand.chain, offset, data)
+    }
+
+    fn read_back(&self, hand: &RingHand, offset: usize, into: &mut [u8]) -> Result<()> {
+        let live = self.0[hand.ring].wait_live()?;
+        live.read_back(&hand.chain, offset, into)
+    }
+
+    fn complete(
+        &self,
+        hand: &RingHand,
+        front: &[u8],
+        written: usize,
+        will_spin: bool,
+    ) -> Result<()> {
+        let mut live = self.0[hand.ring].wait_live()?;
+        if will_spin {
+            live.suppress_kicks();
+        }
+        let flushed = live.write(&hand.chain, 0, front);
+        live.complete(&hand.chain, flushed.map_or(0, |()| written));
+        Ok(())
+    }
+}

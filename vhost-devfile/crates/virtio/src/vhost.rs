@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The vhost-user back end of one VM's device.
+//!
+//! `vhost-user-backend` speaks the protocol and tells us when a ring starts or stops. Its one
+//! thread for each ring would put a hand-off before every call that may block, so a ring that
+//! has started is taken over, kicks included.
+//!
+//! Our QEMU device owns config space and the windows, and never asks about them. The generic one
+//! of an unpatched QEMU does: see `get_config` and `get_shmem_config`.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use anyhow::anyhow;
+use devfile_base::sys::Locked;
+use devfile_protocol as wire;
+use vhost::vhost_user::message::VhostUserShMemConfig;
+use vhost::vhost_user::{self, Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringEpollHandler, VringT};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
+use virtio_queue::{Queue, QueueT};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
+use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::event::{
+    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
+};
+use zerocopy::IntoBytes;
+
+use crate::fence::FencedVring;
+use crate::window::Channel;
+use crate::{Memory, Ring};
+
+/// QEMU's limit.
+const MAX_QUEUE_SIZE: usize = 1024;
+
+/// Config space for QEMU's generic device, which cannot outlive a connection: so one epoch.
+pub const GENERIC_CONFIG: wire::Config = wire::Config {
+    magic: wire::MAGIC,
+    epoch: 0,
+    state: wire::STATE_UP,
+    // Control, events and one for requests.
+    num_queues: 3,
+};
+
+pub trait Device: Send + Sync + 'static {
+    /// All that lasts from the start of the first ring to the next reset. It is dropped while
+    /// QEMU waits, so its drop must not wait for that QEMU.
+    type Session: Send;
+
+    const FEATURE: u32;
+    const QUEUES: usize;
+
+    /// Called when a QEMU has connected, and again when it has gone.
+    fn set_connected(connected: bool);
+
+    fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Self::Session>;
+}
+
+/// Accepts one front end and serves it until it has gone.
+pub fn serve_one<D: Device>(
+    listener: &mut Listener,
+    device: impl FnOnce(Channel) -> D,
+) -> anyhow::Result<()> {
+    let channel = Channel::default();
+    let backend = Arc::new(Backend {
+        device: device(channel.clone()),
+        channel,
+        event_loop: OnceLock::new(),
+        state: Mutex::new(State {
+            memory: Memory::default(),
+            rings: Vec::new(),
+            vrings: Vec::new(),
+            session: None,
+        }),
+    });
+    let describe = |error| anyhow!("vhost-user: {error}");
+    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let mut daemon =
+        VhostUserDaemon::new("vhost-user".into(), backend.clone(), memory).map_err(describe)?;
+    for event_loop in daemon.get_epoll_handlers() {
+        backend
+            .event_loop
+            .get_or_init(|| Arc::downgrade(&event_loop));
+    }
+    daemon.start(listener).map_err(describe)?;
+    D::set_connected(true);
+    match daemon.wait() {
+        Ok(())
+        | Err(vhost_user_backend::Error::HandleRequest(
+            vhost_user::Error::Disconnected | vhost_user::Error::PartialMessage,
+        )) => {}
+        Err(error) => log::warn!("dropping a vhost-user connection: {error}"),
+    }
+    // This joins the library's thread, which could otherwise begin another session.
+    drop(daemon);
+    backend.reset_device();
+    D::set_connected(false);
+    Ok(())
+}
+
+struct State<S> {
+    memory: Memory,
+    rings: Vec<Arc<Ring>>,
+    vrings: Vec<FencedVring>,
+    session: Option<S>,
+}
+
+struct Backend<D: Device> {
+    device: D,
+    channel: Channel,
+    event_loop: OnceLock<Weak<VringEpollHandler<Arc<Self>>>>,
+    state: Mutex<State<D::Session>>,
+}
+
+impl<D: Device> Backend<D> {
+    fn take_over(&self, index: usize, vrings: &[FencedVring]) -> io::Result<()> {
+        let mut state = self.state.locked();
+        let vring = vrings[index].clone();
+        let (queue, kick, call) = {
+            let vring = vring.get_ref();
+            let running = vring.is_enabled() && vring.get_queue().ready();
+            let Some(kick) = vring.get_kick().as_ref().filter(|_| running) else {
+                return Ok(());
+            };
+            if let Some(event_loop) = self.event_loop.get().and_then(Weak::upgrade) {
+                // This fails if the kick has been taken over already.
+                let _ = event_loop.unregister_listener(kick.as_raw_fd(), EventSet::IN, u64::MAX);
+            }
+            // SAFETY: the locked vring keeps its descriptors open.
+            let duplicate = |fd| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
+            let call = vring.get_call().as_ref().map(AsRawFd::as_raw_fd);
+            (
+                Queue::try_from(vring.get_queue().state()).map_err(io::Error::other)?,
+                duplicate(kick.as_raw_fd())?,
+                call.map(duplicate).transpose()?,
+            )
+        };
+        if state.session.is_none() {
+            state.rings = vrings
+                .iter()
+                .map(|_| Ring::new(state.memory.clone()))
+                .collect();
+            for (ring, vring) in state.rings.iter().zip(vrings) {
+                ring.set_error_fd(vring.error_fd());
+            }
+            state.vrings = vrings.to_vec();
+            state.session = Some(self.device.begin(&state.rings)?);
+        }
+        state.rings[index].set_call_fd(call);
+        state.rings[index].start(queue, kick, move || {
+            // This fails only if the front end has not read 2^64 interrupts.
+            let _ = vring.signal_used_queue();
+        })
+    }
+}
+
+impl<D: Device> VhostUserBackend for Backend<D> {
+    type Bitmap = ();
+    type Vring = FencedVring;
+
+    fn num_queues(&self) -> usize {
+        D::QUEUES
+    }
+
+    fn max_queue_size(&self) -> usize {
+        MAX_QUEUE_SIZE
+    }
+
+    fn features(&self) -> u64 {
+        1 << D::FEATURE
+            | 1 << VIRTIO_F_VERSION_1
+            | 1 << VIRTIO_RING_F_INDIRECT_DESC
+            | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    }
+
+    fn protocol_features(&self) -> VhostUserProtocolFeatures {
+        VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::REPLY_ACK
+            | VhostUserProtocolFeatures::BACKEND_REQ
+            | VhostUserProtocolFeatures::BACKEND_SEND_FD
+            | VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::RESET_DEVICE
+            | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
+            | VhostUserProtocolFeatures::SHMEM
+    }
+
+    /// The feature is not offered.
+    fn set_event_idx(&self, _enabled: bool) {}
+
+    fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
+        let mut state = self.state.locked();
+        state.memory = memory.memory().into_inner();
+        state
+            .rings
+            .iter()
+            .for_each(|ring| ring.set_memory(state.memory.clone()));
+        Ok(())
+    }
+
+    fn set_backend_req_fd(&self, backend: vhost_user::Backend) {
+        self.channel.connect(backend);
+    }
+
+    /// The generic device sends no `RESET_DEVICE`: it stops the rings, as for a pause. But a
+    /// paused guest reads nothing, and a driver that starts over reads config space first.
+    fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
+        let is_stopped = |vring: &FencedVring| !vring.get_ref().get_queue().ready();
+        let was_reset = self.state.locked().vrings.iter().all(is_stopped);
+        if was_reset {
+            self.reset_device();
+        }
+        let bytes = GENERIC_CONFIG.as_bytes().iter().skip(offset as usize);
+        bytes.take(size as usize).copied().collect()
+    }
+
+    /// The generic device gets no windows, and no requests: it makes a memory region of each
+    /// mapping, and crashes on one that comes while the rings are stopped.
+    fn get_shmem_config(&self) -> io::Result<VhostUserShMemConfig> {
+        self.channel.forbid();
+        Ok(VhostUserShMemConfig::default())
+    }
+
+    fn exit_event(&self, _thread: usize) -> Option<(EventConsumer, EventNotifier)> {
+        new_event_consumer_and_notifier(EventFlag::NONBLOCK | EventFlag::CLOEXEC).ok()
+    }
+
+    /// Called when a ring has been enabled, and for a kick that came before the take-over.
+    fn handle_event(
+        &self,
+        index: u16,
+        _: EventSet,
+        vrings: &[FencedVring],
+        _: usize,
+    ) -> io::Result<()> {
+        if let Err(error) = self.take_over(index.into(), vrings) {
+            log::warn!("cannot start queue {index}: {error}");
+        }
+        Ok(())
+    }
+
+    fn stop_vring(&self, index: u32) -> io::Result<()> {
+        let state = self.state.locked();
+        if let Some(next) = state.rings.get(index as usize).and_then(|ring| ring.stop()) {
+            state.vrings[index as usize].set_queue_next_avail(next);
+        }
+        Ok(())
+    }
+
+    fn reset_device(&self) {
+        let mut state = self.state.locked();
+        state.rings.drain(..).for_each(|ring| ring.kill());
+        state.session = None;
+    }
+}

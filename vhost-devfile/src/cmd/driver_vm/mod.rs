@@ -1,0 +1,27 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! `vhost-devfile driver-vm`: makes a driver VM's image, and keeps the VM running. See
+//! `docs/user/driver-vm.md`.
+
+mod build;
+mod image;
+pub mod init;
+mod nic;
+mod run;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a driver VM's image from a list of kernel modules
+    Build(build::Args),
+    /// Start a driver VM, and restart it when it fails
+    Run(Box<run::Args>),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Build(args) => build::run(&args),
+            Self::Run(args) => run::run(&args),
+        }
+    }
+}

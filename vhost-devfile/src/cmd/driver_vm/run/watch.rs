@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Keeps one VM running.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use devfile_base::sys;
+use tokio::process::Child;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::child;
+use super::console::Console;
+use super::qemu::Qemu;
+use crate::cmd::driver_vm::init::PULSE_PERIOD;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+/// A VM that has been up for this long was not failing at its start.
+const SETTLED: Duration = Duration::from_secs(60);
+
+/// Silence is counted in ticks, so that time in which we were stopped or frozen is not.
+const TICK: Duration = Duration::from_secs(1);
+
+/// For a dead VM's output to be read. A script around QEMU may have left its pipes open.
+const DRAIN: Duration = Duration::from_secs(5);
+
+pub struct Watch {
+    pub qemu: Qemu,
+    pub console: Console,
+    pub boot_timeout: Duration,
+    pub hang_timeout: Duration,
+    pub running: Option<Child>,
+}
+
+/// How one VM's life went.
+struct Life {
+    up_since: Option<Instant>,
+    ending: String,
+}
+
+impl Watch {
+    /// Returns only if the first VM does not come up: no restart would mend that.
+    pub async fn keep_running(&mut self) -> anyhow::Error {
+        let mut has_worked = false;
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            let Life { up_since, ending } = self.run_one().await.unwrap_or_else(|error| Life {
+                up_since: None,
+                ending: format!("{error:#}"),
+            });
+            has_worked |= up_since.is_some();
+            if !has_worked {
+                return anyhow!("the driver VM did not come up: {ending}");
+            }
+            if up_since.is_some_and(|since| since.elapsed() >= SETTLED) {
+                backoff = FIRST_BACKOFF;
+            }
+            // Past the log's rate limit, which the VM's own lines may have used up.
+            devfile_base::logging::line(format_args!(
+                "the driver VM has failed: {ending}: starting another in {backoff:?}"
+            ));
+            sleep(backoff).await;
+            backoff = (2 * backoff).min(MAX_BACKOFF);
+        }
+    }
+
+    pub async fn stop(&mut self) {
+        if let Some(qemu) = &mut self.running {
+            child::end(qemu).await;
+        }
+    }
+
+    async fn run_one(&mut self) -> Result<Life> {
+        let (console, console_port) = UnixStream::pair()?;
+        let (pulses, pulse_port) = UnixStream::pair()?;
+        let (events, monitor) = UnixStream::pair()?;
+        let (messages, stderr) = std::io::pipe()?;
+        let pulse = listen(pulses)?;
+        let shutdown = await_shutdown(events)?;
+        let transcript = self.console.follow(console, messages)?;
+        let qemu = self.qemu.spawn(console_port, pulse_port, monitor, stderr)?;
+        let qemu = self.running.insert(qemu);
+        let pid = qemu.id().unwrap_or_default();
+
+        let mut up_since = None;
+        let mut silence = Duration::ZERO;
+        let ending = loop {
+            tokio::select! {
+                biased;
+                status = qemu.wait() => break match status? {
+                    status if status.success() => "it has shut down".into(),
+                    status => format!("QEMU has ended ({status})"),
+                },
+                () = shutdown.notified() => {
+                    child::kill_group(qemu).await?;
+                    break "it has shut down".into();
+                }
+                () = pulse.notified() => {
+                    silence = Duration::ZERO;
+                    if up_since.is_none() {
+                        up_since = Some(Instant::now());
+                        devfile_base::logging::line(format_args!(
+                            "the driver VM is up: QEMU is process {pid}"
+                        ));
+                    }
+                }
+                () = sleep(TICK) => silence += TICK,
+            }
+            let (limit, option) = match up_since {
+                Some(_) => (self.hang_timeout, "--hang-timeout"),
+                None => (self.boot_timeout, "--boot-timeout"),
+            };
+            if silence >= limit {
+                // Not SIGTERM: QEMU itself may be what hangs.
+                child::kill_group(qemu).await?;
+                break format!("no sign of life for {limit:?} ({option})");
+            }
+        };
+        let ending = match timeout(DRAIN, transcript.panic_message()).await {
+            Ok(Some(panic)) => format!("{ending}, after \"{panic}\""),
+            _ => ending,
+        };
+        Ok(Life { up_since, ending })
+    }
+}
+
+fn listen(mut pulses: UnixStream) -> std::io::Result<Arc<Notify>> {
+    let pulse = Arc::new(Notify::new());
+    let own = pulse.clone();
+    sys::spawn("pulse", move || {
+        while pulses.read(&mut [0; 256]).is_ok_and(|count| count > 0) {
+            own.notify_one();
+            // A VM that floods the port keeps only itself busy.
+            std::thread::sleep(PULSE_PERIOD / 10);
+        }
+    })?;
+    Ok(pulse)
+}
+
+/// Gives word of QMP's `SHUTDOWN` event.
+fn await_shutdown(mut monitor: UnixStream) -> std::io::Result<Arc<Notify>> {
+    let shutdown = Arc::new(Notify::new());
+    let own = shutdown.clone();
+    monitor.write_all(br#"{"execute": "qmp_capabilities"}"#)?;
+    sys::spawn("monitor", move || {
+        let messages = serde_json::Deserializer::from_reader(monitor).into_iter();
+        let mut messages = messages.map_while(Result::ok);
+        if messages.any(|message: serde_json::Value| message["event"] == "SHUTDOWN") {
+            own.notify_one();
+        }
+    })?;
+    Ok(shutdown)
+}

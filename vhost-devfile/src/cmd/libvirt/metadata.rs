@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Our element under a domain's `<metadata>`.
+//!
+//! Users keep these, so what a version means never changes, and every later release reads it.
+//! Whatever an earlier release would misread needs a new version.
+
+use anyhow::{Context, Result, bail, ensure};
+use roxmltree::{Attribute, Node};
+
+use super::setting::Setting;
+use super::xml;
+use super::xml::{Edit, Name, Xml, plain};
+
+pub const NAMESPACE: &str = "urn:virtio-devfile:libvirt";
+/// Version 2 has added `record`.
+const VERSION: u32 = 2;
+const PATH: [Name; 2] = [plain("metadata"), (Some(NAMESPACE), "forward")];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry {
+    Device {
+        path: String,
+        spec: Option<String>,
+        /// What was at the path when it was attached.
+        record: Option<String>,
+    },
+    /// One more word for the daemon's command line.
+    Argument(String),
+    UnpatchedQemu,
+    /// What `detach` is to put back.
+    Changed {
+        setting: Setting,
+        from: Option<String>,
+        to: String,
+    },
+}
+
+impl Entry {
+    pub fn is_device(&self) -> bool {
+        matches!(self, Self::Device { .. })
+    }
+
+    fn parse(element: Node) -> Result<Self> {
+        let optional = |name: &str| element.attribute(name).map(str::to_owned);
+        let required = |name| optional(name).with_context(|| format!("it lacks \"{name}\""));
+        let entry = match element.tag_name().name() {
+            "device" => Self::Device {
+                path: required("path")?,
+                spec: optional("spec"),
+                record: optional("record"),
+            },
+            "argument" => Self::Argument(required("value")?),
+            "unpatched-qemu" => Self::UnpatchedQemu,
+            "changed" => Self::Changed {
+                setting: Setting::named(&required("setting")?).context("unknown setting")?,
+                from: optional("from"),
+                to: required("to")?,
+            },
+            _ => bail!("unknown element: write device, argument or unpatched-qemu"),
+        };
+        let (_, known) = entry.parts();
+        for name in element.attributes().map(|attribute| attribute.name()) {
+            let is_known = known.iter().any(|(known, _)| *known == name);
+            ensure!(is_known, "unknown attribute \"{name}\": remove it");
+        }
+        Ok(entry)
+    }
+
+    /// The element's name and attributes.
+    fn parts(&self) -> (&'static str, Vec<(&'static str, Option<&str>)>) {
+        match self {
+            Self::Device { path, spec, record } => (
+                "device",
+                vec![
+                    ("path", Some(path)),
+                    ("spec", spec.as_deref()),
+                    ("record", record.as_deref()),
+                ],
+            ),
+            Self::Argument(value) => ("argument", vec![("value", Some(value))]),
+            Self::UnpatchedQemu => ("unpatched-qemu", Vec::new()),
+            Self::Changed { setting, from, to } => (
+                "changed",
+                vec![
+                    ("setting", Some(setting.name())),
+                    ("from", from.as_deref()),
+                    ("to", Some(to)),
+                ],
+            ),
+        }
+    }
+
+    fn to_xml(&self, parent: Node) -> String {
+        let (name, attributes) = self.parts();
+        let attributes: String = attributes
+            .into_iter()
+            .filter_map(|(name, value)| Some(format!(" {name}=\"{}\"", xml::escape(value?))))
+            .collect();
+        format!("<{}{attributes}/>", xml::qualified(parent, name))
+    }
+}
+
+fn entries<'a, 't>(top: Node<'a, 't>) -> Result<Vec<(Entry, Node<'a, 't>)>> {
+    let Some(ours) = xml::find(top, &PATH) else {
+        return Ok(Vec::new());
+    };
+    let version = ours
+        .attribute("version")
+        .and_then(|v| v.parse::<u32>().ok());
+    match version {
+        Some(1..=VERSION) => {}
+        Some(later) if later > VERSION => bail!(
+            "the domain's <forward> has version {later}, and this release reads up to \
+             {VERSION}: upgrade vhost-devfile"
+        ),
+        _ => bail!("the domain's <forward> has no valid version: write version=\"{VERSION}\""),
+    }
+    let parse = |element: Node<'a, 't>| {
+        let source = &top.document().input_text()[element.range()];
+        let entry = Entry::parse(element).with_context(|| source.to_owned())?;
+        Ok((entry, element))
+    };
+    ours.children()
+        .filter(Node::is_element)
+        .map(parse)
+        .collect()
+}
+
+pub fn read(xml: &Xml) -> Result<Vec<Entry>> {
+    xml.read(|top| Ok(entries(top)?.into_iter().map(|(entry, _)| entry).collect()))
+}
+
+/// Adds and removes only the entries that differ, so comments among them stay.
+pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
+    xml.edit(|top| {
+        let mut stale = entries(top)?;
+        stale.retain(|(entry, _)| !wanted.contains(entry));
+        Ok(stale.iter().map(|(_, node)| Edit::remove(*node)).collect())
+    })?;
+    // An earlier release goes on reading a domain that needs nothing new.
+    let has_record = |entry: &Entry| {
+        matches!(
+            entry,
+            Entry::Device {
+                record: Some(_),
+                ..
+            }
+        )
+    };
+    let version = if wanted.iter().any(has_record) { 2 } else { 1 };
+    xml.edit(|top| {
+        let old = xml::find(top, &PATH).and_then(|ours| ours.attribute_node("version"));
+        let old = old.filter(|it| it.value().parse().is_ok_and(|old: u32| old < version));
+        let raise = |old: Attribute| Edit(old.range_value(), version.to_string());
+        Ok(old.map(raise).into_iter().collect())
+    })?;
+    for entry in wanted {
+        if read(xml)?.contains(entry) {
+            continue;
+        }
+        xml.ensure(&PATH[..1], "metadata", "")?;
+        let attributes = format!(" xmlns:devfile=\"{NAMESPACE}\" version=\"{version}\"");
+        xml.ensure(&PATH, "devfile:forward", &attributes)?;
+        xml.edit(|top| {
+            let append = |ours| Edit::append(ours, &entry.to_xml(ours));
+            Ok(xml::find(top, &PATH).map(append).into_iter().collect())
+        })?;
+    }
+    if xml.read(|top| Ok(xml::find(top, &PATH).is_some()))? {
+        xml.prune(&PATH)?;
+        xml.prune(&PATH[..1])?;
+    }
+    Ok(())
+}
+
+/// The daemon's arguments, but for its socket.
+pub fn daemon_args(entries: &[Entry]) -> Vec<String> {
+    // A domain starts without its stick, too.
+    let mut args = vec!["--hotplug".to_owned()];
+    for entry in entries {
+        match entry {
+            Entry::Device { path, spec, record } => {
+                args.push(format!("--device={path}"));
+                args.extend(spec.iter().map(|spec| format!("--spec={path}={spec}")));
+                args.extend(record.iter().map(|it| format!("--record={path}={it}")));
+            }
+            Entry::Argument(value) => args.push(value.clone()),
+            Entry::UnpatchedQemu | Entry::Changed { .. } => {}
+        }
+    }
+    args
+}

@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! What the user withholds from a guest. The host writes it into the specs' tables, so the
+//! guest's driver and the engine both refuse it, in every placement.
+
+use devfile_table::Spec;
+use glob::Pattern;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("--{0} {1}: no spec has such an ioctl: write its name as the kernel's headers do")]
+    NoSuchIoctl(&'static str, Pattern),
+    #[error("spec \"{0}\": cannot restrict it: {1}")]
+    Table(String, devfile_table::Error),
+}
+
+#[derive(clap::Args, Default)]
+pub struct Policy {
+    /// Let the guest open nodes only for reading, and use only the ioctls that change nothing
+    #[arg(long, conflicts_with = "link")]
+    pub read_only: bool,
+
+    /// Refuse all ioctls but these; with --read-only, allow these as well. * stands for any
+    /// characters; may be repeated
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        conflicts_with = "link"
+    )]
+    allow_ioctl: Vec<Pattern>,
+
+    /// Refuse these ioctls, even if they are allowed otherwise; may be repeated
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        conflicts_with = "link"
+    )]
+    deny_ioctl: Vec<Pattern>,
+}
+
+impl Policy {
+    fn allows(&self, spec: &Spec, ioctl: &str) -> bool {
+        let is_in = |list: &[Pattern]| list.iter().any(|pattern| pattern.matches(ioctl));
+        let unasked = match self.read_only {
+            true => spec.is_query(ioctl),
+            false => self.allow_ioctl.is_empty(),
+        };
+        (unasked || is_in(&self.allow_ioctl)) && !is_in(&self.deny_ioctl)
+    }
+
+    pub fn apply(&self, specs: &mut [Spec]) -> Result<(), Error> {
+        let lists = [
+            ("allow-ioctl", &self.allow_ioctl),
+            ("deny-ioctl", &self.deny_ioctl),
+        ];
+        // A misspelt name would deny nothing, and nobody would notice.
+        for (flag, list) in lists {
+            for pattern in list {
+                let mut names = specs.iter().flat_map(Spec::ioctl_names);
+                if !names.any(|name| pattern.matches(name)) {
+                    return Err(Error::NoSuchIoctl(flag, pattern.clone()));
+                }
+            }
+        }
+        let flags = match self.read_only {
+            true => devfile_table::READ_ONLY,
+            false => 0,
+        };
+        for spec in specs {
+            let refused = |ioctl: &str| !self.allows(spec, ioctl);
+            if self.read_only || spec.ioctl_names().iter().any(|name| refused(name)) {
+                *spec = spec
+                    .restrict(flags, libc::EPERM.cast_unsigned(), refused)
+                    .map_err(|error| Error::Table(spec.table().name().into(), error))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use devfile_table::READ_ONLY;
+
+    use super::*;
+
+    #[test]
+    fn a_restricted_spec_keeps_all_else() {
+        let mut specs = devfile_spec::builtin();
+        let policy = Policy {
+            read_only: true,
+            ..Policy::default()
+        };
+        policy.apply(&mut specs).unwrap();
+        for (new, old) in specs.iter().zip(devfile_spec::builtin()) {
+            let (table, before) = (new.table(), old.table());
+            assert_eq!(table.flags(), before.flags() | READ_ONLY);
+            assert!(table.kinds().eq(before.kinds()));
+            assert!(table.code().starts_with(before.code()));
+            let entries = table.entries().iter().zip(before.entries());
+            for ((entry, before), name) in entries.zip(old.ioctl_names()) {
+                assert_eq!(entry.start == before.start, old.is_query(name), "{name}");
+            }
+        }
+    }
+}

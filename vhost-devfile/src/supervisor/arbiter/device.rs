@@ -1,0 +1,347 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Which guest has one device, and which is next.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use devfile_base::limits::MAX_CONTEXT;
+use devfile_class::SettingsUndo;
+use devfile_ipc::arbiter::{GuestId, MemberId, Ownership, SavedIoctl, fair_counters};
+use devfile_node::Node;
+use devfile_table::model::Sharing;
+use nix::Result;
+use nix::errno::Errno;
+
+use super::daemon_lock::DaemonLock;
+
+/// A worker's serial number, and its own for the member.
+pub type Name = (u64, MemberId);
+
+pub struct Member {
+    pub guest: GuestId,
+    pub sharing: Sharing,
+    pub ownership: Ownership,
+    /// Its place in the queue.
+    ticket: Option<u64>,
+    pub arrived: bool,
+    pub has_files: bool,
+    pub has_yielded: bool,
+    slot: usize,
+}
+
+#[derive(Default)]
+pub struct Device {
+    /// Set while it has members.
+    pub node: Option<Arc<Node>>,
+    lock: Option<DaemonLock>,
+    /// Set once a member has changed settings that outlast its files.
+    settings: Option<Box<dyn SettingsUndo>>,
+    pub members: BTreeMap<Name, Member>,
+    last_holder: Option<(Name, GuestId)>,
+    has_changed_hands: bool,
+    /// In the order in which they were first changed.
+    pub originals: Vec<SavedIoctl>,
+    counters: Option<Arc<File>>,
+    /// Gives out tickets and numbers of grants.
+    clock: u64,
+    progress: u64,
+}
+
+impl Device {
+    /// Returns the member's slot, and for a concurrent device the tally that this is in.
+    pub fn join(
+        &mut self,
+        name: Name,
+        guest: GuestId,
+        sharing: Sharing,
+    ) -> Result<(usize, Option<Arc<File>>)> {
+        let is_vacant = |slot: &usize| self.members.values().all(|member| member.slot != *slot);
+        let slot = (0..fair_counters::SLOTS)
+            .find(is_vacant)
+            .ok_or(Errno::EUSERS)?;
+        if sharing == Sharing::Concurrent && self.counters.is_none() {
+            self.counters = Some(Arc::new(fair_counters::create()?));
+        }
+        let member = Member {
+            guest,
+            sharing,
+            ownership: Ownership::default(),
+            ticket: None,
+            arrived: false,
+            has_files: false,
+            has_yielded: false,
+            slot,
+        };
+        self.members.insert(name, member);
+        self.announce_slots();
+        Ok((slot, self.counters.clone()))
+    }
+
+    pub fn leave(&mut self, leaves: impl Fn(Name) -> bool) {
+        self.members.retain(|name, _| !leaves(*name));
+        self.settings.iter_mut().for_each(|it| it.forget(&leaves));
+        self.announce_slots();
+        self.counters.take_if(|_| self.members.is_empty());
+    }
+
+    fn announce_slots(&self) {
+        let (Some(file), Some(first)) = (&self.counters, self.members.values().next()) else {
+            return;
+        };
+        let is_shared = self
+            .members
+            .values()
+            .any(|other| other.guest != first.guest);
+        let slots = self.members.values().map(|member| member.slot + 1);
+        fair_counters::set_extent(file, slots.max().filter(|_| is_shared).unwrap_or(0));
+    }
+
+    fn holder(&self) -> Option<GuestId> {
+        let mut members = self.members.values();
+        let holder = members.find(|member| member.ownership.turn.is_some());
+        holder.map(|member| member.guest)
+    }
+
+    pub fn open_first(&mut self, name: Name) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = self.node.as_deref().map(DaemonLock::take).transpose()?;
+        }
+        if self
+            .members
+            .get(&name)
+            .is_some_and(|it| it.sharing == Sharing::Exclusive)
+        {
+            self.claim(name)?;
+        }
+        self.members.get_mut(&name).ok_or(Errno::ENODEV)?.has_files = true;
+        Ok(())
+    }
+
+    pub fn close_last(&mut self, name: Name) {
+        if let Some(member) = self.members.get_mut(&name) {
+            member.has_files = false;
+            member
+                .ownership
+                .turn
+                .take_if(|_| member.sharing == Sharing::Exclusive);
+        }
+    }
+
+    pub fn expect_changes(&mut self, name: Name) {
+        let class = self
+            .node
+            .as_ref()
+            .map(|it| devfile_class::of(&it.description));
+        if let Some(new) = class.and_then(|class| class.settings_undo()) {
+            self.settings.get_or_insert(new).expect_changes(name);
+        }
+    }
+
+    fn show_settings(&mut self) {
+        let (Some(node), Some(settings)) = (&self.node, &mut self.settings) else {
+            return;
+        };
+        let holder = self.members.iter().find(|it| it.1.ownership.turn.is_some());
+        let holder = holder.filter(|it| !it.1.has_yielded);
+        settings.apply(
+            node,
+            holder.map(|it| *it.0),
+            holder.is_some_and(|it| it.1.has_files),
+        );
+    }
+
+    /// For a node with raw input: its `input_parent`, paired with each guest that has the node open.
+    pub fn raw_readers(&self) -> impl Iterator<Item = (PathBuf, GuestId)> {
+        let parent = self.node.as_ref().and_then(|it| it.input_parent.as_ref());
+        let readers = self.members.values().filter(|member| member.has_files);
+        readers.filter_map(move |member| Some((parent?.clone(), member.guest)))
+    }
+
+    pub fn note_raw_readers(&mut self, readers: &[(PathBuf, GuestId)]) {
+        let sysfs = self.node.as_deref().and_then(Node::sysfs);
+        for member in self.members.values_mut() {
+            let reads = |(parent, guest): &(PathBuf, _)| {
+                *guest == member.guest && sysfs.is_some_and(|it| it.starts_with(parent))
+            };
+            member.ownership.is_read_raw = readers.iter().any(reads);
+        }
+    }
+
+    /// A guest that has been reset may still be closing its files, which is not in its own way.
+    fn claim(&mut self, name: Name) -> Result<()> {
+        let holder = self.holder();
+        let member = self.members.get_mut(&name).ok_or(Errno::ENODEV)?;
+        if holder.is_some_and(|holder| holder != member.guest) {
+            return Err(Errno::EBUSY);
+        }
+        self.clock += 1;
+        self.progress += 1;
+        let last = self.last_holder.replace((name, member.guest));
+        self.has_changed_hands |= last.is_some_and(|last| last.1 != member.guest);
+        // A guest may have been reset before it had cleared up after the one before.
+        member.ownership.after_another =
+            self.has_changed_hands && last.is_some_and(|last| last.0 != name);
+        member.ownership.turn = Some(self.clock);
+        (member.ticket, member.arrived) = (None, false);
+        Ok(())
+    }
+
+    pub fn want(&mut self, name: Name, wants: bool) {
+        self.clock += 1;
+        if let Some(member) = self.members.get_mut(&name) {
+            let waits = wants && member.ownership.turn.is_none();
+            member.ticket = member.ticket.or(Some(self.clock)).filter(|_| waits);
+        }
+    }
+
+    pub fn release(&mut self, name: Name) {
+        if let Some(member) = self.members.get_mut(&name) {
+            member.ownership.turn = None;
+        }
+    }
+
+    fn holds(&self, name: Name) -> bool {
+        let member = self.members.get(&name);
+        member.is_some_and(|member| member.ownership.turn.is_some())
+    }
+
+    pub fn note_progress(&mut self, name: Name) {
+        self.progress += u64::from(self.holds(name));
+    }
+
+    pub fn note_original(&mut self, name: Name, setting: SavedIoctl) {
+        let cost: usize = self
+            .originals
+            .iter()
+            .chain([&setting])
+            .map(SavedIoctl::cost)
+            .sum();
+        let is_new = !self.originals.iter().any(|known| known.replaces(&setting));
+        if self.holds(name) && is_new && cost <= MAX_CONTEXT {
+            self.originals.push(setting);
+        }
+    }
+
+    /// Brings the standings up to date. `chord` is the round, if a chord would switch.
+    pub fn settle(&mut self, foreground: Option<GuestId>, chord: Option<u64>) {
+        let follows = |(_, member): &(&Name, &Member)| member.sharing == Sharing::Foreground;
+        let followers = self.members.iter().filter(follows);
+        let followers =
+            Vec::from_iter(followers.map(|(name, it)| (*name, Some(it.guest) == foreground)));
+        for &(name, is_in_front) in &followers {
+            self.want(name, is_in_front);
+        }
+        while let Some(next) = self.next_in_line()
+            && self.claim(next).is_ok()
+        {}
+        self.show_settings();
+        self.lock
+            .take_if(|_| !self.members.values().any(|it| it.has_files));
+        self.node.take_if(|_| self.members.is_empty());
+
+        // If the foreground guest is not running, another's worker must see the chord.
+        let watcher = followers
+            .iter()
+            .max_by_key(|(name, in_front)| (*in_front, *name));
+        let anyone_waits = self.next_in_line().is_some();
+        for (name, member) in &mut self.members {
+            let ownership = &mut member.ownership;
+            let follows = member.sharing == Sharing::Foreground;
+            let is_behind = Some(member.guest) != foreground;
+            ownership.wanted =
+                ownership.turn.is_some() && if follows { is_behind } else { anyone_waits };
+            ownership.progress = member.ticket.map_or(0, |_| self.progress);
+            ownership.chord = chord.filter(|_| follows);
+            ownership.watches = chord.is_some() && watcher.is_some_and(|it| it.0 == *name);
+        }
+    }
+
+    fn next_in_line(&self) -> Option<Name> {
+        let waiting = self.members.iter();
+        let waiting = waiting.filter_map(|(name, member)| Some((member.ticket?, *name)));
+        waiting.min().map(|(_, name)| name)
+    }
+
+    /// Whether the foreground guest gets the device's input, and no other.
+    pub fn has_switched(&self, foreground: Option<GuestId>) -> bool {
+        let members = self.members.values();
+        let mut followers = members.filter(|member| member.sharing == Sharing::Foreground);
+        followers.all(|member| match member.ownership.turn {
+            Some(_) => Some(member.guest) == foreground && member.arrived,
+            None => Some(member.guest) != foreground,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Guest `n` is the member `(n, 0)`.
+    fn shared(sharing: Sharing) -> Device {
+        let mut device = Device::default();
+        for guest in 0..3 {
+            device.join((guest, 0), guest, sharing).unwrap();
+        }
+        device
+    }
+
+    #[test]
+    fn turns_come_in_the_order_of_asking() {
+        let mut device = shared(Sharing::Handoff);
+        let mut holders = Vec::new();
+        for guest in [1, 2, 0] {
+            device.want((guest, 0), true);
+        }
+        for _ in 0..5 {
+            device.settle(None, None);
+            let holder = device.holder().unwrap();
+            assert!(device.members[&(holder, 0)].ownership.wanted);
+            device.release((holder, 0));
+            device.want((holder, 0), true);
+            holders.push(holder);
+        }
+        assert_eq!(holders, [1, 2, 0, 1, 2]);
+    }
+
+    #[test]
+    fn the_next_foreground_guest_waits_until_the_last_has_let_go() {
+        let mut device = shared(Sharing::Foreground);
+        device.settle(Some(0), None);
+        device.settle(Some(2), None);
+        assert_eq!(device.holder(), Some(0));
+        device.release((0, 0));
+        device.settle(Some(2), None);
+        assert_eq!(device.holder(), Some(2));
+        assert!(device.members[&(2, 0)].ownership.after_another);
+    }
+
+    #[test]
+    fn a_reset_does_not_hide_that_another_guest_has_had_the_device() {
+        let mut device = shared(Sharing::Handoff);
+        device.join((1, 1), 1, Sharing::Handoff).unwrap();
+        let follows_another = [(1, 0), (1, 1), (0, 0), (1, 0), (1, 0), (1, 1)].map(|name| {
+            device.claim(name).unwrap();
+            device.release(name);
+            device.members[&name].ownership.after_another
+        });
+        assert_eq!(follows_another, [false, false, true, true, false, true]);
+    }
+
+    #[test]
+    fn only_the_holder_says_what_a_setting_was_and_only_once() {
+        let mut device = shared(Sharing::Handoff);
+        let setting = |arg| SavedIoctl {
+            arg,
+            ..SavedIoctl::default()
+        };
+        device.claim((0, 0)).unwrap();
+        for (guest, value) in [(1, 1), (0, 2), (0, 3)] {
+            device.note_original((guest, 0), setting(value));
+        }
+        assert_eq!(device.originals, [setting(2)]);
+    }
+}

@@ -1,0 +1,147 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Tells a device that has been plugged in again from another.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use devfile_node::{Node, identity, last_component};
+
+use super::path_resolve::Stamp;
+
+/// The lines of a `uevent` file by which a device says what it is. Devices that have them get a
+/// new place in sysfs each time that they come.
+const LABELS: &[&str] = &["NAME=", "UNIQ=", "HID_ID=", "HID_NAME=", "HID_UNIQ="];
+
+/// What a device keeps when it is replugged, and another does not have.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fingerprint {
+    Usb {
+        ids: (u16, u16),
+        unit: Unit,
+        /// Tells apart its nodes, and the devices behind one receiver.
+        label: Vec<String>,
+    },
+    Labelled(Vec<String>),
+    Sysfs(PathBuf),
+    /// Nothing is known of the device, as of a pty: no later node is the same.
+    Inode(Stamp),
+}
+
+/// Which of several USB devices of one make.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unit {
+    Serial(String),
+    Port(PathBuf),
+}
+
+/// The directory of the node's USB device, which is named after the port that it is in.
+pub fn usb_port(node: &Node) -> Option<PathBuf> {
+    let mut above = node.sysfs()?.ancestors();
+    Some(above.find(|it| it.join("idVendor").exists())?.into())
+}
+
+/// The kernel counts devices in the first number of a name, as in `ttyUSB0` and `pcmC1D0p`.
+pub fn without_count(name: &str) -> String {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let (kind, rest) = name.split_at(name.find(is_digit).unwrap_or(name.len()));
+    format!("{kind}*{}", rest.trim_start_matches(is_digit))
+}
+
+/// Which of a USB device's nodes this is.
+pub fn role(sysfs: &Path, name: &str) -> Vec<String> {
+    let value = |directory: &Path, file: &str| {
+        let text = fs::read_to_string(directory.join(file)).ok()?;
+        Some(format!("{file}={}", text.trim()))
+    };
+    let values = [
+        Some(without_count(name)),
+        (sysfs.ancestors()).find_map(|it| value(it, "bInterfaceNumber")),
+        value(&sysfs.join("device"), "port_number"),
+        value(sysfs, "index"),
+    ];
+    values.into_iter().flatten().collect()
+}
+
+/// Which slot of a card reader or a dock this is. A SCSI device's name is `HOST:BUS:TARGET:LUN`.
+fn logical_unit(sysfs: &Path) -> Option<String> {
+    let device = sysfs
+        .ancestors()
+        .find(|it| it.join("scsi_level").exists())?;
+    Some(format!(
+        "lun={}",
+        last_component(device).rsplit(':').next()?
+    ))
+}
+
+impl Fingerprint {
+    pub fn of(node: &Node) -> io::Result<Self> {
+        let Some(sysfs) = node.sysfs() else {
+            return Ok(Self::Inode(Stamp::of(&node.metadata()?)));
+        };
+        let uevent = fs::read_to_string(sysfs.join("device/uevent")).unwrap_or_default();
+        let mut label: Vec<_> = uevent
+            .lines()
+            .filter(|line| LABELS.iter().any(|key| line.starts_with(key)))
+            .map(str::to_owned)
+            .collect();
+        let usb = identity::usb_ids(sysfs);
+        if let Some(medium) = &node.medium {
+            label = medium.label();
+            if usb.is_none() && !medium.has_serial() {
+                label.insert(0, format!("medium {}", medium.sequence));
+            }
+        }
+        Ok(match usb {
+            Some(usb) => {
+                let port = Unit::Port(usb_port(node).unwrap_or(sysfs.into()));
+                if node.medium.is_none() {
+                    label.extend(role(sysfs, &node.description.name));
+                }
+                label.extend(logical_unit(sysfs));
+                Self::Usb {
+                    ids: (usb.vendor, usb.product),
+                    unit: usb.serial.map_or(port, Unit::Serial),
+                    label,
+                }
+            }
+            None if label.is_empty() => Self::Sysfs(sysfs.into()),
+            None => {
+                // An input device's `event`, `js` and `mouse` nodes have the same labels.
+                if node.medium.is_none() {
+                    label.push(without_count(&node.description.name));
+                }
+                Self::Labelled(label)
+            }
+        })
+    }
+
+    /// Whether it says enough to know the device by under another name.
+    pub fn is_distinctive(&self) -> bool {
+        let is_id = |line: &String| {
+            let value = line.split_once("UNIQ=").map(|(_, value)| value);
+            value.is_some_and(|value| !value.trim_matches('"').is_empty())
+        };
+        match self {
+            Self::Usb { .. } => true,
+            Self::Labelled(label) => label.iter().any(is_id),
+            Self::Sysfs(_) | Self::Inode(_) => false,
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Usb { ids, unit, label } => {
+                let unit = match unit {
+                    Unit::Serial(serial) => format!(":{}", serial.escape_debug()),
+                    Unit::Port(port) => format!(" at {}", port.display()),
+                };
+                let ids = format!("usb:{:04x}:{:04x}{unit}", ids.0, ids.1);
+                [&[ids], &label[..]].concat().join(" ")
+            }
+            Self::Labelled(label) => label.join(" "),
+            Self::Sysfs(path) => path.display().to_string(),
+            Self::Inode(_) => "a node that sysfs does not know".into(),
+        }
+    }
+}

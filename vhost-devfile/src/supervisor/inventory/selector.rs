@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The values of `--device`.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, ensure};
+use devfile_node::identity::UsbIds;
+use devfile_node::{Error, Node, last_component};
+use devfile_protocol::MAX_NODES;
+
+use super::claim::Claims;
+use super::record::Records;
+use super::watch::Interests;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selector {
+    Path(PathBuf),
+    Usb(UsbSelector),
+    /// A class's own form, such as `tap:NAME`, with its prefix.
+    Named(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UsbSelector {
+    /// As the user gave it.
+    pub text: PathBuf,
+    vendor: u16,
+    product: u16,
+    serial: Option<String>,
+}
+
+impl UsbSelector {
+    fn parse(text: &Path) -> Option<Self> {
+        let mut fields = text.to_str()?.splitn(4, ':').skip(1);
+        let mut id = || {
+            let is_id = |field: &&str| {
+                field.len() == 4 && field.bytes().all(|byte| byte.is_ascii_hexdigit())
+            };
+            u16::from_str_radix(fields.next().filter(is_id)?, 16).ok()
+        };
+        let (vendor, product) = (id()?, id()?);
+        let serial = fields.next();
+        (serial != Some("")).then(|| Self {
+            text: text.into(),
+            vendor,
+            product,
+            serial: serial.map(str::to_owned),
+        })
+    }
+
+    pub fn matches(&self, ids: &UsbIds) -> bool {
+        (self.vendor, self.product) == (ids.vendor, ids.product)
+            && (self.serial.is_none() || self.serial == ids.serial)
+    }
+}
+
+impl Selector {
+    fn parse(text: &Path) -> anyhow::Result<Self> {
+        ensure!(
+            text.to_str().is_some(),
+            "--device {}: the path is not UTF-8: name a symbolic link to it",
+            text.display()
+        );
+        if let Some(text) = text.to_str()
+            && let Some((selector, name)) = devfile_class::selector(text)
+        {
+            (selector.check)(name).map_err(|why| anyhow!("--device {text}: {why}"))?;
+            return Ok(Self::Named(text.into()));
+        }
+        if !text.as_os_str().as_encoded_bytes().starts_with(b"usb:") {
+            return Ok(Self::Path(text.into()));
+        }
+        UsbSelector::parse(text).map(Self::Usb).with_context(|| {
+            format!(
+                "--device {}: not a USB device's ids: write usb:VVVV:PPPP or \
+                 usb:VVVV:PPPP:SERIAL, with four hex digits each, as lsusb shows them",
+                text.display()
+            )
+        })
+    }
+}
+
+impl Selector {
+    pub(super) fn is_wildcard(&self) -> bool {
+        matches!(self, Self::Usb(usb) if usb.serial.is_none())
+    }
+
+    /// Whether it names a device by what or where that is, and not as the kernel does.
+    pub(super) fn is_lasting(&self) -> bool {
+        match self {
+            Self::Path(path) => {
+                let directory = path.parent().map(last_component);
+                directory.is_some_and(|name| name.starts_with("by-"))
+            }
+            Self::Usb(_) => true,
+            Self::Named(_) => false,
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Path(text) | Self::Usb(UsbSelector { text, .. }) => text.display().fmt(f),
+            Self::Named(text) => text.fmt(f),
+        }
+    }
+}
+
+/// Finds the node of a [`Selector::Named`].
+pub(super) fn find_named(text: &str) -> Result<Arc<Node>, Error> {
+    let (selector, name) = devfile_class::selector(text).ok_or(Error::Missing(text.into()))?;
+    (selector.find)(name).map(Arc::new)
+}
+
+/// The user's choice.
+pub struct Devices {
+    pub(super) selectors: Vec<Selector>,
+    pub(super) claims: Claims,
+}
+
+impl Devices {
+    /// Also returns the nodes that paths lead to now. Unless `may_wait`, each path must have one.
+    pub fn check(
+        texts: &[PathBuf],
+        may_wait: bool,
+        records: Records,
+    ) -> anyhow::Result<(Self, Vec<Arc<Node>>)> {
+        ensure!(
+            texts.len() <= MAX_NODES,
+            "--device: one daemon serves at most {MAX_NODES} nodes"
+        );
+        let selectors = texts.iter().map(|text| Selector::parse(text));
+        let selectors = selectors.collect::<Result<Vec<_>, _>>()?;
+        let mut claims = Claims::new(records);
+        let mut nodes = Vec::new();
+        for (index, selector) in selectors.iter().enumerate() {
+            let found = match selector {
+                Selector::Path(path) => claims.find(index, path, &mut Interests::default()),
+                Selector::Named(text) => find_named(text),
+                Selector::Usb(_) => continue,
+            };
+            match found.and_then(|node| devfile_class::check_access(&node).map(|()| node)) {
+                Ok(node) => nodes.push(node),
+                Err(Error::Missing(_) | Error::NotInGroup(..) | Error::Denied(_)) if may_wait => {}
+                // The guest still gets its other devices, and this one when it comes.
+                Err(Error::NotAsRecorded(..)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok((Self { selectors, claims }, nodes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selects(text: &str, product: u16, serial: Option<&str>) -> bool {
+        let ids = UsbIds {
+            vendor: 0x0403,
+            product,
+            serial: serial.map(str::to_owned),
+        };
+        UsbSelector::parse(text.as_ref()).unwrap().matches(&ids)
+    }
+
+    #[test]
+    fn a_serial_number_narrows_the_choice() {
+        assert!(selects("usb:0403:6A01", 0x6a01, None));
+        assert!(selects("usb:0403:6a01", 0x6a01, Some("x")));
+        assert!(selects("usb:0403:6a01:1-0:a", 0x6a01, Some("1-0:a")));
+        assert!(!selects("usb:0403:6a01", 0x6a02, None));
+        assert!(!selects("usb:0403:6a01:x", 0x6a01, None));
+        assert!(!selects("usb:0403:6a01:x", 0x6a01, Some("xy")));
+    }
+
+    #[test]
+    fn malformed_ids_are_not_taken_for_a_path() {
+        for text in [
+            "usb:",
+            "usb:0403",
+            "usb:403:6001",
+            "usb:+403:6001",
+            "usb:0403:6001:",
+            "tap:",
+            "tap:../lo",
+            "tap:sixteen-letters-",
+        ] {
+            assert!(Selector::parse(text.as_ref()).is_err(), "{text}");
+        }
+        let path = Path::new("./usb:1");
+        assert_eq!(Selector::parse(path).unwrap(), Selector::Path(path.into()));
+    }
+}

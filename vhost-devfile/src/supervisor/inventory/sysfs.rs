@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Finds nodes through sysfs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use devfile_node::{Error, Node, Origin, identity};
+
+use super::selector::UsbSelector;
+
+/// Returns the node that the kernel has made for a directory of sysfs, if any.
+fn node_of(device: &Path) -> Option<Result<Node, Error>> {
+    let uevent = fs::read_to_string(device.join("uevent")).ok()?;
+    let name = uevent
+        .lines()
+        .find_map(|line| line.strip_prefix("DEVNAME="))?;
+    match devfile_class::find(&Path::new("/dev").join(name)) {
+        Ok(node) if node.sysfs() != Some(device) => None,
+        // A raw usbfs node would hand over the whole device, past all specs.
+        Ok(node) if node.description.subsystem == "usb" => None,
+        found => Some(found),
+    }
+}
+
+/// The same for a node that the user has not named.
+fn unnamed_node_of(device: &Path) -> Option<Result<Node, Error>> {
+    node_of(device).filter(|found| {
+        !found.as_ref().is_ok_and(|it| {
+            devfile_class::of(&it.description)
+                .properties()
+                .needs_own_path
+        })
+    })
+}
+
+/// The nodes of one class or bus.
+pub fn nodes_of_subsystem(subsystem: &str) -> Vec<Node> {
+    let places = [
+        format!("/sys/class/{subsystem}"),
+        format!("/sys/bus/{subsystem}/devices"),
+    ];
+    let entries = places.iter().flat_map(fs::read_dir).flatten().flatten();
+    let devices = entries.flat_map(|entry| fs::canonicalize(entry.path()));
+    // Such as the 64 virtual consoles, which nobody plugs in.
+    let is_virtual_tty = |device: &PathBuf| device.starts_with("/sys/devices/virtual/tty");
+    let devices = devices.filter(|device| !is_virtual_tty(device));
+    devices.filter_map(|it| node_of(&it)?.ok()).collect()
+}
+
+/// In the order of their places in sysfs, which is that of the device's interfaces.
+pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Error>> {
+    let selected =
+        |sysfs: &Path| identity::usb_ids(sysfs).is_some_and(|ids| selector.matches(&ids));
+    let device_of = |entry: fs::DirEntry| {
+        // This spares the hundreds of other devices a search for their ids.
+        let target = fs::read_link(entry.path()).ok()?;
+        target.to_str().filter(|path| path.contains("/usb"))?;
+        Some(entry.path()).filter(|link| selected(link))
+    };
+    let entries = fs::read_dir("/sys/dev/char").into_iter().flatten();
+    let mut devices: Vec<PathBuf> = entries
+        .flatten()
+        .filter_map(device_of)
+        .flat_map(fs::canonicalize)
+        .collect();
+    devices.sort();
+    // Asked again now that the node is pinned, as another device may have taken its place.
+    let still_selected = |node: &Node| selected(node.sysfs_link()) && node.is_present();
+    devices
+        .iter()
+        .filter_map(|device| unnamed_node_of(device))
+        .filter(|found| found.as_ref().map_or(true, still_selected))
+        .map(|found| found.map(|node| node.chosen_by(Origin::Usb, &selector.text)))
+        .collect()
+}
+
+/// A pattern of a `related` line, and how far it may lead.
+#[derive(Clone, PartialEq)]
+pub enum Relation {
+    Anywhere(String),
+    /// To nodes of the same device only.
+    SameDevice(String),
+}
+
+impl Relation {
+    fn directories(&self, node: &Path) -> Vec<PathBuf> {
+        let device = || fs::canonicalize(node.join("device")).unwrap_or_else(|_| node.into());
+        let (pattern, bound) = match self {
+            Self::Anywhere(pattern) => (pattern, "/".into()),
+            Self::SameDevice(pattern) => (pattern, device()),
+        };
+        let start = glob::Pattern::escape(&node.to_string_lossy());
+        let found = glob::glob(&format!("{start}/{pattern}")).into_iter();
+        let found = found.flatten().flatten().flat_map(fs::canonicalize);
+        found.filter(|path| path.starts_with(&bound)).collect()
+    }
+}
+
+pub fn related_nodes(node: &Node, relations: &[Relation]) -> Vec<Result<Arc<Node>, Error>> {
+    let Some(start) = node.sysfs() else {
+        return Vec::new();
+    };
+    let as_related = |node: Node| {
+        let path = node.description.path.clone();
+        node.chosen_by(Origin::Related, &path)
+    };
+    let found = relations
+        .iter()
+        .flat_map(|relation| relation.directories(start))
+        .filter_map(|device| unnamed_node_of(&device))
+        .map(|found| found.map(as_related))
+        .collect();
+    // Otherwise these may be the relations of the next device in its place.
+    if node.is_present() { found } else { Vec::new() }
+}

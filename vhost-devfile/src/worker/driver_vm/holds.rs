@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The guest's mappings as the engine has them, and the holds on their pages.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use devfile_base::sys::{Locked, Mapping};
+use devfile_engine::File;
+use devfile_engine::sharing::Pin;
+use devfile_protocol::{self as wire, link};
+use nix::Result;
+use nix::errno::Errno;
+
+use super::LinkNode;
+
+/// A driver counts its mappings, so each lasts as long as the guest's, with or without pages.
+struct Mapped {
+    mapping: Mapping,
+    mmap: wire::Mmap,
+    /// `HOLD_IO` or 0.
+    flags: u32,
+    /// The link module's id for the hold on its pages.
+    hold: Option<u32>,
+    _pin: Option<Pin>,
+}
+
+pub type Pages = (link::Held, Vec<link::Run>);
+
+impl Mapped {
+    fn let_go(&mut self, link: &LinkNode) -> Result<()> {
+        self.hold.take().map_or(Ok(()), |id| link.drop_hold(id))
+    }
+
+    fn hold(&mut self, link: &LinkNode, id: u32, token: u32) -> Result<Pages> {
+        let found = link.hold(&self.mapping, &self.mmap, self.flags, token);
+        if matches!(found, Err(Errno::EREMOTE)) {
+            log::warn!(
+                "cannot map a PCI BAR for the guest: use the KVM extension, or serve this device \
+                 from the host"
+            );
+        }
+        let (held, runs) = found?;
+        self.hold = Some(held.id);
+        Ok((link::Held { id, ..held }, runs))
+    }
+}
+
+#[derive(Default)]
+pub struct Holds {
+    mappings: Mutex<BTreeMap<u32, Arc<Mutex<Mapped>>>>,
+    next_id: AtomicU32,
+}
+
+impl Holds {
+    pub fn map(
+        &self,
+        link: &LinkNode,
+        file: &File,
+        mmap: &wire::Mmap,
+        flags: u32,
+        token: u32,
+    ) -> Result<Pages> {
+        file.check_mappable(mmap.offset)?;
+        let mut mapped = Mapped {
+            _pin: file.pin()?,
+            mapping: file.map(mmap)?,
+            mmap: *mmap,
+            flags,
+            hold: None,
+        };
+        let id = loop {
+            let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+            if !self.mappings.locked().contains_key(&id) {
+                break id;
+            }
+        };
+        let pages = mapped.hold(link, id, token)?;
+        self.mappings.locked().insert(id, Arc::new(mapped.into()));
+        Ok(pages)
+    }
+
+    /// The pages that the mapping had before are out of the guest's window.
+    pub fn hold_again(&self, link: &LinkNode, again: link::Rehold) -> Result<Pages> {
+        let mapped = self.mappings.locked().get(&again.id).cloned();
+        let mapped = mapped.ok_or(Errno::ENOENT)?;
+        let mut mapped = mapped.locked();
+        mapped.let_go(link)?;
+        mapped.hold(link, again.id, again.token)
+    }
+
+    pub fn unmap(&self, link: &LinkNode, id: u32) -> Result<()> {
+        let mapped = self.mappings.locked().remove(&id).ok_or(Errno::ENOENT)?;
+        mapped.locked().let_go(link)
+    }
+}

@@ -1,0 +1,204 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Host placement: the engine serves the guest's rings directly.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use devfile_base::limits::MAX_CALLS;
+use devfile_base::sys;
+use devfile_base::sys::guarded::Guarded;
+use devfile_control::monitor;
+use devfile_control::monitor::Watched;
+use devfile_control::node_registry::NodeRegistry;
+use devfile_control::offer::Offer;
+use devfile_control::queue::{Control, Filled, Mapper};
+use devfile_control::spec_registry::SpecRegistry;
+use devfile_engine::sharing::Pin;
+use devfile_engine::{Engine, File};
+use devfile_protocol as wire;
+use devfile_virtio::pool::Pool;
+use devfile_virtio::vhost::{Device, serve_one};
+use devfile_virtio::window::{Lease, Place, Run, Windows, past_the_limits};
+use devfile_virtio::{EventRing, Notify, Ring};
+use nix::Result;
+use nix::errno::Errno;
+use vhost::vhost_user::Listener;
+
+use super::inventory;
+use super::local_nodes::LocalNodes;
+
+/// Serves one guest until its QEMU has gone.
+pub fn run(
+    mut listener: Listener,
+    inventory: Arc<inventory::Client>,
+    spec_registry: SpecRegistry,
+    notify: Notify,
+) -> anyhow::Result<()> {
+    serve_one(&mut listener, |channel| Host {
+        inventory,
+        spec_registry: Arc::new(spec_registry),
+        notify,
+        windows: Windows::new(channel),
+    })
+}
+
+struct Host {
+    inventory: Arc<inventory::Client>,
+    spec_registry: Arc<SpecRegistry>,
+    notify: Notify,
+    windows: Arc<Windows<Option<Pin>>>,
+}
+
+struct Session {
+    pools: Vec<Pool>,
+    provider: Arc<LocalNodes>,
+    offer: Arc<Offer>,
+    lease: Lease<Option<Pin>>,
+}
+
+impl Device for Host {
+    type Session = Session;
+
+    const FEATURE: u32 = wire::F_GUEST;
+    const QUEUES: usize = wire::MAX_QUEUES;
+
+    fn set_connected(connected: bool) {
+        monitor::set_connected(Self::FEATURE, connected);
+    }
+
+    fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {
+        let engine = Engine::start(
+            EventRing::new(rings[wire::QUEUE_EVENT].clone()),
+            Some(rings[wire::QUEUE_CONTROL].clone()),
+            devfile_class::hooks,
+        )?;
+        let mut session = Session {
+            pools: Vec::new(),
+            provider: Arc::new(LocalNodes::new(self.inventory.clone(), engine.clone())),
+            offer: Offer::new(self.spec_registry.clone()),
+            lease: self.windows.lease(),
+        };
+        let (provider, offer) = (session.provider.clone(), session.offer.clone());
+        let mut node_registry = NodeRegistry::new(self.spec_registry.clone());
+        node_registry.update(&*provider).map_err(io::Error::other)?;
+        node_registry.publish(&offer);
+        sys::spawn("roster", move || {
+            let error = node_registry.follow(&*provider, &offer);
+            if !provider.is_closed() {
+                log::warn!("{error:#}: the nodes are withdrawn");
+                offer.withdraw();
+            }
+        })?;
+
+        let (notifier, monitor) = (engine.notifier.clone(), session.offer.monitor.clone());
+        sys::spawn("reports", move || {
+            let mut known = 0;
+            while let Some((sequence, held)) = notifier.next(known) {
+                monitor.set_held(held);
+                known = sequence;
+            }
+        })?;
+
+        let control = Control {
+            spec_registry: self.spec_registry.clone(),
+            notify: self.notify,
+            offer: session.offer.clone(),
+            mapper: DeviceMapper {
+                engine: engine.clone(),
+                lease: session.lease.clone(),
+            },
+        };
+        session.pools.push(control.serve(rings)?);
+        let requests = &rings[wire::QUEUE_REQUEST..];
+        session.pools.push(Pool::start(
+            Watched::new(engine, session.offer.monitor.clone()),
+            requests,
+            self.notify,
+            MAX_CALLS,
+        )?);
+        Ok(session)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.pools.clear();
+        self.offer.withdraw();
+        self.provider.close();
+        self.lease.end_later();
+    }
+}
+
+/// For a mapping that we can make and QEMU cannot. At `ENOMEM`, the guest tries a shadow.
+fn denied(file: &File) -> Errno {
+    log::warn!(
+        "{}: QEMU may not map it: allow it this node in its AppArmor profile or SELinux policy",
+        file.label()
+    );
+    match file.spec().sync_points() {
+        [] => Errno::EACCES,
+        _ => Errno::ENOMEM,
+    }
+}
+
+/// Has QEMU map the device's own descriptor.
+struct DeviceMapper {
+    engine: Arc<Engine>,
+    lease: Lease<Option<Pin>>,
+}
+
+impl Mapper for DeviceMapper {
+    const FEATURES: u64 = wire::FEATURE_DIRECT;
+
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, _room: usize) -> Result<Filled> {
+        let file = self.engine.file(handle)?;
+        file.check_mappable(mmap.offset)?;
+        let pin = file.pin()?;
+        if let Some(copy) = file.substitute(mmap.offset)? {
+            let run = Run {
+                fd: copy.as_fd(),
+                offset: 0,
+                len: mmap.len,
+            };
+            return self
+                .lease
+                .map(place, &[run], pin)
+                .map(|()| Filled::default());
+        }
+        // QEMU always maps shared and readable, and reports no errno. So the driver is also
+        // asked from here: first if the caller wants something else, afterwards for its reason.
+        let as_qemu_maps = wire::MAP_SHARED | wire::MAP_READ;
+        if mmap.flags & as_qemu_maps != as_qemu_maps {
+            file.map(mmap)?;
+        }
+        let run = Run {
+            fd: file.fd(),
+            offset: mmap.offset,
+            len: mmap.len,
+        };
+        match self.lease.map(place, &[run], pin) {
+            Ok(()) => Ok(Filled {
+                cache: file.spec().cache_type(mmap.offset),
+                has_pages: mmap.flags & wire::MAP_PAGES != 0
+                    && file.map(mmap).is_ok_and(|it| Guarded(it).has_pages()),
+                order: Vec::new(),
+            }),
+            // No other mapping can make room, as none can be refilled.
+            Err(Errno::ENOSPC) => Err(past_the_limits()),
+            Err(Errno::EACCES) => Err(file.map(mmap).err().unwrap_or_else(|| denied(&file))),
+            Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
+        }
+    }
+
+    /// The guest asks for this once the driver has revoked the mapping for good. Mapping the file
+    /// again could give another buffer, so there is no refill.
+    fn evict(&self, place: Place) -> Result<()> {
+        self.lease.cover(place, None).map(drop)
+    }
+
+    fn unmap(&self, place: Place) -> Result<()> {
+        self.lease.unmap(place).map(drop)
+    }
+}

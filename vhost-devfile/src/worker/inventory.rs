@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! The inventory as a worker sees it. A worker cannot look for nodes, so it asks its supervisor.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Instant;
+
+use devfile_base::sys;
+use devfile_base::sys::{Locked, negated};
+use devfile_ipc::channel;
+use devfile_ipc::inventory::{Listing, Request, SysfsQuery, TakenNode};
+use devfile_node::{Node, NodeKey, NodeParts};
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use serde::de::DeserializeOwned;
+
+pub struct Client {
+    requests: Mutex<UnixStream>,
+    /// The latest that the supervisor has announced.
+    generation: Mutex<u64>,
+    changed: Condvar,
+}
+
+impl Client {
+    /// Takes the sockets that the supervisor's inventory server has made for this worker.
+    pub fn start([requests, changes]: [UnixStream; 2]) -> io::Result<Arc<Self>> {
+        let client = Arc::new(Self {
+            requests: Mutex::new(requests),
+            generation: Mutex::new(0),
+            changed: Condvar::new(),
+        });
+        let own = client.clone();
+        sys::spawn("inventory", move || {
+            while let Ok((generation, _)) = channel::receive(&changes) {
+                *own.generation.locked() = generation;
+                own.changed.notify_all();
+            }
+        })?;
+        Ok(client)
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<(T, Option<File>)> {
+        let socket = self.requests.locked();
+        channel::send(&socket, request, None)
+            .and_then(|()| channel::receive(&socket))
+            .map_err(|error| sys::errno_of(&error))
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        Ok(self.ask(&Request::List)?.0)
+    }
+
+    /// Returns the node and its identity, and has its related nodes listed for as long as it is
+    /// there. Fails with `ENOENT` if it has gone.
+    pub fn take(self: &Arc<Self>, key: NodeKey, query: SysfsQuery) -> Result<(Arc<Node>, Vec<u8>)> {
+        let (taken, inode) = self.ask::<Option<TakenNode>>(&Request::Take { key, query })?;
+        let taken = taken.ok_or(Errno::ENOENT)?;
+        let mut node = Node::from_parts(taken.node, inode.ok_or(Errno::EMFILE)?);
+        if taken.has_backing {
+            let (parts, inode) = self.ask::<Option<NodeParts>>(&Request::TakeBacking(key))?;
+            let backing =
+                Node::from_parts(parts.ok_or(Errno::ENOENT)?, inode.ok_or(Errno::EMFILE)?);
+            node.backing = Some(Arc::new(backing));
+        }
+        let (class, own) = (devfile_class::of(&node.description), self.clone());
+        node.opener = Some(match class.properties().is_opened_by_supervisor {
+            true => Box::new(move |node, flags| {
+                node.open_if_present(|| own.open(key, flags).map_err(negated))
+            }),
+            false => Box::new(|node, flags| class.open(node, flags)),
+        });
+        Ok((Arc::new(node), taken.identity))
+    }
+
+    /// Has the supervisor open the node.
+    fn open(&self, key: NodeKey, flags: OFlag) -> Result<OwnedFd> {
+        let request = Request::Open(key, flags.bits());
+        let (opened, file) = self.ask::<std::result::Result<(), i32>>(&request)?;
+        opened.map_err(Errno::from_raw)?;
+        Ok(file.ok_or(Errno::EMFILE)?.into())
+    }
+
+    /// Waits for a later generation, unless [`Self::give_up`] is called with the same flag.
+    pub fn wait_for_change(&self, generation: u64, given_up: &AtomicBool, until: Option<Instant>) {
+        drop(
+            self.generation
+                .locked_until(&self.changed, until, |latest| {
+                    *latest > generation || given_up.load(Ordering::SeqCst)
+                }),
+        );
+    }
+
+    pub fn give_up(&self, given_up: &AtomicBool) {
+        let _order = self.generation.locked();
+        given_up.store(true, Ordering::SeqCst);
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! A worker process: it serves one guest, in one of the three roles.
+
+mod driver_vm;
+mod host;
+pub mod inventory;
+mod local_nodes;
+
+use std::os::fd::{FromRawFd, RawFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use devfile_base::sandbox::Sandbox;
+use devfile_base::{logging, sandbox, sys};
+use devfile_control::monitor;
+use devfile_control::spec_registry::SpecRegistry;
+use devfile_ipc::arbiter::client;
+use devfile_virtio::Notify;
+use log::LevelFilter;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use self::driver_vm::LinkNode;
+
+/// The hidden argument that makes the program a worker.
+pub const FLAG: &str = "--worker";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Role {
+    Host {
+        spec_registry: SpecRegistry,
+        notify: Notify,
+    },
+    Relay {
+        spec_registry: SpecRegistry,
+        options: devfile_relay::Options,
+    },
+    Engine {
+        notify: Option<Notify>,
+    },
+}
+
+impl Role {
+    pub fn spec_registry(&self) -> Option<&SpecRegistry> {
+        match self {
+            Self::Host { spec_registry, .. } | Self::Relay { spec_registry, .. } => {
+                Some(spec_registry)
+            }
+            Self::Engine { .. } => None,
+        }
+    }
+}
+
+/// How a worker reaches its VMs. `S` stands for a vhost-user socket.
+#[derive(Serialize, Deserialize)]
+pub enum Peers<S> {
+    Guest(S),
+    /// The guest's, and that of its link in the driver VM.
+    Both(S, S),
+    LinkNode(PathBuf),
+}
+
+impl<S> Peers<S> {
+    pub fn guest(&self) -> Option<&S> {
+        match self {
+            Self::Guest(guest) | Self::Both(guest, _) => Some(guest),
+            Self::LinkNode(_) => None,
+        }
+    }
+
+    pub fn as_ref(&self) -> Peers<&S> {
+        match self {
+            Self::Guest(guest) => Peers::Guest(guest),
+            Self::Both(guest, link) => Peers::Both(guest, link),
+            Self::LinkNode(path) => Peers::LinkNode(path.clone()),
+        }
+    }
+
+    pub fn map_sockets<T, E>(self, mut map: impl FnMut(S) -> Result<T, E>) -> Result<Peers<T>, E> {
+        Ok(match self {
+            Self::Guest(guest) => Peers::Guest(map(guest)?),
+            Self::Both(guest, link) => Peers::Both(map(guest)?, map(link)?),
+            Self::LinkNode(path) => Peers::LinkNode(path),
+        })
+    }
+}
+
+/// What a worker reads from its standard input. It inherits the descriptors.
+#[derive(Serialize, Deserialize)]
+pub struct WorkerConfig {
+    pub role: Role,
+    pub peers: Peers<RawFd>,
+    /// For an engine: the sockets to the supervisor's inventory.
+    pub inventory: Option<[RawFd; 2]>,
+    pub arbiter: RawFd,
+    pub monitor: Option<monitor::Config>,
+    pub sandbox: Sandbox,
+    pub log_level: LevelFilter,
+    /// Tells its lines from those of other guests.
+    pub label: Option<String>,
+    pub supervisor: u32,
+}
+
+/// Sets the process up. This comes before any thread, so that all inherit it.
+fn prepare(supervisor: u32) -> anyhow::Result<()> {
+    sandbox::drop_privileges()?;
+    // Without a controlling terminal, no forwarded tty subjects the worker to job control.
+    nix::unistd::setsid()?;
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    ensure!(
+        std::os::unix::process::parent_id() == supervisor,
+        "the supervisor has gone"
+    );
+    devfile_virtio::prepare_spinning();
+    sys::memory::prepare();
+    Ok(devfile_engine::block_signals()?)
+}
+
+fn adopt<T: FromRawFd>(fd: RawFd) -> T {
+    // SAFETY: the supervisor left this socket open for us, and nothing else owns it.
+    unsafe { T::from_raw_fd(fd) }
+}
+
+pub fn run() -> anyhow::Result<()> {
+    let config: WorkerConfig = serde_json::from_reader(std::io::stdin().lock())
+        .with_context(|| format!("{FLAG} is for the daemon's own use"))?;
+    logging::init(config.log_level);
+    config.label.into_iter().for_each(logging::set_label);
+    // Started through /proc/self/exe, the process would be listed as "exe".
+    prctl::set_name(c"vhost-devfile")?;
+    prepare(config.supervisor).context("cannot set up a worker")?;
+    let inventory = || {
+        let sockets = config.inventory.context("the orders name no inventory")?;
+        anyhow::Ok(inventory::Client::start(sockets.map(adopt))?)
+    };
+    let arbiter = adopt(config.arbiter);
+    match (config.role, config.peers) {
+        (
+            Role::Host {
+                spec_registry,
+                notify,
+            },
+            Peers::Guest(guest),
+        ) => {
+            config.sandbox.enter()?;
+            monitor::init(config.monitor)?;
+            client::start(arbiter, |_, _| {})?;
+            host::run(adopt(guest), inventory()?, spec_registry, notify)
+        }
+        (
+            Role::Relay {
+                spec_registry,
+                options,
+            },
+            Peers::Both(guest, link),
+        ) => {
+            config.sandbox.enter()?;
+            monitor::init(config.monitor)?;
+            devfile_relay::run(adopt(guest), adopt(link), arbiter, spec_registry, options)
+        }
+        (Role::Engine { notify }, Peers::LinkNode(link)) => {
+            let link = LinkNode::start(&link).with_context(|| link.display().to_string())?;
+            config.sandbox.enter()?;
+            driver_vm::run(link, inventory()?, arbiter, notify)
+        }
+        _ => bail!("the orders do not fit the role"),
+    }
+}
