@@ -4,7 +4,7 @@
 #include <linux/irqdesc.h>
 #include <linux/module.h>
 
-/* The kernel does not export its own. */
+/* The simulator needs irq_to_desc(), which the kernel does not export. */
 struct irq_desc *irq_to_desc(unsigned int irq)
 {
 	struct irq_data *data = irq_get_irq_data(irq);

@@ -11,10 +11,10 @@
 #include <linux/sizes.h>
 #include <linux/slab.h>
 
-#define TEST_MOVE	_IO('t', 0)	/* takes whether the new pages are one allocation */
+#define TEST_MOVE	_IO('t', 0)	/* argument: whether the new pages are one allocation */
 #define TEST_REVOKE	_IO('t', 1)
-#define TEST_FILL	_IO('t', 2)	/* takes a byte */
-#define TEST_CRC	_IO('t', 3)	/* returns the low 31 bits */
+#define TEST_FILL	_IO('t', 2)	/* argument: the byte to fill the buffer with */
+#define TEST_CRC	_IO('t', 3)	/* returns the low 31 bits of the buffer's CRC-32 */
 #define TEST_NONBLOCK	_IO('t', 4)	/* returns whether the file has O_NONBLOCK */
 
 /* The offset chooses the kind of mapping. */
@@ -24,7 +24,10 @@ enum test_kind { TEST_PFNS, TEST_PAGES, TEST_FIRST_PAGE_THROUGHOUT };
 #define TEST_ORDER	6
 #define TEST_NR_PAGES	(1 << TEST_ORDER)
 
-/* As in TTM, a whole allocation is not compound, so only its first page has a count. */
+/*
+ * With @whole, the pages are one allocation that, as in TTM, is not compound. So only the first
+ * page has a reference count.
+ */
 struct test_memory {
 	bool whole;
 	struct page *pages[TEST_NR_PAGES];
@@ -49,7 +52,10 @@ static struct test_memory *test_memory_alloc(bool whole)
 		return NULL;
 	}
 	memory->whole = whole;
-	/* From the top down, so that neighbours in the buffer are seldom neighbours in RAM. */
+	/*
+	 * Allocate from the top down, so that neighbours in the buffer are seldom neighbours in
+	 * RAM.
+	 */
 	for (i = TEST_NR_PAGES - 1; i >= 0; i--)
 		memory->pages[i] = whole ? first + i :
 					   alloc_page(GFP_KERNEL | __GFP_ZERO | __GFP_NOFAIL);
@@ -60,7 +66,7 @@ static void test_memory_free(struct test_memory *memory)
 {
 	int i;
 
-	/* Whoever still has a page sees at once that it is stale. */
+	/* Poison the pages, so that a test that still has one mapped sees that it is stale. */
 	for (i = 0; i < TEST_NR_PAGES; i++)
 		memset(page_address(memory->pages[i]), 0xdd, PAGE_SIZE);
 	if (memory->whole)
@@ -177,7 +183,7 @@ static const struct file_operations test_fops = {
 	.unlocked_ioctl = test_ioctl,
 };
 
-/* The two are alike, so that each can have another spec. */
+/* The two nodes behave alike. There are two so that each can have a different spec. */
 static struct miscdevice test_nodes[] = {
 	{ .minor = MISC_DYNAMIC_MINOR, .name = "test_buffers", .fops = &test_fops },
 	{ .minor = MISC_DYNAMIC_MINOR, .name = "test_copied", .fops = &test_fops },

@@ -13,7 +13,10 @@
 #define TEST_SPI_MAX_HZ		10000000
 #define TEST_SPI_FAILING_HZ	13
 
-/* As in a 24C02, a write starts with the position, which wraps. The bus lock protects both. */
+/*
+ * As in a 24C02, a write starts with the position, which wraps. The I2C bus lock protects both
+ * variables.
+ */
 static u8 test_eeprom[256];
 static u8 test_eeprom_position;
 

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* An RDMA device that is named like one of rxe's, but has another driver. It only makes contexts. */
+/*
+ * An RDMA device that is named like one of rxe's, but has another driver. It supports only the
+ * creation of user contexts.
+ */
 #include <linux/module.h>
 #include <rdma/ib_verbs.h>
 

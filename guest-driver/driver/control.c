@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Greets the host, and keeps the guest's nodes equal to its list. */
+/* The control queue: negotiates with HELLO, and adds and removes nodes to match the host's list. */
 #include "../mm/revoke.h"
 #include "../sysfs/sysfs.h"
 #include "../virtio/call.h"
@@ -34,7 +34,7 @@ static int devfile_apply_hello(struct devfile_device *dev, const struct devfile_
 	devfile_admission_open(&dev->admission, params.calls);
 	if (params.features & VIRTIO_DEVFILE_FEATURE_REVOKE)
 		queue_delayed_work(devfile_wq, &dev->windows.revoked_work, 0);
-	/* Before there is a node to map. */
+	/* Read the windows' state now, before there is a node that could be mapped. */
 	devfile_window_state_work(&dev->windows.state_work);
 	return 0;
 }
@@ -51,7 +51,10 @@ static int devfile_hello(struct devfile_device *dev)
 		return -ENOMEM;
 	hello = devfile_call_body(call);
 	hello->version = cpu_to_le32(VIRTIO_DEVFILE_VERSION);
-	/* QEMU's generic device has no window, and its reset does not take pages from a driver. */
+	/*
+	 * Ask for no features on QEMU's generic device: it has no window, and resetting it does
+	 * not make the real driver let go of guest pages.
+	 */
 	if (dev->windows.window[VIRTIO_DEVFILE_WINDOW_RW].nr_pages)
 		hello->features = cpu_to_le64(DEVFILE_FEATURES);
 
@@ -63,7 +66,8 @@ static int devfile_hello(struct devfile_device *dev)
 }
 
 /* Makes a call whose result is the size of what follows the reply. */
-static struct devfile_call *devfile_control_fetch(struct devfile_device *dev, u16 op, const void *body,
+static struct devfile_call *devfile_control_fetch(struct devfile_device *dev, u16 op,
+						  const void *body,
 						  size_t body_len, size_t max, size_t *size)
 {
 	struct devfile_call *call = devfile_call_alloc(dev, op, body_len, max);
@@ -91,9 +95,10 @@ static int devfile_add_offered(struct devfile_device *dev, const struct virtio_d
 
 	if (!devfile_name_is_valid(listed->name, sizeof(listed->name)))
 		return -EINVAL;
-	identity = devfile_control_fetch(dev, VIRTIO_DEVFILE_OP_IDENTITY, &identify, sizeof(identify),
+	identity = devfile_control_fetch(dev, VIRTIO_DEVFILE_OP_IDENTITY, &identify,
+					 sizeof(identify),
 					 VIRTIO_DEVFILE_MAX_IDENTITY_SIZE, &info.identity_size);
-	/* ENOENT: it has gone again already, and WATCH will say so. */
+	/* ENOENT means that the node has been removed again, which the next WATCH will report. */
 	if (IS_ERR(identity))
 		return PTR_ERR(identity) == -ENOENT ? 0 : PTR_ERR(identity);
 	spec = devfile_control_fetch(dev, VIRTIO_DEVFILE_OP_SPEC, &which, sizeof(which),
@@ -144,7 +149,7 @@ static int devfile_apply_nodes(struct devfile_device *dev,
 
 		if (err == -ENODEV || err == -ECONNRESET || err == -ENOMEM)
 			return err;
-		/* One bad node must not keep the others away. */
+		/* One bad node must not prevent the others from being added. */
 		if (err)
 			dev_err_ratelimited(&dev->vdev->dev, "cannot add node %u: %pe\n", id,
 					    ERR_PTR(err));

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The top layer, which binds to virtio devices and drives the layers below. */
 #ifndef _DEVFILE_DRIVER_H
 #define _DEVFILE_DRIVER_H
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The event queue: wakes those who wait on a file. */
+/* The event queue: wakes the tasks that poll a file, and delivers SIGIO. */
 #include <linux/bitmap.h>
 
 #include "../node/file.h"
@@ -62,13 +62,16 @@ void devfile_events_interrupt(struct virtqueue *vq)
 			devfile_event_handle(dev, event);
 		__set_bit(event - dev->events, taken);
 	}
-	/* Only now, so that a flood of events cannot keep us in the loop above. */
+	/*
+	 * Return the buffers only now, so that a flood of events cannot keep the loop above
+	 * going.
+	 */
 	for_each_set_bit(i, taken, DEVFILE_EVENT_BUFFERS)
 		devfile_event_post(vq, &dev->events[i]);
 	virtqueue_kick(vq);
 }
 
-/* Call once every new call fails, so that those who wake find the error. */
+/* Wakes the waiters of every file. Call once new calls fail, so that the waiters see the error. */
 void devfile_events_hang_up(struct devfile_device *dev)
 {
 	struct devfile_file *df;

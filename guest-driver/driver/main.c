@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * virtio-devfile: device nodes whose operations run on the far side of a
- * virtio device. See docs/internals/protocol.md.
+ * virtio-devfile: device nodes whose file operations are forwarded over virtio to the real
+ * device. This file is the module's init and exit. check-layers.sh lists the layers, and
+ * docs/internals/protocol.md describes the protocol.
  */
 #include <linux/module.h>
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The virtio driver: the life of a binding. */
+/* The virtio driver: probe, remove and power management. */
 #include <linux/module.h>
 
 #include "../mm/revoke.h"
@@ -7,7 +7,9 @@
 #include "../sysfs/sysfs.h"
 #include "driver.h"
 
-/* A request, a reply, and data that straddles two pages. */
+/*
+ * One descriptor each for a request and a reply, and two for data that straddles a page boundary.
+ */
 #define DEVFILE_MIN_QUEUE_SIZE	4
 
 static struct virtio_device_id devfile_ids[] = {
@@ -103,7 +105,7 @@ err_put:
 	return err;
 }
 
-/* Ends every use of the device, without waiting for the far side. */
+/* Ends every use of the device, without waiting for the back end. */
 static void devfile_stop(struct devfile_device *dev)
 {
 	unsigned int i;
@@ -120,7 +122,7 @@ static void devfile_stop(struct devfile_device *dev)
 	for (i = 0; i < dev->nr_queues; i++)
 		if (i != VIRTIO_DEVFILE_QUEUE_EVENT)
 			devfile_queue_close(&dev->queues[i]);
-	/* Kicks are sent outside the queues' locks. */
+	/* Wait for kicks, which are sent under RCU and outside the queues' locks. */
 	synchronize_rcu();
 
 	devfile_reset(dev->vdev);
@@ -136,9 +138,9 @@ static void devfile_remove(struct virtio_device *vdev)
 	struct devfile_device *dev = vdev->priv;
 	struct devfile_node *node, *next;
 
-	/* This also frees the control work from any call that it waits for. */
+	/* Stopping also fails any call that the control work is waiting for. */
 	devfile_stop(dev);
-	/* A restore has set the status again. */
+	/* Reset again, since a restore after a freeze sets the device's status once more. */
 	virtio_reset_device(vdev);
 	disable_delayed_work_sync(&dev->control_work);
 	disable_delayed_work_sync(&dev->windows.revoked_work);
@@ -158,9 +160,9 @@ static void devfile_config_changed(struct virtio_device *vdev)
 }
 
 /*
- * The transport calls these two when it is going to reset the device: for
- * hibernation, and for a suspend if the device lacks No_Soft_Reset. The reset
- * closes the real files, so to programs that is a replug.
+ * The transport calls freeze and restore around a reset of the device: for hibernation, and for a
+ * suspend if the device lacks No_Soft_Reset. The reset closes the real files, so programs see a
+ * replug.
  */
 static int devfile_freeze(struct virtio_device *vdev)
 {
@@ -176,7 +178,7 @@ static int devfile_restore(struct virtio_device *vdev)
 	return 0;
 }
 
-/* Whatever the device has promised, waking from S3 resets the whole machine. */
+/* Waking from S3 resets the whole machine, even if the device has No_Soft_Reset. */
 static int devfile_resume(struct device *device)
 {
 	struct virtio_device *vdev = dev_to_virtio(device);
@@ -225,7 +227,7 @@ int __init devfile_driver_init(void)
 void devfile_driver_exit(void)
 {
 	unregister_virtio_driver(&devfile_driver);
-	/* The answer to a WATCH may yet be ending an epoch. */
+	/* The destructor of a WATCH call may still be queueing work on devfile_epoch_wq. */
 	flush_workqueue(devfile_wq);
 	destroy_workqueue(devfile_epoch_wq);
 }

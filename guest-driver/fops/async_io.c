@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Calls that no task waits for: see io.h. */
+/* Asynchronous calls for shims: see async_io.h. */
 #include <linux/sched/mm.h>
 
 #include "../virtio/device.h"
@@ -8,20 +8,20 @@
 
 #define DEVFILE_AIO_IOCTL_LEN \
 	(sizeof(struct virtio_devfile_ioctl) + sizeof(struct virtio_devfile_buffer))
-/* An ioctl's one count of bytes written. */
+/* The results of an ioctl with one buffer: the count of bytes written, padded to 8. */
 #define DEVFILE_AIO_RESULTS_LEN	8
 
 /**
- * struct devfile_aio - a call that is made again and again
- * @call: owns this structure
+ * struct devfile_aio - a reusable asynchronous call
+ * @call: its destructor frees this structure
  * @done: NULL once abandoned; called within an RCU read section
  * @context: for @done
- * @buffer: optional
- * @pins: what a transfer grants; its pages are someone else's to keep
- * @bounce: stands in for pages that the far side cannot reach; kept for the next such transfer
- * @bounce_len: its length
- * @bounced: the pages that it stands in for, or NULL
- * @bounce_work: fills it, which may sleep
+ * @buffer: the aio's own buffer, or NULL
+ * @pins: the data of the current transfer; the shim keeps those pages alive
+ * @bounce: a copy of pages that the back end cannot reach; reused by later transfers
+ * @bounce_len: the length of @bounce
+ * @bounced: the pages of the current transfer if it goes through @bounce, or NULL
+ * @bounce_work: allocates and fills @bounce, which may sleep
  */
 struct devfile_aio {
 	struct devfile_call *call;
@@ -61,7 +61,7 @@ static void devfile_aio_finish(struct devfile_call *call)
 	if (result > 0 && io->bounced && call->pins->writable)
 		sg_copy_from_buffer(io->bounced, sg_nents(io->bounced), io->bounce->data, result);
 	io->bounced = NULL;
-	/* Before done(), after which the io may make its next call. */
+	/* Leave the admission before done(), after which the shim may start the next call. */
 	devfile_admission_leave(call);
 	rcu_read_lock();
 	done = READ_ONCE(io->done);
@@ -83,11 +83,11 @@ static void devfile_aio_release(struct devfile_call *call)
 /**
  * devfile_aio_alloc() - allocate all that a series of calls needs
  * @identity: the node
- * @buffer_size: of the io's own buffer; may be 0
+ * @buffer_size: the size of the aio's own buffer; may be 0
  * @done: gets each call's outcome
  * @context: for @done
  *
- * Return: the io, or NULL.
+ * Return: the aio, or NULL.
  */
 struct devfile_aio *devfile_aio_alloc(struct devfile_identity *identity, size_t buffer_size,
 				      devfile_aio_done_t done, void *context)
@@ -128,8 +128,8 @@ void *devfile_aio_buffer(const struct devfile_aio *io)
 EXPORT_SYMBOL_GPL(devfile_aio_buffer);
 
 /**
- * devfile_aio_abandon() - cancel a call without waiting for the far side
- * @io: grants nothing but its own buffer; only devfile_aio_free() may follow
+ * devfile_aio_abandon() - cancel a call without waiting for the back end
+ * @io: its call must use no memory but the aio's own buffer; only devfile_aio_free() may follow
  *
  * After the next RCU grace period, done() is neither running nor called again.
  */
@@ -142,7 +142,7 @@ void devfile_aio_abandon(struct devfile_aio *io)
 }
 EXPORT_SYMBOL_GPL(devfile_aio_abandon);
 
-/* For an io that is idle or abandoned. */
+/* The aio must be idle or abandoned. */
 void devfile_aio_free(struct devfile_aio *io)
 {
 	devfile_call_put(io->call);
@@ -228,8 +228,9 @@ void devfile_aio_transfer(struct devfile_aio *io, const struct devfile_transfer 
 		return;
 	}
 	/*
-	 * A driver VM may claim to have filled pages that it has not. What they
-	 * held before would then pass for its data, and could be written back.
+	 * Zero a read's pages unless the engine is on the host. A driver VM may claim to have
+	 * filled pages that it has not. Their old contents would then pass for its data, and
+	 * could be written back to it.
 	 */
 	if (!transfer->sg)
 		devfile_sg_build(io->buffer->sg, io->buffer->data, transfer->len);
@@ -249,12 +250,13 @@ void devfile_aio_fsync(struct devfile_aio *io, u32 handle)
 }
 EXPORT_SYMBOL_GPL(devfile_aio_fsync);
 
-/* For an ioctl that reads @len bytes of numbers, and gives 0 or an errno. */
+/* Starts an ioctl whose argument is @len input bytes without pointers. It gives 0 or an errno. */
 void devfile_aio_ioctl(struct devfile_aio *io, u32 handle, unsigned int cmd, const void *arg,
 		       size_t len)
 {
 	void *body = devfile_aio_begin(io, VIRTIO_DEVFILE_OP_IOCTL, handle,
-				       DEVFILE_AIO_IOCTL_LEN + ALIGN(len, 8), DEVFILE_AIO_RESULTS_LEN);
+				       DEVFILE_AIO_IOCTL_LEN + ALIGN(len, 8),
+				       DEVFILE_AIO_RESULTS_LEN);
 
 	memcpy(devfile_encode_flat_ioctl(body, cmd, len), arg, len);
 	devfile_aio_start(io);

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Calls that no task waits for, for shims whose subsystem makes requests of its
- * own. An io is allocated once and makes one call at a time. Starting one
- * neither sleeps nor fails: every outcome goes to its done().
+ * Asynchronous calls, for shims whose subsystem issues requests of its own, such as disks. A
+ * struct devfile_aio is allocated once and makes one call at a time. Starting a call neither
+ * sleeps nor fails: every outcome goes to the done() callback.
  */
 #ifndef _DEVFILE_ASYNC_IO_H
 #define _DEVFILE_ASYNC_IO_H
@@ -14,8 +14,8 @@
 struct devfile_aio;
 
 /*
- * Runs in any context, perhaps before the start returns, and must not start a
- * call itself. @result is an errno, or no more than the call's length.
+ * Runs in any context, perhaps before the function that started the call has returned, and must
+ * not start a call itself. @result is a negative errno, or at most the call's length.
  */
 typedef void (*devfile_aio_done_t)(void *context, s64 result);
 
@@ -26,8 +26,8 @@ typedef void (*devfile_aio_done_t)(void *context, s64 result);
  * @flags: VIRTIO_DEVFILE_TRANSFER_*
  * @offset: in the file
  * @len: from 1 to devfile_aio_max_len()
- * @sg: exactly @len bytes in at most devfile_aio_max_segments() entries, or NULL
- *	for the start of the io's own buffer
+ * @sg: exactly @len bytes in at most devfile_aio_max_segments() entries, or NULL to use the start
+ *	of the aio's own buffer
  */
 struct devfile_transfer {
 	u32 handle;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Descriptors that an ioctl passes to the real driver, or gets from it. */
+/* File descriptors that an ioctl passes to the real driver, or gets from it. */
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
 
@@ -7,7 +7,10 @@
 #include "fd_passing.h"
 #include "fops.h"
 
-/* A task that opens a node for a handle that is open already. The VFS passes no argument. */
+/*
+ * Records that a task is opening a node to wrap a handle that is already open. The VFS passes no
+ * argument to open(), so devfile_new_fd_adopt() finds the handle in this list.
+ */
 struct devfile_clone {
 	struct list_head link;
 	struct task_struct *task;
@@ -18,7 +21,10 @@ struct devfile_clone {
 static DEFINE_SPINLOCK(devfile_clones_lock);
 static LIST_HEAD(devfile_clones);
 
-/* Returns the word for a descriptor of the caller's, and may set *@held, to be put. */
+/*
+ * Returns the handle to send for the caller's descriptor @fd. If this device forwards that file,
+ * sets *@held to a reference that the caller must fput().
+ */
 u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 {
 	struct file *file = fd < 0 ? NULL : fget(fd);
@@ -35,7 +41,7 @@ u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 	return df->handle;
 }
 
-/* Before the call: gets all that is needed to release what the driver makes. */
+/* Call before the ioctl is sent. Allocates all that is needed to release the descriptor later. */
 int devfile_new_fd_prepare(struct devfile_new_fd *new_fd, struct file *parent, const char *kind)
 {
 	struct devfile_node *node = devfile_file_node(parent);
@@ -64,7 +70,7 @@ static int devfile_new_fd_flags(u32 bits)
 	}
 }
 
-/* For an open of @node: returns the handle that this task has brought along, if any. */
+/* Called when @node is opened. Returns the open handle that this task is wrapping, if any. */
 struct devfile_file *devfile_new_fd_adopt(const struct devfile_node *node, int *bits)
 {
 	struct devfile_file *df = NULL;
@@ -74,7 +80,7 @@ struct devfile_file *devfile_new_fd_adopt(const struct devfile_node *node, int *
 	list_for_each_entry(clone, &devfile_clones, link) {
 		if (clone->task != current || !clone->new_fd->df)
 			continue;
-		/* After a replug, the device number may lead elsewhere. */
+		/* After a replug, the device number may lead to another node. */
 		df = clone->new_fd->df->node == node ? clone->new_fd->df : ERR_PTR(-ENODEV);
 		if (!IS_ERR(df))
 			clone->new_fd->df = NULL;
@@ -91,7 +97,9 @@ static bool devfile_new_fd_is_clone(const struct devfile_new_fd *new_fd)
 	       !strcmp(new_fd->df->spec->name, devfile_file_spec(new_fd->parent)->name);
 }
 
-/* Opens the parent's path as the real driver has, so that fstat() and /proc show the node. */
+/*
+ * Opens the parent's path again, as the real driver did, so that fstat() and /proc show the node.
+ */
 static struct file *devfile_new_fd_clone(struct devfile_new_fd *new_fd, u32 bits)
 {
 	struct devfile_clone clone = { .task = current, .new_fd = new_fd, .bits = bits };
@@ -106,7 +114,7 @@ static struct file *devfile_new_fd_clone(struct devfile_new_fd *new_fd, u32 bits
 	list_del(&clone.link);
 	spin_unlock(&devfile_clones_lock);
 
-	/* The number now belongs to a driver of the guest's. */
+	/* The open did not adopt the handle: the device number now belongs to another driver. */
 	if (!IS_ERR(file) && new_fd->df) {
 		fput(file);
 		return ERR_PTR(-ENODEV);
@@ -118,8 +126,9 @@ static struct file *devfile_new_fd_anonymous(struct devfile_new_fd *new_fd, u32 
 {
 	struct file *file;
 
-	/* An inode of its own, since programs tell buffers apart by their numbers. */
-	file = anon_inode_create_getfile(new_fd->df->spec->name, devfile_file_fops(bits), new_fd->df,
+	/* Give the file an inode of its own, since programs tell buffers apart by inode number. */
+	file = anon_inode_create_getfile(new_fd->df->spec->name, devfile_file_fops(bits),
+					 new_fd->df,
 					 devfile_new_fd_flags(bits), NULL);
 	if (IS_ERR(file))
 		return file;
@@ -128,7 +137,10 @@ static struct file *devfile_new_fd_anonymous(struct devfile_new_fd *new_fd, u32 
 	return file;
 }
 
-/* The driver has made it, with these VIRTIO_DEVFILE_MADE_* and VIRTIO_DEVFILE_FILE_*. */
+/*
+ * Creates the file, and reserves a number, for a descriptor that the real driver has returned.
+ * @bits are VIRTIO_DEVFILE_MADE_* and VIRTIO_DEVFILE_FILE_*.
+ */
 int devfile_new_fd_reserve(struct devfile_new_fd *new_fd, u32 bits)
 {
 	int fd = get_unused_fd_flags(bits & VIRTIO_DEVFILE_MADE_CLOEXEC ? O_CLOEXEC : 0);
@@ -146,7 +158,10 @@ int devfile_new_fd_reserve(struct devfile_new_fd *new_fd, u32 bits)
 	return 0;
 }
 
-/* @open: the driver has made it. @delivered: the caller has been told its number. */
+/*
+ * Installs or releases the descriptor. @open: the real driver has returned one. @delivered: the
+ * caller has been told its number.
+ */
 void devfile_new_fd_finish(struct devfile_new_fd *new_fd, bool open, bool delivered)
 {
 	if (new_fd->file && delivered) {

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* File descriptors that an ioctl passes to the real driver, or gets from it. */
 #ifndef _DEVFILE_FD_PASSING_H
 #define _DEVFILE_FD_PASSING_H
 
@@ -7,11 +8,11 @@
 struct devfile_node;
 
 /**
- * struct devfile_new_fd - a descriptor that the driver may make; starts zeroed
- * @parent: the file whose call makes it
- * @df: has its handle and its RELEASE, until @file takes it over
- * @file: the file, which the caller does not have yet
- * @fd: reserved for @file
+ * struct devfile_new_fd - a descriptor that the real driver may return; starts zeroed
+ * @parent: the file that the ioctl is made on
+ * @df: holds the new handle and its RELEASE call, until @file takes it over
+ * @file: the new file, which is not installed yet
+ * @fd: the descriptor number reserved for @file
  */
 struct devfile_new_fd {
 	struct file *parent;

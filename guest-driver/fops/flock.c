@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * flock. The real file gets the lock, so that it holds against the far side's
- * programs and other guests. This kernel gets it too, for /proc/locks and for the
+ * flock. The real file gets the lock, so that it holds against programs on the device's machine
+ * and against other guests. The guest's kernel records the lock too, for /proc/locks and for the
  * times when the real file is closed.
  */
 #include "fops.h"
@@ -23,7 +23,7 @@ static int devfile_flock_remote(struct file *file, int type, bool wait)
 
 	err = devfile_call_run(call, wait ? DEVFILE_WAIT_INTERRUPTIBLE : DEVFILE_WAIT_KILLABLE, 0);
 	devfile_call_put(call);
-	/* A file can be locked after its device has gone, and an older engine has no locks. */
+	/* As with a real device, flock succeeds after an unplug. An older engine has no FLOCK. */
 	return err == -ENODEV || err == -DEVFILE_UNKNOWN_OP ? 0 : err;
 }
 
@@ -32,18 +32,24 @@ int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
 	int type = devfile_lock_field(lock, type);
 	int err;
 
-	/* The real file is about to be closed as well. */
+	/* The file is being closed, which drops the real file's lock anyway. */
 	if (devfile_lock_field(lock, flags) & FL_CLOSE)
 		return locks_lock_file_wait(file, lock);
 
-	/* Or two files that wait to upgrade would each keep the lock that the other needs. */
+	/*
+	 * Drop the local lock first. Otherwise two files that both wait to upgrade would each
+	 * keep the lock that the other needs.
+	 */
 	devfile_lock_field(lock, type) = F_UNLCK;
 	err = locks_lock_file_wait(file, lock);
 	devfile_lock_field(lock, type) = type;
 	if (err)
 		return err;
 
-	/* A call that may block queues for admission, perhaps behind those who wait for us. */
+	/*
+	 * Try without waiting first. A call that may block needs admission, and could queue
+	 * behind calls that are waiting for this file's lock.
+	 */
 	err = devfile_flock_remote(file, type, false);
 	if (err == -EAGAIN && IS_SETLKW(cmd))
 		err = devfile_flock_remote(file, type, true);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Opening and closing, the table of operations, and the simplest of those. */
+/*
+ * The table of file operations, and open, release, llseek and fsync. Start here to follow a
+ * system call.
+ */
 #include "../mm/mapping.h"
 #include "../mm/shadow.h"
 #include "../virtio/device.h"
@@ -60,7 +63,10 @@ static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg
 	if (err)
 		return err;
 	ret = devfile_ioctl_run(file, cmd, arg, false);
-	/* A thread that polls with such calls must not keep taking pages from the others. */
+	/*
+	 * Skip the second sync after EAGAIN. It drops the shadows' pages, so a thread that polls
+	 * with this ioctl would keep taking them from the other threads.
+	 */
 	if (ret == -EAGAIN)
 		return ret;
 	return devfile_shadows_sync(shadows, true) ?: ret;
@@ -71,7 +77,7 @@ static int devfile_release(struct inode *inode, struct file *file)
 	struct devfile_file *df = file->private_data;
 	u16 flags = file->f_flags & O_NONBLOCK ? VIRTIO_DEVFILE_REQ_NONBLOCK : 0;
 
-	/* See devfile_kernel_close(). */
+	/* devfile_kernel_close() has closed the handle already. */
 	if (!df)
 		return 0;
 	df->release->request->flags = cpu_to_le16(flags);
@@ -104,22 +110,22 @@ static const struct file_operations devfile_unpollable_fops = {
 	DEVFILE_COMMON_FOPS,
 };
 
-/* For a real file with these VIRTIO_DEVFILE_FILE_*. */
+/* Returns the operations for a real file that has the capabilities @bits, VIRTIO_DEVFILE_FILE_*. */
 const struct file_operations *devfile_file_fops(u32 bits)
 {
 	return bits & VIRTIO_DEVFILE_FILE_POLL ? &devfile_fops : &devfile_unpollable_fops;
 }
 
-/* Returns NULL for a file that is not ours. */
+/* Returns NULL for a file that this driver does not forward. */
 struct devfile_file *devfile_file_of(const struct file *file)
 {
-	/* The operations are set before a descriptor leads to the file. */
+	/* f_op is set before any descriptor leads to the file, so no lock is needed. */
 	if (file->f_op != &devfile_fops && file->f_op != &devfile_unpollable_fops)
 		return NULL;
 	return file->private_data;
 }
 
-/* Takes from @file what the real one, with these VIRTIO_DEVFILE_FILE_*, cannot do. */
+/* Links @file to @df, and disables the seeking that the real file lacks according to @bits. */
 void devfile_file_attach(struct devfile_file *df, struct file *file, u32 bits)
 {
 	if (!(bits & (VIRTIO_DEVFILE_FILE_LSEEK | VIRTIO_DEVFILE_FILE_PREAD)))
@@ -165,7 +171,10 @@ static int devfile_open_remote(struct devfile_file *df, struct file *file)
 	body = devfile_call_body(call);
 	body->node = cpu_to_le32(df->node->id);
 	body->flags = cpu_to_le32(devfile_open_flags(file));
-	/* Any other opener is a shim. */
+	/*
+	 * An open that does not come through a character device is a shim's, which may hold a
+	 * lock.
+	 */
 	call->under_lock = !S_ISCHR(file_inode(file)->i_mode);
 
 	ret = devfile_call_run(call, DEVFILE_WAIT_INTERRUPTIBLE, DEVFILE_FILE_BITS);
@@ -193,7 +202,10 @@ static struct devfile_file *devfile_open_handle(struct devfile_node *node, struc
 	return ERR_PTR(*bits);
 }
 
-/* The caller's cdev keeps this module loaded, directly or through a shim. */
+/*
+ * Opens @node and gives @file this module's operations. The caller's cdev keeps this module
+ * loaded meanwhile, directly or through a shim.
+ */
 int devfile_file_open(struct devfile_node *node, struct file *file, struct device *keep)
 {
 	struct devfile_file *df;

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The file operations of a forwarded node. fops.c has their table. */
 #ifndef _DEVFILE_FOPS_H
 #define _DEVFILE_FOPS_H
 

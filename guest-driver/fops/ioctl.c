@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * ioctl. The walk over the spec decides what is granted and where results may
- * go; the far side never sees or names an address of the caller's.
+ * ioctl: builds and sends the request. The guest's own walk of the spec decides which bytes are
+ * sent and where results may go. The back end never sees or names an address of the caller's.
  */
 #include <linux/compat.h>
 #include <linux/pagemap.h>
@@ -10,7 +10,9 @@
 #include "../virtio/device.h"
 #include "ioctl.h"
 
-/* The data goes both ways, and both copies are in memory while the call lasts. */
+/*
+ * Lower than the limit on a transfer, since the request and the reply both hold the data at once.
+ */
 #define DEVFILE_MAX_IOCTL_DATA	SZ_4M
 
 static int devfile_ioctl_grow(struct devfile_ioctl *ioctl)
@@ -52,7 +54,7 @@ static int devfile_ioctl_fetch(struct devfile_walk *walk, const struct devfile_b
 	if (ioctl->count == ioctl->capacity && devfile_ioctl_grow(ioctl))
 		return -ENOMEM;
 
-	/* NULL stays NULL on the far side, even if this caller has mapped it. */
+	/* NULL stays NULL for the real driver, even if this caller has mapped address 0. */
 	if (!address || !access_ok(address, len))
 		len = 0;
 	if (buffer->dir & DEVFILE_DIR_IN) {
@@ -144,7 +146,10 @@ static struct devfile_call *devfile_ioctl_encode(struct file *file, struct devfi
 			range->wire = memcpy(data, range->copy, range->valid);
 			data += ALIGN(range->valid, 8);
 		}
-		/* A parent comes before its children, and the driver reads it. */
+		/*
+		 * Replace the pointer with 0 or 1. The parent has been copied to the request
+		 * already, since it precedes its children and has DEVFILE_DIR_IN.
+		 */
 		if (found->parent != DEVFILE_NO_PARENT)
 			put_unaligned_le64(!!found->address,
 					   ioctl->ranges[found->parent].wire + found->slot);
@@ -182,7 +187,9 @@ static long devfile_ioctl_forward(struct file *file, struct devfile_ioctl *ioctl
 	return err ?: ret;
 }
 
-/* @command is as in struct devfile_walk. */
+/*
+ * Walks, forwards and completes one ioctl. With @command, it is a write: see struct devfile_walk.
+ */
 long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, bool command)
 {
 	struct devfile_node *node = devfile_file_node(file);
@@ -209,7 +216,7 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		ret = devfile_ioctl_forward(file, &ioctl);
 		break;
 	case DEVFILE_WALK_UNKNOWN:
-		/* Sent only so that the daemon can log it. */
+		/* The ioctl fails anyway. Send it only so that the daemon can log it. */
 		ioctl.walk.wire_arg = 0;
 		ret = devfile_ioctl_forward(file, &ioctl) == -ENODEV ? -ENODEV : unknown;
 		break;
@@ -221,7 +228,10 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		ret = unknown;
 		break;
 	default:
-		/* Likewise, so that it shows in the daemon's status and trace. */
+		/*
+		 * Send an ioctl that the spec bars too, so that it shows in the daemon's status
+		 * and trace.
+		 */
 		ioctl.walk.wire_arg = 0;
 		if (ioctl.walk.barred && devfile_ioctl_forward(file, &ioctl) == -ENODEV)
 			ret = -ENODEV;

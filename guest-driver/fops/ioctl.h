@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of one ioctl, shared by the code that sends it and the code that reads its reply. */
 #ifndef _DEVFILE_IOCTL_H
 #define _DEVFILE_IOCTL_H
 
@@ -10,12 +11,12 @@
 #define DEVFILE_INLINE_RANGES	4
 
 /**
- * struct devfile_range - a buffer that the walk has found
- * @buffer: where it is
- * @valid: how much of it the caller can access
- * @copy: the caller's @valid bytes, if the driver reads them
- * @written: how much of it the reply has
- * @wire: its bytes in the request, and later those in the reply
+ * struct devfile_range - a buffer of the caller's that the spec walk has found
+ * @buffer: the buffer's address, length and direction
+ * @valid: how many leading bytes the caller can access
+ * @copy: a copy of those bytes, if the real driver reads them
+ * @written: how many bytes of the buffer the reply holds
+ * @wire: points at the buffer's bytes in the request, and later at those in the reply
  */
 struct devfile_range {
 	struct devfile_buffer buffer;
@@ -27,16 +28,16 @@ struct devfile_range {
 
 /**
  * struct devfile_ioctl - one ioctl, private to its caller
- * @walk: the walk
- * @ranges: what it has found, in order
- * @count: how many
+ * @walk: the walk of the spec over the argument
+ * @ranges: the buffers that the walk has found, in order
+ * @count: the number of @ranges
  * @capacity: the room in @ranges
  * @in_len: the bytes of data in the request
  * @out_len: the most bytes of data in the reply
- * @references: what else the walk has found, or NULL
+ * @references: the descriptors and kept memory that the walk has found, or NULL
  * @actions: the second walk, over the results
- * @delivered: the caller has all the results
- * @inline_ranges: @ranges at first
+ * @delivered: all results have been copied to the caller
+ * @inline_ranges: the storage for @ranges until that has to grow
  */
 struct devfile_ioctl {
 	struct devfile_walk walk;
@@ -61,7 +62,7 @@ static inline u32 devfile_nr_references(const struct devfile_ioctl *ioctl)
 	return ioctl->references ? ioctl->references->count : 0;
 }
 
-/* What comes before the data in a reply. */
+/* The size of the words that precede the data in a reply: one for each buffer and reference. */
 static inline size_t devfile_counts_len(const struct devfile_ioctl *ioctl)
 {
 	return ALIGN((ioctl->count + devfile_nr_references(ioctl)) * sizeof(__le32), 8);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* An ioctl's results: checked, put in the caller's terms, and copied to the ranges of the walk. */
+/*
+ * ioctl: handles the reply. Checks the results, restores the caller's pointers and descriptors in
+ * them, runs the spec's actions, and copies them to the buffers that the first walk found.
+ */
 #include <linux/uaccess.h>
 
 #include "../node/file.h"
@@ -26,7 +29,10 @@ static bool devfile_ioctl_decode(struct devfile_ioctl *ioctl, u8 *results, size_
 	return true;
 }
 
-/* Sets as much of a field as the driver has written, and returns whether that is all. */
+/*
+ * Stores @value in the part of a field that the reply holds. Returns whether that is the whole
+ * field.
+ */
 static bool devfile_ioctl_set(struct devfile_ioctl *ioctl, u32 parent, u32 slot, u64 value,
 			      u32 width)
 {
@@ -38,7 +44,10 @@ static bool devfile_ioctl_set(struct devfile_ioctl *ioctl, u32 parent, u32 slot,
 	return width <= range->written - slot;
 }
 
-/* Puts the caller's own values in the results. Returns false if a new descriptor is not there. */
+/*
+ * Puts the caller's own pointers and descriptors back into the results. Returns false if the
+ * reply lacks the field for a new descriptor.
+ */
 static bool devfile_ioctl_restore(struct devfile_ioctl *ioctl)
 {
 	struct devfile_referent *referent;
@@ -124,14 +133,14 @@ static int devfile_ioctl_copy_back(struct devfile_ioctl *ioctl)
 
 		if (!range->written || !copy_to_user(address, range->wire, range->written))
 			continue;
-		/* Read-only memory is no fault if the driver has changed nothing. */
+		/* Read-only memory is not an error if the real driver has changed nothing. */
 		if (!range->copy || memcmp(range->copy, range->wire, range->written))
 			err = -EFAULT;
 	}
 	return err;
 }
 
-/* Some drivers have results even when they fail. */
+/* Runs for failed ioctls too, since some drivers return results along with an error. */
 int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct devfile_call *call,
 			  bool succeeded)
 {
@@ -147,6 +156,9 @@ int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct
 		return devfile_call_malformed(call);
 	if (succeeded && ioctl->walk.after)
 		err = devfile_ioctl_walk_after(file, ioctl);
-	/* Even after an error, so that the caller can tell which buffer it has lost. */
+	/*
+	 * Copy back even if an action failed, so that the caller can tell which buffer it has
+	 * lost.
+	 */
 	return devfile_ioctl_copy_back(ioctl) ?: err;
 }

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The life of an ioctl's references: they are added by the walk, prepared for
- * the request, settled by the reply, and finished once the caller has its results.
+ * An ioctl's references: the fields that hold a descriptor, or the address of kept memory. They
+ * are added by the spec walk, prepared for the request, resolved from the reply, and finished
+ * once the caller has its results.
  */
 #include <linux/file.h>
 #include <linux/slab.h>
@@ -17,7 +18,7 @@ static struct devfile_keys *devfile_references_keys(const struct devfile_referen
 	return &df->keys;
 }
 
-/* *@references starts as NULL. The walk bounds their number. */
+/* Appends a reference to *@references, which starts as NULL. The walk bounds their number. */
 int devfile_references_add(struct devfile_references **references,
 			   const struct devfile_reference *found)
 {
@@ -61,7 +62,10 @@ static int devfile_referent_keep(struct devfile_referent *referent, struct file 
 	referent->region = region;
 	referent->word = region->id;
 
-	/* What the driver only writes is not its to read, though a fetch zeroes what it skips. */
+	/*
+	 * Send only memory that the real driver reads, so that it cannot see the old contents of
+	 * an output buffer. Bytes that the driver skips therefore come back as zeros.
+	 */
 	if (region->dir & DEVFILE_DIR_IN)
 		return devfile_region_store(file, region);
 	return 0;
@@ -107,7 +111,10 @@ static int devfile_referent_prepare(struct devfile_referent *referent, struct fi
 	}
 }
 
-/* Gives each reference its word. Needs devfile_references_finish() even if it fails. */
+/*
+ * Locks the keys, and finds the handle or region id to send for each reference. The caller needs
+ * devfile_references_finish() even after a failure.
+ */
 int devfile_references_prepare(struct devfile_references *references, struct file *file)
 {
 	struct devfile_referent *referent;
@@ -138,7 +145,7 @@ static void devfile_references_unlock(struct devfile_references *references)
 	devfile_for_each_referent(referent, references) {
 		if (!referent->entry)
 			continue;
-		/* The call was never sent. */
+		/* A new region that is still here belongs to a call that was never sent. */
 		if (devfile_referent_has_new_region(referent))
 			devfile_region_unkeep(references->file, referent->region);
 		devfile_key_put(devfile_references_keys(references), referent->found.key);
@@ -180,7 +187,10 @@ static void devfile_references_read_answers(struct devfile_references *reference
 		references->list[i].answer = le32_to_cpu(READ_ONCE(references->answers[i]));
 }
 
-/* Gives each reference its value. Fails if the caller cannot have a descriptor that was made. */
+/*
+ * Reads the reply, and sets the value that the caller gets for each reference. Fails if a
+ * descriptor that the real driver has returned cannot be created in the guest.
+ */
 int devfile_references_resolve(struct devfile_references *references, bool succeeded)
 {
 	struct devfile_referent *referent;
@@ -199,7 +209,10 @@ int devfile_references_resolve(struct devfile_references *references, bool succe
 	return err;
 }
 
-/* Gives the next pinned memory its key. What gets none stays until the file is released. */
+/*
+ * Stores the call's next pinned region under @key. A region that never gets a key stays pinned
+ * until the file is released.
+ */
 void devfile_references_adopt(struct devfile_references *references, u64 key, u64 stamp)
 {
 	struct devfile_referent *referent;
@@ -227,12 +240,16 @@ void devfile_references_finish(struct devfile_references *references, bool deliv
 			devfile_region_unkeep(references->file, referent->region);
 		if (referent->held)
 			fput(referent->held);
-		devfile_new_fd_finish(&referent->new_fd, devfile_referent_is_made(referent), delivered);
+		devfile_new_fd_finish(&referent->new_fd, devfile_referent_is_made(referent),
+				      delivered);
 	}
 	kfree(references);
 }
 
-/* Others may share the file, so its keys must follow the driver even now. */
+/*
+ * The destructor of an abandoned ioctl. Other processes may share the file, so its keys must
+ * still be updated to match what the real driver did.
+ */
 static void devfile_references_answered(struct devfile_call *call)
 {
 	struct devfile_references *references = call->context;

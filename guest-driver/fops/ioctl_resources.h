@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* An ioctl's references: the fields that hold a descriptor, or the address of kept memory. */
 #ifndef _DEVFILE_IOCTL_RESOURCES_H
 #define _DEVFILE_IOCTL_RESOURCES_H
 
@@ -11,14 +12,14 @@ struct devfile_call;
 /**
  * struct devfile_referent - a reference that the walk has found, and its target
  * @found: the reference
- * @word: its word in the request
- * @answer: its word in the reply
+ * @word: the handle or region id that the request carries for the reference
+ * @answer: the flags that the reply carries for the reference
  * @value: what the caller gets in the field
- * @entry: the entry of its key, if it has one
- * @held: a descriptor for the driver: its file, if that is ours
- * @new_fd: a descriptor that the driver makes
+ * @entry: the entry of the reference's key, if it has a key
+ * @held: for a descriptor passed to the real driver: its file, if this device forwards it
+ * @new_fd: for a descriptor that the real driver returns
  * @region: kept memory, or NULL for a bad address; new unless @entry has it
- * @taken: the driver may have @region, which is pinned and has no key yet
+ * @taken: the real driver may be using @region, which is pinned memory that has no key yet
  */
 struct devfile_referent {
 	struct devfile_reference found;
@@ -34,11 +35,11 @@ struct devfile_referent {
 
 /**
  * struct devfile_references - an ioctl's references, which may outlive its caller
- * @file: the ioctl's
- * @lock: covers all their keys
- * @locked: @lock is in force
- * @answers: where the reply has its words, which start out as 0
- * @count: how many
+ * @file: the file that the ioctl is made on
+ * @lock: covers the keys of all the references
+ * @locked: @lock is held
+ * @answers: the references' words in the reply, which start out as 0
+ * @count: the length of @list
  * @list: in the order of the walk
  */
 struct devfile_references {

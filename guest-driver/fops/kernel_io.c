@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Lets a shim use a node itself, with kernel memory. */
+/* Lets a shim open a node and make synchronous calls on it, with buffers in kernel memory. */
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
 
 #include "fops.h"
 #include "kernel_io.h"
 
-/* Replaced at open. With no .read_iter here, the file could never be read. */
+/*
+ * The open replaces these operations, but the VFS sets FMODE_CAN_READ only if they have
+ * .read_iter.
+ */
 static const struct file_operations devfile_kernel_fops = {
 	.owner = THIS_MODULE,
 	.read_iter = devfile_read_iter,
@@ -17,8 +20,8 @@ static const struct file_operations devfile_kernel_fops = {
  * @identity: the node, which the caller keeps alive
  * @mode: O_RDONLY or O_RDWR
  *
- * Like every call on the file, this waits for the far side, which may never
- * answer: do it in a task that can be killed.
+ * Like every call on the file, the open waits for the back end, which may never answer. So call
+ * this function from a task that can be killed.
  *
  * Return: a file for kernel_read(), the functions below and fput(), or an error
  * pointer.
@@ -45,7 +48,10 @@ struct file *devfile_kernel_open(struct devfile_identity *identity)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_open);
 
-/* An fput() of the only reference, after which the next open finds the real file closed. */
+/*
+ * Drops the only reference to @file. Unlike fput(), closes the real file before it returns, so
+ * that the next open does not find the device busy.
+ */
 void devfile_kernel_close(struct file *file)
 {
 	devfile_file_close(file->private_data);
@@ -54,21 +60,24 @@ void devfile_kernel_close(struct file *file)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_close);
 
-/* The file's name in io.h. Once the file is closed, calls that have it give -EBADF. */
+/* The handle to pass to devfile_aio_*(). Once the file is closed, calls on it give -EBADF. */
 u32 devfile_kernel_handle(const struct file *file)
 {
 	return devfile_file_of(file)->handle;
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_handle);
 
-/* Woken, in any context, at each event of the file's. Leave it before closing the file. */
+/*
+ * Returns the wait queue that each event on the file wakes, in any context. Remove your entry
+ * from it before closing the file.
+ */
 wait_queue_head_t *devfile_kernel_wait_queue(const struct file *file)
 {
 	return &devfile_file_of(file)->wait;
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_wait_queue);
 
-/* Fills in an ioctl whose argument is one buffer, and returns the place for its bytes. */
+/* Fills in an ioctl whose argument is one buffer without pointers. Returns where its bytes go. */
 void *devfile_encode_flat_ioctl(struct virtio_devfile_ioctl *body, unsigned int cmd, size_t len)
 {
 	struct virtio_devfile_buffer *buffer = (void *)(body + 1);
@@ -100,7 +109,8 @@ int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_value);
 
-static int devfile_kernel_ioctl_buffer(struct file *file, unsigned int cmd, void *arg, size_t in_len,
+static int devfile_kernel_ioctl_buffer(struct file *file, unsigned int cmd, void *arg,
+				       size_t in_len,
 				       size_t out_len)
 {
 	size_t head = sizeof(struct virtio_devfile_ioctl) + sizeof(struct virtio_devfile_buffer);
@@ -129,8 +139,9 @@ static int devfile_kernel_ioctl_buffer(struct file *file, unsigned int cmd, void
 /**
  * devfile_kernel_ioctl() - make an ioctl whose argument holds only numbers
  * @file: from devfile_kernel_open()
- * @cmd: its size and direction must be those of the spec, or the engine refuses it
- * @arg: kernel memory; what is written to it is the far side's word, unchecked
+ * @cmd: the ioctl number, whose size and direction must match the spec's, or the engine refuses
+ *	the call
+ * @arg: kernel memory; the results in it come from the back end, and are not checked
  *
  * Return: the driver's result, or an errno.
  */
@@ -145,7 +156,7 @@ int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_ioctl);
 
-/* Likewise for one that only returns @len bytes, whatever its number says. */
+/* Makes an ioctl that only returns @len bytes, whatever size and direction @cmd encodes. */
 int devfile_kernel_ioctl_read(struct file *file, unsigned int cmd, void *result, size_t len)
 {
 	return devfile_kernel_ioctl_buffer(file, cmd, result, 0, len);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Synchronous calls, for a shim that uses a node itself. */
 #ifndef _DEVFILE_KERNEL_IO_H
 #define _DEVFILE_KERNEL_IO_H
 

@@ -1,19 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * poll and O_ASYNC. The wake-ups come from events.c.
+ * poll and O_ASYNC. The wake-ups come from driver/events.c.
  *
- * The VFS does not tell a driver the caller's timeout, so a poll cannot wait for
- * a far side that has stopped. After a while it reports what is still known of
- * the file, and leaves its call in flight. The late answer wakes the waiters.
+ * The VFS does not tell a driver the caller's timeout, so a poll must not wait long for a back
+ * end that has stopped. After a while it reports the file's last known state, and leaves its call
+ * in flight. The late answer then wakes the waiters.
  */
 #include "../virtio/device.h"
 #include "fops.h"
 
-/* How long the far side may be silent, for a caller whom a late answer will wake. */
+/*
+ * How long to wait for a silent back end, if the caller will sleep and a late answer can wake it.
+ */
 #define DEVFILE_POLL_TIMEOUT		(HZ / 10)
-/* The same for a caller who asks only once, and to whom a late answer is lost. */
+/* How long to wait if the caller polls only once, and so would lose a late answer. */
 #define DEVFILE_POLL_ONCE_TIMEOUT	(2 * HZ)
-/* A new call gets this fraction of that, however long the silence has been. */
+/*
+ * A new POLL waits at least the timeout divided by this, however long the back end has been
+ * silent.
+ */
 #define DEVFILE_POLL_LEAST_RATIO	10
 
 static struct devfile_call *devfile_poll_call(struct file *file, __poll_t events, bool arm)
@@ -42,7 +47,7 @@ static __poll_t devfile_poll_events(s64 result)
 	return (__force __poll_t)result & DEVFILE_POLL_MASK;
 }
 
-/* Waits for the answer however long it takes. */
+/* Polls once, and waits for the answer however long it takes. */
 __poll_t devfile_poll_now(struct file *file, __poll_t events)
 {
 	struct devfile_call *call = devfile_poll_call(file, events, false);
@@ -55,7 +60,10 @@ __poll_t devfile_poll_now(struct file *file, __poll_t events)
 	return devfile_poll_events(result);
 }
 
-/* Those who did not wait for this answer poll again. The file may have been closed. */
+/*
+ * If the caller has given up on this POLL, wakes the file's waiters so that they poll again.
+ * Looks the file up by handle, since it may have been closed.
+ */
 static void devfile_poll_finish(struct devfile_call *call)
 {
 	struct xarray *files = &call->dev->files;
@@ -72,7 +80,10 @@ static void devfile_poll_finish(struct devfile_call *call)
 	xa_unlock_irqrestore(files, flags);
 }
 
-/* Returns false if the answer has come after all. Otherwise it will wake the file's waiters. */
+/*
+ * Stops waiting for a POLL, whose answer will then wake the file's waiters. Returns false if the
+ * answer has come after all.
+ */
 static bool devfile_poll_give_up(struct devfile_readiness *readiness, struct devfile_call *call)
 {
 	struct devfile_call *earlier;
@@ -110,7 +121,7 @@ static __poll_t devfile_poll_take_answer(struct devfile_readiness *readiness,
 	return events;
 }
 
-/* Any other call may have used up what the file was ready for. */
+/* Returns the last POLL's events, or none if another call since then may have consumed them. */
 static __poll_t devfile_poll_last_known(struct devfile_readiness *readiness)
 {
 	__poll_t events = 0;
@@ -122,7 +133,10 @@ static __poll_t devfile_poll_last_known(struct devfile_readiness *readiness)
 	return events;
 }
 
-/* Returns false while an earlier POLL is unanswered, so that they do not pile up. */
+/*
+ * Waits for an earlier, late POLL. Returns false if that is still unanswered: the caller then
+ * sends no new one, so that POLLs do not pile up.
+ */
 static bool devfile_poll_catch_up(struct devfile_readiness *readiness, long timeout)
 {
 	struct devfile_call *call;
@@ -153,7 +167,10 @@ __poll_t devfile_poll(struct file *file, poll_table *table)
 	bool waits;
 
 	poll_wait(file, &df->wait, table);
-	/* epoll stays on the queue, and polls again without saying so. */
+	/*
+	 * Look at the wait queue, not at @table: epoll stays queued, and later polls without
+	 * queueing.
+	 */
 	waits = wq_has_sleeper(&df->wait);
 	timeout = waits ? DEVFILE_POLL_TIMEOUT : DEVFILE_POLL_ONCE_TIMEOUT;
 	if (!devfile_poll_catch_up(readiness, timeout))
@@ -195,12 +212,15 @@ int devfile_fasync(int fd, struct file *file, int on)
 	struct devfile_file *df = file->private_data;
 	int err;
 
-	/* First, so that the driver's earliest signal finds its target. */
+	/* Register locally first, so that the real driver's earliest signal has a receiver. */
 	err = fasync_helper(fd, file, on, &df->fasync);
 	if (err <= 0)
 		return err;
 	if (!on) {
-		/* Stray events are harmless, and a last close (fd -1) sends RELEASE. */
+		/*
+		 * Ignore errors, since stray events are harmless. The last close (fd -1) sends
+		 * RELEASE instead.
+		 */
 		if (fd >= 0)
 			devfile_fasync_remote(file, false);
 		return 0;

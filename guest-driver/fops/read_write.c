@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* read and write. */
+/*
+ * read and write. Small data is copied into the call. Larger data is pinned in place or bounced,
+ * and what does not fit in one chain goes through a spool.
+ */
 #include <linux/compat.h>
 #include <linux/sched/signal.h>
 
@@ -8,12 +11,12 @@
 #include "fops.h"
 #include "result_actions.h"
 
-/* Up to here a copy is cheaper than a pin. */
+/* Up to this size, copying the data is cheaper than pinning its pages. */
 #define DEVFILE_COPY_MAX	PAGE_SIZE
 
 /*
- * Counts the caller's segments in the next @len bytes, and stores their lengths
- * if @lengths is given. There are none unless the call is vectored.
+ * Counts the iovec segments in the next @len bytes, and stores their lengths if @lengths is
+ * given. Returns 0 unless the call is a readv or writev.
  */
 static u32 devfile_segments(const struct iov_iter *iter, size_t len, __le32 *lengths)
 {
@@ -49,7 +52,7 @@ static struct devfile_call *devfile_transfer_call(struct kiocb *iocb, const stru
 		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_WRITE, head + room, 0);
 	if (!call)
 		return NULL;
-	/* splice holds its pipe's lock. */
+	/* splice, whose pages are the kernel's, holds its pipe's lock. */
 	call->under_lock = !user_backed_iter(iter);
 	body = devfile_call_body(call);
 	body->offset = cpu_to_le64(iocb->ki_pos);
@@ -59,7 +62,10 @@ static struct devfile_call *devfile_transfer_call(struct kiocb *iocb, const stru
 	return call;
 }
 
-/* Each of the three devfile_grant_*() returns the number of valid bytes, or an errno. */
+/*
+ * Each devfile_grant_*() attaches the caller's buffer to the call, and returns how many of its
+ * bytes are accessible, or an errno.
+ */
 static ssize_t devfile_grant_small(struct devfile_call *call, const struct iov_iter *iter,
 				   size_t len)
 {
@@ -98,8 +104,8 @@ static void devfile_transfer_use_spool(struct devfile_call *call)
 }
 
 /*
- * A read may wait for long, and then return little. So with @lazily it grants only
- * pages that are in memory anyway, or else a small copy, and a spool takes the rest.
+ * A read may wait for long, and then return little. So with @lazily, grant only the pages that
+ * are in memory already, or else a small bounce buffer, and let a spool take the rest.
  */
 static ssize_t devfile_grant_read(struct file *file, struct devfile_call *call,
 				  const struct iov_iter *iter, size_t len, bool spools, bool lazily)
@@ -108,7 +114,9 @@ static ssize_t devfile_grant_read(struct file *file, struct devfile_call *call,
 	size_t valid;
 	int err;
 
-	/* Records are translated before the caller can see them. */
+	/*
+	 * Records must be translated before the caller can see them, so never read them in place.
+	 */
 	if (!devfile_file_spec(file)->record_size)
 		pins = devfile_pin(call->dev, iter, min_t(size_t, len, DEVFILE_MAX_PIECE),
 				   spools && lazily);
@@ -158,7 +166,10 @@ static ssize_t devfile_grant_write(struct devfile_call *call, const struct iov_i
 	return err ?: (ssize_t)valid;
 }
 
-/* Collects the @count bytes of a read, of which the reply has the first @present. */
+/*
+ * Copies a read's @count bytes to @iter: the first @present from the reply, the rest from the
+ * spool.
+ */
 static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *iter,
 				    size_t present, size_t count, bool is_stream)
 {
@@ -169,16 +180,16 @@ static ssize_t devfile_read_collect(struct devfile_call *call, struct iov_iter *
 		copied = devfile_pins_advance(call->pins, iter, present);
 	else
 		copied = copy_to_iter(devfile_call_results(call), present, iter);
-	/* This falls short only if the buffer has gone since it was granted. */
+	/* The copy falls short only if the buffer has been unmapped since it was granted. */
 	if (copied < present)
 		return copied ?: -EFAULT;
 	err = devfile_spool_move(call, iter, present, count);
-	/* A stream's bytes that have arrived are gone from the device, and must not be lost. */
+	/* The device has already consumed a stream's bytes, so report those that did arrive. */
 	if (err && is_stream && iov_iter_count(iter) < room)
 		return room - iov_iter_count(iter);
 	if (err)
 		return err;
-	/* A spool goes with its last byte. */
+	/* The engine frees a spool once its last byte has been read, so no SPOOL_DROP is needed. */
 	call->destructor = NULL;
 	return count;
 }
@@ -211,7 +222,7 @@ static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *c
 	size_t present = min(count, call->pins ? call->pins->len : valid);
 
 	if (iov_iter_rw(iter) == WRITE) {
-		/* The write has used its spool up. */
+		/* The engine frees a spool once it has written it, so no SPOOL_DROP is needed. */
 		call->destructor = NULL;
 		iov_iter_advance(iter, count);
 		return count;
@@ -224,7 +235,7 @@ static ssize_t devfile_transfer_finish(struct file *file, struct devfile_call *c
 				    devfile_file_spec(file)->flags & DEVFILE_SPEC_STREAM);
 }
 
-/* For a call that has been admitted. */
+/* Grants the buffer, sends the call, and collects its result. The call has been admitted. */
 static ssize_t devfile_transfer_run(struct file *file, struct devfile_call *call,
 				    struct iov_iter *iter, bool spools, bool first)
 {
@@ -255,7 +266,10 @@ static ssize_t devfile_transfer_run(struct file *file, struct devfile_call *call
 	return count;
 }
 
-/* Makes one system call on the real file. Until it is admitted, it holds none of the data. */
+/*
+ * Makes one system call on the real file. Pins or copies no data until the call has been
+ * admitted.
+ */
 static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter, size_t len,
 				      bool spools, bool first)
 {
@@ -266,7 +280,10 @@ static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter,
 	__poll_t events = 0;
 	ssize_t ret = -ENOMEM;
 
-	/* Such a call may wait for the device, and a poll tells whether it would. */
+	/*
+	 * A blocking call may wait for the device. Admission polls for these events to tell if it
+	 * would.
+	 */
 	if (!(READ_ONCE(file->f_flags) & O_NONBLOCK) && file_can_poll(file))
 		events = iov_iter_rw(iter) == READ ? EPOLLIN : EPOLLOUT;
 	if (events && down_interruptible(turn))

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Does what a spec says about the results of an ioctl or a read. */
+/*
+ * Carries out the actions that a spec prescribes for the results of an ioctl or a read:
+ * translating timestamps and numbers, and recalling, syncing or forgetting keys.
+ */
 #include "../node/file.h"
 #include "ioctl_resources.h"
 #include "result_actions.h"
@@ -28,7 +31,7 @@ void devfile_actions_load_variables(struct devfile_actions *actions)
 	memcpy(actions->after.variables, actions->variables, sizeof(actions->variables));
 }
 
-/* Only those that the walk has changed, so as not to undo another call's change. */
+/* Saves only the variables that the walk has changed, so as not to undo another call's change. */
 void devfile_actions_save_variables(const struct devfile_actions *actions)
 {
 	struct devfile_file *df = actions->file->private_data;
@@ -39,8 +42,9 @@ void devfile_actions_save_variables(const struct devfile_actions *actions)
 			WRITE_ONCE(df->variables[i], actions->after.variables[i]);
 }
 
-/* @data is the buffer that the action names, if it has a field. */
-int devfile_run_action(struct devfile_actions *actions, const struct devfile_action *action, u8 *data)
+/* @data is the buffer that holds the action's field, for the actions that have a field. */
+int devfile_run_action(struct devfile_actions *actions, const struct devfile_action *action,
+		       u8 *data)
 {
 	struct file *file = actions->file;
 	u64 value;
@@ -74,8 +78,8 @@ int devfile_run_action(struct devfile_actions *actions, const struct devfile_act
 /**
  * struct devfile_read_walk - the walks over what one read has returned
  * @actions: shared by all records
- * @record: the one being walked
- * @size: its size
+ * @record: the record being walked
+ * @size: the size of each record
  */
 struct devfile_read_walk {
 	struct devfile_actions actions;
@@ -105,7 +109,7 @@ static int devfile_record_act(struct devfile_after *after, const struct devfile_
 	return devfile_run_action(&walk->actions, action, walk->record);
 }
 
-/* Translates a copy of a timestamp, for the check that this may cause. */
+/* Translates a throwaway copy of a timestamp, only to trigger a clock check if one is needed. */
 static int devfile_record_probe(struct devfile_after *after, const struct devfile_action *action)
 {
 	struct devfile_read_walk *walk = to_devfile_read_walk(after);
@@ -133,7 +137,10 @@ int devfile_run_read_actions(struct file *file, u8 *data, size_t len, ktime_t se
 	int err = 0;
 
 	devfile_actions_init(&walk.actions, file);
-	/* The newest time gives a pause away, and all records must get the same offset. */
+	/*
+	 * All records must get the same clock offset. The newest timestamp is the one that would
+	 * reveal a pause of the VM, so probe that first.
+	 */
 	if (count > 1) {
 		devfile_actions_load_variables(&walk.actions);
 		walk.record = data + (count - 1) * walk.size;

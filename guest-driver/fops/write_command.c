@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A write whose data is a command, with pointers in it. It travels as an ioctl does. */
+/*
+ * write() on a node whose data is a command with pointers in it, as for RDMA verbs. The command
+ * is walked and forwarded like an ioctl.
+ */
 #include <linux/cred.h>
 #include <linux/uaccess.h>
 #include <linux/uio.h>
@@ -16,8 +19,8 @@ ssize_t devfile_write_command(struct kiocb *iocb, struct iov_iter *iter)
 	long ret;
 
 	/*
-	 * As ib_safe_file_access(). A set-user-ID program that is given the file
-	 * as its standard error would otherwise have its memory written to.
+	 * As in ib_safe_file_access(): a set-user-ID program that is given the file as its
+	 * standard error would otherwise have its memory written to.
 	 */
 	if (file->f_cred != current_cred())
 		return -EACCES;
@@ -27,7 +30,10 @@ ssize_t devfile_write_command(struct kiocb *iocb, struct iov_iter *iter)
 	if (len < sizeof(number) || len > _IOC_SIZEMASK)
 		return -EINVAL;
 
-	/* The engine refuses a command whose number has changed by the time it is copied. */
+	/*
+	 * The data is copied again later. The engine refuses the command if its number has
+	 * changed by then.
+	 */
 	data = iter->ubuf + iter->iov_offset;
 	if (get_user(number, data))
 		return -EFAULT;

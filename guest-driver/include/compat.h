@@ -1,21 +1,21 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The only file that may ask which kernel it is built for. Kbuild includes it
- * in every other. The driver is written for Linux 6.12.
+ * Differences between kernel versions. No other file may test the version. Kbuild includes this
+ * header in every source file, and those are written for Linux 6.12.
  */
 #ifndef _DEVFILE_COMPAT_H
 #define _DEVFILE_COMPAT_H
 
 #include <linux/version.h>
 
-/* The protocol's errno values, poll masks and page size are used as they come. */
+/* The protocol uses x86-64's errno values, poll masks and page size, and nothing converts them. */
 #ifndef CONFIG_X86_64
 #error "virtio-devfile needs x86-64"
 #endif
 
 #define devfile_linux		KERNEL_VERSION(LINUX_VERSION_MAJOR, LINUX_VERSION_PATCHLEVEL, 0)
 
-/* Binary attributes in sysfs have become const. */
+/* Binary attributes in sysfs are const in kernels after 6.13. */
 #if devfile_linux > KERNEL_VERSION(6, 13, 0)
 #define AFTER_6_13(...)		__VA_ARGS__
 #else
@@ -23,12 +23,12 @@
 #endif
 
 /*
- * TTY_DRIVER_NO_WORKQUEUE, which is an enum, and whose bit is unused where it
- * is missing. Without it, 7.3 walks the ports of a driver that has none.
+ * TTY_DRIVER_NO_WORKQUEUE, given by value because #ifdef cannot test for an enum. Kernels that
+ * lack the flag ignore its bit. Without the flag, 7.3 walks the ports of a driver that has none.
  */
 #define DEVFILE_TTY_NO_PORTS	(devfile_linux > KERNEL_VERSION(6, 13, 0) ? BIT(8) : 0)
 
-/* Requests now merge unasked. */
+/* Since 6.14, block requests merge without a flag. */
 #if devfile_linux >= KERNEL_VERSION(6, 14, 0)
 #define DEVFILE_BLK_MQ_MERGE	0
 #else
@@ -46,19 +46,22 @@
 #define done_path_create		end_creating_path
 #endif
 
-/* Making a node can now break a delegation. The macro must follow the declaration. */
+/*
+ * Since 6.19, vfs_mknod() can break a delegation, and takes an argument for that. The macro must
+ * follow the function's declaration.
+ */
 #if devfile_linux >= KERNEL_VERSION(6, 19, 0)
 #include <linux/fs.h>
 #define vfs_mknod(...)			vfs_mknod(__VA_ARGS__, NULL)
 #endif
 
-/* A kernel thread no longer has the system's root directory unless it asks. */
+/* In recent kernels, a kernel thread has the system's root directory only if it asks for it. */
 #include <linux/fs_struct.h>
 #ifndef scoped_with_init_fs
 #define scoped_with_init_fs()
 #endif
 
-/* The type of init_request()'s last parameter, which has become signed. */
+/* The type of init_request()'s last parameter, which is signed in recent kernels. */
 #define devfile_numa_node typeof(_Generic(((struct blk_mq_ops *)NULL)->init_request,	\
 	int (*)(struct blk_mq_tag_set *, struct request *, unsigned int, int) : 0, default : 0U))
 
@@ -68,7 +71,7 @@
 #include <linux/hex.h>
 #include <linux/unaligned.h>
 
-/* Classes, buses and the devices that their callbacks get have become const. */
+/* Classes, buses and the devices that their callbacks get are const in 6.12, but not in 6.1. */
 #define AFTER_6_1(...)			__VA_ARGS__
 #define devfile_gpio_device(chip)	gpio_device_to_device((chip)->gpiodev)
 #define devfile_sound_control(card)	((card)->ctl_dev)
@@ -77,7 +80,10 @@
 #define ONLY_6_1(...)
 #define devfile_opened_disk		struct gendisk
 #define devfile_gendisk(opened)		(opened)
-/* Not fput(), which in a kernel thread would wait for the disk in a work that all share. */
+/*
+ * Closes the file synchronously. In a kernel thread, fput() would defer the close to a work item
+ * that the whole system shares, which would then wait for the disk.
+ */
 #define devfile_open_and_close_disk(devt) do {						\
 	struct file *__file = bdev_file_open_by_dev(devt, BLK_OPEN_READ, NULL, NULL);	\
 											\
@@ -87,7 +93,10 @@
 
 #elif devfile_linux == KERNEL_VERSION(6, 1, 0)
 
-/* A stable update may add any of these names, so each is a macro that follows its header. */
+/*
+ * A stable update of 6.1 may add any of these names. To avoid a clash, each replacement is a
+ * macro that is defined after the kernel's header has been included.
+ */
 #include <asm/unaligned.h>
 #include <linux/anon_inodes.h>
 #include <linux/blk-mq.h>
@@ -138,8 +147,8 @@ static inline void kthread_stop_put(struct task_struct *task)
 }
 
 /*
- * Work that seems to be pending cannot be queued. Cancelling it would spin, so
- * from here on only this function may be used to stop it.
+ * Disables a work item by leaving its pending bit set, so that queue_work() ignores it.
+ * cancel_work_sync() would spin on that bit, so afterwards only this function may stop the work.
  */
 static inline void devfile_disable_work(struct work_struct *work, struct delayed_work *delayed)
 {
@@ -158,7 +167,10 @@ static inline void devfile_disable_work(struct work_struct *work, struct delayed
 #define disable_work_sync(work)		devfile_disable_work(work, NULL)
 #define disable_delayed_work_sync(delayed) devfile_disable_work(&(delayed)->work, delayed)
 
-/* The kernel's own has no user yet, and does not work. This one takes the first gap that fits. */
+/*
+ * In 6.1, mtree_alloc_range() has no user and does not work. This replacement takes the first gap
+ * that fits.
+ */
 #define mtree_alloc_range devfile_mtree_alloc_range
 static inline int mtree_alloc_range(struct maple_tree *tree, unsigned long *first, void *entry,
 				    unsigned long size, unsigned long min, unsigned long max,
@@ -168,7 +180,7 @@ static inline int mtree_alloc_range(struct maple_tree *tree, unsigned long *firs
 		bool taken;
 		int err;
 
-		/* This moves @min past an entry that it finds. */
+		/* If mt_find() finds an entry, it moves @min past that entry. */
 		mtree_lock(tree);
 		taken = mt_find(tree, &min, min + size - 1);
 		mtree_unlock(tree);
@@ -210,7 +222,9 @@ static inline int devfile_find_vqs(struct virtio_device *vdev, unsigned int coun
 
 #define virtio_find_vqs devfile_find_vqs
 
-/* Only for an iterator over user memory that is not empty, and the caller's own array. */
+/*
+ * Supports only a non-empty iterator over user memory, and a page array that the caller provides.
+ */
 #define iov_iter_extract_pages devfile_iov_iter_extract_pages
 static inline ssize_t iov_iter_extract_pages(struct iov_iter *iter, struct page ***pages,
 					     size_t max_len, unsigned int max_pages,
@@ -248,7 +262,7 @@ struct follow_pfnmap_args {
 	struct vm_area_struct *vma;
 	unsigned long address;
 	pte_t *entry;
-	spinlock_t *lock;	/* the page table's */
+	spinlock_t *lock;	/* the page table's lock */
 	unsigned long pfn;
 	pgprot_t pgprot;
 	bool writable;
@@ -277,7 +291,10 @@ static inline struct file *anon_inode_create_getfile(const char *name,
 						     int flags, const struct inode *context)
 {
 	static const struct file_operations no_fops = { .owner = THIS_MODULE };
-	/* The only way to the mount of anonymous inodes, which is never unmounted. */
+	/*
+	 * Open a throwaway file, which is the only way to find the mount of anonymous inodes.
+	 * That mount is never unmounted.
+	 */
 	struct file *file = anon_inode_getfile(name, &no_fops, NULL, 0);
 	struct vfsmount *mount;
 	struct inode *inode;
@@ -316,7 +333,10 @@ static inline int snd_device_alloc(struct device **dev, struct snd_card *card)
 	return 0;
 }
 
-/* gpiolib's struct is private, but has its device so near the start that no other fits before. */
+/*
+ * struct gpio_device is private to gpiolib. Its struct device lies so near its start that no
+ * other struct device fits before it, so the address identifies it.
+ */
 static inline int devfile_is_gpio_device(struct device *dev, void *gpiodev)
 {
 	return (unsigned long)dev - (unsigned long)gpiodev < sizeof(*dev);
@@ -326,7 +346,7 @@ static inline struct device *devfile_find_gpio_device(struct device *parent, voi
 {
 	struct device *dev = device_find_child(parent, gpiodev, devfile_is_gpio_device);
 
-	/* The chip keeps it alive. */
+	/* The chip keeps the device alive. */
 	put_device(dev);
 	return dev;
 }

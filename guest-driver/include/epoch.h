@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Config space and epochs, for both modules. A binding of driver and device
- * lasts for one epoch: starting over is an ordinary remove and probe.
+ * Config space and epochs, shared by virtio_devfile.ko and virtio_devfile_link.ko. The epoch is a
+ * number in config space that changes when the back end starts afresh. A binding of driver and
+ * device lasts for one epoch, so recovery is an ordinary remove and probe.
  */
 #ifndef _DEVFILE_EPOCH_H
 #define _DEVFILE_EPOCH_H
@@ -17,7 +18,7 @@
 /* Keeps a back end that fails at once from causing a tight loop. */
 #define DEVFILE_REPROBE_DELAY	(HZ / 5)
 
-/* Allocated apart from the binding, which it destroys. */
+/* Allocated separately from the binding, because the reprobe frees the binding. */
 struct devfile_reprobe {
 	struct work_struct work;
 	struct device *dev;
@@ -31,7 +32,8 @@ struct devfile_reprobe {
  * @ending: optional; called a moment before the binding is removed
  * @number: the epoch at probe
  * @up: a back end is connected in this epoch
- * @check: compares @number with config space, which an interrupt may not read
+ * @check: compares @number with config space; a work item, because an interrupt handler may not
+ *	read config space
  * @reprobe: taken with xchg() by whoever ends the epoch
  *
  * The other fields are constant.
@@ -53,8 +55,8 @@ struct devfile_epoch {
 })
 
 /*
- * Ordered, so that devices get their numbers back; freezable, so that none is
- * probed during suspend. Destroy it after the driver has been unregistered.
+ * The workqueue is ordered, so that devices get their old numbers back, and freezable, so that no
+ * device is probed during suspend. Destroy it after the driver has been unregistered.
  */
 static inline struct workqueue_struct *devfile_epoch_alloc_workqueue(void)
 {
@@ -69,14 +71,14 @@ static inline void devfile_reprobe_work(struct work_struct *work)
 
 	if (delay > 0)
 		schedule_timeout_idle(delay);
-	/* A device that has been unbound meanwhile stays so. */
+	/* Do not rebind a device that has been unbound in the meantime. */
 	if (READ_ONCE(dev->driver) && device_reprobe(dev))
 		dev_err(dev, "cannot start over: bind the driver again\n");
 	put_device(dev);
 	kfree(reprobe);
 }
 
-/* May be called at any time and in any context; only the first call counts. */
+/* Schedules the reprobe. Safe at any time and in any context; later calls do nothing. */
 static inline void devfile_epoch_end(struct devfile_epoch *epoch)
 {
 	struct devfile_reprobe *reprobe = xchg(&epoch->reprobe, NULL);
@@ -104,7 +106,7 @@ static inline void devfile_epoch_check(struct devfile_epoch *epoch)
 	queue_work(epoch->wq, &epoch->check);
 }
 
-/* Call before DRIVER_OK. Refuses another kind of device that has our id. */
+/* Call before DRIVER_OK. Checks the magic number, since another type of device may use our id. */
 static inline int devfile_epoch_init(struct devfile_epoch *epoch, struct virtio_device *vdev,
 				     struct workqueue_struct *wq, u32 magic, unsigned int feature)
 {
@@ -126,7 +128,10 @@ static inline int devfile_epoch_init(struct devfile_epoch *epoch, struct virtio_
 	INIT_WORK(&epoch->check, devfile_epoch_check_work);
 	epoch->vdev = vdev;
 	epoch->wq = wq;
-	/* In this order, a change between the two reads shows as a new epoch. */
+	/*
+	 * Read the epoch before the state, so that a change between the reads shows as a new
+	 * epoch.
+	 */
 	epoch->number = devfile_config_read(vdev, epoch);
 	epoch->up = devfile_config_read(vdev, state) == VIRTIO_DEVFILE_STATE_UP;
 	return 0;
@@ -138,7 +143,7 @@ static inline void devfile_epoch_exit(struct devfile_epoch *epoch)
 	kfree(xchg(&epoch->reprobe, NULL));
 }
 
-/* On return the device has let go of its buffers, and no callback runs. */
+/* On return the device no longer uses its buffers, and no virtqueue callback is running. */
 static inline void devfile_reset(struct virtio_device *vdev)
 {
 	virtio_break_device(vdev);

@@ -1,12 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Puts window pages into a process, for both modules.
+ * Maps window pages into a process; shared by virtio_devfile.ko and virtio_devfile_link.ko.
  *
- * vmf_insert_pfn() would replace the cache type with the one that PAT tracks
- * for the BAR, and that is uncached, even after ioremap_cache(), wherever the
- * firmware's MTRRs cover the PCI hole. The pages are the host's RAM and the
- * kernel has no other mapping of them, so set the entries directly, as i915's
- * remap_io_mapping() does.
+ * vmf_insert_pfn() would replace the cache type with the one that PAT tracks for the BAR, and
+ * that is uncached, even after ioremap_cache(), wherever the firmware's MTRRs cover the PCI hole.
+ * The pages are the host's RAM and the kernel has no other mapping of them, so set the page table
+ * entries directly, as i915's remap_io_mapping() does.
  */
 #ifndef _DEVFILE_PFNMAP_H
 #define _DEVFILE_PFNMAP_H
@@ -14,15 +13,15 @@
 #include <linux/mm.h>
 #include <linux/sizes.h>
 
-/* What one page table covers, so that a frame costs a few faults. */
+/* One fault maps what one page table covers, so that a video frame costs only a few faults. */
 #define DEVFILE_FAULT_AROUND	SZ_2M
 
 /**
  * struct devfile_pfnmap - the page frames behind a VMA, which must not be able to grow
  * @vma: the VMA
- * @first_pfn: the first of them
+ * @first_pfn: the first page frame
  * @order: for each page of the VMA, its distance from @first_pfn; NULL if they are in order
- * @prot: for their entries
+ * @prot: the protection bits for the page table entries
  */
 struct devfile_pfnmap {
 	struct vm_area_struct *vma;
@@ -44,7 +43,7 @@ static inline int devfile_pfnmap_set(pte_t *pte, unsigned long address, void *da
 	const struct devfile_pfnmap *map = data;
 	pte_t entry = pte_mkspecial(pfn_pte(devfile_pfnmap_pfn(map, address), map->prot));
 
-	/* An entry that exists may be the process's private copy. */
+	/* Keep an existing entry, which may map the process's private copy of the page. */
 	if (pte_none(ptep_get(pte)))
 		set_pte_at(map->vma->vm_mm, address, pte, entry);
 	return 0;

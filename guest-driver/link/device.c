@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * virtio-devfile-link: joins the engine in a driver VM to the relay on the
- * host. See "The link" in docs/internals/protocol.md. This file is the life of a binding.
+ * virtio_devfile_link.ko joins the engine in a driver VM to the relay on the host. See "The link"
+ * in docs/internals/protocol.md. This file is its virtio driver: probe, remove and power
+ * management.
  */
 #include <linux/module.h>
 
 #include "link.h"
 
 #define LINK_QUEUES	(VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL + VIRTIO_DEVFILE_LINK_CHANNELS)
-/* Three messages of two descriptors, should indirect tables be unavailable. */
+/*
+ * Room for three messages of two descriptors each, in case an indirect table cannot be allocated.
+ */
 #define LINK_MIN_SESSION_QUEUE	6
 
 static struct virtio_device_id link_ids[] = {
@@ -31,7 +34,10 @@ void link_device_put(struct link_device *link)
 	kref_put(&link->kref, link_device_free);
 }
 
-/* Gives the engine a moment to leave the arena before it is taken away. */
+/*
+ * Tells the engine that the epoch is over, so that it can stop using the arena before that is
+ * unmapped.
+ */
 static void link_epoch_ending(struct devfile_epoch *epoch)
 {
 	struct link_device *link = container_of(epoch, struct link_device, epoch);
@@ -110,11 +116,14 @@ static void link_stop(struct link_device *link, struct virtio_device *vdev)
 	for (i = 0; i < VIRTIO_DEVFILE_LINK_DOORBELLS; i++)
 		wake_up_all(&link->doorbells[i].wait);
 	link_node_revoke(link);
-	/* Doorbells are rung without the lock. */
+	/* Wait for writers of doorbells, which kick under RCU and without the lock. */
 	synchronize_rcu();
 
 	devfile_reset(vdev);
-	/* The buffers are part of the link, but only this frees their indirect tables. */
+	/*
+	 * The buffers are part of struct link_device, but detaching them frees their indirect
+	 * tables.
+	 */
 	virtio_device_for_each_vq(vdev, vq)
 		while (virtqueue_detach_unused_buf(vq))
 			;
@@ -166,7 +175,7 @@ static void link_remove(struct virtio_device *vdev)
 
 	link_node_remove(link);
 	link_stop(link, vdev);
-	/* A restore has set the status again. */
+	/* Reset again, since a restore after a freeze sets the device's status once more. */
 	virtio_reset_device(vdev);
 	devfile_epoch_exit(&link->epoch);
 	link_device_put(link);

@@ -7,7 +7,7 @@
 
 #include "link.h"
 
-/* One would do, as a relay that finds none knows that a wake-up is coming. */
+/* One buffer would be enough: a relay that finds none knows that a wake-up is already pending. */
 #define LINK_DOORBELL_BUFFERS	4
 
 static void link_doorbell_post(struct link_doorbell *doorbell, unsigned int count)
@@ -15,7 +15,7 @@ static void link_doorbell_post(struct link_doorbell *doorbell, unsigned int coun
 	struct scatterlist sg;
 
 	sg_init_one(&sg, &doorbell->buffer, sizeof(doorbell->buffer));
-	/* No kick: that would ring the relay. */
+	/* Do not kick, since a kick on this queue rings the relay's side of the doorbell. */
 	while (count--)
 		virtqueue_add_inbuf(doorbell->vq, &sg, 1, doorbell, GFP_ATOMIC);
 }
@@ -41,7 +41,7 @@ void link_doorbell_interrupt(struct virtqueue *vq)
 	wake_up_poll(&doorbell->wait, EPOLLIN | EPOLLRDNORM);
 }
 
-/* KVM's channels stand in for the arena's event and request rings. */
+/* KVM's channels replace the arena's event and request rings, and so use those rings' doorbells. */
 static struct link_doorbell *link_channel_doorbell(struct virtqueue *vq)
 {
 	struct link_device *link = vq->vdev->priv;
@@ -51,9 +51,9 @@ static struct link_doorbell *link_channel_doorbell(struct virtqueue *vq)
 }
 
 /*
- * KVM raises a channel's interrupt without touching its ring, but virtio passes
- * on only those of a ring that has a used buffer. So the relay uses this one,
- * and it is never taken back.
+ * KVM raises a channel's interrupt without touching its ring, but the virtio core delivers an
+ * interrupt only if the ring has a used buffer. So the relay marks this buffer as used, and the
+ * driver never takes it back.
  */
 void link_channel_fill(struct virtqueue *vq)
 {
@@ -82,7 +82,10 @@ static ssize_t link_doorbell_write(struct file *file, const char __user *buf, si
 	guard(rcu)();
 	if (READ_ONCE(doorbell->link->closed))
 		return -ENODEV;
-	/* The ring's flags do not apply: the news is in the arena. */
+	/*
+	 * Kick unconditionally: the new data is in the arena, so this ring's suppression flags do
+	 * not apply.
+	 */
 	virtqueue_notify(doorbell->vq);
 	return len;
 }
@@ -112,7 +115,10 @@ static __poll_t link_doorbell_poll(struct file *file, poll_table *table)
 	__poll_t ready = EPOLLOUT | EPOLLWRNORM;
 
 	poll_wait(file, &doorbell->wait, table);
-	/* Pairs with the wait queue's lock in the waker: join it, then look. */
+	/*
+	 * Join the wait queue before reading the state. Pairs with the wait queue's lock in the
+	 * waker.
+	 */
 	smp_mb();
 	if (atomic64_read(&doorbell->rings))
 		ready |= EPOLLIN | EPOLLRDNORM;

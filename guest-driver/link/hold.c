@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Finds the pages behind a mapping of the engine's, for the relay to show to a
- * guest, and takes them back from the guest before the engine's mapping changes.
+ * Holds. A hold finds the pages behind a mapping of the engine's, for the relay to show to a
+ * guest. Its MMU notifier takes them back from the guest before the engine's mapping changes.
  *
- * That is all that keeps the pages of a VM_PFNMAP mapping, which need have no
- * reference count. Ordinary pages are pinned as well, so that they stay put.
+ * The notifier is the only protection for the pages of a VM_PFNMAP mapping, which may have no
+ * reference count. Ordinary pages are pinned as well, so that they do not migrate.
  */
 #include <linux/memory_hotplug.h>
 #include <linux/mm.h>
@@ -18,18 +18,18 @@
 
 /**
  * struct link_hold - the pages of one mapping; all but @live is constant once it has an id
- * @write: the guest may write them
- * @io: they may be device memory
- * @pinned: they are ordinary pages, and pinned
- * @live: the relay may know of them; cleared once it has given them back
- * @token: what the relay calls them, or 0 if it cannot give them back singly
+ * @write: the guest may write the pages
+ * @io: the pages may be device memory
+ * @pinned: the pages are ordinary ones, and are pinned
+ * @live: the relay may know of the pages; cleared once it has given them back
+ * @token: identifies the hold in a REVOKE, or 0 if only ending the session takes the pages back
  * @notifier: watches the mapping while @session is set
- * @session: its owner
- * @cache: VIRTIO_DEVFILE_CACHE_*, the strictest among them
- * @nr_pages: how many there are
- * @max_pages: how many there may be
+ * @session: the owner
+ * @cache: VIRTIO_DEVFILE_CACHE_*, the strictest among the pages
+ * @nr_pages: the number of pages
+ * @max_pages: the limit on @nr_pages
  * @nr_runs: the length of @runs
- * @max_runs: its limit
+ * @max_runs: the capacity of @runs
  * @runs: the pages, in order
  */
 struct link_hold {
@@ -48,7 +48,7 @@ struct link_hold {
 	struct virtio_devfile_link_run *runs;
 };
 
-/* The driver is about to move or free the pages, or the engine has died. */
+/* The real driver is about to move or free the pages, or the engine has died. */
 static bool link_hold_invalidate(struct mmu_interval_notifier *notifier,
 				 const struct mmu_notifier_range *range, unsigned long seq)
 {
@@ -66,7 +66,7 @@ static bool link_hold_invalidate(struct mmu_interval_notifier *notifier,
 		link_session_revoke(hold->session, hold->token);
 	else if (!engine_died || !hold->pinned)
 		link_session_halt(hold->session);
-	/* Only now, so that a second invalidation waits too. */
+	/* Clear the flag only now, so that a concurrent invalidation also waits for the relay. */
 	WRITE_ONCE(hold->live, false);
 	return true;
 }
@@ -99,7 +99,7 @@ static void link_hold_free(struct link_hold *hold)
 	kfree(hold);
 }
 
-/* On success the hold owns the caller's pin, if it has one. */
+/* Adds a page. On success the hold takes over the caller's pin on it, if there is one. */
 static int link_hold_append(struct link_hold *hold, unsigned long pfn)
 {
 	struct virtio_devfile_link_run *run = hold->nr_runs ? &hold->runs[hold->nr_runs - 1] : NULL;
@@ -157,7 +157,7 @@ static bool link_pfn_is_ram(unsigned long pfn)
 {
 	struct page *page = pfn_to_online_page(pfn);
 
-	/* Holes in RAM have reserved pages too. */
+	/* Holes in RAM also have struct pages, which are marked reserved. */
 	return page && (!PageReserved(page) || page_is_ram(pfn));
 }
 
@@ -201,7 +201,7 @@ static int link_hold_follow(struct link_hold *hold, struct vm_area_struct *vma,
 	return 0;
 }
 
-/* The range must lie in one mapping. */
+/* Finds the pages of a range, which must lie in one VMA. */
 static int link_hold_fill(struct link_hold *hold, unsigned long address, unsigned long end)
 {
 	vm_flags_t needed = hold->write ? VM_WRITE : VM_READ;
@@ -235,23 +235,29 @@ static int link_hold_take(struct link_hold *hold, struct link_session *session,
 		return err;
 	hold->session = session;
 
-	/* A fault may itself move the buffer, for instance to where the CPU can reach it. */
+	/*
+	 * Retry, since our own fault may move the buffer, for instance to where the CPU can reach
+	 * it.
+	 */
 	for (attempts = 0; attempts < LINK_MAX_ATTEMPTS; attempts++) {
 		unsigned long seq = mmu_interval_read_begin(&hold->notifier);
 
 		err = link_hold_fill(hold, address, end);
 		WRITE_ONCE(hold->live, !err);
-		smp_mb();	/* an invalidation sees @live, or is seen below */
+		smp_mb();	/* either an invalidation sees @live, or the check below sees it */
 		if (!mmu_interval_check_retry(&hold->notifier, seq))
 			return err;
-		/* One that has seen it has used up the token, so the relay will ask again. */
+		/*
+		 * An invalidation that saw @live has revoked the token, so the relay will ask
+		 * again.
+		 */
 		WRITE_ONCE(hold->live, false);
 		link_hold_empty(hold);
 	}
 	return -EAGAIN;
 }
 
-/* Gives back the room for runs that were not needed. */
+/* Shrinks the array of runs to the length that is used. */
 static int link_hold_trim(struct link_hold *hold)
 {
 	void *runs = kvmemdup(hold->runs, hold->nr_runs * sizeof(*hold->runs), GFP_KERNEL_ACCOUNT);
@@ -266,7 +272,10 @@ static int link_hold_trim(struct link_hold *hold)
 static struct link_hold *link_hold_alloc(const struct link_holds *holds,
 					 const struct virtio_devfile_link_hold *args)
 {
-	/* A guest that maps /dev/zero must leave this VM some memory to run in. */
+	/*
+	 * Limit the held pages, so that a guest that maps /dev/zero leaves this VM memory to run
+	 * in.
+	 */
 	unsigned long page_limit = totalram_pages() / 4 * 3;
 	struct link_hold *hold = kzalloc(sizeof(*hold), GFP_KERNEL_ACCOUNT);
 

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Makes the KVM extension's hypercall for the engine, which cannot from user mode. */
+/* Makes the KVM extension's hypercall on behalf of the engine, since user mode cannot. */
 #include <linux/kvm_para.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 
 #include "link.h"
 
-/* These follow kvm-patches/, which this VM's kernel knows nothing of. */
+/* These must match kvm-patches/, whose headers the driver VM's kernel does not have. */
 #define LINK_HYPERCALL		19531
 #define LINK_CALL_PAGES		(VIRTIO_DEVFILE_LINK_MAX_CALL_LEN / PAGE_SIZE + 1)
 
@@ -28,7 +28,7 @@ struct link_kvm_call {
 static long link_call_kvm(struct link_device *link, struct virtio_devfile_link_call *args,
 			  struct page **pages, int nr_pages)
 {
-	/* The stack is not physically contiguous. */
+	/* Not on the stack, which is not physically contiguous. */
 	struct link_kvm_call *call = kmalloc(sizeof(*call), GFP_KERNEL);
 	long result;
 
@@ -49,7 +49,10 @@ static long link_call_kvm(struct link_device *link, struct virtio_devfile_link_c
 		call->pages[i] = page_to_phys(pages[i]);
 	call->pages[0] += offset_in_page(args->address);
 
-	/* With Hyper-V features on, KVM takes the second argument for that call's number. */
+	/*
+	 * Pass 0 as the second argument. With Hyper-V features on, KVM reads it as a Hyper-V
+	 * call's number.
+	 */
 	result = kvm_hypercall2(LINK_HYPERCALL, virt_to_phys(call), 0);
 	args->grant = call->grant;
 	args->readable = call->readable;

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of virtio_devfile_link.ko, the driver VM's end of the link to the relay. */
 #ifndef _DEVFILE_LINK_H
 #define _DEVFILE_LINK_H
 
@@ -11,11 +12,11 @@
 #include "../include/epoch.h"
 
 /**
- * struct link_message - a call on the session queue; each kind has one
- * @busy: the device has it
- * @request: its readable part
+ * struct link_message - a call on the session queue; the link has one for each operation
+ * @busy: the message has been sent, and is not answered yet
+ * @request: the readable part
  * @token: follows @request; only REVOKE uses it
- * @reply: its writable part
+ * @reply: the writable part
  */
 struct link_message {
 	bool busy;
@@ -25,11 +26,11 @@ struct link_message {
 };
 
 /**
- * struct link_doorbell - a doorbell
+ * struct link_doorbell - a wake-up signal between the engine and the relay, in both directions
  * @link: its device
  * @vq: only its callback uses the ring; gone an RCU grace period after the
  *	link is closed
- * @rings: rings from the relay since the last read
+ * @rings: how often the relay has rung since the last read
  * @wait: woken at each ring, and when the link is closed
  * @buffer: what each buffer on the queue points at; never read
  */
@@ -56,11 +57,11 @@ struct link_holds {
 };
 
 /**
- * struct link_session - an open file of the node, which may outlive its close
- * @link: referenced
+ * struct link_session - an open file of the node; may outlive the close, until STOP is answered
+ * @link: holds a reference
  * @started: START has been sent
- * @result: START's: the arena's size or an errno; 0 until it is answered
- * @over: the relay has ended it, or it has been halted
+ * @result: the result of START: the arena's size or an errno; 0 until START is answered
+ * @over: the relay has ended the session, or it has been halted
  * @stopped: STOP has been sent
  * @holds: dropped by @free_work
  * @free_work: runs once the relay has let go of the pages
@@ -82,7 +83,7 @@ struct link_session {
  * @kref: held by the binding, each session and each doorbell's file
  * @epoch: ends the binding
  * @window: holds the arena; constant
- * @kvm_port: what KVM calls this link, or 0; constant
+ * @kvm_port: KVM's id for this link, or 0; constant
  * @index: the N in the node's name; constant
  * @name: the node's name; constant
  * @misc: the node
@@ -90,7 +91,7 @@ struct link_session {
  * @vq: the session queue
  * @ending: the epoch is over
  * @closed: the queues may no longer be used
- * @reset: the device has been reset, and uses no page of ours
+ * @reset: the device has been reset, and so no longer uses any of this VM's pages
  * @open: the session of the open file, or NULL
  * @stopping: a closed session whose STOP is not yet answered, or NULL
  * @last_id: the latest request's id
@@ -98,7 +99,7 @@ struct link_session {
  * @watch: the WAIT message
  * @stop: the STOP message
  * @revoke: the REVOKE message
- * @wait: woken when any of those fields changes
+ * @wait: woken when any field under @lock changes
  * @map_lock: protects @mapping and @revoked; held for reading in a fault
  * @mapping: the open file's address space, or NULL
  * @revoked: faults on the arena give SIGBUS
@@ -113,7 +114,7 @@ struct link_device {
 	char name[24];
 	struct miscdevice misc;
 
-	spinlock_t lock;	/* taken in interrupts */
+	spinlock_t lock;	/* also taken in interrupts */
 	struct virtqueue *vq;
 	bool ending;
 	bool closed;

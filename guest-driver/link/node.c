@@ -14,7 +14,7 @@ static void link_set_mapping(struct link_device *link, struct address_space *map
 	link->mapping = mapping;
 }
 
-/* misc_open() holds off misc_deregister(), so the link is alive. */
+/* The link is alive here, since misc_open() holds the lock that misc_deregister() needs. */
 static int link_open(struct inode *inode, struct file *file)
 {
 	struct link_device *link = container_of(file->private_data, struct link_device, misc);
@@ -101,7 +101,10 @@ static int link_mmap(struct file *file, struct vm_area_struct *vma)
 	return 0;
 }
 
-/* The next binding's arena has the same address, and is not this engine's. */
+/*
+ * Unmaps the arena permanently. The next binding's arena has the same address, and this engine
+ * must not reach it.
+ */
 void link_node_revoke(struct link_device *link)
 {
 	guard(rwsem_write)(&link->map_lock);
@@ -124,7 +127,7 @@ int link_node_add(struct link_device *link)
 {
 	int err;
 
-	/* The lowest free number, so that the name comes back in the next epoch. */
+	/* Take the lowest free number, so that the node gets the same name in the next epoch. */
 	link->index = ida_alloc(&link_indices, GFP_KERNEL);
 	if (link->index < 0)
 		return link->index;

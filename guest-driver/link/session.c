@@ -18,7 +18,10 @@ static void link_send(struct link_device *link, struct link_message *message, u1
 	message->reply.result = 0;
 	sg_init_one(&request, &message->request, sizeof(message->request) + sizeof(message->token));
 	sg_init_one(&reply, &message->reply, sizeof(message->reply));
-	/* There is always room. On a broken ring, the reset stands for the answer. */
+	/*
+	 * The ring always has room. If it is broken, the reset that follows ends the wait instead
+	 * of an answer.
+	 */
 	if (!link->closed && !virtqueue_add_sgs(link->vq, sgs, 1, 1, message, GFP_ATOMIC))
 		virtqueue_kick(link->vq);
 }
@@ -59,7 +62,7 @@ static void link_answered(struct link_device *link, struct link_message *message
 		link_stopped(link);
 		return;
 	}
-	/* A session that has not started gets the answers to an earlier one. */
+	/* If the open session has not started, the answer belongs to an earlier session. */
 	if (message == &link->revoke || !session || !session->started)
 		return;
 
@@ -120,7 +123,10 @@ struct link_session *link_session_open(struct link_device *link)
 	return session;
 }
 
-/* Sends START as soon as it can. Returns whether there is a @result. */
+/*
+ * Sends START if the previous session's messages are all answered. Returns whether there is a
+ * @result.
+ */
 static bool link_session_try_start(struct link_session *session, long *result)
 {
 	struct link_device *link = session->link;
@@ -136,7 +142,7 @@ static bool link_session_try_start(struct link_session *session, long *result)
 	return *result;
 }
 
-/* A file has one session: a repeated call, as after a signal, joins the first. */
+/* Starts the session. A repeated call, as after a signal, waits for the same START. */
 long link_session_start(struct link_session *session)
 {
 	long result;
@@ -146,7 +152,7 @@ long link_session_start(struct link_session *session)
 	return result;
 }
 
-/* 0 unless the session has started. */
+/* Returns 0 unless the session has started. */
 size_t link_session_arena_size(struct link_session *session)
 {
 	long result;
@@ -167,7 +173,7 @@ bool link_session_is_over(struct link_session *session)
 	return over;
 }
 
-/* Sends STOP, once. Returns whether none of the session's pages can be in a window any more. */
+/* Sends STOP, once. Returns true when none of the session's pages can be in a window any more. */
 static bool link_session_stop(struct link_session *session)
 {
 	struct link_device *link = session->link;
@@ -192,13 +198,16 @@ static bool link_session_try_halt(struct link_session *session)
 	return stopped;
 }
 
-/* Ends the session, and unlike closing waits for the relay. */
+/* Ends the session and, unlike link_session_close(), waits for the relay. */
 void link_session_halt(struct link_session *session)
 {
 	wait_event_idle(session->link->wait, link_session_try_halt(session));
 }
 
-/* Sends REVOKE as soon as it can, and notes its @id. Returns whether the pages have left. */
+/*
+ * Sends REVOKE once the message is free, and stores its id in @id. Returns whether the pages have
+ * left the guest's window.
+ */
 static bool link_session_try_revoke(struct link_session *session, u32 token, __le64 *id)
 {
 	struct link_device *link = session->link;
@@ -227,7 +236,7 @@ void link_session_revoke(struct link_session *session, u32 token)
 	wait_event_idle(session->link->wait, link_session_try_revoke(session, token, &id));
 }
 
-/* The caller needs a reference of its own to the link. */
+/* The caller must hold its own reference to the link, since the session may be freed at once. */
 void link_session_close(struct link_session *session)
 {
 	struct link_device *link = session->link;

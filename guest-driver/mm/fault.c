@@ -36,7 +36,7 @@ static int devfile_mapping_lock(struct devfile_mapping *mapping)
 	return err;
 }
 
-/* Call with the mapping locked, and use the result only until it is unlocked. */
+/* Call after devfile_mapping_lock(), and use the result only while that lock is held. */
 static struct devfile_pfnmap devfile_vma_pfnmap(struct vm_area_struct *vma)
 {
 	struct devfile_mapping *mapping = vma->vm_private_data;
@@ -52,7 +52,10 @@ static struct devfile_pfnmap devfile_vma_pfnmap(struct vm_area_struct *vma)
 	else
 		map.first_pfn += skipped;
 
-	/* Not kept in vm_page_prot, which also serves for private copies in RAM. */
+	/*
+	 * The cache type is not stored in vm_page_prot, which also applies to private copies in
+	 * RAM.
+	 */
 	if (mapping->cache == VIRTIO_DEVFILE_CACHE_WC)
 		map.prot = pgprot_writecombine(map.prot);
 	else if (mapping->cache != VIRTIO_DEVFILE_CACHE_WB)
@@ -67,7 +70,7 @@ static vm_fault_t devfile_insert_pages(const struct devfile_pfnmap *map, unsigne
 		struct page *page = pfn_to_page(devfile_pfnmap_pfn(map, address));
 		int err = vm_insert_page(map->vma, address, page);
 
-		/* EBUSY: there is an entry already. */
+		/* EBUSY means that the page is mapped already. */
 		if (err && err != -EBUSY)
 			return vmf_error(err);
 	}
@@ -75,8 +78,8 @@ static vm_fault_t devfile_insert_pages(const struct devfile_pfnmap *map, unsigne
 }
 
 /*
- * When a real device is unplugged, its mappings stay valid memory, and programs
- * learn of the loss from their next call.
+ * Maps a zeroed page once the device has gone. When a real device is unplugged, its mappings
+ * likewise stay valid memory, and programs learn of the loss from their next call.
  */
 static vm_fault_t devfile_insert_blank(struct vm_fault *vmf)
 {
@@ -121,7 +124,7 @@ static vm_fault_t devfile_vm_fault(struct vm_fault *vmf)
 	return ret;
 }
 
-/* For ptrace and /proc/PID/mem, where there is no struct page. Their caller loops over pages. */
+/* Serves ptrace and /proc/PID/mem where there is no struct page. The caller loops over pages. */
 static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
 			     int len, int write)
 {
@@ -132,7 +135,10 @@ static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, 
 
 	if (write && (vma->vm_flags & (VM_WRITE | VM_SHARED)) != (VM_WRITE | VM_SHARED))
 		return -EACCES;
-	/* The window does not have the private copies that a process has made. */
+	/*
+	 * Refuse a VMA that may have private copies of pages, since the window does not hold
+	 * those.
+	 */
 	if (vma->anon_vma || devfile_mapping_lock(mapping))
 		return -EIO;
 
@@ -144,7 +150,7 @@ static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, 
 			memcpy(page + offset, buffer, len);
 		else
 			memcpy(buffer, page + offset, len);
-		/* The program's own mapping may go past the cache. */
+		/* The program's own mapping may be uncached or write-combined. */
 		clflush_cache_range(page + offset, len);
 		memunmap(page);
 	}

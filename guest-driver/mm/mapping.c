@@ -1,21 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The life of a mapping in a window: the host fills it, may empty it, and fills it again. */
+/*
+ * The life cycle of a mapping in a window. MMAP fills the mapping with the real driver's pages,
+ * EVICT empties it, REFILL fills it again, and MUNMAP ends it.
+ */
 #include <linux/delay.h>
 #include <linux/module.h>
 #include <linux/sched/signal.h>
 
 #include "mapping.h"
 
-/* Past this, the host maps the pages in their own order, however scattered they are. */
+/*
+ * For a larger mapping the guest offers no room for a page order, so the host maps the pages in
+ * file order, however scattered they are.
+ */
 #define DEVFILE_MAX_ORDERED_PAGES	(SZ_256M / PAGE_SIZE)
-/* How long I/O may keep pages that their driver wants back. The host waits for longer. */
+/*
+ * How long I/O may keep pages pinned that the real driver wants back. The host's own timeout is
+ * longer.
+ */
 #define DEVFILE_IO_GRACE		HZ
 #define DEVFILE_RELEASE_POLL		(HZ / 10)
 
 #define DEVFILE_MAPPED_CACHE		0x3
 #define DEVFILE_MAPPED_MAX		(VIRTIO_DEVFILE_MAPPED_PAGES | VIRTIO_DEVFILE_CACHE_UC)
 
-/* An access that should have been a SIGBUS has not been, so its program must not go on. */
+/*
+ * Sends SIGBUS to the mapping's owner, once. An access to pages that have been taken away may
+ * have reached other memory without a fault, so the program must not go on.
+ */
 void devfile_mapping_sigbus(struct devfile_mapping *mapping)
 {
 	lockdep_assert_held_write(&devfile_mapping_windows(mapping)->lock);
@@ -24,7 +36,10 @@ void devfile_mapping_sigbus(struct devfile_mapping *mapping)
 	mapping->lost = true;
 }
 
-/* Makes faults of all accesses. Pages are mapped only by faults, never by mmap itself. */
+/*
+ * Removes the mapping's page table entries, so that every later access faults, and waits for I/O
+ * to unpin the pages. Only faults create entries, never mmap itself.
+ */
 void devfile_mapping_zap(struct devfile_mapping *mapping)
 {
 	struct devfile_windows *windows = devfile_mapping_windows(mapping);
@@ -34,11 +49,14 @@ void devfile_mapping_zap(struct devfile_mapping *mapping)
 	mapping->generation++;
 	mapping->resident = false;
 	list_del_init(&mapping->resident_link);
-	/* Other files' mappings at this offset merely fault again. Private copies stay. */
+	/*
+	 * Other files' mappings at the same offset are zapped too, and just fault again. Private
+	 * copies stay.
+	 */
 	unmap_mapping_range(windows->inode->i_mapping, PFN_PHYS(mapping->pgoff),
 			    PFN_PHYS(mapping->nr_pages), false);
 	while (!mapping->lost && devfile_mapping_in_use(mapping)) {
-		/* Whatever has them pinned is about to reach other memory. */
+		/* Past the deadline, the I/O that has the pages pinned may reach other memory. */
 		if (time_after(jiffies, deadline))
 			devfile_mapping_sigbus(mapping);
 		fsleep(USEC_PER_MSEC);
@@ -50,7 +68,7 @@ static size_t devfile_order_len(const struct devfile_mapping *mapping)
 	return mapping->nr_pages <= DEVFILE_MAX_ORDERED_PAGES ? mapping->nr_pages * sizeof(u32) : 0;
 }
 
-/* Returns NULL if the reply leaves the pages in their own order. */
+/* Returns the page order from an MMAP or REFILL reply, or NULL if the pages are in file order. */
 static u32 *devfile_order_load(const struct devfile_mapping *mapping, struct devfile_call *call)
 {
 	int ret = devfile_reply_order(call, mapping->nr_pages);
@@ -82,7 +100,7 @@ static int devfile_mapping_fill(struct devfile_mapping *mapping, struct devfile_
 		return PTR_ERR(order);
 
 	down_write(&windows->lock);
-	/* Otherwise the driver has already taken the pages back. */
+	/* A new generation means that the real driver has taken the pages back in the meantime. */
 	if (mapping->generation == generation) {
 		mapping->resident = true;
 		WRITE_ONCE(mapping->faulty, false);
@@ -95,7 +113,7 @@ static int devfile_mapping_fill(struct devfile_mapping *mapping, struct devfile_
 	return ret;
 }
 
-/* The caller has a reference. */
+/* Queues a job for the mapping's work item. The caller must hold a reference. */
 void devfile_mapping_queue(struct devfile_mapping *mapping, enum devfile_mapping_job job)
 {
 	set_bit(job, &mapping->jobs);
@@ -111,7 +129,10 @@ static int devfile_mapping_run(struct devfile_mapping *mapping, enum devfile_map
 				   !test_bit_acquire(job, &mapping->jobs)) ? -EINTR : 0;
 }
 
-/* The host can map only so many runs of pages. Evicts the mapping that was filled longest ago. */
+/*
+ * Evicts the mapping that was filled longest ago, since the host can map only so many runs of
+ * pages.
+ */
 static int devfile_make_room(struct devfile_windows *windows)
 {
 	struct devfile_mapping *victim = NULL, *mapping;
@@ -119,7 +140,7 @@ static int devfile_make_room(struct devfile_windows *windows)
 
 	down_write(&windows->lock);
 	list_for_each_entry(mapping, &windows->resident, resident_link) {
-		/* A program may have pinned the pages of one that is paged. */
+		/* Skip mappings with struct pages, which a program may have pinned. */
 		if (!mapping->paged && refcount_inc_not_zero(&mapping->refs)) {
 			victim = mapping;
 			list_del_init(&victim->resident_link);
@@ -134,12 +155,15 @@ static int devfile_make_room(struct devfile_windows *windows)
 	return err;
 }
 
-/* The mapping may lose its pages again at once. */
+/* Asks the host for the pages again. Even after 0 they may be missing, so the caller must loop. */
 int devfile_mapping_refill(struct devfile_mapping *mapping)
 {
 	int err = devfile_mapping_run(mapping, DEVFILE_REFILL) ?: READ_ONCE(mapping->refill_error);
 
-	/* Not in the work, which must never wait for another on its own workqueue. */
+	/*
+	 * Make room here rather than in the work item, which must never wait for another on the
+	 * same workqueue.
+	 */
 	if (err == -ENOSPC)
 		return devfile_make_room(devfile_mapping_windows(mapping));
 	return err == -EAGAIN ? 0 : err;
@@ -176,7 +200,7 @@ static int devfile_send_refill(struct devfile_mapping *mapping)
 	bool resident;
 	int ret;
 
-	/* With the lock, so that a withdrawal under way has finished. */
+	/* Read the flag under the lock, so that a devfile_mapping_zap() under way has finished. */
 	scoped_guard(rwsem_read, &devfile_mapping_windows(mapping)->lock)
 		resident = mapping->resident;
 	if (resident)
@@ -218,7 +242,7 @@ static void devfile_mapping_free(struct devfile_call *unmap)
 		xa_erase(&mapping->window->mappings, mapping->first);
 		list_del(&mapping->resident_link);
 	}
-	/* Space that the host may not have emptied is never used again. */
+	/* If MUNMAP failed, the host may still have pages in the range, so never reuse it. */
 	if (!mapping->mapped || !devfile_call_result(unmap, 0))
 		devfile_window_free(mapping->window, mapping->first);
 	xa_for_each(&mapping->blanks, index, page)
@@ -230,7 +254,10 @@ static void devfile_mapping_free(struct devfile_call *unmap)
 	kfree(mapping);
 }
 
-/* Returns false while I/O still has the mapping's pages, which nothing reports the end of. */
+/*
+ * Sends MUNMAP and frees the mapping. Returns false while I/O still has the pages pinned. Nothing
+ * reports the last unpin, so the caller must poll.
+ */
 static bool devfile_mapping_release(struct devfile_mapping *mapping)
 {
 	bool in_use = devfile_mapping_in_use(mapping);
@@ -249,7 +276,7 @@ static void devfile_mapping_release_work(struct work_struct *work)
 	struct devfile_mapping *mapping = container_of(work, struct devfile_mapping,
 						       release_work.work);
 
-	/* The module's exit waits for this workqueue. */
+	/* Dropping the module's reference here is safe, since its exit waits for this workqueue. */
 	if (devfile_mapping_release(mapping))
 		module_put(THIS_MODULE);
 	else
@@ -264,7 +291,10 @@ void devfile_mapping_put(struct devfile_mapping *mapping)
 	queue_delayed_work(devfile_wq, &mapping->release_work, DEVFILE_RELEASE_POLL);
 }
 
-/* Its count of references is 0 until the host has answered, so that nobody queues its work. */
+/*
+ * The reference count stays 0 until the host has answered, so that nobody queues the mapping's
+ * work.
+ */
 static struct devfile_mapping *devfile_mapping_alloc(struct vm_area_struct *vma, u32 window)
 {
 	struct devfile_mapping *mapping = kzalloc(sizeof(*mapping), GFP_KERNEL_ACCOUNT);
@@ -313,7 +343,7 @@ err_free:
 	return NULL;
 }
 
-/* No VMA has the mapping, because MMAP failed or its caller was killed. */
+/* The destructor of an MMAP that failed or whose caller was killed. No VMA has the mapping. */
 static void devfile_mmap_undo(struct devfile_call *call)
 {
 	struct devfile_mapping *mapping = call->context;
@@ -378,8 +408,9 @@ static bool devfile_mapping_add_pages(struct devfile_mapping *mapping)
  * devfile_mapping_make() - have the host map a VMA's range of its file into a window
  * @vma: the VMA, which is left unchanged
  * @window: VIRTIO_DEVFILE_WINDOW_*
- * @flags: VIRTIO_DEVFILE_MAP_*. With VIRTIO_DEVFILE_MAP_PAGES, the caller can make a
- *	shadow instead, and prefers that to a mapping that falls short in any way.
+ * @flags: VIRTIO_DEVFILE_MAP_*. VIRTIO_DEVFILE_MAP_PAGES means that the caller can fall back on a
+ *	shadow, so fail rather than evict another mapping or return ordinary pages that cannot be
+ *	pinned.
  *
  * Return: the mapping, with one reference, or an error pointer.
  */

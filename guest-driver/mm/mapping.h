@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Mappings that show a real driver's pages through a window. */
 #ifndef _DEVFILE_MAPPING_H
 #define _DEVFILE_MAPPING_H
 
@@ -17,31 +18,32 @@ enum devfile_mapping_job {
  * struct devfile_mapping - a piece of a window that one mmap call has taken
  * @refs: one for each VMA that fork, mremap and partial munmap have made of it,
  *	and one while @work is queued
- * @unmap: allocated up front, so that unmapping cannot fail. It owns this
- *	structure, and keeps the device alive.
- * @release: its file's, referenced. The mapping keeps the real file open, so the
- *	driver may use kept memory until MUNMAP has been answered.
- * @owner: the process that made it
- * @window: where it is
- * @first: its first page there
- * @nr_pages: its length
- * @pgoff: the file offset of its first page, which is only the driver's cookie
- * @mapped: the host knows of it
+ * @unmap: the MUNMAP call; allocated up front, so that unmapping cannot fail. Its destructor
+ *	frees this structure, and it keeps the device alive.
+ * @release: a reference to the file's RELEASE call. The mapping keeps the real file open, so the
+ *	real driver may use kept memory until MUNMAP has been answered.
+ * @owner: the process that called mmap
+ * @window: the window that holds the mapping
+ * @first: the mapping's first page in @window
+ * @nr_pages: the mapping's length
+ * @pgoff: the file offset of the first page, which only the real driver interprets
+ * @mapped: MMAP has succeeded, so the host needs a MUNMAP
  * @unmap_sent: @unmap has been run
- * @work: sends EVICT and REFILL. So they never overtake each other, even if the
+ * @work: sends EVICT and REFILL. Sending both from one work item keeps them in order, even if the
  *	caller is killed.
  * @jobs: a bit for each enum devfile_mapping_job that is yet to be done
  * @refill_error: the outcome of the last refill
- * @release_work: waits for I/O to let go of its pages
- * @blanks: the pages that it shows once the device has gone
- * @resident: the window has its pages
- * @resident_link: in the list of such mappings
- * @generation: counts the times that it has lost its pages
+ * @release_work: waits until no I/O has the pages pinned
+ * @blanks: the zeroed pages that the mapping shows once the device has gone
+ * @resident: the host has put the real driver's pages into the window
+ * @resident_link: in devfile_windows.resident
+ * @generation: counts how often the pages have been taken away
  * @cache: VIRTIO_DEVFILE_CACHE_*
  * @order: as in struct devfile_pfnmap
- * @paged: its range has struct pages, which programs may have pinned
- * @faulty: QEMU has reported it, and reports no other until it has left the window
- * @lost: its owner has been told that an access went astray
+ * @paged: the range has struct pages, which programs may have pinned
+ * @faulty: QEMU has reported a fault on this mapping, and reports no other until this one has
+ *	left the window
+ * @lost: @owner has been sent SIGBUS, because an access may have reached the wrong memory
  *
  * The lock of the device's windows protects @resident to @lost.
  */

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* mmap: chooses between the driver's own pages in a window, and a shadow of them. */
+/* mmap: chooses between the real driver's own pages in a window, and a shadow copy of them. */
 #include "mapping.h"
 #include "shadow.h"
 
@@ -10,7 +10,10 @@ static u32 devfile_map_flags(const struct vm_area_struct *vma)
 	u32 flags = (vma->vm_flags & VM_WRITE ? VIRTIO_DEVFILE_MAP_WRITE : 0) |
 		    (vma->vm_flags & VM_MAYSHARE ? VIRTIO_DEVFILE_MAP_SHARED : 0);
 
-	/* mprotect can make any mapping readable, and a private copy is a read. */
+	/*
+	 * Ask for read access unless the mapping is shared and write-only: mprotect can make a
+	 * mapping readable later, and making a private copy reads the page.
+	 */
 	if (vma->vm_flags & VM_READ || flags != DEVFILE_MAP_WRITES_THROUGH)
 		flags |= VIRTIO_DEVFILE_MAP_READ;
 	return flags;
@@ -49,7 +52,10 @@ static int devfile_mmap_window(struct vm_area_struct *vma, u32 flags, bool can_s
 int devfile_mmap(struct file *file, struct vm_area_struct *vma)
 {
 	const struct devfile_spec *spec = devfile_file_spec(file);
-	/* An exported buffer also changes at the calls of the node that it came from. */
+	/*
+	 * The node's spec needs sync points too, since calls on the node also change a buffer
+	 * that it has exported.
+	 */
 	bool can_shadow = spec->nr_sync_points && devfile_file_node(file)->spec.nr_sync_points;
 	u32 flags = devfile_map_flags(vma);
 	int err;
@@ -57,11 +63,11 @@ int devfile_mmap(struct file *file, struct vm_area_struct *vma)
 	if (!(spec->flags & DEVFILE_SPEC_MMAP))
 		return -ENODEV;
 	err = devfile_mmap_window(vma, flags, can_shadow);
-	/* If the error is the driver's own, the shadow gets it again. */
+	/* If the error came from the real driver's mmap, making the shadow gives the same error. */
 	if (can_shadow && (err == -ENOMEM || err == -EREMOTE || err == -ENODEV)) {
 		int shadow_err = devfile_shadow_mmap(vma, flags);
 
-		/* An engine without shadows does not know the operation. */
+		/* An older engine has no shadows. Keep the first error then. */
 		if (shadow_err != -DEVFILE_UNKNOWN_OP)
 			err = shadow_err;
 	}

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Takes mappings away from programs, when a driver, QEMU or the end of the device demands it. */
+/*
+ * Takes pages away from mappings: when the real driver wants them back, when QEMU reports a
+ * fault, and when the device stops.
+ */
 #include "mapping.h"
 #include "revoke.h"
 
@@ -20,7 +23,7 @@ static void devfile_revoked_answered(struct devfile_call *call)
 	size_t count = devfile_call_results_len(call) / sizeof(*listed);
 	struct devfile_windows *windows = &call->dev->windows;
 
-	/* The device has stopped, or its mappings are not revoked in this way. */
+	/* The device has stopped, or the back end does not use REVOKED. Do not ask again. */
 	if (devfile_call_result(call, 0))
 		return;
 	for (; count; count--, listed++) {
@@ -61,7 +64,10 @@ static void devfile_set_dma_windows(struct devfile_windows *windows, unsigned lo
 		fewer |= windows->window[id].dma && !test_bit(id, &reachable);
 		WRITE_ONCE(windows->window[id].dma, test_bit(id, &reachable));
 	}
-	/* The pages come back as bare page frames, which nobody can pin. */
+	/*
+	 * Zap all mappings, so that they fault their pages in again as bare page frames, which
+	 * cannot be pinned for DMA.
+	 */
 	if (fewer)
 		unmap_mapping_range(windows->inode->i_mapping, 0, 0, false);
 }
@@ -100,7 +106,7 @@ void devfile_window_state_work(struct work_struct *work)
 	}
 	up_write(&windows->lock);
 
-	/* QEMU reports the next one when this has left the window. */
+	/* QEMU reports the next faulty mapping once this one has left the window. */
 	if (mapping) {
 		devfile_mapping_queue(mapping, DEVFILE_EVICT);
 		devfile_mapping_put(mapping);
@@ -113,7 +119,10 @@ void devfile_revoke_init(struct devfile_windows *windows)
 	INIT_WORK(&windows->state_work, devfile_window_state_work);
 }
 
-/* For good. A fork or mremap under way is handled as it is for truncation. */
+/*
+ * Takes the pages from all mappings permanently. unmap_mapping_range() handles a concurrent fork
+ * or mremap as it does for truncation.
+ */
 void devfile_windows_revoke(struct devfile_windows *windows)
 {
 	struct devfile_mapping *mapping;
@@ -124,7 +133,10 @@ void devfile_windows_revoke(struct devfile_windows *windows)
 	WRITE_ONCE(windows->gone, true);
 	unmap_mapping_range(windows->inode->i_mapping, 0, 0, false);
 
-	/* Whoever uses an idle page from now on belongs to a later epoch. */
+	/*
+	 * Stop tracking idle pages: any later reference to them belongs to a mapping of a later
+	 * epoch.
+	 */
 	for (id = 0; id < ARRAY_SIZE(windows->window); id++)
 		xa_for_each(&windows->window[id].mappings, first, mapping)
 			mapping->paged = devfile_mapping_in_use(mapping);

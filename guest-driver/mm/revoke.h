@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Takes pages away from mappings. See revoke.c. */
 #ifndef _DEVFILE_REVOKE_H
 #define _DEVFILE_REVOKE_H
 

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Shadows: mappings of guest RAM that stand for driver's pages which no window can show.
+ * Shadows: mappings of guest RAM that copy a real driver's pages, where no window can show them.
  *
- * A fault reads a page from the engine's mapping. The first write to it makes a twin,
- * so that only the bytes which the program has changed go back: a sound driver clears
- * what it has played while the program writes beside it. At each of the spec's sync
- * points, changes go back and all pages are dropped.
+ * A fault reads a page from the engine's mapping. The first write to the page saves a clean copy,
+ * its twin, so that only the bytes which the program has changed go back: a sound driver clears
+ * what it has played while the program writes beside it. At each of the spec's sync points,
+ * changes go back and all pages are dropped.
  *
- * Two shadows of one node may stand for the same buffer, as those of dmix's clients do.
- * Nothing says when they do, so a page at one offset is dirty in at most one of them.
+ * Two shadows of one node may copy the same buffer, as those of dmix's clients do. The guest
+ * cannot tell when they do, so a page at one offset is dirty in at most one of them.
  */
 #include <linux/file.h>
 #include <linux/highmem.h>
@@ -26,17 +26,17 @@
 #define DEVFILE_WRITEBACK_DELAY	msecs_to_jiffies(2)
 
 /**
- * struct devfile_shadow - what one mmap call made
- * @vmas: the VMAs that fork, mremap and partial munmap have made of it
- * @file: theirs
+ * struct devfile_shadow - the state of one mmap call that has become a shadow
+ * @vmas: counts the VMAs that fork, mremap and partial munmap have made of the mapping
+ * @file: the mapped file
  * @link: in the node's list
- * @id: its name on the wire, which is reserved among the file's regions
- * @pgoff: the file offset of its first page
- * @end: that of the page after its last
+ * @id: identifies the shadow to the back end; reserved among the ids of the file's regions
+ * @pgoff: the file offset of the first page
+ * @end: the file offset of the page after the last
  * @pages: by file offset
  * @twins: for each page that a program may have written, what it held before
- * @reader: the task that last faulted on it; only compared
- * @gone: the device has, so the pages are all that is left, and stay
+ * @reader: the task that last faulted on the shadow; only compared
+ * @gone: the device has gone, so @pages hold the only copy of the data, and are never dropped
  */
 struct devfile_shadow {
 	refcount_t vmas;
@@ -72,7 +72,7 @@ static struct devfile_call *devfile_shadow_call(struct devfile_shadow *shadow, u
 	return call;
 }
 
-/* Every failure that the end of the device causes counts as success. */
+/* Runs a call on a shadow. If the device has gone, sets @gone and returns success. */
 static int devfile_shadow_run(struct devfile_shadow *shadow, struct devfile_call *call,
 			      enum devfile_wait how)
 {
@@ -90,7 +90,7 @@ static void devfile_drop_page(struct xarray *pages, pgoff_t index)
 		put_page(page);
 }
 
-/* Sends the dirty pages from @first on, as far as they go without a gap. None is mapped. */
+/* Sends the run of consecutive dirty pages that starts at @first. The caller has unmapped them. */
 static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pgoff_t last,
 				pgoff_t *next)
 {
@@ -114,15 +114,18 @@ static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pg
 	for (i = 0; i < count; i++) {
 		struct page *page = xa_load(&shadow->pages, first + i);
 
-		/* Direct I/O may go on writing to it, so it stays dirty. */
+		/* A pinned page stays dirty, since direct I/O may go on writing to it. */
 		__assign_bit(i, pinned, page_ref_count(page) > 1);
 		memcpy_from_page(old + PFN_PHYS(i), xa_load(&shadow->twins, first + i), 0, PAGE_SIZE);
 		memcpy_from_page(new + PFN_PHYS(i), page, 0, PAGE_SIZE);
 	}
 
-	/* A program that is being killed has still made its writes. */
+	/*
+	 * Send the data even if the program is being killed, since it has already made these
+	 * writes.
+	 */
 	err = devfile_shadow_run(shadow, call, DEVFILE_WAIT_CLEANUP);
-	/* The driver has revoked the pages. The program's next access is a SIGBUS. */
+	/* The real driver has revoked the pages. Drop the data; the next access gets SIGBUS. */
 	if (err == -EFAULT)
 		err = 0;
 	for (i = 0; i < count && !err && !shadow->gone; i++) {
@@ -138,7 +141,7 @@ static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pg
 	return err;
 }
 
-/* Unmaps the pages from @first to @last that @which has. */
+/* Unmaps the pages from @first to @last that have an entry in @which: either pages or twins. */
 static void devfile_shadow_unmap(struct devfile_shadow *shadow, struct xarray *which, pgoff_t first,
 				 pgoff_t last)
 {
@@ -146,7 +149,9 @@ static void devfile_shadow_unmap(struct devfile_shadow *shadow, struct xarray *w
 	struct page *page;
 
 	xa_for_each_range(which, index, page, first, last) {
-		/* A fault keeps its page locked until it has set the entry. */
+		/*
+		 * Wait for a fault under way, which keeps its page locked until it has mapped it.
+		 */
 		page = xa_load(&shadow->pages, index);
 		lock_page(page);
 		unlock_page(page);
@@ -181,7 +186,7 @@ static int devfile_shadow_flush(struct devfile_shadow *shadow, pgoff_t first, pg
 	return err;
 }
 
-/* The same for each of a node's shadows but @except. */
+/* Flushes each of a node's shadows other than @except. */
 static int devfile_shadows_flush(struct devfile_shadows *shadows, struct devfile_shadow *except,
 				 pgoff_t first, pgoff_t last, bool all)
 {
@@ -190,7 +195,11 @@ static int devfile_shadows_flush(struct devfile_shadows *shadows, struct devfile
 
 	lockdep_assert_held(&shadows->lock);
 	list_for_each_entry(shadow, &shadows->list, link) {
-		/* One instruction may copy between two files' buffers, and needs both pages. */
+		/*
+		 * One instruction may copy between two files' buffers, and needs both pages at
+		 * once. So keep the clean pages of another file's shadow that this task has just
+		 * faulted on.
+		 */
 		bool is_source = except && shadow->file != except->file && shadow->reader == current;
 
 		if (shadow != except && !err)
@@ -199,13 +208,19 @@ static int devfile_shadows_flush(struct devfile_shadows *shadows, struct devfile
 	return err;
 }
 
-/* What this fails to send, or what direct I/O writes later, goes at the next sync point. */
+/*
+ * Sends dirty pages once writes pause. After a failure, or later direct I/O, the next sync point
+ * sends them.
+ */
 static void devfile_shadows_writeback(struct work_struct *work)
 {
 	struct devfile_shadows *shadows = container_of(work, struct devfile_shadows, writeback.work);
 
 	guard(mutex)(&shadows->lock);
-	/* A program whose fault has only just been served must get to make its write. */
+	/*
+	 * Wait if a write fault has only just been served, so that the program gets to make its
+	 * write.
+	 */
 	if (time_before_eq(jiffies, shadows->last_write + DEVFILE_WRITEBACK_DELAY))
 		queue_delayed_work(devfile_wq, &shadows->writeback, DEVFILE_WRITEBACK_DELAY);
 	else
@@ -233,7 +248,10 @@ static int devfile_add_page(struct xarray *pages, pgoff_t index, const void *con
 	return err;
 }
 
-/* A page that is there already keeps what has been written to it since its twin was made. */
+/*
+ * Stores a page that was read from the engine. A dirty page takes only the bytes that differ from
+ * its twin, and so keeps the program's other writes.
+ */
 static int devfile_shadow_fill(struct devfile_shadow *shadow, pgoff_t index, const u8 *contents)
 {
 	struct page *page = xa_load(&shadow->pages, index), *twin = xa_load(&shadow->twins, index);
@@ -260,7 +278,7 @@ static int devfile_shadow_fill(struct devfile_shadow *shadow, pgoff_t index, con
 	return 0;
 }
 
-/* Once the device has gone, the pages that the shadow lacks are blank. */
+/* Reads @count pages from the engine. Once the device has gone, missing pages are zero-filled. */
 static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, unsigned long count)
 {
 	struct devfile_call *call;
@@ -286,7 +304,7 @@ static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, uns
 	return err;
 }
 
-/* Brings the pages that a flush has had to leave up to date. */
+/* Reads the pages again that a flush could not drop, because they are pinned. */
 static int devfile_shadow_refresh(struct devfile_shadow *shadow)
 {
 	unsigned long count;
@@ -334,7 +352,10 @@ static int devfile_shadow_read_ahead(struct devfile_shadow *shadow, pgoff_t firs
 	if (end == first)
 		return 0;
 	err = devfile_shadow_read(shadow, first, end - first);
-	/* The driver may lack only the later pages. */
+	/*
+	 * The real driver's buffer may end before the pages that were read ahead, so try just the
+	 * first.
+	 */
 	return err == -EFAULT ? devfile_shadow_read(shadow, first, 1) : err;
 }
 
@@ -363,7 +384,7 @@ static vm_fault_t devfile_shadow_make_dirty(struct devfile_shadow *shadow, pgoff
 	struct devfile_shadows *shadows = devfile_shadows_of(shadow);
 	int err;
 
-	/* It has been dropped since it was mapped, so the access starts over. */
+	/* The page has been dropped since it was mapped, so let the access fault again. */
 	if (xa_load(&shadow->pages, index) != page)
 		return VM_FAULT_NOPAGE;
 	if (!xa_load(&shadow->twins, index)) {
@@ -405,7 +426,7 @@ static void devfile_shadow_free(struct devfile_shadow *shadow)
 	kfree(shadow);
 }
 
-/* The engine lets go of the mapping with the file, if not before. */
+/* Errors are ignored, since the engine also unmaps the shadow when the file is closed. */
 static void devfile_shadow_unshadow(struct devfile_shadow *shadow)
 {
 	struct devfile_call *call = devfile_shadow_call(shadow, VIRTIO_DEVFILE_OP_UNSHADOW, 0, 0, 0, 0);
@@ -445,7 +466,7 @@ static const struct vm_operations_struct devfile_shadow_vm_ops = {
 	.page_mkwrite = devfile_shadow_mkwrite,
 };
 
-/* @flags are VIRTIO_DEVFILE_MAP_*. */
+/* Makes @vma a shadow. @flags are VIRTIO_DEVFILE_MAP_*. */
 int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags)
 {
 	struct devfile_shadow *shadow = kzalloc(sizeof(*shadow), GFP_KERNEL_ACCOUNT);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Shadows: mappings of guest RAM that copy a real driver's pages. See shadow.c. */
 #ifndef _DEVFILE_SHADOW_H
 #define _DEVFILE_SHADOW_H
 

@@ -7,13 +7,13 @@
 #define DEVFILE_HANDLES \
 	XA_LIMIT(VIRTIO_DEVFILE_HANDLE_CLOSED + 1, VIRTIO_DEVFILE_HANDLE_FOREIGN - 1)
 
-/* Tells the engine, with any request, that nobody waits on the file any more. */
+/* If no task polls the file any more, flags the request so that the engine stops watching it. */
 static void devfile_poll_note_idle(struct devfile_file *df, struct virtio_devfile_request *request)
 {
 	/*
-	 * Pairs with the increment in devfile_poll_call(). Whoever armed this
-	 * sequence had joined the wait queue by then, so it is seen there unless
-	 * it has left. One that joins later arms a later sequence, which wins.
+	 * Pairs with the increment in devfile_poll_call(). The task that armed this sequence had
+	 * joined the wait queue before, so the test below sees it unless it has left. A task that
+	 * joins later arms a later sequence, which this request does not cancel.
 	 */
 	s64 sequence = atomic64_read_acquire(&df->sequence);
 
@@ -23,7 +23,7 @@ static void devfile_poll_note_idle(struct devfile_file *df, struct virtio_devfil
 	request->poll_idle = cpu_to_le32(sequence);
 }
 
-/* Call it for each request on an open file. */
+/* Updates the poll state for a request on an open file. */
 static void devfile_poll_note_call(struct devfile_file *df, struct virtio_devfile_request *request)
 {
 	if (le16_to_cpu(request->op) != VIRTIO_DEVFILE_OP_POLL)
@@ -54,7 +54,7 @@ struct devfile_call *devfile_file_call(struct file *file, u16 op, size_t body_le
 	return devfile_handle_call(file->private_data, file, op, body_len, results_len);
 }
 
-/* Gets a handle that is not open yet. */
+/* Allocates a file with a new handle, which is not open at the back end yet. */
 struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct devfile_spec *spec)
 {
 	struct devfile_file *df = kzalloc(sizeof(*df), GFP_KERNEL_ACCOUNT);
@@ -71,7 +71,9 @@ struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct 
 	df->release = devfile_call_alloc(dev, VIRTIO_DEVFILE_OP_RELEASE, 0, 0);
 	if (!df->release)
 		goto err_free;
-	/* Cyclic, so that a late event or RELEASE does not meet a new file. */
+	/*
+	 * Allocate handles cyclically, so that a late event or RELEASE does not reach a new file.
+	 */
 	if (xa_alloc_cyclic_irq(&dev->files, &df->handle, df, DEVFILE_HANDLES, &dev->next_handle,
 				GFP_KERNEL) < 0)
 		goto err_call;
@@ -89,7 +91,7 @@ err_free:
 	return NULL;
 }
 
-/* For a handle that is not open. */
+/* Frees a file whose handle is not open at the back end. */
 void devfile_file_free(struct devfile_file *df)
 {
 	if (df->release)
@@ -103,7 +105,7 @@ void devfile_file_free(struct devfile_file *df)
 	kfree(df);
 }
 
-/* For a handle that is open. */
+/* Sends RELEASE for a file whose handle is open, and frees the file. */
 void devfile_file_close(struct devfile_file *df)
 {
 	devfile_regions_release(df);

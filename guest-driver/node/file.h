@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of an open file, which all file operations share. */
 #ifndef _DEVFILE_FILE_H
 #define _DEVFILE_FILE_H
 
@@ -10,25 +11,28 @@
 #include "file_state.h"
 #include "node.h"
 
-/* Further readers or writers of one file wait for these, as most drivers would have them do. */
+/*
+ * How many blocking reads of one file may be in flight, and likewise writes. Further callers wait
+ * in the guest, as most real drivers would make them wait too.
+ */
 #define DEVFILE_TRANSFERS_PER_FILE	4
 
-/* The events that cross the wire; the other bits steer the guest's own kernel. */
+/* The poll events that are forwarded. The other bits are flags for the guest's own kernel. */
 #define DEVFILE_POLL_MASK \
 	(EPOLLIN | EPOLLPRI | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLNVAL | EPOLLRDNORM | \
 	 EPOLLRDBAND | EPOLLWRNORM | EPOLLWRBAND | EPOLLMSG | EPOLLRDHUP)
 
 /**
- * struct devfile_readiness - what poll falls back on while the far side is late
- * @other_calls: counts the file's calls that are no POLL
- * @lock: protects the rest
- * @late: a POLL that its caller has stopped waiting for, or NULL; referenced
+ * struct devfile_readiness - what poll reports while the back end is slow to answer
+ * @other_calls: counts the file's calls other than POLL
+ * @lock: protects the fields below
+ * @late: a POLL that its caller has stopped waiting for, or NULL; holds a reference
  * @events: the latest answer to a POLL
  * @as_of: @other_calls when that POLL was sent
  */
 struct devfile_readiness {
 	atomic_long_t other_calls;
-	spinlock_t lock;	/* not taken in interrupts */
+	spinlock_t lock;	/* never taken in interrupts */
 	struct devfile_call *late;
 	__poll_t events;
 	long as_of;
@@ -36,22 +40,23 @@ struct devfile_readiness {
 
 /**
  * struct devfile_file - an open file
- * @node: the one that was opened, or whose driver has made the file; referenced
- * @spec: the node's, or that of the file's kind
- * @handle: its name on the wire
+ * @node: the node that was opened, or whose driver returned the file; holds a reference
+ * @spec: the node's spec, or the spec for this kind of returned descriptor
+ * @handle: identifies the file to the back end
  * @keep: a shim's device that is referenced while the file is open, or NULL
- * @release: allocated at open, so that closing cannot fail
- * @wait: those who poll it
- * @sequence: counts its armings
- * @readiness: what is known of it without an answer
- * @transfers: bounds its blocking reads, and its blocking writes, that seek admission
- * @fasync: those who get its SIGIO; protected by fasync_helper()'s locks
- * @keys: what it remembers between calls
- * @variables: its spec's; each is read and written whole
- * @regions: its kept memory, by id
+ * @release: the RELEASE call; allocated at open, so that closing cannot fail
+ * @wait: the tasks that poll the file
+ * @sequence: counts the POLL calls that have asked the engine for a wake-up
+ * @readiness: the last known poll state
+ * @transfers: limits the blocking reads, and the blocking writes, that wait for admission or are
+ *	in flight
+ * @fasync: the receivers of SIGIO; protected by fasync_helper()'s locks
+ * @keys: the addresses and descriptors that the file remembers between calls
+ * @variables: the spec's variables; each is accessed with READ_ONCE() and WRITE_ONCE()
+ * @regions: the file's kept memory, by id
  * @next_region: protected by the lock of @regions
  *
- * The first five are constant.
+ * @node to @release are constant.
  */
 struct devfile_file {
 	struct devfile_node *node;

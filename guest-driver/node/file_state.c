@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What a file remembers between calls, under keys that its spec chooses. */
+/*
+ * What an open file remembers between calls, under keys that its spec chooses. For example,
+ * V4L2's QBUF stores a buffer's address under the buffer's index, and DQBUF recalls it.
+ */
 #include <linux/slab.h>
 
 #include "file.h"
 #include "user_mem.h"
 
-/* A V4L2 queue with 1,024 buffers of three planes and a request. */
+/* Enough for a V4L2 queue of 1,024 buffers, each with three planes and a request. */
 #define DEVFILE_MAX_KEYS	4096
 
 static struct devfile_keys *devfile_file_keys(const struct file *file)
@@ -22,7 +25,10 @@ void devfile_keys_init(struct devfile_keys *keys)
 	INIT_LIST_HEAD(&keys->locks);
 }
 
-/* The regions are in the file's own table too, and go with that. */
+/*
+ * Frees only the entries. Their regions are also in devfile_file.regions, and are freed from
+ * there.
+ */
 void devfile_keys_exit(struct devfile_keys *keys)
 {
 	struct devfile_key *entry;
@@ -55,7 +61,7 @@ static bool devfile_keys_trylock(struct devfile_keys *keys, struct devfile_key_l
 	return free;
 }
 
-/* Once the driver has acted, only a fatal signal may end the wait. */
+/* Pass !@interruptible once the real driver has run the call, which can then not be restarted. */
 int devfile_keys_lock(struct devfile_keys *keys, struct devfile_key_lock *lock, bool interruptible)
 {
 	if (interruptible)
@@ -86,13 +92,13 @@ static struct devfile_key *devfile_key_make(struct devfile_keys *keys, u64 key, 
 	return NULL;
 }
 
-/* Finds or makes an entry before a call, so that committing cannot fail. NULL: no room. */
+/* Finds or creates an entry before a call, so that committing cannot fail. NULL means no room. */
 struct devfile_key *devfile_key_get(struct devfile_keys *keys, u64 key)
 {
 	return devfile_key_make(keys, key, DEVFILE_MAX_KEYS);
 }
 
-/* Frees the key's entry if that says nothing. */
+/* Frees the key's entry if it holds no value and no kept memory. */
 void devfile_key_put(struct devfile_keys *keys, u64 key)
 {
 	struct devfile_key *entry = xa_load(&keys->entries, key);
@@ -103,13 +109,13 @@ void devfile_key_put(struct devfile_keys *keys, u64 key)
 	atomic_dec(&keys->count);
 }
 
-/* The driver goes on with what it had under the key. */
+/* Records that the real driver still uses what the entry holds. */
 void devfile_key_confirm(struct devfile_keys *keys, struct devfile_key *entry)
 {
 	entry->stamp = atomic64_inc_return(&keys->stamp);
 }
 
-/* The driver has let go of all that it had under the key, but for @region. */
+/* Stores a new value and region. The real driver has let go of the key's other regions. */
 void devfile_key_commit(struct file *file, struct devfile_key *entry, u64 value,
 			struct devfile_region *region)
 {
@@ -126,11 +132,13 @@ void devfile_key_commit(struct file *file, struct devfile_key *entry, u64 value,
 }
 
 /*
- * The driver has seen a new region, and seems not to have taken it. But a call
- * can fail after it has: vb2_core_qbuf() leaves the buffer prepared if streaming
- * does not start. The driver would then write to pages that we had unpinned.
+ * Handles a new region that the real driver seems to have rejected. A call can fail after the
+ * driver has taken the memory: vb2_core_qbuf() leaves the buffer prepared if streaming does not
+ * start. So a direct region stays pinned until the key's next commit, or the driver could write
+ * to pages that the guest has reused.
  */
-void devfile_key_add_uncertain(struct file *file, struct devfile_key *entry, struct devfile_region *region)
+void devfile_key_add_uncertain(struct file *file, struct devfile_key *entry,
+			       struct devfile_region *region)
 {
 	if (!region->direct) {
 		devfile_region_unkeep(file, region);
@@ -174,9 +182,9 @@ int devfile_key_sync(struct file *file, u64 key, u64 len)
 }
 
 /*
- * The driver has taken a region, and named its key. @stamp is from before the call
- * was sent. The driver has the memory whatever goes wrong here, so the region then
- * stays until the file is released.
+ * Stores a pinned region under the key that the real driver has returned for it. @stamp is from
+ * before the call was sent. The driver uses the memory whatever goes wrong here, so after an
+ * error the region stays pinned until the file is released.
  */
 void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region, u64 stamp)
 {
@@ -186,9 +194,15 @@ void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region
 
 	if (devfile_keys_lock(keys, &lock, false))
 		return;
-	/* The limit on kept memory bounds these entries. */
+	/*
+	 * DEVFILE_MAX_KEYS is not needed here, since the limit on kept memory bounds these
+	 * entries.
+	 */
 	entry = devfile_key_make(keys, key, INT_MAX);
-	/* No claim has ordered the calls: the driver may have named the key again since. */
+	/*
+	 * The key was not locked during the call, so the driver may have returned it for a later
+	 * call already.
+	 */
 	if (entry && entry->stamp > stamp)
 		devfile_key_add_uncertain(file, entry, region);
 	else if (entry)
@@ -196,7 +210,10 @@ void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region
 	devfile_keys_unlock(keys, &lock);
 }
 
-/* @stamp is from before the call was sent: the driver may have seen later commits after it. */
+/*
+ * Forgets the keys from @first to @last. Skips those committed after @stamp, which is from before
+ * the call was sent: the real driver may have got them after this call.
+ */
 int devfile_keys_forget(struct file *file, u64 first, u64 last, u64 stamp)
 {
 	struct devfile_key_lock lock = { .first = first, .last = last };

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* What an open file remembers between calls, under keys that its spec chooses. */
 #ifndef _DEVFILE_FILE_STATE_H
 #define _DEVFILE_FILE_STATE_H
 
@@ -12,11 +13,12 @@ struct devfile_region;
 /**
  * struct devfile_key - what a file remembers under a key
  * @value: the caller's address or descriptor
- * @region: the memory at that address, or NULL
- * @uncertain: direct regions that the driver was offered since, and may have taken
- * @stamp: when it was last committed
+ * @region: the kept memory at that address, or NULL
+ * @uncertain: direct regions from later calls that the real driver seemed to reject, but may
+ *	still use; see devfile_key_add_uncertain()
+ * @stamp: the value of devfile_keys.stamp when the entry was last committed
  *
- * Protected by a claim on the key.
+ * Protected by a struct devfile_key_lock that covers the key.
  */
 struct devfile_key {
 	u64 value;
@@ -26,13 +28,13 @@ struct devfile_key {
 };
 
 /**
- * struct devfile_key_lock - the sole use of a range of keys
- * @link: among the file's claims
+ * struct devfile_key_lock - an exclusive lock on a range of keys
+ * @link: in the file's list of locks
  * @first: the lowest key
- * @last: the highest
+ * @last: the highest key
  *
- * A call claims its keys from before it is sent until it has committed them. So
- * keys change in the driver's order, and a recall never finds one out of date.
+ * A call locks its keys from before it is sent until it has committed them. So keys change in the
+ * order in which the real driver saw the calls, and a recall never reads a stale value.
  */
 struct devfile_key_lock {
 	struct list_head link;
@@ -41,12 +43,12 @@ struct devfile_key_lock {
 };
 
 /**
- * struct devfile_keys - a file's memory
+ * struct devfile_keys - all the keys of one file
  * @entries: struct devfile_key by key
- * @count: how many
+ * @count: the number of @entries
  * @stamp: counts commits
- * @wait: those who wait to claim; its lock protects @locks
- * @locks: no two overlap
+ * @wait: the tasks that wait to lock keys; its spinlock protects @locks
+ * @locks: the locked ranges, of which no two overlap
  */
 struct devfile_keys {
 	struct xarray entries;
@@ -62,15 +64,16 @@ void devfile_keys_exit(struct devfile_keys *keys);
 int devfile_keys_lock(struct devfile_keys *keys, struct devfile_key_lock *lock, bool interruptible);
 void devfile_keys_unlock(struct devfile_keys *keys, struct devfile_key_lock *lock);
 
-/* These need a claim. */
+/* The caller must have locked the key. */
 struct devfile_key *devfile_key_get(struct devfile_keys *keys, u64 key);
 void devfile_key_put(struct devfile_keys *keys, u64 key);
 void devfile_key_commit(struct file *file, struct devfile_key *entry, u64 value,
 			struct devfile_region *region);
 void devfile_key_confirm(struct devfile_keys *keys, struct devfile_key *entry);
-void devfile_key_add_uncertain(struct file *file, struct devfile_key *entry, struct devfile_region *region);
+void devfile_key_add_uncertain(struct file *file, struct devfile_key *entry,
+			       struct devfile_region *region);
 
-/* These make their own. */
+/* These functions lock the keys themselves. */
 int devfile_key_recall(struct file *file, u64 key, u64 *value);
 int devfile_key_sync(struct file *file, u64 key, u64 len);
 void devfile_key_adopt(struct file *file, u64 key, struct devfile_region *region, u64 stamp);

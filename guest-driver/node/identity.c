@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Verifies a node's identity, and reads typed values from it. It may come from
- * a driver VM. See docs/internals/identity.md.
+ * Verifies a node's identity records, and reads typed values from them. The records are
+ * untrusted, since they may come from a driver VM. See docs/internals/identity.md.
  */
 #include <linux/ctype.h>
 #include <linux/slab.h>
@@ -86,7 +86,7 @@ static bool devfile_accept_record(struct devfile_records *records, u32 kind, voi
 	}
 }
 
-/* Returns the record at *@offset and steps over it, or NULL if no whole one is there. */
+/* Returns the record at *@offset and advances the offset, or NULL if no whole record is left. */
 static struct virtio_devfile_identity_record *devfile_next_record(const struct devfile_records *all,
 								  size_t *offset)
 {
@@ -120,12 +120,12 @@ int devfile_records_load(struct devfile_records *records, const void *bytes, siz
 }
 
 /**
- * devfile_identity_bytes() - find a sysfs file of the far side's
+ * devfile_identity_bytes() - find a sysfs file from the device's machine
  * @identity: the node
  * @path: as in an attribute line of the node's spec
- * @len: gets its length, which is 0 if there is no such file
+ * @len: gets the file's length, which is 0 if there is no such file
  *
- * Return: bytes that nobody has checked, and that last as long as the node.
+ * Return: the file's bytes, which are unchecked, and last as long as the node.
  */
 const void *devfile_identity_bytes(const struct devfile_identity *identity, const char *path,
 				   size_t *len)
@@ -210,7 +210,7 @@ EXPORT_SYMBOL_GPL(devfile_identity_variable);
  * @identity: the node
  * @path: the file
  * @base: 10 or 16
- * @max: the largest that makes sense
+ * @max: the largest valid value
  *
  * Return: the number, or 0 if the file is missing or holds anything else.
  */

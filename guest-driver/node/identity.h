@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* A node's identity as shims see it: its name, its parent, and sysfs files of the real device. */
 #ifndef _DEVFILE_IDENTITY_H
 #define _DEVFILE_IDENTITY_H
 
@@ -8,7 +9,7 @@
 
 struct devfile_identity;
 
-/* Returns the far side's number for one of the guest's, or the reverse. */
+/* Translates a number, such as a sound card's, from the guest's to the back end's or back. */
 typedef s32 (*devfile_renumber_t)(struct devfile_identity *identity, s32 number, bool to_remote);
 
 /**
@@ -17,12 +18,12 @@ typedef s32 (*devfile_renumber_t)(struct devfile_identity *identity, s32 number,
  *	structure alive
  * @parent: the parent for the shim's devices, until remove() returns; NULL if
  *	the node has no hardware
- * @source: the far side's name for the node, checked to be a harmless file name
+ * @source: the node's name on the device's machine, checked to be a harmless file name
  * @dev: set by the shim's add(): the device that has the node's number. If its
  *	uevents are suppressed, the core announces it.
  * @directory: set by the shim's add() if the node is not directly in /dev, as
  *	"input/", or to NULL if it has no file there
- * @data: the shim's own
+ * @data: private to the shim
  * @renumber: see devfile_identity_set_renumber()
  */
 struct devfile_identity {
@@ -37,7 +38,7 @@ struct devfile_identity {
 
 void devfile_identity_set_renumber(struct devfile_identity *identity, devfile_renumber_t renumber);
 
-/* The files that the node's spec names in its attribute lines. */
+/* Read the sysfs files that the node's spec names in its attribute lines. */
 const void *devfile_identity_bytes(const struct devfile_identity *identity, const char *path,
 				   size_t *len);
 char *devfile_identity_text(const struct devfile_identity *identity, const char *path, char *text,

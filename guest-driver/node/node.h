@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* A node is a device file that the host offers to this guest. */
 #ifndef _DEVFILE_NODE_H
 #define _DEVFILE_NODE_H
 
@@ -13,16 +14,16 @@ struct devfile_device;
 struct devfile_parent;
 struct devfile_shim;
 
-/* Room for a name and a suffix. */
+/* Room for a node's name and the suffix that makes it unique. */
 #define DEVFILE_UNIQUE_NAME_SIZE	(VIRTIO_DEVFILE_NAME_SIZE + 16)
 
 /**
- * struct devfile_records - a node's identity as it was sent, verified
+ * struct devfile_records - a node's identity records, after verification
  * @bytes: all records, with the parents' strings sanitized
  * @size: of @bytes
- * @kind: of @hardware, or 0
+ * @kind: the record type of @hardware, or 0
  * @hardware: the USB, PCI or platform device's record, or NULL
- * @interface: may be NULL
+ * @interface: the USB interface's record, or NULL
  */
 struct devfile_records {
 	void *bytes;
@@ -33,15 +34,16 @@ struct devfile_records {
 };
 
 /**
- * struct devfile_shadows - the shadows of a node, and of the descriptors that it has made
+ * struct devfile_shadows - the shadows of a node and of the descriptors that it has returned
  * @lock: protects @list, @last_write and every shadow's pages. Held across calls, and
  *	taken inside mmap_lock.
  * @list: the shadows
  * @last_write: when a page last became writable, in jiffies
- * @writeback: sends what programs have written once they pause, without a sync point
+ * @writeback: sends programs' writes to the engine once they pause, without waiting for a sync
+ *	point
  */
 struct devfile_shadows {
-	struct mutex lock;	/* taken outside the lock of a shadow's page */
+	struct mutex lock;	/* taken before the lock of a shadow's page */
 	struct list_head list;
 	unsigned long last_write;
 	struct delayed_work writeback;
@@ -49,23 +51,23 @@ struct devfile_shadows {
 
 /**
  * struct devfile_node - a node that the host offers
- * @sysfs: its entry in the devfile class; also counts references to it
- * @dev: referenced
- * @id: the host's number for it
- * @spec: verified, over a table that the node owns
- * @records: its identity
- * @parent: the hardware above it, or NULL
- * @shadows: its mappings that are copies; has its own lock
- * @device_link: in the device's list, and protected as that is
+ * @sysfs: the node's entry in the devfile class; also holds the node's reference count
+ * @dev: the virtio device; holds a reference
+ * @id: the host's number for the node
+ * @spec: verified; points into a table that the node owns
+ * @records: the identity records
+ * @parent: the stub of the USB, PCI or platform device above the node, or NULL
+ * @shadows: the node's shadow mappings; has its own lock
+ * @device_link: in devfile_device.nodes, and protected as that list is
  * @shim_link: in the list of all nodes
- * @shim: what has given it its identity; NULL if that has been unloaded
- * @name: in /dev/devfile; with a suffix if another node has the same
- * @devt: the device number that leads to it, or 0
- * @cdev: the cdev on that number, if it has one of its own
+ * @shim: the shim that has published the node; NULL if that has been unloaded
+ * @name: the name in /dev/devfile; gets a suffix if another node has the same name
+ * @devt: the device number whose opens lead to the node, or 0
+ * @cdev: the node's own cdev on @devt, from devfile_identity_override(), or NULL
  * @identity: shared with @shim
  *
- * @shim_link to @identity are protected by the lock in shim.c. The rest are
- * constant.
+ * @shim_link to @identity are protected by the lock in sysfs/shim_registry.c. The other fields
+ * are constant.
  */
 struct devfile_node {
 	struct device sysfs;

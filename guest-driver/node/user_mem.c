@@ -32,7 +32,10 @@ static bool devfile_charge(struct devfile_device *dev, unsigned int nr_pages)
 	return false;
 }
 
-/* As ib_umem_get() does. Any user may open the nodes whose drivers need pinned memory. */
+/*
+ * Charges RLIMIT_MEMLOCK as ib_umem_get() does, since any user may open the nodes whose drivers
+ * need pinned memory.
+ */
 static int devfile_lock_pages(unsigned int nr_pages)
 {
 	u64 limit = rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT;
@@ -110,7 +113,10 @@ static int devfile_region_run(struct file *file, struct devfile_region *region,
 	int err = devfile_call_run(call, how, 0);
 
 	if (call->abandoned) {
-		/* RELEASE ends the region, so it has to come after this call. */
+		/*
+		 * RELEASE ends the region, so keep the file open until this call has been
+		 * answered.
+		 */
 		region->stuck = true;
 		call->context = get_file(file);
 		call->destructor = devfile_region_call_answered;
@@ -166,7 +172,10 @@ static int devfile_region_announce(struct file *file, struct devfile_region *reg
 	return devfile_region_run(file, region, call, DEVFILE_WAIT_KILLABLE, 0);
 }
 
-/* A field that the driver ignores may hold anything, and must not run into the limit. */
+/*
+ * Whether both ends of the range are mapped. A field that the real driver ignores may hold
+ * garbage, whose length must not be charged against the limit on kept memory.
+ */
 static bool devfile_looks_mapped(const struct devfile_reference *kept)
 {
 	const char __user *start = u64_to_user_ptr(kept->value);
@@ -186,7 +195,10 @@ static int devfile_region_offer(struct file *file, struct devfile_region *region
 		return devfile_region_announce(file, region, true);
 
 	err = devfile_region_announce(file, region, direct);
-	/* The engine cannot map every kind of RAM, nor any number of runs. */
+	/*
+	 * Fall back on a copy, since the engine cannot map every type of RAM, nor any number of
+	 * runs.
+	 */
 	if ((err == -EINVAL || err == -ENOMEM) && direct)
 		err = devfile_region_announce(file, region, false);
 	return err;
@@ -203,7 +215,10 @@ struct devfile_region *devfile_region_keep(struct file *file, const struct devfi
 
 	if (!devfile_looks_mapped(kept))
 		return NULL;
-	/* First, so that a program past its limit takes nothing of the device's. */
+	/*
+	 * Charge the process first, so that one past its limit uses none of the device's
+	 * allowance.
+	 */
 	err = pinned ? devfile_lock_pages(devfile_kept_pages(kept)) : 0;
 	if (err)
 		return ERR_PTR(err);
@@ -228,7 +243,7 @@ struct devfile_region *devfile_region_keep(struct file *file, const struct devfi
 	return ERR_PTR(err);
 }
 
-/* Whether the caller names the same memory again, which drivers then do not pin anew. */
+/* Whether @kept names the same memory as @region. Real drivers do not pin such memory again. */
 bool devfile_region_is(const struct devfile_region *region, const struct devfile_reference *kept)
 {
 	return region->mm == current->mm && region->address == kept->value &&
@@ -251,7 +266,7 @@ static struct devfile_call *devfile_region_call(struct file *file, u16 op,
 	return call;
 }
 
-/* Whatever goes wrong, the region is still in its file's table, and goes with that. */
+/* After a failure the region stays in devfile_file.regions, and is freed with the file. */
 void devfile_region_unkeep(struct file *file, struct devfile_region *region)
 {
 	struct devfile_call *call;
@@ -263,7 +278,7 @@ void devfile_region_unkeep(struct file *file, struct devfile_region *region)
 		devfile_region_free(file->private_data, region);
 }
 
-/* Moves a piece through a copy of the guest's own. */
+/* Sends or fetches a piece through a bounce buffer, for pages that the back end cannot reach. */
 static int devfile_region_bounce(struct file *file, struct devfile_region *region,
 				 struct devfile_call *call, size_t start, u32 len, bool fetching)
 {
@@ -293,7 +308,7 @@ static int devfile_region_bounce(struct file *file, struct devfile_region *regio
 	return err;
 }
 
-/* Grants the first @len bytes in place, a piece at a time. */
+/* Runs STORE or FETCH for the first @len bytes, granting the pages a piece at a time. */
 static int devfile_region_copy(struct file *file, struct devfile_region *region, u16 op, u32 len)
 {
 	const struct devfile_device *dev = devfile_file_node(file)->dev;
@@ -336,7 +351,7 @@ int devfile_region_store(struct file *file, struct devfile_region *region)
 	return devfile_region_copy(file, region, VIRTIO_DEVFILE_OP_STORE, region->len);
 }
 
-/* Brings the caller's first @len bytes up to date. */
+/* Copies the first @len bytes from the engine's copy, if it has one, to the caller's pages. */
 int devfile_region_fetch(struct file *file, struct devfile_region *region, u64 len)
 {
 	if (!(region->dir & DEVFILE_DIR_OUT))
@@ -355,13 +370,16 @@ void devfile_orphans_free(struct devfile_device *dev)
 		devfile_region_unpin(dev, region);
 }
 
-/* RELEASE has been answered, and so has the MUNMAP of each of the file's mappings. */
+/* The destructor of RELEASE. It runs once the MUNMAP of each of the file's mappings is done too. */
 static void devfile_regions_released(struct devfile_call *release)
 {
 	struct llist_node *list = release->context;
 	struct devfile_region *region, *next;
 
-	/* A call fails as soon as the device starts to stop, which is before the reset. */
+	/*
+	 * Calls fail as soon as the device starts to stop, but the real driver may use the pages
+	 * until the reset. So in that case leave them pinned, as orphans.
+	 */
 	llist_for_each_entry_safe(region, next, list, link)
 		if (release->error || READ_ONCE(release->dev->windows.gone))
 			llist_add(&region->link, &release->dev->orphans);
@@ -369,14 +387,17 @@ static void devfile_regions_released(struct devfile_call *release)
 			devfile_region_unpin(release->dev, region);
 }
 
-/* Hands the regions that the driver uses in place to the file's RELEASE, which is yet to be sent. */
+/* Call before RELEASE is sent. Leaves the direct regions pinned until RELEASE has been answered. */
 void devfile_regions_release(struct devfile_file *df)
 {
 	struct devfile_region *region;
 	LLIST_HEAD(list);
 	unsigned long id;
 
-	/* The others go now: one may lie in a mapping of this file, which waits for its pins. */
+	/*
+	 * Unpin the copied regions now. One may lie in a mapping of this same file, whose MUNMAP
+	 * waits for the pins, and RELEASE's destructor for that MUNMAP.
+	 */
 	xa_for_each(&df->regions, id, region)
 		if (region->direct)
 			__llist_add(&region->link, &list);

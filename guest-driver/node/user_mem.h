@@ -1,4 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * Kept memory: a caller's buffer that the real driver goes on using after the ioctl returns, such
+ * as a V4L2 USERPTR buffer. The protocol calls each such buffer a region.
+ */
 #ifndef _DEVFILE_USER_MEM_H
 #define _DEVFILE_USER_MEM_H
 
@@ -11,20 +15,20 @@ struct devfile_reference;
 
 /**
  * struct devfile_region - memory of a caller's that the real driver keeps
- * @id: its name on the wire, and in its file's table
- * @mm: whose memory it is; grabbed, and only ever compared
- * @address: where it starts there
- * @len: its length, not 0
+ * @id: identifies the region to the back end, and in devfile_file.regions
+ * @mm: the address space; held with mmgrab(), and never used to access memory
+ * @address: the start address in @mm
+ * @len: the length, not 0
  * @dir: DEVFILE_DIR_*
  * @direct: the engine may have the pages mapped; otherwise it has a copy
- * @locked: it counts against the RLIMIT_MEMLOCK of @mm
- * @stuck: a call on it was abandoned, so it stays until the file is released
- * @link: in its key's list of uncertain, and later among those that await a RELEASE
+ * @locked: the pages count against the RLIMIT_MEMLOCK of @mm
+ * @stuck: a call on the region was abandoned, so the region stays until the file is released
+ * @link: in devfile_key.uncertain, and later in the list of regions that wait for a RELEASE
  * @nr_pages: the length of @pages
- * @pages: pinned, and charged to the binding
+ * @pages: pinned, and counted in devfile_device.kept_pages
  *
- * A region belongs to one key, and is protected by a claim on that. Until it has
- * a key, it is private to the call that made it.
+ * A region belongs to one key, and is protected by the lock on that key. Until it has a key, it
+ * is private to the call that made it.
  */
 struct devfile_region {
 	u32 id;

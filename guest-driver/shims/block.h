@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of a forwarded disk, shared by the files of devfile_block.ko. */
 #ifndef _DEVFILE_BLOCK_H
 #define _DEVFILE_BLOCK_H
 
@@ -11,17 +12,17 @@
 
 /**
  * struct devfile_disk - a forwarded block node
- * @identity: its entry is referenced
- * @gendisk: frees this structure
- * @tags: one queue
- * @index: gives the name
+ * @identity: the node; holds a reference to its entry
+ * @gendisk: its release frees this structure
+ * @tags: the tag set, with one hardware queue
+ * @index: determines the disk's name
  * @scan: looks for partitions
  * @teardown: removes @gendisk
  * @gone: completed by @teardown
  * @users: opens of the disk and its partitions
  * @file: the real file, open while there are @users
- * @handle: that of @file, for requests, which take no lock
- * @events: on the wait queue of @file
+ * @handle: the handle of @file, for requests, which read it without a lock
+ * @events: an entry on the wait queue of @file, which queues @refresh
  * @refresh: asks @file for the size and the read-only state
  * @cannot_write: @file is open for reading only
  *

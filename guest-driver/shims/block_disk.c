@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for block nodes: a blk-mq disk. Looking for partitions and removing
- * a disk both wait for the far side, so they run apart from add() and remove().
+ * The shim for block nodes: a blk-mq disk. Scanning for partitions and removing a disk both wait
+ * for the back end, so they run in work items, and not in add() and remove().
  */
 #include <linux/file.h>
 #include <linux/idr.h>
@@ -10,11 +10,14 @@
 #include "block.h"
 
 #define DEVFILE_DISK_MAX_BYTES		SZ_512K
-/* For a discard or a write of zeroes, which may take as long as writing them. */
+/*
+ * Limits for one discard and one write of zeroes, either of which may take as long as writing the
+ * range.
+ */
 #define DEVFILE_DISK_MAX_RANGE		SZ_1G
 #define DEVFILE_DISK_MAX_ZEROES		SZ_32M
 #define DEVFILE_DISK_LETTERS		26
-/* As sd has it. Further partitions get numbers elsewhere. */
+/* The minors of one disk, as in sd. Further partitions get numbers from the extended range. */
 #define DEVFILE_SCSI_MINORS		16
 /* How long remove() waits, so that a disk that comes back gets its name again. */
 #define DEVFILE_DISK_REMOVE_GRACE	(3 * HZ)
@@ -32,7 +35,7 @@ static u64 devfile_disk_number(const struct devfile_identity *identity, const ch
 	return kstrtou64(text, 10, &number) ? 0 : number;
 }
 
-/* Returns a whole number of blocks, or 0. */
+/* Reads a size from a sysfs file, rounded down to whole blocks; 0 if it is missing or too large. */
 static u32 devfile_disk_hint(const struct devfile_identity *identity, const char *path, u32 block)
 {
 	return round_down(devfile_identity_number(identity, path, 10, SZ_64M), block);
@@ -57,7 +60,8 @@ static int devfile_disk_limits(const struct devfile_identity *identity, struct q
 	limits->io_min = devfile_disk_hint(identity, "queue/minimum_io_size", block);
 	limits->io_opt = devfile_disk_hint(identity, "queue/optimal_io_size", block);
 	limits->max_hw_sectors = most >> SECTOR_SHIFT;
-	limits->max_segments = min_t(u32, devfile_aio_max_segments(identity), DEVFILE_DISK_SEGMENTS);
+	limits->max_segments = min_t(u32, devfile_aio_max_segments(identity),
+				     DEVFILE_DISK_SEGMENTS);
 	limits->max_segment_size = most;
 	limits->max_write_zeroes_sectors = DEVFILE_DISK_MAX_ZEROES >> SECTOR_SHIFT;
 	if (discard) {
@@ -71,7 +75,11 @@ static int devfile_disk_limits(const struct devfile_identity *identity, struct q
 	return 0;
 }
 
-/* udev and smartctl go by how a name begins, and sg3_utils takes the default major for NVMe's. */
+/*
+ * Names a SCSI disk sdfwdX, and any other vdfwdX, since udev and smartctl go by how a name
+ * begins. A SCSI disk also needs a major of its own, since sg3_utils takes the default one for
+ * NVMe's.
+ */
 static void devfile_disk_name(struct devfile_disk *disk)
 {
 	bool is_scsi = str_has_prefix(disk->identity->source, "sd");
@@ -89,7 +97,9 @@ static void devfile_disk_name(struct devfile_disk *disk)
 	}
 }
 
-/* If the far side is busy, the next open looks instead. */
+/*
+ * Opening the disk scans for partitions. If the real device is busy, the next open scans instead.
+ */
 static void devfile_disk_scan(struct work_struct *work)
 {
 	struct devfile_disk *disk = container_of(work, struct devfile_disk, scan);
@@ -131,7 +141,10 @@ static int devfile_disk_register(struct devfile_disk *disk)
 	if (devfile_identity_number(identity, "ro", 10, 1))
 		set_disk_ro(gendisk, true);
 
-	/* It has no parent, as it may outlast remove(). */
+	/*
+	 * The disk has no parent device, since it may outlast remove(). Leave the partition scan
+	 * to the work.
+	 */
 	set_bit(GD_SUPPRESS_PART_SCAN, &gendisk->state);
 	err = add_disk(gendisk);
 	if (err) {
@@ -206,7 +219,7 @@ static int __init devfile_block_init(void)
 	devfile_disk_wq = alloc_workqueue(KBUILD_MODNAME, WQ_UNBOUND, 0);
 	if (!devfile_disk_wq)
 		return -ENOMEM;
-	/* LVM uses only the majors whose names it knows. */
+	/* Register the major as "sd", since LVM uses only the majors whose names it knows. */
 	err = register_blkdev(0, "sd");
 	if (err < 0)
 		goto err_wq;

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A disk's real file. It is open only while the disk is, so that in between the
- * far side or another guest can use the device.
+ * A disk's real file. It is open only while the disk is, so that in between another guest, or a
+ * program on the device's machine, can use the device.
  */
 #include <linux/file.h>
 
 #include "block.h"
 
-/* Also bounds the rate at which the far side can cause uevents. */
+/* Also bounds the rate at which the back end can cause uevents. */
 #define DEVFILE_DISK_REFRESH_DELAY	(HZ / 10)
 
 void devfile_disk_set_size(struct devfile_disk *disk, u64 sectors)
@@ -25,7 +25,8 @@ static int devfile_disk_refresh(struct devfile_disk *disk)
 
 	err = devfile_kernel_ioctl_read(disk->file, BLKGETSIZE64, &bytes, sizeof(bytes));
 	if (err >= 0)
-		err = devfile_kernel_ioctl_read(disk->file, BLKROGET, &read_only, sizeof(read_only));
+		err = devfile_kernel_ioctl_read(disk->file, BLKROGET, &read_only,
+						sizeof(read_only));
 	if (err < 0)
 		return err;
 	if (test_bit(GD_DEAD, &disk->gendisk->state))
@@ -63,7 +64,10 @@ static void devfile_disk_disconnect(struct devfile_disk *disk)
 	disk->file = NULL;
 }
 
-/* For writing whoever opens it, since a file system that is remounted does not open it again. */
+/*
+ * Opens the real file for writing if possible, even for a reader: a file system that is remounted
+ * read-write does not open its disk again.
+ */
 static int devfile_disk_connect(struct devfile_disk *disk)
 {
 	struct file *file = devfile_kernel_open_as(disk->identity, O_RDWR);
@@ -102,7 +106,7 @@ static void devfile_disk_release(struct gendisk *gendisk ONLY_6_1(, fmode_t mode
 		devfile_disk_disconnect(disk);
 }
 
-/* The block layer has taken the ioctls that it knows. */
+/* Gets only the ioctls that the block layer does not handle itself. */
 static int devfile_disk_ioctl(struct block_device *bdev, blk_mode_t mode, unsigned int cmd,
 			      unsigned long arg)
 {
@@ -110,13 +114,19 @@ static int devfile_disk_ioctl(struct block_device *bdev, blk_mode_t mode, unsign
 	struct file *file = disk->file;
 	int ret;
 
-	/* As in sd: a command reaches the whole disk. */
+	/*
+	 * As in sd, require a capability on a partition, since a SCSI command reaches the whole
+	 * disk.
+	 */
 	if (bdev_is_partition(bdev) && !capable(CAP_SYS_RAWIO))
 		return -ENOIOCTLCMD;
 	if (mode & BLK_OPEN_WRITE)
 		return file->f_op->unlocked_ioctl(file, cmd, arg);
 
-	/* The real driver allows commands by the mode of the real file. */
+	/*
+	 * The real driver filters commands by the real file's mode, so a reader needs a read-only
+	 * file.
+	 */
 	file = devfile_kernel_open_as(disk->identity, O_RDONLY);
 	if (IS_ERR(file))
 		return PTR_ERR(file);

@@ -3,7 +3,7 @@
 #include "block.h"
 #include "block_status.h"
 
-/* Each takes a thread of the engine's, and a buffer. */
+/* The queue depth. Each request in flight takes an engine thread and a buffer. */
 #define DEVFILE_DISK_DEPTH	32
 #define DEVFILE_DISK_RETRY_MS	10
 
@@ -74,7 +74,7 @@ static u32 devfile_disk_data_len(struct request *rq)
 	return req_op(rq) == REQ_OP_READ || req_op(rq) == REQ_OP_WRITE ? blk_rq_bytes(rq) : 0;
 }
 
-/* A shortage of memory on the way to the disk will pass, and is not the disk's error. */
+/* ENOMEM comes from a temporary shortage between here and the disk, and is not an I/O error. */
 static bool devfile_disk_should_retry(struct request *rq)
 {
 	struct devfile_request *request = blk_mq_rq_to_pdu(rq);
@@ -92,7 +92,7 @@ static void devfile_disk_complete(struct request *rq)
 							   devfile_disk_data_len(rq)));
 		return;
 	}
-	/* Once it has been requeued, the request no longer keeps its queue. */
+	/* Hold the queue, since a request that has been requeued no longer keeps it alive. */
 	percpu_ref_get(&queue->q_usage_counter);
 	blk_mq_requeue_request(rq, false);
 	blk_mq_delay_kick_requeue_list(queue, DEVFILE_DISK_RETRY_MS);
@@ -118,7 +118,10 @@ static void devfile_disk_exit_request(struct blk_mq_tag_set *tags, struct reques
 	devfile_aio_free(request->io);
 }
 
-/* There is no timeout, since only the answer or a reset ends a grant. */
+/*
+ * There is no timeout handler: the back end may use a request's pages until it answers or is
+ * reset.
+ */
 static const struct blk_mq_ops devfile_disk_mq_ops = {
 	.queue_rq = devfile_disk_queue_rq,
 	.complete = devfile_disk_complete,

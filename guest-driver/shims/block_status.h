@@ -1,11 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What a disk's request ends with. This also builds in user space, for a fuzzer. */
+/* Turns a call's result into a block status. This file also builds in user space, for a fuzzer. */
 #ifndef _DEVFILE_BLOCK_STATUS_H
 #define _DEVFILE_BLOCK_STATUS_H
 
 #include <linux/blk_types.h>
 
-/* Not errno_to_blk_status(), some of whose results steer the block layer. */
+/*
+ * errno_to_blk_status() would let the back end choose a status that changes what the block layer
+ * does.
+ */
 static inline blk_status_t devfile_disk_status(s64 result, u32 data_len)
 {
 	switch (result) {

@@ -19,7 +19,7 @@ struct devfile_drm {
 	struct device *minor;
 };
 
-/* Only add() and remove() use it, and the core runs one at a time. */
+/* Needs no lock: only add() and remove() use the list, and the core runs one of them at a time. */
 static LIST_HEAD(devfile_drm_nodes);
 
 static const struct drm_driver devfile_drm_card = {
@@ -32,8 +32,8 @@ static const struct drm_driver devfile_drm_render = {
 };
 
 /*
- * libdrm finds a device's nodes in this directory. The driver core makes it
- * only in a parent that has no class, and ours have one.
+ * libdrm finds a device's nodes in the parent's directory "drm". The driver core creates that
+ * only in a parent that has no class, and the stubs have one.
  */
 static struct attribute *devfile_drm_no_attrs[] = { NULL };
 
@@ -88,7 +88,10 @@ static int devfile_drm_add(struct devfile_identity *identity)
 
 	if (!dd)
 		return -ENOMEM;
-	/* Not below the hardware, as debugfs needs a name for each DRM device. */
+	/*
+	 * The DRM device's parent is the node's entry, not the shared hardware, since debugfs
+	 * needs a unique name for each.
+	 */
 	dd->drm = drm_dev_alloc(render ? &devfile_drm_render : &devfile_drm_card, identity->entry);
 	if (IS_ERR(dd->drm)) {
 		err = PTR_ERR(dd->drm);

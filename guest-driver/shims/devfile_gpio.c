@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for GPIO chips: /dev/gpiochipN, a chip that we shadow. libgpiod takes
- * only nodes on the gpio bus, which is private to gpiolib.
+ * The shim for GPIO chips: /dev/gpiochipN. It registers a dummy chip and overrides that chip's
+ * cdev, since libgpiod accepts only nodes on the gpio bus, which is private to gpiolib.
  */
 #include <linux/gpio/driver.h>
 #include <linux/slab.h>
 
 #include "../sysfs/shim.h"
 
-/* A chip must have a line. This keeps the guest's drivers and sysfs from taking it. */
+/* A chip must have a line. Refuse it, so that the guest's drivers and sysfs cannot take it. */
 static int devfile_gpio_request(struct gpio_chip *chip, unsigned int offset)
 {
 	return -ENODEV;

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for raw HID devices: /dev/hidrawN, which we shadow. Its HID device is
- * in a private class, not on the bus, so neither the guest's parser nor any of
- * its drivers sees the far side's descriptor or ids.
+ * The shim for raw HID devices: /dev/hidrawN, whose cdev it overrides. The HID device is in a
+ * private class, not on the bus, so neither the guest's HID parser nor any of its drivers sees
+ * the untrusted descriptor or ids.
  */
 #include <linux/hid.h>
 #include <linux/hidraw.h>
 
 #include "../sysfs/shim.h"
 
-/* The HID core counts its own devices from 1, and udev needs names to differ. */
+/* Start high, since the HID core counts its own devices from 1, and udev needs unique names. */
 static unsigned int devfile_hid_next_id = 0xdf0000;
 
 static ssize_t report_descriptor_read(struct file *file, struct kobject *kobj,
@@ -46,7 +46,7 @@ static AFTER_6_1(const) struct class devfile_hid_class = {
 	.dev_uevent = devfile_hid_uevent,
 };
 
-/* Turns away whoever opens the node before it is shadowed. */
+/* Refuses an open that comes before the cdev has been overridden. */
 static int devfile_hid_open(struct hid_device *hid)
 {
 	return -ENODEV;

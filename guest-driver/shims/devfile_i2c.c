@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for I2C adapters: /dev/i2c-N, which i2c-dev makes for an adapter that
- * can do nothing, and which we shadow. No driver of the guest's can reach the bus.
+ * The shim for I2C adapters: /dev/i2c-N. It registers an adapter that can do nothing, and
+ * overrides the cdev that i2c-dev makes for it. So no driver in the guest can reach the real bus.
  */
 #include <linux/i2c.h>
 #include <linux/slab.h>

@@ -11,11 +11,11 @@
 #include "../sysfs/shim.h"
 #include "../sysfs/stub_device.h"
 
-/* As in evdev.c, whose numbers and names these share. */
+/* The same values as in evdev.c, since forwarded nodes share evdev's minors and names. */
 #define EVDEV_MINOR_BASE	64
 #define EVDEV_MINORS		32
 
-/* Holds a name, or a bitmap of all keys. */
+/* Large enough for a name, or for a bitmap of all keys. */
 #define DEVFILE_INPUT_TEXT_SIZE	256
 
 static const char *const devfile_input_strings[] = { "name", "phys", "uniq" };
@@ -24,7 +24,7 @@ static const char *const devfile_input_capabilities[] = {
 	"ev", "key", "rel", "abs", "msc", "led", "snd", "ff", "sw"
 };
 
-/* A bitmap is words in hexadecimal. Anything else counts as an empty one. */
+/* Reads a bitmap, which is words in hexadecimal. Any other text counts as an empty bitmap. */
 static char *devfile_input_bitmap(struct devfile_identity *identity, const char *path, char *text)
 {
 	devfile_identity_text(identity, path, text, DEVFILE_INPUT_TEXT_SIZE);
@@ -73,7 +73,10 @@ static void devfile_input_describe(struct devfile_stub *input, struct devfile_id
 
 static struct device *devfile_input_add_parent(struct devfile_identity *identity)
 {
-	/* The only way to draw a name from the input core's counter. */
+	/*
+	 * Allocating an input device is the only way to get an inputN name from the input core's
+	 * counter.
+	 */
 	struct input_dev *named = input_allocate_device();
 	struct devfile_stub *input;
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The shim for media controllers: /dev/mediaN, an empty media device that we shadow. */
+/* The shim for media controllers: /dev/mediaN. It overrides the cdev of an empty media device. */
 #include <linux/slab.h>
 #include <media/media-device.h>
 

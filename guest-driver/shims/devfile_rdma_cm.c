@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for the RDMA connection manager: /dev/infiniband/rdma_cm. A guest has
- * one manager, which is ours unless it has loaded rdma_ucm before.
+ * The shim for the RDMA connection manager: /dev/infiniband/rdma_cm. A guest can have only one
+ * such node. It is the forwarded one, unless the guest has loaded rdma_ucm first.
  */
 #include <rdma/ib_verbs.h>
 
@@ -9,12 +9,13 @@
 
 static dev_t devfile_cm_devt;
 
-/* Protected by the core, which adds and removes one node at a time. */
+/* Needs no lock, since the core adds and removes one node at a time. */
 static bool devfile_cm_exists;
 
 /*
- * librdmacm asks netlink for the node of this client, and with no such client the
- * kernel would load rdma_ucm. Ours has no answer, so the library opens the usual path.
+ * librdmacm asks netlink for the node of the client "rdma_cm", and if there were no such client
+ * the kernel would load rdma_ucm. This client gives no answer, so the library opens the usual
+ * path.
  */
 static struct ib_client devfile_cm_client = {
 	.name = "rdma_cm",
@@ -32,7 +33,10 @@ static AFTER_6_1(const) struct class devfile_cm_class = {
 	.devnode = devfile_cm_devnode,
 };
 
-/* Given no index for a device, librdmacm goes by its GUID, which is the same on both sides. */
+/*
+ * Hides device indexes. librdmacm then finds a device by its GUID, which is the same on both
+ * sides.
+ */
 static s32 devfile_cm_renumber(struct devfile_identity *identity, s32 index, bool to_remote)
 {
 	return -1;

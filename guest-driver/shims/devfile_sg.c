@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for SCSI generic nodes: /dev/sgN on sg's major, which programs check.
- * The guest's own "scsi" is a bus and its "scsi_generic" a class. Ours are the
- * other way round, so that both can exist and udev rules match either.
+ * The shim for SCSI generic nodes: /dev/sgN on sg's major, which programs check. The guest's own
+ * "scsi" is a bus and its "scsi_generic" a class. This shim registers them the other way round,
+ * so that both pairs can exist, and udev rules match either.
  */
 #include <linux/idr.h>
 #include <linux/major.h>
@@ -10,7 +10,7 @@
 
 #include "../sysfs/shim.h"
 
-/* sg counts from 0, and has no way to reserve a number. */
+/* Start high, since sg counts from 0, and has no way to reserve a number. */
 #define DEVFILE_SG_FIRST	1024
 #define DEVFILE_SCSI_MAX_TYPE	0x1f
 
@@ -75,7 +75,10 @@ static int devfile_sg_register(struct devfile_identity *identity, struct device 
 	if (IS_ERR(scsi))
 		return PTR_ERR(scsi);
 	sg->parent = scsi;
-	/* The driver core makes the link only for the members of a class. */
+	/*
+	 * Add the link "device" by hand, since the driver core does so only for the members of a
+	 * class.
+	 */
 	return devfile_identity_override(identity, sg->devt, THIS_MODULE) ?:
 	       dev_set_name(sg, "sg%u", MINOR(sg->devt)) ?: device_add(sg) ?:
 	       sysfs_create_link(&sg->kobj, &scsi->kobj, "device");

@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for SPI devices: /dev/spidevB.C, which the guest's spidev makes and we
- * shadow. The guest numbers the bus, and the chip select is the far side's.
+ * The shim for SPI devices: /dev/spidevB.C. The guest's spidev makes the node, and the shim
+ * overrides its cdev. The guest chooses the bus number B; the chip select C is the real device's.
  */
 #include <linux/spi/spi.h>
 
 #include "../sysfs/shim.h"
 
-/* Stands for one bus of the far side's. The core's lock on shims protects it. */
+/*
+ * A dummy controller for one real bus. Protected by the core, which runs one add() or remove() at
+ * a time.
+ */
 struct devfile_spi_bus {
 	struct list_head link;
 	struct spi_controller *controller;
@@ -23,7 +26,8 @@ static int devfile_spi_transfer(struct spi_controller *controller, struct spi_de
 	return -ENODEV;
 }
 
-static struct devfile_spi_bus *devfile_spi_bus_get(struct device *parent, unsigned int remote_number)
+static struct devfile_spi_bus *devfile_spi_bus_get(struct device *parent,
+						   unsigned int remote_number)
 {
 	struct spi_controller *controller;
 	struct devfile_spi_bus *bus;
@@ -73,7 +77,10 @@ static void devfile_spi_remove(struct devfile_identity *identity)
 
 static int devfile_spi_add(struct devfile_identity *identity)
 {
-	/* spidev binds only to the parts that it lists. The far side has no say in this. */
+	/*
+	 * spidev binds only to the parts that it lists. The name is fixed, so the back end cannot
+	 * pick a driver.
+	 */
 	struct spi_board_info info = { .modalias = "dh2228fv" };
 	struct devfile_spi_bus *bus;
 	unsigned int remote_number;
@@ -92,8 +99,8 @@ static int devfile_spi_add(struct devfile_identity *identity)
 	}
 
 	identity->dev = device_find_any_child(&((struct spi_device *)identity->data)->dev);
-	err = identity->dev ? devfile_identity_override(identity, identity->dev->devt, THIS_MODULE) :
-			      -ENODEV;
+	err = identity->dev ?
+	      devfile_identity_override(identity, identity->dev->devt, THIS_MODULE) : -ENODEV;
 	if (err)
 		devfile_spi_remove(identity);
 	return err;

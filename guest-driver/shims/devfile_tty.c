@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for terminals and serial ports: /dev/ttyUSBn, ttyACMn or ttyDFn. The
- * tty core lists the nodes, but our cdev shadows its own, since the line
- * discipline is the far side's.
+ * The shim for terminals and serial ports: /dev/ttyUSBn, ttyACMn or ttyDFn. The tty core lists
+ * the nodes, but the shim overrides its cdev, since the line discipline runs on the device's
+ * machine.
  */
 #include <linux/idr.h>
 #include <linux/pci.h>
@@ -16,8 +16,8 @@
 #define DEVFILE_TTY_LINES	1000
 
 /*
- * The guest's USB drivers count their ports from 0, to 511 at most, and fail if
- * a name is taken. So ours stay out of their way once the guest has USB.
+ * The guest's USB drivers count their ports from 0, to 511 at most, and fail if a name is taken.
+ * So once the guest has USB, forwarded ports are numbered above that range.
  */
 static unsigned int usb_first = 512;
 module_param(usb_first, uint, 0444);
@@ -25,7 +25,7 @@ MODULE_PARM_DESC(usb_first, "The first ttyUSB and ttyACM number, in a guest that
 
 static bool devfile_tty_guest_has_usb;
 
-/* A port keeps its prefix if that is one of these. The last family takes the rest. */
+/* A port keeps the real node's prefix if that is one of these. The last family takes all others. */
 static struct devfile_tty_family {
 	const char *prefix;
 	bool usb;
@@ -50,7 +50,10 @@ static unsigned int devfile_tty_first_line(const struct devfile_tty_family *fami
 	return family->usb && READ_ONCE(devfile_tty_guest_has_usb) ? usb_first : 0;
 }
 
-/* A usb-serial port sits below its interface; the by-id link has its number. */
+/*
+ * Adds the usb-serial port below the USB interface, whose port_number udev puts in the by-id
+ * link.
+ */
 static struct device *devfile_tty_add_port(struct devfile_identity *identity, int line)
 {
 	char text[VIRTIO_DEVFILE_IDENTITY_DRIVER_SIZE];
@@ -120,7 +123,7 @@ static bool devfile_tty_in_the_way(const struct devfile_identity *identity)
 	return MINOR(identity->dev->devt) < devfile_tty_first_line(devfile_tty_family(identity));
 }
 
-/* A bus is announced before any device on it is probed. */
+/* USB announces a bus before it probes any device on it, so there is time to renumber our ports. */
 static int devfile_tty_usb_changed(struct notifier_block *block, unsigned long action, void *bus)
 {
 	if (action == USB_BUS_ADD) {
@@ -142,13 +145,16 @@ static void __init devfile_tty_watch_usb(void)
 	scoped_guard(mutex, &usb_bus_idr_lock)
 		if (!idr_is_empty(&usb_bus_idr))
 			WRITE_ONCE(devfile_tty_guest_has_usb, true);
-	/* At boot the controller's driver may come after us, which would rename our ports. */
+	/*
+	 * Look for controllers too. At boot their driver may load later, which would rename our
+	 * ports.
+	 */
 	for_each_pci_dev(pci)
 		if (pci->class >> 8 == PCI_CLASS_SERIAL_USB)
 			WRITE_ONCE(devfile_tty_guest_has_usb, true);
 }
 
-/* Turns away whoever gets past the shadow, such as tty_kopen_exclusive(). */
+/* Refuses an open that does not go through the cdev, such as tty_kopen_exclusive(). */
 static struct tty_struct *devfile_tty_lookup(struct tty_driver *driver, struct file *file, int line)
 {
 	return ERR_PTR(-ENODEV);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The shim for RDMA verbs. rdma-core lists devices through netlink, so we register
- * one. It has no verbs, and ib_uverbs and the kernel's own users pass it over.
- * rdma-core then looks for its node in device/infiniband_verbs/, and finds ours.
+ * The shim for RDMA verbs. rdma-core lists devices through netlink, so the shim registers an RDMA
+ * device. That device has no verbs, so ib_uverbs and the kernel's own users ignore it. rdma-core
+ * then looks for the node in device/infiniband_verbs/, and finds the forwarded one.
  */
 #include <linux/idr.h>
 #include <rdma/ib_mad.h>
@@ -10,16 +10,16 @@
 
 #include "../sysfs/shim.h"
 
-/* ib_uverbs counts from 0, and its nodes are in the same directory. */
+/* Start high, since ib_uverbs counts from 0, and puts its nodes in the same directory. */
 #define DEVFILE_UVERBS_FIRST	1024
 #define DEVFILE_UVERBS_MINORS	256
 
 /**
  * struct devfile_uverbs - a forwarded device; constant once it is registered
- * @ibdev: what the guest's RDMA core knows
- * @directory: infiniband_verbs/ in its parent, which is the node
- * @sys_image_guid: the far side's
- * @state: of the port, when the device arrived
+ * @ibdev: the device registered with the guest's RDMA core
+ * @directory: infiniband_verbs/ in the parent of @ibdev, which is the node's device
+ * @sys_image_guid: copied from the real device
+ * @state: the state that the real port had when the node was added
  */
 struct devfile_uverbs {
 	struct ib_device ibdev;
@@ -52,7 +52,10 @@ static int devfile_uverbs_query_port(struct ib_device *ibdev, u32 port, struct i
 	return 0;
 }
 
-/* With no GIDs: the guest's core would make them from its own network interfaces. */
+/*
+ * The port has no GID table, which the guest's RDMA core would fill from the guest's own
+ * interfaces.
+ */
 static int devfile_uverbs_port_immutable(struct ib_device *ibdev, u32 port,
 					 struct ib_port_immutable *immutable)
 {
@@ -72,7 +75,10 @@ static enum rdma_link_layer devfile_uverbs_link_layer(struct ib_device *ibdev, u
 	return IB_LINK_LAYER_ETHERNET;
 }
 
-/* With rxe's driver_id, unloading the guest's own rxe would unregister these too. */
+/*
+ * No driver_id is set. With rxe's, unloading the guest's own rxe would unregister these devices
+ * too.
+ */
 static const struct ib_device_ops devfile_uverbs_ops = {
 	.owner = THIS_MODULE,
 	.query_device = devfile_uverbs_query_device,
@@ -82,7 +88,7 @@ static const struct ib_device_ops devfile_uverbs_ops = {
 	.get_link_layer = devfile_uverbs_link_layer,
 };
 
-/* The version of the driver's private data. */
+/* The version of the real driver's private command structures. */
 static ssize_t abi_version_show(struct device *dev, struct device_attribute *attr, char *buf)
 {
 	return sysfs_emit(buf, "%u\n", devfile_identity_number(dev_get_drvdata(dev), "abi_version",
@@ -139,7 +145,10 @@ static void devfile_uverbs_describe(struct devfile_uverbs *uverbs,
 	uverbs->state = strcmp(state, "4: ACTIVE") ? IB_PORT_DOWN : IB_PORT_ACTIVE;
 }
 
-/* rdma-core chooses its provider by the name, and the RDMA core takes that for a format. */
+/*
+ * The name must start with "rxe", by which rdma-core chooses its provider, and must have no '%',
+ * since the RDMA core uses it as a format string.
+ */
 static bool devfile_uverbs_name_is_valid(const char *name)
 {
 	static const char allowed[] =
@@ -148,7 +157,7 @@ static bool devfile_uverbs_name_is_valid(const char *name)
 	return str_has_prefix(name, "rxe") && !name[strspn(name, allowed)];
 }
 
-/* Under the far side's name, if that will do and the guest has no other device of that name. */
+/* Uses the real device's name if that is valid and free in the guest, or else the next rxeN. */
 static int devfile_uverbs_register(struct ib_device *ibdev, const struct devfile_identity *identity)
 {
 	char name[IB_DEVICE_NAME_MAX];

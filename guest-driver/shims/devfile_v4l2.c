@@ -6,7 +6,7 @@
 
 #include "../sysfs/shim.h"
 
-/* Lives until the video device's last reference goes; holds identity->entry. */
+/* Lives until the video device's last reference goes; holds a reference to identity->entry. */
 struct devfile_v4l2 {
 	struct v4l2_device v4l2;
 	struct video_device video;
@@ -17,11 +17,14 @@ static int devfile_v4l2_open(struct file *file)
 {
 	struct devfile_v4l2 *dv = container_of(video_devdata(file), struct devfile_v4l2, video);
 
-	/* v4l2_open() has taken a reference, and v4l2_release() will not run. */
+	/*
+	 * Hand the reference that v4l2_open() has taken to the core, since v4l2_release() will
+	 * not run.
+	 */
 	return devfile_identity_open(dv->identity, file, &dv->video.dev);
 }
 
-/* Never called, but later kernels register no device without one. */
+/* Never called, but later kernels refuse to register a device without a release function. */
 static int devfile_v4l2_release(struct file *file)
 {
 	return 0;
@@ -64,9 +67,15 @@ static int devfile_v4l2_add(struct devfile_identity *identity)
 	dv->video.release = devfile_v4l2_free;
 	/* Required, but never shown: VIDIOC_QUERYCAP goes to the real driver. */
 	dv->video.device_caps = V4L2_CAP_VIDEO_CAPTURE;
-	/* Later kernels warn at open without it, though none of their code sees our files. */
+	/*
+	 * Later kernels warn at open without this flag, though their V4L2 code never sees our
+	 * files.
+	 */
 	set_bit(V4L2_FL_USES_V4L2_FH, &dv->video.flags);
-	/* Registering sets the index, which udev must not read before we have. */
+	/*
+	 * Hold back the uevent: registering sets an index, which udev must not read before it is
+	 * corrected.
+	 */
 	dev_set_uevent_suppress(&dv->video.dev, true);
 
 	err = video_register_device(&dv->video, VFL_TYPE_VIDEO, -1);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of a forwarded network interface, shared by the files of devfile_net.ko. */
 #ifndef _DEVFILE_NET_H
 #define _DEVFILE_NET_H
 
@@ -7,18 +8,18 @@
 #include "../fops/async_io.h"
 #include "../sysfs/shim.h"
 
-/* Four full frames of segmentation offload. */
+/* A batch has room for four frames of the largest size that segmentation offload makes. */
 #define DEVFILE_NET_BATCH	(4 * DEVFILE_NET_MESSAGE)
 #define DEVFILE_NET_MESSAGE	(sizeof(struct virtio_devfile_batched) + VIRTIO_DEVFILE_MAX_BATCHED)
 
 /**
  * struct devfile_direction - one direction; a single call in flight keeps frames in order
  * @napi: is scheduled when that call ends
- * @remote: the batch that the far side has
- * @local: the batch that is being delivered, or filled
+ * @remote: the batch that the back end has
+ * @local: the batch that the guest is delivering or filling
  * @len: the bytes in @local
- * @result: of the call, once @ended is set
- * @ended: set with release semantics, in any context
+ * @result: the call's result, once @ended is set
+ * @ended: the call has ended; set with release semantics, in any context
  */
 struct devfile_direction {
 	struct napi_struct *napi;
@@ -33,15 +34,15 @@ struct devfile_direction {
  * struct devfile_net - a forwarded tap
  * @identity: the node
  * @netdev: holds this structure
- * @task: keeps the real file open while the interface is up; under the RTNL
- * @failed: completed when that file is of no more use
- * @handle: that file's
- * @napi: serves both lanes
- * @rx: belongs to @napi
- * @delivered: how far into @rx's batch it is
+ * @task: keeps the real file open while the interface is up; protected by the RTNL
+ * @failed: completed when a read of the real file fails
+ * @handle: the real file's handle
+ * @napi: serves both directions
+ * @rx: used only by @napi
+ * @delivered: how many bytes of @rx's local batch have been delivered
  * @tx: protected by the transmit queue's lock
- * @sending: the bytes of frames and headers that the far side has, or 0; likewise
- * @filled: those in @tx's own batch; likewise
+ * @sending: the bytes of frames and headers in @tx's remote batch, or 0; protected as @tx is
+ * @filled: the same for @tx's local batch
  */
 struct devfile_net {
 	struct devfile_identity *identity;

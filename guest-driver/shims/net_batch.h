@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Finds the frames in a batch from the far side. This also builds in user space, for a fuzzer. */
+/* Parses a batch of frames from the back end. This file also builds in user space, for a fuzzer. */
 #ifndef _DEVFILE_NET_BATCH_H
 #define _DEVFILE_NET_BATCH_H
 
@@ -10,11 +10,11 @@
 /**
  * devfile_batch_next() - step over one frame
  * @batch: the bytes that a read has returned
- * @size: how many
+ * @size: the length of @batch
  * @offset: less than @size; is advanced, to the end if the batch is malformed
  * @len: gets the length of the frame, which follows its offload header
  *
- * Return: that header, or NULL if the batch is malformed.
+ * Return: the offload header, or NULL if the batch is malformed.
  */
 static inline const struct virtio_net_hdr *devfile_batch_next(const void *batch, u32 size,
 							      u32 *offset, u32 *len)

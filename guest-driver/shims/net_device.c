@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The shim for taps: an Ethernet interface. While it is up, a thread keeps the
- * real file open, so that nobody waits for the far side under the RTNL.
+ * real file open, so that nobody waits for the back end under the RTNL.
  */
 #include <linux/etherdevice.h>
 #include <linux/ethtool.h>
@@ -68,7 +68,7 @@ static int devfile_net_open(struct net_device *netdev)
 	return 0;
 }
 
-/* Only a fatal signal ends the wait for a far side that does not answer. */
+/* SIGKILL stops the thread even while it waits for a back end that does not answer. */
 static int devfile_net_close(struct net_device *netdev)
 {
 	struct devfile_net *net = netdev_priv(netdev);
@@ -108,7 +108,10 @@ static bool devfile_net_read_address(const struct devfile_identity *identity, co
 	       is_valid_ether_addr(address);
 }
 
-/* A macvtap gets only the frames for its own address. A tap's is that of the cable's other end. */
+/*
+ * A macvtap gets only the frames for its own address, so use that. A tap's address belongs to the
+ * host's end of the link, so derive a different one from it.
+ */
 static void devfile_net_set_address(struct net_device *netdev,
 				    const struct devfile_identity *identity)
 {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Moves frames in batches. They are copied both ways, so the far side never has
- * an skb, and can change nothing that has been checked.
+ * Moves frames in batches. They are copied in both directions, so the back end never has access
+ * to an skb, and cannot change a frame after it has been checked.
  */
 #include <linux/etherdevice.h>
 #include <linux/virtio_net.h>
@@ -14,7 +14,10 @@
 
 static void devfile_direction_done(void *context, s64 result)
 {
-	/* In a task, the softirq would wait for the next interrupt. */
+	/*
+	 * In task context, disable and enable bottom halves, or the softirq would wait for the
+	 * next interrupt.
+	 */
 	bool in_task = !in_hardirq() && !irqs_disabled();
 	struct devfile_direction *dir = context;
 
@@ -37,7 +40,7 @@ static bool devfile_direction_has_ended(struct devfile_direction *dir)
 	return true;
 }
 
-/* Hands our batch over, and takes the one that the far side has finished with. */
+/* Sends the local batch to the back end, and takes the one that the back end has finished with. */
 static void devfile_direction_swap(struct devfile_net *net, struct devfile_direction *dir, u32 len)
 {
 	struct devfile_transfer transfer = {
@@ -134,7 +137,7 @@ static struct sk_buff *devfile_net_copy(struct devfile_net *net, const void *fra
 	return skb;
 }
 
-/* The offload header gets the checks that one from a tap's user does. */
+/* The untrusted offload header gets the same checks as one that a program writes to a tap. */
 static void devfile_net_deliver(struct devfile_net *net, const struct virtio_net_hdr *offload,
 				u32 len)
 {
@@ -163,7 +166,8 @@ static void devfile_net_receive_one(struct devfile_net *net)
 	const struct virtio_net_hdr *offload;
 	u32 len;
 
-	offload = devfile_batch_next(devfile_aio_buffer(net->rx.local), net->rx.len, &net->delivered,
+	offload = devfile_batch_next(devfile_aio_buffer(net->rx.local), net->rx.len,
+				     &net->delivered,
 				     &len);
 	if (offload)
 		devfile_net_deliver(net, offload, len);
@@ -171,7 +175,10 @@ static void devfile_net_receive_one(struct devfile_net *net)
 		net->netdev->stats.rx_errors++;
 }
 
-/* The far side fills the next batch while this one is delivered. */
+/*
+ * Swaps batches when the local one is used up, so that the back end fills one while the other is
+ * delivered.
+ */
 static bool devfile_net_has_frames(struct devfile_net *net)
 {
 	if (net->delivered < net->rx.len)
@@ -204,7 +211,9 @@ int devfile_net_poll(struct napi_struct *napi, int budget)
 
 static void devfile_net_free_batches(struct devfile_net *net)
 {
-	struct devfile_aio *all[] = { net->rx.local, net->rx.remote, net->tx.local, net->tx.remote };
+	struct devfile_aio *all[] = {
+		net->rx.local, net->rx.remote, net->tx.local, net->tx.remote
+	};
 	unsigned int i;
 
 	for (i = 0; i < ARRAY_SIZE(all); i++) {
@@ -219,8 +228,10 @@ static void devfile_net_free_batches(struct devfile_net *net)
 static bool devfile_direction_init(struct devfile_net *net, struct devfile_direction *dir)
 {
 	*dir = (struct devfile_direction) { .napi = &net->napi };
-	dir->local = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done, dir);
-	dir->remote = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done, dir);
+	dir->local = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done,
+				       dir);
+	dir->remote = devfile_aio_alloc(net->identity, DEVFILE_NET_BATCH, devfile_direction_done,
+					dir);
 	return dir->local && dir->remote;
 }
 
@@ -240,7 +251,7 @@ int devfile_net_start(struct devfile_net *net, u32 handle)
 	reinit_completion(&net->failed);
 	devfile_direction_swap(net, &net->rx, DEVFILE_NET_BATCH);
 	napi_enable(&net->napi);
-	/* The read may have ended already. */
+	/* Poll once, since the read may have ended before NAPI was enabled. */
 	local_bh_disable();
 	napi_schedule(&net->napi);
 	local_bh_enable();
@@ -249,7 +260,7 @@ int devfile_net_start(struct devfile_net *net, u32 handle)
 	return 0;
 }
 
-/* Does not wait for the far side. */
+/* Does not wait for the back end. */
 void devfile_net_stop(struct devfile_net *net)
 {
 	netif_carrier_off(net->netdev);

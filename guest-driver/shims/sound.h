@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state of a forwarded sound card, shared by the files of devfile_sound.ko. */
 #ifndef _DEVFILE_SOUND_H
 #define _DEVFILE_SOUND_H
 
@@ -8,15 +9,15 @@
 #include "../sysfs/shim.h"
 
 /**
- * struct devfile_card - a card of the far side's; the private data of @card
+ * struct devfile_card - a forwarded card; the private data of @card
  * @link: in the list of all cards
  * @card: the guest's card
- * @origin: the virtio device that offers it
- * @remote_number: its number on the far side
- * @users: its nodes
- * @control: takes the opens of the control node that @card comes with
- * @timer_node: the timer node of @origin, once there is one; referenced
- * @scanner: the thread that lists its timers, or NULL
+ * @origin: the virtio device that offers the card
+ * @remote_number: the card's number on the device's machine
+ * @users: how many nodes the card has
+ * @control: overrides the cdev of the control node that @card comes with
+ * @timer_node: the timer node of @origin, once there is one; holds a reference
+ * @scanner: the thread that lists the card's timers, or NULL
  * @scanned: completed when @scanner has no more to do
  *
  * Only the shim's add() and remove(), which never run at once, change these.

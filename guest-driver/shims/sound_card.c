@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The shim for ALSA: the nodes of one card of the far side's share one card here. */
+/* The shim for ALSA. The nodes of one real card share one card in the guest. */
 #include <sound/minors.h>
 
 #include "sound.h"
 
-/* The most that static minors have room for, of PCM and of MIDI devices. */
+/* The limit on PCM or MIDI device numbers. Static minors have room for only 8. */
 #define DEVFILE_SOUND_DEVICES	(IS_ENABLED(CONFIG_SND_DYNAMIC_MINORS) ? SNDRV_OS_MINORS : 8)
 
-/* What a node's name says. */
+/* The parts of a node's name, such as pcmC0D1p. */
 struct devfile_sound_name {
 	int type;
 	unsigned int card;
@@ -15,7 +15,7 @@ struct devfile_sound_name {
 	char stream;
 };
 
-/* Stands for a far side's timer node, which has no node of its own here. */
+/* A forwarded timer node. It gets no file in /dev; sound_timer.c uses it for the mirrors. */
 struct devfile_timer_node {
 	struct list_head link;
 	struct devfile_identity *identity;
@@ -99,7 +99,7 @@ static void devfile_card_put(struct devfile_card *dc)
 	snd_card_free_when_closed(dc->card);
 }
 
-/* Sound servers pass over a PCM device that lacks this file. */
+/* Sound servers ignore a PCM device that lacks this file. */
 static ssize_t pcm_class_show(struct device *dev, struct device_attribute *attr, char *buf)
 {
 	char text[16];
@@ -114,7 +114,7 @@ ATTRIBUTE_GROUPS(devfile_pcm);
 
 static const struct device_type devfile_pcm_type = { .name = "pcm", .groups = devfile_pcm_groups };
 
-/* Reached only in the moment before the shadow is in place. */
+/* Reached only in the moment before the cdev is overridden. */
 static int devfile_sound_open_early(struct inode *inode, struct file *file)
 {
 	return -ENODEV;
@@ -146,7 +146,7 @@ static int devfile_sound_add_stream(struct devfile_identity *identity, struct sn
 
 	twin = device_find_child_by_name(&card->card_dev, dev_name(dev));
 	put_device(twin);
-	/* With private data, is_pcm_file() would take our files for the PCM core's own. */
+	/* Pass no private data, or is_pcm_file() would take our files for the PCM core's own. */
 	err = twin ? -EEXIST : snd_register_device(name->type, card, name->device,
 						   &devfile_sound_early_fops, NULL, dev);
 	if (err)
@@ -155,7 +155,10 @@ static int devfile_sound_add_stream(struct devfile_identity *identity, struct sn
 	if (err)
 		goto err_unregister;
 	identity->dev = dev;
-	/* udev takes the control node to be a card's last, and here it is the first. */
+	/*
+	 * Announce the card again: udev assumes that the control node is a card's last, but here
+	 * it came first.
+	 */
 	if (!dev_get_uevent_suppress(devfile_sound_control(card)))
 		kobject_uevent(&card->card_dev.kobj, KOBJ_CHANGE);
 	return 0;
@@ -175,7 +178,10 @@ static int devfile_sound_add_timer(struct devfile_identity *identity)
 
 	if (err)
 		goto err_free;
-	/* The name "timer" is taken in the class, by the node through which this one is used. */
+	/*
+	 * Keep the device out of the sound class, where the guest's own timer node has the name
+	 * "timer".
+	 */
 	identity->dev->class = NULL;
 	identity->dev->parent = identity->entry;
 	identity->dev->init_name = "timer";
@@ -197,7 +203,7 @@ err_free:
 	return err;
 }
 
-/* A node speaks only of its own card. */
+/* A node's ioctls refer only to its own card, so the number that came does not matter. */
 static s32 devfile_sound_renumber(struct devfile_identity *identity, s32 number, bool to_remote)
 {
 	struct devfile_card *dc = identity->data;
@@ -252,7 +258,10 @@ static void devfile_sound_remove(struct devfile_identity *identity)
 	}
 	devfile_identity_set_renumber(identity, NULL);
 	if (identity->dev == devfile_sound_control(dc->card)) {
-		/* The device stays for as long as the card does. */
+		/*
+		 * The control device stays for as long as the card does, so remove only its link
+		 * to the node.
+		 */
 		sysfs_remove_link(&identity->dev->kobj, "devfile");
 	} else {
 		snd_unregister_device(identity->dev);

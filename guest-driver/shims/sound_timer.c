@@ -15,7 +15,7 @@
 
 /* A card has a timer for each substream; the largest have about a hundred. */
 #define DEVFILE_MAX_TIMERS	512
-/* A new card's later nodes wait this long for its timers, and no longer. */
+/* How long adding a card waits for the list of its timers, which delays the card's later nodes. */
 #define DEVFILE_SCAN_GRACE	(5 * HZ)
 #define DEVFILE_OPEN_GRACE	(10 * HZ)
 
@@ -34,7 +34,10 @@ struct devfile_timer_event {
 	u32 pad2;
 };
 
-/* @reader exists while the timer is open, and owns @file; the timer core serializes that. */
+/*
+ * A guest timer that follows a real one. @reader exists while the timer is open, and owns @file.
+ * The timer core serializes open and close.
+ */
 struct devfile_mirror {
 	struct devfile_identity *node;
 	struct snd_timer_select remote;
@@ -53,7 +56,7 @@ static struct task_struct *devfile_thread_start(int (*run)(void *data), void *da
 	return task;
 }
 
-/* Only a fatal signal ends the wait for a far side that does not answer. */
+/* SIGKILL stops the thread even while it waits for a back end that does not answer. */
 static void devfile_thread_stop(struct task_struct *task)
 {
 	send_sig(SIGKILL, task, 1);
@@ -68,7 +71,7 @@ static void devfile_mirror_deliver(struct snd_timer *timer, const struct devfile
 		snd_timer_interrupt(timer, event->val);
 		return;
 	}
-	/* The others carry the resolution, unless the stream has stopped. */
+	/* Events other than ticks carry the resolution, or 0 if the stream has stopped. */
 	if (event->val)
 		WRITE_ONCE(timer->hw.resolution, event->val);
 	if (event->event >= SNDRV_TIMER_EVENT_MSTART && event->event <= SNDRV_TIMER_EVENT_MRESUME) {
@@ -136,7 +139,7 @@ static int devfile_mirror_read(void *data)
 	return 0;
 }
 
-/* The timer core holds its one mutex here, so the far side gets only a limited time. */
+/* The timer core holds its global mutex here, so wait for the back end only for a limited time. */
 static int devfile_mirror_open(struct snd_timer *timer)
 {
 	struct devfile_mirror *mirror = timer->private_data;
@@ -183,7 +186,7 @@ static void devfile_mirror_free(struct snd_timer *timer)
 	kfree(mirror);
 }
 
-/* Follows snd_pcm_timer_init(). On failure, the timer goes with the card. */
+/* Modelled on snd_pcm_timer_init(). After a failure, the timer is freed with the card. */
 static int devfile_mirror_add(struct devfile_card *dc, struct snd_timer_id *id)
 {
 	struct devfile_mirror *mirror;
@@ -266,7 +269,7 @@ void devfile_timers_add(struct devfile_card *dc, struct devfile_identity *timer_
 	wait_for_completion_timeout(&dc->scanned, DEVFILE_SCAN_GRACE);
 }
 
-/* Must precede the card's end, which takes the mirrors with it. */
+/* Call before the card is freed, which also frees the mirrors. */
 void devfile_timers_remove(struct devfile_card *dc)
 {
 	if (!dc->scanner)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The layout of a compiled spec, private to its verifier and walker. Its twin
- * is ioctl-specs/table/src/format.rs; docs/internals/spec-tables.md explains both.
+ * The layout of a compiled spec, private to its verifier and walker. It must match
+ * ioctl-specs/table/src/format.rs; docs/internals/spec-tables.md explains both.
  */
 #ifndef _DEVFILE_SPEC_FORMAT_H
 #define _DEVFILE_SPEC_FORMAT_H
@@ -26,8 +26,8 @@
 #define SPEC_MAX_STEPS		262144
 #define SPEC_MAX_ERRNO		133
 
-#define SPEC_REG_VALUE		1	/* starts as a by-value argument */
-#define SPEC_REG_SIZE		2	/* starts as the size in the number */
+#define SPEC_REG_VALUE		1	/* initially the argument, if that is a value */
+#define SPEC_REG_SIZE		2	/* initially the size in the ioctl number */
 
 struct spec_header {
 	__le32 magic;
@@ -42,13 +42,13 @@ struct spec_header {
 	__le32 nr_insns;
 } __packed;
 
-/* The names of the specs for new descriptors, and the program for what is read. */
+/* Locates the names of the specs for returned descriptors, and the program for read records. */
 struct spec_extras {
 	__le32 kinds_offset;
 	__le32 nr_kinds;
 	__le32 record_size;
 	__le32 record_start;
-	__le32 mmap_start;	/* these two matter to the engine only */
+	__le32 mmap_start;	/* only the engine uses this and write_start */
 	__le32 write_start;
 } __packed;
 
@@ -56,7 +56,7 @@ struct spec_extras {
 #define SPEC_ENTRY_VALUE	0x2	/* the argument is a value */
 #define SPEC_ENTRY_COMMAND	0x4	/* for write, not ioctl */
 
-/* The numbers whose bits under mask lie from first to last, and their program. */
+/* Selects the program for the ioctl numbers whose bits under mask lie from first to last. */
 struct spec_entry {
 	__le32 first;
 	__le32 last;
@@ -66,14 +66,14 @@ struct spec_entry {
 } __packed;
 
 struct spec_mapping_rules {
-	__le32 cache_start;	/* matters to the engine only */
+	__le32 cache_start;	/* only the engine uses this */
 	__le32 nr_sync_points;
 	struct spec_entry sync_points[];
 } __packed;
 
 #define SPEC_MODE_SIGNED	0x1	/* LOAD */
 #define SPEC_MODE_DIR		0x3	/* ARGUMENT, FOLLOW, KEEP, PIN: DEVFILE_DIR_* */
-#define SPEC_MODE_ALWAYS	0x4	/* like scale, matters to the engine only */
+#define SPEC_MODE_ALWAYS	0x4	/* only the engine uses this, and scale */
 #define SPEC_MODE_KEYED		0x1	/* DESCRIPTOR_IN */
 
 struct spec_insn {
@@ -88,12 +88,12 @@ struct spec_insn {
 } __packed;
 
 /*
- * r is the registers and v the views, each of one fetched buffer. "The field"
- * lies at r[c] + imm in v[b].
+ * Below, r[] is the registers and v[] the views, each of which shows one fetched buffer. "The
+ * field" lies at offset r[c] + imm in v[b].
  */
 enum spec_op {
 	SPEC_OP_END,		/* accept the call */
-	SPEC_OP_REFUSE,		/* fail it with errno imm */
+	SPEC_OP_REFUSE,		/* fail the call with errno imm */
 	SPEC_OP_JUMP_IF_ZERO,	/* continue at imm if r[b] is 0 */
 	SPEC_OP_CONST,		/* r[a] = imm */
 	SPEC_OP_LOAD,		/* r[a] = the d bytes at r[c] + imm in v[b] */
@@ -114,19 +114,19 @@ enum spec_op {
 	SPEC_OP_LESS,
 	SPEC_OP_LESS_SIGNED,
 	SPEC_OP_DESCRIPTOR_IN,	/* the field is a descriptor, perhaps with key r[a] */
-	SPEC_OP_DESCRIPTOR_OUT,	/* the field gets a new one, of kind number scale */
+	SPEC_OP_DESCRIPTOR_OUT,	/* the field gets a new descriptor, of kind number scale */
 	SPEC_OP_KEEP,		/* the field points to r[d] bytes, kept under key r[a] */
 	SPEC_OP_AFTER,		/* the program at imm runs over the results */
 	SPEC_OP_FIND,		/* v[a] = the field's buffer; v[0] = the argument's */
 	SPEC_OP_RECALL,		/* the field's d bytes get what key r[a] has */
 	SPEC_OP_TIMESTAMP,	/* the field is a time on clock r[a], in format mode */
 	SPEC_OP_SYNC,		/* r[d] bytes under key r[a] have been filled */
-	SPEC_OP_FORGET,		/* the keys from r[a] to r[d] are done with */
+	SPEC_OP_FORGET,		/* forget the keys from r[a] to r[d] */
 	SPEC_OP_GET_VARIABLE,	/* r[a] = variable imm */
 	SPEC_OP_SET_VARIABLE,	/* variable imm = r[a] */
 	SPEC_OP_RENUMBER,	/* the shim translates the field's 4 bytes */
 	SPEC_OP_ESCAPE,		/* the engine runs its check number imm */
-	SPEC_OP_EXTEND,		/* as ARGUMENT, and after it: the driver gets this buffer instead */
+	SPEC_OP_EXTEND,		/* follows ARGUMENT: a longer v[0], which the driver gets instead */
 	SPEC_OP_DESCRIPTOR_VALUE, /* the argument is a descriptor for the driver */
 	SPEC_OP_PIN,		/* as KEEP, but with no key yet, and never a copy */
 	SPEC_OP_ADOPT,		/* the call's next pinned memory gets the key r[a] */
@@ -149,7 +149,7 @@ static inline struct spec_extras spec_extras(const struct spec_header *header)
 	return *(const struct spec_extras *)(header + 1);
 }
 
-/* Only with SPEC_HAS_MAPPING_RULES. */
+/* Valid only for a table with SPEC_HAS_MAPPING_RULES. */
 static inline const struct spec_mapping_rules *spec_mapping_rules(const struct spec_header *header)
 {
 	return (const void *)(header + 1) + sizeof(struct spec_extras);

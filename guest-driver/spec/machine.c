@@ -109,8 +109,8 @@ static bool calculate(u8 op, u64 left, u64 right, u64 *result)
 }
 
 /*
- * Runs up to the next instruction that is the caller's to run. Returns 1 for
- * that, 0 at the program's end, or a negative errno.
+ * Runs the program up to the next instruction that the caller must execute. Returns 1 with that
+ * instruction in *@next, 0 at the program's end, or a negative errno.
  */
 int devfile_spec_advance(struct spec_machine *m, const struct spec_insn **next)
 {

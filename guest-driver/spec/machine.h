@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* What the walk over an argument and the walk over results share. */
+/* The register machine that runs a spec's programs, for both walk.c and walk_results.c. */
 #ifndef _DEVFILE_SPEC_MACHINE_H
 #define _DEVFILE_SPEC_MACHINE_H
 
@@ -8,13 +8,14 @@
 #define SPEC_POINTER_SIZE	8
 
 /**
- * struct spec_view - a buffer; all zero for an empty one
+ * struct spec_view - a program's view of one buffer; all zero for an empty view
  * @data: its valid bytes
  * @index: its place in the order of the walk
  * @len: its length
  * @valid: the bytes that the program may read
  * @dir: DEVFILE_DIR_*
- * @next_slot: slots only ascend, so none can overlap another
+ * @next_slot: the lowest offset for the next pointer or descriptor field. Such fields must come
+ *	in ascending order, so that none can overlap another.
  */
 struct spec_view {
 	const u8 *data;

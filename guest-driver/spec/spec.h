@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * Verifies a compiled spec, and walks it over an ioctl's argument. This code
- * also builds in user space, where tests compare it with the Rust walker.
+ * Verifies a compiled spec, and walks it over an ioctl's argument and results. This folder also
+ * builds in user space, where tests compare it with the Rust walker.
  */
 #ifndef _DEVFILE_SPEC_H
 #define _DEVFILE_SPEC_H
@@ -14,7 +14,7 @@
 #define DEVFILE_SPEC_WRITE		0x02	/* write is forwarded */
 #define DEVFILE_SPEC_MMAP		0x04	/* mmap is forwarded */
 #define DEVFILE_SPEC_STREAM		0x08	/* a transfer may be split */
-#define DEVFILE_SPEC_COMPAT_DATA	0x10	/* data suits 32-bit callers */
+#define DEVFILE_SPEC_COMPAT_DATA	0x10	/* 32-bit callers may read and write */
 #define DEVFILE_SPEC_ASYNC_OWNER	0x20	/* O_ASYNC sets a default owner */
 #define DEVFILE_SPEC_COMMANDS		0x200	/* a write is walked as an ioctl is */
 
@@ -26,7 +26,7 @@
  * @flags: DEVFILE_SPEC_*
  * @record_size: if not 0, what read returns needs devfile_spec_walk_read();
  *	at most 4096
- * @nr_sync_points: if not 0, a mapping may be a copy; see devfile_spec_is_sync_point()
+ * @nr_sync_points: if not 0, a mapping may be a shadow; see devfile_spec_is_sync_point()
  */
 struct devfile_spec {
 	const u8 *table;
@@ -37,8 +37,8 @@ struct devfile_spec {
 	u32 nr_sync_points;
 };
 
-#define DEVFILE_DIR_IN			0x1	/* the driver reads it */
-#define DEVFILE_DIR_OUT			0x2	/* the driver writes it */
+#define DEVFILE_DIR_IN			0x1	/* the real driver reads the buffer */
+#define DEVFILE_DIR_OUT			0x2	/* the real driver writes the buffer */
 
 #define DEVFILE_NO_PARENT		0xffffffff
 
@@ -68,19 +68,19 @@ enum devfile_reference_type {
 
 /**
  * struct devfile_reference - a field that refers to a descriptor or to kept memory
- * @type: which
+ * @type: what the field refers to
  * @parent: the index of the buffer that has the field; DEVFILE_NO_PARENT for a
  *	DEVFILE_DESCRIPTOR_IN that is the argument itself
- * @slot: where in it, always within the valid bytes and apart from any other
- *	slot. A descriptor has 4 bytes, and an address 8. The parent has
- *	DEVFILE_DIR_IN, and for DEVFILE_DESCRIPTOR_OUT both directions.
+ * @slot: the field's offset in that buffer, always within the valid bytes and overlapping no
+ *	other slot. A descriptor has 4 bytes, and an address 8. The parent has DEVFILE_DIR_IN, and
+ *	for DEVFILE_DESCRIPTOR_OUT both directions.
  * @value: the descriptor, sign-extended, or the address
  * @kind: DEVFILE_DESCRIPTOR_OUT: the name of its spec, in the table
  * @len: DEVFILE_KEPT: the memory's length; may be 0
  * @dir: DEVFILE_KEPT: DEVFILE_DIR_*
- * @keyed: if the call succeeds, the file remembers @value under @key, in place
- *	of what it had there. DEVFILE_KEPT without it is pinned: a copy will not
- *	do, and its key comes with the results.
+ * @keyed: if the call succeeds, the file remembers @value under @key, replacing the old value. A
+ *	DEVFILE_KEPT that is not keyed is pinned memory: the real driver needs the pages
+ *	themselves, not a copy, and the key comes with the results.
  * @key: chosen by the spec
  */
 struct devfile_reference {
@@ -109,17 +109,17 @@ static inline bool devfile_reference_is_pinned(const struct devfile_reference *r
  *	them that stays unchanged during the walk. An error ends the walk.
  * @refer: called for each reference in turn, at most 64 times. An error ends
  *	the walk.
- * @renumber: optional; called for a 4-byte field, within the valid bytes of a
- *	fetched copy, whose number the shim must turn into the far side's
- * @variables: the file's, which go to the engine too
- * @proposed: what the walk has set them to, for the walk over the results
- * @proposed_mask: a bit for each of those that it has set; starts as 0
+ * @renumber: optional; called for a 4-byte field, within the valid bytes of a fetched copy, whose
+ *	number the shim must translate for the back end
+ * @variables: the file's spec variables, which are also sent to the engine
+ * @proposed: the values that the walk has assigned to variables, for the walk over the results
+ * @proposed_mask: a bit for each variable that the walk has assigned; starts as 0
  * @cmd: the ioctl's number
- * @arg: its argument
+ * @arg: the ioctl's argument
  * @compat: the caller has the 32-bit ABI
- * @command: the call is a write. @arg is what is written, and @cmd its first 32
- *	bits, with its length where an ioctl's number has the size.
- * @max_bytes: the limit on the sum of the lengths, each padded to 8
+ * @command: the call is a write. @arg is the data's address, and @cmd the data's first 32 bits,
+ *	with the write's length in the bits where an ioctl number has its size.
+ * @max_bytes: the limit on the sum of the buffers' lengths, each padded to 8
  * @wire_arg: out: what to send as the argument
  * @after: out: if not 0, a call that succeeds needs devfile_spec_walk_after()
  * @barred: out: the spec refuses every call of this number; nothing was fetched
@@ -144,9 +144,9 @@ struct devfile_walk {
 
 enum devfile_action_type {
 	DEVFILE_RECALL,		/* set the field to what is remembered under key, or 0 */
-	DEVFILE_TIMESTAMP,	/* the field is a time on the far side's clock */
-	DEVFILE_SYNC,		/* the driver has filled the memory kept under key */
-	DEVFILE_FORGET,		/* forget, and let go of, all from key to last_key */
+	DEVFILE_TIMESTAMP,	/* the field is a time on the back end's clock */
+	DEVFILE_SYNC,		/* the real driver has filled the memory kept under key */
+	DEVFILE_FORGET,		/* forget the keys from key to last_key, and unpin their memory */
 	DEVFILE_RENUMBER,	/* the shim must turn the field's number into the guest's */
 	DEVFILE_ADOPT,		/* keep the call's next pinned memory under key */
 };
@@ -159,12 +159,13 @@ enum devfile_time_format {
 };
 
 /**
- * struct devfile_action - something to do about a call's results
- * @type: what
+ * struct devfile_action - one step that the spec prescribes for a call's results
+ * @type: the step
  * @buffer: the index of the buffer that has the field
- * @offset: where in it; the whole field is within the bytes that @bytes gave
+ * @offset: the field's offset in that buffer; the whole field lies within the length that
+ *	devfile_after.bytes returned
  * @width: the field's size
- * @format: DEVFILE_TIMESTAMP: its layout
+ * @format: DEVFILE_TIMESTAMP: the field's layout
  * @clock: DEVFILE_TIMESTAMP: a clock id, unchecked
  * @key: for all but DEVFILE_TIMESTAMP
  * @last_key: DEVFILE_FORGET: inclusive
@@ -183,14 +184,14 @@ struct devfile_action {
 };
 
 /**
- * struct devfile_after - one walk over results, which the far side has written
+ * struct devfile_after - one walk over results, which the back end has written
  * @bytes: finds the buffer that the first walk fetched for this parent and slot
  *	(DEVFILE_NO_PARENT and 0 for the argument, or for a record). Sets its
  *	*index and *data, and returns the bytes there: those written, or for a
  *	buffer that the driver only reads, the valid ones. 0 if there is none.
  * @act: called for each action in turn; may change the field. An error ends
  *	the walk.
- * @variables: the file's, which start as 0; the walk may change them
+ * @variables: the file's spec variables, which start as 0; the walk may change them
  */
 struct devfile_after {
 	u32 (*bytes)(struct devfile_after *after, u32 parent, u32 slot, u32 *index,
@@ -205,13 +206,13 @@ struct devfile_after {
 
 int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t size);
 
-/* Whether mappings that are copies must be up to date before and after this ioctl. */
+/* Whether shadow mappings must be synchronized before and after this ioctl. */
 bool devfile_spec_is_sync_point(const struct devfile_spec *spec, u32 cmd);
 
 /* Returns 0, a DEVFILE_WALK_* value, or a negative errno for the caller. */
 int devfile_spec_walk(const struct devfile_spec *spec, struct devfile_walk *walk);
 
-/* Both return 0 or a negative errno. The second takes one whole record. */
+/* Both return 0 or a negative errno. devfile_spec_walk_read() takes one whole record. */
 int devfile_spec_walk_after(const struct devfile_spec *spec, const struct devfile_walk *walk,
 			    struct devfile_after *after);
 int devfile_spec_walk_read(const struct devfile_spec *spec, struct devfile_after *after);

@@ -5,7 +5,7 @@
 
 #include "format.h"
 
-/* Not isalnum(), which in the kernel takes Latin-1 letters too. */
+/* isalnum() will not do, since the kernel's version accepts Latin-1 letters too. */
 static bool is_name_char(char c)
 {
 	return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
@@ -101,7 +101,7 @@ static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kin
 	case SPEC_OP_SET_VARIABLE:
 		return insn->a < SPEC_REGISTERS && imm < DEVFILE_SPEC_VARIABLES;
 	default:
-		/* An unknown opcode refuses the calls that reach it, and no others. */
+		/* Accept an unknown opcode here. The walker fails only the calls that reach it. */
 		return true;
 	}
 }

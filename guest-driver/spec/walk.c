@@ -90,7 +90,10 @@ static int refer_by_value(struct walker *w)
 	return w->walk->refer ? w->walk->refer(w->walk, &reference) : -ENOTTY;
 }
 
-/* Takes a field whose bytes will be replaced. Returns as devfile_spec_field(). */
+/*
+ * Reads a pointer or descriptor field, whose bytes will be replaced, and checks that it overlaps
+ * no earlier one. Returns as devfile_spec_field().
+ */
 static int claim(struct walker *w, const struct spec_insn *insn, u32 width, u32 *slot, u64 *value)
 {
 	struct spec_view *parent = &w->m.views[insn->b];
@@ -122,7 +125,10 @@ static int refer(struct walker *w, const struct spec_insn *insn)
 	struct devfile_reference reference = { .parent = parent->index };
 	int found = claim(w, insn, width, &reference.slot, &reference.value);
 
-	/* A driver makes the file before it meets the fault, and nobody would learn of it. */
+	/*
+	 * Fail early if the field for a new descriptor is inaccessible. The real driver would
+	 * create the file before it faults, and nobody would learn its number.
+	 */
 	if (!found && insn->op == SPEC_OP_DESCRIPTOR_OUT)
 		return -EFAULT;
 	if (found <= 0)

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Runs a program over a call's results, or over a record that was read. The far
- * side has written those bytes: they steer the program, but can lead it to no
- * buffer that the first walk did not fetch.
+ * Runs a spec's program over a call's results, or over a record that was read. The back end has
+ * written those bytes. They can change which way the program goes, but cannot lead it to a buffer
+ * that the first walk did not fetch.
  */
 #include <linux/errno.h>
 #include <linux/ioctl.h>

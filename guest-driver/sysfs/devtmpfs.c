@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Some subsystems choose a device number and make its node in one step, so we
- * can shadow the number only afterwards. An inode keeps the cdev that its first
- * open has found, and the VFS lets nobody reset that. A node that was opened in
- * between would never lead to us, so it is replaced with a new one.
+ * Replaces a node in /dev that leads to the wrong cdev.
+ *
+ * Some subsystems choose a device number and create its node in one step, so a shim can override
+ * the number only afterwards. An inode keeps the cdev that its first open found, and the VFS has
+ * no way to reset that. A node that was opened in between would never lead to this driver, so it
+ * is unlinked and created again.
  */
 #include <linux/fs_struct.h>
 #include <linux/mount.h>
@@ -40,7 +42,7 @@ static int devfile_devtmpfs_mknod(const char *name, const struct inode *old)
 	if (IS_ERR(dentry))
 		return PTR_ERR(dentry);
 	err = vfs_mknod(&nop_mnt_idmap, d_inode(parent.dentry), dentry, old->i_mode, old->i_rdev);
-	/* When a device goes, devtmpfs removes only a node that has this mark. */
+	/* When a device goes, devtmpfs removes its node only if i_private has devtmpfs's mark. */
 	if (!err)
 		d_inode(dentry)->i_private = old->i_private;
 	done_path_create(&parent, dentry);

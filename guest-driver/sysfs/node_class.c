@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Nodes, and their entries in /sys/class/devfile. */
+/* Adds and removes nodes, and their entries in /sys/class/devfile. */
 #include "../mm/shadow.h"
 #include "../virtio/device.h"
 #include "sysfs.h"

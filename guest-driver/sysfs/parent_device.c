@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The USB, PCI and platform devices above nodes. They are stand-ins, in private
- * classes that have the buses' names, and the nodes of one device share them.
+ * The USB, PCI and platform devices that sysfs shows above nodes. They are stubs, in private
+ * classes that have the buses' names. The nodes of one real device share one parent.
  */
 #include <linux/idr.h>
 #include <linux/jhash.h>
@@ -12,22 +12,22 @@
 #include "stub_device.h"
 #include "sysfs.h"
 
-/* udev knows a device by subsystem and name, so no real one may have ours. */
-#define DEVFILE_USB_BUS		100	/* real ones end at 63 */
+/* udev identifies a device by subsystem and name, so use numbers that no real bus has. */
+#define DEVFILE_USB_BUS		100	/* real buses end at 63 */
 #define DEVFILE_PCI_DOMAIN	0xdf00
 #define DEVFILE_MAX_PARENTS	8191	/* buses times slots in a PCI domain */
-#define DEVFILE_MAX_USB_PORT	9999999	/* so that two seldom want the same */
+#define DEVFILE_MAX_USB_PORT	9999999	/* large, so that hashes seldom collide */
 
 /**
- * struct devfile_parent - a device of the far side's
+ * struct devfile_parent - the stub of a USB, PCI or platform device, or of a USB interface
  * @link: in the list of all parents
- * @users: the nodes and interfaces directly below it
+ * @users: how many nodes and interfaces are directly below this parent
  * @scope: where @key is unique: a devfile_device, or an interface's USB device
- * @key: the far side's, or an interface's number, which its name is made of
+ * @key: the back end's key for a device, or an interface's number, which is part of its name
  * @up: an interface's USB device, else NULL
  * @number: from devfile_parent_numbers, for its name; 0 for an interface
  * @address: from devfile_usb_addresses; 0 for all but a USB device
- * @dev: the stand-in
+ * @dev: the stub's device
  *
  * @link and @users are protected by devfile_parents_lock. The rest are constant.
  */
@@ -57,7 +57,10 @@ static void devfile_usb_string(struct devfile_stub *stub, const char *name, cons
 		devfile_stub_file(stub, name, "%s", text);
 }
 
-/* Only what udev needs for ID_USB_INTERFACES: no configuration, no endpoints. */
+/*
+ * Writes only the descriptors that udev needs for ID_USB_INTERFACES: no configuration or
+ * endpoints.
+ */
 static void devfile_usb_descriptors(struct devfile_stub *stub,
 				    const struct virtio_devfile_identity_usb_device *usb)
 {
@@ -115,7 +118,10 @@ static struct devfile_stub *devfile_usb_device(const struct devfile_node *node, 
 				  "%u-%d", DEVFILE_USB_BUS, number);
 	if (!stub)
 		return NULL;
-	/* As in its name. Programs tell by these which nodes belong to one device. */
+	/*
+	 * These match the device's name. Programs use them to tell which nodes belong to one
+	 * device.
+	 */
 	devfile_stub_file(stub, "busnum", "%u", DEVFILE_USB_BUS);
 	devfile_stub_file(stub, "devpath", "%d", number);
 	devfile_stub_file(stub, "devnum", "%d", address);
@@ -154,7 +160,10 @@ static struct devfile_stub *devfile_usb_interface(const struct devfile_node *nod
 	devfile_stub_file(stub, "bInterfaceSubClass", "%02x", code->subclass);
 	devfile_stub_file(stub, "bInterfaceProtocol", "%02x", code->protocol);
 	devfile_stub_file(stub, "bNumEndpoints", "%02x", interface->nr_endpoints);
-	/* Not also a uevent variable, by which udev would load modules of the far side's choice. */
+	/*
+	 * modalias is only a file. As a uevent variable, it would let the back end choose modules
+	 * for udev to load.
+	 */
 	devfile_stub_file(stub, "modalias",
 			  "usb:v%04Xp%04Xd%04Xdc%02Xdsc%02Xdp%02Xic%02Xisc%02Xip%02Xin%02X",
 			  le16_to_cpu(usb->vendor_id), le16_to_cpu(usb->product_id),
@@ -180,7 +189,7 @@ static struct devfile_stub *devfile_pci_device(const struct devfile_node *node, 
 
 	snprintf(slot, sizeof(slot), "%04x:%02x:%02x.0", DEVFILE_PCI_DOMAIN, number / 32,
 		 number % 32);
-	/* With a parent, the link to it would take the name "device". */
+	/* The stub has no parent, since the link to a parent would clash with the file "device". */
 	stub = devfile_stub_alloc(&devfile_pci_class, NULL, NULL, "%s", slot);
 	if (!stub)
 		return NULL;
@@ -202,7 +211,10 @@ static struct devfile_stub *devfile_platform_device(int number)
 	struct devfile_stub *stub;
 
 	stub = devfile_stub_alloc(&devfile_platform_class, NULL, NULL, "devfile.%d", number);
-	/* libdrm tells platform devices apart by this. It is our own, and no module has it. */
+	/*
+	 * libdrm tells platform devices apart by MODALIAS. The guest makes this one up, and no
+	 * module matches it.
+	 */
 	if (stub)
 		devfile_stub_variable(stub, "MODALIAS=platform:devfile.%d", number);
 	return stub;
@@ -237,8 +249,9 @@ static void devfile_parent_free(struct devfile_parent *parent)
 }
 
 /*
- * udev makes by-path links of a parent's number. So that follows from where the
- * far side has the device, and not from the order of arrival.
+ * Chooses the number in a parent's name, from which udev makes by-path links. To keep the links
+ * stable, the number is a hash of where the real device is attached, and does not depend on the
+ * order of arrival.
  */
 static int devfile_parent_number(const struct devfile_node *node, struct devfile_parent *parent)
 {
@@ -249,7 +262,7 @@ static int devfile_parent_number(const struct devfile_node *node, struct devfile
 	const char *transport = dev_name(node->dev->vdev->dev.parent);
 	u32 first = 1;
 
-	/* Two driver VMs have the same places. */
+	/* Hash the virtio device's address too, since two driver VMs report the same places. */
 	if (place)
 		first += jhash(transport, strlen(transport), place) % last;
 	parent->number = ida_alloc_range(&devfile_parent_numbers, first, last, GFP_KERNEL);
@@ -262,7 +275,7 @@ static int devfile_parent_number(const struct devfile_node *node, struct devfile
 	return min(parent->address, 0);
 }
 
-/* Finds or makes a node's interface below @up or, without @up, its device. */
+/* Finds or creates the node's USB interface below @up or, if @up is NULL, the node's device. */
 static struct devfile_parent *devfile_parent_get(const struct devfile_node *node,
 						 struct devfile_parent *up)
 {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The built-in shim, for nodes with no other: /dev/devfile/NAME. In sysfs they
- * are plainN, so that the far side cannot pick a name that udev rules match.
+ * The built-in shim, for nodes that have no other: /dev/devfile/NAME. In sysfs such nodes are
+ * named plainN, so that the back end cannot pick a name that udev rules match.
  */
 #include <linux/idr.h>
 #include <linux/slab.h>

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The interface for shims. A shim gives a node its identity in one of the
- * guest's own subsystems, and hands each open to the core, which does the rest.
+ * The interface for shims. A shim is a small module that makes one class of nodes appear in the
+ * matching subsystem of the guest. It hands each open to the core, virtio_devfile.ko, which
+ * forwards the file's operations. shims/devfile_media.c is the smallest example.
  */
 #ifndef _DEVFILE_SHIM_H
 #define _DEVFILE_SHIM_H
@@ -15,14 +16,14 @@
 
 /**
  * struct devfile_shim - a device class
- * @name: as specs name it
- * @add: makes the node appear. As far as the subsystem allows, opening must
- *	work and its attributes must exist before its uevent is sent.
+ * @name: the name by which specs select the shim
+ * @add: makes the node appear. As far as the subsystem allows, the node must be ready to open,
+ *	and its attributes must exist, before its uevent is sent.
  * @remove: undoes @add; files may stay open, and opens may be under way
- * @subsystem: optional; a module that makes the shim's nodes, but that it uses
- *	no symbol of. The core keeps it loaded while the shim is registered.
- * @held: the core's own
- * @link: the core's own
+ * @subsystem: optional; the name of a module that creates the shim's nodes, but from which the
+ *	shim imports no symbol. The core keeps that module loaded while the shim is registered.
+ * @held: private to the core
+ * @link: private to the core
  *
  * No two calls of @add and @remove run at once, even for different shims.
  */

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Matches nodes with shims, and leads an open to its node. */
+/* Matches nodes with shims, and routes the open of a device number to its node. */
 #include <linux/kmod.h>
 #include <linux/xarray.h>
 
@@ -11,14 +11,17 @@ static DEFINE_MUTEX(devfile_shim_lock);
 static LIST_HEAD(devfile_shims);
 static LIST_HEAD(devfile_all_nodes);
 
-/* Nodes by device number; its lock keeps them alive. */
+/* Nodes by device number. Holding the xarray's lock keeps them alive. */
 static DEFINE_XARRAY(devfile_routes);
 
 static void devfile_unpublish(struct devfile_node *node)
 {
 	if (node->devt)
 		xa_erase(&devfile_routes, node->devt);
-	/* Before the subsystem's own: cdev_del() unmaps the newest of a range, whosever it is. */
+	/*
+	 * Delete our cdev before the shim deletes the subsystem's: cdev_del() unmaps the newest
+	 * cdev of a range, whoever added it.
+	 */
 	if (node->cdev)
 		cdev_del(node->cdev);
 	if (node->shim)
@@ -145,7 +148,7 @@ ssize_t devfile_shim_show_devname(struct devfile_node *node, char *buf)
 	return sysfs_emit(buf, "%s%s\n", node->identity.directory, dev_name(node->identity.dev));
 }
 
-/* Empty, but a read returns only once no node is half added. Our udev rule reads it. */
+/* The file is empty, but a read blocks while a node is being added. Our udev rule waits on it. */
 static ssize_t settled_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
 {
 	guard(mutex)(&devfile_shim_lock);
@@ -164,7 +167,10 @@ const struct attribute_group devfile_shim_group = {
 	.attrs = devfile_shim_attrs,
 };
 
-/* Returns NULL for a module that is built in or absent. Only sysfs finds one by its name. */
+/*
+ * Takes a reference to a module by name, through sysfs, since find_module() is not exported.
+ * Returns NULL for a module that is built in or absent.
+ */
 static struct module *devfile_module_get(const char *name)
 {
 	struct kset *modules = THIS_MODULE->mkobj.kobj.kset;
@@ -186,7 +192,7 @@ static struct module *devfile_module_get(const char *name)
  * devfile_shim_register() - offer a shim to nodes whose spec names it
  * @shim: the shim
  *
- * Nodes that lost it when it was last unloaded appear again.
+ * Nodes that disappeared when the shim was last unloaded appear again.
  *
  * Return: 0, or -EEXIST if another shim has its name.
  */
@@ -229,9 +235,9 @@ EXPORT_SYMBOL_GPL(devfile_shim_unregister);
 /**
  * devfile_shim_add_again() - remove and add some of a shim's nodes, to rename them
  * @shim: the shim
- * @wanted: chooses them
+ * @wanted: selects the nodes
  *
- * Their open files go on working.
+ * Open files of those nodes go on working.
  */
 void devfile_shim_add_again(struct devfile_shim *shim,
 			    bool (*wanted)(const struct devfile_identity *identity))
@@ -310,10 +316,10 @@ static const struct file_operations devfile_routed_fops = {
 /**
  * devfile_cdev_add() - take the opens of some device numbers
  * @first: the first number
- * @count: how many
+ * @count: how many numbers
  * @owner: the shim's module, which open files keep loaded
  *
- * This shadows any earlier cdev whose range is at least as large.
+ * The new cdev overrides any earlier one whose range is at least as large.
  *
  * Return: a cdev to pass to cdev_del(), or an error pointer.
  */
@@ -336,13 +342,13 @@ struct cdev *devfile_cdev_add(dev_t first, unsigned int count, struct module *ow
 EXPORT_SYMBOL_GPL(devfile_cdev_add);
 
 /**
- * devfile_identity_override() - take the opens of one number, and lead them to a node
+ * devfile_identity_override() - take over one device number, and route its opens to a node
  * @identity: the node, during the shim's add()
- * @devt: a number that the shim has drawn from a subsystem of the guest's
+ * @devt: a number that the shim has allocated from a subsystem of the guest's
  * @owner: the shim's module
  *
- * This lasts until the node is removed, or add() fails. If the subsystem has a
- * cdev on the same number, make this the last step of add() that can fail.
+ * The override lasts until the node is removed, or add() fails. If the subsystem has a cdev on
+ * the same number, make this the last step of add() that can fail.
  *
  * Return: 0 or an errno.
  */

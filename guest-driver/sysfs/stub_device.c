@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Devices that stand in for the far side's in sysfs. */
+/* Stub devices, which show constant sysfs files in place of a real device: see stub_device.h. */
 #include <linux/slab.h>
 
 #include "../node/node.h"
@@ -7,7 +7,7 @@
 
 #define DEVFILE_STUB_DIRECTORIES	3
 #define DEVFILE_STUB_ENTRIES		20
-/* The rest is for DEVPATH and the like. The kernel warns if a uevent overflows. */
+/* Leaves room for DEVPATH and the like, since the kernel warns if a uevent overflows. */
 #define DEVFILE_STUB_UEVENT_SIZE	(UEVENT_BUFFER_SIZE - 512)
 
 struct devfile_stub_file {
@@ -16,7 +16,7 @@ struct devfile_stub_file {
 	u8 bytes[] __counted_by(len);
 };
 
-/* Constant once it has been added. The arrays of pointers end with NULL. */
+/* Constant once the stub has been added. The arrays of pointers end with NULL. */
 struct devfile_stub {
 	struct device dev;
 	int err;
@@ -69,7 +69,9 @@ static const struct device_type devfile_stub_type = {
 	.release = devfile_stub_free,
 };
 
-/* Whether filling can go on. */
+/*
+ * Records @err if @condition is false and there is no earlier error. Returns whether all is well.
+ */
 static bool devfile_stub_require(struct devfile_stub *stub, bool condition, int err)
 {
 	if (!stub->err && !condition)
@@ -78,13 +80,13 @@ static bool devfile_stub_require(struct devfile_stub *stub, bool condition, int 
 }
 
 /**
- * devfile_stub_alloc() - begin a stand-in
- * @class: gives its subsystem
- * @devtype: its DEVTYPE, or NULL
+ * devfile_stub_alloc() - allocate a stub
+ * @class: the class that gives the stub's subsystem
+ * @devtype: the stub's DEVTYPE, or NULL
  * @parent: may be NULL
- * @fmt: its name, which the far side must have no say in beyond numbers
+ * @fmt: the stub's name, in which only numbers may come from the back end
  *
- * Return: the stand-in, or NULL.
+ * Return: the stub, or NULL.
  */
 struct devfile_stub *devfile_stub_alloc(AFTER_6_1(const) struct class *class,
 					const char *devtype, struct device *parent,
@@ -183,7 +185,7 @@ void devfile_stub_variable(struct devfile_stub *stub, const char *fmt, ...)
 }
 EXPORT_SYMBOL_GPL(devfile_stub_variable);
 
-/* Programs take the driver's name from the end of this link's target. */
+/* Adds the link "driver". Programs take the driver's name from the end of the link's target. */
 static int devfile_stub_link_driver(struct devfile_stub *stub, const char *name)
 {
 	stub->drivers = kobject_create_and_add("drivers", &stub->dev.kobj);
@@ -195,9 +197,9 @@ static int devfile_stub_link_driver(struct devfile_stub *stub, const char *name)
 }
 
 /**
- * devfile_stub_add() - make a stand-in appear
+ * devfile_stub_add() - register a stub, and send its uevent
  * @stub: freed on failure
- * @driver: the far side's driver; left out unless it is a valid name
+ * @driver: the real driver's name; left out unless it is a valid file name
  *
  * Return: a device for devfile_stub_remove(), or an error pointer.
  */

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * A stand-in is a device that exists only to be read: constant files and uevent
- * variables. It is on no bus, so no driver can bind to it.
+ * A stub is a device that exists only to show constant sysfs files and uevent variables. It is on
+ * no bus, so no driver can bind to it.
  *
- * Allocate one, fill it, and add it. The first error on the way is kept, and
- * devfile_stub_add() returns it.
+ * Allocate a stub, fill it, and add it. The functions that fill it remember the first error, and
+ * devfile_stub_add() returns that.
  */
 #ifndef _DEVFILE_STUB_DEVICE_H
 #define _DEVFILE_STUB_DEVICE_H

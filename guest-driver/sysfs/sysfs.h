@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Adds and removes nodes. Private to virtio_devfile.ko; shims use shim.h. */
 #ifndef _DEVFILE_SYSFS_H
 #define _DEVFILE_SYSFS_H
 
@@ -7,7 +8,7 @@
 
 #define DEVFILE_DIRECTORY	"devfile/"
 
-/* What the host has said about a node. Only @name has been checked. */
+/* A node as the host describes it. Only @name has been checked. */
 struct devfile_node_info {
 	u32 id;
 	const char *name;

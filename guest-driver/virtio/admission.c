@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Decides which calls go to the far side now, and which wait here.
+ * Decides which calls go to the back end now, and which wait in the guest.
  *
- * A call that a driver keeps holds a slot of the ring, a thread of the engine's
- * and memory for its data. All of those are scarce, while waiting in the guest
- * costs nothing. So calls are grouped by node and by what they do, and a group
- * gets only a share of what is left. The first call of a group needs no share.
- * Thus a crowd of readers holds up neither another node nor the write that would
- * wake them. The rest of the crowd would have blocked in the driver anyway.
+ * A call that blocks in a real driver holds a ring slot, an engine thread and memory for its
+ * data. All of those are scarce, while waiting in the guest costs nothing. So calls are grouped
+ * by node and operation, and a group gets only a share of the free slots. The first call of a
+ * group needs no share. Thus many blocked readers hold up neither another node nor the write that
+ * would wake them. The readers that wait here would have blocked in the real driver anyway.
  */
 #include <linux/bitfield.h>
 #include <linux/poll.h>
@@ -19,16 +18,22 @@
 /* One slot in this many is left to the calls that need no admission, such as POLL and RELEASE. */
 #define DEVFILE_UNADMITTED_RATIO	8
 
-/* The data of all calls together, which a small driver VM must hold. */
+/* The limit on the data of all admitted calls together, which a small driver VM must hold. */
 #define DEVFILE_BYTES_BUDGET	SZ_32M
 /* Data up to this size is not counted. */
 #define DEVFILE_COST_MIN	SZ_8K
-/* A larger call counts for no more. It is alone in its group anyway, and may only be waiting. */
+/*
+ * The most that one call is charged. A larger call is alone in its group anyway, and may be a
+ * read that holds no data while it waits.
+ */
 #define DEVFILE_COST_MAX	SZ_4M
-/* A group may have one part in this many of what is left. */
+/* A group's share is the free slots, and the free bytes, divided by this number. */
 #define DEVFILE_SHARE_RATIO	4
 
-/* A call that might never block in its driver gets this long before a signal ends its wait. */
+/*
+ * A call that may not block at all in the real driver waits this long for admission even after a
+ * signal has come, so that it does not fail with EINTR where the real call would not.
+ */
 #define DEVFILE_SIGNAL_GRACE	(HZ / 10)
 
 /* How long a call whose file is ready waits behind those on other files. */
@@ -41,7 +46,7 @@
 #define DEVFILE_KEY_NONBLOCK	BIT_ULL(56)
 /* A read or write whose file has polled as ready. */
 #define DEVFILE_KEY_READY	BIT_ULL(57)
-/* Likewise, in a group of its file's own. The handle stands where an ioctl's number would. */
+/* A ready read or write in a group for its file alone. DEVFILE_KEY_CMD holds the handle. */
 #define DEVFILE_KEY_OWN_FILE	BIT_ULL(58)
 
 static void devfile_ticket_init(struct devfile_call *call, size_t bytes,
@@ -75,7 +80,10 @@ static bool devfile_group_has_room(const struct devfile_admission *admission,
 	shared = admission->free - admission->reserve;
 	if (op == VIRTIO_DEVFILE_OP_READ || op == VIRTIO_DEVFILE_OP_WRITE)
 		return group->calls * DEVFILE_SHARE_RATIO < shared;
-	/* These may each wait for something else, and no poll can tell. They get most of it. */
+	/*
+	 * Other calls, such as ioctls, may each wait for a different event, and no poll tells
+	 * whether one would block. So their group may take most of the shared slots.
+	 */
 	return group->calls < shared * DEVFILE_SHARE_RATIO;
 }
 
@@ -99,7 +107,7 @@ static void devfile_ticket_admit(struct devfile_admission *admission, struct dev
 		ticket->wait->func(ticket->wait, TASK_NORMAL, 0, NULL);
 }
 
-/* Returns NULL if a new group is needed, and no call can be admitted to it. */
+/* Returns NULL if the key has no group yet, and no slot is free to start one. */
 static struct devfile_group *devfile_group_get(struct devfile_admission *admission, u64 key)
 {
 	struct devfile_group *group;
@@ -115,7 +123,7 @@ static struct devfile_group *devfile_group_get(struct devfile_admission *admissi
 	return group;
 }
 
-/* For a ticket that is on no list. Returns whether it has been admitted. */
+/* Admits a ticket that is on no list, or makes it wait. Returns whether it was admitted. */
 static bool devfile_ticket_enter(struct devfile_admission *admission, struct devfile_ticket *ticket,
 				 struct list_head *due)
 {
@@ -123,7 +131,10 @@ static bool devfile_ticket_enter(struct devfile_admission *admission, struct dev
 
 	lockdep_assert_held(&admission->lock);
 	group = admission->closed ? NULL : devfile_group_get(admission, ticket->key);
-	/* Disks and interfaces must go on whatever programs do. Their shims bound their calls. */
+	/*
+	 * Let an asynchronous call through uncounted if no slot is free: disks and network
+	 * interfaces must make progress whatever programs do. Their shims limit such calls.
+	 */
 	if (admission->closed || (!group && !ticket->wait)) {
 		devfile_ticket_admit(admission, NULL, ticket, due);
 		return true;
@@ -156,7 +167,10 @@ static void devfile_group_refill(struct devfile_admission *admission, struct dev
 {
 	struct devfile_ticket *ticket, *next;
 
-	/* A busy group of programs must not keep its slot from those that have none. */
+	/*
+	 * If tickets without a group are waiting, an emptied group of synchronous callers queues
+	 * behind them. Otherwise a busy group would never give up its slot.
+	 */
 	ticket = list_first_entry_or_null(&group->waiting, struct devfile_ticket, link);
 	if (!group->calls && ticket && ticket->wait && !list_empty(&admission->waiting))
 		list_splice_tail_init(&group->waiting, &admission->waiting);
@@ -170,7 +184,10 @@ static void devfile_group_refill(struct devfile_admission *admission, struct dev
 		list_move(&group->link, &admission->unused);
 }
 
-/* A group's share depends on what all have left, so room that one gives up may suit any other. */
+/*
+ * Admits the waiting tickets that now fit. Each group's share depends on the total that is free,
+ * so room that one group gives up may let in a ticket of any other.
+ */
 static void devfile_admit_waiting(struct devfile_admission *admission, struct list_head *due)
 {
 	struct devfile_group *group, *next;
@@ -191,7 +208,7 @@ static void devfile_submit_due(struct list_head *due)
 	}
 }
 
-/* Gives back the place of a call that has been admitted, if it has. Works in any context. */
+/* Returns the call's slot and bytes to the admission, if it holds any. Safe in any context. */
 void devfile_admission_leave(struct devfile_call *call)
 {
 	struct devfile_admission *admission = &call->dev->admission;
@@ -224,7 +241,7 @@ bool devfile_admission_withdraw(struct devfile_call *call)
 			return false;
 		list_del(&ticket->link);
 		ticket->state = DEVFILE_TICKET_NONE;
-		/* A smaller call may have been waiting behind it. */
+		/* A smaller call that does fit may have been waiting behind this one. */
 		devfile_admit_waiting(&call->dev->admission, &due);
 	}
 	devfile_submit_due(&due);
@@ -245,7 +262,7 @@ static bool devfile_admission_enter(struct devfile_call *call)
 	return admitted;
 }
 
-/* For a prepared call that no task waits for. It neither sleeps nor fails. */
+/* Submits a prepared asynchronous call as soon as it is admitted. Neither sleeps nor fails. */
 void devfile_admit_and_submit(struct devfile_call *call, size_t bytes)
 {
 	refcount_inc(&call->refs);
@@ -279,7 +296,10 @@ static void devfile_admission_wait(struct devfile_call *call, struct file *file,
 			devfile_regroup(call, DEVFILE_KEY_READY);
 		} else if (!wait_woken(ticket->wait, TASK_INTERRUPTIBLE, DEVFILE_READY_TIMEOUT) &&
 			   devfile_is_ready(file, events)) {
-			/* Those ahead have lost the race for their own files' data, and block. */
+			/*
+			 * The calls ahead were ready too, but other callers took their files'
+			 * data, so they block. Move to a group for this file alone.
+			 */
 			devfile_regroup(call, DEVFILE_KEY_OWN_FILE |
 					FIELD_PREP(DEVFILE_KEY_CMD,
 						   le32_to_cpu(call->request->handle) & U16_MAX));
@@ -299,11 +319,11 @@ static void devfile_admission_linger(struct devfile_ticket *ticket)
 
 /**
  * devfile_admit() - wait until a call may be sent
- * @call: keeps its place until it is freed
- * @bytes: its data
- * @file: its file, if there are @events
+ * @call: keeps its admission until it is freed
+ * @bytes: the size of the call's data
+ * @file: the call's file, if there are @events
  * @wq: the wait queue of @file, if there are @events
- * @events: 0, or those that show that the call would not block
+ * @events: 0, or the poll events that show that the call would not block
  *
  * The calls ahead in the group may be waiting on other files. So once @file has
  * one of @events, the call moves to a group of calls that should not block.
@@ -326,7 +346,7 @@ int devfile_admit(struct devfile_call *call, size_t bytes, struct file *file,
 		remove_wait_queue(wq, &wait);
 	else
 		devfile_admission_linger(&call->ticket);
-	/* This takes the lock, so whoever has admitted the call is done with @wait. */
+	/* Withdrawing takes the lock, so the task that admitted the call is done with @wait. */
 	return devfile_admission_withdraw(call) ? -ERESTARTSYS : 0;
 }
 
@@ -344,14 +364,16 @@ void devfile_admission_init(struct devfile_admission *admission)
 	}
 }
 
-/* Call it once, before there is a node, with the request queues' slots. */
+/* Call once, before the first node is added. @slots is the limit on calls to the request queues. */
 void devfile_admission_open(struct devfile_admission *admission, unsigned int slots)
 {
 	unsigned int calls = slots - DIV_ROUND_UP(slots, DEVFILE_UNADMITTED_RATIO);
 
 	spin_lock_irq(&admission->lock);
 	admission->free = clamp_t(unsigned int, calls, 1, DEVFILE_MAX_ADMITTED);
-	/* With the default queue, that is a call for each of 64 nodes, and 20 more. */
+	/*
+	 * With the default queue size, the reserve is one call for each of 64 nodes, and 20 more.
+	 */
 	admission->reserve = admission->free * 3 / 8;
 	admission->free_bytes = DEVFILE_BYTES_BUDGET;
 	spin_unlock_irq(&admission->lock);

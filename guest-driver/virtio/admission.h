@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Limits how many calls that may block are in flight. admission.c explains the policy. */
 #ifndef _DEVFILE_ADMISSION_H
 #define _DEVFILE_ADMISSION_H
 
@@ -10,12 +11,12 @@ struct devfile_call;
 #define DEVFILE_MAX_ADMITTED	224
 
 /**
- * struct devfile_group - calls that are alike, and of which some have been admitted
+ * struct devfile_group - calls with the same key, at least one of which has been admitted
  * @link: in the list of used or of unused groups
- * @key: what they have in common
- * @calls: how many have been admitted
- * @bytes: the sum of their costs
- * @waiting: the tickets of the others, in order
+ * @key: the node, operation and flags that the calls share; see DEVFILE_KEY_*
+ * @calls: how many of the calls have been admitted
+ * @bytes: the sum of the admitted calls' costs
+ * @waiting: the tickets of the calls that are not admitted yet, oldest first
  */
 struct devfile_group {
 	struct list_head link;
@@ -26,19 +27,19 @@ struct devfile_group {
 };
 
 /**
- * struct devfile_admission - shares out the room for calls that a driver may keep
+ * struct devfile_admission - shares the ring's slots among calls that may block in a driver
  * @lock: protects the other fields and all tickets; never nests with a queue's lock
  * @free: how many more calls may be admitted
- * @reserve: how many of those only the first call of a group may take
+ * @reserve: how many of @free are kept for the first call of a group
  * @free_bytes: what is left of the budget for data; first calls may overdraw it
  * @used: the groups that have calls
  * @unused: the rest of @groups
  * @waiting: tickets that have no group, because @free was 0
- * @closed: all calls pass, to be failed by their queue
+ * @closed: the device is stopping, so every call passes and is then failed by its queue
  * @groups: one for each call that can be admitted
  */
 struct devfile_admission {
-	spinlock_t lock;	/* taken in interrupts */
+	spinlock_t lock;	/* also taken in interrupts */
 	unsigned int free;
 	unsigned int reserve;
 	int free_bytes;
@@ -56,12 +57,12 @@ enum devfile_ticket_state {
 };
 
 /**
- * struct devfile_ticket - a call's place in the admission
- * @state: where it stands
- * @key: that of its group
- * @cost: its bytes of data, as far as they count
- * @group: once admitted; NULL if it has passed without being counted
- * @link: in a list of those that wait
+ * struct devfile_ticket - the admission state of one call
+ * @state: whether the call is waiting or admitted
+ * @key: selects the call's group
+ * @cost: the call's bytes of data, as counted against the budget
+ * @group: set once admitted; stays NULL if the call was let through without being counted
+ * @link: in a list of waiting tickets
  * @wait: wakes the caller; NULL if no task waits for the call
  */
 struct devfile_ticket {

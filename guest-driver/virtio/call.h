@@ -1,4 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A call is one request to the back end together with its reply. The back end is whatever answers
+ * this driver: an engine on the host, or the relay to a driver VM.
+ */
 #ifndef _DEVFILE_CALL_H
 #define _DEVFILE_CALL_H
 
@@ -12,7 +16,10 @@
 #include "admission.h"
 #include "reply.h"
 
-/* The most data that a call pins. The ring allocates its indirect table atomically. */
+/*
+ * The most data that one call pins. The limit keeps the indirect descriptor table small, which
+ * the virtio ring allocates with GFP_ATOMIC.
+ */
 #define DEVFILE_MAX_PIECE	SZ_1M
 
 /* The errno that an older engine gives for an operation that it does not know. */
@@ -21,11 +28,11 @@
 struct devfile_device;
 
 /**
- * struct devfile_sgbuf - a large buffer of the kernel's
+ * struct devfile_sgbuf - a large kernel buffer that fits in a short scatterlist
  * @data: its bytes
  * @pages: NULL, or the pages that are mapped at @data
  * @nr_pages: the length of @pages
- * @sg: has room to describe @data as two lists
+ * @sg: room to describe @data as two scatterlists: a request and its reply
  */
 struct devfile_sgbuf {
 	void *data;
@@ -36,11 +43,11 @@ struct devfile_sgbuf {
 
 /**
  * struct devfile_pins - a caller's buffer, granted in place or through a copy
- * @writable: the far side writes it
- * @len: its length
- * @sg: exactly its bytes
+ * @writable: the back end writes the buffer
+ * @len: the buffer's length
+ * @sg: describes exactly those @len bytes
  * @bounce: the copy, or NULL
- * @nr_pages: the length of @pages; 0 if someone else keeps them pinned
+ * @nr_pages: the length of @pages; 0 if the pages are borrowed, and their owner unpins them
  * @pages: the pinned pages
  */
 struct devfile_pins {
@@ -53,10 +60,10 @@ struct devfile_pins {
 };
 
 /**
- * struct devfile_chain - a call's request or its cancel, as a ring takes it
+ * struct devfile_chain - the descriptor chain of a call's request or of its cancel
  * @call: its owner
  * @backlog_link: in the queue's backlog, protected by the queue's lock
- * @deadline: when it stops trying to enter the ring, or 0; under the same lock
+ * @deadline: when to stop retrying a ring that is out of memory, or 0; under the same lock
  * @sgs: the readable lists, then the writable ones
  * @nr_readable: how many of @sgs are readable
  * @nr_writable: how many are writable
@@ -71,39 +78,39 @@ struct devfile_chain {
 };
 
 /**
- * struct devfile_call - a request, its reply, and all that it grants
+ * struct devfile_call - a request, its reply, and the buffers that it grants to the back end
  * @refs: one for the caller, one for the queue while a chain may be in flight
- * @dev: referenced
+ * @dev: the device; holds a reference
  * @destructor: optional; runs in process context when the last reference goes
- * @finish: optional; runs in any context, under no lock of ours, once the queue
+ * @finish: optional; runs in any context, with none of this driver's locks held, once the queue
  *	is done with the call
  * @context: for @destructor and @finish
- * @node_id: the node that it is for, if it needs admission
- * @ticket: its place in the admission
- * @under_lock: its caller may hold a lock, and so must not freeze while it waits
+ * @node_id: the target node, for a call that needs admission
+ * @ticket: the call's admission state
+ * @under_lock: the caller may hold a lock, and so must not freeze while it waits
  * @abandoned: the caller gave up before the answer came; written by the caller
  * @request: the readable part
- * @request_len: its length, which may be lowered before the call starts
+ * @request_len: the length of @request, which may be lowered before the call starts
  * @reply: the writable part
- * @reply_len: its length
- * @pins: optional; follows @request or @reply, and is released with the call
+ * @reply_len: the length of @reply
+ * @pins: optional; data that follows @request or @reply in the chain; released with the call
  * @sgbuf: holds @request and @reply if they are too large for @storage
- * @queue: where the call goes
- * @slots: where it gets its slot
- * @link: in the list of those that wait for a slot, or have just finished
- * @waiting: it waits for a slot; protected by the lock of @slots
- * @in_flight: the number of its chains that the queue has
+ * @queue: the queue that carries the call
+ * @slots: the pool from which the call takes its slot
+ * @link: in the list of calls that wait for a slot, or of those that have just finished
+ * @waiting: the call waits for a slot; protected by the lock of @slots
+ * @in_flight: how many of @chain and @cancel_chain the queue has
  * @cancelled: a cancel has been sent, or will follow the request
  * @answered: @error and @used are final
  * @error: why there is no reply, or 0
- * @used: the reply's length, unchecked
+ * @used: the reply's length as the back end reports it, unchecked
  * @done: completed when @answered is set
  * @chain: the request
  * @cancel_chain: the cancel
  * @sg: describes @storage
  * @cancel_sg: describes @cancel and @cancel_reply
  * @cancel: the cancel's readable part
- * @cancel_reply: its writable part
+ * @cancel_reply: the cancel's writable part
  * @free_work: frees the call if the queue's reference is the last
  * @storage: a small request and its reply
  *

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A call's memory, the descriptors that grant it, and the checks on its reply. */
+/* Allocates and frees calls, and builds their descriptor chains. */
 #include <linux/mm.h>
 
 #include "call.h"
 #include "device.h"
 
-/* Room for a page of data, in an allocation that does not fail in practice. */
+/* Room for a page of data, in an allocation small enough not to fail in practice. */
 #define DEVFILE_STORAGE_MAX	(2 * PAGE_SIZE - sizeof(struct devfile_call))
 
 static void devfile_call_set_header(struct devfile_call *call, u16 op)
@@ -14,7 +14,7 @@ static void devfile_call_set_header(struct devfile_call *call, u16 op)
 	call->request->op = cpu_to_le16(op);
 }
 
-/* Everything that the call will grant starts out zeroed. */
+/* The request and the reply start out zeroed, so that the back end sees no stale kernel memory. */
 struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size_t body_len,
 					size_t results_len)
 {
@@ -46,7 +46,10 @@ struct devfile_call *devfile_call_alloc(struct devfile_device *dev, u16 op, size
 	return call;
 }
 
-/* Readies a call that has finished for another, with lengths no greater than it was made with. */
+/*
+ * Resets a finished call for another request. The lengths must not exceed those it was allocated
+ * with.
+ */
 void devfile_call_reuse(struct devfile_call *call, u16 op, size_t body_len, size_t results_len)
 {
 	call->request_len = sizeof(*call->request) + body_len;
@@ -134,7 +137,10 @@ void devfile_call_prepare(struct devfile_call *call)
 	if (call->pins && call->pins->writable)
 		chain->sgs[n++] = call->pins->sg;
 	chain->nr_writable = n - chain->nr_readable;
-	/* Virtio forbids this, though neither the ring nor the daemon would refuse it. */
+	/*
+	 * Virtio forbids a chain longer than its queue, though neither the ring nor the daemon
+	 * checks.
+	 */
 	WARN_ON_ONCE(devfile_chain_len(chain) > call->queue->size);
 }
 

@@ -8,13 +8,16 @@
 #include "call.h"
 #include "device.h"
 
-/* A call that should not block gets this long before a signal cancels it. */
+/* After a signal, an O_NONBLOCK call gets this long to finish before it is cancelled. */
 #define DEVFILE_NONBLOCK_GRACE	(HZ / 10)
-/* A killed caller stays this long, so that the next opener does not race it. */
+/*
+ * A killed caller still waits this long for its answer, so that the next open does not race with
+ * it.
+ */
 #define DEVFILE_FATAL_GRACE	HZ
 /* The longest that a task that cannot be killed waits for a cleanup. */
 #define DEVFILE_CLEANUP_GRACE	(3 * HZ)
-/* Where spinning never pays, one call in this many still tries. */
+/* Even where spinning never gets an answer in time, one call in this many still tries it. */
 #define DEVFILE_MAX_BACKOFF	256U
 
 static bool devfile_should_spin(struct devfile_call *call)
@@ -22,7 +25,7 @@ static bool devfile_should_spin(struct devfile_call *call)
 	struct devfile_queue *queue = call->queue;
 	unsigned int skip;
 
-	/* There the queue's lock sleeps, which a spinner must not. */
+	/* On PREEMPT_RT the queue's lock can sleep, which is not allowed while spinning. */
 	if (IS_ENABLED(CONFIG_PREEMPT_RT))
 		return false;
 	if (devfile_call_is_control(call) || call->dev->notify == VIRTIO_DEVFILE_NOTIFY_INTERRUPT)
@@ -51,7 +54,10 @@ static void devfile_submit_and_spin(struct devfile_call *call)
 	struct devfile_queue *queue = call->queue;
 	u64 deadline;
 
-	/* A spinner that lost its CPU would leave the queue without interrupts. */
+	/*
+	 * A spinner that was preempted would leave the queue with its interrupts off and nobody
+	 * polling.
+	 */
 	preempt_disable();
 	devfile_queue_spin_begin(queue);
 	devfile_queue_submit(call);
@@ -66,7 +72,10 @@ static void devfile_submit_and_spin(struct devfile_call *call)
 	devfile_note_spin(queue, READ_ONCE(call->answered));
 }
 
-/* A task with many files and mappings pays for a stuck far side only once. */
+/*
+ * Waits with a timeout, but not at all while the queue is stalled. So a task that closes many
+ * files and mappings waits for a stuck back end only once.
+ */
 static bool devfile_wait_briefly(struct devfile_call *call, unsigned long timeout)
 {
 	if (READ_ONCE(call->queue->stalled))
@@ -86,8 +95,8 @@ static void devfile_interrupt(struct devfile_call *call, enum devfile_wait how)
 }
 
 /*
- * Returns false for a signal. The freezer is none: the task freezes here, and
- * its call stays in flight.
+ * Returns false if a signal ends the wait. The freezer does not: the task freezes here, and its
+ * call stays in flight.
  */
 static bool devfile_wait_freezable(struct devfile_call *call)
 {
@@ -95,7 +104,7 @@ static bool devfile_wait_freezable(struct devfile_call *call)
 	struct sighand_struct *sighand = rcu_dereference_protected(current->sighand, true);
 
 	while (wait_for_completion_state(&call->done, TASK_INTERRUPTIBLE | TASK_FREEZABLE)) {
-		/* A task that was not yet asleep gets a fake signal. */
+		/* The freezer sends a fake signal to a task that was not asleep yet. */
 		if (!try_to_freeze())
 			return false;
 		spin_lock_irq(&sighand->siglock);
@@ -107,7 +116,10 @@ static bool devfile_wait_freezable(struct devfile_call *call)
 
 static bool devfile_wait_interruptible(struct devfile_call *call)
 {
-	/* Whoever waited for the lock could not freeze. Such a call is restarted instead. */
+	/*
+	 * Do not freeze while holding a lock, since tasks that wait for the lock could then not
+	 * freeze. The freezer's signal cancels the call instead, and it is restarted later.
+	 */
 	if (call->under_lock)
 		return !wait_for_completion_interruptible(&call->done);
 	return devfile_wait_freezable(call);
@@ -167,13 +179,13 @@ void devfile_call_start(struct devfile_call *call)
 }
 
 /**
- * devfile_call_wait_timeout() - wait for an answer while the far side seems to run
- * @call: has been started
+ * devfile_call_wait_timeout() - wait for an answer for as long as the back end is responsive
+ * @call: a call that has been started
  * @least: wait for at least this many jiffies
- * @silence: then give up, once the queue has had no answer for this many
+ * @silence: then give up, once the queue has had no answer for this many jiffies
  *
- * All who wait on a queue count the same silence, so a task that makes many
- * calls waits for a stopped far side only once. A fatal signal ends the wait.
+ * The silence is measured for the whole queue, so a task that makes many calls waits for a
+ * stopped back end only once. A fatal signal ends the wait.
  *
  * Return: whether the call has been answered. If not, it stays in flight.
  */
@@ -183,7 +195,7 @@ bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silen
 		long left = max(silence - (long)devfile_queue_silence(call), least);
 
 		if (left <= 0 || wait_for_completion_killable_timeout(&call->done, left) < 0) {
-			/* The answer's interrupt may still be on its way. */
+			/* The answer may be in the ring, with its interrupt still on the way. */
 			devfile_queue_drain(call->queue);
 			return try_wait_for_completion(&call->done);
 		}
@@ -196,7 +208,7 @@ bool devfile_call_wait_timeout(struct devfile_call *call, long least, long silen
  * devfile_call_run() - send a call and wait for its outcome
  * @call: the call, which the caller must still put
  * @how: what ends the wait
- * @max: the operation's highest result
+ * @max: the highest valid result of the operation
  *
  * Return: as devfile_call_result(), or -EINTR with @call->abandoned set. The
  * call then stays in flight, and its destructor sees the real outcome.

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Translates the far side's timestamps. A round trip only bounds an offset, so
- * an offset stays as it is while it is within bounds, and intervals are exact.
+ * Translates the back end's timestamps to the guest's clocks. One round trip gives only a lower
+ * and an upper bound for the offset between two clocks. An offset is changed only when it falls
+ * outside those bounds, so that intervals between timestamps stay exact.
  */
 #include <linux/overflow.h>
 #include <linux/timekeeping.h>
@@ -9,14 +10,17 @@
 #include "call.h"
 #include "device.h"
 
-/* Bounds the error from a pause that no timestamp gives away. */
+/*
+ * Older offsets are checked again. This limits the error from a VM pause that no timestamp
+ * reveals.
+ */
 #define DEVFILE_CLOCK_MAX_AGE	(100 * NSEC_PER_MSEC)
 /* An event counts as fresh for this many round trips, and at most for this long. */
 #define DEVFILE_FRESH_TRIPS	4
 #define DEVFILE_FRESH_MAX_AGE	(10 * NSEC_PER_MSEC)
-/* The round trips behind a new offset. */
+/* How many round trips are sampled to choose a new offset. */
 #define DEVFILE_CLOCK_SAMPLES	4
-/* Two differences of readings up to here can be added without overflow. */
+/* The largest clock reading accepted, so that two differences can be added without overflow. */
 #define DEVFILE_CLOCK_MAX	(S64_MAX / 2)
 
 struct devfile_bounds {
@@ -85,7 +89,10 @@ static s64 devfile_middle(const struct devfile_bounds *bounds)
 	return bounds->low + devfile_width(bounds) / 2;
 }
 
-/* Whether a clock that is @error off the sample's still lands within the round trip. */
+/*
+ * Whether an offset that differs from the sample's by @error still gives a time within the round
+ * trip.
+ */
 static bool devfile_tolerates(const struct devfile_sample *sample, s64 monotonic, s64 error)
 {
 	return sample->monotonic.low - monotonic <= error &&
@@ -93,7 +100,8 @@ static bool devfile_tolerates(const struct devfile_sample *sample, s64 monotonic
 }
 
 /* Replaces the offsets that @sample proves wrong, and returns whether there were any. */
-static bool devfile_correct_offsets(struct devfile_offsets *offsets, const struct devfile_sample *sample)
+static bool devfile_correct_offsets(struct devfile_offsets *offsets,
+				    const struct devfile_sample *sample)
 {
 	bool known = offsets->known, wrong = false;
 
@@ -119,7 +127,10 @@ static bool devfile_correct_offsets(struct devfile_offsets *offsets, const struc
 	return wrong;
 }
 
-/* A failure leaves the offsets as they are: the caller's results must not be lost over it. */
+/*
+ * Samples the back end's clocks and corrects the offsets. A failed sample leaves the offsets
+ * unchanged and is not reported, so that the caller does not lose its results.
+ */
 static void devfile_clock_check(struct devfile_device *dev)
 {
 	struct devfile_clocks *clocks = &dev->clocks;
@@ -138,7 +149,7 @@ static void devfile_clock_check(struct devfile_device *dev)
 		return;
 
 	for (i = 1; i < DEVFILE_CLOCK_SAMPLES && !devfile_clock_sample(dev, &next); i++) {
-		/* Bounds that do not meet have a pause between them. */
+		/* Two samples whose ranges do not overlap mean that a VM was paused in between. */
 		bool apart = next.monotonic.high < best.monotonic.low ||
 			     next.monotonic.low > best.monotonic.high;
 
@@ -148,7 +159,7 @@ static void devfile_clock_check(struct devfile_device *dev)
 	devfile_correct_offsets(&clocks->offsets, &best);
 }
 
-/* Makes the check that an earlier read has put off, and returns the time. */
+/* Makes the check that an earlier read has put off, if any. Returns the current time. */
 ktime_t devfile_clock_before_read(struct devfile_device *dev)
 {
 	struct devfile_clocks *clocks = &dev->clocks;
@@ -161,10 +172,11 @@ ktime_t devfile_clock_before_read(struct devfile_device *dev)
 }
 
 /*
- * Returns the time on our clock, or @remote if it has none. *@age is how long ago
- * that was: negative if it is yet to come, and S64_MAX if there is no telling.
+ * Returns the time @remote on the guest's clock, or unchanged if it cannot be translated. *@age
+ * gets how long ago that time was: negative if in the future, and S64_MAX if unknown.
  */
-static s64 devfile_apply_offset(const struct devfile_offsets *offsets, u64 clock, s64 remote, s64 *age)
+static s64 devfile_apply_offset(const struct devfile_offsets *offsets, u64 clock, s64 remote,
+				s64 *age)
 {
 	s64 offset = offsets->monotonic, base = 0, time;
 	s64 now = ktime_get_ns();
@@ -196,13 +208,13 @@ static s64 devfile_apply_offset(const struct devfile_offsets *offsets, u64 clock
 		*age = S64_MAX;
 	if (check_add_overflow(time, base, &time))
 		return remote;
-	/* What happened before we booted must not look like no time at all. */
+	/* Keep a time from before the guest booted positive, since 0 means "no timestamp". */
 	return max_t(s64, time, NSEC_PER_USEC);
 }
 
 /*
- * Whether a time lands within the read that has brought it, and only just now.
- * Its age bounds the offset's error, and so the step that a later check makes.
+ * Whether a timestamp is very recent, and later than the start of the read that returned it. Its
+ * age then bounds the offset's error, and so the correction that a later check can make.
  */
 static bool devfile_is_fresh(const struct devfile_clocks *clocks,
 			     const struct devfile_clock_view *view, s64 age)
@@ -212,7 +224,10 @@ static bool devfile_is_fresh(const struct devfile_clocks *clocks,
 	return view->sent && age >= 0 && age <= min(limit, ktime_sub(ktime_get(), view->sent));
 }
 
-/* Loads the offsets for the time @remote. To load them again is to suspect them. */
+/*
+ * Copies the offsets into @view to translate @remote, checking them first if they are old. A
+ * second load of one view means that the offsets gave a time in the future, and forces a check.
+ */
 static void devfile_view_load(struct devfile_device *dev, struct devfile_clock_view *view,
 			      u64 clock, s64 remote)
 {
@@ -227,7 +242,7 @@ static void devfile_view_load(struct devfile_device *dev, struct devfile_clock_v
 	stale = ktime_sub(ktime_get(), clocks->checked) > DEVFILE_CLOCK_MAX_AGE;
 	if (stale) {
 		devfile_apply_offset(&clocks->offsets, clock, remote, &age);
-		/* Somebody is waiting for this event, so the round trip comes after it. */
+		/* A program is waiting for this event, so put the check off until its next read. */
 		if (devfile_is_fresh(clocks, view, age)) {
 			WRITE_ONCE(clocks->overdue, true);
 			stale = false;
@@ -241,7 +256,8 @@ static void devfile_view_load(struct devfile_device *dev, struct devfile_clock_v
 	mutex_unlock(&clocks->lock);
 }
 
-static s64 devfile_local_time(struct devfile_device *dev, struct devfile_clock_view *view, u64 clock,
+static s64 devfile_local_time(struct devfile_device *dev, struct devfile_clock_view *view,
+			      u64 clock,
 			      s64 remote)
 {
 	s64 time, age;
@@ -251,12 +267,15 @@ static s64 devfile_local_time(struct devfile_device *dev, struct devfile_clock_v
 	time = devfile_apply_offset(&view->offsets, clock, remote, &age);
 	if (age >= 0 || view->checked)
 		return time;
-	/* This is how it looks when we were paused, or the far side's wall clock was set. */
+	/*
+	 * A time in the future means that the guest was paused, or the back end's wall clock was
+	 * set.
+	 */
 	devfile_view_load(dev, view, clock, remote);
 	return devfile_apply_offset(&view->offsets, clock, remote, &age);
 }
 
-/* In nanoseconds; 0 for what is not a time. */
+/* Returns nanoseconds, or 0 if the fields are not a valid time. */
 static s64 devfile_time_join(u64 seconds, u64 fraction, u32 unit)
 {
 	if (seconds >= KTIME_SEC_MAX || fraction >= NSEC_PER_SEC / unit)
@@ -300,7 +319,7 @@ static void devfile_time_put(enum devfile_time_format format, void *field, s64 t
 	}
 }
 
-/* Leaves 0 alone, and whatever is not a time. Cannot fail. */
+/* Translates a timestamp field in place. Leaves 0 and invalid times unchanged. Cannot fail. */
 void devfile_clock_translate(struct devfile_device *dev, struct devfile_clock_view *view,
 			     u64 clock, enum devfile_time_format format, void *field)
 {

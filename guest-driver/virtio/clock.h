@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Translates timestamps from the back end's clocks to the guest's. */
 #ifndef _DEVFILE_CLOCK_H
 #define _DEVFILE_CLOCK_H
 
@@ -10,14 +11,15 @@
 struct devfile_device;
 
 /**
- * struct devfile_offsets - how the far side's clocks relate to ours
- * @known: the rest has been measured
- * @monotonic: our CLOCK_MONOTONIC less the far side's
+ * struct devfile_offsets - how the back end's clocks relate to the guest's
+ * @known: the other fields have been measured
+ * @monotonic: the guest's CLOCK_MONOTONIC minus the back end's
  * @raw: the same for CLOCK_MONOTONIC_RAW, which runs at a rate of its own
- * @realtime: the far side's CLOCK_MONOTONIC less its CLOCK_REALTIME
- * @boottime: the same for its CLOCK_BOOTTIME
+ * @realtime: the back end's CLOCK_MONOTONIC minus its CLOCK_REALTIME
+ * @boottime: the back end's CLOCK_MONOTONIC minus its CLOCK_BOOTTIME
  *
- * The last two lead to @monotonic, so that three clocks share one error.
+ * @realtime and @boottime are applied on top of @monotonic, so that all three clocks have the
+ * same measurement error.
  */
 struct devfile_offsets {
 	bool known;
@@ -28,15 +30,15 @@ struct devfile_offsets {
 };
 
 /**
- * struct devfile_clocks - what a binding knows of the far side's clocks
- * @lock: protects the other fields; held during a check
+ * struct devfile_clocks - what a device knows of the back end's clocks
+ * @lock: protects the other fields; held during a check, which is a CLOCK round trip
  * @offsets: each changes only when a check proves it wrong
  * @checked: when the last check began
- * @round_trip: how long its first sample took
- * @overdue: a check has been left to the next read; also read without @lock
+ * @round_trip: how long the first sample of that check took
+ * @overdue: a check has been put off until the next read; also read without @lock
  */
 struct devfile_clocks {
-	struct mutex lock;	/* nests inside no other */
+	struct mutex lock;	/* taken with no other lock of ours held */
 	struct devfile_offsets offsets;
 	ktime_t checked;
 	s64 round_trip;
@@ -46,7 +48,8 @@ struct devfile_clocks {
 /**
  * struct devfile_clock_view - the offsets for one call's results; starts zeroed
  * @sent: for a read, from devfile_clock_before_read()
- * @offsets: a copy, so that another caller's check cannot split the results
+ * @offsets: a copy, so that all results get the same offsets even if another caller's check
+ *	changes the device's
  * @loaded: @offsets is set
  * @checked: a check has been made since the results came
  */

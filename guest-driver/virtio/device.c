@@ -22,7 +22,7 @@ struct devfile_device *devfile_device_alloc(struct virtio_device *vdev)
 	xa_init_flags(&dev->files, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
 	devfile_fd_specs_init(&dev->fd_specs);
 	mutex_init(&dev->clocks.lock);
-	/* One slot for HELLO, whose answer brings the rest. */
+	/* Start with one slot, for HELLO. Its reply says how many more there are. */
 	devfile_slots_init(&dev->control_slots, 1);
 	devfile_slots_init(&dev->revoked_slots, 1);
 	devfile_slots_init(&dev->request_slots, 0);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The state that the driver keeps for each virtio device. */
 #ifndef _DEVFILE_DEVICE_H
 #define _DEVFILE_DEVICE_H
 
@@ -19,31 +20,33 @@
  * struct devfile_device - one binding of the driver to a device, for one epoch
  * @kref: held by the binding and by each node and call
  * @release: frees what higher layers have left here, when the last reference goes
- * @vdev: referenced, but good only for log lines once the device has stopped
- * @epoch: ends the binding
+ * @vdev: holds a reference; once the device has stopped, use it only for logging
+ * @epoch: ends the binding when the back end starts a new epoch
  * @stopped: the device has been reset; protected by the device lock
- * @nr_queues: all queues counted; constant
+ * @nr_queues: the number of virtqueues of all types; constant
  * @queues: by virtqueue index; the event queue's is unused
  * @control_slots: bounds the calls on the control queue
- * @revoked_slots: one more of those for REVOKED, which a driver may be waiting for
+ * @revoked_slots: a control slot reserved for REVOKED, so that a real driver that waits to get
+ *	its pages back is not held up by other calls
  * @request_slots: bounds the calls on all request queues together
- * @admission: shares those out among the calls that may block
- * @max_segments: the runs of data in a chain, beside a request and a reply; constant
- * @max_spool: the engine's limit on a spool, or -1 until it has been asked
+ * @admission: shares @request_slots among the calls that may block
+ * @max_segments: the most data segments in a chain, besides the request and the reply; constant
+ * @max_spool: the engine's limit on a spool's size, or -1 until the engine has been asked
  * @last_id: the latest request's id
  * @features: VIRTIO_DEVFILE_FEATURE_*, as agreed
  * @notify: VIRTIO_DEVFILE_NOTIFY_*
  * @spin_ns: the longest that a caller spins
  * @max_transfer: the most data in one request; 0 until HELLO is answered
  * @control_work: keeps @nodes equal to the host's list
- * @nodes: belongs to @control_work, and to remove once that is disabled
- * @files: open files by handle; its lock also keeps them alive for events
+ * @nodes: used only by @control_work, and by remove once that work is disabled
+ * @files: open files by handle; holding its lock keeps them alive while events are delivered
  * @next_handle: protected by the lock of @files
- * @windows: where mappings live
- * @fd_specs: the specs of descriptors that drivers make
- * @clocks: the far side's
- * @kept_pages: the pages pinned for regions
- * @orphans: regions that only the reset has taken from the engine
+ * @windows: the shared memory regions in which mappings appear
+ * @fd_specs: the specs of descriptors that real drivers return
+ * @clocks: the offsets of the back end's clocks
+ * @kept_pages: how many pages are pinned for kept memory
+ * @orphans: kept memory whose RELEASE failed; stays pinned until the device has been reset and
+ *	this structure is freed
  * @events: the event queue's buffers; only its callback touches them
  *
  * @features to @max_transfer are constant once a node exists.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Fetches the spec for each kind of descriptor, once for a binding. */
+/* Fetches the spec for each kind of descriptor that real drivers return, once for each device. */
 #include "../spec/spec.h"
 #include "call.h"
 #include "device.h"
@@ -57,7 +57,8 @@ static int devfile_fd_spec_fetch(struct devfile_device *dev, const char *name)
 	return -ENOTTY;
 }
 
-static const struct devfile_spec *devfile_fd_spec_find(struct devfile_fd_specs *specs, const char *name)
+static const struct devfile_spec *devfile_fd_spec_find(struct devfile_fd_specs *specs,
+						       const char *name)
 {
 	struct devfile_fd_spec *entry;
 

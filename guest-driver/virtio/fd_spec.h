@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* A cache of the specs for descriptors that real drivers return, such as a dma-buf. */
 #ifndef _DEVFILE_FD_SPEC_H
 #define _DEVFILE_FD_SPEC_H
 
@@ -9,12 +10,12 @@ struct devfile_device;
 struct devfile_spec;
 
 /**
- * struct devfile_fd_specs - the specs of the descriptors that drivers make
+ * struct devfile_fd_specs - the specs that a device has fetched, one for each kind of descriptor
  * @lock: protects @list; held while the host is asked for a spec
- * @list: only grows, until the binding is freed
+ * @list: only grows, until the device is freed
  */
 struct devfile_fd_specs {
-	struct mutex lock;	/* nests inside no other */
+	struct mutex lock;	/* taken with no other lock of ours held */
 	struct list_head list;
 };
 

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Gives a window struct pages, a piece at a time, so that a mapping of it can be
- * pinned as the real driver's can: for O_DIRECT, vmsplice or io_uring.
+ * Gives a window struct pages, a piece at a time, so that a mapping in it can be pinned as the
+ * real driver's can: for O_DIRECT, vmsplice or io_uring.
  *
- * The pieces are shared between the bindings of a device, because a pin from one
- * epoch may last into the next.
+ * The pieces are shared between the bindings of a device, because a pin from one epoch may last
+ * into the next.
  */
 #include <linux/memremap.h>
 #include <linux/mm.h>
@@ -21,11 +21,12 @@
  * struct devfile_pagemap - a piece of a window
  * @pgmap: its range
  * @link: in devfile_pagemaps
- * @users: the windows that have it; once 0, it is being removed
- * @usable: it has struct pages
- * @add_work: adds them. That takes the hotplug locks, which nest outside mmap_lock.
+ * @users: how many windows use the piece; 0 while it is being removed
+ * @usable: the piece has struct pages
+ * @add_work: adds the struct pages. A work item, because that takes the memory hotplug locks,
+ *	which must not be taken under mmap_lock.
  * @added: completed when @add_work has run
- * @remove_work: likewise removes them, and frees the piece
+ * @remove_work: removes the struct pages in the same way, and frees the piece
  *
  * devfile_pagemaps_lock protects @link to @usable.
  */
@@ -121,7 +122,10 @@ bool devfile_pagemap_cover(struct devfile_window *window, unsigned long first,
 	for (piece = first / DEVFILE_PAGEMAP_PAGES; piece <= last; piece++) {
 		struct devfile_pagemap *map = devfile_window_pagemap(window, piece);
 
-		/* The caller holds mmap_lock, for which a holder of the hotplug locks may wait. */
+		/*
+		 * Time out, since the caller holds mmap_lock, for which a holder of the hotplug
+		 * locks may wait.
+		 */
 		if (!map || !wait_for_completion_timeout(&map->added, DEVFILE_PAGEMAP_TIMEOUT) ||
 		    !map->usable)
 			return false;
@@ -149,7 +153,7 @@ bool devfile_pagemap_in_use(struct devfile_window *window, unsigned long first,
 	return false;
 }
 
-/* None of the window's mappings is left, and so none of its pins. */
+/* Call once the window has no mappings left, and therefore no pinned pages. */
 void devfile_pagemaps_put(struct devfile_window *window)
 {
 	struct devfile_pagemap *map;

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Grants a caller's buffer: in place if it can be pinned, and otherwise through a copy. */
+/*
+ * Grants a caller's buffer to the back end: in place if it can be pinned, or else through a copy.
+ */
 #include <linux/mm.h>
 #include <linux/pagemap.h>
 #include <linux/slab.h>
@@ -21,7 +23,10 @@ static unsigned long devfile_writable_end(unsigned long address)
 	return end;
 }
 
-/* Goes by the mappings, since touching the pages would allocate them all. */
+/*
+ * Returns how many leading bytes are writable. Looks at the VMAs, since touching the pages would
+ * allocate them all.
+ */
 static size_t devfile_writable_len(const char __user *start, size_t len)
 {
 	size_t done = 0;
@@ -30,7 +35,7 @@ static size_t devfile_writable_len(const char __user *start, size_t len)
 		unsigned long address = (unsigned long)start + done;
 		unsigned long end = devfile_writable_end(address);
 
-		/* A stack grows only when it is touched. */
+		/* The address may lie below a stack, which grows only when it is touched. */
 		if (!end && !fault_in_readable(start + done, 1))
 			end = devfile_writable_end(address);
 		if (!end)
@@ -40,7 +45,7 @@ static size_t devfile_writable_len(const char __user *start, size_t len)
 	return len;
 }
 
-/* How many of the next @len bytes a driver could access, from the start. */
+/* Returns how many of the iterator's next @len bytes a driver could access before it faults. */
 size_t devfile_accessible_len(const struct iov_iter *iter, size_t len)
 {
 	size_t skip = iter->iov_offset, done = 0;
@@ -64,7 +69,7 @@ size_t devfile_accessible_len(const struct iov_iter *iter, size_t len)
 	return done;
 }
 
-/* The far side can reach only the guest's RAM: not a window, nor any other device's memory. */
+/* The back end can reach only the guest's RAM, and not a window or any other device's memory. */
 bool devfile_pages_are_ram(struct page **pages, unsigned int count)
 {
 	while (count--)
@@ -76,7 +81,7 @@ bool devfile_pages_are_ram(struct page **pages, unsigned int count)
 /**
  * devfile_pin() - pin the start of a caller's buffer
  * @dev: limits the number of pages
- * @source: is not advanced
+ * @source: the buffer; is not advanced
  * @len: the most bytes to pin; at least one
  * @only_resident: stop at the first page that would have to be faulted in
  *
@@ -160,7 +165,10 @@ struct devfile_pins *devfile_bounce(const struct devfile_device *dev, const stru
 	return pins;
 }
 
-/* Moves @iter past the first @count bytes, which have crossed. Returns fewer after a fault. */
+/*
+ * Advances @iter past @count transferred bytes, copying them from the bounce buffer for a read.
+ * Returns fewer than @count after a fault.
+ */
 size_t devfile_pins_advance(const struct devfile_pins *pins, struct iov_iter *iter, size_t count)
 {
 	if (pins->bounce && pins->writable)
@@ -169,7 +177,7 @@ size_t devfile_pins_advance(const struct devfile_pins *pins, struct iov_iter *it
 	return count;
 }
 
-/* Describes @len bytes, at least one, of pages that stay pinned for longer than any call. */
+/* Describes @len bytes, at least one, of pages that their owner keeps pinned beyond the call. */
 struct devfile_pins *devfile_pins_borrow(struct page **pages, size_t offset, size_t len,
 					 bool writable)
 {

@@ -36,8 +36,9 @@ static void devfile_chain_end(struct devfile_chain *chain, int error, u32 used,
 }
 
 /*
- * The ring allocates indirect tables atomically, so reclaim may need a moment.
- * A large table may never be had, and must not hold up the rest for ever.
+ * Whether to try again after the ring had no memory for a chain. The ring allocates indirect
+ * tables atomically, so reclaim may need a moment. A large table may never become available, so a
+ * chain with data gets a deadline, and does not block the backlog for ever.
  */
 static bool devfile_chain_may_retry(struct devfile_chain *chain)
 {
@@ -127,7 +128,10 @@ static void devfile_stop_waiting(struct devfile_call *call)
 	call->waiting = false;
 }
 
-/* Frees a call's slot, or returns the waiting call that now has it. */
+/*
+ * Gives a finished call's slot to the first waiting call and returns that, or else frees the
+ * slot.
+ */
 static struct devfile_call *devfile_slots_pass_on(const struct devfile_call *call)
 {
 	struct devfile_slots *slots = call->slots;
@@ -233,7 +237,7 @@ void devfile_queue_cancel(struct devfile_call *call)
 	if (!call->cancelled && !READ_ONCE(call->answered)) {
 		trace_devfile_cancel(call);
 		call->cancelled = true;
-		/* Otherwise it is yet to be sent, and devfile_send() does this. */
+		/* If the request has not been sent yet, devfile_send() adds the cancel after it. */
 		if (call->in_flight)
 			devfile_push_cancel(call);
 	}
@@ -241,7 +245,7 @@ void devfile_queue_cancel(struct devfile_call *call)
 	devfile_retire(&finished);
 }
 
-/* For how many jiffies callers have waited on this call's queue with no answer to any. */
+/* Returns for how many jiffies callers have waited on this call's queue without any answer. */
 unsigned long devfile_queue_silence(struct devfile_call *call)
 {
 	struct devfile_queue *queue = call->queue;
@@ -290,7 +294,7 @@ void devfile_queue_interrupt(struct virtqueue *vq)
 	devfile_queue_drain(&dev->queues[vq->index]);
 }
 
-/* Until devfile_queue_spin_end(), the caller drains the queue for everyone. */
+/* Turns the queue's interrupts off. Until devfile_queue_spin_end(), the caller must drain it. */
 void devfile_queue_spin_begin(struct devfile_queue *queue)
 {
 	spin_lock_irq(&queue->lock);
@@ -332,7 +336,7 @@ void devfile_queue_init(struct devfile_queue *queue)
 	INIT_DELAYED_WORK(&queue->retry, devfile_queue_retry);
 }
 
-/* Delivers the answers that have come, and fails what is not in the ring. */
+/* Delivers the answers that have come, and fails the calls that are not in the ring yet. */
 void devfile_queue_close(struct devfile_queue *queue)
 {
 	devfile_queue_drain(queue);
@@ -342,7 +346,10 @@ void devfile_queue_close(struct devfile_queue *queue)
 	devfile_queue_flush(queue);
 }
 
-/* Call only after a reset, which is what ends the grants. */
+/*
+ * Fails the calls in the ring. Call only after a reset, before which the back end may still use
+ * their buffers.
+ */
 void devfile_queue_fail_all(struct devfile_queue *queue)
 {
 	struct devfile_chain *chain;
@@ -362,7 +369,7 @@ void devfile_slots_init(struct devfile_slots *slots, unsigned int count)
 	slots->free = count;
 }
 
-/* No call may be waiting. */
+/* Must not be called while calls wait for a slot, since it does not send them. */
 void devfile_slots_add(struct devfile_slots *slots, unsigned int count)
 {
 	spin_lock_irq(&slots->lock);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* The virtqueues that carry calls, and the limits on calls in flight. */
 #ifndef _DEVFILE_QUEUE_H
 #define _DEVFILE_QUEUE_H
 
@@ -13,10 +14,10 @@ struct devfile_call;
  * @lock: protects the other fields; never nests with a queue's lock
  * @free: slots that no call has
  * @waiting: calls that will be sent, in order, as slots come free
- * @closed: calls fail
+ * @closed: the device is stopping, so calls fail
  */
 struct devfile_slots {
-	spinlock_t lock;	/* taken in interrupts */
+	spinlock_t lock;	/* also taken in interrupts */
 	unsigned int free;
 	struct list_head waiting;
 	bool closed;
@@ -25,21 +26,21 @@ struct devfile_slots {
 /**
  * struct devfile_queue - the control queue or a request queue
  * @lock: protects @vq, @closed, @backlog, @spinners and @silent_since
- * @vq: the ring; gone an RCU grace period after @closed is set
- * @size: its size; constant
- * @closed: calls fail
+ * @vq: the ring; freed an RCU grace period after @closed is set
+ * @size: the ring's size; constant
+ * @closed: the device is stopping, so calls fail
  * @backlog: chains that the ring could not take for want of memory, in order
  * @retry: offers @backlog to the ring again
- * @spinners: callers that watch the ring; while there is one, interrupts are off
+ * @spinners: how many callers busy-poll the ring; interrupts are off while there are any
  * @silent_since: when a timed wait began after the last answer, in jiffies, or 0
- * @spin_skip: calls to come that will not spin
- * @spin_backoff: @spin_skip after the latest spin that did not pay
+ * @spin_skip: how many of the next calls will sleep without spinning first
+ * @spin_backoff: the value given to @spin_skip after the latest spin that got no answer
  * @stalled: a timed wait has run out, and nothing has been answered since
  *
  * The last three are hints, and need no lock.
  */
 struct devfile_queue {
-	spinlock_t lock;	/* taken in interrupts */
+	spinlock_t lock;	/* also taken in interrupts */
 	struct virtqueue *vq;
 	unsigned int size;
 	bool closed;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The checks on what the far side answers, which may be a driver VM. This code
- * also builds in user space, for a fuzzer.
+ * Checks the back end's replies and events, which may come from a driver VM. This file also
+ * builds in user space, for a fuzzer.
  */
 #include <linux/signal.h>
 #include <linux/sizes.h>
@@ -41,7 +41,7 @@ size_t devfile_call_results_len(const struct devfile_call *call)
 	return call->used - sizeof(*call->reply);
 }
 
-/* For a @result that counts the bytes after the reply: returns it if they are there. */
+/* For a @result that counts the bytes after the reply header: checks that those bytes are there. */
 s64 devfile_reply_size(const struct devfile_call *call, s64 result)
 {
 	if (result > 0 && devfile_call_results_len(call) < (size_t)result)
@@ -58,9 +58,9 @@ s64 devfile_reply_transfer(const struct devfile_call *call)
 }
 
 /**
- * devfile_reply_hello() - check the terms of a HELLO that has succeeded
+ * devfile_reply_hello() - check the parameters in a successful HELLO's reply
  * @call: the HELLO
- * @params: has our own features and our limits on calls, and gets the terms
+ * @params: holds the guest's features and limits on calls, and gets the negotiated parameters
  *
  * Return: 0 or an errno.
  */
@@ -78,7 +78,7 @@ int devfile_reply_hello(const struct devfile_call *call, struct devfile_params *
 	params->notify = le32_to_cpu(hello->notify);
 	params->spin_us = min_t(u32, le32_to_cpu(hello->spin_us), DEVFILE_MAX_SPIN_US);
 
-	/* WATCH and REVOKED each keep a control slot for good. */
+	/* WATCH and REVOKED each occupy a control slot permanently, so other calls need a third. */
 	if (le32_to_cpu(hello->version) != VIRTIO_DEVFILE_VERSION || params->features & ~known ||
 	    params->notify > VIRTIO_DEVFILE_NOTIFY_ADAPTIVE || !params->calls ||
 	    params->control_calls < 3 || params->max_transfer < PAGE_SIZE)
@@ -86,7 +86,7 @@ int devfile_reply_hello(const struct devfile_call *call, struct devfile_params *
 	return 0;
 }
 
-/* For a NODES that has succeeded: returns how many nodes follow its nodes_reply, or an errno. */
+/* Checks a successful NODES. Returns how many nodes follow the nodes_reply, or an errno. */
 int devfile_reply_nodes(const struct devfile_call *call)
 {
 	const struct virtio_devfile_nodes_reply *list = devfile_call_results(call);
@@ -98,7 +98,7 @@ int devfile_reply_nodes(const struct devfile_call *call)
 	return count;
 }
 
-/* For an MMAP or a REFILL that has succeeded: returns whether an order follows, or an errno. */
+/* Checks a successful MMAP or REFILL. Returns whether a page order follows, or an errno. */
 int devfile_reply_order(const struct devfile_call *call, size_t nr_pages)
 {
 	const __le32 *order = devfile_call_results(call);

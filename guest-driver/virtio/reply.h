@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Checks the back end's replies and events, which the guest does not trust. */
 #ifndef _DEVFILE_REPLY_H
 #define _DEVFILE_REPLY_H
 
@@ -8,15 +9,15 @@ struct devfile_call;
 
 /* Bounds the memory that one call pins or bounces. */
 #define DEVFILE_MAX_TRANSFER	SZ_8M
-/* A caller spins with preemption off. */
+/* Limits spinning, because a caller spins with preemption off. */
 #define DEVFILE_MAX_SPIN_US	1000
 
 /**
- * struct devfile_params - what the reply to HELLO has settled
- * @features: those in use
- * @calls: in flight on the request queues
- * @control_calls: in flight on the control queue
- * @max_transfer: the bytes in one call
+ * struct devfile_params - the parameters that HELLO has negotiated
+ * @features: the features in use
+ * @calls: the most calls in flight on the request queues
+ * @control_calls: the most calls in flight on the control queue
+ * @max_transfer: the most bytes of data in one call
  * @notify: VIRTIO_DEVFILE_NOTIFY_*
  * @spin_us: the longest that a caller spins
  */

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Large buffers of the kernel's that a chain can describe. Virtio allows a chain
- * no more descriptors than its queue has entries, also in an indirect table.
+ * Large kernel buffers that fit in a short scatterlist. Virtio allows a chain no more descriptors
+ * than its queue has entries, even in an indirect table.
  */
 #include <linux/mm.h>
 #include <linux/vmalloc.h>
@@ -9,7 +9,7 @@
 #include "call.h"
 #include "device.h"
 
-/* Builds the buffer from contiguous runs that are just long enough. */
+/* Builds the buffer from physically contiguous runs, just long enough to need only @max_runs. */
 static void *devfile_sgbuf_map_runs(struct devfile_sgbuf *sgbuf, unsigned int nr_pages,
 				    unsigned int max_runs)
 {
@@ -37,7 +37,10 @@ static void *devfile_sgbuf_map_runs(struct devfile_sgbuf *sgbuf, unsigned int nr
 struct devfile_sgbuf *devfile_sgbuf_alloc(const struct devfile_device *dev, size_t size)
 {
 	unsigned int nr_pages = PFN_UP(size);
-	/* One more, as a request's end and its reply's start may share a run. */
+	/*
+	 * One extra entry, since a run that holds both the request's end and the reply's start is
+	 * split.
+	 */
 	unsigned int entries = min(nr_pages, dev->max_segments) + 1;
 	struct devfile_sgbuf *sgbuf;
 
@@ -70,7 +73,7 @@ void devfile_sgbuf_free(struct devfile_sgbuf *sgbuf)
 	kvfree(sgbuf);
 }
 
-/* Adds bytes to the list that starts at @sg and ends at @last, if any. Returns its new end. */
+/* Appends bytes to the list @sg, whose last entry is @last or NULL. Returns the new last entry. */
 struct scatterlist *devfile_sg_append(struct scatterlist *sg, struct scatterlist *last,
 				      struct page *page, size_t offset, size_t len)
 {
@@ -84,7 +87,10 @@ struct scatterlist *devfile_sg_append(struct scatterlist *sg, struct scatterlist
 	return last;
 }
 
-/* Makes a list that starts at @sg, and returns the entry after its last. */
+/*
+ * Describes a kernel buffer in a list that starts at @sg. Returns the entry after the list's
+ * last.
+ */
 struct scatterlist *devfile_sg_build(struct scatterlist *sg, void *start, size_t len)
 {
 	struct scatterlist *last = NULL;

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A spool is the engine's buffer for a read or write whose data does not travel
- * with it. The data crosses in pieces, before the write or after the read. So a
- * transfer can be longer than a chain, and a read that waits needs no memory.
+ * A spool is a buffer in the engine for a read or write whose data does not travel in its own
+ * chain. The data crosses in pieces, before the write or after the read. So a transfer can be
+ * longer than a chain, and a read that waits needs no memory.
  */
 #include "device.h"
 #include "spool.h"
 
-/* Whatever the engine says. */
+/* The guest's own limit, which applies even if the engine allows more. */
 #define DEVFILE_MAX_SPOOL	SZ_1G
 
 static int devfile_spool_ask(struct devfile_device *dev)
@@ -56,7 +56,10 @@ static struct devfile_call *devfile_spool_call(const struct devfile_call *owner,
 	return call;
 }
 
-/* The destructor of a transfer that may have left a spool. Failing this, that goes with its file. */
+/*
+ * The destructor of a transfer that may have left a spool. If SPOOL_DROP cannot be sent, the
+ * engine frees the spool when the file is closed.
+ */
 void devfile_spool_drop(struct devfile_call *owner)
 {
 	struct devfile_call *call = devfile_spool_call(owner, VIRTIO_DEVFILE_OP_SPOOL_DROP);
@@ -95,7 +98,10 @@ static int devfile_spool_move_piece(struct devfile_call *owner, struct iov_iter 
 	body->size = cpu_to_le32(size);
 	body->offset = cpu_to_le32(offset);
 	body->len = cpu_to_le32(pins->len);
-	/* If the piece is abandoned, the spool must not be dropped before it has been answered. */
+	/*
+	 * Hold the transfer, so that its destructor does not drop the spool before an abandoned
+	 * piece has been answered.
+	 */
 	refcount_inc(&owner->refs);
 	call->context = owner;
 	call->destructor = devfile_spool_piece_freed;
@@ -113,9 +119,9 @@ static int devfile_spool_move_piece(struct devfile_call *owner, struct iov_iter 
 /**
  * devfile_spool_move() - fill the spool of a write, or empty that of a read
  * @owner: the transfer
- * @iter: is at @offset, and is advanced
- * @offset: the bytes that have crossed already
- * @size: all the spool's bytes
+ * @iter: the caller's buffer, positioned at @offset; is advanced
+ * @offset: how many bytes have been moved already
+ * @size: the spool's whole size
  *
  * Return: 0 or an errno. Only a fatal signal interrupts it.
  */

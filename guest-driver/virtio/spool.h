@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Moves the data of a large read or write in pieces. See spool.c. */
 #ifndef _DEVFILE_SPOOL_H
 #define _DEVFILE_SPOOL_H
 

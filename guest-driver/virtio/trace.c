@@ -3,7 +3,7 @@
 #include "call.h"
 #include "device.h"
 
-/* The one field of a call's body that says most about it. */
+/* Returns the most informative field of a call's body, for the trace. */
 static u64 devfile_trace_arg(const struct devfile_call *call)
 {
 	const void *body = devfile_call_body(call);

@@ -70,7 +70,7 @@ DEFINE_EVENT(devfile_request, devfile_cancel,
 	TP_ARGS(call)
 );
 
-/* The result is the far side's, before any check, or why there is no reply. */
+/* The result is the back end's, before any check, or the errno for why there is no reply. */
 TRACE_EVENT(devfile_complete,
 	TP_PROTO(const struct devfile_call *call),
 	TP_ARGS(call),

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Window space, and the address space through which its mappings are found. */
+/* Allocates space in the windows, and the inode through which all their user mappings are found. */
 #include <linux/fs_context.h>
 #include <linux/mm.h>
 #include <linux/mount.h>
@@ -8,7 +8,10 @@
 
 #include "window.h"
 
-/* Supplies inodes: a node's own may be many, and may outlive the device. */
+/*
+ * A private file system that supplies one inode for each device. A node's inode in /dev will not
+ * do, since there may be several, and they may outlive the device.
+ */
 static struct vfsmount *devfile_windowfs;
 
 int devfile_windows_init(struct devfile_windows *windows, struct virtio_device *vdev)
@@ -52,7 +55,10 @@ int devfile_window_alloc(struct devfile_window *window, unsigned long nr_pages,
 {
 	if (nr_pages > window->nr_pages)
 		return -ENOMEM;
-	/* I/O from an earlier epoch may still hold a range, which then stays out of use. */
+	/*
+	 * I/O from an earlier epoch may still have a range pinned. Leave that allocated, and try
+	 * the next.
+	 */
 	do {
 		if (mtree_alloc_range(&window->space, first, window, nr_pages, 0,
 				      window->nr_pages - 1, GFP_KERNEL))
@@ -71,7 +77,7 @@ static int devfile_windowfs_init_context(struct fs_context *fc)
 	return init_pseudo(fc, VIRTIO_DEVFILE_MAGIC) ? 0 : -ENOMEM;
 }
 
-/* It has no owner, or our own mount would keep the module loaded. */
+/* The type has no .owner, since the module's own mount would then keep the module loaded. */
 static struct file_system_type devfile_windowfs_type = {
 	.name = "devfile",
 	.init_fs_context = devfile_windowfs_init_context,

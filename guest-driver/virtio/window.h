@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
+/* Windows: the virtio shared memory regions in which the host maps real drivers' pages. */
 #ifndef _DEVFILE_WINDOW_H
 #define _DEVFILE_WINDOW_H
 
@@ -13,12 +14,12 @@ struct virtio_device;
 
 /**
  * struct devfile_window - a shared memory region
- * @first_pfn: where it starts; constant
- * @nr_pages: its size, or 0 if the device lacks it; constant
- * @space: the pages in use; has its own lock
+ * @first_pfn: the window's first page frame; constant
+ * @nr_pages: the window's size, or 0 if the device lacks this window; constant
+ * @space: the allocated page ranges; has its own lock
  * @mappings: by their first page; protected by the lock of struct devfile_windows
  * @pagemaps: the parts that have struct pages; protected by the lock in pagemap.c
- * @dma: every device of the VM can reach it; protected as @mappings is
+ * @dma: every device of the VM can reach the window by DMA; protected as @mappings is
  */
 struct devfile_window {
 	unsigned long first_pfn;
@@ -32,13 +33,14 @@ struct devfile_window {
 /**
  * struct devfile_windows - a device's windows, and all user mappings of them
  * @window: by VIRTIO_DEVFILE_WINDOW_*
- * @inode: its address space is that of every open file; constant
- * @lock: protects @gone, @resident and the state of each mapping. A fault holds it
- *	for reading while it maps pages. Nobody waits for the far side under it.
+ * @inode: supplies the f_mapping of every open file, so that unmap_mapping_range() finds all
+ *	their VMAs; constant
+ * @lock: protects @gone, @resident and the state of each mapping. A fault holds it for reading
+ *	while it maps pages. It is never held while waiting for the back end.
  * @gone: the device has stopped, so faults get blank pages
  * @resident: the mappings that have pages, those filled longest ago first
- * @wait: woken when the work of a mapping has done something
- * @revoked_work: asks the host which mappings their drivers want back
+ * @wait: woken when a mapping's work item has finished a job
+ * @revoked_work: asks the host which mappings' pages the real drivers want back
  * @state_work: acts on struct virtio_devfile_window_state
  */
 struct devfile_windows {

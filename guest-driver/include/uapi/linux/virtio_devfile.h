@@ -1,18 +1,24 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * The virtio-devfile wire protocol. docs/internals/protocol.md gives the rules; a test
- * keeps this file equal to the Rust types in vhost-devfile/protocol.
+ * The virtio-devfile wire protocol. docs/internals/protocol.md gives the rules; a test keeps this
+ * file equal to the Rust types in the crate devfile-protocol.
  */
 #ifndef _UAPI_LINUX_VIRTIO_DEVFILE_H
 #define _UAPI_LINUX_VIRTIO_DEVFILE_H
 
 #include <linux/types.h>
 
-/* Unassigned, hence settable at both ends and backed by a magic number. */
+/*
+ * This virtio id is not assigned, so both ends can set another, and a magic number confirms the
+ * type.
+ */
 #define VIRTIO_DEVFILE_DEFAULT_ID	60
 #define VIRTIO_DEVFILE_MAGIC		0x4c494644	/* "DFIL" */
 #define VIRTIO_DEVFILE_VERSION		1
-/* An unpatched QEMU takes only ids that it has a name for. This one has no driver. */
+/*
+ * A second id, for an unpatched QEMU, which accepts only ids that it has a name for. Linux has no
+ * driver for this one.
+ */
 #define VIRTIO_DEVFILE_BORROWED_ID	37
 
 /* Virtio feature bits: which kind of device the back end serves. */
@@ -36,7 +42,7 @@ struct virtio_devfile_config {
 /* The low bits of fault. The rest are the window offset of a mapping that has lost its pages. */
 #define VIRTIO_DEVFILE_FAULT_PENDING	0x1
 #define VIRTIO_DEVFILE_FAULT_LOST	0x2	/* an access may have gone to other memory */
-#define VIRTIO_DEVFILE_FAULT_RO		0x4	/* it is in WINDOW_RO */
+#define VIRTIO_DEVFILE_FAULT_RO		0x4	/* the mapping is in WINDOW_RO */
 
 struct virtio_devfile_window_state {
 	__le32 reserved;
@@ -46,7 +52,7 @@ struct virtio_devfile_window_state {
 
 #define VIRTIO_DEVFILE_QUEUE_CONTROL	0
 #define VIRTIO_DEVFILE_QUEUE_EVENT	1
-#define VIRTIO_DEVFILE_QUEUE_REQUEST	2	/* and all that follow */
+#define VIRTIO_DEVFILE_QUEUE_REQUEST	2	/* the first of the request queues */
 #define VIRTIO_DEVFILE_MAX_QUEUES	18
 
 /* Shared memory region ids. */
@@ -138,7 +144,7 @@ struct virtio_devfile_hello_reply {
 	__le32 max_transfer;
 };
 
-/* The engine's features. It may be older than the host's daemon, which answers HELLO. */
+/* The features of the engine, which may be older than the host's daemon that answers HELLO. */
 #define VIRTIO_DEVFILE_FEATURE_SPOOL	0x100	/* TRANSFER_SPOOL and OP_SPOOL_* */
 
 struct virtio_devfile_features_reply {
@@ -177,7 +183,7 @@ struct virtio_devfile_kind {
 
 #define VIRTIO_DEVFILE_MAX_IDENTITY_SIZE 16384
 
-/* Asks for what virtio_devfile_identity.h describes. */
+/* The body of IDENTITY. virtio_devfile_identity.h describes the reply. */
 struct virtio_devfile_identify {
 	__le32 node;
 	__le32 reserved;
@@ -191,12 +197,12 @@ struct virtio_devfile_watch {
 #define VIRTIO_DEVFILE_MAP_READ		0x1
 #define VIRTIO_DEVFILE_MAP_WRITE	0x2
 #define VIRTIO_DEVFILE_MAP_SHARED	0x4
-#define VIRTIO_DEVFILE_MAP_REVOCABLE	0x8	/* the guest follows REVOKED */
+#define VIRTIO_DEVFILE_MAP_REVOCABLE	0x8	/* the guest acts on REVOKED */
 #define VIRTIO_DEVFILE_MAP_PAGES	0x10	/* the guest asks for MAPPED_PAGES */
 
 /*
- * The result of MMAP and REFILL is a cache type, and perhaps this flag: they
- * are ordinary pages, which a program could also use for direct I/O.
+ * The result of MMAP and REFILL is a cache type, and perhaps this flag. It says that the mapping
+ * has ordinary pages, which a program could also use for direct I/O.
  */
 #define VIRTIO_DEVFILE_MAPPED_PAGES	0x4
 #define VIRTIO_DEVFILE_CACHE_WB		0
@@ -238,7 +244,7 @@ struct virtio_devfile_open {
 
 #define VIRTIO_DEVFILE_MAX_SEGMENTS	1024
 
-#define VIRTIO_DEVFILE_TRANSFER_SYNC	0x1	/* answered once it is durable */
+#define VIRTIO_DEVFILE_TRANSFER_SYNC	0x1	/* answer once the data is durable */
 #define VIRTIO_DEVFILE_TRANSFER_BATCH	0x2	/* the data is a list of messages */
 #define VIRTIO_DEVFILE_TRANSFER_SPOOL	0x4	/* the data goes through a spool */
 
@@ -274,11 +280,14 @@ struct virtio_devfile_batched {
 #define VIRTIO_DEVFILE_MAX_REFERENCES	64
 #define VIRTIO_DEVFILE_VARIABLES	4
 
-/* References to a descriptor that is not one of this device's files. */
+/* Handles for a descriptor that is not open, and for one that this device does not forward. */
 #define VIRTIO_DEVFILE_HANDLE_CLOSED	0
 #define VIRTIO_DEVFILE_HANDLE_FOREIGN	0xffffffff
 
-/* A descriptor that the driver has made, in addition to VIRTIO_DEVFILE_FILE_*. */
+/*
+ * In a reference's word of the reply: the driver has returned a descriptor. These flags describe
+ * it, together with VIRTIO_DEVFILE_FILE_*.
+ */
 #define VIRTIO_DEVFILE_MADE		0x0100
 #define VIRTIO_DEVFILE_MADE_READ	0x0200
 #define VIRTIO_DEVFILE_MADE_WRITE	0x0400
@@ -305,8 +314,8 @@ struct virtio_devfile_buffer {
 	__le32 valid;
 };
 
-#define VIRTIO_DEVFILE_KEEP_READ	0x1	/* the driver may read it */
-#define VIRTIO_DEVFILE_KEEP_WRITE	0x2	/* the driver may write it */
+#define VIRTIO_DEVFILE_KEEP_READ	0x1	/* the driver may read the memory */
+#define VIRTIO_DEVFILE_KEEP_WRITE	0x2	/* the driver may write the memory */
 
 /* Followed by nr_runs runs. */
 struct virtio_devfile_keep {
@@ -335,9 +344,9 @@ struct virtio_devfile_region {
 #define VIRTIO_DEVFILE_MAX_SHADOW_PIECE	262144
 
 /*
- * SHADOW: a range of the file, and VIRTIO_DEVFILE_MAP_*. SHADOW_READ and
- * SHADOW_WRITE: a range of that mapping. The latter is followed by len bytes as
- * they were last read, and by the same as they are now.
+ * For SHADOW: a range of the file, and VIRTIO_DEVFILE_MAP_*. For SHADOW_READ and SHADOW_WRITE: a
+ * range of that mapping. SHADOW_WRITE is followed by the range's len bytes as they were last
+ * read, and then by its len bytes as they are now.
  */
 struct virtio_devfile_shadow {
 	__le64 offset;

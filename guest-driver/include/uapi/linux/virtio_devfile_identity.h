@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * A node's identity: the reply to VIRTIO_DEVFILE_OP_IDENTITY. docs/internals/identity.md
- * gives the rules; a test keeps this file equal to the Rust types in
- * vhost-devfile/protocol.
+ * A node's identity: the reply to VIRTIO_DEVFILE_OP_IDENTITY. docs/internals/identity.md gives
+ * the rules; a test keeps this file equal to the Rust types in the crate devfile-protocol.
  */
 #ifndef _UAPI_LINUX_VIRTIO_DEVFILE_IDENTITY_H
 #define _UAPI_LINUX_VIRTIO_DEVFILE_IDENTITY_H
@@ -12,10 +11,10 @@
 #define VIRTIO_DEVFILE_IDENTITY_USB_DEVICE	1
 #define VIRTIO_DEVFILE_IDENTITY_USB_INTERFACE	2
 #define VIRTIO_DEVFILE_IDENTITY_PCI		3
-#define VIRTIO_DEVFILE_IDENTITY_PLATFORM	4	/* a bare parent */
+#define VIRTIO_DEVFILE_IDENTITY_PLATFORM	4	/* the body is only an identity_parent */
 #define VIRTIO_DEVFILE_IDENTITY_ATTRIBUTE	5
 
-/* Followed by len bytes, padded to 8. An identity is a run of these. */
+/* Followed by len bytes, padded to 8. An identity is a sequence of these records. */
 struct virtio_devfile_identity_record {
 	__le32 kind;
 	__le32 len;
@@ -50,7 +49,7 @@ struct virtio_devfile_identity_usb_device {
 	__u8 configuration;	/* bConfigurationValue */
 	__u8 nr_classes;
 	__u8 reserved[6];
-	/* Of all its interfaces, each class once. */
+	/* The classes of all the device's interfaces, without duplicates. */
 	struct virtio_devfile_identity_usb_class classes[VIRTIO_DEVFILE_IDENTITY_MAX_USB_CLASSES];
 	__u8 manufacturer[VIRTIO_DEVFILE_IDENTITY_STRING_SIZE];
 	__u8 product[VIRTIO_DEVFILE_IDENTITY_STRING_SIZE];
@@ -81,8 +80,8 @@ struct virtio_devfile_identity_pci {
 #define VIRTIO_DEVFILE_IDENTITY_MAX_VALUE_SIZE	4096
 
 /*
- * Paths of attributes that are no files: a decimal number that stands for where
- * the node's hardware is attached, and the node's name in /dev/devfile.
+ * Paths of two attributes that are not sysfs files: a decimal number that stands for where the
+ * node's hardware is attached, and the node's name in /dev/devfile.
  */
 #define VIRTIO_DEVFILE_IDENTITY_PLACE		"@place"
 #define VIRTIO_DEVFILE_IDENTITY_LINK_NAME	"@name"

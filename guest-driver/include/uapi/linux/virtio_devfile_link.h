@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * The link between the relay and a driver VM: its virtio device, and the node
- * through which the engine uses it. See docs/internals/protocol.md.
+ * The link between the relay and a driver VM: its virtio device, and the node through which the
+ * engine uses it. See docs/internals/protocol.md.
  */
 #ifndef _UAPI_LINUX_VIRTIO_DEVFILE_LINK_H
 #define _UAPI_LINUX_VIRTIO_DEVFILE_LINK_H
@@ -13,15 +13,15 @@
 #define VIRTIO_DEVFILE_LINK_MAGIC		0x4b4c4644	/* "DFLK" */
 
 #define VIRTIO_DEVFILE_LINK_QUEUE_SESSION	0
-#define VIRTIO_DEVFILE_LINK_QUEUE_DOORBELL	1	/* the first of them */
+#define VIRTIO_DEVFILE_LINK_QUEUE_DOORBELL	1	/* the first doorbell's queue */
 #define VIRTIO_DEVFILE_LINK_DOORBELLS		3
-#define VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL	4	/* likewise */
+#define VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL	4	/* the first channel's queue */
 #define VIRTIO_DEVFILE_LINK_CHANNELS		2
 
 /* A __le32 after struct virtio_devfile_config: the id of KVM's port, or 0. */
 #define VIRTIO_DEVFILE_LINK_CONFIG_KVM_PORT	16
 
-/* Session queue: a bare struct virtio_devfile_request each. */
+/* Session queue. Each request is only a struct virtio_devfile_request, except for REVOKE. */
 #define VIRTIO_DEVFILE_LINK_OP_START		64
 #define VIRTIO_DEVFILE_LINK_OP_WAIT		65
 #define VIRTIO_DEVFILE_LINK_OP_STOP		66
@@ -38,7 +38,7 @@ struct virtio_devfile_link_run {
 
 #define VIRTIO_DEVFILE_LINK_HOLD_WRITE		0x1
 #define VIRTIO_DEVFILE_LINK_HOLD_IO		0x2	/* accept device memory */
-#define VIRTIO_DEVFILE_LINK_HOLD_PINNED		0x4	/* out: they are ordinary pages */
+#define VIRTIO_DEVFILE_LINK_HOLD_PINNED		0x4	/* out: the pages are ordinary ones */
 
 /**
  * struct virtio_devfile_link_hold - find and hold the pages of a mapping
@@ -73,8 +73,8 @@ struct virtio_devfile_link_hold {
 #define VIRTIO_DEVFILE_LINK_MAX_CALL_LEN	131072
 
 /*
- * KVM's struct kvm_link_call, less the port, and with an address in the caller
- * in place of its list of pages.
+ * KVM's struct kvm_link_call, without the port, and with an address in the caller in place of its
+ * list of pages.
  */
 struct virtio_devfile_link_call {
 	__u64 address;
