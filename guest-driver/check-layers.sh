@@ -52,11 +52,9 @@ FNR == 1 {
 }
 /^[ \t]*(\/\*|\* )/ { next }
 # A definition that other files can link to starts in the first column.
-FILENAME ~ /\.c$/ && /^[a-z]/ && !/^(static|extern|module_)/ && !/\);$/ &&
-    match($0, /(devfile|link)_[a-z0-9_]+(\(| =|;)/) {
-    name = substr($0, RSTART, RLENGTH)
-    sub(/[^a-z0-9_]+$/, "", name)
-    if ($0 != "struct " name ";")
+FILENAME ~ /\.c$/ && /^[a-z]/ && !/^(static|extern|struct [a-z_]+;)/ && !/\);$/ {
+    name = $0
+    if (sub(/(\(| =|;).*/, "", name) && sub(/.*[ *]/, "", name))
         defined_in[name] = folder
 }
 /^EXPORT_SYMBOL/ { split($0, word, /[()]/); exported[word[2]] = 1 }

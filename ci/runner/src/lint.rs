@@ -64,6 +64,7 @@ fn kernel_checkpatch() -> Result<()> {
 }
 
 fn kernel_w1_sparse() -> Result<()> {
+    Command::new(checkout::top().join("guest-driver/check-layers.sh")).run()?;
     let root = Root::get()?;
     modules::check(&root, &modules::source()?)?;
     modules::check(&root, &test_modules::source()?)
