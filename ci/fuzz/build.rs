@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Builds the guest driver's parsers for user space; under cargo-fuzz, with sanitizers.
+//! Builds the guest driver's parsers for user space. Under cargo-fuzz they get sanitizers too.
 
 use std::error::Error;
 use std::path::PathBuf;
 use std::{env, fs};
 
 const DRIVER: &str = "../../guest-driver";
-const STAND_INS: &str = "../../ioctl-specs/tests/c/kernel.h";
+const FAKE_KERNEL: &str = "../../ioctl-specs/tests/c/kernel.h";
 
-/// Only the kernel has these; [`STAND_INS`] and the files in `c/` stand in for them.
+/// Headers that only the kernel has. They are created empty: [`FAKE_KERNEL`] and the files in `c/`
+/// define what the parsers need from them.
 const KERNEL_HEADERS: &str = "align bitops blk_types compat ctype file fs math64 minmax overflow \
                               pagemap signal sizes slab string uaccess";
 
@@ -21,32 +22,33 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let sources =
         ["verify", "machine", "walk", "walk_results"].map(|s| format!("{DRIVER}/spec/{s}.c"));
-    for path in ["c", DRIVER, STAND_INS] {
+    for path in ["c", DRIVER, FAKE_KERNEL] {
         println!("cargo::rerun-if-changed={path}");
     }
 
     let mut build = cc::Build::new();
     if env::var_os("CARGO_CFG_FUZZING").is_some() {
-        // libFuzzer cannot read gcc's coverage. Traps need no run-time library.
+        // Use clang, because libFuzzer cannot read gcc's coverage data. Undefined behaviour traps,
+        // so that UBSan needs no run-time library.
         build
             .compiler("clang")
             .flag("-fsanitize=fuzzer-no-link,address,undefined")
             .flag("-fsanitize-trap=undefined");
     }
     build
-        .flags(["-include", STAND_INS, "-iquote", DRIVER])
-        // As Kbuild has them.
+        .flags(["-include", FAKE_KERNEL, "-iquote", DRIVER])
+        // The flags that Kbuild uses.
         .flags([
             "-funsigned-char",
             "-fno-strict-aliasing",
             "-Wno-pointer-sign",
         ])
-        // The kernel's build does not warn of these.
+        // The kernel's build does not enable these warnings.
         .flags(["-Wno-sign-compare", "-Wno-unused-parameter"])
         .include(out)
         .include(format!("{DRIVER}/include/uapi"))
         .files(sources)
-        .files(["c/answers.c", "c/identity.c", "c/ioctl.c", "c/layout.c"])
+        .files(["c/replies.c", "c/identity.c", "c/ioctl.c", "c/layout.c"])
         .compile("guest");
     Ok(())
 }

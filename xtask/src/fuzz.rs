@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `cargo xtask fuzz`
+//! `cargo xtask fuzz`: builds the libFuzzer programs with cargo-fuzz, and runs them.
 
 use std::ffi::OsString;
 use std::fs;
@@ -14,8 +14,9 @@ use xtask::setup::packages;
 
 const CARGO_FUZZ_VERSION: &str = "0.13.2";
 
-/// Far above what any input needs, even on a busy machine.
-const SECONDS_FOR_AN_INPUT: u32 = 60;
+/// libFuzzer's time limit for one input. It is far above what any input needs, even on a busy
+/// machine.
+const INPUT_TIMEOUT_SECS: u32 = 60;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +36,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let targets = chosen(args.target)?;
+    let targets = select_targets(args.target)?;
     packages::install(packages::WORKSPACE)?;
     packages::install(packages::FUZZING)?;
     let out = checkout::target_dir()?.join("fuzz");
@@ -44,7 +45,8 @@ pub fn run(args: Args) -> Result<()> {
     let mut summary = Vec::new();
     for target in &targets {
         let mut fuzzer = Command::new(out.join("x86_64-unknown-linux-gnu/release").join(target));
-        // Threads of the daemon's may outlive an input; a real leak meets the limit on memory.
+        // LeakSanitizer is off because the daemon's threads may outlive an input. A real leak still
+        // fails the run, when it reaches libFuzzer's memory limit.
         fuzzer.env(
             "ASAN_OPTIONS",
             "detect_leaks=0:detect_odr_violation=0:quarantine_size_mb=16",
@@ -61,7 +63,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn chosen(target: Option<String>) -> Result<Vec<String>> {
+fn select_targets(target: Option<String>) -> Result<Vec<String>> {
     let files = checkout::sources(&checkout::top().join("ci/fuzz/libfuzzer/fuzz_targets"))?;
     let name = |file: &PathBuf| Some(file.file_stem()?.to_str()?.to_owned());
     let all = Vec::from_iter(files.iter().filter_map(name));
@@ -83,7 +85,8 @@ fn build(out: &Path) -> Result<()> {
             .arg(dir)
             .run()
     })?;
-    // So that the versions that are fuzzed are those that ship.
+    // The libFuzzer programs are a workspace of their own. Give it the main lock file, so that the
+    // dependencies are fuzzed in the versions that ship.
     let top = checkout::top();
     checkout::copy(
         &top.join("Cargo.lock"),
@@ -94,7 +97,7 @@ fn build(out: &Path) -> Result<()> {
     path.extend([":".into(), std::env::var_os("PATH").unwrap_or_default()]);
     checkout::cargo()
         .env("PATH", path)
-        // Stable Rust has AddressSanitizer, and only hides its flag.
+        // Stable Rust includes AddressSanitizer, but accepts its flag only with this variable.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_INCREMENTAL", "0")
         .args([
@@ -111,7 +114,7 @@ fn build(out: &Path) -> Result<()> {
         .run()
 }
 
-/// Goes on from the corpus of earlier runs, and returns the figures of this one.
+/// Fuzzes one target, starting from the corpus of earlier runs, and returns a summary of this run.
 fn fuzz(mut fuzzer: Command, out: &Path, target: &str, minutes: u32) -> Result<String> {
     let dir = out.join("runs").join(target);
     let (corpus, log) = (dir.join("corpus"), dir.join("log"));
@@ -123,7 +126,7 @@ fn fuzz(mut fuzzer: Command, out: &Path, target: &str, minutes: u32) -> Result<S
     fuzzer
         .env("DEVFILE_FUZZ_CORPUS", &corpus)
         .arg(format!("-max_total_time={}", 60 * minutes))
-        .arg(format!("-timeout={SECONDS_FOR_AN_INPUT}"))
+        .arg(format!("-timeout={INPUT_TIMEOUT_SECS}"))
         .arg(format!("-artifact_prefix={}/", dir.display()))
         .arg(&corpus)
         .run_logged(&log)?;

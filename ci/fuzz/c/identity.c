@@ -9,7 +9,7 @@
 
 #include "include/uapi/linux/virtio_devfile_identity.h"
 
-/* All that the parser needs of node.h, whose other half is the kernel's device model. */
+/* Replaces node/node.h, which also needs the device model, with the part that the parser uses. */
 #define _DEVFILE_NODE_H
 
 struct devfile_records {
@@ -45,7 +45,10 @@ static int kstrtou32(const char *text, unsigned int base, u32 *number)
 
 #include "../../../guest-driver/node/identity.c"
 
-/* Text goes into uevents, where a second line would be a variable of the far side's choice. */
+/*
+ * Text from an identity goes into uevents, where a newline would let the back end add a variable of
+ * its choice.
+ */
 static void check_line(const char *text, size_t size)
 {
 	assert(strnlen(text, size) < size);

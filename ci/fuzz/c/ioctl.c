@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * Runs the guest's ioctl path in user space, from the walk to the copy back. The
- * caller's memory and the far side's answer come from tapes. Keys, kept memory
- * and clocks are stand-ins that check what they are given.
+ * Runs the guest driver's ioctl path in user space, from the walk to the copy back to the caller.
+ * The caller's memory and the back end's answer come from the fuzzer's input. Keys, kept memory and
+ * clocks are fakes.
  */
-#include "answers.h"
+#include "fake_call.h"
 #include "spec/spec.h"
 
 #define _DEVFILE_CLOCK_H
@@ -61,14 +61,14 @@ struct file { void *private_data; };
 #include "fops/ioctl.h"
 
 #define MAX_BUFFERS	2048
-#define MADE_FD		77
+#define NEW_FD		77
 
-/* One call, and the caller's buffers that its walk has found. */
+/* The state of the current ioctl, with the caller's buffers that its walk has found. */
 static _Thread_local struct run {
-	struct tape choices, data;
+	struct input_reader choices, data;
 	struct devfile_spec spec;
 	struct devfile_node node;
-	struct devfile_file made;
+	struct devfile_file new_file;
 	struct devfile_key key;
 	struct devfile_region region;
 	struct devfile_ioctl *ioctl;
@@ -76,7 +76,7 @@ static _Thread_local struct run {
 		     const void **data, u32 *valid);
 	struct devfile_buffer found[MAX_BUFFERS];
 	u32 valid[MAX_BUFFERS];
-	u32 count, next_copy, nr_made;
+	u32 count, next_copy, nr_new_fds;
 	bool cancelled;
 } run;
 
@@ -100,7 +100,7 @@ static _Thread_local struct run {
 #define devfile_region_store(...)			0
 #define devfile_region_unkeep(...)			((void)0)
 
-/* AddressSanitizer checks that the field is there. */
+/* Writes the whole field, so that AddressSanitizer checks that it lies within its buffer. */
 #define devfile_clock_translate(dev, view, clock, format, field) \
 	memset(field, 1, (format) <= DEVFILE_TIME_TIMESPEC ? 16 : 8)
 
@@ -114,29 +114,29 @@ u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 	return VIRTIO_DEVFILE_HANDLE_FOREIGN;
 }
 
-int devfile_new_fd_prepare(struct devfile_new_fd *made, struct file *parent, const char *kind)
+int devfile_new_fd_prepare(struct devfile_new_fd *new_fd, struct file *parent, const char *kind)
 {
-	made->df = &run.made;
-	run.nr_made++;
+	new_fd->df = &run.new_file;
+	run.nr_new_fds++;
 	return 0;
 }
 
-int devfile_new_fd_reserve(struct devfile_new_fd *made, u32 bits)
+int devfile_new_fd_reserve(struct devfile_new_fd *new_fd, u32 bits)
 {
-	assert(made->df);
-	made->fd = MADE_FD;
+	assert(new_fd->df);
+	new_fd->fd = NEW_FD;
 	return 0;
 }
 
-void devfile_new_fd_finish(struct devfile_new_fd *made, bool open, bool delivered)
+void devfile_new_fd_finish(struct devfile_new_fd *new_fd, bool open, bool delivered)
 {
-	run.nr_made -= !!made->df;
+	run.nr_new_fds -= !!new_fd->df;
 }
 
-/* Returns how many bytes at the end of a buffer the caller lacks. */
+/* Returns how many bytes at the end of a buffer are not mapped in the caller. */
 static size_t fault_in_safe_writeable(const void *address, size_t len)
 {
-	size_t missing = tape_mostly(&run.choices, 0, 1);
+	size_t missing = mostly(&run.choices, 0, 1);
 
 	return min(len, missing);
 }
@@ -145,11 +145,14 @@ static size_t copy_from_user(void *to, const void *address, size_t len)
 {
 	size_t missing = fault_in_safe_writeable(address, len);
 
-	tape_read(&run.data, to, len - missing);
+	read_bytes(&run.data, to, len - missing);
 	return missing;
 }
 
-/* Whether these are results for the buffer, with the caller's own pointers in them. */
+/*
+ * Whether a copy to @address stays within the writable buffer number @index, and leaves the
+ * caller's own pointers in that buffer.
+ */
 static bool is_granted(u32 index, const void *address, const void *bytes, size_t len)
 {
 	const struct devfile_buffer *buffer = &run.found[index];
@@ -164,7 +167,7 @@ static bool is_granted(u32 index, const void *address, const void *bytes, size_t
 		if (child->parent != index || child->slot + sizeof(pointer) > len)
 			continue;
 		memcpy(&pointer, bytes + child->slot, sizeof(pointer));
-		/* A spec may clear one. */
+		/* A spec may set a pointer to NULL. */
 		if (pointer && pointer != child->address)
 			return false;
 	}
@@ -179,11 +182,11 @@ static size_t copy_to_user(void *address, const void *bytes, size_t len)
 		run.next_copy++;
 	assert(run.next_copy++ < run.count);
 	free(copy);
-	return tape_rarely(&run.choices) ? len : 0;
+	return rarely(&run.choices) ? len : 0;
 }
 
-static int note_buffer(struct devfile_walk *walk, const struct devfile_buffer *buffer,
-		       const void **data, u32 *valid)
+static int record_buffer(struct devfile_walk *walk, const struct devfile_buffer *buffer,
+			 const void **data, u32 *valid)
 {
 	int err = run.fetch(walk, buffer, data, valid);
 
@@ -193,15 +196,18 @@ static int note_buffer(struct devfile_walk *walk, const struct devfile_buffer *b
 	return 0;
 }
 
-static int walk_and_note(const struct devfile_spec *spec, struct devfile_walk *walk)
+static int walk_and_record(const struct devfile_spec *spec, struct devfile_walk *walk)
 {
 	run.ioctl = container_of(walk, struct devfile_ioctl, walk);
 	run.fetch = walk->fetch;
-	walk->fetch = note_buffer;
+	walk->fetch = record_buffer;
 	return devfile_spec_walk(spec, walk);
 }
 
-/* Mostly as an engine would, for a driver that fills every buffer and makes every descriptor. */
+/*
+ * Answers as an engine would if the driver filled every buffer and returned every descriptor,
+ * except where the fuzzer's choices corrupt the answer.
+ */
 static s64 answer(struct devfile_call *call, s64 max)
 {
 	size_t len = devfile_counts_len(run.ioctl), room = call->reply_len - sizeof(*call->reply);
@@ -211,32 +217,32 @@ static s64 answer(struct devfile_call *call, s64 max)
 	for (u32 i = 0; i < run.count; i++) {
 		u32 written = run.found[i].dir & DEVFILE_DIR_OUT ? run.valid[i] : 0;
 
-		if (tape_rarely(&run.choices))
-			written += (__s8)tape_number(&run.choices, 1);
-		*words++ = written = tape_mostly(&run.choices, written, 4);
+		if (rarely(&run.choices))
+			written += (__s8)read_number(&run.choices, 1);
+		*words++ = written = mostly(&run.choices, written, 4);
 		len += ALIGN((size_t)written, 8);
 	}
 	for (u32 i = 0; i < devfile_nr_references(run.ioctl); i++)
-		*words++ = tape_mostly(&run.choices, VIRTIO_DEVFILE_MADE, 4);
-	tape_read(&run.data, devfile_call_results(call) + devfile_counts_len(run.ioctl),
-		  room - devfile_counts_len(run.ioctl));
+		*words++ = mostly(&run.choices, VIRTIO_DEVFILE_MADE, 4);
+	read_bytes(&run.data, devfile_call_results(call) + devfile_counts_len(run.ioctl),
+		   room - devfile_counts_len(run.ioctl));
 	call_answer(call, &run.choices, 0, len);
 
 	run.cancelled = call->cancelled;
-	call->abandoned = tape_rarely(&run.choices);
+	call->abandoned = rarely(&run.choices);
 	result = call->abandoned ? -EINTR : devfile_call_result(call, max);
 	call_check_result(call, result, max);
 	return result;
 }
 
-#define devfile_spec_walk walk_and_note
+#define devfile_spec_walk walk_and_record
 #include "../../../guest-driver/fops/result_actions.c"
 #include "../../../guest-driver/fops/ioctl.c"
 #include "../../../guest-driver/fops/ioctl_resources.c"
 #include "../../../guest-driver/fops/ioctl_reply.c"
 
 bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command,
-			   struct tape choices, struct tape data)
+			   struct input_reader choices, struct input_reader data)
 {
 	struct devfile_device dev = { .max_transfer = 1 << 15 };
 	struct devfile_file df = {};
@@ -246,15 +252,15 @@ bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command
 	run.choices = choices;
 	run.data = data;
 	run.node.dev = &dev;
-	run.count = run.next_copy = run.nr_made = 0;
+	run.count = run.next_copy = run.nr_new_fds = 0;
 	run.cancelled = false;
 	assert(!devfile_spec_verify(&run.spec, table, size));
 	for (u32 i = 0; i < DEVFILE_SPEC_VARIABLES; i++)
-		df.variables[i] = tape_mostly(&run.choices, 1, 1);
+		df.variables[i] = mostly(&run.choices, 1, 1);
 
 	result = devfile_ioctl_run(&file, cmd, 0x7000, command);
 	call_check_result(&(struct devfile_call){ .cancelled = run.cancelled }, result, INT_MAX);
-	/* A handle that is neither delivered nor released would leak on the far side. */
-	assert(!run.nr_made);
+	/* A handle that is neither delivered nor released would leak in the back end. */
+	assert(!run.nr_new_fds);
 	return result >= 0;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-/* Stops the build when a structure that src/guest.rs repeats has changed. */
+/* Fails the build when a structure that src/guest_driver/ffi.rs mirrors has changed. */
 #include <stddef.h>
 
 #include "spec/spec.h"
@@ -7,7 +7,7 @@
 #define REPEATED(type, size, last, offset)						\
 	_Static_assert(sizeof(struct type) == (size) &&					\
 		       offsetof(struct type, last) == (offset),				\
-		       "struct " #type " has changed: update ci/fuzz/src/guest.rs and this file")
+		       "struct " #type " has changed: update src/guest_driver/ffi.rs and this file")
 
 REPEATED(devfile_spec, 88, nr_sync_points, 80);
 REPEATED(devfile_buffer, 24, slot, 20);

@@ -1,34 +1,32 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! The fuzz targets. Each also runs as a seeded unit test; see `docs/internals/testing.md`.
 
-pub mod answers;
 pub mod engine;
-pub mod guest;
-pub mod identity;
+mod fake_vm;
+pub mod guest_driver;
+mod input_reader;
 pub mod relay;
-mod seeded;
 pub mod spec;
 pub mod table;
-mod tape;
-mod vm;
-pub mod walk;
+mod unit_test;
+mod walk;
 
 use std::path::PathBuf;
 use std::{env, fs};
 
-pub use tape::Tape;
+use input_reader::InputReader;
 
-/// A parser, and what must hold of it for any input.
+/// A fuzz target: a parser, and the assertions that must hold for any input.
 pub struct Target {
-    /// Inputs that get far.
+    /// Returns the initial inputs, most of which pass the parser's checks.
     pub seeds: fn() -> Vec<Vec<u8>>,
-    /// Panics if a rule is broken. Returns whether the input got past the parser's checks.
+    /// Panics if an assertion fails. Returns whether the input passed the parser's checks.
     pub run: fn(&[u8]) -> bool,
 }
 
 impl Target {
-    /// Adds the seeds to the corpus that `cargo xtask fuzz` has named.
-    pub fn sow(&self) {
+    /// Writes the seeds to the corpus directory that `cargo xtask fuzz` names in the environment.
+    pub fn write_seeds(&self) {
         let Some(corpus) = env::var_os("DEVFILE_FUZZ_CORPUS").map(PathBuf::from) else {
             return;
         };
@@ -42,7 +40,7 @@ impl Target {
 #[macro_export]
 macro_rules! fuzz {
     ($target:path) => {
-        libfuzzer_sys::fuzz_target!(init: $target.sow(), |input: &[u8]| {
+        libfuzzer_sys::fuzz_target!(init: $target.write_seeds(), |input: &[u8]| {
             ($target.run)(input);
         });
     };

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Spec files, as text and compiled. The first byte of an input chooses the C names that are known.
+//! The `spec` target: spec files, as text and compiled. The first byte of an input chooses which of
+//! [`TEXTS`] supplies the C names that the compiler knows.
 
 use std::path::{Path, PathBuf};
 
 use devfile_spec::{Names, Spec};
 use devfile_table::{BY_VALUE, Buffer, Call, Reference, Source, Table, Target as Referent};
 
-use crate::walk::{self, Caller};
-use crate::{Tape, Target, table};
+use crate::walk::{self, FakeCaller};
+use crate::{InputReader, Target, table};
 
 pub const TARGET: Target = Target { seeds, run };
 
-/// Between them they use all of the language.
+/// Specs that together use the whole language, each with its directory.
 const TEXTS: [(&str, &str); 3] = [
     (
         "tests/data",
@@ -27,17 +28,19 @@ const TEXTS: [(&str, &str); 3] = [
     ),
 ];
 
-/// What the walks find in memory. Mutants of a text would break it, were it a part of the input.
+/// Patterns that fill the caller's memory during the walks. They are not part of the input, because
+/// a mutation that changes the text's length would shift them.
 const MEMORY: [[u8; 8]; 3] = [[0; 8], [1, 0, 0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 2, 0, 0]];
 
-/// In the error for a table that the compiler has made and the verifier rejects.
+/// Part of the error message for a table that the compiler produced and the verifier rejects.
 const BUG: &str = "report this bug";
 
-/// Must be rejected, as must those of its mutants that are no better.
+/// A spec that must be rejected, because a variable decides whether a field is a pointer. So must
+/// its mutations that keep the flaw.
 const UNSOUND: &str = "spec s\nvariable v\nioctl T_TAGGED: in struct t_tagged {
 let w = v\nif w { text: in char[len] } else { text: opaque }\n}";
 
-/// The lines of a state model, with the names of the second text.
+/// A spec with each kind of line of a state model. It uses the C names of the second of [`TEXTS`].
 const MODEL: &str = "spec s\nallow read\nioctl EVIOCGRAB: value
 ioctl EVIOCSMASK: inout struct input_mask misdeclared { codes_ptr: in bytes[codes_size] }
 sharing handoff for name a*\nstate a reusable after 5 ms\nstate b
@@ -58,14 +61,15 @@ fn path_in(directory: &str) -> PathBuf {
 }
 
 /// The spec that uses every construct of the language.
-pub fn constructs() -> Spec {
+pub fn all_constructs() -> Spec {
     let (directory, text) = TEXTS[0];
     devfile_spec::compile(text, &path_in(directory)).expect("the spec compiles")
 }
 
-/// Each ioctl on its own after the variables, and the head of each text.
+/// The seeds include each text whole, its head alone, and each of its ioctls alone after the text's
+/// variables.
 fn seeds() -> Vec<Vec<u8>> {
-    let mut seeds = vec![[&[0], &constructs().to_bytes()[..]].concat()];
+    let mut seeds = vec![[&[0], &all_constructs().to_bytes()[..]].concat()];
     seeds.push([&[0], UNSOUND.as_bytes()].concat());
     seeds.push([&[1], MODEL.as_bytes()].concat());
     for (names, (_, text)) in (0..).zip(TEXTS) {
@@ -81,16 +85,16 @@ fn seeds() -> Vec<Vec<u8>> {
     seeds
 }
 
-/// The bytes that a guest has sent: every pointer and descriptor is blanked.
-struct Wire {
+/// A call as the engine receives it: the guest has blanked every pointer and descriptor.
+struct WireRequest {
     contents: Vec<Box<[u8]>>,
     variables: [u64; 4],
     slots: Vec<(Option<u32>, u32, u32)>,
     references: Vec<(u32, u32)>,
 }
 
-impl Wire {
-    fn new(guest: &Caller, variables: [u64; 4]) -> Self {
+impl WireRequest {
+    fn new(guest: &FakeCaller, variables: [u64; 4]) -> Self {
         let mut contents = guest.contents.clone();
         let mut blank = |parent: u32, slot: u32, with: &[u8]| {
             contents[parent as usize][slot as usize..][..with.len()].copy_from_slice(with);
@@ -135,7 +139,7 @@ impl Wire {
     }
 }
 
-impl Source for Wire {
+impl Source for WireRequest {
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32> {
         self.slots.push((buffer.parent, buffer.slot, buffer.len));
         Ok(())
@@ -155,19 +159,23 @@ impl Source for Wire {
     }
 }
 
-/// The compiler's promises: the engine finds what the guest has found, though it sees no address,
-/// and a lie about the variables hides none of the argument's pointers and descriptors from it.
-fn check_call(table: &Table, call: &Call, tape: Tape) {
-    let mut guest = Caller::new(call, tape);
-    let Ok(walked) = walk::either(table, call, &mut guest) else {
+/// Checks two guarantees of the compiler. The engine's walk finds the same buffers as the guest's,
+/// although it sees no addresses. And a guest that lies about the variables cannot hide any of the
+/// argument's pointers or descriptors from the engine.
+fn check_call(table: &Table, call: &Call, reader: InputReader) {
+    let mut guest = FakeCaller::new(call, reader);
+    let Ok(walked) = walk::ioctl_or_command(table, call, &mut guest) else {
         return;
     };
     let call = Call {
         arg: walked.wire_arg,
         ..*call
     };
-    let mut honest = Wire::new(&guest, guest.variables);
-    assert_eq!(walk::either(table, &call, &mut honest), Ok(walked));
+    let mut honest = WireRequest::new(&guest, guest.variables);
+    assert_eq!(
+        walk::ioctl_or_command(table, &call, &mut honest),
+        Ok(walked)
+    );
     let slots = guest
         .found
         .buffers
@@ -176,9 +184,9 @@ fn check_call(table: &Table, call: &Call, tape: Tape) {
     assert_eq!(honest.slots, Vec::from_iter(slots));
     assert_eq!(honest.references.len(), guest.found.references.len());
 
-    let mut lied_to = Wire::new(&guest, guest.variables.map(|value| (value == 0).into()));
-    if walk::either(table, &call, &mut lied_to).is_ok() {
-        let replaced = |wire: &Wire| {
+    let mut lied_to = WireRequest::new(&guest, guest.variables.map(|value| (value == 0).into()));
+    if walk::ioctl_or_command(table, &call, &mut lied_to).is_ok() {
+        let replaced = |wire: &WireRequest| {
             let pointers = wire.slots.iter().filter_map(|b| Some((b.0?, b.1)));
             let fields = pointers.chain(wire.references.iter().copied());
             let first = honest.slots.first().map_or(0, |argument| argument.2);
@@ -198,11 +206,11 @@ fn check_compiled(spec: &Spec) {
     );
     let table = spec.table();
     assert_eq!(spec.ioctl_names().len(), table.entries().len());
-    assert!(table::compare(table.as_bytes(), Tape::new(&[])));
+    assert!(table::compare(table.as_bytes(), InputReader::new(&[])));
     for memory in MEMORY.map(|word| word.repeat(32)) {
         for entry in table.entries() {
-            let mut tape = Tape::new(&memory);
-            check_call(table, &walk::call(entry, &mut tape), tape);
+            let mut reader = InputReader::new(&memory);
+            check_call(table, &walk::call(entry, &mut reader), reader);
         }
     }
 }

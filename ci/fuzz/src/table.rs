@@ -1,19 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Compiled specs: the guest's C and the engine's Rust must accept the same tables, and find the
-//! same in every walk. An input is a table, then a tape for the walks.
+//! The `table` target: the guest driver's C and the engine's Rust must accept the same tables, and
+//! every walk must give both the same result. An input is a table, then the choices for the walks.
 
 use devfile_table::format::{CACHE_UC, Entry, Extras, HAS_MAPPING_RULES, Header, Insn, Op};
 use devfile_table::{Call, Refusal, Table, Target as Referent};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::walk::{self, Caller, Found, check_errno};
-use crate::{Tape, Target, guest, spec};
+use crate::guest_driver::ffi;
+use crate::walk::{self, FakeCaller, Found, check_errno};
+use crate::{InputReader, Target, spec};
 
 pub const TARGET: Target = Target { seeds, run };
 
 const MAX_CALLS: usize = 4;
 
-/// A table with only this entry, in which a mutation is likely to hit the code that runs.
+/// Returns a table with only `entry`, so that a mutation is likely to hit the code that runs.
 fn extract(table: &Table, entry: &Entry) -> Vec<u8> {
     let start = u32::from(entry.start.get());
     let starts = table.entries().iter().map(|other| other.start.get().into());
@@ -61,7 +62,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for spec in devfile_spec::builtin()
         .into_iter()
-        .chain([spec::constructs()])
+        .chain([spec::all_constructs()])
     {
         let table = spec.table();
         let mut entries = table.entries().to_vec();
@@ -70,17 +71,18 @@ fn seeds() -> Vec<Vec<u8>> {
         seeds.extend(entries.iter().map(|entry| extract(table, entry)));
         seeds.push(table.as_bytes().to_vec());
     }
-    // Most ioctls are one flat struct, and differ only in its size.
+    // Keep one seed of each length: most ioctls take one flat struct, and differ only in its size.
     seeds.sort_by_key(Vec::len);
     seeds.dedup_by_key(|seed| seed.len());
     let whole = [0, 0, 0, 0, 1, 0, 0, 0].repeat(16);
-    // After the choices of the call and its variables.
+    // The first 15 bytes choose the call and its variables. The next cuts the first buffer short.
     let cut = [&[0; 15][..], &[walk::ONE_SHORT], &whole].concat();
-    let with_tapes = |table: &Vec<u8>| [&whole, &cut].map(|tape| [&table[..], tape].concat());
-    seeds.iter().flat_map(with_tapes).collect()
+    let with_choices = |table: &Vec<u8>| [&whole, &cut].map(|reader| [&table[..], reader].concat());
+    seeds.iter().flat_map(with_choices).collect()
 }
 
-/// C gives a kind by its name, which a table may list twice.
+/// C identifies a kind by its name and Rust by its index, and a table may list a name twice.
+/// Replaces each index by the first with that name, so that the two can be compared.
 fn use_first_of_equal_kinds(table: &Table, found: &mut Found) {
     for reference in &mut found.references {
         if let Referent::DescriptorOut { kind } = &mut reference.target {
@@ -91,9 +93,9 @@ fn use_first_of_equal_kinds(table: &Table, found: &mut Found) {
     }
 }
 
-fn compare_call(table: &Table, twin: &guest::Spec, call: &Call, tape: &mut Tape) {
-    let [mut rust, mut c] = [(); 2].map(|()| Caller::new(call, tape.clone()));
-    let outcome = walk::either(table, call, &mut rust).map(|walked| {
+fn compare_call(table: &Table, c_spec: &ffi::Spec, call: &Call, reader: &mut InputReader) {
+    let [mut rust, mut c] = [(); 2].map(|()| FakeCaller::new(call, reader.clone()));
+    let outcome = walk::ioctl_or_command(table, call, &mut rust).map(|walked| {
         rust.answer();
         let mut variables = rust.variables;
         let after = table.walk_after(call, &walked, &mut variables, &mut rust);
@@ -104,53 +106,57 @@ fn compare_call(table: &Table, twin: &guest::Spec, call: &Call, tape: &mut Tape)
         check_errno(errno);
     }
     use_first_of_equal_kinds(table, &mut rust.found);
-    assert_eq!(twin.walk(table, call, &mut c), outcome, "C is on the left");
+    assert_eq!(
+        c_spec.walk(table, call, &mut c),
+        outcome,
+        "C is on the left"
+    );
     assert_eq!((c.found, c.variables), (rust.found, rust.variables));
-    *tape = rust.tape;
+    *reader = rust.reader;
 }
 
-fn compare_record(table: &Table, twin: &guest::Spec, call: &Call, tape: &Tape) {
+fn compare_record(table: &Table, c_spec: &ffi::Spec, call: &Call, reader: &InputReader) {
     let [mut rust, mut c] = [(); 2].map(|()| {
-        let mut reader = Caller::new(call, tape.clone());
-        reader.read_record(table.record_size());
-        reader
+        let mut caller = FakeCaller::new(call, reader.clone());
+        caller.read_record(table.record_size());
+        caller
     });
     let mut variables = rust.variables;
     let outcome = table.walk_read(&mut variables, &mut rust);
-    assert_eq!(twin.walk_read(&mut c), outcome, "C is on the left");
+    assert_eq!(c_spec.walk_read(&mut c), outcome, "C is on the left");
     assert_eq!((c.found, c.variables), (rust.found, variables));
 }
 
-/// Returns whether the table is valid.
-pub(crate) fn compare(bytes: &[u8], mut tape: Tape) -> bool {
+/// Runs both verifiers and both walkers, and compares them. Returns whether the table is valid.
+pub(crate) fn compare(bytes: &[u8], mut reader: InputReader) -> bool {
     // A copy of exactly its size, so that AddressSanitizer sees a read past it.
     let bytes = Box::<[u8]>::from(bytes);
-    let (table, twin) = match (Table::parse(&bytes), guest::Spec::verify(&bytes)) {
-        (Ok(table), Some(twin)) => (table, twin),
+    let (table, c_spec) = match (Table::parse(&bytes), ffi::Spec::verify(&bytes)) {
+        (Ok(table), Some(c_spec)) => (table, c_spec),
         (Err(_), None) => return false,
         (rust, _) => panic!("the guest's verifier disagrees with {rust:?}"),
     };
-    assert!(twin.describes(&table));
+    assert!(c_spec.describes(&table));
 
-    assert!(table.cache_type(tape.clone().get()) <= CACHE_UC);
-    let judged = [
-        table.check_mmap(tape.clone().get()),
-        table.check_write(tape.clone().take(32), true),
+    assert!(table.cache_type(reader.clone().get()) <= CACHE_UC);
+    let verdicts = [
+        table.check_mmap(reader.clone().get()),
+        table.check_write(reader.clone().take(32), true),
     ];
-    judged
+    verdicts
         .into_iter()
         .filter_map(Result::err)
         .for_each(check_errno);
     for index in 0..MAX_CALLS {
         let entry = table
             .entries()
-            .get(tape.below(table.entries().len().max(1)));
-        let call = walk::call(entry.unwrap_or(&Entry::new_zeroed()), &mut tape);
+            .get(reader.below(table.entries().len().max(1)));
+        let call = walk::call(entry.unwrap_or(&Entry::new_zeroed()), &mut reader);
         if index == 0 {
-            compare_record(&table, &twin, &call, &tape);
+            compare_record(&table, &c_spec, &call, &reader);
         }
-        compare_call(&table, &twin, &call, &mut tape);
-        if tape.is_empty() {
+        compare_call(&table, &c_spec, &call, &mut reader);
+        if reader.is_empty() {
             break;
         }
     }
@@ -159,8 +165,8 @@ pub(crate) fn compare(bytes: &[u8], mut tape: Tape) -> bool {
 
 fn run(input: &[u8]) -> bool {
     let size = Header::ref_from_prefix(input).map_or(usize::MAX, |(h, _)| h.size.get() as usize);
-    let mut tape = Tape::new(input);
-    compare(tape.take(size), tape)
+    let mut reader = InputReader::new(input);
+    compare(reader.take(size), reader)
 }
 
 #[test]

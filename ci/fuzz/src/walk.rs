@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A caller's memory and a far side's results, made up from a tape as a walker asks for them.
-//! Each step of a walk is checked against what the walkers promise their users.
+//! A fake caller for the spec walkers. Its memory and the back end's results are generated from the
+//! fuzzer's input as a walker asks for them. Each step of the walk is checked against the walkers'
+//! guarantees.
 
 use devfile_table::format::{
     Entry, IOC_SIZE_MASK, IOC_SIZE_SHIFT, MAX_BUFFERS, MAX_ERRNO, MAX_REFERENCES,
@@ -10,25 +11,26 @@ use devfile_table::{
     Target, Walked,
 };
 
-use crate::Tape;
+use crate::InputReader;
 
 const MAX_BYTES: u32 = 1 << 15;
 
-/// From this choice on, a buffer's last bytes are not valid.
+/// The lowest choice byte that makes a buffer's last bytes invalid. This one cuts off one byte.
 pub(crate) const ONE_SHORT: u8 = 0xc0;
 
-/// A loop can report an action at every step, which only wastes the fuzzer's time.
+/// Limits the actions of one walk. A loop can report one at every step, which only wastes the
+/// fuzzer's time.
 const MAX_ACTIONS: usize = 256;
 const ENOSPC: i32 = 28;
 
-/// Mostly one that `entry` covers.
-pub fn call(entry: &Entry, tape: &mut Tape) -> Call {
-    let size = u32::from(tape.get::<u16>()) << IOC_SIZE_SHIFT & IOC_SIZE_MASK;
+/// Generates a call, usually with a number that `entry` covers.
+pub fn call(entry: &Entry, reader: &mut InputReader) -> Call {
+    let size = u32::from(reader.get::<u16>()) << IOC_SIZE_SHIFT & IOC_SIZE_MASK;
     Call {
-        cmd: tape.mostly(entry.last.get() | size & !entry.mask.get()),
-        arg: tape.mostly(0x7000),
-        compat: tape.rarely(),
-        max_bytes: tape.mostly(MAX_BYTES).min(MAX_BYTES),
+        cmd: reader.mostly(entry.last.get() | size & !entry.mask.get()),
+        arg: reader.mostly(0x7000),
+        compat: reader.rarely(),
+        max_bytes: reader.mostly(MAX_BYTES).min(MAX_BYTES),
     }
 }
 
@@ -37,7 +39,11 @@ pub fn is_command(table: &Table, call: &Call) -> bool {
 }
 
 /// Walks an ioctl or a command, whichever has this number.
-pub fn either(table: &Table, call: &Call, source: &mut impl Source) -> Result<Walked, Refusal> {
+pub fn ioctl_or_command(
+    table: &Table,
+    call: &Call,
+    source: &mut impl Source,
+) -> Result<Walked, Refusal> {
     match is_command(table, call) {
         true => table.walk_command(call, source),
         false => table.walk(call, source),
@@ -48,14 +54,15 @@ pub fn check_errno(errno: i32) {
     assert!((1..=MAX_ERRNO.cast_signed()).contains(&errno), "{errno}");
 }
 
-/// Exactly as long as the valid bytes, so that AddressSanitizer sees a read past them.
-fn content(tape: &mut Tape, len: u32) -> Box<[u8]> {
-    let valid = match tape.get::<u8>() {
+/// Generates a buffer's valid bytes, in an allocation of exactly that size, so that
+/// AddressSanitizer detects a read past them.
+fn content(reader: &mut InputReader, len: u32) -> Box<[u8]> {
+    let valid = match reader.get::<u8>() {
         ..ONE_SHORT => len,
-        u8::MAX => len.min(tape.get::<u16>().into()),
+        u8::MAX => len.min(reader.get::<u16>().into()),
         choice => len.saturating_sub(u32::from(choice - ONE_SHORT) + 1),
     };
-    tape.bytes(valid as usize).into()
+    reader.bytes(valid as usize).into()
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -65,24 +72,24 @@ pub struct Found {
     pub actions: Vec<Action>,
 }
 
-pub struct Caller<'a> {
-    pub tape: Tape<'a>,
+pub struct FakeCaller<'a> {
+    pub reader: InputReader<'a>,
     pub variables: [u64; 4],
     pub found: Found,
     pub contents: Vec<Box<[u8]>>,
-    /// For each buffer, where its last slot ends.
+    /// For each buffer, the offset at which its last pointer or descriptor field ends.
     claimed: Vec<u32>,
     bytes_left: u32,
 }
 
-impl<'a> Caller<'a> {
-    pub fn new(call: &Call, mut tape: Tape<'a>) -> Self {
+impl<'a> FakeCaller<'a> {
+    pub fn new(call: &Call, mut reader: InputReader<'a>) -> Self {
         Self {
             variables: [(); 4].map(|()| {
-                let small = tape.get::<u8>().into();
-                tape.mostly(small)
+                let small = reader.get::<u8>().into();
+                reader.mostly(small)
             }),
-            tape,
+            reader,
             found: Found::default(),
             contents: Vec::new(),
             claimed: Vec::new(),
@@ -103,23 +110,23 @@ impl<'a> Caller<'a> {
         *claimed = slot + width;
     }
 
-    /// Lets the far side write what it may.
+    /// Fills the writable buffers with the back end's results.
     pub fn answer(&mut self) {
         for (buffer, bytes) in self.found.buffers.iter().zip(&mut self.contents) {
-            if buffer.dir & DIR_OUT != 0 && (buffer.dir & DIR_IN == 0 || self.tape.rarely()) {
-                *bytes = content(&mut self.tape, buffer.len);
+            if buffer.dir & DIR_OUT != 0 && (buffer.dir & DIR_IN == 0 || self.reader.rarely()) {
+                *bytes = content(&mut self.reader, buffer.len);
             }
         }
     }
 
-    /// Makes the only buffer a record that has been read.
+    /// Replaces the buffers by one record of `size` bytes, as a `read` would return it.
     pub fn read_record(&mut self, size: u32) {
         self.found.buffers = vec![Buffer::default()];
-        self.contents = vec![self.tape.bytes(size as usize).into()];
+        self.contents = vec![self.reader.bytes(size as usize).into()];
     }
 }
 
-impl Source for Caller<'_> {
+impl Source for FakeCaller<'_> {
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32> {
         assert!(self.found.buffers.len() < MAX_BUFFERS as usize);
         assert!((DIR_IN..=DIR_IN | DIR_OUT).contains(&buffer.dir));
@@ -130,9 +137,10 @@ impl Source for Caller<'_> {
         }
         let is_sent = buffer.dir & DIR_IN != 0 && buffer.address != 0;
         let len = if is_sent { buffer.len } else { 0 };
-        self.contents.push(content(&mut self.tape, len));
+        self.contents.push(content(&mut self.reader, len));
         self.claimed.push(0);
-        // Only the engine knows what the driver writes.
+        // Clear the fields that only the engine's walker fills in, so that C and Rust can be
+        // compared.
         self.found.buffers.push(Buffer {
             written_on_failure: false,
             written_per_result: 0,
@@ -163,7 +171,7 @@ impl Source for Caller<'_> {
     }
 }
 
-impl Results for Caller<'_> {
+impl Results for FakeCaller<'_> {
     fn find(&self, parent: Option<u32>, slot: u32) -> Option<u32> {
         let mut buffers = (0..).zip(&self.found.buffers);
         let found = buffers.find(|(_, buffer)| (buffer.parent, buffer.slot) == (parent, slot));

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What the machine needs for a round trip between two processes, and for each call itself.
+//! The baselines, or floors: what this machine needs for a round trip between two processes, and
+//! for each system call made directly.
 
 use std::fs::File;
 use std::io::{Read, stdin, stdout};
@@ -12,14 +13,14 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use devfile_protocol::PAGE_SIZE;
 use devfile_report::Sample;
-use devfile_testkit::{Daemon, FLAT_IOCTL, IOCTL_BYTES, Memory, PATIENCE};
+use devfile_testkit::{Daemon, FLAT_IOCTL, IOCTL_BYTES, Memory, TIMEOUT};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{read, write};
 
 use crate::measure::{Cpus, measure};
 
-/// Two counters in one cache line.
+/// The offsets of two counters in one cache line.
 const PING: u64 = 0;
 const PONG: u64 = 2;
 
@@ -34,7 +35,8 @@ pub fn direct_read(path: &str, len: usize) -> Result<Sample> {
     measure(&[], || Ok(node.read_exact(&mut buffer)?))
 }
 
-/// The driver's own part of [`devfile_testkit::Work`]'s ioctls.
+/// Times the ioctl of [`devfile_testkit::Workload`] without the daemon, which is the driver's
+/// share.
 pub fn direct_ioctl() -> Result<Sample> {
     let (node, mut argument) = (File::open("/dev/urandom")?, [0u8; IOCTL_BYTES]);
     let number = FLAT_IOCTL.into();
@@ -45,7 +47,7 @@ pub fn direct_ioctl() -> Result<Sample> {
     })
 }
 
-/// Starts this program again as the far end, which finds its channels on stdin and stdout.
+/// Starts this program again as the echo process, which gets pings on stdin and answers on stdout.
 fn start_echo(kind: PingPong, ping: impl AsFd, pong: impl AsFd, cpus: Cpus) -> Result<Daemon> {
     let kind = kind
         .to_possible_value()
@@ -56,7 +58,7 @@ fn start_echo(kind: PingPong, ping: impl AsFd, pong: impl AsFd, cpus: Cpus) -> R
             .stdin(ping.as_fd().try_clone_to_owned()?)
             .stdout(pong.as_fd().try_clone_to_owned()?),
     )?;
-    cpus.pin_far_end(echo.pid())?;
+    cpus.pin_back_end(echo.pid())?;
     Ok(echo)
 }
 
@@ -76,7 +78,7 @@ pub fn ping_pong(kind: PingPong, cpus: Cpus) -> Result<Sample> {
             let line = Memory::shared(PAGE_SIZE)?;
             let file = line.file().context("shared memory has no file")?;
             let echo = start_echo(kind, file, file, cpus)?;
-            let give_up = Instant::now() + PATIENCE;
+            let give_up = Instant::now() + TIMEOUT;
             let mut count = 0u16;
             measure(&[echo.pid()], || {
                 count = count.wrapping_add(1);
@@ -96,7 +98,7 @@ pub fn ping_pong(kind: PingPong, cpus: Cpus) -> Result<Sample> {
     }
 }
 
-/// Answers each ping, until it is killed.
+/// Answers each ping, until this process is killed.
 pub fn echo(kind: PingPong) -> Result<()> {
     let ping: OwnedFd = stdin().as_fd().try_clone_to_owned()?;
     let pong: OwnedFd = stdout().as_fd().try_clone_to_owned()?;

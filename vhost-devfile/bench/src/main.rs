@@ -30,7 +30,7 @@ struct Arguments {
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
 
-    /// Be the far end of a ping-pong
+    /// Be the echo process of a ping-pong
     #[arg(long, hide = true)]
     echo: Option<PingPong>,
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What each row measures, and beside what.
+//! The benchmark's rows: what each measures, and the baseline that it is compared with.
 
 use std::path::PathBuf;
 use std::thread::sleep;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use devfile_report::Target::{AtLeast, AtMost};
 use devfile_report::{Row, Sample, Target};
-use devfile_testkit::{Forwarded, Work, cpu_time};
+use devfile_testkit::{Runner, Workload, cpu_time};
 use nix::unistd::gettid;
 
 use crate::floor::{self, PingPong};
@@ -49,10 +49,10 @@ pub const ALL: &[(&str, Measure)] = &[
     ("shared-handoff-tty", sharing::handoff),
 ];
 
-/// Far longer than any spin.
+/// The wait before idle time is measured. It is far longer than the daemon ever spins.
 const SETTLE: Duration = Duration::from_millis(200);
 const IDLE: Duration = Duration::from_secs(1);
-const COUNTED: u32 = 200;
+const COUNTED_CALLS: u32 = 200;
 
 pub struct Bench {
     pub daemon: PathBuf,
@@ -72,62 +72,66 @@ impl Bench {
         })
     }
 
-    /// Each row has a thread of its own, so that its daemons start with all the CPUs allowed.
+    /// Measures a row in a new thread. A row pins its thread, and the next row's daemons must not
+    /// inherit that affinity.
     pub fn row(&self, name: &str, measure: Measure) -> Result<Row> {
         let row = std::thread::scope(|scope| scope.spawn(|| measure(self, name)).join());
         row.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    fn start(&self, mode: &str, work: Work) -> Result<Forwarded> {
-        Forwarded::start(&self.daemon, mode, work)
+    fn start(&self, mode: &str, workload: Workload) -> Result<Runner> {
+        Runner::start(&self.daemon, mode, workload)
     }
 
-    /// Every hop goes to the other CPU.
-    fn place(&self, forwarded: &Forwarded) -> Result<()> {
-        for thread in forwarded.daemon.threads() {
-            self.cpus.pin_far_end(thread)?;
+    /// Pins the daemon to the back end's CPU and any fake engine to the front end's, so that every
+    /// hop crosses CPUs.
+    fn pin_threads(&self, runner: &Runner) -> Result<()> {
+        for thread in runner.daemon.threads() {
+            self.cpus.pin_back_end(thread)?;
         }
-        let mut stand_in = forwarded.stand_in().into_iter();
-        stand_in.try_for_each(|thread| self.cpus.pin_near_end(thread))
+        let mut fake_engine = runner.fake_engine().into_iter();
+        fake_engine.try_for_each(|thread| self.cpus.pin_front_end(thread))
     }
 
-    fn time(&self, forwarded: &mut Forwarded) -> Result<Sample> {
-        self.place(forwarded)?;
-        measure::measure(&forwarded.daemon.processes(), || forwarded.run())
+    fn time(&self, runner: &mut Runner) -> Result<Sample> {
+        self.pin_threads(runner)?;
+        measure::measure(&runner.daemon.processes(), || runner.run())
     }
 
-    /// Each `run` measures both sides in turn, so that they meet the machine in the same state.
+    /// Calls `run` repeatedly. Each call measures both the operation and its baseline, so that they
+    /// meet the machine in the same state.
     fn interleave(
         &self,
         (name, beside, target): (&str, &str, Target),
         mut run: impl FnMut() -> Result<(Sample, f64)>,
     ) -> Result<Row> {
-        self.cpus.pin_near_end(gettid())?;
+        self.cpus.pin_front_end(gettid())?;
         let runs: Result<Vec<_>> = (0..self.runs).map(|_| run()).collect();
         Ok(Row::compare(name, beside, target, &runs?))
     }
 
-    /// The same, and then counts what `ours` does.
+    /// Like [`Self::interleave`], and then adds the operation counts of `ours` to the row.
     fn compare(
         &self,
         row: (&str, &str, Target),
-        mut ours: Forwarded,
-        mut run: impl FnMut(&mut Forwarded) -> Result<(Sample, f64)>,
+        mut ours: Runner,
+        mut run: impl FnMut(&mut Runner) -> Result<(Sample, f64)>,
     ) -> Result<Row> {
         let mut row = self.interleave(row, || run(&mut ours))?;
-        // The tracer's thread, which must not wait behind the front end's spinning.
-        self.cpus.pin_far_end(gettid())?;
+        // The ptrace thread inherits this affinity. It must not compete with the spinning front
+        // end.
+        self.cpus.pin_back_end(gettid())?;
         let mut counter = ours.into_counter()?;
-        self.cpus.pin_near_end(gettid())?;
-        row.counts = Some(counter.count(COUNTED)?);
+        self.cpus.pin_front_end(gettid())?;
+        row.counts = Some(counter.count(COUNTED_CALLS)?);
         Ok(row)
     }
 }
 
 fn poll(bench: &Bench, name: &str) -> Result<Row> {
     let row = (name, "cache-line ping-pong and the read", AtMost(3.0));
-    bench.compare(row, bench.start("poll", Work::Byte)?, |ours| {
-        let read = floor::direct_read(Work::Byte.node(), 1)?;
+    bench.compare(row, bench.start("poll", Workload::Byte)?, |ours| {
+        let read = floor::direct_read(Workload::Byte.node(), 1)?;
         let ping_pong = floor::ping_pong(PingPong::CacheLine, bench.cpus)?;
         Ok((bench.time(ours)?, read.time + ping_pong.time))
     })
@@ -135,16 +139,16 @@ fn poll(bench: &Bench, name: &str) -> Result<Row> {
 
 fn interrupt(bench: &Bench, name: &str) -> Result<Row> {
     let row = (name, "eventfd ping-pong", AtMost(1.2));
-    bench.compare(row, bench.start("interrupt", Work::Byte)?, |ours| {
+    bench.compare(row, bench.start("interrupt", Workload::Byte)?, |ours| {
         let ping_pong = floor::ping_pong(PingPong::Eventfd, bench.cpus)?;
         Ok((bench.time(ours)?, ping_pong.time))
     })
 }
 
 fn nested_ioctl(bench: &Bench, name: &str) -> Result<Row> {
-    let mut flat = bench.start("poll", Work::FlatIoctl)?;
+    let mut flat = bench.start("poll", Workload::FlatIoctl)?;
     let row = (name, "a flat ioctl", AtMost(1.3));
-    bench.compare(row, bench.start("poll", Work::NestedIoctl)?, |nested| {
+    bench.compare(row, bench.start("poll", Workload::NestedIoctl)?, |nested| {
         let driver = floor::direct_ioctl()?.time;
         let (flat, mut nested) = (bench.time(&mut flat)?, bench.time(nested)?);
         nested.time -= driver;
@@ -153,27 +157,27 @@ fn nested_ioctl(bench: &Bench, name: &str) -> Result<Row> {
 }
 
 fn megabyte(bench: &Bench, name: &str, node: &'static str, scattered: bool) -> Result<Row> {
-    let ours = bench.start("poll", Work::Megabyte { node, scattered })?;
+    let ours = bench.start("poll", Workload::Megabyte { node, scattered })?;
     bench.compare((name, "the direct read", AtLeast(0.9)), ours, |ours| {
-        // Where the daemon runs: one CPU may be faster than the other.
-        bench.cpus.pin_far_end(gettid())?;
+        // Read on the daemon's CPU, because one CPU may be faster than the other.
+        bench.cpus.pin_back_end(gettid())?;
         let direct = floor::direct_read(node, 1 << 20)?;
-        bench.cpus.pin_near_end(gettid())?;
+        bench.cpus.pin_front_end(gettid())?;
         Ok((bench.time(ours)?, direct.time))
     })
 }
 
 fn relay(bench: &Bench, name: &str) -> Result<Row> {
-    let mut host = bench.start("interrupt", Work::Byte)?;
-    let relayed = Forwarded::relayed(&bench.daemon, "interrupt")?;
+    let mut host = bench.start("interrupt", Workload::Byte)?;
+    let relayed = Runner::relayed(&bench.daemon, "interrupt")?;
     bench.compare((name, "host placement", AtMost(2.2)), relayed, |relayed| {
         Ok((bench.time(relayed)?, bench.time(&mut host)?.time))
     })
 }
 
 fn crowded(bench: &Bench, name: &str) -> Result<Row> {
-    let mut alone = bench.start("poll", Work::Byte)?;
-    let crowded = Forwarded::crowded(&bench.daemon, "poll", 1000, 50)?;
+    let mut alone = bench.start("poll", Workload::Byte)?;
+    let crowded = Runner::crowded(&bench.daemon, "poll", 1000, 50)?;
     bench.compare((name, "no other file", AtMost(1.1)), crowded, |crowded| {
         Ok((bench.time(crowded)?, bench.time(&mut alone)?.time))
     })
@@ -184,40 +188,40 @@ enum Load {
     Free,
     /// Each end has a CPU of its own, and shares it with a thread that never sleeps.
     Busy,
-    /// The two ends share a CPU, so spinning only keeps the other from answering.
+    /// The two ends share a CPU, so an end that spins only keeps the other from answering.
     OneCpu,
 }
 
 fn adaptive(bench: &Bench, name: &str, load: Load) -> Result<Row> {
-    let time = |forwarded: &mut Forwarded| match load {
-        Load::Free => bench.time(forwarded),
+    let time = |runner: &mut Runner| match load {
+        Load::Free => bench.time(runner),
         Load::Busy => {
-            bench.place(forwarded)?;
-            with_all_cpus_busy(&bench.allowed, || measure_mean(|| forwarded.run()))
+            bench.pin_threads(runner)?;
+            with_all_cpus_busy(&bench.allowed, || measure_mean(|| runner.run()))
         }
         Load::OneCpu => {
-            for thread in forwarded.daemon.threads() {
-                bench.cpus.pin_near_end(thread)?;
+            for thread in runner.daemon.threads() {
+                bench.cpus.pin_front_end(thread)?;
             }
-            measure_mean(|| forwarded.run())
+            measure_mean(|| runner.run())
         }
     };
-    let mut poll = bench.start("poll", Work::Byte)?;
-    let mut interrupt = bench.start("interrupt", Work::Byte)?;
+    let mut poll = bench.start("poll", Workload::Byte)?;
+    let mut interrupt = bench.start("interrupt", Workload::Byte)?;
     let row = (name, "the better of poll and interrupt", AtMost(1.1));
-    let mut adaptive = bench.start("adaptive", Work::Byte)?;
-    // It gets no counts, since it would adapt to the tracing.
+    let mut adaptive = bench.start("adaptive", Workload::Byte)?;
+    // This row has no counts, because the adaptive mode would adapt to the slowdown from ptrace.
     bench.interleave(row, || {
         let better = time(&mut interrupt)?.time.min(time(&mut poll)?.time);
         Ok((time(&mut adaptive)?, better))
     })
 }
 
-/// The share of a CPU that the daemon uses after a burst of reads, with the file still open.
+/// The fraction of a CPU that the daemon uses after a burst of reads, with the file still open.
 fn idle(bench: &Bench, name: &str, mode: &str) -> Result<Row> {
-    let mut forwarded = bench.start(mode, Work::Byte)?;
-    let processes = forwarded.daemon.processes();
-    (0..1000).try_for_each(|_| forwarded.run())?;
+    let mut runner = bench.start(mode, Workload::Byte)?;
+    let processes = runner.daemon.processes();
+    (0..1000).try_for_each(|_| runner.run())?;
     sleep(SETTLE);
     let (before, start) = (cpu_time(&processes)?, Instant::now());
     sleep(IDLE);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Rows with several guests on one daemon. The scheduler places all of their threads.
+//! The rows with several guests on one daemon. No thread is pinned to a CPU.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -9,10 +9,10 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use devfile_protocol::{Buffer, Ioctl, OP_IOCTL, OP_READ, QUEUE_REQUEST, Reply, Transfer};
+use devfile_protocol::{Buffer, Ioctl, OP_IOCTL, OP_READ, QUEUE_REQUEST, Reply};
 use devfile_report::Target::{AtLeast, AtMost};
 use devfile_report::{Row, Sample, Target};
-use devfile_testkit::{Daemon, Guest, READ_WRITE, Segment};
+use devfile_testkit::{Daemon, Guest, READ_WRITE, Segment, anonymous_memory, whole_transfer};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
@@ -23,16 +23,12 @@ const PASS: Duration = Duration::from_millis(500);
 /// Calls that a flooding guest keeps in flight.
 const FLOOD: usize = 128;
 
-/// Longer than the shortest turn, so that a switch waits for nothing but itself.
-const PAST_A_TURN: Duration = Duration::from_millis(80);
+/// Longer than the minimum turn, so that a timed handoff does not wait for the turn to end.
+const LONGER_THAN_A_TURN: Duration = Duration::from_millis(80);
 
-/// A read that can be in flight many times at once, as nobody looks at its bytes.
+/// Builds the chain of a read. It can be in flight many times at once, as its data is ignored.
 fn read_chain(guest: &mut Guest, file: u32, len: u32) -> Result<[Segment; 2]> {
-    let transfer = Transfer {
-        len,
-        valid: len,
-        ..Transfer::default()
-    };
+    let transfer = whole_transfer(len);
     let request = [guest.request(OP_READ, file).as_bytes(), transfer.as_bytes()].concat();
     let segment = |len: usize, writable| {
         anyhow::Ok(Segment {
@@ -49,14 +45,14 @@ fn read_chain(guest: &mut Guest, file: u32, len: u32) -> Result<[Segment; 2]> {
     Ok(chain)
 }
 
-/// Guests that each have the node open.
-struct Crowd {
+/// A daemon with several guests, each of which has the node open.
+struct SharedDaemon {
     guests: Vec<(Guest, u32)>,
     daemon: Daemon,
     _directory: TempDir,
 }
 
-impl Crowd {
+impl SharedDaemon {
     fn start(bench: &Bench, node: &Path, weights: &[u32], options: &[&str]) -> Result<Self> {
         let directory = TempDir::new()?;
         let sockets = (0..weights.len()).map(|index| directory.path().join(index.to_string()));
@@ -85,7 +81,8 @@ impl Crowd {
         })
     }
 
-    /// Each guest keeps so many reads of `len` bytes in flight. Returns how many each has made.
+    /// Has each guest keep `depth(its index)` reads of `len` bytes in flight. Returns how many
+    /// reads each guest has completed.
     fn read(&mut self, depth: impl Fn(usize) -> usize, len: u32) -> Result<Vec<f64>> {
         let start = &Barrier::new(self.guests.len());
         let read = move |(guest, file): &mut (Guest, u32), depth| {
@@ -120,27 +117,20 @@ impl Crowd {
         })
     }
 
-    /// The microseconds that pass for each read of any guest's.
+    /// The elapsed microseconds divided by the number of reads of all guests together.
     fn time_per_read(&mut self) -> Result<f64> {
         Ok(PASS.as_secs_f64() * 1e6 / self.read(|_| 1, 1)?.iter().sum::<f64>())
     }
 
-    /// In KiB, without the guests' own RAM and the program's file.
+    /// The daemon's anonymous memory in KiB, which excludes the guests' RAM and the program's file.
     fn memory(&self) -> Result<f64> {
-        let of_process = |pid| {
-            let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-            let line = status
-                .lines()
-                .find_map(|line| line.strip_prefix("RssAnon:"));
-            let number = line.and_then(|line| line.split_whitespace().next());
-            anyhow::Ok(number.context("no RssAnon")?.parse::<f64>()?)
-        };
-        self.daemon.processes().into_iter().map(of_process).sum()
+        let bytes = self.daemon.processes().into_iter().map(anonymous_memory);
+        Ok((bytes.sum::<Result<u64>>()? >> 10) as f64)
     }
 }
 
-fn on_zero(bench: &Bench, guests: usize) -> Result<Crowd> {
-    Crowd::start(bench, "/dev/zero".as_ref(), &vec![1; guests], &[])
+fn on_zero(bench: &Bench, guests: usize) -> Result<SharedDaemon> {
+    SharedDaemon::start(bench, "/dev/zero".as_ref(), &vec![1; guests], &[])
 }
 
 pub fn throughput(bench: &Bench, name: &str, guests: usize) -> Result<Row> {
@@ -150,36 +140,38 @@ pub fn throughput(bench: &Bench, name: &str, guests: usize) -> Result<Row> {
     Ok(Row::compare(name, "one guest", Target::None, &runs?))
 }
 
-/// The memory for each guest, over that of a daemon with one.
+/// The daemon's memory per guest, divided by that of a daemon with one guest.
 pub fn memory(bench: &Bench, name: &str, guests: u8) -> Result<Row> {
     let each = |guests: u8| {
-        let mut crowd = on_zero(bench, guests.into())?;
-        crowd.time_per_read()?;
-        anyhow::Ok(crowd.memory()? / f64::from(guests))
+        let mut shared = on_zero(bench, guests.into())?;
+        shared.time_per_read()?;
+        anyhow::Ok(shared.memory()? / f64::from(guests))
     };
     let (one, all) = (each(1)?, each(guests)?);
     eprintln!("{all:.0} KiB for each of {guests} guests, and {one:.0} KiB for one");
     Ok(Row::new(name, all / one, AtMost(1.0)))
 }
 
-/// The least part of the reads that a guest with one call at a time gets beside a flood.
+/// The share of all reads that a guest with one call at a time gets while another guest floods the
+/// daemon. The row has the worst run's share.
 pub fn fairness(bench: &Bench, name: &str, node: &str, len: u32, weight: u32) -> Result<Row> {
-    let mut crowd = Crowd::start(bench, node.as_ref(), &[weight, 1], &[])?;
+    let mut shared = SharedDaemon::start(bench, node.as_ref(), &[weight, 1], &[])?;
     let mut least = 1.0f64;
     for _ in 0..bench.runs {
-        let counts = crowd.read(|index| [1, FLOOD][index], len)?;
+        let counts = shared.read(|index| [1, FLOOD][index], len)?;
         least = least.min(counts[0] / (counts[0] + counts[1]));
     }
-    // Four fifths of what is its due.
+    // The target is four fifths of the share that the guest's weight entitles it to.
     let target = f64::from(4 * weight) / f64::from(5 * (weight + 1));
     Ok(Row::new(name, least, AtLeast(target)))
 }
 
-/// A call that has to take a pty from another guest. Each guest has a window size of its own.
+/// Times a call that has to take a pty from another guest. Each guest sets a different window size,
+/// which the handoff must restore.
 pub fn handoff(bench: &Bench, name: &str) -> Result<Row> {
     let pty = nix::pty::openpty(None, None)?;
     let node = nix::unistd::ttyname(&pty.slave)?;
-    let mut crowd = Crowd::start(bench, &node, &[1, 1], &["--sharing=handoff"])?;
+    let mut shared = SharedDaemon::start(bench, &node, &[1, 1], &["--sharing=handoff"])?;
     let mut time = |index: usize| {
         let ioctl = Ioctl {
             arg: 1,
@@ -189,8 +181,8 @@ pub fn handoff(bench: &Bench, name: &str) -> Result<Row> {
         };
         let buffer = Buffer { len: 8, valid: 8 };
         let body = [ioctl.as_bytes(), buffer.as_bytes(), index.as_bytes()];
-        let (guest, file) = &mut crowd.guests[index];
-        std::thread::sleep(PAST_A_TURN);
+        let (guest, file) = &mut shared.guests[index];
+        std::thread::sleep(LONGER_THAN_A_TURN);
         let start = Instant::now();
         ensure!(
             guest.call(OP_IOCTL, *file, &body, 64)?.result == 0,

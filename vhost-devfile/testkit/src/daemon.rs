@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A running daemon, seen from outside.
+//! Starts a daemon, and observes it through its log and /proc.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -24,6 +24,14 @@ pub fn cpu_time(processes: &[Pid]) -> Result<Duration> {
     processes.iter().map(time).sum()
 }
 
+/// The bytes of a process's anonymous memory that are resident. A VM's shared RAM is not among them.
+pub fn anonymous_memory(process: Pid) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let line = status.lines().find_map(|it| it.strip_prefix("RssAnon:"));
+    let kib = line.and_then(|line| line.split_whitespace().next());
+    Ok(kib.context("no RssAnon")?.parse::<u64>()? << 10)
+}
+
 /// The entries of a directory in /proc that are named by a process or thread id.
 fn ids_in(directory: impl AsRef<Path>) -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
@@ -40,7 +48,7 @@ fn parent(pid: Pid) -> Option<Pid> {
     Some(Pid::from_raw(parent.trim().parse().ok()?))
 }
 
-/// Killed when dropped, or when the thread that started it ends.
+/// A daemon's process. It is killed when this is dropped, or when the thread that started it ends.
 pub struct Daemon {
     child: Child,
     log: NamedTempFile,
@@ -78,9 +86,10 @@ impl Daemon {
         self.wait_for_exit()
     }
 
-    /// All that it has written to stderr.
+    /// Everything that the daemon has written to stderr.
     pub fn log(&self) -> String {
-        // The supervisor copies its workers' lines. A thread with one left to copy is not asleep.
+        // The supervisor's `log` thread copies the workers' lines. Once it sleeps, none is left to
+        // copy.
         let is_copying = |thread| {
             let stat = fs::read_to_string(format!("/proc/{thread}/stat")).unwrap_or_default();
             stat.contains(" (log) R ") || stat.contains(" (log) D ")
@@ -104,7 +113,8 @@ impl Daemon {
         self.processes().into_iter().flat_map(threads_of).collect()
     }
 
-    /// Whether one of its processes has `path` open. An `O_PATH` descriptor does not count.
+    /// Whether one of the daemon's processes has `path` open. An `O_PATH` descriptor does not
+    /// count.
     pub fn has_open(&self, path: &Path) -> bool {
         let descriptors = |pid| fs::read_dir(format!("/proc/{pid}/fd"));
         let directories = self.processes().into_iter().flat_map(descriptors);
@@ -121,7 +131,7 @@ impl Drop for Daemon {
         if std::thread::panicking() {
             eprint!("The daemon's log:\n{}", self.log());
         }
-        // Once it has been reaped, its id may be another's.
+        // Kill only a process that has not been reaped, since its id may be reused after that.
         if let Ok(None) = self.child.try_wait() {
             for pid in self.processes().into_iter().rev() {
                 let _ = kill(pid, Signal::SIGKILL);

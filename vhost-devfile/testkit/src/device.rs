@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! QEMU's part: one vhost-user connection, with the messages in QEMU's order.
+//! Plays QEMU's part of one vhost-user connection, sending the messages in QEMU's order.
 
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -16,7 +16,7 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
-use crate::window::{Server, Windows};
+use crate::window::{BackendRequestServer, Windows};
 use crate::{Memory, Queue, Window};
 
 const RAM_SIZE: u64 = 64 << 20;
@@ -30,14 +30,14 @@ const PROTOCOL_FEATURES: Protocol = Protocol::MQ
     .union(Protocol::CONFIGURE_MEM_SLOTS)
     .union(Protocol::SHMEM);
 
-/// Which of the two devices to be.
+/// Which of the two virtio devices to play: a guest's, or a driver VM's link.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     Guest,
     Link,
 }
 
-struct Shape {
+struct DeviceParams {
     feature: u32,
     queues: usize,
     queue_size: u16,
@@ -45,15 +45,15 @@ struct Shape {
 }
 
 impl Role {
-    fn shape(self) -> Shape {
+    fn params(self) -> DeviceParams {
         match self {
-            Self::Guest => Shape {
+            Self::Guest => DeviceParams {
                 feature: F_GUEST,
                 queues: QUEUE_REQUEST + 1,
                 queue_size: 1024,
                 windows: 2,
             },
-            Self::Link => Shape {
+            Self::Link => DeviceParams {
                 feature: F_LINK,
                 queues: link::QUEUE_DOORBELL + link::DOORBELLS,
                 queue_size: 16,
@@ -71,7 +71,7 @@ pub struct Device {
     features: u64,
     running: bool,
     windows: Arc<Windows>,
-    _server: Server,
+    _server: BackendRequestServer,
 }
 
 impl Device {
@@ -80,29 +80,30 @@ impl Device {
         Self::with_memory(socket, role, Arc::new(Memory::shared(RAM_SIZE)?))
     }
 
-    /// For another device of the same VM.
+    /// Like [`Self::new`], but with the RAM of another device of the same VM.
     pub fn with_memory(socket: UnixStream, role: Role, memory: Arc<Memory>) -> Result<Self> {
-        let shape = role.shape();
-        let mut frontend = Frontend::from_stream(socket, shape.queues as u64);
+        let params = role.params();
+        let mut frontend = Frontend::from_stream(socket, params.queues as u64);
         let features = 1 << VIRTIO_F_VERSION_1
             | 1 << VIRTIO_RING_F_INDIRECT_DESC
-            | 1 << shape.feature
+            | 1 << params.feature
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         let missing = features & !frontend.get_features()?;
         ensure!(missing == 0, "the back end lacks the features {missing:#x}");
         let missing = PROTOCOL_FEATURES.difference(frontend.get_protocol_features()?);
         ensure!(missing.is_empty(), "the back end lacks {missing:?}");
         frontend.set_protocol_features(PROTOCOL_FEATURES)?;
-        // QEMU asks for few replies. With all of them, a failure shows where it happens.
+        // QEMU asks for few replies. Ask for all, so that an error is reported by the message that
+        // caused it.
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         let offered = frontend.get_queue_num()?;
         ensure!(
-            offered >= shape.queues as u64,
+            offered >= params.queues as u64,
             "the back end has only {offered} queues"
         );
 
-        let windows = Arc::new(Windows::new(shape.windows, WINDOW_SIZE)?);
-        let server = Server::start(&mut frontend, windows.clone())?;
+        let windows = Arc::new(Windows::new(params.windows, WINDOW_SIZE)?);
+        let server = BackendRequestServer::start(&mut frontend, windows.clone())?;
         frontend.set_owner()?;
         frontend.reset_device()?;
 
@@ -114,7 +115,7 @@ impl Device {
             mmap_offset: 0,
             mmap_handle: memory.file().context("guest RAM has no file")?.as_raw_fd(),
         })?;
-        let queues = (0..shape.queues).map(|_| Queue::new(memory.clone(), shape.queue_size));
+        let queues = (0..params.queues).map(|_| Queue::new(memory.clone(), params.queue_size));
         let mut device = Self {
             queues: queues.collect::<Result<_>>()?,
             memory,

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::ring::{self, Descriptor, Layout, Used};
 use crate::{Device, Memory, Role, Ticket, connect, wait_for};
 
-/// The id of every hold.
+/// The id that the mock gives to every hold.
 pub const HOLD: u32 = 77;
 
 /// A chain that the relay has put in the arena.
@@ -31,13 +31,55 @@ impl Chain {
     }
 }
 
+/// The device side of one of the arena's rings.
+pub struct ArenaRing {
+    number: usize,
+    pub layout: Layout,
+    next_available: u16,
+    next_used: u16,
+}
+
+impl ArenaRing {
+    pub fn new(number: usize) -> Self {
+        Self {
+            number,
+            layout: RINGS[number].into(),
+            next_available: 0,
+            next_used: 0,
+        }
+    }
+
+    pub fn take(&mut self, arena: &Memory) -> Option<Chain> {
+        let (layout, index) = (self.layout, self.next_available);
+        if arena.load(layout.available_index()) == index {
+            return None;
+        }
+        self.next_available = index.wrapping_add(1);
+        let head = arena.load(layout.available_entry(index));
+        let readable: Descriptor = arena.read(ring::descriptor(layout.descriptors, head));
+        let writable: Descriptor = arena.read(ring::descriptor(layout.descriptors, readable.next));
+        assert_eq!((readable.flags, writable.flags), (ring::NEXT, ring::WRITE));
+        Some(Chain {
+            ring: self.number,
+            head: head.into(),
+            readable: arena.bytes(readable.address, readable.len as usize),
+            writable,
+        })
+    }
+
+    pub fn push_used(&mut self, arena: &Memory, used: Used) {
+        arena.write(self.layout.used_entry(self.next_used), &used);
+        self.next_used = self.next_used.wrapping_add(1);
+        arena.store(self.layout.used_index(), self.next_used);
+    }
+}
+
 pub struct DriverVm {
     pub device: Device,
     pub arena_size: u64,
-    next_available: [u16; DOORBELLS],
-    next_used: [u16; DOORBELLS],
-    /// A `WATCH` or a `REPORT` that came while another request was expected.
-    endless: Vec<Chain>,
+    rings: [ArenaRing; DOORBELLS],
+    /// The `WATCH` and `REPORT` requests that came while another request was expected.
+    long_polls: Vec<Chain>,
 }
 
 /// Describes /dev/zero under any name.
@@ -58,7 +100,7 @@ impl DriverVm {
         Self::on(Device::new(connect(socket).unwrap(), Role::Link).unwrap())
     }
 
-    /// The same VM, with the same RAM, as another guest's link has it.
+    /// Connects the link of another guest to the same VM, with the same RAM.
     pub fn with_another_link(&self, socket: &Path) -> Self {
         let (socket, memory) = (connect(socket).unwrap(), self.device.memory.clone());
         Self::on(Device::with_memory(socket, Role::Link, memory).unwrap())
@@ -68,9 +110,8 @@ impl DriverVm {
         let mut vm = Self {
             device,
             arena_size: 0,
-            next_available: [0; DOORBELLS],
-            next_used: [0; DOORBELLS],
-            endless: Vec::new(),
+            rings: std::array::from_fn(ArenaRing::new),
+            long_polls: Vec::new(),
         };
         vm.start_session();
         vm
@@ -79,7 +120,8 @@ impl DriverVm {
     pub fn start_session(&mut self) {
         let start = self.send(link::OP_START);
         self.arena_size = self.finish(start).try_into().unwrap();
-        (self.next_available, self.next_used, self.endless) = Default::default();
+        self.rings = std::array::from_fn(ArenaRing::new);
+        self.long_polls.clear();
     }
 
     /// Sends a request on the session queue.
@@ -109,37 +151,17 @@ impl DriverVm {
     }
 
     pub fn try_take(&mut self, ring: usize) -> Option<Chain> {
-        let (layout, index) = (Layout::from(RINGS[ring]), self.next_available[ring]);
-        if self.arena().load(layout.available_index()) == index {
-            return None;
-        }
-        self.next_available[ring] = index.wrapping_add(1);
-        let arena = self.arena();
-        let head = arena.load(layout.available_entry(index));
-        let readable: Descriptor = arena.read(ring::descriptor(layout.descriptors, head));
-        let writable: Descriptor = arena.read(ring::descriptor(layout.descriptors, readable.next));
-        assert_eq!((readable.flags, writable.flags), (ring::NEXT, ring::WRITE));
-        let readable = arena.bytes(readable.address, readable.len as usize);
-        Some(Chain {
-            ring,
-            head: head.into(),
-            readable,
-            writable,
-        })
+        self.rings[ring].take(&self.device.window(WINDOW_RW).memory)
     }
 
-    /// Puts any entry in a used ring, and rings the relay.
+    /// Puts an entry, valid or not, in a used ring, and notifies the relay.
     pub fn push_used(&mut self, ring: usize, used: Used) {
         self.push_used_silently(ring, used);
         self.device.queues[QUEUE_DOORBELL + ring].kick().unwrap();
     }
 
     pub fn push_used_silently(&mut self, ring: usize, used: Used) {
-        let (layout, index) = (Layout::from(RINGS[ring]), self.next_used[ring]);
-        self.next_used[ring] = index.wrapping_add(1);
-        self.arena().write(layout.used_entry(index), &used);
-        self.arena()
-            .store(layout.used_index(), self.next_used[ring]);
+        self.rings[ring].push_used(&self.device.window(WINDOW_RW).memory, used);
     }
 
     pub fn complete(&mut self, chain: &Chain, bytes: &[u8]) {
@@ -163,16 +185,20 @@ impl DriverVm {
     }
 
     fn try_expect(&mut self, op: u16) -> Option<Chain> {
-        if let Some(index) = self.endless.iter().position(|it| it.request().0.op == op) {
-            return Some(self.endless.remove(index));
+        if let Some(index) = self
+            .long_polls
+            .iter()
+            .position(|it| it.request().0.op == op)
+        {
+            return Some(self.long_polls.remove(index));
         }
         loop {
             let chain = self.try_take(QUEUE_CONTROL)?;
             match chain.request().0.op {
                 found if found == op => return Some(chain),
                 found @ (link::OP_WATCH | link::OP_REPORT) => {
-                    assert!(self.endless.iter().all(|it| it.request().0.op != found));
-                    self.endless.push(chain);
+                    assert!(self.long_polls.iter().all(|it| it.request().0.op != found));
+                    self.long_polls.push(chain);
                 }
                 link::OP_PING => self.answer(&chain, 0, &[]),
                 other => panic!("expected operation {op}, not {other}"),
@@ -180,8 +206,8 @@ impl DriverVm {
         }
     }
 
-    /// Answers such a request if one has come.
-    pub fn agree_to(&mut self, op: u16) {
+    /// Answers a control request `op` with success, if one has come.
+    pub fn ack_if_pending(&mut self, op: u16) {
         if let Some(chain) = self.try_expect(op) {
             self.answer(&chain, 0, &[]);
         }
@@ -197,8 +223,8 @@ impl DriverVm {
         self.answer(&hello, 0, answer.as_bytes());
     }
 
-    /// Plays the engine's part of the handshake, in which the relay binds `bound` nodes.
-    /// Each node's key is its place in the list.
+    /// Plays the engine's part of the handshake, in which the relay binds `bound` nodes. Each
+    /// node's key is its index in `nodes`.
     pub fn offer(&mut self, nodes: &[Description], bound: usize) {
         self.greet(0);
         let keyed = (0..)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The guest driver's part: typed requests.
+//! Plays the guest driver's part: builds the protocol's requests and parses the replies.
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
@@ -11,12 +11,21 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use devfile_protocol::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Device, PATIENCE, Role, Ticket, Waiting, connect};
+use crate::{Device, Role, TIMEOUT, Ticket, WaitMode, connect};
 
 /// Flags for [`Guest::open`].
 pub const READ_WRITE: u32 = OPEN_READ | OPEN_WRITE;
 
 const EVENT_BUFFERS: usize = 16;
+
+/// The header of a read or write whose `len` bytes are all accessible.
+pub fn whole_transfer(len: u32) -> Transfer {
+    Transfer {
+        len,
+        valid: len,
+        ..Transfer::default()
+    }
+}
 
 /// A request in flight.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +50,7 @@ impl Answer {
         }
     }
 
-    /// What a read of `data` gives.
+    /// The answer to a read that returns `data`.
     pub fn bytes(data: &[u8]) -> Self {
         Self {
             result: (data.len() as u64).cast_signed(),
@@ -98,10 +107,10 @@ impl Guest {
         let answer = self.call(OP_HELLO, 0, &[hello.as_bytes()], size_of::<HelloReply>())?;
         self.limits = answer.parse().context("HELLO")?.0;
         let spin = Duration::from_micros(self.limits.spin_us.into());
-        self.device.queues[QUEUE_REQUEST].waiting = match self.limits.notify {
-            NOTIFY_INTERRUPT => Waiting::Sleep,
-            NOTIFY_POLL => Waiting::Spin(spin),
-            NOTIFY_ADAPTIVE => Waiting::Adaptive(spin),
+        self.device.queues[QUEUE_REQUEST].wait_mode = match self.limits.notify {
+            NOTIFY_INTERRUPT => WaitMode::Sleep,
+            NOTIFY_POLL => WaitMode::Spin(spin),
+            NOTIFY_ADAPTIVE => WaitMode::Adaptive(spin),
             other => bail!("HELLO names the unknown notification mode {other}"),
         };
         self.events.clear();
@@ -156,7 +165,7 @@ impl Guest {
     }
 
     pub fn finish(&mut self, call: Call) -> Result<Answer> {
-        self.finish_within(call, PATIENCE)?
+        self.finish_within(call, TIMEOUT)?
             .context("the daemon did not answer")
     }
 
@@ -220,11 +229,7 @@ impl Guest {
     }
 
     pub fn start_read(&mut self, handle: u32, len: u32) -> Result<Call> {
-        let transfer = Transfer {
-            len,
-            valid: len,
-            ..Transfer::default()
-        };
+        let transfer = whole_transfer(len);
         self.start(OP_READ, handle, &[transfer.as_bytes()], len as usize)
     }
 
@@ -235,11 +240,7 @@ impl Guest {
 
     pub fn start_write(&mut self, handle: u32, data: &[u8]) -> Result<Call> {
         let len = data.len().try_into()?;
-        let transfer = Transfer {
-            len,
-            valid: len,
-            ..Transfer::default()
-        };
+        let transfer = whole_transfer(len);
         self.start(OP_WRITE, handle, &[transfer.as_bytes(), data], 0)
     }
 

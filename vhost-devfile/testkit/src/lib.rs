@@ -2,22 +2,22 @@
 
 //! A user-space front end for `vhost-devfile`: it plays QEMU and the guest's driver, with no VM.
 //!
-//! [`Device`] is QEMU's part, [`Queue`] a split ring's driver, and [`Guest`] speaks the protocol.
-//! [`Forwarded`] has a daemon do a piece of [`Work`] over and over. The benchmark and the daemon's
-//! integration tests are built on them.
+//! [`Device`] is QEMU's part, [`Queue`] is the driver of a split ring, and [`Guest`] speaks the
+//! protocol. [`Runner`] has a daemon serve one [`Workload`] repeatedly. The benchmark, the daemon's
+//! integration tests and the fuzz targets are built on this crate.
 
 mod daemon;
 mod device;
 pub mod driver_vm;
-mod forwarded;
+mod fake_engine;
 mod guest;
 mod memory;
+mod ptrace_counts;
 mod queue;
 pub mod ring;
-mod stand_in;
-mod tracer;
+mod runner;
 mod window;
-mod work;
+mod workload;
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
@@ -26,26 +26,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-pub use daemon::{Daemon, cpu_time};
+pub use daemon::{Daemon, anonymous_memory, cpu_time};
 pub use device::{Device, Role};
-pub use forwarded::{Counter, Forwarded};
-pub use guest::{Answer, Call, Guest, READ_WRITE};
+pub use guest::{Answer, Call, Guest, READ_WRITE, whole_transfer};
 pub use memory::Memory;
-pub use queue::{Queue, Segment, Ticket, Waiting};
+pub use queue::{Queue, Segment, Ticket, WaitMode};
+pub use runner::{CostCounter, Runner};
 pub use window::Window;
-pub use work::{FLAT_IOCTL, IOCTL_BYTES, Work};
+pub use workload::{FLAT_IOCTL, IOCTL_BYTES, Workload};
 
 /// How long anything may take before the daemon counts as stuck, even on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Tries `attempt` until it gives a value, for at most [`PATIENCE`].
+/// Calls `attempt` until it returns a value, for at most [`TIMEOUT`].
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
     let start = Instant::now();
     loop {
         if let Some(value) = attempt() {
             return Ok(value);
         }
-        anyhow::ensure!(start.elapsed() < PATIENCE, "timed out waiting for {what}");
+        anyhow::ensure!(start.elapsed() < TIMEOUT, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }

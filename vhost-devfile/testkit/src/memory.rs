@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Memory that another process reads and writes too.
+//! Memory that is shared with the daemon: a VM's RAM, or a window.
 
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -38,7 +38,7 @@ impl Memory {
     }
 
     fn new(region: MmapRegion) -> Self {
-        // To QEMU, address 0 means "not set up", so a guest puts nothing there.
+        // To QEMU, address 0 means "not set up", so a guest allocates nothing in the first page.
         let allocated = AtomicU64::new(PAGE_SIZE);
         Self { region, allocated }
     }

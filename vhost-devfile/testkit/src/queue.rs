@@ -12,13 +12,14 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::ring::{self, Descriptor, Layout, Used};
-use crate::{Memory, PATIENCE};
+use crate::{Memory, TIMEOUT};
 
-/// Each head owns a slot: room for a small indirect table, readable part and writable part.
+/// Each head has a preallocated slot of three parts of this size: an indirect table, a readable
+/// buffer and a writable buffer.
 const PART_SIZE: u64 = 256;
 const SLOT_SIZE: u64 = 3 * PART_SIZE;
 
-/// As in the guest's driver: where spinning never pays, one call in this many still tries.
+/// As in the guest driver: even if spinning never succeeds, one call in this many still spins.
 const MAX_BACKOFF: u32 = 256;
 
 /// A run of guest memory in a chain.
@@ -38,11 +39,11 @@ pub struct Ticket {
 
 /// How to wait for a completion.
 #[derive(Clone, Copy, Debug)]
-pub enum Waiting {
+pub enum WaitMode {
     Sleep,
     /// Spin for this long, then sleep.
     Spin(Duration),
-    /// The same, but ever more rarely while that does not pay.
+    /// Like `Spin`, but spin ever more rarely while the completions come too late for it.
     Adaptive(Duration),
 }
 
@@ -59,18 +60,19 @@ pub struct Traffic {
     pub chains: u64,
     pub kicks: u64,
     pub interrupts: u64,
-    /// Those that were readable, and those that came back written.
+    /// The readable bytes that were sent, plus the written bytes that came back.
     pub bytes: u64,
 }
 
 pub struct Queue {
-    pub waiting: Waiting,
-    /// Off for a doorbell, whose kick means more than a new buffer.
+    pub wait_mode: WaitMode,
+    /// Turned off for a doorbell queue, where a kick is a signal to the relay and must not be sent
+    /// merely for a new buffer.
     pub kick_on_send: bool,
     pub layout: Layout,
     pub(crate) kick: EventFd,
     pub(crate) call: EventFd,
-    /// Where the back end goes on from when the ring is started.
+    /// The index in the available ring at which the back end resumes when the ring is started.
     pub(crate) base: u16,
     memory: Arc<Memory>,
     interrupts: Epoll,
@@ -80,7 +82,7 @@ pub struct Queue {
     next_available: u16,
     next_used: u16,
     interrupts_on: bool,
-    /// Waits that were to be slept through after the last spin, and how many of them are left.
+    /// How many waits skip spinning after the last spin failed. `skip` counts them down.
     backoff: u32,
     skip: u32,
     traffic: Traffic,
@@ -90,12 +92,12 @@ impl Queue {
     pub(crate) fn new(memory: Arc<Memory>, size: u16) -> Result<Self> {
         let entries = u64::from(size);
         let call = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        // Edge-triggered and not read, so that a sleep is one system call.
+        // The eventfd is watched edge-triggered and not read, so that a sleep is one system call.
         let interrupts = Epoll::new()?;
         let edges = EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, 0);
         interrupts.ctl(ControlOperation::Add, call.as_raw_fd(), edges)?;
         Ok(Self {
-            waiting: Waiting::Sleep,
+            wait_mode: WaitMode::Sleep,
             kick_on_send: true,
             layout: Layout {
                 size,
@@ -120,7 +122,8 @@ impl Queue {
         })
     }
 
-    /// Finds room for one of the three parts of the next chain.
+    /// Returns an address for `len` bytes of the next chain: that `part` of its slot if they fit,
+    /// or else new pages.
     fn room(&self, part: u64, len: usize) -> Result<u64> {
         let head = *self.free.last().context("the queue is full")?;
         Ok(match len as u64 {
@@ -159,7 +162,7 @@ impl Queue {
         self.send_chain_through(table, segments)
     }
 
-    /// The same, with the caller's room for the table.
+    /// Like [`Self::send_chain`], with the indirect table at the address `table`.
     pub fn send_chain_through(&mut self, table: u64, segments: &[Segment]) -> Result<Ticket> {
         let table_len = segments.len() * size_of::<Descriptor>();
         let describe = |segment: &Segment, next: Option<u16>| Descriptor {
@@ -228,10 +231,10 @@ impl Queue {
     }
 
     fn spin_time(&self) -> Option<Duration> {
-        match self.waiting {
-            Waiting::Sleep => None,
-            Waiting::Spin(time) => Some(time),
-            Waiting::Adaptive(time) => (self.skip == 0).then_some(time),
+        match self.wait_mode {
+            WaitMode::Sleep => None,
+            WaitMode::Spin(time) => Some(time),
+            WaitMode::Adaptive(time) => (self.skip == 0).then_some(time),
         }
     }
 
@@ -246,7 +249,8 @@ impl Queue {
         }
     }
 
-    /// Checks all new completions, and takes that of `ticket` if it has come.
+    /// Checks all new completions. If `ticket`'s chain is complete, frees its head and returns its
+    /// used length.
     fn take(&mut self, ticket: Ticket) -> Result<Option<u32>> {
         let end = self.memory.load(self.layout.used_index());
         while self.next_used != end {
@@ -274,7 +278,7 @@ impl Queue {
 
     /// Returns the chain's used length. Its writable part stays valid until the next send.
     pub fn wait(&mut self, ticket: Ticket) -> Result<u32> {
-        self.wait_at_most(ticket, PATIENCE)?
+        self.wait_at_most(ticket, TIMEOUT)?
             .context("the back end did not answer")
     }
 
@@ -303,7 +307,7 @@ impl Queue {
                 return Ok(None);
             };
             let millis = i32::try_from(left.as_millis() + 1)?;
-            // Looking at the ring after a timeout would hide a lost interrupt.
+            // Do not check the ring again after a timeout, as that would hide a lost interrupt.
             if self.interrupts.wait(millis, &mut [EpollEvent::default()])? == 0 {
                 return Ok(None);
             }

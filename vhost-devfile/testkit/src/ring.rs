@@ -2,6 +2,8 @@
 
 //! The layout of a split ring.
 
+use std::ops::Range;
+
 use devfile_protocol::link::RingLayout;
 use virtio_bindings::virtio_ring as bindings;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -38,7 +40,7 @@ pub fn descriptor(table: u64, index: u16) -> u64 {
     table + size_of::<Descriptor>() as u64 * u64::from(index)
 }
 
-/// Where a ring lies. Each half starts with its flags.
+/// The addresses of a split ring's parts. The available and used rings start with their flags.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub size: u16,
@@ -69,6 +71,11 @@ impl Layout {
 
     pub fn used_index(&self) -> u64 {
         self.used + 2
+    }
+
+    /// The addresses of the whole used ring, which the device may write.
+    pub fn used_ring(&self) -> Range<u64> {
+        self.used..self.used_entry(self.size - 1) + size_of::<Used>() as u64
     }
 
     pub fn used_entry(&self, index: u16) -> u64 {

@@ -22,12 +22,13 @@ use crate::Memory;
 pub struct Window {
     pub memory: Memory,
     read_only: bool,
-    /// The numbers of the pages that show a file.
+    /// The numbers of the pages at which a file is mapped.
     pages: Mutex<BTreeSet<u64>>,
 }
 
-/// Whether `fd` is a regular file, which must then hold the range or be empty. Faulting a memfd's
-/// pages in to find that out would allocate them.
+/// Returns whether `fd` is a regular file. Fails if it is one that ends within the range, unless it
+/// is empty. The size is checked instead of faulting the pages in, which would allocate a memfd's
+/// pages.
 fn is_regular_up_to(fd: RawFd, start: i64, len: usize) -> Result<bool, Errno> {
     let file = std::fs::metadata(format!("/proc/self/fd/{fd}")).map_err(|_| Errno::EBADF)?;
     let end = start.cast_unsigned().saturating_add(len as u64);
@@ -46,7 +47,8 @@ impl Window {
         self.pages.lock().expect("no holder panics")
     }
 
-    /// Shows a file from some offset on, or else anonymous memory.
+    /// Maps `file`, which is a descriptor and an offset, over a range of the window. Without a
+    /// file, the range becomes anonymous memory.
     fn replace(&self, offset: u64, len: u64, file: Option<(RawFd, u64)>) -> Result<(), Errno> {
         let end = offset
             .checked_add(len)
@@ -142,13 +144,13 @@ impl VhostUserFrontendReqHandler for Windows {
 }
 
 /// The thread that serves the back end's requests, until this is dropped.
-pub(crate) struct Server {
+pub(crate) struct BackendRequestServer {
     socket: RawFd,
-    /// It returns the handler, which keeps `socket` open.
+    /// The thread returns its handler, so that `socket` stays open until the thread is joined.
     thread: Option<JoinHandle<FrontendReqHandler<Windows>>>,
 }
 
-impl Server {
+impl BackendRequestServer {
     pub fn start(frontend: &mut Frontend, windows: Arc<Windows>) -> Result<Self> {
         let mut handler = FrontendReqHandler::new(windows)?;
         handler.set_reply_ack_flag(true);
@@ -165,7 +167,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for BackendRequestServer {
     fn drop(&mut self) {
         if shutdown(self.socket, Shutdown::Both).is_ok() {
             let _ = self.thread.take().map(JoinHandle::join);

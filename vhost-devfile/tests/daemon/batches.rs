@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The flags of a transfer. A pty in canonical mode gives one line for each read.
+//! Batched and synchronous transfers. A pty in canonical mode serves as a device with messages, as
+//! it returns one line for each read.
 
 use std::os::fd::AsRawFd;
 

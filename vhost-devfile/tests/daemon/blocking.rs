@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Calls that block: their neighbours, their cancellation and their limit.
+//! Calls that block: their effect on other calls, their cancellation, and the limit on their
+//! number.
 
 use std::time::{Duration, Instant};
 
@@ -71,7 +72,7 @@ fn cancel_right_behind_its_target_is_never_lost() {
 #[test]
 fn cancel_racing_with_data_loses_and_repeats_no_byte() {
     let mut random = fastrand::Rng::with_seed(1);
-    let mut dawdle = || {
+    let mut random_delay = || {
         let until = Instant::now() + Duration::from_micros(random.u64(..150));
         while Instant::now() < until {}
     };
@@ -83,7 +84,7 @@ fn cancel_racing_with_data_loses_and_repeats_no_byte() {
         let read = guest.start_read(file, 2).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| pty.send(&[*byte]));
-            dawdle();
+            random_delay();
             guest.cancel(read).unwrap();
         });
         let answer = guest.finish(read).unwrap();
@@ -119,7 +120,7 @@ fn stopped_rings_park_a_completion_until_they_restart() {
     let pty = Pty::new();
     let (_served, mut guest, file) = open(&pty.path);
     let read = guest.start_read(file, 1).unwrap();
-    // Requests are taken in order, so after this the read has been.
+    // Requests are taken in order, so once this write returns, the daemon has taken the read.
     guest.write(file, b"").unwrap();
     guest.device.stop().unwrap();
     let before = guest.device.memory.bytes(read.ticket.reply, 9);

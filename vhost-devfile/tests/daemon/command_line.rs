@@ -98,7 +98,7 @@ fn missing_spec_is_refused() {
     assert_refused(&TempDir::new().unwrap(), &arguments, &["absent", "stream"]);
 }
 
-/// No spec matches the pty multiplexer. The daemon only looks at it.
+/// No spec matches the pty multiplexer. The daemon only inspects the node, and does not open it.
 #[test]
 fn node_of_unknown_class_is_refused() {
     let arguments = ["--socket-path", "s", "--device", "/dev/ptmx"];
@@ -147,7 +147,8 @@ fn regular_file_at_the_socket_path_is_kept() {
 fn stale_socket_is_replaced() {
     let directory = TempDir::new().unwrap();
     let socket = directory.path().join("s");
-    // A listener that we closed could live on for a moment in another test's child.
+    // Make the socket file with `mknod`. A listener that this test closed could stay open for a
+    // moment in a child that another test has forked.
     mknod(&socket, SFlag::S_IFSOCK, Mode::S_IRWXU, 0).unwrap();
     let _daemon = Daemon::spawn(
         command()

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Commands from a hostile guest. The driver is a pty, whose master shows what it was given.
+//! Commands, which are structures sent by `write`, from a hostile guest. The node is a pty, so its
+//! master shows the bytes that reached the driver.
 
 use std::fs;
 
 use devfile_protocol::*;
-use devfile_testkit::Guest;
+use devfile_testkit::{Guest, whole_transfer};
 use zerocopy::IntoBytes;
 
 use crate::support::{Pty, Served, error, open_with};
@@ -31,14 +32,14 @@ const PINS: u32 = 3;
 const RAW: u64 = 0x1234_5678_9000;
 const WHOLE: Buffer = Buffer { len: 16, valid: 16 };
 
-struct Rig {
+struct Fixture {
     pty: Pty,
     _served: Served,
     guest: Guest,
     file: u32,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         let spec = directory.path().join("commands.spec");
@@ -59,7 +60,8 @@ impl Rig {
         self.guest.call(op, self.file, body, 64).unwrap().result
     }
 
-    /// Announces one number, and writes another with a raw address.
+    /// Sends a command whose request names `numbers[0]`, and whose data has `numbers[1]` and a raw
+    /// address.
     fn send(&mut self, op: u16, numbers: [u32; 2], buffers: &[Buffer], words: &[u32]) -> i64 {
         let ioctl = Ioctl {
             arg: 1,
@@ -102,65 +104,61 @@ impl Rig {
 
 #[test]
 fn raw_pointer_in_a_command_is_replaced() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let buffers = [WHOLE, Buffer { len: 8, valid: 8 }];
-    assert_eq!(rig.send(OP_COMMAND, [POINTS; 2], &buffers, &[]), 16);
-    let [number, address] = rig.received();
+    assert_eq!(fixture.send(OP_COMMAND, [POINTS; 2], &buffers, &[]), 16);
+    let [number, address] = fixture.received();
     assert_eq!(number, u64::from(POINTS));
     assert!(![0, RAW].contains(&address), "{address:#x}");
 }
 
 #[test]
 fn command_cannot_take_the_rules_of_another() {
-    let mut rig = Rig::new();
-    let result = rig.send(OP_COMMAND, [PLAIN, POINTS], &[WHOLE], &[]);
+    let mut fixture = Fixture::new();
+    let result = fixture.send(OP_COMMAND, [PLAIN, POINTS], &[WHOLE], &[]);
     assert_eq!(result, error(libc::EINVAL));
-    rig.assert_nothing_was_written();
+    fixture.assert_nothing_was_written();
 }
 
 #[test]
 fn command_that_is_short_long_or_cut_reaches_no_driver() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for (len, valid, errno) in [
         (8, 8, libc::EINVAL),
         (24, 24, libc::EINVAL),
         (16, 8, libc::EFAULT),
     ] {
-        let result = rig.send(OP_COMMAND, [POINTS; 2], &[Buffer { len, valid }], &[]);
+        let result = fixture.send(OP_COMMAND, [POINTS; 2], &[Buffer { len, valid }], &[]);
         assert_eq!(result, error(errno), "{valid} of {len}");
     }
-    rig.assert_nothing_was_written();
+    fixture.assert_nothing_was_written();
 }
 
 #[test]
 fn no_other_operation_carries_a_command() {
-    let mut rig = Rig::new();
-    let result = rig.send(OP_IOCTL, [PLAIN; 2], &[WHOLE], &[]);
+    let mut fixture = Fixture::new();
+    let result = fixture.send(OP_IOCTL, [PLAIN; 2], &[WHOLE], &[]);
     assert_eq!(result, error(libc::ENOTTY));
-    let transfer = Transfer {
-        len: 16,
-        valid: 16,
-        ..Transfer::default()
-    };
+    let transfer = whole_transfer(16);
     let data = [POINTS.into(), RAW];
-    let result = rig.call(OP_WRITE, &[transfer.as_bytes(), data.as_bytes()]);
+    let result = fixture.call(OP_WRITE, &[transfer.as_bytes(), data.as_bytes()]);
     assert_eq!(result, error(libc::EINVAL));
-    let result = rig.send(OP_COMMAND, [99; 2], &[WHOLE], &[]);
+    let result = fixture.send(OP_COMMAND, [99; 2], &[WHOLE], &[]);
     assert_eq!(result, error(libc::EOPNOTSUPP));
-    rig.assert_nothing_was_written();
+    fixture.assert_nothing_was_written();
 }
 
 #[test]
 fn pinned_memory_is_the_guests_own_and_never_a_copy() {
-    let mut rig = Rig::new();
-    rig.keep(1, &[]);
-    let result = rig.send(OP_COMMAND, [PINS; 2], &[WHOLE], &[1]);
+    let mut fixture = Fixture::new();
+    fixture.keep(1, &[]);
+    let result = fixture.send(OP_COMMAND, [PINS; 2], &[WHOLE], &[1]);
     assert_eq!(result, error(libc::EPROTO));
-    rig.assert_nothing_was_written();
+    fixture.assert_nothing_was_written();
 
-    let address = rig.guest.device.memory.allocate(PAGE_SIZE);
+    let address = fixture.guest.device.memory.allocate(PAGE_SIZE);
     let len = PAGE_SIZE;
-    rig.keep(2, &[Run { address, len }]);
-    assert_eq!(rig.send(OP_COMMAND, [PINS; 2], &[WHOLE], &[2]), 16);
-    assert!(![0, RAW].contains(&rig.received()[1]));
+    fixture.keep(2, &[Run { address, len }]);
+    assert_eq!(fixture.send(OP_COMMAND, [PINS; 2], &[WHOLE], &[2]), 16);
+    assert!(![0, RAW].contains(&fixture.received()[1]));
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `--config`.
+//! Configuration files, which `--config` names.
 
 use std::fs;
 

@@ -5,24 +5,26 @@
 use std::path::Path;
 
 use devfile_report::Counts;
-use devfile_testkit::{Counter, Forwarded, READ_WRITE, Work, wait_for};
+use devfile_testkit::{CostCounter, READ_WRITE, Runner, Workload, wait_for};
 
-/// Few enough to fit between two preemptions, and so many that one more of anything shows.
+/// The calls in one sample: few enough to fit between two preemptions, and enough that a single
+/// extra event changes the mean.
 const CALLS: u32 = 16;
 
 fn daemon() -> &'static Path {
     env!("CARGO_BIN_EXE_vhost-devfile").as_ref()
 }
 
-fn counter(mode: &str, work: Work) -> Counter {
-    let forwarded = Forwarded::start(daemon(), mode, work).unwrap();
-    forwarded.into_counter().unwrap()
+fn counter(mode: &str, workload: Workload) -> CostCounter {
+    let runner = Runner::start(daemon(), mode, workload).unwrap();
+    runner.into_counter().unwrap()
 }
 
-/// A side that loses its CPU for longer than the other spins costs a wake-up. So this asks for one
-/// stretch of calls without such a gap, which a call that always costs more cannot give.
+/// Checks the costs of a call. An end that is preempted for longer than the other spins causes an
+/// extra wake-up, so this retries until one sample is undisturbed. A call that always costs more
+/// never gives such a sample.
 #[track_caller]
-fn expect(mut counter: Counter, system_calls: f64, notifications: f64, bytes: f64) {
+fn expect(mut counter: CostCounter, system_calls: f64, notifications: f64, bytes: f64) {
     let expected = Counts {
         round_trips: 1.0,
         kicks: notifications,
@@ -41,35 +43,35 @@ fn expect(mut counter: Counter, system_calls: f64, notifications: f64, bytes: f6
 
 #[test]
 fn polled_read_takes_one_system_call_and_nothing_else() {
-    expect(counter("poll", Work::Byte), 1.0, 0.0, 57.0);
+    expect(counter("poll", Workload::Byte), 1.0, 0.0, 57.0);
 }
 
 #[test]
 fn other_files_and_blocked_calls_add_nothing() {
-    let crowded = Forwarded::crowded(daemon(), "poll", 100, 10).unwrap();
+    let crowded = Runner::crowded(daemon(), "poll", 100, 10).unwrap();
     expect(crowded.into_counter().unwrap(), 1.0, 0.0, 57.0);
 }
 
 #[test]
 fn a_state_model_adds_nothing_to_a_call_that_it_does_not_name() {
-    let modelled = Forwarded::modelled(daemon(), "poll").unwrap();
-    expect(modelled.into_counter().unwrap(), 1.0, 0.0, 57.0);
+    let with_state_model = Runner::with_state_model(daemon(), "poll").unwrap();
+    expect(with_state_model.into_counter().unwrap(), 1.0, 0.0, 57.0);
 }
 
 #[test]
 fn polled_ioctl_takes_the_same_however_many_pointers_it_has() {
-    expect(counter("poll", Work::FlatIoctl), 1.0, 0.0, 288.0);
-    expect(counter("poll", Work::NestedIoctl), 1.0, 0.0, 280.0);
+    expect(counter("poll", Workload::FlatIoctl), 1.0, 0.0, 288.0);
+    expect(counter("poll", Workload::NestedIoctl), 1.0, 0.0, 280.0);
 }
 
 #[test]
 fn sleeping_adds_a_wait_and_an_interrupt() {
-    expect(counter("interrupt", Work::Byte), 3.0, 1.0, 57.0);
+    expect(counter("interrupt", Workload::Byte), 3.0, 1.0, 57.0);
 }
 
 #[test]
 fn allocations_are_seen() {
-    let open = |forwarded: &mut Forwarded| forwarded.guest.open(0, READ_WRITE).map(drop);
-    let counts = counter("interrupt", Work::Byte).count_of(CALLS, open);
+    let open = |runner: &mut Runner| runner.guest.open(0, READ_WRITE).map(drop);
+    let counts = counter("interrupt", Workload::Byte).count_of(CALLS, open);
     assert!(counts.unwrap().allocations >= 1.0);
 }

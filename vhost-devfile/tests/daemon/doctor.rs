@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `doctor`, with scripts for QEMUs that this machine lacks. A system test gives it the real one,
-//! and nodes that it may not open.
+//! The `doctor` subcommand, with scripts that imitate various QEMUs. A system test covers the real
+//! QEMU, and nodes that the user may not open.
 
 use std::process::Command;
 
@@ -10,14 +10,15 @@ use tempfile::TempDir;
 
 use crate::support::command;
 
-/// A directory that holds a QEMU named `name`.
+/// Makes a directory with a script `name`, which imitates a QEMU of this version that has `device`.
 fn qemu(name: &str, version: &str, device: &str) -> TempDir {
     let directory = TempDir::new().unwrap();
     let script = format!(
         "#!/bin/sh\n[ $1 = --version ] && echo 'QEMU emulator version {version}' || \
          echo 'name \"{device}\", bus PCI'"
     );
-    // Were we to write it, another test's child could hold it open, and it would be busy.
+    // Have a shell write the script. If this process did, a child forked by another test could
+    // inherit the open file, and running the script would fail with `ETXTBSY`.
     let mut write = Command::new("sh");
     write.args([
         "-c",
@@ -116,7 +117,8 @@ fn a_socket_path_is_judged_and_not_created() {
 
 #[test]
 fn the_kvm_extension_is_optional() {
-    // Which of the two depends on this machine. The nested tests have a KVM with it.
+    // Either finding is correct, depending on this machine's KVM. The nested tests cover a KVM with
+    // the extension.
     let finding = finding(&ours(), &[], "KVM extension");
     let lacking = finding.starts_with("note:") && finding.contains("calls go through the relay");
     assert!(

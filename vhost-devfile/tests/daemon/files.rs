@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use devfile_protocol::*;
-use devfile_testkit::{Answer, Guest, Memory, Segment};
+use devfile_testkit::{Answer, Guest, Memory, Segment, whole_transfer};
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
@@ -52,11 +52,7 @@ fn access_mode_is_the_real_files() {
 fn division_into_descriptors_means_nothing() {
     let pty = Pty::new();
     let (_served, mut guest, file) = open(&pty.path);
-    let transfer = Transfer {
-        len: 5,
-        valid: 5,
-        ..Transfer::default()
-    };
+    let transfer = whole_transfer(5);
     let bytes = [
         guest.request(OP_WRITE, file).as_bytes(),
         transfer.as_bytes(),
@@ -109,7 +105,7 @@ fn vectored_write_keeps_its_segments_in_order() {
     assert_eq!(pty.receive(5), b"hello");
 }
 
-/// A read or write of `len` bytes, of which only the first `valid` are mapped.
+/// Makes a direct read or write of `len` bytes, of which only the first `valid` are accessible.
 fn native(op: u16, path: &str, len: u32, valid: u32) -> i64 {
     const HALF: usize = 1 << 16;
     let file = File::options()
@@ -175,7 +171,7 @@ fn partly_valid_buffer_gives_the_native_result() {
             }
         }
     }
-    // The cases cover a fault, a short count, and a driver that never looks.
+    // Check that the cases include a fault, a short count, and a driver that ignores the buffer.
     assert!(
         [error(libc::EFAULT), 4096, 9000]
             .iter()
@@ -201,7 +197,7 @@ fn partly_valid_buffer_gives_the_native_result_on_a_pty() {
     }
 }
 
-/// An ioctl whose argument is no pointer, or points to one flat buffer.
+/// Makes an ioctl whose argument is a plain value, or points to one flat buffer.
 pub fn ioctl(
     guest: &mut Guest,
     file: u32,

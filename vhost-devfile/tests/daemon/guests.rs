@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Several guests on one daemon: their coming and going, and the exclusive policy.
+//! Several guests on one daemon: adding and removing them, their isolation, and the exclusive
+//! policy.
 
 use std::path::{Path, PathBuf};
 use std::process::Output;
@@ -8,6 +9,7 @@ use std::process::Output;
 use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest, READ_WRITE};
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
@@ -17,14 +19,14 @@ use crate::mappings::{mapped_pages, writable};
 use crate::status::{status, status_when};
 use crate::support::{Pty, Served, command, error, eventually};
 
-/// A daemon with a second socket.
-pub struct Shared {
+/// A daemon with sockets for two guests.
+pub struct TwoGuests {
     pub served: Served,
     pub sockets: [PathBuf; 2],
     _directory: TempDir,
 }
 
-impl Shared {
+impl TwoGuests {
     pub fn start(options: &[&str]) -> Self {
         let directory = TempDir::new().unwrap();
         let second = directory.path().join("second");
@@ -47,24 +49,24 @@ impl Shared {
             .map(|it| Guest::connect(it).unwrap())
     }
 
-    /// Waits until `status` says of each guest that it holds this many nodes.
+    /// Waits until `status` shows that each guest holds its number of nodes in `counts`.
     pub fn expect_holdings(&self, counts: [usize; 2]) {
-        let count = |seat: &Value| seat["holds"].as_array().unwrap().len();
+        let count = |guest: &Value| guest["holds"].as_array().unwrap().len();
         status_when(&self.sockets[0], |it| {
             [0, 1].map(|n| count(&it["seats"][n])) == counts
         });
     }
 }
 
-pub fn order(verb: &str, socket: &Path, rest: &[&str]) -> Output {
+pub fn guest_command(verb: &str, socket: &Path, rest: &[&str]) -> Output {
     let mut command = command();
     command.args(["guest", verb]).arg(socket).args(rest);
     command.output().unwrap()
 }
 
 #[track_caller]
-pub fn obey(verb: &str, socket: &Path, rest: &[&str]) {
-    let output = order(verb, socket, rest);
+pub fn assert_guest_command(verb: &str, socket: &Path, rest: &[&str]) {
+    let output = guest_command(verb, socket, rest);
     assert!(output.status.success(), "{output:?}");
 }
 
@@ -72,6 +74,16 @@ pub fn obey(verb: &str, socket: &Path, rest: &[&str]) {
 fn assert_fails(output: &Output, cause: &str) {
     let text = String::from_utf8_lossy(&output.stderr);
     assert!(!output.status.success() && text.contains(cause), "{text}");
+}
+
+/// What each of a process's descriptors refers to.
+fn open_files(pid: Pid) -> Vec<PathBuf> {
+    let links = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    Vec::from_iter(
+        links
+            .flatten()
+            .flat_map(|link| std::fs::read_link(link.path())),
+    )
 }
 
 pub fn try_open(guest: &mut Guest, handle: u32) -> i64 {
@@ -83,7 +95,7 @@ pub fn try_open(guest: &mut Guest, handle: u32) -> i64 {
 #[test]
 fn the_first_to_open_a_port_has_it_until_its_last_close() {
     let pty = Pty::new();
-    let shared = Shared::start(&["--device", &pty.path]);
+    let shared = TwoGuests::start(&["--device", &pty.path]);
     let [mut first, mut second] = shared.guests();
     let files = [(); 2].map(|()| first.open(0, READ_WRITE).unwrap());
     for file in files {
@@ -108,22 +120,19 @@ fn the_first_to_open_a_port_has_it_until_its_last_close() {
 #[test]
 fn a_device_is_free_once_its_holder_has_been_reset_or_has_lost_its_worker() {
     let pty = Pty::new();
-    let shared = Shared::start(&["--device", &pty.path]);
+    let shared = TwoGuests::start(&["--device", &pty.path]);
     let [mut first, mut second] = shared.guests();
     first.open(0, READ_WRITE).unwrap();
     first.reset().unwrap();
     eventually("the port", || try_open(&mut second, 1) == 0);
 
-    let has_port = |pid: &_| {
-        let links = std::fs::read_dir(format!("/proc/{pid}/fd"))
-            .unwrap()
-            .flatten();
-        let targets = links.flat_map(|link| std::fs::read_link(link.path()));
+    let has_port = |pid| {
+        let targets = open_files(pid).into_iter();
         targets.filter(|it| it == Path::new(&pty.path)).count() > 1
     };
     let workers = shared.served.daemon.processes();
     kill(
-        *workers[1..].iter().rfind(|it| has_port(*it)).unwrap(),
+        *workers[1..].iter().rfind(|it| has_port(**it)).unwrap(),
         Signal::SIGKILL,
     )
     .unwrap();
@@ -132,7 +141,7 @@ fn a_device_is_free_once_its_holder_has_been_reset_or_has_lost_its_worker() {
 
 #[test]
 fn a_mapping_keeps_an_exclusive_node_after_its_file_has_been_closed() {
-    let shared = Shared::start(&["--device=/dev/zero", "--sharing=exclusive"]);
+    let shared = TwoGuests::start(&["--device=/dev/zero", "--sharing=exclusive"]);
     let [mut first, mut second] = shared.guests();
     let file = first.open(0, READ_WRITE).unwrap();
     assert_eq!(first.mmap(file, writable(0, 1)).unwrap(), 0);
@@ -144,7 +153,7 @@ fn a_mapping_keeps_an_exclusive_node_after_its_file_has_been_closed() {
 
 #[test]
 fn handles_and_mappings_of_one_guest_are_useless_to_another() {
-    let shared = Shared::start(&["--device=/dev/zero"]);
+    let shared = TwoGuests::start(&["--device=/dev/zero"]);
     let [mut first, mut second] = shared.guests();
     let file = first.open(0, READ_WRITE).unwrap();
     assert_eq!(first.mmap(file, writable(0, 1)).unwrap(), 0);
@@ -161,29 +170,23 @@ fn handles_and_mappings_of_one_guest_are_useless_to_another() {
 
 #[test]
 fn a_worker_has_no_socket_or_counters_of_another_guests() {
-    let shared = Shared::start(&["--device=/dev/zero"]);
+    let shared = TwoGuests::start(&["--device=/dev/zero"]);
     let _guests = shared.guests();
     let workers = shared.served.daemon.processes();
     let sockets = |pid| {
-        let links = std::fs::read_dir(format!("/proc/{pid}/fd"))
-            .unwrap()
-            .flatten();
-        let targets = links.flat_map(|link| std::fs::read_link(link.path()));
+        let targets = open_files(pid).into_iter();
         Vec::from_iter(targets.filter(|it| it.to_string_lossy().starts_with("socket:")))
     };
-    let boards = |pid| {
+    let stats_files = |pid| {
         let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-        let links = std::fs::read_dir(format!("/proc/{pid}/fd"))
-            .unwrap()
-            .flatten();
-        let targets = links.flat_map(|link| std::fs::read_link(link.path()));
+        let targets = open_files(pid).into_iter();
         format!("{maps}{:?}", Vec::from_iter(targets))
             .matches("devfile-status")
             .count()
     };
     let (one, other) = (sockets(workers[1]), sockets(workers[2]));
     assert!(!one.is_empty() && one.iter().all(|it| !other.contains(it)));
-    assert_eq!([workers[1], workers[2]].map(boards), [1, 1]);
+    assert_eq!([workers[1], workers[2]].map(stats_files), [1, 1]);
 }
 
 #[test]
@@ -193,7 +196,7 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
     let file = first.open(0, READ_WRITE).unwrap();
     let socket = served.socket.with_file_name("new");
     let mut come_and_go = || {
-        obey(
+        assert_guest_command(
             "add",
             &served.socket,
             &["--weight=3", "--socket-path", socket.to_str().unwrap()],
@@ -202,7 +205,7 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
         let other = second.open(0, READ_WRITE).unwrap();
         assert_eq!(second.read(other, 1).unwrap(), Answer::bytes(&[0]));
         assert_eq!(status(&socket)["seats"][1]["weight"], 3);
-        obey("remove", &socket, &[]);
+        assert_guest_command("remove", &socket, &[]);
         assert!(!socket.exists() && !socket.with_extension("status").exists());
         assert_eq!(first.read(file, 1).unwrap(), Answer::bytes(&[0]));
     };
@@ -220,14 +223,14 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
 
 #[test]
 fn weights_and_the_foreground_follow_their_commands() {
-    let shared = Shared::start(&["--device=/dev/zero"]);
+    let shared = TwoGuests::start(&["--device=/dev/zero"]);
     let seats = || {
         let seats = status(&shared.sockets[1])["seats"].clone();
         json!([0, 1].map(|n| [&seats[n]["weight"], &seats[n]["foreground"]]))
     };
     assert_eq!(seats(), json!([[1, true], [1, false]]));
-    obey("weight", &shared.sockets[0], &["7"]);
-    obey("foreground", &shared.sockets[1], &[]);
+    assert_guest_command("weight", &shared.sockets[0], &["7"]);
+    assert_guest_command("foreground", &shared.sockets[1], &[]);
     assert_eq!(seats(), json!([[7, false], [1, true]]));
 }
 
@@ -235,15 +238,18 @@ fn weights_and_the_foreground_follow_their_commands() {
 fn an_order_that_cannot_be_carried_out_says_why() {
     let served = Served::start(["--device=/dev/zero"]);
     let (socket, own) = (&served.socket, served.socket.to_str().unwrap());
-    assert_fails(&order("remove", socket, &[]), "last guest");
-    assert_fails(&order("add", socket, &["--socket-path", own]), "in use");
-    let with_link = ["--socket-path=a", "--link-socket=b"];
-    assert_fails(&order("add", socket, &with_link), "no driver VM");
-    assert_fails(&order("weight", socket, &["0"]), "1..=1000");
-    let stranger = Path::new("/nonexistent/socket");
-    assert_fails(&order("foreground", stranger, &[]), "no such socket");
+    assert_fails(&guest_command("remove", socket, &[]), "last guest");
     assert_fails(
-        &order("remove", stranger, &["--status-socket", own]),
+        &guest_command("add", socket, &["--socket-path", own]),
+        "in use",
+    );
+    let with_link = ["--socket-path=a", "--link-socket=b"];
+    assert_fails(&guest_command("add", socket, &with_link), "no driver VM");
+    assert_fails(&guest_command("weight", socket, &["0"]), "1..=1000");
+    let unknown = Path::new("/nonexistent/socket");
+    assert_fails(&guest_command("foreground", unknown, &[]), "no such socket");
+    assert_fails(
+        &guest_command("remove", unknown, &["--status-socket", own]),
         "not a guest",
     );
     served.guest().open(0, READ_WRITE).unwrap();

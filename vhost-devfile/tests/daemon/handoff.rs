@@ -1,25 +1,25 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Guests that take turns on a pty, by themselves or at the user's command.
+//! Guests that take turns on a pty, under the `handoff` and `foreground` policies.
 
 use devfile_protocol::*;
-use devfile_testkit::{Answer, Guest, PATIENCE, READ_WRITE};
+use devfile_testkit::{Answer, Guest, READ_WRITE, TIMEOUT};
 use zerocopy::IntoBytes;
 
 use crate::files::{WINSIZE, ioctl};
-use crate::guests::{Shared, obey};
+use crate::guests::{TwoGuests, assert_guest_command};
 use crate::support::{Pty, assert_pending, error};
 
 const TERMIOS: Buffer = Buffer { len: 36, valid: 36 };
 const POLLIN: u32 = libc::POLLIN as u32;
 
 /// A guest with the port open.
-pub struct User {
+pub struct PortUser {
     pub guest: Guest,
     pub file: u32,
 }
 
-impl User {
+impl PortUser {
     pub fn new(mut guest: Guest) -> Self {
         let file = guest.open(0, READ_WRITE).unwrap();
         Self { guest, file }
@@ -67,14 +67,14 @@ impl User {
     }
 }
 
-fn share(pty: &Pty, options: &[&str]) -> (Shared, [User; 2]) {
-    let shared = Shared::start(&[&["--device", &pty.path], options].concat());
-    let users = shared.guests().map(User::new);
+fn share(pty: &Pty, options: &[&str]) -> (TwoGuests, [PortUser; 2]) {
+    let shared = TwoGuests::start(&[&["--device", &pty.path], options].concat());
+    let users = shared.guests().map(PortUser::new);
     (shared, users)
 }
 
-/// A port that is busy from TIOCSBRK to TIOCCBRK.
-fn share_with_breaks(pty: &Pty, timeout: &str) -> (Shared, [User; 2]) {
+/// Shares a pty under a spec in which it cannot be handed off between `TIOCSBRK` and `TIOCCBRK`.
+fn share_with_breaks(pty: &Pty, timeout: &str) -> (TwoGuests, [PortUser; 2]) {
     let spec = tempfile::NamedTempFile::new().unwrap();
     let text = "spec breaks
         include <linux/termios.h>
@@ -118,7 +118,7 @@ fn a_setting_outlasts_its_file_but_not_into_another_guests_turn() {
     first.set_rate(libc::B300);
     first.guest.release(first.file).unwrap();
     assert_eq!(second.rate(), original);
-    let mut first = User::new(first.guest);
+    let mut first = PortUser::new(first.guest);
     assert_eq!(first.rate(), libc::B300);
     drop(first);
     assert_eq!(second.rate(), original);
@@ -159,7 +159,7 @@ fn a_poll_asks_for_the_turn_and_is_woken_by_it() {
     let (_shared, [mut first, _second]) = share(&pty, &["--sharing=handoff"]);
     let (guest, writable) = (&mut first.guest, libc::POLLOUT as u32);
     assert_eq!(guest.poll(first.file, writable, Some(1)).unwrap(), 0);
-    assert!(guest.next_event(PATIENCE).unwrap().is_some());
+    assert!(guest.next_event(TIMEOUT).unwrap().is_some());
     assert_eq!(
         guest.poll(first.file, writable, None).unwrap(),
         i64::from(writable)
@@ -226,12 +226,12 @@ fn only_the_foreground_guest_gets_input() {
         .each_mut()
         .map(|it| it.guest.start_read(it.file, 8).unwrap());
     for (front, back) in [(0, 1), (1, 0), (0, 1)] {
-        obey("foreground", &shared.sockets[front], &[]);
+        assert_guest_command("foreground", &shared.sockets[front], &[]);
         pty.send(b"typed");
-        let User { guest, file } = &mut users[front];
+        let PortUser { guest, file } = &mut users[front];
         assert_eq!(guest.finish(reads[front]).unwrap(), Answer::bytes(b"typed"));
         reads[front] = guest.start_read(*file, 8).unwrap();
-        let User { guest, file } = &mut users[back];
+        let PortUser { guest, file } = &mut users[back];
         assert_pending(guest, reads[back]);
         assert_eq!(guest.poll(*file, POLLIN, None).unwrap(), 0);
     }
@@ -242,10 +242,10 @@ fn input_for_a_foreground_guest_that_has_gone_reaches_no_other() {
     let pty = Pty::new();
     let (shared, [_first, mut second]) = share(&pty, &["--sharing=foreground"]);
     let read = second.guest.start_read(second.file, 8).unwrap();
-    obey("remove", &shared.sockets[0], &[]);
+    assert_guest_command("remove", &shared.sockets[0], &[]);
     pty.send(b"secret");
     assert_pending(&mut second.guest, read);
-    obey("foreground", &shared.sockets[1], &[]);
+    assert_guest_command("foreground", &shared.sockets[1], &[]);
     pty.send(b"own");
     assert_eq!(second.guest.finish(read).unwrap(), Answer::bytes(b"own"));
 }

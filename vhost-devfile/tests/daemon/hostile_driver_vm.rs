@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! More ways for a driver VM to misbehave: late, on the other rings, and in the relay's half of
-//! the arena. `relay.rs` has the basic ones.
+//! A hostile driver VM that answers too late, misuses the control and event rings, or overwrites
+//! the relay's part of the arena. `relay.rs` has the basic cases.
 
 use devfile_protocol::link::{Held, RINGS, Run};
 use devfile_protocol::*;
 use devfile_testkit::ring::{self, Layout, Used};
 use zerocopy::IntoBytes;
 
-use crate::canary::{SECRET, Snapshot};
 use crate::mappings::{mapped_pages, writable};
+use crate::ram_checks::{SECRET, Snapshot};
 use crate::relay::{FILE, REPLY_ROOM, Relayed, driver_vm_can_find};
 use crate::support::error;
 
@@ -87,7 +87,7 @@ fn used_index_that_leaps_completes_no_chain_twice() {
             .unwrap();
         relayed.expect_end_of_epoch();
     });
-    // This fails on a chain that comes back twice.
+    // The wait fails if a chain has come back twice.
     let queue = &mut relayed.guest.device.queues[QUEUE_REQUEST];
     queue
         .wait_at_most(ticket, std::time::Duration::ZERO)

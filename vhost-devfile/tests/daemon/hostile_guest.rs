@@ -4,10 +4,10 @@
 
 use devfile_protocol::*;
 use devfile_testkit::ring::{Descriptor, INDIRECT, NEXT, WRITE};
-use devfile_testkit::{Answer, Guest, READ_WRITE, Segment, Ticket};
+use devfile_testkit::{Answer, Guest, READ_WRITE, Segment, Ticket, whole_transfer};
 use zerocopy::IntoBytes;
 
-use crate::canary::{SECRET, Snapshot, secret_page};
+use crate::ram_checks::{SECRET, Snapshot, secret_page};
 use crate::relay::{FILE, GRANTED, Relayed, driver_vm_can_find};
 use crate::support::{Pty, error, open};
 
@@ -20,7 +20,8 @@ fn descriptor(address: u64, len: u32, flags: u16, next: u16) -> Descriptor {
     }
 }
 
-/// Each chain would release `file`, were it whole. Each must come back unused.
+/// Sends malformed chains that would each release `file` if they were run, and checks that each
+/// comes back unused.
 fn send_broken_chains(guest: &mut Guest, file: u32) {
     let memory = guest.device.memory.clone();
     let (page, end) = (secret_page(&memory), memory.size());
@@ -96,14 +97,14 @@ fn broken_chain_is_not_relayed_and_changes_nothing() {
     relayed.assert_serves();
 }
 
-/// The head of the next chain, and how far the index of the available ring moves.
+/// Ways to break the available ring: the head to put in it, and how far to advance its index.
 const BROKEN_RINGS: [(u16, u16); 2] = [(u16::MAX, 1), (0, 0x8000)];
 
-fn break_ring(guest: &Guest, (head, leap): (u16, u16)) {
+fn break_ring(guest: &Guest, (head, advance): (u16, u16)) {
     let (memory, queue) = (&guest.device.memory, &guest.device.queues[QUEUE_REQUEST]);
     let index = memory.load(queue.layout.available_index());
     memory.write(queue.layout.available_entry(index), &head);
-    memory.store(queue.layout.available_index(), index + leap);
+    memory.store(queue.layout.available_index(), index + advance);
     queue.kick().unwrap();
 }
 
@@ -170,8 +171,9 @@ fn chains_that_would_overfill_the_arena_get_an_errno() {
     relayed.assert_recovers();
 }
 
-/// Sends a request whose parts lie among secrets, through a table that the caller can change.
-/// Returns the table's address too. The writable part is 11 bytes at `reply`, and the rest at 700.
+/// Sends a request whose buffers lie among secrets, through an indirect table whose address is
+/// returned. The writable part is 11 bytes at the ticket's `reply`, and the rest 700 bytes after
+/// it.
 fn send_scattered(guest: &mut Guest, request: &[u8], room: u32) -> (Ticket, u64) {
     let memory = guest.device.memory.clone();
     let (page, table) = (secret_page(&memory), memory.allocate(PAGE_SIZE));
@@ -201,15 +203,11 @@ fn redirect(guest: &Guest, table: u64) {
 }
 
 fn transfer(guest: &mut Guest, op: u16, file: u32, len: u32) -> Vec<u8> {
-    let transfer = Transfer {
-        len,
-        valid: len,
-        ..Transfer::default()
-    };
+    let transfer = whole_transfer(len);
     [guest.request(op, file).as_bytes(), transfer.as_bytes()].concat()
 }
 
-/// Waits for a read of "abcde" through [`send_scattered`].
+/// Checks that a read sent by [`send_scattered`] returns "abcde", and changes nothing else.
 fn assert_gets_five_bytes(guest: &mut Guest, ticket: Ticket, before: &Snapshot) {
     assert_eq!(guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap(), 13);
     let (first, rest) = (ticket.reply, ticket.reply + 700);
@@ -227,7 +225,7 @@ fn chain_that_is_changed_in_flight_keeps_its_first_grants() {
     let (_served, mut guest, file) = open(&pty.path);
     let read = transfer(&mut guest, OP_READ, file, 200);
     let (ticket, table) = send_scattered(&mut guest, &read, 200);
-    // Chains are taken in order.
+    // Chains are taken in order, so once this poll returns, the daemon has taken the read.
     guest.poll(file, 0, None).unwrap();
     redirect(&guest, table);
     let before = Snapshot::of(&guest);

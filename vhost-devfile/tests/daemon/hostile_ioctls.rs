@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A guest that lies about an ioctl. A pty stores any 8 bytes as its window size, so that shows
-//! what a driver would be given under any spec.
+//! A guest that lies about an ioctl. A pty stores any 8 bytes as its window size, so `TIOCSWINSZ`
+//! under a test's own spec shows what a driver would be given.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use devfile_protocol::*;
@@ -19,12 +18,11 @@ const HEADER: &str = "struct counted { short tag; short count; char items[]; };
 const POINTER: &str = "inout __u64 misdeclared { self: in bytes[16] }";
 const FORBIDDEN: u64 = 666;
 
-struct Rig {
+struct Fixture {
     served: Served,
     guest: Guest,
     file: u32,
-    slave: File,
-    _pty: Pty,
+    pty: Pty,
 }
 
 fn body(buffers: &[(u32, u32)], data: &[&[u8]]) -> Vec<u8> {
@@ -38,7 +36,7 @@ fn body(buffers: &[(u32, u32)], data: &[&[u8]]) -> Vec<u8> {
     [ioctl.as_bytes(), buffers.as_bytes(), &data.concat()].concat()
 }
 
-impl Rig {
+impl Fixture {
     fn new(argument: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let spec = directory.path().join("window.spec");
@@ -48,16 +46,11 @@ impl Rig {
         let pty = Pty::new();
         let option = format!("--spec={}={}", pty.path, spec.display());
         let (served, guest, file) = open_with(&pty.path, &[&option]);
-        let slave = File::options()
-            .read(true)
-            .custom_flags(libc::O_NOCTTY)
-            .open(&pty.path);
         Self {
             served,
             guest,
             file,
-            slave: slave.unwrap(),
-            _pty: pty,
+            pty,
         }
     }
 
@@ -67,14 +60,9 @@ impl Rig {
             .unwrap()
     }
 
-    /// What the driver was last given.
+    /// The 8 bytes that the driver was last given.
     fn stored(&self) -> u64 {
-        let mut stored = 0u64;
-        // SAFETY: TIOCGWINSZ writes 8 bytes.
-        let result =
-            unsafe { libc::ioctl(self.slave.as_raw_fd(), libc::TIOCGWINSZ, &raw mut stored) };
-        assert_eq!(result, 0);
-        stored
+        self.pty.window_size()
     }
 
     fn worker_bytes(&self, address: u64) -> [u8; 16] {
@@ -89,21 +77,21 @@ impl Rig {
 #[test]
 fn raw_pointer_becomes_one_to_the_granted_bytes_and_never_comes_back() {
     const GRANTED: &[u8; 16] = b"the granted ones";
-    let mut rig = Rig::new(POINTER);
+    let mut fixture = Fixture::new(POINTER);
     for raw in [1u64, 0x7fff_ffff_e000, 0xffff_ffff_8100_0000] {
-        let answer = rig.ioctl(&[(8, 8), (16, 16)], &[raw.as_bytes(), GRANTED]);
+        let answer = fixture.ioctl(&[(8, 8), (16, 16)], &[raw.as_bytes(), GRANTED]);
         assert_eq!(
             (answer.result, &answer.data[..]),
             (0, [8u32, 0, 0, 0].as_bytes())
         );
-        assert_eq!(&rig.worker_bytes(rig.stored()), GRANTED);
+        assert_eq!(&fixture.worker_bytes(fixture.stored()), GRANTED);
     }
 }
 
 #[test]
 fn lengths_that_differ_from_the_engines_walk_reach_no_driver() {
-    let mut rig = Rig::new(POINTER);
-    let processes = rig.served.daemon.processes();
+    let mut fixture = Fixture::new(POINTER);
+    let processes = fixture.served.daemon.processes();
     let cases: [(&[(u32, u32)], usize); 8] = [
         (&[], 16),
         (&[(8, 8)], 16),
@@ -115,45 +103,47 @@ fn lengths_that_differ_from_the_engines_walk_reach_no_driver() {
         (&[(u32::MAX, u32::MAX), (16, 16)], 16),
     ];
     for (buffers, sent) in cases {
-        let answer = rig.ioctl(buffers, &[0x1000u64.as_bytes(), &vec![1; sent]]);
+        let answer = fixture.ioctl(buffers, &[0x1000u64.as_bytes(), &vec![1; sent]]);
         assert_eq!(answer, Answer::error(libc::EPROTO), "{buffers:?}");
     }
-    // The half of a pointer that is valid would otherwise pass as it is.
-    let answer = rig.ioctl(&[(8, 4)], &[0x1000u64.as_bytes()]);
+    // If only half of a pointer is accessible, the call must fail. That half would otherwise reach
+    // the driver unchanged.
+    let answer = fixture.ioctl(&[(8, 4)], &[0x1000u64.as_bytes()]);
     assert_eq!(answer, Answer::error(libc::EFAULT));
     assert_eq!(
-        (rig.stored(), rig.served.daemon.processes()),
+        (fixture.stored(), fixture.served.daemon.processes()),
         (0, processes)
     );
 }
 
 #[test]
 fn second_copy_of_a_header_cannot_replace_the_one_that_was_judged() {
-    let mut rig = Rig::new(
+    let mut fixture = Fixture::new(
         "in struct counted misdeclared {\nrefuse EPERM \"\" if tag == 666\nitems: in bytes[count]\n}",
     );
-    let (judged, swapped) = ([1u16, 4, 0, 0], [666u16, 999, 7, 8]);
-    let answer = rig.ioctl(&[(4, 4), (8, 8)], &[judged.as_bytes(), swapped.as_bytes()]);
+    let (checked, swapped) = ([1u16, 4, 0, 0], [666u16, 999, 7, 8]);
+    let answer = fixture.ioctl(&[(4, 4), (8, 8)], &[checked.as_bytes(), swapped.as_bytes()]);
     assert_eq!(answer.result, 0);
-    assert_eq!(rig.stored().as_bytes(), [1u16, 4, 7, 8].as_bytes());
+    assert_eq!(fixture.stored().as_bytes(), [1u16, 4, 7, 8].as_bytes());
 
-    // A header that seemed to fault has not been judged at all.
-    let answer = rig.ioctl(&[(4, 0), (4, 4)], &[swapped.as_bytes()]);
+    // A header that the guest reports as inaccessible has not been checked, so the call must fail.
+    let answer = fixture.ioctl(&[(4, 0), (4, 4)], &[swapped.as_bytes()]);
     assert_eq!(answer, Answer::error(libc::EFAULT));
 }
 
-/// Calls until each outcome has been seen often, while another thread keeps changing the argument.
-/// The lists push that past the start of the request, which is copied as its chain is taken.
+/// Repeats a call while another thread keeps changing its argument, until it has often been both
+/// accepted and refused. The list of buffers pushes the argument past the start of the request,
+/// which the daemon copies as soon as it takes the chain.
 #[test]
 fn request_that_changes_while_it_is_read_is_judged_as_the_driver_gets_it() {
     const ENOUGH: usize = 200;
-    let mut rig = Rig::new(
+    let mut fixture = Fixture::new(
         "in struct padded misdeclared {\nrefuse EPERM \"\" if value == 666\neach unused { self: in bytes[0] }\n}",
     );
-    let memory = rig.guest.device.memory.clone();
+    let memory = fixture.guest.device.memory.clone();
     let buffers = [&[(72, 72)], &[(0, 0); 8][..]].concat();
     let request = [
-        rig.guest.request(OP_IOCTL, rig.file).as_bytes(),
+        fixture.guest.request(OP_IOCTL, fixture.file).as_bytes(),
         &body(&buffers, &[&[0; 72]]),
     ]
     .concat();
@@ -170,14 +160,14 @@ fn request_that_changes_while_it_is_read_is_judged_as_the_driver_gets_it() {
 
     let (done, mut seen) = (AtomicBool::new(false), [0; 2]);
     let mut attempt = || {
-        let queue = &mut rig.guest.device.queues[QUEUE_REQUEST];
+        let queue = &mut fixture.guest.device.queues[QUEUE_REQUEST];
         queue
             .send_chain(&chain)
             .and_then(|ticket| queue.wait(ticket))
             .ok()?;
         let refused = memory.read::<Reply>(reply).result == error(libc::EPERM);
         seen[usize::from(refused)] += 1;
-        (rig.stored() == FORBIDDEN || seen.iter().all(|&count| count >= ENOUGH)).then_some(())
+        (fixture.stored() == FORBIDDEN || seen.iter().all(|&count| count >= ENOUGH)).then_some(())
     };
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -192,5 +182,5 @@ fn request_that_changes_while_it_is_read_is_judged_as_the_driver_gets_it() {
         outcome
     });
     outcome.unwrap();
-    assert_ne!(rig.stored(), FORBIDDEN);
+    assert_ne!(fixture.stored(), FORBIDDEN);
 }

@@ -19,7 +19,8 @@ pub fn ids(guest: &mut Guest) -> Vec<u32> {
     nodes.iter().map(|node| node.id).collect()
 }
 
-/// Waits as the guest driver does, so a change that does not answer `WATCH` fails.
+/// Waits for these node ids as the guest driver does, and so fails if a change does not complete
+/// `WATCH`.
 #[track_caller]
 pub fn await_ids(guest: &mut Guest, expected: &[u32]) {
     loop {
@@ -34,7 +35,8 @@ pub fn await_ids(guest: &mut Guest, expected: &[u32]) {
     }
 }
 
-/// The daemon's descriptors, inotify watches and threads, but for those that follow the load.
+/// Counts the daemon's descriptors, inotify watches and threads. The pool's threads are left out,
+/// as their number follows the load.
 pub fn resources(daemon: &Daemon) -> [usize; 3] {
     let entries = |name: &str| {
         let directories = daemon.processes().into_iter();
@@ -50,7 +52,7 @@ pub fn resources(daemon: &Daemon) -> [usize; 3] {
     [descriptors.len(), watches, threads]
 }
 
-/// A link like udev's, whose directories exist only while it does.
+/// A symlink like those of udev in /dev/serial/by-id, whose directories are removed with it.
 pub struct ById {
     root: TempDir,
     pub link: PathBuf,
@@ -59,7 +61,8 @@ pub struct ById {
 impl ById {
     pub fn new() -> Self {
         let root = TempDir::new().unwrap();
-        // The daemon watches the last directory that exists, and its parent. /tmp is too busy.
+        // The daemon watches the deepest directory that exists, and its parent. This extra level
+        // keeps it from watching the system's temporary directory, where other tests cause events.
         fs::create_dir(root.path().join("dev")).unwrap();
         let link = root.path().join("dev/serial/by-id/port");
         Self { root, link }
@@ -105,19 +108,19 @@ fn assert_cannot_open(guest: &mut Guest, node: u32) {
     assert_eq!(answer.unwrap(), Answer::error(libc::ENODEV));
 }
 
-/// Closes `pty`, and opens others until the daemon has turned down the one with its number.
-fn replace_with_stranger(served: &Served, pty: Pty) -> Vec<Pty> {
+/// Closes `pty`, and opens new ones until its number is reused and the daemon has refused that pty.
+fn reuse_pty_number(served: &Served, pty: Pty) -> Vec<Pty> {
     let path = pty.path.clone();
     drop(pty);
-    let mut strangers = Vec::new();
+    let mut other_ptys = Vec::new();
     eventually("a stranger to be refused", || {
-        // The lowest free number comes first, to us or to another process.
+        // The kernel hands out the lowest free number, to this process or to another.
         while !Path::new(&path).exists() {
-            strangers.push(Pty::new());
+            other_ptys.push(Pty::new());
         }
         served.daemon.log().contains("may be another device")
     });
-    strangers
+    other_ptys
 }
 
 fn kill_worker(served: &Served, guest: Guest) -> Guest {
@@ -201,7 +204,7 @@ fn stranger_at_a_bare_path_is_not_offered_even_by_the_next_worker() {
     let served = Served::start(["--device", &pty.path]);
     let mut guest = served.guest();
     assert_eq!(ids(&mut guest), [0]);
-    let _strangers = replace_with_stranger(&served, pty);
+    let _other_ptys = reuse_pty_number(&served, pty);
     await_ids(&mut guest, &[]);
     assert_cannot_open(&mut guest, 0);
     assert_eq!(ids(&mut kill_worker(&served, guest)), [0u32; 0]);
@@ -212,7 +215,7 @@ fn stranger_behind_a_stale_link_is_not_offered_but_the_replugged_device_is() {
     let by_id = ById::new();
     let pty = by_id.plug();
     let (served, mut guest) = by_id.serve();
-    let _strangers = replace_with_stranger(&served, pty);
+    let _other_ptys = reuse_pty_number(&served, pty);
     await_ids(&mut guest, &[]);
     let pty = by_id.plug();
     await_ids(&mut guest, &[1]);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `driver-vm build`, on a made-up system whose modules hold nothing but their descriptions.
+//! `driver-vm build`, on a fake root file system whose modules have only a `.modinfo` section.
 
 use std::fs;
 use std::io::Write;
@@ -13,9 +13,9 @@ use crate::support::command;
 
 const MODULES: &str = "root/lib/modules/1.0-test";
 
-pub struct System(pub TempDir);
+pub struct FakeSystem(pub TempDir);
 
-impl System {
+impl FakeSystem {
     pub fn new() -> Self {
         let system = Self::without_link();
         system.install("virtio_devfile_link", &[]);
@@ -63,7 +63,7 @@ impl System {
         output.status.success().then(|| log.clone()).ok_or(log)
     }
 
-    fn order(&self, arguments: &[&str]) -> String {
+    fn load_order(&self, arguments: &[&str]) -> String {
         let log = self.build(arguments).unwrap();
         log.rsplit("modules ").next().unwrap().trim().to_owned()
     }
@@ -86,14 +86,14 @@ fn assemble(path: &Path, info: &[&str]) {
 }
 
 #[track_caller]
-fn assert_refused(system: &System, arguments: &[&str], words: &str) {
+fn assert_refused(system: &FakeSystem, arguments: &[&str], words: &str) {
     let log = system.build(arguments).unwrap_err();
     assert!(log.contains(words), "{log}");
 }
 
 #[test]
 fn modules_follow_what_they_need_or_want() {
-    let system = System::new();
+    let system = FakeSystem::new();
     let wants = "softdep=pre: by-alias absent post: plug-in";
     system.install("top", &["depends=bus-core,in_built"]);
     system.install("bus-core", &["depends=", wants]);
@@ -103,24 +103,24 @@ fn modules_follow_what_they_need_or_want() {
     let alias = "alias by_alias helper\n";
     system.append(&format!("{MODULES}/modules.alias"), alias);
     assert_eq!(
-        system.order(&["top", "in-built", "bus_core"]),
+        system.load_order(&["top", "in-built", "bus_core"]),
         "helper bus_core top plug_in virtio_devfile_link"
     );
 }
 
 #[test]
 fn a_usb_driver_brings_the_controller() {
-    let system = System::new();
+    let system = FakeSystem::new();
     system.install("usbcore", &[]);
     system.install("xhci-pci", &["depends=usbcore"]);
     system.install("gadget", &["depends=usbcore"]);
-    let order = system.order(&["gadget"]);
-    assert_eq!(order, "usbcore gadget xhci_pci virtio_devfile_link");
+    let load_order = system.load_order(&["gadget"]);
+    assert_eq!(load_order, "usbcore gadget xhci_pci virtio_devfile_link");
 }
 
 #[test]
 fn parameters_reach_a_module_that_another_brings_in() {
-    let system = System::new();
+    let system = FakeSystem::new();
     system.install("top", &["depends=core"]);
     system.install("core", &[]);
     system.build(&["top", "core colour=mauve size=2"]).unwrap();
@@ -129,7 +129,7 @@ fn parameters_reach_a_module_that_another_brings_in() {
 
 #[test]
 fn firmware_is_taken_if_declared_or_named_and_missed_aloud() {
-    let system = System::new();
+    let system = FakeSystem::new();
     system.install("top", &["firmware=maker/a.bin", "firmware=maker/gone.bin"]);
     system.append("root/lib/firmware/maker/a.bin.xz", "declared-blob");
     system.append("root/lib/firmware/updates/b-1.bin", "named-blob");
@@ -144,7 +144,7 @@ fn firmware_is_taken_if_declared_or_named_and_missed_aloud() {
 
 #[test]
 fn mistakes_are_refused_with_the_way_out() {
-    let system = System::new();
+    let system = FakeSystem::new();
     system.install("ftdi_sio", &[]);
     system.install("orphan", &["depends=lost"]);
     assemble(&system.path("old.ko"), &["vermagic=0.9 SMP"]);
@@ -162,9 +162,9 @@ fn mistakes_are_refused_with_the_way_out() {
 
 #[test]
 fn a_missing_link_module_can_be_given_by_path() {
-    let system = System::without_link();
+    let system = FakeSystem::without_link();
     assert_refused(&system, &[], "add the path of virtio_devfile_link.ko");
     let file = "virtio_devfile_link.ko";
     assemble(&system.path(file), &["vermagic=1.0-test SMP"]);
-    assert_eq!(system.order(&[file]), "virtio_devfile_link");
+    assert_eq!(system.load_order(&[file]), "virtio_devfile_link");
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The libvirt hook, with this process in the places of libvirtd and QEMU.
+//! The libvirt hook, with this process playing both libvirtd and QEMU.
 
 use std::fs;
 use std::io::{Read, Seek, Write};
@@ -16,7 +16,7 @@ use crate::support::{Pty, command, eventually};
 
 const UUID: &str = "11111111-2222-3333-4444-555555555555";
 
-/// A domain of a session whose files are all in one directory.
+/// A domain of a `qemu:///session` connection, whose run-time files are in a temporary directory.
 struct Domain {
     runtime: TempDir,
     xml: String,
@@ -86,7 +86,7 @@ fn the_daemon_lasts_from_start_to_release() {
     let pty = Pty::new();
     let domain = Domain::new(&["--device", &pty.path]);
     domain.start(std::process::id());
-    // QEMU connects again when it has lost a daemon.
+    // Connect twice, as QEMU does when it has lost its connection.
     drop(Guest::connect(&domain.socket()).unwrap());
     let mut guest = Guest::connect(&domain.socket()).unwrap();
     let file = guest.open(0, READ_WRITE).unwrap();
@@ -107,7 +107,7 @@ fn a_process_that_is_not_the_domains_qemu_is_turned_away() {
 
     let mut connection = UnixStream::connect(domain.socket()).unwrap();
     connection
-        .set_read_timeout(Some(devfile_testkit::PATIENCE))
+        .set_read_timeout(Some(devfile_testkit::TIMEOUT))
         .unwrap();
     assert_eq!(connection.read(&mut [0]).unwrap(), 0);
     let log = fs::read_to_string(domain.file("d.log")).unwrap();

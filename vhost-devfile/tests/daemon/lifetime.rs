@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! When nodes are open, and what the daemon outlives.
+//! When the daemon has nodes open, and how it handles resets, disconnections and signals.
 
 use std::path::Path;
 
@@ -115,7 +115,7 @@ fn idle_daemon_uses_no_cpu_in_any_mode() {
     for mode in MODES {
         let pty = Pty::new();
         let (served, mut guest, file) = open_with(&pty.path, &["--notify", mode]);
-        // The file stays writable, which must not keep its watcher awake.
+        // The file stays writable, which must not keep the thread that watches it awake.
         let writable = libc::POLLOUT.cast_unsigned();
         assert_eq!(
             guest.poll(file, writable.into(), Some(1)).unwrap(),

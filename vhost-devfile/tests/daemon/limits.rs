@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A guest at its limits gets an errno at once, and holds up nobody else.
+//! A guest that reaches a limit gets an errno at once, and delays no other guest.
 
 use std::process::Command;
 
@@ -52,7 +52,7 @@ fn guest_at_its_limit_does_not_stall_another_on_the_same_device() {
     assert_eq!(pty.receive(12), b"still served");
 }
 
-/// Sets the soft limit of a running worker, as an administrator can.
+/// Sets the soft limit on a running worker's descriptors, as an administrator can.
 fn limit_worker(served: &Served, descriptors: u32) {
     let supervisor = served.daemon.pid();
     let mut processes = served.daemon.processes().into_iter();
@@ -65,8 +65,8 @@ fn limit_worker(served: &Served, descriptors: u32) {
     assert!(prlimit.status().unwrap().success());
 }
 
-fn start(place: &ById) -> (Served, Guest, u32) {
-    let devices = ["/dev/zero", "/dev/null", place.link.to_str().unwrap()];
+fn start(by_id: &ById) -> (Served, Guest, u32) {
+    let devices = ["/dev/zero", "/dev/null", by_id.link.to_str().unwrap()];
     let devices = devices.map(|path| format!("--device={path}"));
     let served = Served::start(devices.iter().map(String::as_str).chain(["--hotplug"]));
     let mut guest = served.guest();
@@ -76,13 +76,13 @@ fn start(place: &ById) -> (Served, Guest, u32) {
 
 #[test]
 fn a_leak_on_one_node_fails_neither_another_nor_a_new_one() {
-    let place = ById::new();
-    let (served, mut guest, file) = start(&place);
+    let by_id = ById::new();
+    let (served, mut guest, file) = start(&by_id);
     limit_worker(&served, 256);
     let leaked = (0..256).take_while(|_| guest.open(0, READ_WRITE).is_ok());
     assert_eq!(leaked.count(), 127);
 
-    let pty = place.plug();
+    let pty = by_id.plug();
     await_ids(&mut guest, &[0, 1, 2]);
     let port = guest.open(2, READ_WRITE).unwrap();
     assert_eq!(guest.write(port, b"new").unwrap(), 3);
@@ -93,10 +93,10 @@ fn a_leak_on_one_node_fails_neither_another_nor_a_new_one() {
 
 #[test]
 fn a_node_for_which_there_is_no_descriptor_comes_once_there_is() {
-    let place = ById::new();
-    let (served, mut guest, file) = start(&place);
+    let by_id = ById::new();
+    let (served, mut guest, file) = start(&by_id);
     limit_worker(&served, 3);
-    let _pty = place.plug();
+    let _pty = by_id.plug();
     served.expect_log("no descriptor is left for a new node");
     assert_eq!(guest.read(file, 1).unwrap().result, 1);
 

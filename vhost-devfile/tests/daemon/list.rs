@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `list`, on this machine's sysfs.
+//! The `list` subcommand, on this machine's sysfs.
 
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use devfile_protocol::*;
-use devfile_testkit::{Daemon, Guest, READ_WRITE};
+use devfile_testkit::{Daemon, Guest, READ_WRITE, anonymous_memory};
 use nix::sys::resource::{Resource, setrlimit};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
@@ -16,12 +16,9 @@ use crate::support::{Pty, command, eventually, open};
 
 const MIB: u64 = 1 << 20;
 
-/// The bytes of the worker's own memory that are resident. The guest's RAM is not among them.
-fn own_memory(daemon: &Daemon) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.processes()[1])).unwrap();
-    let line = status.lines().find_map(|it| it.strip_prefix("RssAnon:"));
-    let kib = line.unwrap().trim_end_matches("kB").trim();
-    kib.parse::<u64>().unwrap() << 10
+/// The worker's resident anonymous memory, in bytes.
+fn worker_memory(daemon: &Daemon) -> u64 {
+    anonymous_memory(daemon.processes()[1]).unwrap()
 }
 
 fn arena_memory(daemon: &Daemon) -> u64 {
@@ -35,12 +32,12 @@ fn arena_memory(daemon: &Daemon) -> u64 {
 #[test]
 fn idle_engine_gives_back_the_memory_of_large_reads() {
     let (served, mut guest, file) = open("/dev/urandom");
-    let (before, len) = (own_memory(&served.daemon), guest.limits.max_transfer);
+    let (before, len) = (worker_memory(&served.daemon), guest.limits.max_transfer);
     for call in [(); 4].map(|()| guest.start_read(file, len).unwrap()) {
         assert_eq!(guest.finish(call).unwrap().result, i64::from(len));
     }
     eventually("the memory to be given back", || {
-        own_memory(&served.daemon) < before + 4 * MIB
+        worker_memory(&served.daemon) < before + 4 * MIB
     });
 }
 

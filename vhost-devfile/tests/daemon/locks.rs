@@ -2,15 +2,14 @@
 
 //! Locks hold between a guest, the host and another daemon's guest.
 
-use std::fs::{File, TryLockError};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::TryLockError;
 
 use devfile_protocol::*;
 use devfile_testkit::{Call, Guest};
 use zerocopy::IntoBytes;
 
-use crate::guests::{Shared, try_open};
-use crate::handoff::User;
+use crate::guests::{TwoGuests, try_open};
+use crate::handoff::PortUser;
 use crate::support::{Pty, Served, assert_pending, error, eventually, open, open_with};
 
 fn start_flock(guest: &mut Guest, file: u32, kind: u32, wait: bool) -> Call {
@@ -24,16 +23,10 @@ fn try_flock(guest: &mut Guest, file: u32, kind: u32) -> i64 {
     guest.finish(call).unwrap().result
 }
 
-fn on_host(pty: &Pty) -> File {
-    let mut options = File::options();
-    options.read(true).custom_flags(libc::O_NOCTTY);
-    options.open(&pty.path).unwrap()
-}
-
 #[test]
 fn flock_holds_between_guest_and_host() {
     let pty = Pty::new();
-    let (host, (_served, mut guest, file)) = (on_host(&pty), open(&pty.path));
+    let (host, (_served, mut guest, file)) = (pty.open_slave(), open(&pty.path));
     assert_eq!(try_flock(&mut guest, file, FLOCK_EXCLUSIVE), 0);
     assert!(matches!(
         host.try_lock_shared(),
@@ -83,14 +76,14 @@ fn flock_keeps_a_file_that_a_handoff_would_close() {
         on departure: close";
     std::fs::write(&spec, text).unwrap();
     let spec = format!("--spec={}={}", pty.path, spec.path().display());
-    let shared = Shared::start(&["--device", &pty.path, &spec, "--handoff-timeout=1"]);
-    let [mut holder, mut other] = shared.guests().map(User::new);
+    let shared = TwoGuests::start(&["--device", &pty.path, &spec, "--handoff-timeout=1"]);
+    let [mut holder, mut other] = shared.guests().map(PortUser::new);
     assert_eq!(
         try_flock(&mut holder.guest, holder.file, FLOCK_EXCLUSIVE),
         0
     );
     assert_eq!(other.write(b"x"), error(libc::EBUSY));
-    assert!(on_host(&pty).try_lock_shared().is_err());
+    assert!(pty.open_slave().try_lock_shared().is_err());
     assert_eq!(try_flock(&mut holder.guest, holder.file, FLOCK_UNLOCK), 0);
     assert_eq!(other.write(b"x"), 1);
 }

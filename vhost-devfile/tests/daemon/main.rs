@@ -4,7 +4,6 @@
 
 mod batches;
 mod blocking;
-mod canary;
 mod command_line;
 mod commands;
 mod config;
@@ -29,6 +28,7 @@ mod malformed;
 mod mappings;
 mod offer;
 mod policy;
+mod ram_checks;
 mod readiness;
 mod reattach;
 mod references;

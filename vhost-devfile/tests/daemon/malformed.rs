@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Requests that break the protocol get its errors, and leave the daemon working.
+//! Malformed requests get the errors that the protocol specifies, and the daemon keeps working.
 
 use devfile_protocol::*;
 use devfile_testkit::{Answer, READ_WRITE, Segment};

@@ -105,7 +105,7 @@ fn bad_mapping_is_refused_and_takes_no_room() {
             },
             libc::ENOMEM,
         ),
-        // The kernel grants this one, and any access to it is a SIGBUS.
+        // The kernel allows a mapping at this offset, but any access to it raises SIGBUS.
         (
             Mmap {
                 offset: PAGE_SIZE,

@@ -14,8 +14,9 @@ use zerocopy::IntoBytes;
 use crate::hotplug::await_ids;
 use crate::support::{Served, command};
 
-/// Of the relations, /dev/kmsg has no spec, and /dev/zero is the node itself.
-const FAMILY: &str = "spec family
+/// A spec with four related nodes, of which two must not be added: /dev/kmsg has no spec, and
+/// /dev/zero is the node itself.
+const WITH_RELATED: &str = "spec family
 allow read
 data bytes
 attribute dev
@@ -25,7 +26,7 @@ related subsystem/kmsg
 related subsystem/zero
 ";
 
-fn makes(name: &str, kind: &str) -> String {
+fn spec_returning_fd(name: &str, kind: &str) -> String {
     format!(
         "spec {name}\ninclude <asm/ioctls.h>\nioctl FIONREAD: inout int {{ self: fd out {kind} }}\n"
     )
@@ -37,10 +38,10 @@ fn spec_file(directory: &TempDir, name: &str, text: &str) -> String {
     path.to_str().unwrap().into()
 }
 
-/// Serves `node` with the spec [`FAMILY`].
-fn serve_family(node: &str, options: &[&str]) -> Served {
+/// Serves `node` with the spec [`WITH_RELATED`].
+fn serve_with_related(node: &str, options: &[&str]) -> Served {
     let directory = TempDir::new().unwrap();
-    let pin = format!("{node}={}", spec_file(&directory, "spec", FAMILY));
+    let pin = format!("{node}={}", spec_file(&directory, "spec", WITH_RELATED));
     Served::start([&["--device", node, "--spec", &pin], options].concat())
 }
 
@@ -92,7 +93,7 @@ pub fn features(guest: &mut Guest, wanted: u64) -> u64 {
 #[test]
 fn related_nodes_follow_the_named_ones_once_each_with_their_own_specs() {
     let twice = ["--device", "/dev/urandom", "--device", "/dev/urandom"];
-    let served = serve_family("/dev/zero", &twice);
+    let served = serve_with_related("/dev/zero", &twice);
     let mut guest = served.guest();
     let expected = ["0 zero family", "1 urandom mem", "2 null mem"];
     assert_eq!(listing(&mut guest), expected);
@@ -104,14 +105,14 @@ fn related_nodes_follow_the_named_ones_once_each_with_their_own_specs() {
 
 #[test]
 fn related_node_does_not_get_the_spec_for_unknown_classes() {
-    let served = serve_family("/dev/zero", &["--spec", "stream"]);
+    let served = serve_with_related("/dev/zero", &["--spec", "stream"]);
     let expected = ["0 zero family", "1 null mem", "2 urandom mem"];
     assert_eq!(listing(&mut served.guest()), expected);
 }
 
 #[test]
 fn related_node_of_a_class_that_is_not_allowed_stays_out() {
-    let served = serve_family("/dev/zero", &["--allow-class", "family"]);
+    let served = serve_with_related("/dev/zero", &["--allow-class", "family"]);
     assert_eq!(listing(&mut served.guest()), ["0 zero family"]);
     served.expect_log("--allow-class mem");
 }
@@ -120,7 +121,7 @@ fn related_node_of_a_class_that_is_not_allowed_stays_out() {
 fn related_nodes_come_and_go_with_their_node() {
     let directory = TempDir::new().unwrap();
     let link = directory.path().join("link");
-    let served = serve_family(link.to_str().unwrap(), &["--hotplug"]);
+    let served = serve_with_related(link.to_str().unwrap(), &["--hotplug"]);
     let mut guest = served.guest();
     symlink("/dev/zero", &link).unwrap();
     await_ids(&mut guest, &[0, 1, 2]);
@@ -130,7 +131,7 @@ fn related_nodes_come_and_go_with_their_node() {
 
 #[test]
 fn identity_has_the_attributes_of_the_nodes_own_spec() {
-    let served = serve_family("/dev/zero", &[]);
+    let served = serve_with_related("/dev/zero", &[]);
     let mut guest = served.guest();
     let zero = identity(&mut guest, 0);
     assert_eq!(zero, Answer::bytes(&zero.data));
@@ -142,8 +143,12 @@ fn identity_has_the_attributes_of_the_nodes_own_spec() {
 #[test]
 fn only_kinds_that_an_offered_node_can_lead_to_are_served() {
     let directory = TempDir::new().unwrap();
-    let parent = spec_file(&directory, "parent", &makes("parent", "child"));
-    let child = spec_file(&directory, "child", &makes("child", "sync_file"));
+    let parent = spec_file(&directory, "parent", &spec_returning_fd("parent", "child"));
+    let child = spec_file(
+        &directory,
+        "child",
+        &spec_returning_fd("child", "sync_file"),
+    );
     let served = Served::start([
         "--device",
         "/dev/zero",
@@ -164,7 +169,7 @@ fn only_kinds_that_an_offered_node_can_lead_to_are_served() {
 #[test]
 fn spec_that_names_a_missing_kind_is_refused_at_start() {
     let directory = TempDir::new().unwrap();
-    let spec = spec_file(&directory, "spec", &makes("parent", "orphan"));
+    let spec = spec_file(&directory, "spec", &spec_returning_fd("parent", "orphan"));
     let arguments = [
         "--socket-path",
         "s",

@@ -3,10 +3,10 @@
 //! Poll and its events, and SIGIO.
 
 use devfile_protocol::*;
-use devfile_testkit::{Answer, Guest, PATIENCE};
+use devfile_testkit::{Answer, Guest, TIMEOUT};
 use zerocopy::IntoBytes;
 
-use crate::support::{A_WHILE, Pty, eventually, open};
+use crate::support::{Pty, QUIET_PERIOD, eventually, open};
 
 const IN: u32 = libc::POLLIN.cast_unsigned() as u32;
 const OUT: u32 = libc::POLLOUT.cast_unsigned() as u32;
@@ -16,7 +16,7 @@ const HUP: u32 = libc::POLLHUP.cast_unsigned() as u32;
 const POLL_IN: u64 = 1;
 
 fn event(guest: &mut Guest) -> Event {
-    guest.next_event(PATIENCE).unwrap().expect("no event came")
+    guest.next_event(TIMEOUT).unwrap().expect("no event came")
 }
 
 #[track_caller]
@@ -28,10 +28,11 @@ fn assert_ready(guest: &mut Guest, file: u32, mask: u32) {
 
 #[track_caller]
 fn assert_quiet(guest: &mut Guest) {
-    assert_eq!(guest.next_event(A_WHILE).unwrap(), None);
+    assert_eq!(guest.next_event(QUIET_PERIOD).unwrap(), None);
 }
 
-/// A write that says that nobody has waited on the file since arming `sequence`.
+/// Sends an empty write that reports that nobody has waited on the file since poll number
+/// `sequence` armed it.
 fn report_idle(guest: &mut Guest, file: u32, sequence: u32) {
     let request = Request {
         flags: REQ_POLL_IDLE,
@@ -62,7 +63,7 @@ fn each_edge_is_an_event_even_while_still_ready() {
     let (_served, mut guest, file) = open(&pty.path);
     assert_eq!(guest.poll(file, IN, Some(1)).unwrap(), 0);
     assert_quiet(&mut guest);
-    // More than there are event buffers.
+    // Cause more events than the guest has event buffers.
     for _ in 0..40 {
         pty.send(b"x");
         assert_ready(&mut guest, file, IN);

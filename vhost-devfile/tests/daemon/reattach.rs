@@ -6,16 +6,15 @@ use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARIN
 use devfile_protocol::*;
 use devfile_testkit::driver_vm::{Chain, DriverVm};
 use devfile_testkit::ring::Used;
-use devfile_testkit::{Answer, Guest, PATIENCE, READ_WRITE, wait_for};
-use tempfile::TempDir;
+use devfile_testkit::{Answer, Guest, READ_WRITE, TIMEOUT, wait_for};
 use zerocopy::IntoBytes;
 
-use crate::handoff::User;
+use crate::handoff::PortUser;
 use crate::hotplug::{ById, await_ids, ids};
 use crate::relay::FILE;
-use crate::support::{A_WHILE, Served, assert_pending, error};
+use crate::support::{QUIET_PERIOD, Served, assert_pending, error};
 
-fn serve(by_id: &ById, timeout: &str) -> (Served, User) {
+fn serve(by_id: &ById, timeout: &str) -> (Served, PortUser) {
     let link = by_id.link.to_str().unwrap();
     let served = Served::start([
         "--device",
@@ -24,7 +23,7 @@ fn serve(by_id: &ById, timeout: &str) -> (Served, User) {
         "--reattach-timeout",
         timeout,
     ]);
-    let user = User::new(served.guest());
+    let user = PortUser::new(served.guest());
     (served, user)
 }
 
@@ -55,7 +54,7 @@ fn a_file_outlasts_replugs_with_its_settings_and_its_waiting_calls() {
 fn a_poll_sees_no_hang_up_and_is_woken_by_the_new_device() {
     let by_id = ById::new();
     let pty = by_id.plug();
-    let (_served, User { mut guest, file }) = serve(&by_id, "600");
+    let (_served, PortUser { mut guest, file }) = serve(&by_id, "600");
     let readable = libc::POLLIN as u32;
     guest.poll(file, readable, Some(1)).unwrap();
     by_id.unplug(pty);
@@ -64,7 +63,7 @@ fn a_poll_sees_no_hang_up_and_is_woken_by_the_new_device() {
     assert_eq!(guest.write(file, b"x").unwrap(), 1);
     pty.send(b"y");
     while guest.poll(file, readable, Some(3)).unwrap() != i64::from(readable) {
-        assert!(guest.next_event(PATIENCE).unwrap().is_some());
+        assert!(guest.next_event(TIMEOUT).unwrap().is_some());
     }
 }
 
@@ -83,13 +82,12 @@ fn a_file_fails_if_its_device_stays_away() {
 
 const CHECKPOINT: &[u8] = b"whatever the engine needs";
 
-/// A relay whose mock engine offers a node, and has made a checkpoint.
-struct Relayed {
+/// A relay whose mock engine offers a node, and has reported a checkpoint.
+struct Checkpointed {
     guest: Guest,
     vm: DriverVm,
     node: Description,
     _served: Served,
-    _directory: TempDir,
 }
 
 fn port() -> Description {
@@ -110,7 +108,7 @@ fn disk() -> Description {
     }
 }
 
-fn agree(vm: &mut DriverVm, op: u16) -> Chain {
+fn ack(vm: &mut DriverVm, op: u16) -> Chain {
     let chain = vm.expect(op);
     vm.answer(&chain, 0, &[]);
     chain
@@ -118,37 +116,28 @@ fn agree(vm: &mut DriverVm, op: u16) -> Chain {
 
 fn greet(vm: &mut DriverVm) {
     vm.greet(FEATURE_SHARING | FEATURE_REATTACH);
-    agree(vm, link::OP_SEAT);
+    ack(vm, link::OP_SEAT);
 }
 
-impl Relayed {
+impl Checkpointed {
     fn start(timeout: &str, checkpoint: &[u8]) -> Self {
         Self::offering(port(), timeout, checkpoint)
     }
 
     fn offering(node: Description, timeout: &str, checkpoint: &[u8]) -> Self {
-        let directory = TempDir::new().unwrap();
-        let socket = directory.path().join("link");
-        let link = format!("--link-socket={}", socket.display());
-        let options = [
-            "--allow-class=*",
-            "--heartbeat-timeout=600",
-            "--reattach",
-            "--reattach-timeout",
-        ];
-        let mut served = Served::start([&options[..], &[timeout, &link]].concat());
-        served.daemon.wait_for_socket(&socket).unwrap();
+        let (served, socket) =
+            Served::relay_for_mock(&["--reattach", "--reattach-timeout", timeout]);
         let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
         greet(&mut vm);
         vm.describe(&[node]);
-        agree(&mut vm, link::OP_BIND);
+        ack(&mut vm, link::OP_BIND);
         let report = vm.expect(link::OP_REPORT);
         vm.answer(
             &report,
             0,
             &[Report::default().as_bytes(), checkpoint].concat(),
         );
-        // The next says that the relay has this one.
+        // The relay asks for the next report only once it has stored this one.
         vm.expect(link::OP_REPORT);
         wait_for("the node", || guest.nodes().unwrap().1.pop()).unwrap();
         Self {
@@ -156,7 +145,6 @@ impl Relayed {
             vm,
             node,
             _served: served,
-            _directory: directory,
         }
     }
 
@@ -183,8 +171,8 @@ impl Relayed {
         let vm = &mut self.vm;
         vm.start_session();
         greet(vm);
-        agree(vm, link::OP_BIND);
-        assert_eq!(agree(vm, link::OP_RESTORE).request().1, CHECKPOINT);
+        ack(vm, link::OP_BIND);
+        assert_eq!(ack(vm, link::OP_RESTORE).request().1, CHECKPOINT);
         vm.describe(&[self.node]);
     }
 
@@ -200,7 +188,7 @@ impl Relayed {
 
 #[test]
 fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
-    let mut relayed = Relayed::start("600", CHECKPOINT);
+    let mut relayed = Checkpointed::start("600", CHECKPOINT);
     let read = relayed.guest.start_read(FILE, 1).unwrap();
     relayed.begin_next_call();
     let begun = relayed.guest.start_write(FILE, b"perhaps").unwrap();
@@ -234,12 +222,12 @@ fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
 
 #[test]
 fn an_answer_arrives_though_the_engine_crashes_before_it_has_rung() {
-    // Without a checkpoint the nodes are withdrawn, and the answer still counts.
+    // Without a checkpoint the nodes are withdrawn, but the answer must still arrive.
     for checkpoint in [CHECKPOINT, &[]] {
-        let mut relayed = Relayed::start("600", checkpoint);
+        let mut relayed = Checkpointed::start("600", checkpoint);
         let write = relayed.guest.start_write(FILE, b"done").unwrap();
         let chain = relayed.vm.take(QUEUE_REQUEST);
-        // Meanwhile the relay goes to sleep.
+        // This wait also lets the relay go to sleep.
         assert_pending(&mut relayed.guest, write);
         let reply = Reply { result: 4 };
         relayed.vm.arena().write(chain.writable.address, &reply);
@@ -256,7 +244,7 @@ fn an_answer_arrives_though_the_engine_crashes_before_it_has_rung() {
 #[test]
 fn a_write_whose_chain_never_came_back_is_repeated_only_on_a_disk() {
     for (node, expected) in [(disk(), 4), (port(), error(libc::EIO))] {
-        let mut relayed = Relayed::offering(node, "600", CHECKPOINT);
+        let mut relayed = Checkpointed::offering(node, "600", CHECKPOINT);
         relayed.open();
         let write = relayed.guest.start_write(FILE, b"data").unwrap();
         let chain = relayed.vm.take(QUEUE_REQUEST);
@@ -269,7 +257,7 @@ fn a_write_whose_chain_never_came_back_is_repeated_only_on_a_disk() {
             if let Some(chain) = relayed.vm.try_take(QUEUE_REQUEST) {
                 relayed.vm.answer(&chain, reply.result, &[]);
             }
-            relayed.guest.finish_within(write, A_WHILE).unwrap()
+            relayed.guest.finish_within(write, QUIET_PERIOD).unwrap()
         });
         assert_eq!(answer.unwrap().result, expected);
     }
@@ -278,7 +266,7 @@ fn a_write_whose_chain_never_came_back_is_repeated_only_on_a_disk() {
 #[test]
 fn the_epoch_ends_if_the_state_cannot_be_restored_or_no_engine_comes() {
     for (timeout, checkpoint) in [("600", &[][..]), ("0.2", CHECKPOINT)] {
-        let mut relayed = Relayed::start(timeout, checkpoint);
+        let mut relayed = Checkpointed::start(timeout, checkpoint);
         relayed.crash();
         relayed.expect_withdrawal();
     }
@@ -286,7 +274,7 @@ fn the_epoch_ends_if_the_state_cannot_be_restored_or_no_engine_comes() {
 
 #[test]
 fn a_malformed_report_ends_the_engines_session() {
-    let mut relayed = Relayed::start("600", CHECKPOINT);
+    let mut relayed = Checkpointed::start("600", CHECKPOINT);
     relayed.crash();
     relayed.restart();
     let (report, wait) = (

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Kept memory and descriptors. A pty stores any 8 bytes as its window size, so a spec that calls
-//! them a reference shows what a driver would be given. The test then plays that driver.
+//! Kept memory and descriptors in ioctls. A pty stores any 8 bytes as its window size, so a spec
+//! that declares them a reference shows what a driver would be given. The test then uses that value
+//! as the driver would, through /proc.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 
 use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest};
@@ -25,14 +25,14 @@ const KEEP: Keep = Keep {
     reserved: 0,
 };
 
-struct Rig {
+struct Fixture {
     pty: Pty,
     served: Served,
     guest: Guest,
     file: u32,
 }
 
-impl Rig {
+impl Fixture {
     fn new(argument: &str) -> Self {
         let spec = tempfile::NamedTempFile::new().unwrap();
         let head = "spec window\ninclude <asm/ioctls.h>\ninclude <linux/types.h>";
@@ -83,16 +83,7 @@ impl Rig {
             0 => {}
             result => return Err(result),
         }
-        let pty = File::options()
-            .read(true)
-            .custom_flags(libc::O_NOCTTY)
-            .open(&self.pty.path)
-            .unwrap();
-        let mut stored = 0u64;
-        // SAFETY: TIOCGWINSZ writes 8 bytes.
-        let result = unsafe { libc::ioctl(pty.as_raw_fd(), libc::TIOCGWINSZ, &raw mut stored) };
-        assert_eq!(result, 0);
-        Ok(stored)
+        Ok(self.pty.window_size())
     }
 
     fn worker(&self, entry: &str) -> String {
@@ -123,7 +114,7 @@ impl Rig {
         found.unwrap_or_else(|| "unmapped".into())
     }
 
-    /// The address of two pages of the guest's.
+    /// Allocates two pages of guest RAM, and returns their address.
     fn two_pages(&self) -> u64 {
         self.guest.device.memory.allocate(2 * PAGE_SIZE)
     }
@@ -140,11 +131,11 @@ fn part(offset: u32, len: u32) -> Region {
 
 #[test]
 fn a_driver_gets_the_guests_own_pages_until_they_are_let_go() {
-    let mut rig = Rig::new(KEPT);
-    let pages = rig.two_pages();
+    let mut fixture = Fixture::new(KEPT);
+    let pages = fixture.two_pages();
     let swapped = [(pages + PAGE_SIZE, PAGE_SIZE), (pages, PAGE_SIZE)];
     assert_eq!(
-        rig.keep(
+        fixture.keep(
             Keep {
                 page_offset: 100,
                 ..KEEP
@@ -153,40 +144,45 @@ fn a_driver_gets_the_guests_own_pages_until_they_are_let_go() {
         ),
         0
     );
-    let address = rig.refer(1, &[KEEP.region]).unwrap();
+    let address = fixture.refer(1, &[KEEP.region]).unwrap();
 
-    rig.guest
+    fixture
+        .guest
         .device
         .memory
         .write(pages + PAGE_SIZE + 100, b"from the guest");
     let mut seen = [0; 14];
-    rig.memory().read_exact_at(&mut seen, address).unwrap();
+    fixture.memory().read_exact_at(&mut seen, address).unwrap();
     assert_eq!(&seen, b"from the guest");
-    rig.memory()
+    fixture
+        .memory()
         .write_all_at(b"from the driver", address - 100 + PAGE_SIZE)
         .unwrap();
-    assert_eq!(rig.guest.device.memory.bytes(pages, 15), b"from the driver");
-    assert_eq!(rig.permissions(address - 100 + 2 * PAGE_SIZE), "---p");
+    assert_eq!(
+        fixture.guest.device.memory.bytes(pages, 15),
+        b"from the driver"
+    );
+    assert_eq!(fixture.permissions(address - 100 + 2 * PAGE_SIZE), "---p");
 
-    assert_eq!(rig.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
-    assert_eq!(rig.permissions(address), "unmapped");
-    assert_eq!(rig.refer(1, &[KEEP.region]), Err(error(libc::EPROTO)));
+    assert_eq!(fixture.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
+    assert_eq!(fixture.permissions(address), "unmapped");
+    assert_eq!(fixture.refer(1, &[KEEP.region]), Err(error(libc::EPROTO)));
 }
 
 #[test]
 fn only_whole_pages_of_the_guests_ram_can_be_kept() {
-    let mut rig = Rig::new(KEPT);
-    let (pages, end) = (rig.two_pages(), rig.guest.device.memory.size());
+    let mut fixture = Fixture::new(KEPT);
+    let (pages, end) = (fixture.two_pages(), fixture.guest.device.memory.size());
     for run in [
         (end - PAGE_SIZE, 2 * PAGE_SIZE),
         (pages + 8, 2 * PAGE_SIZE),
         (pages, PAGE_SIZE),
         (pages, 3 * PAGE_SIZE),
     ] {
-        assert_eq!(rig.keep(KEEP, &[run]), error(libc::EINVAL), "{run:?}");
+        assert_eq!(fixture.keep(KEEP, &[run]), error(libc::EINVAL), "{run:?}");
     }
     assert_eq!(
-        rig.keep(
+        fixture.keep(
             Keep {
                 flags: KEEP_READ,
                 ..KEEP
@@ -195,40 +191,44 @@ fn only_whole_pages_of_the_guests_ram_can_be_kept() {
         ),
         0
     );
-    let address = rig.refer(1, &[KEEP.region]).unwrap();
-    assert_eq!(rig.permissions(address), "r--s");
+    let address = fixture.refer(1, &[KEEP.region]).unwrap();
+    assert_eq!(fixture.permissions(address), "r--s");
 }
 
 #[test]
 fn a_copy_is_stored_and_fetched_within_its_bounds() {
-    let mut rig = Rig::new(KEPT);
-    assert_eq!(rig.keep(KEEP, &[]), 0);
-    let address = rig.refer(1, &[KEEP.region]).unwrap();
+    let mut fixture = Fixture::new(KEPT);
+    assert_eq!(fixture.keep(KEEP, &[]), 0);
+    let address = fixture.refer(1, &[KEEP.region]).unwrap();
     assert_eq!(
-        rig.call(OP_STORE, &[part(4996, 2).as_bytes(), b"ab"])
+        fixture
+            .call(OP_STORE, &[part(4996, 2).as_bytes(), b"ab"])
             .result,
         0
     );
-    rig.memory().write_all_at(b"cd", address + 4998).unwrap();
+    fixture
+        .memory()
+        .write_all_at(b"cd", address + 4998)
+        .unwrap();
     assert_eq!(
-        rig.call(OP_FETCH, &[part(4995, 5).as_bytes()]).data,
+        fixture.call(OP_FETCH, &[part(4995, 5).as_bytes()]).data,
         b"\0abcd"
     );
     assert_eq!(
-        rig.call(OP_FETCH, &[part(4996, 5).as_bytes()]),
+        fixture.call(OP_FETCH, &[part(4996, 5).as_bytes()]),
         Answer::error(libc::EPROTO)
     );
     assert_eq!(
-        rig.call(OP_STORE, &[part(4999, 2).as_bytes(), b"ab"]),
+        fixture.call(OP_STORE, &[part(4999, 2).as_bytes(), b"ab"]),
         Answer::error(libc::EPROTO)
     );
 }
 
 #[test]
 fn kept_memory_counts_against_a_limit_until_its_file_is_closed() {
-    let mut rig = Rig::new(KEPT);
+    let mut fixture = Fixture::new(KEPT);
     assert_eq!(
-        rig.keep(
+        fixture.keep(
             Keep {
                 len: 1 << 30,
                 ..KEEP
@@ -238,43 +238,43 @@ fn kept_memory_counts_against_a_limit_until_its_file_is_closed() {
         0
     );
     assert_eq!(
-        rig.keep(Keep { region: 8, ..KEEP }, &[]),
+        fixture.keep(Keep { region: 8, ..KEEP }, &[]),
         error(libc::ENOMEM)
     );
-    rig.guest.release(rig.file).unwrap();
-    rig.file = rig.guest.open(0, OPEN_READ).unwrap();
-    assert_eq!(rig.keep(KEEP, &[]), 0);
+    fixture.guest.release(fixture.file).unwrap();
+    fixture.file = fixture.guest.open(0, OPEN_READ).unwrap();
+    assert_eq!(fixture.keep(KEEP, &[]), 0);
 }
 
 #[test]
 fn no_address_of_the_guests_reaches_a_driver() {
-    let mut rig = Rig::new(KEPT);
-    assert_eq!(rig.refer(0, &[0]), Ok(0));
-    let address = rig.refer(0x1234_5000, &[0]).unwrap();
-    assert_eq!(rig.permissions(address), "---p");
-    assert_eq!(rig.refer(0x1234_5000, &[]), Err(error(libc::EPROTO)));
+    let mut fixture = Fixture::new(KEPT);
+    assert_eq!(fixture.refer(0, &[0]), Ok(0));
+    let address = fixture.refer(0x1234_5000, &[0]).unwrap();
+    assert_eq!(fixture.permissions(address), "---p");
+    assert_eq!(fixture.refer(0x1234_5000, &[]), Err(error(libc::EPROTO)));
 }
 
 #[test]
 fn no_descriptor_of_the_guests_reaches_a_driver() {
-    let mut rig = Rig::new(DESCRIPTORS);
+    let mut fixture = Fixture::new(DESCRIPTORS);
     let standard_streams = 2 << 32 | 1;
     let mut targets = |words: [u32; 2]| {
-        let fds: [i32; 2] = zerocopy::transmute!(rig.refer(standard_streams, &words).unwrap());
-        fds.map(|fd| fs::read_link(rig.worker(&format!("fd/{fd}"))).ok())
+        let fds: [i32; 2] = zerocopy::transmute!(fixture.refer(standard_streams, &words).unwrap());
+        fds.map(|fd| fs::read_link(fixture.worker(&format!("fd/{fd}"))).ok())
     };
     let [closed, foreign] = targets([HANDLE_CLOSED, HANDLE_FOREIGN]);
     assert_eq!(closed, None);
     let foreign = foreign.unwrap();
-    let streams = [1, 2].map(|fd| fs::read_link(rig.worker(&format!("fd/{fd}"))).unwrap());
+    let streams = [1, 2].map(|fd| fs::read_link(fixture.worker(&format!("fd/{fd}"))).unwrap());
     assert!(foreign.to_string_lossy().starts_with("pipe:") && !streams.contains(&foreign));
 
-    let file = rig.file;
-    let own = rig.refer(standard_streams, &[file, file]).unwrap() & 0xffff_ffff;
-    let target = fs::read_link(rig.worker(&format!("fd/{own}"))).unwrap();
-    assert_eq!(target.to_str(), Some(&*rig.pty.path));
+    let file = fixture.file;
+    let own = fixture.refer(standard_streams, &[file, file]).unwrap() & 0xffff_ffff;
+    let target = fs::read_link(fixture.worker(&format!("fd/{own}"))).unwrap();
+    assert_eq!(target.to_str(), Some(&*fixture.pty.path));
     assert_eq!(
-        rig.refer(standard_streams, &[file, file + 1]),
+        fixture.refer(standard_streams, &[file, file + 1]),
         Err(error(libc::EBADF))
     );
 }

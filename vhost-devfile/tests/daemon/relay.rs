@@ -10,14 +10,13 @@ use devfile_testkit::driver_vm::{Chain, DriverVm, HOLD, zero_named};
 use devfile_testkit::ring::Used;
 use devfile_testkit::{Answer, Call, Guest, Segment, Ticket, wait_for};
 use nix::unistd::Pid;
-use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
-use crate::canary::{SECRET, Snapshot, pages};
 use crate::mappings::{mapped_pages, writable};
-use crate::support::{A_WHILE, MODES, Served, any_class, assert_pending, error, eventually};
+use crate::ram_checks::{SECRET, Snapshot, pages, secret_page};
+use crate::support::{MODES, QUIET_PERIOD, Served, assert_pending, error, eventually};
 
-/// The relay parses no request, so any handle will do.
+/// The relay does not check handles, so any will do.
 pub const FILE: u32 = 1;
 
 pub const GRANTED: &[u8; 24] = b"granted to the driver VM";
@@ -30,7 +29,6 @@ pub struct Relayed {
     watch: Call,
     pub served: Served,
     processes: Vec<Pid>,
-    _directory: TempDir,
 }
 
 /// Waits for the relay to publish its nodes, and returns a `WATCH` for the next change.
@@ -42,17 +40,7 @@ fn watch_nodes(guest: &mut Guest) -> Call {
 
 impl Relayed {
     fn start(options: &[&str], nodes: &[Description], bound: usize) -> Self {
-        let directory = TempDir::new().unwrap();
-        let socket = directory.path().join("link");
-        // The mock answers pings only in passing, and that must not be what ends an epoch.
-        let common = [
-            "--link-socket",
-            socket.to_str().unwrap(),
-            "--heartbeat-timeout",
-            "600",
-        ];
-        let mut served = Served::start([&common, options, any_class(options)].concat());
-        served.daemon.wait_for_socket(&socket).unwrap();
+        let (served, socket) = Served::relay_for_mock(options);
         let mut guest = served.guest();
         let mut vm = DriverVm::connect(&socket);
         vm.offer(nodes, bound);
@@ -62,7 +50,6 @@ impl Relayed {
             guest,
             vm,
             served,
-            _directory: directory,
         }
     }
 
@@ -74,11 +61,10 @@ impl Relayed {
         Self::with(&[])
     }
 
-    /// Sends a chain whose grants lie at odd places in a page that is otherwise secret.
+    /// Sends a chain whose grants lie at unaligned addresses in a page that is otherwise secret.
     pub fn send_amid_secrets(&mut self) -> (Ticket, Chain) {
         let memory = &self.guest.device.memory;
-        let page = memory.allocate(PAGE_SIZE);
-        memory.write(page, &[*SECRET; 512]);
+        let page = secret_page(memory);
         memory.write(page + 101, &GRANTED[..10]);
         memory.write(page + 203, &GRANTED[10..]);
         let chain = [(101, 10, false), (203, 14, false), (305, REPLY_ROOM, true)];
@@ -110,7 +96,7 @@ impl Relayed {
         );
     }
 
-    /// Starts both VMs' sessions anew, and checks that the worker that they began with serves them.
+    /// Starts new sessions for both VMs, and checks that the original worker serves them.
     pub fn assert_recovers(&mut self) {
         self.guest.reset().unwrap();
         self.vm.start_session();
@@ -128,7 +114,7 @@ impl Relayed {
         assert_eq!(self.served.daemon.processes(), self.processes);
     }
 
-    /// Maps one page of the driver VM's.
+    /// Maps one page of the driver VM's RAM into the guest's window.
     fn map_a_page(&mut self) {
         let call = self.guest.start_mmap(FILE, writable(0, 1)).unwrap();
         self.vm
@@ -138,7 +124,8 @@ impl Relayed {
     }
 }
 
-/// Searches all that the driver VM can reach: its RAM, and its window, which holds only the arena.
+/// Searches all memory that the driver VM can reach: its RAM, and its window, which must hold only
+/// the arena.
 pub fn driver_vm_can_find(vm: &DriverVm, text: &[u8]) -> bool {
     assert_eq!(
         vm.device.window(WINDOW_RW).mapped_pages() as u64 * PAGE_SIZE,
@@ -187,7 +174,7 @@ fn calls_and_events_pass_in_every_mode() {
         let buffer = vm.take(QUEUE_EVENT);
         vm.complete(&buffer, event.as_bytes());
         assert_eq!(
-            guest.next_event(devfile_testkit::PATIENCE).unwrap(),
+            guest.next_event(devfile_testkit::TIMEOUT).unwrap(),
             Some(event),
             "{mode}"
         );
@@ -200,7 +187,7 @@ fn request_rings_the_doorbell() {
     let mut relayed = Relayed::new();
     let doorbell = &mut relayed.vm.device.queues[QUEUE_DOORBELL + QUEUE_REQUEST];
     let buffer = doorbell.send(&[], 1).unwrap();
-    assert_eq!(doorbell.wait_at_most(buffer, A_WHILE).unwrap(), None);
+    assert_eq!(doorbell.wait_at_most(buffer, QUIET_PERIOD).unwrap(), None);
     relayed.guest.start_read(FILE, 1).unwrap();
     assert_eq!(doorbell.wait(buffer).unwrap(), 0);
 }
@@ -215,7 +202,7 @@ fn driver_vm_sees_granted_bytes_and_no_others() {
         (&GRANTED[..], REPLY_ROOM)
     );
     assert!(driver_vm_can_find(&relayed.vm, GRANTED));
-    // The writable grant held secrets too: a grant is one-way.
+    // The writable grant held secrets too, and a writable grant must not be readable.
     assert!(!driver_vm_can_find(&relayed.vm, SECRET));
 }
 
@@ -327,7 +314,7 @@ fn badly_named_or_unknown_nodes_are_not_offered() {
         Vec::from_iter(offered.iter().map(|node| (node.id, text(&node.name)))),
         [(1, Some("good"))]
     );
-    // One line for each refused node, and none that a name has forged.
+    // The log has one line for each refused node, and no line forged by a newline in a name.
     let log = relayed.served.daemon.log();
     let about_nodes = |line: &&str| !line.ends_with("the guest's calls go through the relay");
     assert_eq!(log.lines().filter(about_nodes).count(), 8, "{log}");
@@ -439,7 +426,7 @@ fn guest_reset_ends_the_session_and_the_next_arena_is_clean() {
     let wait = vm.send(link::OP_WAIT);
     assert_eq!(
         vm.device.queues[QUEUE_SESSION]
-            .wait_at_most(wait, A_WHILE)
+            .wait_at_most(wait, QUIET_PERIOD)
             .unwrap(),
         None
     );
@@ -472,7 +459,7 @@ fn answer_for_a_paused_guest_waits() {
 fn engine_that_stops_answering_pings_ends_the_epoch() {
     let mut relayed = Relayed::with(&["--heartbeat-timeout", "2"]);
     relayed.guest.start_read(FILE, 1).unwrap();
-    // A call may block for longer than the timeout, as long as the engine lives.
+    // A call may block for longer than the timeout, as long as the engine answers pings.
     for _ in 0..6 {
         let ping = relayed.vm.expect(link::OP_PING);
         relayed.vm.answer(&ping, 0, &[]);

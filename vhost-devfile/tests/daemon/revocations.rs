@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::mappings::{mapped_pages, writable};
 use crate::relay::{FILE, Relayed};
-use crate::support::A_WHILE;
+use crate::support::QUIET_PERIOD;
 
 const FIRST_PAGE: Munmap = Munmap {
     window_offset: 0,
@@ -25,9 +25,9 @@ impl Relayed {
         self.guest.start_mmap(FILE, mmap).unwrap()
     }
 
-    /// Answers a `HOLD` or a `REHOLD` with a page that holds `value`, and returns its token.
-    /// `meanwhile` runs before the answer.
-    fn give(&mut self, op: u16, value: u64, meanwhile: impl FnOnce(&mut Self, u32)) -> u32 {
+    /// Answers a `HOLD` or a `REHOLD` with a page that contains `value`, and returns the request's
+    /// token. `meanwhile` runs before the answer.
+    fn answer_hold(&mut self, op: u16, value: u64, meanwhile: impl FnOnce(&mut Self, u32)) -> u32 {
         let chain = self.vm.expect(op);
         let (_, token) = u32::read_from_suffix(chain.request().1).unwrap();
         if op == link::OP_REHOLD {
@@ -49,7 +49,7 @@ impl Relayed {
 
     fn map_revocable(&mut self, flags: u32) -> u32 {
         let call = self.start_revocable(flags);
-        let token = self.give(link::OP_HOLD, 1, |_, _| {});
+        let token = self.answer_hold(link::OP_HOLD, 1, |_, _| {});
         assert_eq!(self.guest.finish(call).unwrap().result, 0);
         token
     }
@@ -72,11 +72,11 @@ impl Relayed {
 
     fn refill(&mut self, value: u64) {
         let call = self.guest.start(OP_REFILL, 0, &[FIRST_PAGE.as_bytes()], 0);
-        self.give(link::OP_REHOLD, value, |_, _| {});
+        self.answer_hold(link::OP_REHOLD, value, |_, _| {});
         assert_eq!(self.guest.finish(call.unwrap()).unwrap().result, 0);
     }
 
-    fn shown(&self) -> u64 {
+    fn window_value(&self) -> u64 {
         self.guest.device.window(WINDOW_RW).memory.read(0)
     }
 }
@@ -91,32 +91,32 @@ fn the_driver_waits_until_the_guest_has_let_go_and_a_refill_shows_the_new_page()
         (listed.result, &listed.data[..]),
         (0, FIRST_PAGE.as_bytes())
     );
-    let early = relayed.vm.device.queues[QUEUE_SESSION].wait_at_most(revoke, A_WHILE);
-    assert_eq!((early.unwrap(), relayed.shown()), (None, 1));
+    let early = relayed.vm.device.queues[QUEUE_SESSION].wait_at_most(revoke, QUIET_PERIOD);
+    assert_eq!((early.unwrap(), relayed.window_value()), (None, 1));
 
     relayed.ask_for_revoked();
     assert_eq!(relayed.vm.finish(revoke), 0);
     assert_eq!(mapped_pages(&relayed.guest), [0, 0]);
     relayed.refill(2);
-    assert_eq!(relayed.shown(), 2);
+    assert_eq!(relayed.window_value(), 2);
 
     let stale = relayed.revoke(token);
-    assert_eq!((relayed.vm.finish(stale), relayed.shown()), (0, 2));
+    assert_eq!((relayed.vm.finish(stale), relayed.window_value()), (0, 2));
 }
 
 #[test]
 fn pages_that_are_revoked_before_their_list_arrives_are_never_shown() {
     let mut relayed = Relayed::new();
     let call = relayed.start_revocable(MAP_REVOCABLE);
-    relayed.give(link::OP_HOLD, 1, |relayed, token| {
+    relayed.answer_hold(link::OP_HOLD, 1, |relayed, token| {
         let revoke = relayed.revoke(token);
         assert_eq!(relayed.vm.finish(revoke), 0);
     });
-    relayed.give(link::OP_REHOLD, 2, |relayed, _| {
+    relayed.answer_hold(link::OP_REHOLD, 2, |relayed, _| {
         assert_eq!(mapped_pages(&relayed.guest), [0, 0]);
     });
     assert_eq!(relayed.guest.finish(call).unwrap().result, 0);
-    assert_eq!(relayed.shown(), 2);
+    assert_eq!(relayed.window_value(), 2);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_guest_that_never_lets_go_cannot_keep_the_page_or_hold_the_driver_up() {
     let listed = relayed.guest.finish(revoked).unwrap();
     assert_eq!(listed.data, FIRST_PAGE.as_bytes());
     relayed.refill(2);
-    assert_eq!(relayed.shown(), 2);
+    assert_eq!(relayed.window_value(), 2);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! That real workers are in their sandbox. What it stops is tested beside its code.
+//! Checks that real workers run in their sandbox. The sandbox's unit tests check what it forbids.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -15,7 +15,8 @@ use tempfile::TempDir;
 
 use crate::support::{Pty, Served, command};
 
-/// The worker's directory in /proc, once it serves.
+/// The worker's directory in /proc. The connected guest shows that the worker has finished
+/// starting.
 fn worker_of(daemon: &Daemon, _: &Guest) -> PathBuf {
     format!("/proc/{}", daemon.processes()[1]).into()
 }
@@ -94,7 +95,7 @@ fn worker_does_not_get_what_the_daemon_inherited() {
 fn daemon_needs_no_root() {
     const NOBODY: u32 = 65534;
     let (pty, directory) = (Pty::new(), TempDir::new().unwrap());
-    // The checkout may be closed to other users.
+    // Copy the program, because other users may have no access to the checkout.
     let program = directory.path().join("vhost-devfile");
     let copied = Command::new("cp")
         .args([command().get_program(), program.as_os_str()])
@@ -117,7 +118,8 @@ fn daemon_needs_no_root() {
     assert_all_threads_confined(&worker_of(&daemon, &guest));
 }
 
-/// The daemon, on what looks like a kernel without this system call.
+/// The daemon's command, under a seccomp filter that makes the kernel seem to lack this system
+/// call.
 fn command_without(call: libc::c_long) -> Command {
     let missing = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
     let rules = [(call, Vec::new())].into();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Mappings that the guest has as a copy, and what else a spec says of mappings.
+//! Shadows, which are mappings that the guest has as a copy, and a spec's cache type for mappings.
 
 use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest};
@@ -55,7 +55,7 @@ fn only_the_bytes_that_the_guest_has_changed_are_written() {
 fn a_page_that_would_be_a_sigbus_gives_efault() {
     let (_served, mut guest, file) = zero_with("copy at RNDGETENTCNT");
     let mut call = |op, shadow: Shadow| guest.call(op, file, &[shadow.as_bytes()], 8).unwrap();
-    // The kernel grants this mapping, but has no page for it.
+    // The kernel allows a mapping at this offset, but has no page for it.
     assert_eq!(call(OP_SHADOW, shadow(PAGE_SIZE, PAGE_SIZE)).result, 0);
     assert_eq!(
         call(OP_SHADOW_READ, shadow(0, 8)),

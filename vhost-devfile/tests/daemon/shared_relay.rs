@@ -7,7 +7,7 @@ use devfile_testkit::driver_vm::{DriverVm, zero_named};
 use devfile_testkit::{Guest, wait_for};
 use tempfile::TempDir;
 
-use crate::guests::Shared;
+use crate::guests::TwoGuests;
 use crate::mappings::{mapped_pages, writable};
 use crate::relay::FILE;
 use crate::support::{error, eventually};
@@ -21,22 +21,22 @@ impl Pair {
     fn map(&mut self, first: u64, pages: u64, address: u64) -> i64 {
         let call = self.guest.start_mmap(FILE, writable(first, pages)).unwrap();
         self.vm.hold(&[(address, pages * PAGE_SIZE)]);
-        // The pages of a mapping that is refused are let go first.
+        // If the relay refuses the mapping, it drops the hold before it answers the guest.
         let answer = wait_for("an answer", || {
-            self.vm.agree_to(link::OP_DROP);
+            self.vm.ack_if_pending(link::OP_DROP);
             self.guest.finish_within(call, Default::default()).unwrap()
         });
         answer.unwrap().result
     }
 }
 
-fn start() -> (Shared, TempDir, [Pair; 2]) {
+fn start() -> (TwoGuests, TempDir, [Pair; 2]) {
     let directory = TempDir::new().unwrap();
     let links = ["a", "b"].map(|name| directory.path().join(name));
     let options = links
         .each_ref()
         .map(|it| format!("--link-socket={}", it.display()));
-    let shared = Shared::start(&[
+    let shared = TwoGuests::start(&[
         &options[0],
         &options[1],
         "--heartbeat-timeout=600",

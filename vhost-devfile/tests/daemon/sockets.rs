@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::support::{Served, command};
 
-/// Of a socket whose directory is missing, and of that directory, under the laxest umask.
+/// The permissions of a socket, and of the directory that the daemon creates for it, with umask 0.
 fn modes(options: &[&str]) -> [u32; 2] {
     let base = TempDir::new().unwrap();
     let socket = base.path().join("new/socket");

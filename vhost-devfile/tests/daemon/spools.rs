@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Reads and writes whose data crosses in pieces.
+//! Spools: large reads and writes whose data crosses in several requests.
 
 use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest};

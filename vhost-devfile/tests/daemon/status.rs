@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `status`, in host placement and at a relay.
+//! The `status` subcommand, in host placement and with a relay.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -55,7 +55,7 @@ fn counts(status: &Value, name: &str) -> Value {
 }
 
 impl Relayed {
-    /// Has the driver VM answer a call of the guest's.
+    /// Makes a call from the guest, and has the driver VM answer it with `result` and `data`.
     pub fn exchange(&mut self, op: u16, file: u32, body: &[&[u8]], result: i64, data: &[u8]) {
         let call = self.guest.start(op, file, body, 64).unwrap();
         let chain = self.vm.take(QUEUE_REQUEST);
@@ -76,8 +76,9 @@ impl Relayed {
         self.exchange(OP_IOCTL, file, &[ioctl.as_bytes()], result, &[]);
     }
 
-    /// An ioctl with two references, of which only the second, `made`, becomes a file.
-    pub fn make(&mut self, file: u32, made: u32) {
+    /// Makes an ioctl with two references, of which only the second returns a file, as the handle
+    /// `made`.
+    pub fn ioctl_returning_fd(&mut self, file: u32, made: u32) {
         let ioctl = Ioctl {
             cmd: 0xc040_5610,
             nr_buffers: 1,
@@ -136,7 +137,7 @@ fn a_blocked_call_is_in_flight_and_its_wait_is_its_latency() {
     let read = guest.start_read(file, 1).unwrap();
     let is_blocked = |status: &Value| operation(status, "read")["in_flight"] == 1;
     status_when(&served.socket, is_blocked);
-    // Each status takes its interval of 10 ms, at least.
+    // `status` takes at least its interval of 10 ms, so the read blocks for that long.
     assert!(is_blocked(&status(&served.socket)));
     pty.send(b"x");
     guest.finish(read).unwrap();
@@ -187,7 +188,7 @@ fn a_relay_counts_what_passes_through_it() {
     relayed.open_as(1);
     relayed.open_as(2);
     relayed.exchange(OP_RELEASE, 2, &[], 0, &[]);
-    relayed.make(1, 7);
+    relayed.ioctl_returning_fd(1, 7);
     relayed.exchange(OP_READ, 1, &[Transfer::default().as_bytes()], 2, b"hi");
     relayed.bare_ioctl(1, libc::TCGETS, error(libc::ENOTTY));
     relayed.bare_ioctl(1, RNDGETENTCNT, i64::MIN);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `driver-vm run`, with a script that misbehaves in the place of QEMU.
+//! `driver-vm run`, with a script that plays a misbehaving QEMU.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -10,7 +10,7 @@ use devfile_testkit::Daemon;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::image::System;
+use crate::image::FakeSystem;
 use crate::support::{command, eventually};
 
 /// Finds the VM's two ports among QEMU's arguments, and runs the test's script.
@@ -26,19 +26,20 @@ done
 
 const COMES_UP_AND_HANGS: &str = "echo >&$pulse; exec sleep 1000";
 
-fn system_with(script: &str) -> System {
-    let system = System::new();
+fn system_with(script: &str) -> FakeSystem {
+    let system = FakeSystem::new();
     system.build(&[]).unwrap();
     system.append("script", script);
     system.append("prelude", PRELUDE);
-    // A file that this process had open for writing may be busy, through another test's fork.
+    // Have `install` write the executable. If this process did, a child forked by another test
+    // could inherit the open file, and running it would fail with `ETXTBSY`.
     let mut install = Command::new("install");
     let install = install.args(["prelude", "qemu"]).current_dir(&system.0);
     assert!(install.status().unwrap().success());
     system
 }
 
-fn start(system: &System, options: &[&str]) -> Daemon {
+fn start(system: &FakeSystem, options: &[&str]) -> Daemon {
     let mut run = command();
     run.args(["driver-vm", "run", "image", "--qemu=./qemu", "--accel=tcg"]);
     run.args(["--socket-path=socket", "--device=/dev/zero"]);
@@ -49,14 +50,8 @@ fn expect_log(daemon: &Daemon, text: &str) {
     eventually(text, || daemon.log().contains(text));
 }
 
-fn children(pid: Pid) -> Vec<Pid> {
-    let is_child = |child: &Pid| {
-        let status = fs::read_to_string(format!("/proc/{child}/status"));
-        status.is_ok_and(|status| status.contains(&format!("PPid:\t{pid}\n")))
-    };
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    ids.map(Pid::from_raw).filter(is_child).collect()
+fn children(daemon: &Daemon) -> Vec<Pid> {
+    daemon.processes().split_off(1)
 }
 
 fn has_ended(pid: &Pid) -> bool {
@@ -65,7 +60,7 @@ fn has_ended(pid: &Pid) -> bool {
 }
 
 #[track_caller]
-fn assert_refused(system: &System, options: &[&str], words: &str) {
+fn assert_refused(system: &FakeSystem, options: &[&str], words: &str) {
     let mut daemon = start(system, options);
     assert_eq!(daemon.wait_for_exit().unwrap().code(), Some(1));
     assert!(daemon.log().contains(words), "{}", daemon.log());
@@ -74,7 +69,7 @@ fn assert_refused(system: &System, options: &[&str], words: &str) {
 
 #[test]
 fn a_vm_that_keeps_failing_waits_ever_longer() {
-    // Only the first comes up, and lives until that has been seen.
+    // Only the first VM comes up. It lives until the test has seen that.
     let script = "[ -e seen ] && exit 3; echo >&$pulse; until [ -e seen ]; do sleep 0.05; done";
     let system = system_with(script);
     let daemon = start(&system, &[]);
@@ -90,7 +85,7 @@ fn a_silent_vm_is_killed_and_replaced() {
     let system = system_with(COMES_UP_AND_HANGS);
     let daemon = start(&system, &["--hang-timeout=3"]);
     expect_log(&daemon, "is up");
-    let before = children(daemon.pid());
+    let before = children(&daemon);
     expect_log(&daemon, "no sign of life for 3s");
     assert_eq!(before.iter().filter(|pid| has_ended(pid)).count(), 1);
     eventually("another VM", || daemon.log().matches("is up").count() == 2);
@@ -102,7 +97,7 @@ fn nothing_outlives_the_supervisor() {
         let system = system_with(COMES_UP_AND_HANGS);
         let mut daemon = start(&system, &[]);
         expect_log(&daemon, "is up");
-        let relay_and_qemu = children(daemon.pid());
+        let relay_and_qemu = children(&daemon);
         assert_eq!(relay_and_qemu.len(), 2);
         kill(daemon.pid(), signal).unwrap();
         let status = daemon.wait_for_exit().unwrap();

@@ -1,40 +1,32 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Daemons and ptys for the tests.
+//! Helpers that start daemons and make ptys for the tests.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use devfile_testkit::{Call, Daemon, Guest, PATIENCE, READ_WRITE, cpu_time, wait_for};
+use devfile_testkit::{Call, Daemon, Guest, READ_WRITE, TIMEOUT, cpu_time, wait_for};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 use tempfile::TempDir;
 
-/// How long to watch for something that must not happen. A slow machine cannot fail such a check.
-pub const A_WHILE: Duration = Duration::from_millis(100);
+/// How long to watch for something that must not happen. A slow machine cannot make such a check
+/// fail.
+pub const QUIET_PERIOD: Duration = Duration::from_millis(100);
 
 pub const MODES: [&str; 3] = ["interrupt", "poll", "adaptive"];
 
 pub fn command() -> Command {
     Command::new(env!("CARGO_BIN_EXE_vhost-devfile"))
-}
-
-/// Lets a relay offer every class, unless `options` name some.
-pub fn any_class(options: &[&str]) -> &'static [&'static str] {
-    match options
-        .iter()
-        .any(|it| it.starts_with("--allow-class") || it.starts_with("--image-class"))
-    {
-        true => &[],
-        false => &["--allow-class=*"],
-    }
 }
 
 pub fn error(errno: i32) -> i64 {
@@ -47,7 +39,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn assert_pending(guest: &mut Guest, call: Call) {
-    assert_eq!(guest.finish_within(call, A_WHILE).unwrap(), None);
+    assert_eq!(guest.finish_within(call, QUIET_PERIOD).unwrap(), None);
 }
 
 /// A daemon, and the directory that holds its socket.
@@ -59,7 +51,10 @@ pub struct Served {
 
 impl Served {
     pub fn start(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
-        let directory = TempDir::new().unwrap();
+        Self::start_in(TempDir::new().unwrap(), arguments)
+    }
+
+    fn start_in(directory: TempDir, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         let socket = directory.path().join("socket");
         let mut daemon =
             Daemon::spawn(command().arg("--socket-path").arg(&socket).args(arguments)).unwrap();
@@ -71,6 +66,29 @@ impl Served {
         }
     }
 
+    /// Starts a relay, and returns it with the path of its link socket.
+    pub fn relay(options: &[&str]) -> (Self, PathBuf) {
+        let directory = TempDir::new().unwrap();
+        let link = directory.path().join("link");
+        let own = ["--link-socket", link.to_str().unwrap()];
+        let mut served = Self::start_in(directory, [&own, options].concat());
+        served.daemon.wait_for_socket(&link).unwrap();
+        (served, link)
+    }
+
+    /// Starts a relay for a mock driver VM. It allows every class, unless `options` name some.
+    pub fn relay_for_mock(options: &[&str]) -> (Self, PathBuf) {
+        let names_class = |it: &&str| it.starts_with("--allow-class");
+        // The mock answers pings only while it waits for something else, so a missed ping must
+        // not end the epoch.
+        let mut all = vec!["--heartbeat-timeout", "600"];
+        all.extend(options);
+        if !options.iter().any(names_class) {
+            all.push("--allow-class=*");
+        }
+        Self::relay(&all)
+    }
+
     pub fn guest(&self) -> Guest {
         Guest::connect(&self.socket).unwrap()
     }
@@ -80,7 +98,7 @@ impl Served {
         eventually(text, || self.daemon.log().contains(text));
     }
 
-    /// Waits for a stretch in which the daemon does not run at all, longer than any of its ticks.
+    /// Waits until the daemon uses no CPU at all for a period longer than any of its timers'.
     pub fn expect_idle(&self) {
         let processes = self.daemon.processes();
         eventually("the daemon to be idle", || {
@@ -91,7 +109,7 @@ impl Served {
     }
 }
 
-/// Serves one node, and returns the handle of a guest that has opened it.
+/// Serves one node, and returns the daemon, a guest, and that guest's handle for the open node.
 pub fn open_with(node: impl AsRef<Path>, options: &[&str]) -> (Served, Guest, u32) {
     let served = Served::start([&["--device", node.as_ref().to_str().unwrap()], options].concat());
     let mut guest = served.guest();
@@ -123,6 +141,22 @@ impl Pty {
         }
     }
 
+    pub fn open_slave(&self) -> File {
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_NOCTTY);
+        options.open(&self.path).unwrap()
+    }
+
+    /// The 8 bytes that `TIOCSWINSZ` last gave to the driver.
+    pub fn window_size(&self) -> u64 {
+        let mut size = 0u64;
+        // SAFETY: TIOCGWINSZ writes 8 bytes.
+        let result =
+            unsafe { libc::ioctl(self.master.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) };
+        assert_eq!(result, 0);
+        size
+    }
+
     pub fn send(&self, data: &[u8]) {
         (&self.master).write_all(data).unwrap();
     }
@@ -132,7 +166,7 @@ impl Pty {
         let mut done = 0;
         while done < len {
             assert!(
-                self.poll(PATIENCE).contains(PollFlags::POLLIN),
+                self.poll(TIMEOUT).contains(PollFlags::POLLIN),
                 "got {done} of {len} bytes"
             );
             done += (&self.master).read(&mut data[done..]).unwrap();
@@ -140,7 +174,7 @@ impl Pty {
         data
     }
 
-    /// Whether the slave has been opened, and closed again by all.
+    /// Whether the slave has been opened, and all of its files have been closed again.
     pub fn is_hung_up(&self) -> bool {
         self.poll(Duration::ZERO).contains(PollFlags::POLLHUP)
     }

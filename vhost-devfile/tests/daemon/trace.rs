@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `--trace`, in host placement and at a relay.
+//! `--trace`, in host placement and with a relay.
 
 use devfile_protocol::*;
+use devfile_testkit::whole_transfer;
 use zerocopy::IntoBytes;
 
 use crate::files::{WINSIZE, ioctl};
@@ -10,7 +11,7 @@ use crate::mappings::writable;
 use crate::relay::Relayed;
 use crate::support::{Pty, Served, error, eventually, open, open_with};
 
-/// Checks each line's time and duration, and returns it without them.
+/// Returns the trace's lines without their times and durations, after checking the format of those.
 fn calls(served: &Served) -> Vec<String> {
     let is_shaped =
         |text: &str, shape: &str| text.replace(|c: char| c.is_ascii_digit(), "0") == shape;
@@ -32,7 +33,7 @@ fn calls(served: &Served) -> Vec<String> {
     traced.map(bare).collect()
 }
 
-/// On a busy machine, any call may be slow enough to be shown as unfinished too.
+/// The trace without its `<unfinished ...>` lines, which any call may cause on a busy machine.
 fn finished(served: &Served) -> Vec<String> {
     let mut calls = calls(served);
     calls.retain(|call| !call.ends_with("<unfinished ...>"));
@@ -155,17 +156,13 @@ fn nothing_is_traced_unasked() {
 #[test]
 fn a_relay_traces_whatever_the_driver_vm_answers() {
     let mut relayed = Relayed::with(&["--trace-payload=4"]);
-    let read = Transfer {
-        len: 8,
-        valid: 8,
-        ..Transfer::default()
-    };
+    let read = whole_transfer(8);
     relayed.open_as(1);
     relayed.exchange(OP_READ, 1, &[read.as_bytes()], 2, b"\x1b\n");
     relayed.exchange(OP_READ, 1, &[read.as_bytes()], i64::MAX, b"a");
     relayed.exchange(OP_READ, 1, &[read.as_bytes()], i64::MIN, b"");
     relayed.bare_ioctl(1, libc::TIOCEXCL, error(libc::ENOTTY));
-    relayed.make(1, 7);
+    relayed.ioctl_returning_fd(1, 7);
     relayed.guest.start_read(7, 1).unwrap();
     relayed.vm.take(QUEUE_REQUEST);
     drop(relayed.vm);

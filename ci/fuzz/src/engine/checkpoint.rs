@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What one driver VM leaves for the next, from its text to the calls that restore a file. The
-//! first byte of an input chooses the spec. The rest is the text, if it starts with a brace, or
-//! else the values from which that is written.
+//! The `checkpoint` target: an engine parses the checkpoint of a previous driver VM, and replays
+//! the saved calls on a fake driver.
+//!
+//! The first byte of an input chooses the spec. If the rest starts with a brace, it is the
+//! checkpoint's JSON. Otherwise it holds the values from which the JSON is generated.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -23,8 +25,8 @@ use devfile_virtio::{EventRing, Ring};
 use serde_json::{Value, json};
 
 use super::fake_driver::FakeDriver;
-use crate::vm::Ram;
-use crate::{Tape, Target, walk};
+use crate::fake_vm::Ram;
+use crate::{InputReader, Target, walk};
 
 pub const TARGET: Target = Target { seeds, run };
 
@@ -36,40 +38,40 @@ static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
 static NODE: LazyLock<Node> =
     LazyLock::new(|| devfile_class::find(Path::new("/dev/null")).unwrap());
 
-fn list<T>(tape: &mut Tape, mut item: impl FnMut(&mut Tape) -> T) -> Vec<T> {
-    Vec::from_iter((0..tape.below(4)).map(|_| item(tape)))
+fn list<T>(reader: &mut InputReader, mut item: impl FnMut(&mut InputReader) -> T) -> Vec<T> {
+    Vec::from_iter((0..reader.below(4)).map(|_| item(reader)))
 }
 
-fn calls(spec: &Table, tape: &mut Tape) -> Vec<SavedIoctl> {
-    list(tape, |tape| {
-        let call = walk::call(&spec.entries()[tape.below(spec.entries().len())], tape);
+fn calls(spec: &Table, reader: &mut InputReader) -> Vec<SavedIoctl> {
+    list(reader, |reader| {
+        let call = walk::call(&spec.entries()[reader.below(spec.entries().len())], reader);
         SavedIoctl {
             cmd: call.cmd,
             arg: call.arg,
-            buffers: list(tape, |tape| tape.blob().to_vec()),
-            key: list(tape, |tape| tape.get()),
-            order: tape.mostly(0),
+            buffers: list(reader, |reader| reader.blob().to_vec()),
+            key: list(reader, |reader| reader.get()),
+            order: reader.mostly(0),
         }
     })
 }
 
-fn write(spec: &Table, tape: &mut Tape) -> Vec<u8> {
-    let files = list(tape, |tape| {
+fn generate_json(spec: &Table, reader: &mut InputReader) -> Vec<u8> {
+    let files = list(reader, |reader| {
         json!({
-            "handle": tape.get::<u8>(),
-            "node": tape.mostly(0u32),
-            "flags": tape.mostly(libc::O_RDWR),
-            "abilities": tape.mostly(0u32),
-            "signals": tape.rarely(),
-            "context": calls(spec, tape),
+            "handle": reader.get::<u8>(),
+            "node": reader.mostly(0u32),
+            "flags": reader.mostly(libc::O_RDWR),
+            "abilities": reader.mostly(0u32),
+            "signals": reader.rarely(),
+            "context": calls(spec, reader),
         })
     });
-    let settings = list(tape, |tape| (tape.mostly(0u32), calls(spec, tape)));
+    let settings = list(reader, |reader| (reader.mostly(0u32), calls(spec, reader)));
     serde_json::to_vec(&json!({ "files": files, "settings": settings })).unwrap()
 }
 
-/// The calls that an engine has kept, as its own next checkpoint shows them.
-fn kept(checkpoint: &Value) -> Vec<SavedIoctl> {
+/// Returns the saved calls in a checkpoint that an engine has written, and checks its open flags.
+fn saved_calls(checkpoint: &Value) -> Vec<SavedIoctl> {
     let files = checkpoint["files"].as_array().unwrap();
     for file in files {
         let flags = i32::try_from(file["flags"].as_i64().unwrap()).unwrap();
@@ -82,11 +84,11 @@ fn kept(checkpoint: &Value) -> Vec<SavedIoctl> {
 }
 
 fn run(input: &[u8]) -> bool {
-    let mut tape = Tape::new(input);
-    let spec = &SPECS[tape.below(SPECS.len())];
+    let mut reader = InputReader::new(input);
+    let spec = &SPECS[reader.below(SPECS.len())];
     let text = match input.get(1) {
         Some(b'{') => input[1..].to_vec(),
-        _ => write(spec.table(), &mut tape),
+        _ => generate_json(spec.table(), &mut reader),
     };
     let Ok(checkpoint) = serde_json::from_slice(&text) else {
         return false;
@@ -106,7 +108,7 @@ fn run(input: &[u8]) -> bool {
     let added = engine.add_node(0, &NODE.description, spec.table(), policy);
     added.unwrap();
     let is_restored = engine.restore(checkpoint).is_ok();
-    let calls = kept(&json!(
+    let calls = saved_calls(&json!(
         engine.checkpoint().expect("all of it can be restored")
     ));
     engine.close();
@@ -115,7 +117,7 @@ fn run(input: &[u8]) -> bool {
     let fake_driver = FakeDriver {
         spec: spec.table().clone(),
         variables: [0; VARIABLES],
-        tape: Vec::new(),
+        choices: Vec::new(),
         addresses: Vec::new(),
     };
     let (file, mut replayed) = (File::open("/dev/null").unwrap(), 0);
@@ -126,22 +128,23 @@ fn run(input: &[u8]) -> bool {
     };
     let bound = BoundSpec::new(String::new(), &target, devfile_class::hooks);
     fake_driver.during(|| {
-        let is_made = |call: &&SavedIoctl| replay(&bound, file.as_fd(), call).is_ok();
-        replayed = calls.iter().filter(is_made).count();
+        let succeeds = |call: &&SavedIoctl| replay(&bound, file.as_fd(), call).is_ok();
+        replayed = calls.iter().filter(succeeds).count();
     });
     is_restored && replayed > 0
 }
 
-/// For each ioctl, a file whose context is that call, with all of its fields 1.
+/// For each ioctl, a checkpoint with one file whose context is that ioctl, with every field set to
+/// 1.
 fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for (number, spec) in (0..).zip(&*SPECS) {
         for (index, _) in (0..=u8::MAX).zip(spec.table().entries()) {
             let (file, call) = ([1, 1, 0, 0, 0, 0, 1, index], [0; 6]);
-            let buffer = Tape::sized(&[1, 0, 0, 0].repeat(8));
+            let buffer = InputReader::encode_blob(&[1, 0, 0, 0].repeat(8));
             let values = [&file[..], &call, &[1], &buffer].concat();
             if index % 16 == 0 {
-                let text = write(spec.table(), &mut Tape::new(&values));
+                let text = generate_json(spec.table(), &mut InputReader::new(&values));
                 seeds.push([vec![number], text].concat());
             }
             seeds.push([vec![number], values].concat());

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Stands in for the driver behind an ioctl or a command. It follows the pointers that it is given,
-//! as a real one would, checks that each is the engine's, and leaves addresses wherever its spec
-//! says it may.
+//! A fake driver that intercepts the engine's ioctls and commands. Like a real one, it follows the
+//! pointers in its argument, and it checks that each points into the engine's memory. It writes an
+//! engine address into every result field where the spec expects one, so that a leak is detected.
 
 use std::cell::RefCell;
 use std::ffi::c_long;
@@ -17,7 +17,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::getpid;
 
-use crate::Tape;
+use crate::InputReader;
 
 thread_local! {
     static CURRENT: RefCell<Option<FakeDriver>> = const { RefCell::new(None) };
@@ -26,14 +26,15 @@ thread_local! {
 pub struct FakeDriver {
     pub spec: Table,
     pub variables: [u64; VARIABLES],
-    /// Chooses its result, and what it writes.
-    pub tape: Vec<u8>,
-    /// The addresses that it has been given.
+    /// The fuzzer's input that chooses the driver's result and the bytes that it writes.
+    pub choices: Vec<u8>,
+    /// The addresses that the engine has passed to the driver.
     pub addresses: Vec<u64>,
 }
 
 impl FakeDriver {
-    /// Answers this thread's ioctls while `run` runs, and returns the addresses that it was given.
+    /// Answers this thread's ioctls while `run` runs, and returns the addresses that the driver
+    /// got.
     pub fn during(self, run: impl FnOnce()) -> Vec<u64> {
         devfile_base::sys::interrupt::FAKE.get_or_init(|| intercept);
         CURRENT.set(Some(self));
@@ -41,10 +42,11 @@ impl FakeDriver {
         CURRENT.take().unwrap().addresses
     }
 
-    /// A driver takes a command's number from its data.
+    /// Handles a command. As a real driver does, it takes the command's number from the written
+    /// data.
     fn write(&mut self, data: u64, len: u32) -> i64 {
         let mut number = [0; 4];
-        let from = [place(data, number.len())];
+        let from = [iovec(data, number.len())];
         let valid = process_vm_readv(getpid(), &mut [IoSliceMut::new(&mut number)], &from);
         assert_eq!(valid, Ok(number.len()));
         self.call(
@@ -61,55 +63,55 @@ impl FakeDriver {
             compat: false,
             max_bytes: MAX_TRANSFER,
         };
-        let mut seen = Seen {
+        let mut view = DriverView {
             variables: self.variables,
-            ..Seen::default()
+            ..DriverView::default()
         };
         let walked = match is_command {
-            true => self.spec.walk_command(&call, &mut seen),
-            false => self.spec.walk(&call, &mut seen),
+            true => self.spec.walk_command(&call, &mut view),
+            false => self.spec.walk(&call, &mut view),
         };
         let walked = walked.expect("a driver gets no call that its spec refuses");
-        self.addresses.extend(&seen.addresses);
+        self.addresses.extend(&view.addresses);
 
-        let mut tape = Tape::new(&self.tape);
-        let result = match i32::from(tape.mostly(0i16)).saturating_neg() {
-            // The engine might wait for the node to go.
+        let mut reader = InputReader::new(&self.choices);
+        let result = match i32::from(reader.mostly(0i16)).saturating_neg() {
+            // After `ENODEV`, the engine might wait for the node to be unplugged.
             libc::ENODEV => -i64::from(libc::EIO),
             errno => -i64::from(errno.min(libc::EHWPOISON)),
         };
-        for (buffer, bytes) in &mut seen.buffers {
-            let written = tape.blob();
+        for (buffer, bytes) in &mut view.buffers {
+            let written = reader.blob();
             let len = written.len().min(bytes.len());
             if buffer.dir & DIR_OUT != 0 {
                 bytes[..len].copy_from_slice(&written[..len]);
             }
         }
-        for (parent, slot) in std::mem::take(&mut seen.vacancies) {
-            let fd = if result < 0 || tape.rarely() {
+        for (parent, slot) in std::mem::take(&mut view.fd_out_slots) {
+            let fd = if result < 0 || reader.rarely() {
                 -1
             } else {
-                harmless_file()
+                new_eventfd()
             };
-            seen.set(parent, slot, &fd.to_ne_bytes());
+            view.set(parent, slot, &fd.to_ne_bytes());
         }
         if result >= 0 {
-            seen.marker = arg;
-            // The engine reports a failure itself.
+            view.engine_address = arg;
+            // If this walk fails, so does the engine's, which reports the error.
             let _ = self
                 .spec
-                .walk_after(&call, &walked, &mut [0; VARIABLES], &mut seen);
+                .walk_after(&call, &walked, &mut [0; VARIABLES], &mut view);
         }
-        for (buffer, bytes) in seen.buffers.iter().filter(|(b, _)| b.dir & DIR_OUT != 0) {
-            let place = [place(buffer.address, bytes.len())];
-            let written = process_vm_writev(getpid(), &[IoSlice::new(bytes)], &place);
+        for (buffer, bytes) in view.buffers.iter().filter(|(b, _)| b.dir & DIR_OUT != 0) {
+            let iovec = [iovec(buffer.address, bytes.len())];
+            let written = process_vm_writev(getpid(), &[IoSlice::new(bytes)], &iovec);
             assert_eq!(written, Ok(bytes.len()));
         }
         result
     }
 }
 
-/// The result of a system call, if a stand-in has taken it.
+/// Returns the result of a system call if this thread's fake driver handles it.
 fn intercept(number: c_long, [_, second, third, ..]: [u64; 5]) -> Option<i64> {
     CURRENT.with_borrow_mut(|current| {
         let driver = current.as_mut()?;
@@ -123,13 +125,13 @@ fn intercept(number: c_long, [_, second, third, ..]: [u64; 5]) -> Option<i64> {
     })
 }
 
-/// One that can be polled, and whose reads never block.
-fn harmless_file() -> RawFd {
+/// A descriptor for the driver to return. It can be polled, and its reads never block.
+fn new_eventfd() -> RawFd {
     let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_SEMAPHORE;
     OwnedFd::from(EventFd::from_value_and_flags(u32::MAX, flags).unwrap()).into_raw_fd()
 }
 
-fn place(address: u64, len: usize) -> RemoteIoVec {
+fn iovec(address: u64, len: usize) -> RemoteIoVec {
     RemoteIoVec {
         base: address.try_into().unwrap(),
         len,
@@ -137,21 +139,22 @@ fn place(address: u64, len: usize) -> RemoteIoVec {
 }
 
 #[derive(Default)]
-struct Seen {
+struct DriverView {
     variables: [u64; VARIABLES],
-    /// Each with its bytes up to the first fault.
+    /// Each buffer, with its bytes up to the first fault.
     buffers: Vec<(Buffer, Vec<u8>)>,
     addresses: Vec<u64>,
-    vacancies: Vec<(u32, u32)>,
-    /// The address to leave in the results.
-    marker: u64,
+    fd_out_slots: Vec<(u32, u32)>,
+    /// The engine address that the driver writes into its results.
+    engine_address: u64,
 }
 
-impl Seen {
-    /// The guest's values are mostly small, and nothing is mapped there. Guards are mappings.
+impl DriverView {
+    /// Checks that `address` is NULL or mapped. That tells the engine's addresses from the guest's
+    /// values, which are mostly too small to be mapped. Guard pages count as mapped.
     fn check_address(&mut self, address: u64) {
         if address != 0 {
-            let page = place(address - address % PAGE_SIZE, 1).base;
+            let page = iovec(address - address % PAGE_SIZE, 1).base;
             // SAFETY: this only asks whether the page is mapped.
             let result = unsafe { libc::msync(page as *mut _, 1, libc::MS_ASYNC) };
             assert_eq!(result, 0, "a driver was given the address {address:#x}");
@@ -164,11 +167,11 @@ impl Seen {
     }
 }
 
-impl Source for Seen {
+impl Source for DriverView {
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32> {
         self.check_address(buffer.address);
         let mut bytes = vec![0; buffer.len as usize];
-        let from = [place(buffer.address, bytes.len())];
+        let from = [iovec(buffer.address, bytes.len())];
         let valid = process_vm_readv(getpid(), &mut [IoSliceMut::new(&mut bytes)], &from);
         bytes.truncate(valid.unwrap_or(0));
         self.buffers.push((*buffer, bytes));
@@ -187,7 +190,7 @@ impl Source for Seen {
             }
             Target::DescriptorOut { .. } => {
                 assert_eq!(fd, -1, "the engine could take an old file for a new one");
-                self.vacancies.push((reference.parent, reference.slot));
+                self.fd_out_slots.push((reference.parent, reference.slot));
             }
         }
         Ok(())
@@ -202,7 +205,7 @@ impl Source for Seen {
     }
 }
 
-impl Results for Seen {
+impl Results for DriverView {
     fn find(&self, parent: Option<u32>, slot: u32) -> Option<u32> {
         let mut buffers = (0..).zip(&self.buffers);
         let found = buffers.find(|(_, (buffer, _))| (buffer.parent, buffer.slot) == (parent, slot));
@@ -221,7 +224,7 @@ impl Results for Seen {
             ..
         } = *action
         {
-            self.set(buffer, offset, &self.marker.to_ne_bytes());
+            self.set(buffer, offset, &self.engine_address.to_ne_bytes());
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A guest's requests, from their descriptors to the system call. The first byte of an input
-//! chooses the spec under which `/dev/null` is open as handle 1. Then come the requests. With an
-//! input of odd length, the spec's state model applies too.
+//! The `request` target: a guest's requests, from the ring's descriptors to the system call.
+//!
+//! The first byte of an input chooses the spec under which `/dev/null` is open as handle 1, and the
+//! requests follow. If the input's length is odd, the spec's state model applies too.
 
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
@@ -28,16 +29,17 @@ use nix::Result;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::fake_driver::FakeDriver;
-use crate::vm::{Driver, Heap, RING_SIZE, Ram};
-use crate::walk::{self, Caller};
-use crate::{Tape, Target};
+use crate::fake_vm::{ChainAllocator, RING_SIZE, Ram, RingDriver};
+use crate::walk::{self, FakeCaller};
+use crate::{InputReader, Target};
 
 pub const TARGET: Target = Target { seeds, run };
 
 const MAX_REQUESTS: usize = 12;
 const ROOM: u16 = 8192;
 
-/// Ours alone: it reads the whole request, to show what a chain has granted.
+/// An operation that only this target has. It reads the whole request, to show which bytes the
+/// chain lets the daemon read.
 const OP_ECHO: u16 = 255;
 
 pub(crate) static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> =
@@ -45,7 +47,7 @@ pub(crate) static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> =
 
 static SPECS: LazyLock<Vec<Table>> = LazyLock::new(|| {
     let specs = devfile_spec::builtin().into_iter();
-    let specs = specs.chain([crate::spec::constructs()]);
+    let specs = specs.chain([crate::spec::all_constructs()]);
     specs.map(|spec| spec.table().clone()).collect()
 });
 
@@ -53,7 +55,7 @@ static NODES: LazyLock<[Arc<Node>; 2]> = LazyLock::new(|| {
     ["/dev/null", "/dev/zero"].map(|path| devfile_class::find(Path::new(path)).unwrap().into())
 });
 
-fn named(name: &str) -> Table {
+fn spec_named(name: &str) -> Table {
     SPECS
         .iter()
         .find(|spec| spec.name() == name)
@@ -61,7 +63,8 @@ fn named(name: &str) -> Table {
         .clone()
 }
 
-/// These need no arbiter, yet have a context kept and global names checked.
+/// The policy is `concurrent`, which needs no arbiter. With a state model it still makes the engine
+/// save a context and check global names.
 fn policy(spec: &Table, has_model: bool) -> SharePolicy {
     match SPEC_REGISTRY.kind(spec.name()).filter(|_| has_model) {
         Some((_, spec)) => SharePolicy {
@@ -74,7 +77,7 @@ fn policy(spec: &Table, has_model: bool) -> SharePolicy {
     }
 }
 
-/// Checks what the control queue lets through to the windows.
+/// A mapper that maps nothing, and checks the arguments that the control queue passes to it.
 pub(crate) struct CheckedMapper;
 
 impl Mapper for CheckedMapper {
@@ -98,7 +101,7 @@ impl Mapper for CheckedMapper {
     }
 }
 
-/// Serves both kinds of queue on one.
+/// Serves control requests and the engine's requests on a single ring.
 struct Daemon {
     control: Control<CheckedMapper>,
     engine: Arc<Engine>,
@@ -106,7 +109,7 @@ struct Daemon {
 }
 
 impl Service for Daemon {
-    /// With the bytes that the last `OP_ECHO` has read.
+    /// The engine's per-thread state, and the bytes that the last `OP_ECHO` has read.
     type Thread = (Thread, Option<Vec<u8>>);
 
     fn new_thread(&self) -> std::io::Result<Self::Thread> {
@@ -144,11 +147,11 @@ struct Guest<'a> {
     input: &'a [u8],
     daemon: Daemon,
     thread: <Daemon as Service>::Thread,
-    driver: Driver,
+    driver: RingDriver,
     ring: Arc<Ring>,
-    /// A chain has been tampered with, so its reply may have overwritten the ring.
-    is_wild: bool,
-    drivers_tape: Vec<u8>,
+    /// Whether a chain has been corrupted, so that its reply may have overwritten the ring.
+    is_corrupted: bool,
+    driver_choices: Vec<u8>,
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {
@@ -159,24 +162,25 @@ fn contains(bytes: &[u8], part: &[u8]) -> bool {
 
 impl<'a> Guest<'a> {
     fn new(input: &'a [u8], spec: &Table) -> Self {
-        let driver = Driver::new(&Ram::new(), 0);
+        let driver = RingDriver::new(&Ram::new(), 0);
         let ring = driver.start();
         let events = EventRing::new(Ring::new(ring.memory()));
         let engine = Engine::start(events, Some(ring.clone()), devfile_class::hooks).unwrap();
-        for (id, spec) in (0..).zip([spec.clone(), named("mem")]) {
+        for (id, spec) in (0..).zip([spec.clone(), spec_named("mem")]) {
             let node = &NODES[id as usize];
             let policy = policy(&spec, !input.len().is_multiple_of(2));
             let share = engine.add_node(id, &node.description, &spec, policy);
             share.unwrap().attach(id, node.clone()).unwrap();
         }
-        spec.kinds().for_each(|kind| engine.add_kind(&named(kind)));
+        spec.kinds()
+            .for_each(|kind| engine.add_kind(&spec_named(kind)));
         let control = Control {
             spec_registry: SPEC_REGISTRY.clone(),
             notify: Notify::Interrupt,
             offer: Offer::new(SPEC_REGISTRY.clone()),
             mapper: CheckedMapper,
         };
-        // Or `WATCH` would block.
+        // Withdraw the offer, because `WATCH` would otherwise block.
         control.offer.withdraw();
         let monitor = Monitor::tracing(SPEC_REGISTRY.clone());
         monitor.set_nodes((0..).zip([spec.name(), "mem"]).map(|(id, name)| {
@@ -200,8 +204,8 @@ impl<'a> Guest<'a> {
             daemon,
             driver,
             ring,
-            is_wild: false,
-            drivers_tape: Vec::new(),
+            is_corrupted: false,
+            driver_choices: Vec::new(),
         }
     }
 
@@ -210,24 +214,24 @@ impl<'a> Guest<'a> {
     }
 
     /// Makes a chain available, and returns its head.
-    fn offer(&mut self, request: &[u8], room: usize, tape: &mut Tape) -> Option<u16> {
-        let (ram, mut heap) = (self.driver.ram.clone(), Heap::new());
-        let mut chain = heap.scatter(&ram, request, room, tape)?;
+    fn offer(&mut self, request: &[u8], room: usize, reader: &mut InputReader) -> Option<u16> {
+        let (ram, mut allocator) = (self.driver.ram.clone(), ChainAllocator::new());
+        let mut chain = allocator.scatter(&ram, request, room, reader)?;
         let mut tamper = |descriptors: &mut [Descriptor]| {
-            while tape.rarely() {
+            while reader.rarely() {
                 let bytes = descriptors.as_mut_bytes();
-                bytes[tape.below(bytes.len())] = tape.get();
-                self.is_wild = true;
+                bytes[reader.below(bytes.len())] = reader.get();
+                self.is_corrupted = true;
             }
         };
         tamper(&mut chain);
         if request.len().is_multiple_of(16) {
-            chain = vec![heap.indirect(&ram, &chain)?];
+            chain = vec![allocator.indirect(&ram, &chain)?];
             tamper(&mut chain);
         }
         self.driver.set_descriptors(0, &chain);
-        let head = tape.mostly(0);
-        self.is_wild |= head != 0;
+        let head = reader.mostly(0);
+        self.is_corrupted |= head != 0;
         self.driver.offer(head);
         Some(head)
     }
@@ -237,15 +241,22 @@ impl<'a> Guest<'a> {
         Some(FakeDriver {
             spec: self.spec_of(header.handle)?,
             variables: Ioctl::read_from_prefix(body).ok()?.0.variables,
-            tape: self.drivers_tape.clone(),
+            choices: self.driver_choices.clone(),
             addresses: Vec::new(),
         })
     }
 
-    /// Returns whether the request has succeeded, or has at least reached the driver.
-    fn send(&mut self, header: Request, body: &[u8], room: usize, tape: &mut Tape) -> bool {
+    /// Sends a request, and checks that the daemon kept to its grants. Returns whether the request
+    /// succeeded, or at least reached the driver.
+    fn send(
+        &mut self,
+        header: Request,
+        body: &[u8],
+        room: usize,
+        reader: &mut InputReader,
+    ) -> bool {
         let request = [header.as_bytes(), body].concat();
-        let Some(head) = self.offer(&request, size_of::<Reply>() + room, tape) else {
+        let Some(head) = self.offer(&request, size_of::<Reply>() + room, reader) else {
             return false;
         };
         let grant = self.driver.grant(head).unwrap_or_default();
@@ -260,19 +271,20 @@ impl<'a> Guest<'a> {
             }
         };
 
-        let allowed = [&grant.writable[..], &[self.driver.used_ring()]].concat();
+        let allowed = [&grant.writable[..], &[self.driver.layout.used_ring()]].concat();
         self.driver.ram.assert_changed_only(before, &allowed);
         if let Some(echo) = self.thread.1.take() {
             assert_eq!(echo, grant.readable);
         }
-        if self.is_wild {
+        if self.is_corrupted {
             assert!(head < RING_SIZE || self.ring.lock_live().is_none());
             return false;
         }
         let used = self.driver.reap().expect("each chain comes back");
         assert!(used.id == 0 && used.len as usize <= grant.room());
         let reply = self.driver.ram.gather(&grant.prefix(used.len));
-        // The fuzzer learns addresses from comparisons, and may send them, or their ends, itself.
+        // An address that is also in the input is no leak: the fuzzer learns addresses from
+        // comparisons, and may send them, or their upper bytes, itself.
         for address in addresses.iter().map(|address| &address.as_bytes()[..6]) {
             let leaks = contains(&reply, address) && !contains(self.input, &address[3..]);
             assert!(!leaks, "an address of the engine's has reached the guest");
@@ -282,19 +294,24 @@ impl<'a> Guest<'a> {
         result >= 0 || !addresses.is_empty()
     }
 
-    /// The body of an ioctl that agrees with its spec, and the room that it needs. Its pointers and
-    /// descriptors are raw, and the memory that it names has been kept.
-    fn prepare_ioctl(&mut self, header: Request, tape: &mut Tape) -> Option<(Vec<u8>, usize)> {
+    /// Returns the body of an ioctl that agrees with its spec, and the room that its reply needs.
+    /// The pointers and descriptors in it are the fuzzer's raw values. Any kept memory that it
+    /// names is first registered with `KEEP`.
+    fn prepare_ioctl(
+        &mut self,
+        header: Request,
+        reader: &mut InputReader,
+    ) -> Option<(Vec<u8>, usize)> {
         let spec = self.spec_of(header.handle)?;
-        self.drivers_tape = tape.blob().to_vec();
-        let given = [header.handle, HANDLE_CLOSED, HANDLE_FOREIGN][tape.below(3)];
+        self.driver_choices = reader.blob().to_vec();
+        let given = [header.handle, HANDLE_CLOSED, HANDLE_FOREIGN][reader.below(3)];
         let entry = spec
             .entries()
-            .get(tape.below(spec.entries().len().max(1)))?;
-        let call = walk::call(entry, tape);
-        let mut caller = Caller::new(&call, Tape::new(tape.blob()));
-        // A guest would not send a call that the spec refuses, but this one does.
-        let _ = walk::either(&spec, &call, &mut caller);
+            .get(reader.below(spec.entries().len().max(1)))?;
+        let call = walk::call(entry, reader);
+        let mut caller = FakeCaller::new(&call, InputReader::new(reader.blob()));
+        // Ignore a refusal: unlike the real guest driver, this guest sends such calls too.
+        let _ = walk::ioctl_or_command(&spec, &call, &mut caller);
         let number = caller
             .contents
             .first_mut()
@@ -306,7 +323,7 @@ impl<'a> Guest<'a> {
         let (mut lists, mut data, mut room) = (Vec::new(), Vec::new(), 0);
         for (buffer, bytes) in caller.found.buffers.iter().zip(&caller.contents) {
             let valid = match buffer.dir & DIR_IN {
-                0 if buffer.address != 0 => buffer.len.saturating_sub(tape.mostly(0u8).into()),
+                0 if buffer.address != 0 => buffer.len.saturating_sub(reader.mostly(0u8).into()),
                 _ => bytes.len().try_into().ok()?,
             };
             lists.extend([buffer.len, valid]);
@@ -326,10 +343,10 @@ impl<'a> Guest<'a> {
                     op: OP_KEEP,
                     ..header
                 };
-                self.send(header, keep.as_bytes(), 0, &mut Tape::new(&[]));
+                self.send(header, keep.as_bytes(), 0, &mut InputReader::new(&[]));
             }
             let is_input = reference.target == table::Target::DescriptorIn;
-            lists.push(tape.mostly(if is_input { given } else { number }));
+            lists.push(reader.mostly(if is_input { given } else { number }));
             room += 8;
         }
         lists.resize(lists.len().next_multiple_of(2), 0);
@@ -341,27 +358,27 @@ impl<'a> Guest<'a> {
             variables: caller.variables,
         };
         let mut body = [ioctl.as_bytes(), lists.as_bytes(), &data].concat();
-        while tape.rarely() {
-            let at = usize::from(tape.get::<u16>()) % body.len();
-            body[at] = tape.get();
+        while reader.rarely() {
+            let at = usize::from(reader.get::<u16>()) % body.len();
+            body[at] = reader.get();
         }
         Some((body, room))
     }
 
-    fn step(&mut self, tape: &mut Tape) -> bool {
+    fn step(&mut self, reader: &mut InputReader) -> bool {
         let header = Request {
             id: 1,
-            op: tape.get::<u8>().into(),
-            handle: i32::from(tape.get::<i8>()).cast_unsigned(),
-            ..tape.mostly(Request::default())
+            op: reader.get::<u8>().into(),
+            handle: i32::from(reader.get::<i8>()).cast_unsigned(),
+            ..reader.mostly(Request::default())
         };
         let is_walked = matches!(header.op, OP_IOCTL | OP_COMMAND);
-        let prepared = is_walked.then(|| self.prepare_ioctl(header, tape));
+        let prepared = is_walked.then(|| self.prepare_ioctl(header, reader));
         let (body, room) = prepared
             .flatten()
-            .unwrap_or_else(|| (tape.blob().to_vec(), ROOM.into()));
-        let room = tape.mostly(u16::try_from(room).unwrap_or(ROOM));
-        self.send(header, &body, room.into(), tape)
+            .unwrap_or_else(|| (reader.blob().to_vec(), ROOM.into()));
+        let room = reader.mostly(u16::try_from(room).unwrap_or(ROOM));
+        self.send(header, &body, room.into(), reader)
     }
 }
 
@@ -372,8 +389,8 @@ impl Drop for Guest<'_> {
 }
 
 fn run(input: &[u8]) -> bool {
-    let mut tape = Tape::new(input);
-    let mut guest = Guest::new(input, &SPECS[tape.below(SPECS.len())]);
+    let mut reader = InputReader::new(input);
+    let mut guest = Guest::new(input, &SPECS[reader.below(SPECS.len())]);
     let open = Request {
         op: OP_OPEN,
         handle: 1,
@@ -384,26 +401,26 @@ fn run(input: &[u8]) -> bool {
         open,
         Open { node: 0, flags }.as_bytes(),
         0,
-        &mut Tape::new(&[])
+        &mut InputReader::new(&[])
     ));
     let mut all_succeeded = true;
     for _ in 0..MAX_REQUESTS {
-        if tape.is_empty() || guest.is_wild {
+        if reader.is_empty() || guest.is_corrupted {
             break;
         }
-        all_succeeded &= guest.step(&mut tape);
+        all_succeeded &= guest.step(&mut reader);
     }
     all_succeeded
 }
 
-/// A request on the tape. The zeros after it choose a plain chain, and one that is left alone.
+/// Encodes one request of a seed. The trailing zeros choose a simple chain that is not corrupted.
 fn seed_request(op: u16, handle: u8, body: &[&[u8]]) -> Vec<u8> {
     let body = body.concat();
     let is_indirect = (size_of::<Request>() + body.len()).is_multiple_of(16);
     let zeros = vec![0; 5 + usize::from(is_indirect)];
     [
         &[op.try_into().unwrap(), handle, 0],
-        &Tape::sized(&body)[..],
+        &InputReader::encode_blob(&body)[..],
         &zeros,
     ]
     .concat()
@@ -475,7 +492,7 @@ fn seeds() -> Vec<Vec<u8>> {
         ..Mmap::default()
     };
     let one = |op, body: &[&[u8]]| seed_request(op, 2, body);
-    // Two writable descriptors, of which the second loses its flags.
+    // A chain with two writable descriptors, of which the second has its flags cleared.
     let mut readable_after_writable = one(OP_ECHO, &[&[1; 9]]);
     readable_after_writable.truncate(readable_after_writable.len() - 3);
     readable_after_writable.extend([1, 16, 7, 0, 44]);
@@ -549,7 +566,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let mut seeds =
         Vec::from(sequences.map(|requests| [opened.clone(), requests.concat()].concat()));
 
-    // Each ioctl that is more than one flat struct, with all of its fields 1 or 2.
+    // A seed for each ioctl whose argument is more than one flat struct, with all fields 1 or 2.
     for (number, spec) in (0..).zip(&*SPECS) {
         for (index, entry) in (0..).zip(spec.entries()) {
             let code = &spec.code()[entry.start.get().into()..];
@@ -558,18 +575,19 @@ fn seeds() -> Vec<Vec<u8>> {
                 .take(4)
                 .all(|insn| insn.op() != Some(table::format::Op::End))
             {
-                // Most commands begin by loading their length.
+                // The program of most commands begins by loading the command's length.
                 let (op, [low, high, ..]) = match entry.is_command() {
                     true => (OP_COMMAND, code[0].imm.get().to_le_bytes()),
                     false => (OP_IOCTL, [0; 4]),
                 };
                 let start = [number, op.try_into().unwrap(), 1, 0];
-                // The second time, the driver fails and descriptors are closed.
+                // In the second seed the driver fails, and the descriptors passed in are closed
+                // ones.
                 for (word, driver, given) in [(1u32, &[][..], 0), (2, &[7, 0xff, 0xff], 1)] {
                     let call = [given, index, low, high, 0, 0, 0, 0];
-                    let ioctl = [&start[..], &Tape::sized(driver), &call].concat();
+                    let ioctl = [&start[..], &InputReader::encode_blob(driver), &call].concat();
                     let memory = [&[1, 0, 1, 0, 1, 0, 1, 0, 0], [word; 32].as_bytes()].concat();
-                    seeds.push([&ioctl[..], &Tape::sized(&memory)].concat());
+                    seeds.push([&ioctl[..], &InputReader::encode_blob(&memory)].concat());
                 }
             }
         }

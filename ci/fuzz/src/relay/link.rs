@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! An engine's answers on the link's control ring: its greeting, its descriptions and identities,
-//! its reports, and the pages behind a mapping. An input is the answers, in the order in which the
-//! relay asks.
+//! The `link` target: an engine's answers on the link's control ring. They are its greeting, its
+//! nodes' descriptions and identities, its reports, and the pages behind a mapping. An input is the
+//! answers, in the order in which the relay asks for them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
@@ -20,16 +20,19 @@ use devfile_relay::arena::Arena;
 use devfile_relay::link::Link;
 use devfile_relay::mappings::Mappings;
 use devfile_relay::{remote_nodes, reports};
+use devfile_testkit::Memory;
+use devfile_testkit::driver_vm::ArenaRing;
 use devfile_testkit::ring::{self, Descriptor, Used};
 use devfile_virtio::window::{Channel, Place, Windows};
 use devfile_virtio::{Notify, Ring, pool};
 use vhost::vhost_user::Backend;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{DeviceSide, NO_TIMEOUT};
+use super::{NO_TIMEOUT, fill, map_arena};
 use crate::engine::request::CheckedMapper;
-use crate::vm::{Driver, Heap, IN_FILE, Ram};
-use crate::{Tape, Target, guest};
+use crate::fake_vm::{ChainAllocator, IN_FILE, Ram, RingDriver};
+use crate::guest_driver::ffi;
+use crate::{InputReader, Target};
 
 pub const TARGET: Target = Target { seeds, run };
 
@@ -46,28 +49,30 @@ static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> = LazyLock::new(|| {
 struct Answer {
     reply: Vec<u8>,
     excess: u32,
-    /// Comes first.
+    /// A used entry to push before the real one.
     unsolicited: Option<Used>,
 }
 
-/// Answers as soon as its doorbell rings, so the relay never waits for long.
-struct Engine {
-    control: DeviceSide,
-    doorbell: Driver,
+/// A fake engine that answers as soon as its doorbell rings, so that the relay never waits for
+/// long.
+struct FakeEngine {
+    arena: Memory,
+    control: ArenaRing,
+    doorbell: RingDriver,
     answers: VecDeque<Answer>,
 }
 
-impl Engine {
-    fn start(ram: &Ram, arena: &Arc<Arena>, mut tape: Tape) -> Arc<Ring> {
+impl FakeEngine {
+    fn start(ram: &Ram, arena: &Arena, mut reader: InputReader) -> Arc<Ring> {
         let mut answers = VecDeque::new();
-        while !tape.is_empty() {
+        while !reader.is_empty() {
             answers.push_back(Answer {
-                reply: [tape.mostly(0i64).as_bytes(), tape.blob()].concat(),
-                excess: tape.mostly(0),
-                unsolicited: tape.rarely().then(|| tape.get()),
+                reply: [reader.mostly(0i64).as_bytes(), reader.blob()].concat(),
+                excess: reader.mostly(0),
+                unsolicited: reader.rarely().then(|| reader.get()),
             });
         }
-        let mut doorbell = Driver::new(ram, 0);
+        let mut doorbell = RingDriver::new(ram, 0);
         doorbell.set_descriptors(
             0,
             &[Descriptor {
@@ -79,9 +84,9 @@ impl Engine {
         );
         doorbell.offer(0);
         let (ring, (queue, kick)) = (Ring::new(ram.0.clone()), doorbell.queue());
-        let control = DeviceSide::new(arena, QUEUE_CONTROL);
         let engine = Mutex::new(Self {
-            control,
+            arena: map_arena(arena),
+            control: ArenaRing::new(QUEUE_CONTROL),
             doorbell,
             answers,
         });
@@ -92,12 +97,12 @@ impl Engine {
 
     fn answer(&mut self) {
         self.doorbell.offer(0);
-        while let Some(chain) = self.control.take() {
-            let answer = match Request::read_from_prefix(&chain.readable).unwrap().0.op {
+        while let Some(chain) = self.control.take(&self.arena) {
+            let answer = match chain.request().0.op {
                 OP_PING => Answer::default(),
                 _ => self.answers.pop_front().unwrap_or_default(),
             };
-            let used = self.control.fill(&chain, &answer.reply);
+            let used = fill(&self.arena, &chain, &answer.reply);
             let used = Used {
                 len: used.len.wrapping_add(answer.excess),
                 ..used
@@ -106,13 +111,13 @@ impl Engine {
                 .unsolicited
                 .into_iter()
                 .chain([used])
-                .for_each(|used| self.control.push(used));
+                .for_each(|used| self.control.push_used(&self.arena, used));
         }
         self.doorbell.kick();
     }
 }
 
-/// Asks for the nodes as a guest does, and returns how many there are.
+/// Asks for the nodes and their identities as a guest does, checks them, and returns their number.
 fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
     let control = Control {
         spec_registry: SPEC_REGISTRY.clone(),
@@ -120,7 +125,7 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
         offer,
         mapper: CheckedMapper,
     };
-    let mut guest = Driver::new(ram, 1);
+    let mut guest = RingDriver::new(ram, 1);
     let ring = guest.start();
     let mut ask = |op, body: &[u8]| {
         let request = [
@@ -135,8 +140,8 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
         let room = size_of::<Reply>() + MAX_IDENTITY_SIZE;
         guest.set_descriptors(
             0,
-            &Heap::new()
-                .scatter(ram, &request, room, &mut Tape::new(&[]))
+            &ChainAllocator::new()
+                .scatter(ram, &request, room, &mut InputReader::new(&[]))
                 .unwrap(),
         );
         guest.offer(0);
@@ -162,7 +167,7 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
             node: node.id,
             reserved: 0,
         };
-        assert!(guest::accepts_identity(&ask(
+        assert!(ffi::accepts_identity(&ask(
             OP_IDENTITY,
             identify.as_bytes()
         )));
@@ -170,7 +175,8 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
     ids.len()
 }
 
-/// Returns whether the mapping was made.
+/// Asks for a mapping, and checks that the relay has QEMU map only whole pages of the driver VM's
+/// RAM. Returns whether the mapping was made.
 fn check_mapping(link: &Link) -> bool {
     let (ours, mut qemu) = UnixStream::pair().unwrap();
     let (channel, backend) = (Channel::default(), Backend::from_stream(ours));
@@ -188,7 +194,7 @@ fn check_mapping(link: &Link) -> bool {
     let filled = mappings.map(link, 1, &mmap, place, 4096);
     drop(mappings);
 
-    // Each has a header of 12 bytes and the window's id in 8 more.
+    // Each `SHMEM_MAP` message has a 12-byte header, 8 bytes for the window's id, and four words.
     let mut messages = Vec::new();
     qemu.read_to_end(&mut messages).unwrap();
     let mut mapped = 0;
@@ -214,7 +220,7 @@ fn check_mapping(link: &Link) -> bool {
     })
 }
 
-/// Returns whether the last good report had a checkpoint.
+/// Returns whether the last valid report had a checkpoint.
 fn check_reports(link: &Link, offer: &Offer) -> bool {
     let checkpoint = Mutex::new(None);
     let Err(_) = reports::follow(link, &offer.monitor, Some(&checkpoint));
@@ -225,7 +231,7 @@ fn check_reports(link: &Link, offer: &Offer) -> bool {
 
 fn run(input: &[u8]) -> bool {
     let (ram, arena) = (Ram::new(), Arena::new().unwrap());
-    let doorbell = Engine::start(&ram, &arena, Tape::new(input));
+    let doorbell = FakeEngine::start(&ram, &arena, InputReader::new(input));
     let link = Link::start(arena, &[doorbell.clone(), doorbell.clone()], NO_TIMEOUT).unwrap();
     let (mut node_registry, offer) = (
         NodeRegistry::new(SPEC_REGISTRY.clone()),
@@ -282,16 +288,18 @@ fn seeds() -> Vec<Vec<u8>> {
     );
     let camera = node(3, "video0", "video4linux", 81, 0);
     let (zero, both, camera) = (zero.as_bytes(), [zero, keys], camera.as_bytes());
-    let tape = |answers: &[&[u8]]| {
+    let seed = |answers: &[&[u8]]| {
         let all = [hello.as_bytes(), &pages, &report, &[]]
             .into_iter()
             .chain(answers.iter().copied());
-        Vec::from_iter(all.flat_map(|data| [&[0], &Tape::sized(data)[..], &[0, 0]].concat()))
+        Vec::from_iter(
+            all.flat_map(|data| [&[0], &InputReader::encode_blob(data)[..], &[0, 0]].concat()),
+        )
     };
-    let identities = crate::identity::seeds();
+    let identities = crate::guest_driver::identity::seeds();
     vec![
-        tape(&[zero, &[]]),
-        tape(&[
+        seed(&[zero, &[]]),
+        seed(&[
             both.as_bytes(),
             &identities[2],
             &[],
@@ -300,7 +308,7 @@ fn seeds() -> Vec<Vec<u8>> {
             zero,
             &identities[1],
         ]),
-        tape(&[camera, &[], &[], &identities[0], camera]),
+        seed(&[camera, &[], &[], &identities[0], camera]),
     ]
 }
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The relay's data path, between an honest guest and a driver VM that may write anything
-//! anywhere in the arena. An input is a series of moves by either.
+//! The `reply` target: the relay's data path, between an honest guest and a driver VM that may
+//! write anything anywhere in the arena. An input is a series of steps by either VM.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -15,54 +15,59 @@ use devfile_protocol::{QUEUE_EVENT, QUEUE_REQUEST};
 use devfile_relay::arena::Arena;
 use devfile_relay::link::Link;
 use devfile_relay::pump::Pump;
+use devfile_testkit::Memory;
+use devfile_testkit::driver_vm::{ArenaRing, Chain};
 use devfile_testkit::ring::Used;
 use devfile_virtio::Ring;
 use nix::unistd::{Whence, lseek};
 
-use super::{DeviceSide, NO_TIMEOUT, Taken};
+use super::{NO_TIMEOUT, fill, map_arena};
 use crate::engine::request::SPEC_REGISTRY;
-use crate::vm::{Driver, Grant, Heap, RING_SIZE, Ram, SECRET};
-use crate::{Tape, Target};
+use crate::fake_vm::{ChainAllocator, Grant, RING_SIZE, Ram, RingDriver, SECRET};
+use crate::{InputReader, Target};
 
 pub const TARGET: Target = Target { seeds, run };
 
-const MAX_MOVES: usize = 48;
+const MAX_STEPS: usize = 48;
 
-// The low bit of a move chooses the request or the event queue.
+// The kinds of step. The low bit of a step's byte chooses the request queue or the event queue.
 const SEND: u8 = 0;
 const ANSWER: u8 = 2;
-const INVENT: u8 = 4;
-const SCRIBBLE: u8 = 6;
+const FORGE_USED: u8 = 4;
+const CORRUPT_ARENA: u8 = 6;
 
-/// So that a secret in the arena can only have come from the guest's RAM.
-fn public(bytes: &[u8]) -> Vec<u8> {
+/// Removes [`SECRET`] from `bytes`, so that one in the arena can only have come from the guest's
+/// RAM.
+fn without_secret(bytes: &[u8]) -> Vec<u8> {
     bytes
         .iter()
         .map(|&byte| if byte == SECRET { 0 } else { byte })
         .collect()
 }
 
-struct Lane {
-    guest: Driver,
-    engine: DeviceSide,
+struct RelayedQueue {
+    guest: RingDriver,
+    arena: Memory,
+    engine: ArenaRing,
     in_flight: BTreeMap<u16, Grant>,
-    /// The guest's heads: those that the engine has yet to take, and those that it has.
+    /// The heads of the guest's chains that the engine has not taken yet.
     sent: VecDeque<u16>,
-    taken: Vec<(u16, Taken)>,
-    /// What the guest is owed, as long as the engine has been honest.
+    /// The chains that the engine has taken, each with its head in the guest's ring.
+    taken: Vec<(u16, Chain)>,
+    /// The reply that the guest must get for each head, provided that the engine has been honest.
     expected: BTreeMap<u16, Vec<u8>>,
 }
 
-impl Lane {
-    fn send(&mut self, heap: &mut Heap, tape: &mut Tape) -> Option<()> {
+impl RelayedQueue {
+    fn send(&mut self, allocator: &mut ChainAllocator, reader: &mut InputReader) -> Option<()> {
         let head = (0..RING_SIZE).find(|head| !self.in_flight.contains_key(head))?;
         let (request, room) = (
-            public(tape.blob()),
-            1 + usize::from(tape.get::<u16>()) % 10_000,
+            without_secret(reader.blob()),
+            1 + usize::from(reader.get::<u16>()) % 10_000,
         );
-        let chain = heap.scatter(&self.guest.ram, &request, room, tape)?;
+        let chain = allocator.scatter(&self.guest.ram, &request, room, reader)?;
         self.guest
-            .set_descriptors(head, &[heap.indirect(&self.guest.ram, &chain)?]);
+            .set_descriptors(head, &[allocator.indirect(&self.guest.ram, &chain)?]);
         self.guest.offer(head);
         self.in_flight.insert(head, self.guest.grant(head).unwrap());
         self.sent.push_back(head);
@@ -71,7 +76,10 @@ impl Lane {
 
     fn take(&mut self) {
         while let Some(head) = self.sent.pop_front() {
-            let chain = self.engine.take().expect("the relay forwards each chain");
+            let chain = self
+                .engine
+                .take(&self.arena)
+                .expect("the relay forwards each chain");
             let grant = &self.in_flight[&head];
             assert_eq!(
                 (&chain.readable, chain.writable.len as usize),
@@ -81,24 +89,26 @@ impl Lane {
         }
     }
 
-    /// Returns whether the answer is honest.
-    fn answer(&mut self, tape: &mut Tape) -> bool {
+    /// Has the engine answer one of the chains that it has taken. Returns whether the answer is
+    /// honest.
+    fn answer(&mut self, reader: &mut InputReader) -> bool {
         if self.taken.is_empty() {
             return true;
         }
-        let (head, chain) = self.taken.swap_remove(tape.below(self.taken.len()));
-        let reply = public(tape.blob());
-        let honest = self.engine.fill(&chain, &reply);
+        let (head, chain) = self.taken.swap_remove(reader.below(self.taken.len()));
+        let reply = without_secret(reader.blob());
+        let honest = fill(&self.arena, &chain, &reply);
         self.expected
             .insert(head, reply[..honest.len as usize].to_vec());
-        let len = honest.len.wrapping_add_signed(tape.get::<i8>().into());
-        self.engine.push(Used { len, ..honest });
+        let len = honest.len.wrapping_add_signed(reader.get::<i8>().into());
+        self.engine.push_used(&self.arena, Used { len, ..honest });
         len == honest.len
     }
 
-    /// Returns what the relay may have written.
+    /// Checks the guest's completed chains, and returns the ranges that the relay was allowed to
+    /// write.
     fn reap(&mut self, is_honest: bool) -> Vec<std::ops::Range<u64>> {
-        let mut allowed = vec![self.guest.used_ring()];
+        let mut allowed = vec![self.guest.layout.used_ring()];
         while let Some(Used { id, len }) = self.guest.reap() {
             let head = id.try_into().unwrap();
             let grant = self
@@ -132,7 +142,7 @@ fn assert_holds_no_secret(arena: &Arena) {
 }
 
 fn run(input: &[u8]) -> bool {
-    let (ram, arena, mut heap) = (Ram::new(), Arena::new().unwrap(), Heap::new());
+    let (ram, arena, mut allocator) = (Ram::new(), Arena::new().unwrap(), ChainAllocator::new());
     let unused = || Ring::new(ram.0.clone());
     let link = Link::start(
         arena.clone(),
@@ -140,43 +150,46 @@ fn run(input: &[u8]) -> bool {
         NO_TIMEOUT,
     )
     .unwrap();
-    let mut lanes = [QUEUE_REQUEST, QUEUE_EVENT].map(|queue| Lane {
-        guest: Driver::new(&ram, queue as u64),
-        engine: DeviceSide::new(&arena, queue),
+    let mut queues = [QUEUE_REQUEST, QUEUE_EVENT].map(|queue| RelayedQueue {
+        guest: RingDriver::new(&ram, queue as u64),
+        arena: map_arena(&arena),
+        engine: ArenaRing::new(queue),
         in_flight: BTreeMap::new(),
         sent: VecDeque::new(),
         taken: Vec::new(),
         expected: BTreeMap::new(),
     });
-    let rings = [unused(), lanes[1].guest.start(), lanes[0].guest.start()];
+    let rings = [unused(), queues[1].guest.start(), queues[0].guest.start()];
     let waker = Arc::new(Waker::new().unwrap());
     let monitor = Monitor::new(SPEC_REGISTRY.clone());
     let mut pump = Pump::new(&link, &rings, &waker, &monitor).unwrap();
 
-    let (mut tape, mut is_honest, mut outcome) = (Tape::new(input), true, Ok(false));
-    for _ in 0..MAX_MOVES {
-        if tape.is_empty() || outcome.is_err() {
+    let (mut reader, mut is_honest, mut outcome) = (InputReader::new(input), true, Ok(false));
+    for _ in 0..MAX_STEPS {
+        if reader.is_empty() || outcome.is_err() {
             break;
         }
-        let kind = tape.get::<u8>() % 8;
-        let lane = &mut lanes[usize::from(kind & 1)];
+        let kind = reader.get::<u8>() % 8;
+        let queue = &mut queues[usize::from(kind & 1)];
         match kind & !1 {
-            SEND => _ = lane.send(&mut heap, &mut tape),
-            ANSWER => is_honest &= lane.answer(&mut tape),
-            INVENT => lane.engine.push(tape.get()),
+            SEND => _ = queue.send(&mut allocator, &mut reader),
+            ANSWER => is_honest &= queue.answer(&mut reader),
+            FORGE_USED => queue.engine.push_used(&queue.arena, reader.get()),
             _ => {
-                let layout = lane.engine.layout;
+                let layout = queue.engine.layout;
                 let bases = [
                     layout.used,
                     layout.available,
                     layout.descriptors,
                     ARENA_DATA as u64,
                 ];
-                let address = bases[tape.below(bases.len())] + u64::from(tape.get::<u8>());
-                lane.engine.write(address, &public(tape.blob())[..]);
+                let address = bases[reader.below(bases.len())] + u64::from(reader.get::<u8>());
+                queue
+                    .arena
+                    .write(address, &without_secret(reader.blob())[..]);
             }
         }
-        is_honest &= kind < INVENT;
+        is_honest &= kind < FORGE_USED;
 
         let before = ram.snapshot();
         outcome = Ok(true);
@@ -184,10 +197,10 @@ fn run(input: &[u8]) -> bool {
             outcome = pump.pass();
         }
         assert!(!is_honest || outcome.is_ok(), "{outcome:?}");
-        let allowed = lanes.each_mut().map(|lane| lane.reap(is_honest));
+        let allowed = queues.each_mut().map(|queue| queue.reap(is_honest));
         ram.assert_changed_only(before, &allowed.concat());
         if is_honest {
-            lanes.iter_mut().for_each(Lane::take);
+            queues.iter_mut().for_each(RelayedQueue::take);
         }
     }
     assert_holds_no_secret(&arena);
@@ -196,18 +209,29 @@ fn run(input: &[u8]) -> bool {
 }
 
 fn seeds() -> Vec<Vec<u8>> {
-    let send = |lane, len, room: u16| {
+    let send = |queue, len, room: u16| {
         [
-            &[SEND + lane],
-            &Tape::sized(&vec![1; len])[..],
+            &[SEND + queue],
+            &InputReader::encode_blob(&vec![1; len])[..],
             &room.to_le_bytes(),
             &[1, 9, 1, 5],
         ]
         .concat()
     };
-    let answer = |lane, len| [&[ANSWER + lane, 0], &Tape::sized(&vec![2; len])[..], &[0]].concat();
-    let scribble = [&[SCRIBBLE, 2, 16], &Tape::sized(&[0xff; 16])[..]].concat();
-    let invent = vec![INVENT, 0, 0, 0, 0, 8, 0, 0, 0];
+    let answer = |queue, len| {
+        [
+            &[ANSWER + queue, 0],
+            &InputReader::encode_blob(&vec![2; len])[..],
+            &[0],
+        ]
+        .concat()
+    };
+    let corrupt_arena = [
+        &[CORRUPT_ARENA, 2, 16],
+        &InputReader::encode_blob(&[0xff; 16])[..],
+    ]
+    .concat();
+    let forge_used = vec![FORGE_USED, 0, 0, 0, 0, 8, 0, 0, 0];
     [
         vec![
             send(0, 24, 16),
@@ -223,10 +247,10 @@ fn seeds() -> Vec<Vec<u8>> {
             answer(0, 8),
         ],
         vec![send(0, 24, 7), [&answer(0, 8)[..12], &[1]].concat()],
-        vec![send(0, 24, 16), scribble, answer(0, 8)],
-        vec![send(0, 24, 16), answer(0, 8), invent],
+        vec![send(0, 24, 16), corrupt_arena, answer(0, 8)],
+        vec![send(0, 24, 16), answer(0, 8), forge_used],
     ]
-    .map(|moves| moves.concat())
+    .map(|steps| steps.concat())
     .into()
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! From samples to the benchmark's rows; `docs/performance.md` describes their JSON.
+//! Turns the benchmark's samples into rows. `docs/internals/performance.md` describes their JSON.
 
 use std::fmt;
 
@@ -27,7 +27,7 @@ pub struct Detail {
     pub back_end_cpu_us: f64,
 }
 
-/// What one operation costs on any machine.
+/// The costs of one operation that are the same on every machine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub round_trips: f64,
@@ -70,11 +70,11 @@ impl fmt::Display for Spread {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "bound", content = "target", rename_all = "kebab-case")]
 pub enum Target {
-    /// Of our time over the other's.
+    /// An upper limit on the measured time divided by the baseline's.
     AtMost(f64),
-    /// Of our rate over the other's.
+    /// A lower limit on the measured rate divided by the baseline's.
     AtLeast(f64),
-    /// Our time over the other's is only reported.
+    /// No limit. The measured time divided by the baseline's is only reported.
     None,
 }
 
@@ -86,7 +86,7 @@ impl Target {
         }
     }
 
-    /// How much of what the target allows a ratio takes: above 1, it misses.
+    /// The fraction of the target's allowance that `ratio` uses. Above 1, the target is missed.
     pub fn share(self, ratio: f64) -> f64 {
         match self {
             Self::AtMost(limit) => ratio / limit,
@@ -146,7 +146,8 @@ impl Row {
         }
     }
 
-    /// Each run has our sample, and the time that it is compared with.
+    /// Makes a row from runs that each have a sample and the baseline's time. `beside` names the
+    /// baseline.
     pub fn compare(name: &str, beside: &str, target: Target, runs: &[(Sample, f64)]) -> Self {
         let ratios = Spread::of(runs.iter().map(|run| target.ratio(run.0.time, run.1)));
         let details: Option<Vec<_>> = runs.iter().map(|run| run.0.detail).collect();

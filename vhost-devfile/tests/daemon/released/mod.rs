@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Files as users of the first release have them. Never change these samples: only add later ones.
-//! The sample of a libvirt domain is among that module's own tests.
+//! Checks that files from the first release still load. Never change these samples: only add ones
+//! from later releases. The sample of a libvirt domain is in the daemon's unit tests for libvirt.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -28,7 +28,7 @@ fn a_configuration_file_and_a_spec_still_load() {
 fn a_relays_configuration_file_still_loads() {
     let directory = TempDir::new().unwrap();
     let link = format!("--link-socket={}/link", directory.path().display());
-    // The systemd unit gives this to every daemon.
+    // The systemd unit passes this option to every daemon.
     let records = format!("--record-file={}/records", directory.path().display());
     let served = Served::start(["--config", &sample("relay.toml"), &link, &records]);
     served.expect_log("--allow-class");

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Stands in for a driver VM and its engine, so that the relay can be measured without a VM.
+//! A fake driver VM and engine, so that the relay can be measured without a VM.
 
 use std::fs::File;
 use std::io::Read;
@@ -18,17 +18,17 @@ use nix::unistd::{Pid, gettid};
 
 use crate::driver_vm::{DriverVm, zero_named};
 
-/// How soon it sees a ping, or that it is to end.
+/// How often the thread wakes to check for a ping, or for the request to stop.
 const TICK: Duration = Duration::from_millis(200);
 
-/// A thread that sleeps on the doorbell, and answers each read with a real one of one byte.
-pub struct StandIn {
+/// A thread that sleeps on the doorbell, and answers each read with one byte from /dev/zero.
+pub struct FakeEngine {
     pub thread_id: Pid,
     done: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl StandIn {
+impl FakeEngine {
     pub fn start(link_socket: &Path) -> Result<Self> {
         let mut vm = DriverVm::connect(link_socket);
         vm.offer(&[zero_named(b"zero")], 1);
@@ -73,7 +73,7 @@ fn serve(mut vm: DriverVm, done: &AtomicBool) -> Result<()> {
     Ok(())
 }
 
-impl Drop for StandIn {
+impl Drop for FakeEngine {
     fn drop(&mut self) {
         self.done.store(true, Ordering::Relaxed);
         let _ = self.thread.take().map(JoinHandle::join);

@@ -3,12 +3,12 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-/// Past its end, a tape holds zeros. Targets make 0 the well-behaved choice, so that a seed is
-/// short and each mutation breaks one rule.
+/// Reads past the end of the input give zeros. Targets make 0 the well-behaved choice, so that a
+/// seed is short and each mutation breaks one rule.
 #[derive(Clone)]
-pub struct Tape<'a>(&'a [u8]);
+pub struct InputReader<'a>(&'a [u8]);
 
-impl<'a> Tape<'a> {
+impl<'a> InputReader<'a> {
     pub fn new(input: &'a [u8]) -> Self {
         Self(input)
     }
@@ -17,14 +17,14 @@ impl<'a> Tape<'a> {
         self.0.is_empty()
     }
 
-    /// At most `len` bytes.
+    /// Takes `len` bytes, or fewer if the input ends.
     pub fn take(&mut self, len: usize) -> &'a [u8] {
         let (taken, rest) = self.0.split_at(len.min(self.0.len()));
         self.0 = rest;
         taken
     }
 
-    /// Exactly `len` bytes.
+    /// Takes `len` bytes, padded with zeros if the input ends.
     pub fn bytes(&mut self, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         let taken = self.take(len);
@@ -32,14 +32,14 @@ impl<'a> Tape<'a> {
         bytes
     }
 
-    /// Bytes after their number, as [`Tape::sized`] makes them.
+    /// Takes a 16-bit length, and then that many bytes.
     pub fn blob(&mut self) -> &'a [u8] {
         let len = self.get::<u16>();
         self.take(len.into())
     }
 
-    /// For a seed.
-    pub fn sized(bytes: &[u8]) -> Vec<u8> {
+    /// Encodes `bytes` for a seed, as [`InputReader::blob`] reads them.
+    pub fn encode_blob(bytes: &[u8]) -> Vec<u8> {
         let len = u16::try_from(bytes.len()).expect("a seed is short");
         [len.as_bytes(), bytes].concat()
     }
@@ -51,17 +51,17 @@ impl<'a> Tape<'a> {
         value
     }
 
-    /// Takes one byte.
+    /// Takes one byte, and returns a number below `limit`.
     pub fn below(&mut self, limit: usize) -> usize {
         usize::from(self.get::<u8>()) % limit
     }
 
-    /// Takes one byte, of which one value in eight counts as true.
+    /// Takes one byte, and returns true for one value in eight.
     pub fn rarely(&mut self) -> bool {
         self.below(8) == 7
     }
 
-    /// `usual`, or rarely any value.
+    /// Returns `usual`, or in one case of eight a value from the input.
     pub fn mostly<T: FromBytes + IntoBytes>(&mut self, usual: T) -> T {
         if self.rarely() { self.get() } else { usual }
     }

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* A call as the guest's checks see it, and a far side that answers it from a tape. */
+/*
+ * A fake of the guest driver's call structure, and a fake back end that answers a call from the
+ * fuzzer's input.
+ */
 #include <asm/byteorder.h>
 #include <assert.h>
 #include <errno.h>
@@ -16,7 +19,7 @@
 #define le64_to_cpu		__le64_to_cpu
 #define min_t(type, a, b)	min((type)(a), (type)(b))
 
-/* All that the checks need of call.h, whose other half is the rings'. */
+/* Replaces virtio/call.h, which also needs the virtqueues, with the part that the checks use. */
 #define _DEVFILE_CALL_H
 
 struct devfile_pins {
@@ -41,18 +44,22 @@ struct devfile_call {
 #define devfile_call_results(call)	((void *)((call)->reply + 1))
 #define devfile_call_malformed(call)	(-EIO)
 
-/* As in src/tape.rs: past its end it holds zeros, and 0 is the well-behaved choice. */
-struct tape {
+/*
+ * Like InputReader in src/input_reader.rs: reads past the end give zeros, and 0 is always the
+ * well-behaved choice.
+ */
+struct input_reader {
 	const u8 *bytes;
 	size_t len;
 };
 
-void tape_read(struct tape *tape, void *to, size_t len);
-u64 tape_number(struct tape *tape, size_t width);
-bool tape_rarely(struct tape *tape);
-u64 tape_mostly(struct tape *tape, u64 usual, size_t width);
+void read_bytes(struct input_reader *reader, void *to, size_t len);
+u64 read_number(struct input_reader *reader, size_t width);
+bool rarely(struct input_reader *reader);
+u64 mostly(struct input_reader *reader, u64 usual, size_t width);
 
 struct devfile_call *call_alloc(size_t body_len, size_t results_len);
-void call_answer(struct devfile_call *call, struct tape *choices, s64 result, size_t results_len);
+void call_answer(struct devfile_call *call, struct input_reader *choices, s64 result,
+		 size_t results_len);
 void call_check_result(const struct devfile_call *call, s64 result, s64 max);
 void devfile_call_put(struct devfile_call *call);

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs a target as an ordinary test: the same inputs each time, and no coverage to guide them.
+//! Runs a target as a unit test, on its seeds and a fixed set of random mutations of them. No
+//! coverage guides the mutations.
 
 use std::panic::catch_unwind;
 
@@ -29,8 +30,8 @@ fn mutate(rng: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
 }
 
 impl Target {
-    /// Runs the seeds and `count` mutants of them. Both outcomes must be common among those, or
-    /// the target has stopped reaching its parser's checks, or what lies behind them.
+    /// Runs the seeds and `count` mutations of them. Both accepted and rejected inputs must be
+    /// common: otherwise the target no longer reaches the parser's checks, or the code behind them.
     pub fn check(&self, count: usize) {
         let run = |input: &[u8]| {
             catch_unwind(|| (self.run)(input))

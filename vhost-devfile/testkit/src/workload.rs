@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use devfile_protocol::{
-    Buffer, Ioctl, OP_IOCTL, OP_READ, PAGE_SIZE, QUEUE_REQUEST, Reply, Request, Transfer,
+    Buffer, Ioctl, OP_IOCTL, OP_READ, PAGE_SIZE, QUEUE_REQUEST, Reply, Request,
 };
 use zerocopy::IntoBytes;
 
 use crate::ring::Descriptor;
-use crate::{Guest, Segment};
+use crate::{Guest, Segment, whole_transfer};
 
-/// `RNDGETENTCNT`, which writes an int at the start of its argument. Any spec can describe that,
-/// so the two ioctls differ only in what forwarding has to do.
+/// `RNDGETENTCNT`, which writes an int at the start of its argument and ignores the rest. Both
+/// ioctl workloads use it under different specs, so they differ only in the work of forwarding.
 pub const FLAT_IOCTL: u32 = 0x8004_5200;
 
 /// The size of the flat argument, and of the nested one's buffers together.
@@ -30,7 +30,7 @@ include <linux/random.h>
 include \"work.h\"
 ioctl RNDGETENTCNT: inout ";
 const FLAT_RULE: &str = "struct flat misdeclared\n";
-/// The shape of a register read by `I2C_RDWR`.
+/// The argument has the shape of an `I2C_RDWR` that reads a register.
 const NESTED_RULE: &str = "struct transfer misdeclared {
     messages: in struct message[count] {
         if flags & 1 { data: inout bytes[len] } else { data: in bytes[len] }
@@ -42,10 +42,10 @@ const MEGABYTE: u32 = 1 << 20;
 const PAGE: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Work {
-    /// One byte of /dev/zero.
+pub enum Workload {
+    /// Reads one byte of /dev/zero.
     Byte,
-    /// 1 MiB of this node, into contiguous memory or into pages of which no two touch.
+    /// Reads 1 MiB of `node`, into contiguous memory or into pages of which no two are adjacent.
     Megabyte {
         node: &'static str,
         scattered: bool,
@@ -54,7 +54,7 @@ pub enum Work {
     NestedIoctl,
 }
 
-impl Work {
+impl Workload {
     pub fn node(self) -> &'static str {
         match self {
             Self::Byte => "/dev/zero",
@@ -63,7 +63,7 @@ impl Work {
         }
     }
 
-    /// Writes the spec that it needs, unless a shipped one does.
+    /// Writes the spec for this workload and returns its path, unless a built-in spec will do.
     pub(crate) fn write_spec(self, directory: &Path) -> Result<Option<PathBuf>> {
         let rule = match self {
             Self::FlatIoctl => FLAT_RULE,
@@ -78,7 +78,7 @@ impl Work {
 }
 
 /// A call whose memory has been laid out, so that repeating it allocates nothing.
-pub(crate) struct Prepared {
+pub(crate) struct PreparedCall {
     op: u16,
     handle: u32,
     body: Vec<u8>,
@@ -89,12 +89,7 @@ pub(crate) struct Prepared {
 }
 
 fn read_body(len: u32) -> Vec<u8> {
-    let transfer = Transfer {
-        len,
-        valid: len,
-        ..Transfer::default()
-    };
-    transfer.as_bytes().to_vec()
+    whole_transfer(len).as_bytes().to_vec()
 }
 
 /// Each buffer is a whole number of 8-byte words, so none needs padding.
@@ -116,14 +111,14 @@ fn ioctl_body(buffers: &[&[u64]]) -> Result<Vec<u8>> {
     Ok(body)
 }
 
-impl Prepared {
-    pub fn new(work: Work, guest: &Guest, handle: u32) -> Result<Self> {
+impl PreparedCall {
+    pub fn new(workload: Workload, guest: &Guest, handle: u32) -> Result<Self> {
         // An ioctl's reply has a length for each buffer, padded, and the bytes that come back.
-        let (op, body, inline_len, result) = match work {
-            Work::Byte => (OP_READ, read_body(1), 1, 1),
-            Work::Megabyte { .. } => (OP_READ, read_body(MEGABYTE), 0, MEGABYTE),
-            Work::FlatIoctl => (OP_IOCTL, ioctl_body(&[&[0; 12]])?, 8 + 96, 0),
-            Work::NestedIoctl => {
+        let (op, body, inline_len, result) = match workload {
+            Workload::Byte => (OP_READ, read_body(1), 1, 1),
+            Workload::Megabyte { .. } => (OP_READ, read_body(MEGABYTE), 0, MEGABYTE),
+            Workload::FlatIoctl => (OP_IOCTL, ioctl_body(&[&[0; 12]])?, 8 + 96, 0),
+            Workload::NestedIoctl => {
                 let (pointer, read) = (PAGE_SIZE, 1 << 16);
                 let transfer = [2 << 32, pointer];
                 let messages = [8 << 32, pointer, 40 << 32 | read, pointer];
@@ -144,11 +139,11 @@ impl Prepared {
             segment(request_len, PAGE, false),
             segment(reply_len, PAGE, true),
         ];
-        match work {
-            Work::Megabyte {
+        match workload {
+            Workload::Megabyte {
                 scattered: true, ..
             } => chain.extend((0..MEGABYTE / PAGE).map(|_| segment(PAGE, 2 * PAGE, true))),
-            Work::Megabyte { .. } => chain.push(segment(MEGABYTE, MEGABYTE, true)),
+            Workload::Megabyte { .. } => chain.push(segment(MEGABYTE, MEGABYTE, true)),
             _ => {}
         }
         Ok(Self {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The guest driver's own C. The structures are those of `guest-driver/spec/spec.h`, each followed by
-//! what its callbacks need.
+//! Bindings to the guest driver's spec verifier, spec walker and identity parser. The structures
+//! mirror those of `guest-driver/spec/spec.h`. Some have extra fields at the end for the callbacks.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ use devfile_table::{
 };
 use zerocopy::{IntoBytes, TryFromBytes};
 
-use crate::walk::{Caller, is_command};
+use crate::walk::{FakeCaller, is_command};
 
 const NO_PARENT: u32 = u32::MAX;
 
@@ -77,7 +77,7 @@ struct Walk<'a, 't> {
     wire_arg: u64,
     after: u32,
     barred: bool,
-    caller: &'a mut Caller<'t>,
+    caller: &'a mut FakeCaller<'t>,
     table: &'a Table,
 }
 
@@ -86,10 +86,10 @@ struct After<'a, 't> {
     bytes: extern "C" fn(&mut Self, u32, u32, &mut u32, &mut *const u8) -> u32,
     act: extern "C" fn(&mut Self, &CAction) -> c_int,
     variables: [u64; 4],
-    caller: &'a mut Caller<'t>,
+    caller: &'a mut FakeCaller<'t>,
 }
 
-// C never looks at the last fields, which are Rust's.
+// C never reads the trailing fields, which have Rust types.
 #[allow(improper_ctypes)]
 unsafe extern "C" {
     fn devfile_spec_verify(spec: &mut Spec, table: *const u8, size: usize) -> c_int;
@@ -99,7 +99,8 @@ unsafe extern "C" {
     fn guest_accepts_identity(bytes: *const u8, size: usize) -> bool;
 }
 
-/// Aborts if the guest accepts an identity that it then cannot use safely.
+/// Returns whether the guest driver accepts `identity`. Aborts if it accepts one that is unsafe to
+/// use.
 pub fn accepts_identity(identity: &[u8]) -> bool {
     // SAFETY: the function only reads these bytes.
     unsafe { guest_accepts_identity(identity.as_ptr(), identity.len()) }
@@ -113,7 +114,7 @@ fn negated(result: Result<(), i32>) -> c_int {
     -result.err().unwrap_or(0)
 }
 
-fn lend(bytes: &[u8], data: &mut *const u8) -> u32 {
+fn expose_bytes(bytes: &[u8], data: &mut *const u8) -> u32 {
     *data = bytes.as_ptr();
     bytes.len().try_into().expect("a buffer is short")
 }
@@ -127,7 +128,7 @@ extern "C" fn fetch(walk: &mut Walk, c: &CBuffer, data: &mut *const u8, valid: &
         slot: c.slot,
         ..Buffer::default()
     });
-    *valid = lend(walk.caller.contents.last().expect("just fetched"), data);
+    *valid = expose_bytes(walk.caller.contents.last().expect("just fetched"), data);
     negated(result)
 }
 
@@ -135,7 +136,7 @@ extern "C" fn refer(walk: &mut Walk, c: &CReference) -> c_int {
     let target = match c.kind_of_field {
         0 => Target::DescriptorIn,
         1 => {
-            // SAFETY: the walker promises a name in the table.
+            // SAFETY: the walker guarantees that `kind` points to a terminated name in the table.
             let name = unsafe { CStr::from_ptr(c.kind) }.to_str();
             let kind = walk.table.kinds().position(|kind| Ok(kind) == name);
             Target::DescriptorOut {
@@ -169,7 +170,7 @@ extern "C" fn bytes(
 ) -> u32 {
     after.caller.find(parent(of), slot).map_or(0, |found| {
         *index = found;
-        lend(&after.caller.contents[found as usize], data)
+        expose_bytes(&after.caller.contents[found as usize], data)
     })
 }
 
@@ -209,7 +210,7 @@ extern "C" fn act(after: &mut After, c: &CAction) -> c_int {
     }))
 }
 
-fn over_results(caller: &mut Caller, run: impl FnOnce(&mut After) -> c_int) -> Result<(), i32> {
+fn walk_results(caller: &mut FakeCaller, run: impl FnOnce(&mut After) -> c_int) -> Result<(), i32> {
     let variables = caller.variables;
     let mut after = After {
         bytes,
@@ -247,12 +248,12 @@ impl<'a> Spec<'a> {
             && self.nr_sync_points as usize == table.sync_points().len()
     }
 
-    /// Walks a call, and then its results. `table` is the same spec, as Rust has read it.
+    /// Walks a call, and then its results. `table` is the same spec as parsed by Rust.
     pub fn walk(
         &self,
         table: &Table,
         call: &Call,
-        caller: &mut Caller,
+        caller: &mut FakeCaller,
     ) -> Result<(Walked, Result<(), i32>), Refusal> {
         let mut walk = Walk {
             fetch,
@@ -272,7 +273,7 @@ impl<'a> Spec<'a> {
             caller,
             table,
         };
-        // SAFETY: the spec is verified, and the callbacks keep to what `spec.h` asks.
+        // SAFETY: the spec is verified, and the callbacks follow the contract in `spec.h`.
         let walked = match unsafe { devfile_spec_walk(self, &mut walk) } {
             0 => Walked {
                 wire_arg: walk.wire_arg,
@@ -286,12 +287,12 @@ impl<'a> Spec<'a> {
         walk.caller.answer();
         // SAFETY: as above; C reads only its own fields of the first walk.
         let run = |after: &mut After| unsafe { devfile_spec_walk_after(self, first, after) };
-        Ok((walked, over_results(walk.caller, run)))
+        Ok((walked, walk_results(walk.caller, run)))
     }
 
-    pub fn walk_read(&self, caller: &mut Caller) -> Result<(), i32> {
+    pub fn walk_read(&self, caller: &mut FakeCaller) -> Result<(), i32> {
         // SAFETY: as in `walk`.
-        over_results(caller, |after| unsafe {
+        walk_results(caller, |after| unsafe {
             devfile_spec_walk_read(self, after)
         })
     }

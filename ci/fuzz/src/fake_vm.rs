@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A VM's RAM and the driver side of its rings, in this process.
+//! A fake VM in this process: its RAM, and the driver side of its rings.
 
 use std::fs::File;
 use std::ops::Range;
@@ -15,29 +15,30 @@ use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Tape;
+use crate::InputReader;
 
-/// Small, as it is copied twice for each request.
+/// The RAM is small because it is copied twice for each request.
 pub const RAM_SIZE: u64 = 0x1_0000;
 
-/// The two halves of RAM in their file: swapped, and with pages around them that are not the VM's.
+/// Where the two halves of RAM lie in their file. They are swapped, and surrounded by pages that
+/// are not the VM's, so that a wrong translation of addresses is detected.
 pub const IN_FILE: [Range<u64>; 2] = [0xa000..0x1_2000, 0x1000..0x9000];
 
-/// Fills all RAM that holds neither a ring nor a request.
+/// The byte that fills all RAM that holds neither a ring nor a request.
 pub const SECRET: u8 = 0xa5;
 
 pub const RING_SIZE: u16 = 8;
 const RING_SPACE: u64 = 0x200;
 const RINGS_END: u64 = 0x1000;
 
-/// Where chains begin: just before the halves meet, so that many lie in both.
+/// Chains are allocated from just below the middle of RAM, so that many span both halves.
 const FIRST_CHAIN: u64 = 0x7c00;
 
 fn index(address: u64) -> usize {
     address.try_into().unwrap()
 }
 
-/// What a chain lets its device do.
+/// The bytes that a chain lets the device read, and the ranges that it lets the device write.
 #[derive(Default)]
 pub struct Grant {
     pub readable: Vec<u8>,
@@ -49,7 +50,7 @@ impl Grant {
         index(self.writable.iter().map(|r| r.end - r.start).sum())
     }
 
-    /// Where the first `len` bytes of the writable part lie.
+    /// The ranges that hold the first `len` bytes of the writable part.
     pub fn prefix(&self, len: u32) -> Vec<Range<u64>> {
         let mut left = u64::from(len);
         let cut = |range: &Range<u64>| {
@@ -129,10 +130,10 @@ impl Ram {
     }
 }
 
-/// Finds room for chains, with secrets between their descriptors.
-pub struct Heap(u64);
+/// Allocates RAM for chains. It leaves [`SECRET`] bytes between their buffers.
+pub struct ChainAllocator(u64);
 
-impl Heap {
+impl ChainAllocator {
     pub fn new() -> Self {
         Self(FIRST_CHAIN)
     }
@@ -143,22 +144,23 @@ impl Heap {
         (self.0 <= RAM_SIZE).then_some(start)
     }
 
-    /// Writes `readable` to RAM, and divides both parts among descriptors as the tape says.
+    /// Writes `readable` to RAM, and returns a chain for it and for `room` writable bytes. The
+    /// input chooses how each part is split into descriptors.
     pub fn scatter(
         &mut self,
         ram: &Ram,
         readable: &[u8],
         room: usize,
-        tape: &mut Tape,
+        reader: &mut InputReader,
     ) -> Option<Vec<Descriptor>> {
         let mut chain = Vec::new();
         for (total, flags) in [(readable.len(), 0), (room, ring::WRITE)] {
             let mut done = 0;
-            for pieces_left in (0..=tape.below(4)).rev() {
+            for pieces_left in (0..=reader.below(4)).rev() {
                 let most = if pieces_left == 0 {
                     total
                 } else {
-                    tape.below(256)
+                    reader.below(256)
                 };
                 let len = most.min(total - done);
                 let address = self.take(len, 1)?;
@@ -191,7 +193,7 @@ impl Heap {
     }
 }
 
-pub struct Driver {
+pub struct RingDriver {
     pub ram: Ram,
     pub layout: Layout,
     kick: EventFd,
@@ -199,7 +201,7 @@ pub struct Driver {
     next_used: u16,
 }
 
-impl Driver {
+impl RingDriver {
     pub fn new(ram: &Ram, number: u64) -> Self {
         let start = RING_SPACE * (number + 1);
         assert!(start + RING_SPACE <= RINGS_END);
@@ -241,7 +243,7 @@ impl Driver {
         )
     }
 
-    /// The device side, for a driver that takes no interrupts.
+    /// Starts the daemon's side of the ring, with interrupts that do nothing.
     pub fn start(&self) -> Arc<Ring> {
         let (ring, (queue, kick)) = (Ring::new(self.ram.0.clone()), self.queue());
         ring.start(queue, kick, || {}).unwrap();
@@ -275,11 +277,8 @@ impl Driver {
         self.ram.read(self.layout.used_entry(self.next_used - 1))
     }
 
-    pub fn used_ring(&self) -> Range<u64> {
-        self.layout.used..self.layout.used_entry(RING_SIZE - 1) + size_of::<Used>() as u64
-    }
-
-    /// Follows a chain as the virtio specification says. A malformed one grants nothing.
+    /// Follows a chain as the virtio specification says, independently of the daemon's code. A
+    /// malformed chain grants nothing.
     pub fn grant(&self, head: u16) -> Option<Grant> {
         let (mut table, mut size, mut next) = (self.layout.descriptors, RING_SIZE.into(), head);
         let (mut grant, mut steps_left, mut is_indirect) = (Grant::default(), size, false);

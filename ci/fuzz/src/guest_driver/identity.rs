@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A node's identity: the relay and the guest's C must accept the same ones. An input is one.
+//! The `identity` target: the relay and the guest driver's C must accept the same identities. An
+//! input is one node's identity.
 
 use devfile_protocol::identity::*;
 use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::{Target, guest};
+use crate::Target;
+use crate::guest_driver::ffi;
 
 pub const TARGET: Target = Target { seeds, run };
 
@@ -67,11 +69,11 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 
 fn run(identity: &[u8]) -> bool {
     let accepted = devfile_node::identity::check(identity);
-    // The guest has no room for more.
+    // The guest's reply buffer holds no more than this.
     let fits = identity.len() <= MAX_IDENTITY_SIZE;
     assert_eq!(
         accepted,
-        fits && guest::accepts_identity(identity),
+        fits && ffi::accepts_identity(identity),
         "the relay is on the left"
     );
     accepted

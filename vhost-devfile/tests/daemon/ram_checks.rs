@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Watches all of a guest's RAM for writes that nothing has granted.
+//! Checks of a VM's RAM: that the daemon writes only to grants, and leaks no secret from elsewhere.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use devfile_protocol::PAGE_SIZE;
-use devfile_testkit::ring::Used;
 use devfile_testkit::{Guest, Memory};
 use nix::unistd::{Whence, lseek};
 
@@ -19,7 +18,8 @@ pub fn pages(memory: &Memory, size: u64) -> impl Iterator<Item = (u64, Vec<u8>)>
         .map(|address| (address, memory.bytes(address, 4096)))
 }
 
-/// Reading the holes in a memory file would fill them, which takes long.
+/// The pages that have been touched, by address. Reading the memory file's holes too would allocate
+/// them, which is slow.
 fn touched_pages(memory: &Memory) -> BTreeMap<u64, Vec<u8>> {
     let (file, mut pages, mut next) = (memory.file().unwrap(), BTreeMap::new(), 0);
     while let Ok(page) = lseek(file, next, Whence::SeekData) {
@@ -32,7 +32,7 @@ fn touched_pages(memory: &Memory) -> BTreeMap<u64, Vec<u8>> {
     pages
 }
 
-/// Returns the address of a new page that is full of secrets.
+/// Returns the address of a new page that is filled with [`SECRET`].
 pub fn secret_page(memory: &Memory) -> u64 {
     let page = memory.allocate(PAGE_SIZE);
     memory.write(page, &[*SECRET; 512]);
@@ -42,7 +42,8 @@ pub fn secret_page(memory: &Memory) -> u64 {
 pub struct Snapshot {
     memory: Arc<Memory>,
     before: BTreeMap<u64, Vec<u8>>,
-    /// The device's half of each ring, and what the front end writes as it sends and waits.
+    /// The parts of the rings that may change: the used rings, and what the front end itself writes
+    /// as it sends and waits.
     rings: Vec<Range<u64>>,
 }
 
@@ -51,8 +52,7 @@ impl Snapshot {
         let memory = guest.device.memory.clone();
         let ring = |queue: &devfile_testkit::Queue| {
             let layout = queue.layout;
-            let end = layout.used_entry(layout.size - 1) + size_of::<Used>() as u64;
-            [layout.used..end, layout.descriptors..layout.used]
+            [layout.used_ring(), layout.descriptors..layout.used]
         };
         Self {
             before: touched_pages(&memory),

@@ -19,11 +19,11 @@ use nix::unistd::Pid;
 
 use crate::daemon::threads_of;
 
-/// DR7: all four breakpoints are on, for execution.
+/// The value of debug register DR7 that enables all four hardware breakpoints, on execution.
 const ENABLE_BREAKPOINTS: i64 = 0x55;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct ProcessCounts {
     pub system_calls: AtomicU64,
     pub allocations: AtomicU64,
 }
@@ -35,7 +35,8 @@ fn start_of_libc(process: Pid) -> Result<u64> {
     Ok(u64::from_str_radix(start.context("no C library")?, 16)?)
 }
 
-/// Where `process`, which uses our own C library, has all that Rust allocates with.
+/// The addresses in `process` of the four functions through which Rust allocates. `process` must
+/// use the same C library as this one.
 fn allocators(process: Pid) -> Result<[u64; 4]> {
     let shift = start_of_libc(process)?.wrapping_sub(start_of_libc(Pid::this())?);
     let ours = [
@@ -58,15 +59,15 @@ fn set_breakpoints(thread: Pid, addresses: [u64; 4]) -> nix::Result<()> {
     set(7, ENABLE_BREAKPOINTS)
 }
 
-struct Tracer {
-    tally: Arc<Tally>,
+struct Ptracer {
+    counts: Arc<ProcessCounts>,
     breakpoints: [u64; 4],
-    /// The threads that have the breakpoints, which a new one does not inherit.
+    /// The threads whose breakpoints are set. A new thread does not inherit them.
     armed: BTreeSet<Pid>,
 }
 
-impl Tracer {
-    /// Waits for a thread to stop, and lets it go on.
+impl Ptracer {
+    /// Waits for a thread to stop, counts the event, and resumes the thread.
     fn step(&mut self) -> nix::Result<()> {
         let status = waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD))?;
         match self.resume(status) {
@@ -79,14 +80,14 @@ impl Tracer {
     fn resume(&mut self, status: WaitStatus) -> nix::Result<()> {
         let (thread, signal) = match status {
             WaitStatus::PtraceSyscall(thread) => {
-                // The kernel presets this result on entry.
+                // On entry to a system call, the kernel has set rax to `-ENOSYS`.
                 let entry = ptrace::getregs(thread)?.rax.cast_signed() == (-libc::ENOSYS).into();
-                let count = &self.tally.system_calls;
+                let count = &self.counts.system_calls;
                 count.fetch_add(entry.into(), Ordering::SeqCst);
                 (thread, None)
             }
             WaitStatus::Stopped(thread, Signal::SIGTRAP) => {
-                self.tally.allocations.fetch_add(1, Ordering::SeqCst);
+                self.counts.allocations.fetch_add(1, Ordering::SeqCst);
                 (thread, None)
             }
             WaitStatus::Stopped(thread, signal) => (thread, Some(signal)),
@@ -114,20 +115,21 @@ impl Tracer {
     }
 }
 
-/// Counts from now until `process` ends. It must be at rest, and runs slowly ever after.
-pub fn trace(process: Pid) -> Result<Arc<Tally>> {
-    let tally = Arc::new(Tally::default());
-    let mut tracer = Tracer {
-        tally: tally.clone(),
+/// Counts from now until `process` ends. The process must be idle when this is called, and runs
+/// slowly from then on.
+pub fn attach_to(process: Pid) -> Result<Arc<ProcessCounts>> {
+    let counts = Arc::new(ProcessCounts::default());
+    let mut ptracer = Ptracer {
+        counts: counts.clone(),
         breakpoints: allocators(process)?,
         armed: BTreeSet::new(),
     };
     let (report, attached) = sync_channel(1);
     std::thread::spawn(move || {
-        let outcome = tracer.attach(process);
+        let outcome = ptracer.attach(process);
         let _ = report.send(outcome);
-        while outcome.is_ok() && tracer.step().is_ok() {}
+        while outcome.is_ok() && ptracer.step().is_ok() {}
     });
     attached.recv()?.context("cannot trace the worker")?;
-    Ok(tally)
+    Ok(counts)
 }
