@@ -2,8 +2,9 @@
 
 //! The `vhost-devfile` program, which forwards device files into a QEMU guest.
 //!
-//! `cmd` parses the command line, the `supervisor` is the process that the user starts, and a
-//! `worker` serves one guest. Each imports only those after it. See `docs/internals/architecture.md`.
+//! `cmd` parses the command line, `supervisor` is the process that the user starts, and `worker` is
+//! the process that serves one guest. Imports go only in that order. See
+//! `docs/internals/architecture.md`.
 
 mod cmd;
 mod supervisor;
@@ -32,7 +33,8 @@ fn run() -> anyhow::Result<ExitCode> {
     if raw.peek().is_some_and(|first| first == worker::FLAG) {
         return worker::run().map(|()| ExitCode::SUCCESS);
     }
-    // The back-end conventions want all other arguments ignored, valid or not.
+    // vhost-user's conventions for back-end programs require that this flag makes the program
+    // ignore all other arguments, valid or not.
     if raw.any(|argument| argument == "--print-capabilities") {
         let capabilities = serde_json::json!({ "type": "devfile", "features": [] });
         writeln!(std::io::stdout(), "{capabilities:#}")?;
@@ -53,7 +55,7 @@ fn serve(args: Args) -> anyhow::Result<()> {
     supervisor::run(args.try_into()?, log_level)
 }
 
-/// The whole program.
+/// The program's entry point, in all of its roles.
 pub fn main() -> ExitCode {
     match run() {
         Ok(code) => code,

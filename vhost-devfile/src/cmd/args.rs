@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The command line, and its translation into a checked role.
+//! The daemon's options, and their conversion to the supervisor's checked `Config`.
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -18,12 +18,12 @@ use devfile_virtio::Notify;
 use log::LevelFilter;
 use nix::unistd::Gid;
 
-use super::policy::Policy;
+use super::restrictions::Restrictions;
 use super::{Command, sharing};
 use crate::supervisor;
 use crate::supervisor::inventory::{Devices, Records, record};
-use crate::supervisor::{Config, Endpoint, specs, watch};
-use crate::worker::{Peers, Role};
+use crate::supervisor::{Config, Endpoint, monitoring, specs};
+use crate::worker::{Role, VmChannels};
 
 const ROLES: &str = "\
 Roles:
@@ -94,7 +94,7 @@ pub struct Args {
     image_class: Vec<String>,
 
     #[command(flatten)]
-    policy: Policy,
+    restrictions: Restrictions,
 
     #[command(flatten)]
     sharing: sharing::Options,
@@ -117,7 +117,7 @@ pub struct Args {
     no_kvm_extension: bool,
 
     #[command(flatten)]
-    watch: watch::Options,
+    monitoring: monitoring::Options,
 
     /// How much to log
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
@@ -162,14 +162,14 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
         .filter(|seconds| !seconds.is_zero())
-        // Any clock can be read that far ahead.
+        // The cap keeps `Instant + Duration` from overflowing.
         .map(|seconds| seconds.min(Duration::from_secs(u32::MAX.into())))
         .ok_or("expected a positive number of seconds")
 }
 
 impl Args {
-    /// With each one's weight.
-    fn guests(&self) -> anyhow::Result<Vec<(Peers<Endpoint>, u32)>> {
+    /// Returns each guest's channels and weight.
+    fn guests(&self) -> anyhow::Result<Vec<(VmChannels<Endpoint>, u32)>> {
         let weights = &self.sharing.weight;
         if let Some((path, _)) = weights.iter().find(|it| !self.socket_path.contains(&it.0)) {
             bail!(
@@ -201,10 +201,10 @@ impl Args {
         let guests = sockets
             .into_iter()
             .map(|(guest, weight)| match links.next() {
-                Some(link) => (Peers::Both(guest, link), weight),
-                None => (Peers::Guest(guest), weight),
+                Some(link) => (VmChannels::GuestAndLink(guest, link), weight),
+                None => (VmChannels::Guest(guest), weight),
             });
-        let nodes = self.link.iter().cloned().map(Peers::LinkNode);
+        let nodes = self.link.iter().cloned().map(VmChannels::LinkNode);
         Ok(guests.chain(nodes.map(|node| (node, 1))).collect())
     }
 
@@ -214,7 +214,7 @@ impl Args {
             return Ok(Role::Engine { notify });
         }
         let mut spec_registry = specs::load(&self.spec, &self.allow_class)?;
-        self.policy.apply(spec_registry.specs_mut())?;
+        self.restrictions.apply(spec_registry.specs_mut())?;
         spec_registry.sharing = (&self.sharing).into();
         let notify = self.notify.map_or(Notify::Adaptive, Notify::from);
         if !self.link_socket.is_empty() {
@@ -234,7 +234,8 @@ impl Args {
             let options = devfile_relay::Options {
                 notify,
                 heartbeat_timeout: self.heartbeat_timeout,
-                // Only the relay can hold calls back while there is no driver VM.
+                // `--reattach` rules out KVM, because only the relay can hold calls back while
+                // there is no driver VM.
                 use_kvm: !self.no_kvm_extension && !self.sharing.reattach,
             };
             return Ok(Role::Relay {
@@ -249,7 +250,8 @@ impl Args {
         })
     }
 
-    /// On the host the nodes are known, so a choice that would have no effect is an error.
+    /// On the host the nodes are known, so a `--spec` or `--sharing` that would have no effect is
+    /// an error.
     fn check_choices(
         &self,
         spec_registry: &SpecRegistry,
@@ -285,7 +287,7 @@ impl TryFrom<Args> for Config {
     type Error = anyhow::Error;
 
     fn try_from(args: Args) -> anyhow::Result<Self> {
-        // First, because an open descriptor of ours could be taken for the inherited one.
+        // This must come first: a descriptor that we open could be mistaken for that of `--fd`.
         let guests = args.guests()?;
         let records = Records::load(&args.records, &args.device)?;
         let (devices, nodes) = Devices::check(&args.device, args.hotplug, records)?;
@@ -295,8 +297,8 @@ impl TryFrom<Args> for Config {
             guests,
             socket_group: args.socket_group,
             devices,
-            read_only: args.policy.read_only,
-            watch: args.watch,
+            read_only: args.restrictions.read_only,
+            monitoring: args.monitoring,
         })
     }
 }

@@ -13,7 +13,7 @@ use crate::supervisor::status::socket_named;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    order: GuestCommand,
+    command: GuestCommand,
 
     /// The daemon's --status-socket, if it was given one
     #[arg(long, value_name = "PATH", global = true)]
@@ -21,8 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut order = args.order;
-    let (known, new) = match &mut order {
+    let mut command = args.command;
+    let (known, new) = match &mut command {
         GuestCommand::Add {
             beside,
             socket_path,
@@ -35,9 +35,9 @@ pub fn run(args: Args) -> Result<()> {
         | GuestCommand::Weight { socket, .. } => (socket, Vec::new()),
     };
     let daemon = socket_named(args.status_socket.as_ref().unwrap_or(known));
-    // The daemon has another working directory.
+    // Send absolute paths, since the daemon has another working directory.
     for path in new.into_iter().flatten().chain([known]) {
         *path = absolute(&path).map_err(|error| anyhow!("{path:?}: {error}"))?;
     }
-    status::give_order(&daemon, &order)
+    status::send_command(&daemon, &command)
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `vhost-devfile list`: this machine's nodes, from sysfs. It opens none, as that alone resets some
-//! devices.
+//! `vhost-devfile list`: lists this machine's nodes from sysfs. It opens no node, because opening
+//! alone resets some devices.
 
 use std::cmp::Ordering;
 use std::fs;
@@ -23,7 +23,7 @@ use super::output;
 use super::output::Align::Left;
 use crate::supervisor::specs;
 
-/// Where a node's device says what it is called, from the node's own directory.
+/// The sysfs files that may hold a device's name, relative to its node's directory.
 const LABELS: [&str; 3] = ["name", "device/name", "device/model"];
 
 #[derive(clap::Args)]
@@ -53,7 +53,7 @@ pub enum Access {
 }
 
 impl Access {
-    /// As a worker has it.
+    /// The access that a worker would have, which has no capabilities.
     pub fn of(node: &Description) -> Self {
         let number = libc::makedev(node.major, node.minor);
         let is_it = |found: fs::Metadata| {
@@ -84,17 +84,17 @@ impl Access {
 }
 
 #[derive(Serialize)]
-pub struct Listed {
+pub struct ListedNode {
     pub path: PathBuf,
     /// The kernel's subsystem.
     class: String,
     pub spec: Option<String>,
     pub access: Access,
-    /// It leads to a disk that this machine is using.
+    /// The node leads to a disk that this machine is using.
     in_use: bool,
     major: u32,
     minor: u32,
-    /// A value for `--device`.
+    /// The `usb:` selector for `--device` that matches the node.
     usb: Option<String>,
     label: Option<String>,
 }
@@ -123,13 +123,13 @@ fn label(directory: &Path) -> Option<String> {
         .or_else(usb_product)
 }
 
-impl Listed {
+impl ListedNode {
     /// `None` if the device has gone, or has no name in /dev.
     fn read(directory: &Path, spec_registry: &SpecRegistry) -> Option<Self> {
         let (major, minor) = directory.file_name()?.to_str()?.split_once(':')?;
         let node = Description {
             path: Path::new("/dev").join(uevent_value(directory, "DEVNAME")?),
-            // Not `Path`, for which a lone --spec would cover every node.
+            // Not `Origin::Path`: a single --spec would then cover every node.
             origin: Origin::Usb,
             is_raw_input: false,
             required_class: None,
@@ -138,7 +138,7 @@ impl Listed {
             major: major.parse().ok()?,
             minor: minor.parse().ok()?,
         };
-        // `usb:` brings neither a raw node nor storage.
+        // A `usb:` selector matches neither a raw usbfs node nor storage.
         let ids = identity::usb_ids(directory);
         let ids = ids.filter(|_| {
             node.subsystem != "usb" && !devfile_class::of(&node).properties().needs_own_path
@@ -164,7 +164,7 @@ impl Listed {
         })
     }
 
-    /// Whether `selector` names its USB device, with or without the serial number.
+    /// Whether `selector` names this node's USB device, with or without the serial number.
     pub fn belongs_to(&self, selector: &str) -> bool {
         let Some(usb) = &self.usb else { return false };
         let mut fields = usb.splitn(4, ':').zip(selector.splitn(4, ':')).enumerate();
@@ -175,7 +175,7 @@ impl Listed {
             })
     }
 
-    /// Those that a spec covers come first, then all by class and number.
+    /// Sorts the nodes that a spec covers first, then by class and device number.
     fn order(&self, other: &Self) -> Ordering {
         let [own, other] =
             [self, other].map(|it| (it.spec.is_none(), &it.class, it.major, it.minor));
@@ -199,39 +199,41 @@ impl Listed {
     }
 }
 
-/// A device chooses its own name, which must not steer the terminal.
+/// Replaces control characters. A device chooses its own name, and must not be able to control the
+/// terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
-pub fn nodes(spec_registry: &SpecRegistry) -> anyhow::Result<Vec<Listed>> {
+pub fn nodes(spec_registry: &SpecRegistry) -> anyhow::Result<Vec<ListedNode>> {
     nodes_in(Path::new("/sys/dev/char"), spec_registry)
 }
 
-/// Apart, since most are this machine's own, and nobody is to be advised to open them up.
-fn disks(spec_registry: &SpecRegistry) -> Vec<Listed> {
+/// Disks are not part of [`nodes`], which `doctor` uses: most are this machine's own, and it must
+/// not advise anyone to widen their permissions.
+fn disks(spec_registry: &SpecRegistry) -> Vec<ListedNode> {
     nodes_in(Path::new("/sys/dev/block"), spec_registry).unwrap_or_default()
 }
 
-fn nodes_in(directory: &Path, spec_registry: &SpecRegistry) -> anyhow::Result<Vec<Listed>> {
+fn nodes_in(directory: &Path, spec_registry: &SpecRegistry) -> anyhow::Result<Vec<ListedNode>> {
     let entries = fs::read_dir(directory)
         .map_err(|error| anyhow!("{}: {error}: mount sysfs", directory.display()))?;
-    let read = |entry: fs::DirEntry| Listed::read(&entry.path(), spec_registry);
+    let read = |entry: fs::DirEntry| ListedNode::read(&entry.path(), spec_registry);
     let mut nodes: Vec<_> = entries.flatten().filter_map(read).collect();
-    nodes.sort_by(Listed::order);
+    nodes.sort_by(ListedNode::order);
     Ok(nodes)
 }
 
-fn write(out: &mut dyn Write, nodes: &[Listed]) -> io::Result<()> {
+fn write(out: &mut dyn Write, nodes: &[ListedNode]) -> io::Result<()> {
     let columns = ["NODE", "CLASS", "SPEC", "ACCESS", "DEVICE"].map(|title| (title, Left));
-    output::write_table(out, columns, nodes.iter().map(Listed::row))
+    output::write_table(out, columns, nodes.iter().map(ListedNode::row))
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let spec_registry = specs::load(&args.spec, &[])?;
     let mut nodes = nodes(&spec_registry)?;
     nodes.extend(disks(&spec_registry));
-    nodes.sort_by(Listed::order);
+    nodes.sort_by(ListedNode::order);
     nodes.retain(|node| node.spec.is_some() || !args.covered);
     output::print(|out| match args.json {
         true => output::write_json(out, &nodes),

@@ -10,7 +10,7 @@ mod guest;
 mod libvirt;
 mod list;
 mod output;
-mod policy;
+mod restrictions;
 mod sharing;
 mod status;
 
@@ -18,7 +18,7 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 
-/// What the program does instead of being the daemon.
+/// The subcommands. Without one, the program is the daemon.
 #[derive(Subcommand)]
 pub enum Command {
     /// Forward devices to a libvirt domain

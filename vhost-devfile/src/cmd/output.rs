@@ -32,7 +32,7 @@ pub fn write_table<const N: usize>(
     Ok(())
 }
 
-/// Writes to standard output. A reader that has had enough, such as `head`, is no fault.
+/// Writes to standard output. It is not an error if the reader exits early, as `head` does.
 pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     match write(&mut io::stdout().lock()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

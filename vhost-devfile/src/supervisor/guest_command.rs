@@ -58,7 +58,7 @@ fn weight() -> impl clap::builder::TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_WEIGHT))
 }
 
-/// Whether both lead to one file, however they are spelt.
+/// Whether two paths lead to the same file, however they are spelt.
 pub fn is_same_socket(one: &Path, other: &Path) -> bool {
     let place = |path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
     one == other || place(one).is_some_and(|found| Some(found) == place(other))

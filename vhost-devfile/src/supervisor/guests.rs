@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The daemon's guests, as they are added and removed.
+//! The daemon's list of guests. Each guest has a task that keeps its worker running.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
@@ -17,54 +17,59 @@ use tokio::task::JoinSet;
 
 use super::arbiter::Arbiter;
 use super::guest_command::{GuestCommand, is_same_socket};
-use super::keeper::keep_worker;
-use super::launch::{Common, Launcher};
+use super::monitoring::Monitoring;
+use super::restart::keep_running;
 use super::socket::Socket;
-use super::watch::Watch;
+use super::spawn::{Daemon, WorkerSpawner};
 use super::{Endpoint, Event};
-use crate::worker::{Peers, Role};
+use crate::worker::{Role, VmChannels};
 
 type Reply = mpsc::Sender<Result<()>>;
 
 struct Guest {
     id: GuestId,
     socket: Option<PathBuf>,
-    /// Dropping it ends the worker too, with nobody to tell.
+    /// Ends the worker, and takes the channel on which to confirm that. Dropping it also ends the
+    /// worker.
     stop: oneshot::Sender<Reply>,
 }
 
 pub struct Guests {
-    common: Arc<Common>,
-    watch: Option<Watch>,
+    daemon: Arc<Daemon>,
+    monitoring: Option<Monitoring>,
     events: UnboundedSender<Event>,
     guests: Vec<Guest>,
-    keepers: JoinSet<Result<()>>,
+    tasks: JoinSet<Result<()>>,
     last_id: GuestId,
 }
 
 impl Guests {
-    pub fn new(common: Common, watch: Option<Watch>, events: UnboundedSender<Event>) -> Self {
+    pub fn new(
+        daemon: Daemon,
+        monitoring: Option<Monitoring>,
+        events: UnboundedSender<Event>,
+    ) -> Self {
         Self {
-            common: Arc::new(common),
-            watch,
+            daemon: Arc::new(daemon),
+            monitoring,
             events,
             guests: Vec::new(),
-            keepers: JoinSet::new(),
+            tasks: JoinSet::new(),
             last_id: RandomState::new().hash_one(()) >> 1,
         }
     }
 
-    pub fn add(&mut self, mut peers: Peers<Socket>, weight: u32) -> Result<()> {
+    pub fn add(&mut self, mut channels: VmChannels<Socket>, weight: u32) -> Result<()> {
         ensure!(
             self.guests.len() < MAX_GUESTS,
             "a daemon serves at most {MAX_GUESTS} guests"
         );
         self.last_id += 1;
-        let (id, socket) = (self.last_id, peers.guest().and_then(Socket::path));
-        let watch = self.watch.as_ref();
-        let watched = watch.map(|watch| watch.add(id, socket.clone()));
-        let watched = watched.transpose()?;
-        if let Peers::Guest(socket) | Peers::Both(socket, _) = &mut peers
+        let (id, socket) = (self.last_id, channels.guest().and_then(Socket::path));
+        let monitoring = self.monitoring.as_ref();
+        let monitoring = monitoring.map(|it| it.add(id, socket.clone()));
+        let monitoring = monitoring.transpose()?;
+        if let VmChannels::Guest(socket) | VmChannels::GuestAndLink(socket, _) = &mut channels
             && let Some(hang_up) = socket.take_hang_up()
         {
             let events = self.events.clone();
@@ -73,25 +78,25 @@ impl Guests {
                 let _ = events.send(Event::HangUp);
             });
         }
-        let guest = peers.guest().map(|_| id);
+        let guest = channels.guest().map(|_| id);
         if let Some(guest) = guest {
-            self.common.arbiter.add_guest(guest, weight);
+            self.daemon.arbiter.add_guest(guest, weight);
         }
         if !self.guests.is_empty() {
-            self.common.is_shared.store(true, Ordering::Relaxed);
+            self.daemon.is_shared.store(true, Ordering::Relaxed);
         }
-        let launcher = Launcher {
-            common: self.common.clone(),
-            peers,
+        let spawner = WorkerSpawner {
+            daemon: self.daemon.clone(),
+            channels,
             guest,
-            watched,
+            monitoring,
         };
         let (stop, stopped) = oneshot::channel::<Reply>();
-        self.keepers.spawn(async move {
+        self.tasks.spawn(async move {
             let mut reply = None;
-            let result = keep_worker(&launcher, async { reply = stopped.await.ok() }).await;
-            launcher.common.arbiter.remove_guest(id);
-            drop(launcher);
+            let result = keep_running(&spawner, async { reply = stopped.await.ok() }).await;
+            spawner.daemon.arbiter.remove_guest(id);
+            drop(spawner);
             reply.into_iter().for_each(|reply| _ = reply.send(Ok(())));
             result
         });
@@ -111,23 +116,23 @@ impl Guests {
         })
     }
 
-    pub fn obey(&mut self, order: GuestCommand, reply: Reply) {
-        if let Err(error) = self.begin(order, reply.clone()) {
+    pub fn execute(&mut self, command: GuestCommand, reply: Reply) {
+        if let Err(error) = self.start_command(command, reply.clone()) {
             let _ = reply.send(Err(error));
         }
     }
 
-    fn begin(&mut self, order: GuestCommand, reply: Reply) -> Result<()> {
-        match order {
+    fn start_command(&mut self, command: GuestCommand, reply: Reply) -> Result<()> {
+        match command {
             GuestCommand::Add {
                 socket_path,
                 link_socket,
                 weight,
                 ..
             } => {
-                let peers = self.peers(socket_path, link_socket)?;
-                let open = |endpoint| Socket::open(endpoint, self.common.socket_group);
-                self.add(peers.map_sockets(open)?, weight.clamp(1, MAX_WEIGHT))?;
+                let channels = self.channels(socket_path, link_socket)?;
+                let open = |endpoint| Socket::open(endpoint, self.daemon.socket_group);
+                self.add(channels.map_sockets(open)?, weight.clamp(1, MAX_WEIGHT))?;
                 let _ = reply.send(Ok(()));
             }
             GuestCommand::Remove { socket } => {
@@ -140,15 +145,15 @@ impl Guests {
                 let _ = self.guests.remove(index).stop.send(reply);
             }
             GuestCommand::Foreground { socket } => {
-                self.command(&socket, reply, |it, guest| {
+                self.run_on_arbiter(&socket, reply, |it, guest| {
                     it.bring_to_foreground(Some(guest))
                 })?;
             }
             GuestCommand::Background { socket } => {
-                self.command(&socket, reply, |it, _| it.bring_to_foreground(None))?;
+                self.run_on_arbiter(&socket, reply, |it, _| it.bring_to_foreground(None))?;
             }
             GuestCommand::Weight { socket, weight } => {
-                self.command(&socket, reply, move |it, guest| {
+                self.run_on_arbiter(&socket, reply, move |it, guest| {
                     it.set_weight(guest, weight.clamp(1, MAX_WEIGHT))
                 })?
             }
@@ -156,31 +161,33 @@ impl Guests {
         Ok(())
     }
 
-    fn peers(&self, guest: PathBuf, link: Option<PathBuf>) -> Result<Peers<Endpoint>> {
+    fn channels(&self, guest: PathBuf, link: Option<PathBuf>) -> Result<VmChannels<Endpoint>> {
         let guest = Endpoint::Path(guest);
-        Ok(match (&self.common.role, link) {
-            (Role::Relay { .. }, Some(link)) => Peers::Both(guest, Endpoint::Path(link)),
+        Ok(match (&self.daemon.role, link) {
+            (Role::Relay { .. }, Some(link)) => {
+                VmChannels::GuestAndLink(guest, Endpoint::Path(link))
+            }
             (Role::Relay { .. }, None) => {
                 bail!("this daemon is a relay, so each guest needs a link: add --link-socket")
             }
             (_, Some(_)) => bail!("this daemon has no driver VM: remove --link-socket"),
-            (_, None) => Peers::Guest(guest),
+            (_, None) => VmChannels::Guest(guest),
         })
     }
 
-    /// A command waits for the workers, so it gets a thread.
-    fn command(
+    /// Runs `action` on a thread of its own, because it blocks until the workers have answered.
+    fn run_on_arbiter(
         &self,
         socket: &Path,
         reply: Reply,
-        command: impl FnOnce(&Arbiter, GuestId) -> bool + Send + 'static,
+        action: impl FnOnce(&Arbiter, GuestId) -> bool + Send + 'static,
     ) -> Result<()> {
         let (arbiter, guest) = (
-            self.common.arbiter.clone(),
+            self.daemon.arbiter.clone(),
             self.guests[self.find(socket)?].id,
         );
-        Ok(sys::spawn("command", move || {
-            let _ = reply.send(match command(&arbiter, guest) {
+        Ok(sys::spawn("guest-command", move || {
+            let _ = reply.send(match action(&arbiter, guest) {
                 true => Ok(()),
                 false => Err(anyhow!(
                     "a worker has not answered, so this takes effect when it does: see whether it \
@@ -190,10 +197,10 @@ impl Guests {
         })?)
     }
 
-    /// Resolves if a guest can no longer have a worker.
+    /// Resolves when a guest's worker cannot be started.
     pub async fn failure(&mut self) -> anyhow::Error {
         loop {
-            match self.keepers.join_next().await {
+            match self.tasks.join_next().await {
                 Some(Ok(Ok(()))) => {}
                 Some(Ok(Err(error))) => return error,
                 Some(Err(error)) => return error.into(),
@@ -204,6 +211,6 @@ impl Guests {
 
     pub async fn stop(mut self) {
         self.guests.clear();
-        self.keepers.join_all().await;
+        self.tasks.join_all().await;
     }
 }

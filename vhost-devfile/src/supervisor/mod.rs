@@ -1,20 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The process that the user starts. It owns the sockets, finds the nodes, arbitrates, handles
-//! signals and keeps a worker running for each guest. It maps no VM's memory.
+//! The supervisor is the process that the user starts. It owns the sockets, finds the nodes, runs
+//! the arbiter, handles signals and keeps a worker running for each guest. It maps no VM's memory.
 
 pub mod arbiter;
 pub mod guest_command;
 mod guests;
 pub mod inventory;
-mod keeper;
-mod launch;
 mod links;
+pub mod monitoring;
+mod restart;
 mod socket;
+mod socket_proxy;
+mod spawn;
 pub mod specs;
-mod splice;
 pub mod status;
-pub mod watch;
 
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
@@ -26,66 +26,71 @@ use nix::unistd::Gid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::unbounded_channel;
 
-use self::arbiter::{Arbiter, Duty};
+use self::arbiter::{Arbiter, ArbiterRole};
 use self::guest_command::GuestCommand;
 use self::guests::Guests;
 use self::inventory::{Devices, Inventory};
-use self::launch::Common;
+use self::monitoring::Monitoring;
 pub use self::socket::{Endpoint, group};
-use self::watch::Watch;
-use crate::worker::{Peers, Role};
+use self::spawn::Daemon;
+use crate::worker::{Role, VmChannels};
 
-/// The options, checked.
+/// The checked options.
 pub struct Config {
     pub role: Role,
-    /// With each one's weight.
-    pub guests: Vec<(Peers<Endpoint>, u32)>,
+    /// Each guest's channels and weight.
+    pub guests: Vec<(VmChannels<Endpoint>, u32)>,
     pub socket_group: Option<Gid>,
-    /// None for a relay.
+    /// Empty for a relay.
     pub devices: Devices,
     pub sandbox: Sandbox,
     pub read_only: bool,
-    pub watch: watch::Options,
+    pub monitoring: monitoring::Options,
 }
 
-/// What other threads ask of the one that starts the workers.
+/// What other threads send to the main thread, which alone starts workers.
 enum Event {
     GuestCommand(GuestCommand, mpsc::Sender<anyhow::Result<()>>),
     Link(PathBuf),
-    /// The one connection of an inherited socket has ended.
+    /// The connection that was inherited through `--fd` has ended.
     HangUp,
 }
 
-// On one thread, since a worker's parent-death signal is tied to the thread that started it.
+// The runtime has one thread, since a worker's parent-death signal is tied to the thread that
+// started it.
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
-    // Whatever our parent left open is not for a worker. Only kernels without Landlock lack this.
+    // Workers must not inherit descriptors that our parent left open. The call fails only on
+    // kernels that are too old for Landlock.
     let _ = sys::file::close_all_on_exec();
-    // Before the sockets exist, so that they are always removed.
+    // Handle signals before creating the sockets, so that the sockets are always removed.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let (events, mut inbox) = unbounded_channel();
     let mut opened = Vec::new();
-    for (peers, weight) in config.guests {
-        match &peers {
-            Peers::LinkNode(pattern) if links::is_pattern(pattern) => {
+    for (channels, weight) in config.guests {
+        match &channels {
+            VmChannels::LinkNode(pattern) if links::is_pattern(pattern) => {
                 let events = events.clone();
                 links::follow(pattern, move |node| _ = events.send(Event::Link(node)))?;
             }
             _ => {
                 let open = |endpoint| socket::Socket::open(endpoint, config.socket_group);
-                opened.push((peers.map_sockets(open)?, weight));
+                opened.push((channels.map_sockets(open)?, weight));
             }
         }
     }
-    let (duty, inventory) = match config.role {
-        Role::Host { .. } => (Duty::Host, Some(Inventory::start(config.devices)?)),
-        Role::Engine { .. } => (Duty::DriverVm, Some(Inventory::start(config.devices)?)),
-        Role::Relay { .. } => (Duty::Relay, None),
+    let (arbiter_role, inventory) = match config.role {
+        Role::Host { .. } => (ArbiterRole::Host, Some(Inventory::start(config.devices)?)),
+        Role::Engine { .. } => (
+            ArbiterRole::DriverVm,
+            Some(Inventory::start(config.devices)?),
+        ),
+        Role::Relay { .. } => (ArbiterRole::Relay, None),
     };
-    let arbiter = Arbiter::new(duty, inventory.clone());
-    let watch = Watch::start(config.watch, &config.role, &arbiter, events.clone())?;
+    let arbiter = Arbiter::new(arbiter_role, inventory.clone());
+    let monitoring = Monitoring::start(config.monitoring, &config.role, &arbiter, events.clone())?;
     let sandbox = match &inventory {
         Some(inventory) => (config.sandbox).for_nodes(inventory.directories(), !config.read_only),
         None => config.sandbox.for_relay(),
@@ -93,7 +98,7 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
     let spec_registry = config.role.spec_registry().cloned().map(Arc::new);
     let nodes = inventory
         .map(|inventory| inventory::Server::new(inventory, spec_registry, config.read_only));
-    let common = Common {
+    let daemon = Daemon {
         role: config.role,
         sandbox,
         log_level,
@@ -102,9 +107,9 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
         arbiter,
         is_shared: (opened.len() > 1).into(),
     };
-    let mut guests = Guests::new(common, watch, events);
-    for (peers, weight) in opened {
-        guests.add(peers, weight)?;
+    let mut guests = Guests::new(daemon, monitoring, events);
+    for (channels, weight) in opened {
+        guests.add(channels, weight)?;
     }
 
     let result = loop {
@@ -116,9 +121,9 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
         };
         match event {
             None | Some(Event::HangUp) => break Ok(()),
-            Some(Event::GuestCommand(order, reply)) => guests.obey(order, reply),
+            Some(Event::GuestCommand(command, reply)) => guests.execute(command, reply),
             Some(Event::Link(node)) => {
-                if let Err(error) = guests.add(Peers::LinkNode(node), 1) {
+                if let Err(error) = guests.add(VmChannels::LinkNode(node), 1) {
                     log::warn!("{error:#}");
                 }
             }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The vhost-user sockets that workers accept on.
+//! Creates or inherits the listening sockets: the vhost-user sockets that workers accept on, and
+//! the status socket.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
@@ -17,7 +18,7 @@ use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
 use nix::unistd::{Gid, Group};
 use tokio::sync::oneshot;
 
-use super::splice;
+use super::socket_proxy;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,7 +42,8 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    /// Takes over a descriptor from the parent. Call it before this process opens any.
+    /// Takes over a descriptor from the parent. Call this before the process opens any descriptor,
+    /// which could otherwise be mistaken for the inherited one.
     pub fn inherit(fd: RawFd) -> Result<Self, Error> {
         // SAFETY: F_GETFD takes no argument, and fails cleanly if the descriptor is not open.
         if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
@@ -62,7 +64,7 @@ impl Endpoint {
 
 pub struct Socket {
     listener: UnixListener,
-    /// The file that we made, and its inode.
+    /// The socket file that we created, and its inode number.
     file: Option<(PathBuf, u64)>,
     hang_up: Option<oneshot::Receiver<()>>,
 }
@@ -77,7 +79,8 @@ fn remove_stale(path: &Path) -> Result<(), Error> {
     {
         return Err(Error::NotASocket(path.into()));
     }
-    // A datagram socket cannot connect to a stream socket, so a live daemon notices nothing.
+    // Probe with a datagram socket. It cannot connect to a stream socket, so a live daemon sees no
+    // connection, and the error tells whether the socket is bound.
     match UnixDatagram::unbound().and_then(|probe| probe.connect(path)) {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
             fs::remove_file(path).map_err(failed)
@@ -86,18 +89,18 @@ fn remove_stale(path: &Path) -> Result<(), Error> {
     }
 }
 
-/// Makes the directories that `path` lacks, for this user and `group` alone.
+/// Creates the missing parent directories of `path`, accessible only to this user and `group`.
 fn make_directories(path: &Path, group: Option<Gid>) -> io::Result<()> {
     let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !it.exists();
     let missing = Vec::from_iter(path.ancestors().skip(1).take_while(is_missing));
     for directory in missing.into_iter().rev() {
         DirBuilder::new().mode(0o700).create(directory)?;
-        admit(directory, group, 0o750)?;
+        allow_group(directory, group, 0o750)?;
     }
     Ok(())
 }
 
-fn admit(path: &Path, group: Option<Gid>, mode: u32) -> io::Result<()> {
+fn allow_group(path: &Path, group: Option<Gid>, mode: u32) -> io::Result<()> {
     let Some(group) = group else { return Ok(()) };
     lchown(path, None, Some(group.as_raw()))?;
     let mode = Mode::from_bits_truncate(mode);
@@ -112,7 +115,7 @@ fn admit(path: &Path, group: Option<Gid>, mode: u32) -> io::Result<()> {
 fn listen_privately(path: &Path) -> io::Result<UnixListener> {
     let flags = SockFlag::SOCK_CLOEXEC;
     let fd = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-    // The file takes its mode from here, so it is never open to others.
+    // bind() gives the file the socket's mode, so the file is never accessible to others.
     fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
     socket::bind(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
     socket::listen(&fd, Backlog::MAXCONN)?;
@@ -154,7 +157,7 @@ impl Socket {
             file: file.map(|metadata| (path.clone(), metadata.ino())),
             hang_up: None,
         };
-        admit(&path, group, 0o660).map_err(|error| Error::Group(path, error))?;
+        allow_group(&path, group, 0o660).map_err(|error| Error::Group(path, error))?;
         Ok(socket)
     }
 
@@ -166,7 +169,7 @@ impl Socket {
                 hang_up: None,
             });
         }
-        let (listener, hang_up) = splice::behind_listener(fd.into())?;
+        let (listener, hang_up) = socket_proxy::behind_listener(fd.into())?;
         Ok(Self {
             listener,
             file: None,
@@ -174,7 +177,7 @@ impl Socket {
         })
     }
 
-    /// `None` for one that came connected, or that has no file.
+    /// Returns `None` for a socket that was inherited already connected, or that has no file.
     pub fn path(&self) -> Option<PathBuf> {
         let address = self.listener.local_addr().ok()?;
         let path = address.as_pathname().filter(|_| self.hang_up.is_none())?;
@@ -189,13 +192,15 @@ impl Socket {
         self.listener.as_fd()
     }
 
-    /// The flag is shared with the last worker, which may have changed it.
+    /// Clears `O_NONBLOCK` first. The flag is shared with the previous worker, which may have set
+    /// it.
     pub fn for_worker(&self) -> io::Result<BorrowedFd<'_>> {
         self.listener.set_nonblocking(false)?;
         Ok(self.listener.as_fd())
     }
 
-    /// For a socket that came connected: resolves when its one connection has ended.
+    /// For a socket that was inherited already connected, returns a receiver that resolves when the
+    /// connection ends.
     pub fn take_hang_up(&mut self) -> Option<oneshot::Receiver<()>> {
         self.hang_up.take()
     }

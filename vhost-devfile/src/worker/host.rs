@@ -84,7 +84,7 @@ impl Device for Host {
         let mut node_registry = NodeRegistry::new(self.spec_registry.clone());
         node_registry.update(&*provider).map_err(io::Error::other)?;
         node_registry.publish(&offer);
-        sys::spawn("roster", move || {
+        sys::spawn("node-registry", move || {
             let error = node_registry.follow(&*provider, &offer);
             if !provider.is_closed() {
                 log::warn!("{error:#}: the nodes are withdrawn");
@@ -93,7 +93,7 @@ impl Device for Host {
         })?;
 
         let (notifier, monitor) = (engine.notifier.clone(), session.offer.monitor.clone());
-        sys::spawn("reports", move || {
+        sys::spawn("held-nodes", move || {
             let mut known = 0;
             while let Some((sequence, held)) = notifier.next(known) {
                 monitor.set_held(held);
@@ -131,7 +131,8 @@ impl Drop for Session {
     }
 }
 
-/// For a mapping that we can make and QEMU cannot. At `ENOMEM`, the guest tries a shadow.
+/// Logs that QEMU was denied a mapping that this process can make, and returns the guest's errno.
+/// `ENOMEM` makes the guest try a shadow, which needs sync points.
 fn denied(file: &File) -> Errno {
     log::warn!(
         "{}: QEMU may not map it: allow it this node in its AppArmor profile or SELinux policy",
@@ -167,8 +168,9 @@ impl Mapper for DeviceMapper {
                 .map(place, &[run], pin)
                 .map(|()| Filled::default());
         }
-        // QEMU always maps shared and readable, and reports no errno. So the driver is also
-        // asked from here: first if the caller wants something else, afterwards for its reason.
+        // QEMU always maps shared and readable, and reports no errno. So this process also tries
+        // the mapping: beforehand if the caller wants other flags, and after a failure to learn the
+        // driver's errno.
         let as_qemu_maps = wire::MAP_SHARED | wire::MAP_READ;
         if mmap.flags & as_qemu_maps != as_qemu_maps {
             file.map(mmap)?;
@@ -185,15 +187,16 @@ impl Mapper for DeviceMapper {
                     && file.map(mmap).is_ok_and(|it| Guarded(it).has_pages()),
                 order: Vec::new(),
             }),
-            // No other mapping can make room, as none can be refilled.
+            // Evicting another mapping cannot make room, because the host placement cannot refill
+            // one.
             Err(Errno::ENOSPC) => Err(past_the_limits()),
             Err(Errno::EACCES) => Err(file.map(mmap).err().unwrap_or_else(|| denied(&file))),
             Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
         }
     }
 
-    /// The guest asks for this once the driver has revoked the mapping for good. Mapping the file
-    /// again could give another buffer, so there is no refill.
+    /// The guest asks for an eviction once the driver has revoked the mapping for good. It is never
+    /// refilled, because mapping the file again could give another buffer.
     fn evict(&self, place: Place) -> Result<()> {
         self.lease.cover(place, None).map(drop)
     }

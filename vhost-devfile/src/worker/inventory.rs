@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The inventory as a worker sees it. A worker cannot look for nodes, so it asks its supervisor.
+//! The worker's client of the supervisor's inventory. A worker's sandbox does not let it look for
+//! nodes itself.
 
 use std::fs::File;
 use std::io;
@@ -22,7 +23,7 @@ use serde::de::DeserializeOwned;
 
 pub struct Client {
     requests: Mutex<UnixStream>,
-    /// The latest that the supervisor has announced.
+    /// The latest generation that the supervisor has announced.
     generation: Mutex<u64>,
     changed: Condvar,
 }
@@ -56,8 +57,8 @@ impl Client {
         Ok(self.ask(&Request::List)?.0)
     }
 
-    /// Returns the node and its identity, and has its related nodes listed for as long as it is
-    /// there. Fails with `ENOENT` if it has gone.
+    /// Returns the node and its identity. The inventory then also lists the node's related nodes,
+    /// for as long as the node is present. Fails with `ENOENT` if the node has gone.
     pub fn take(self: &Arc<Self>, key: NodeKey, query: SysfsQuery) -> Result<(Arc<Node>, Vec<u8>)> {
         let (taken, inode) = self.ask::<Option<TakenNode>>(&Request::Take { key, query })?;
         let taken = taken.ok_or(Errno::ENOENT)?;
@@ -86,19 +87,20 @@ impl Client {
         Ok(file.ok_or(Errno::EMFILE)?.into())
     }
 
-    /// Waits for a later generation, unless [`Self::give_up`] is called with the same flag.
-    pub fn wait_for_change(&self, generation: u64, given_up: &AtomicBool, until: Option<Instant>) {
+    /// Waits for a later generation, or until `until`. [`Self::cancel_wait`] with the same flag
+    /// ends the wait early.
+    pub fn wait_for_change(&self, generation: u64, cancelled: &AtomicBool, until: Option<Instant>) {
         drop(
             self.generation
                 .locked_until(&self.changed, until, |latest| {
-                    *latest > generation || given_up.load(Ordering::SeqCst)
+                    *latest > generation || cancelled.load(Ordering::SeqCst)
                 }),
         );
     }
 
-    pub fn give_up(&self, given_up: &AtomicBool) {
+    pub fn cancel_wait(&self, cancelled: &AtomicBool) {
         let _order = self.generation.locked();
-        given_up.store(true, Ordering::SeqCst);
+        cancelled.store(true, Ordering::SeqCst);
         self.changed.notify_all();
     }
 }

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps an engine's nodes in step with this machine's, on the host and in a driver VM alike.
+//! Keeps an engine's nodes in step with the inventory, both on the host and in a driver VM.
 //!
-//! A node that may be reattached stays listed for a while after it has gone. Its successor is then
-//! not listed, and takes its place unseen.
+//! A node that may be reattached stays listed for a while after it has been unplugged. If its
+//! device returns in that time, the new node silently replaces the old one, and is not listed
+//! separately.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,34 +24,35 @@ use nix::errno::Errno;
 
 use super::inventory;
 
-/// How soon a node is offered again if the worker had no descriptor left for it.
+/// The delay before a node is offered again, if the worker had no descriptor left for it.
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-enum Whereabouts {
-    /// The inventory's key.
-    Here(NodeKey),
-    AwayUntil(Instant),
+enum Presence {
+    /// Holds the node's key in the inventory.
+    Present(NodeKey),
+    AbsentUntil(Instant),
 }
 
-/// A node that the engine has.
-struct Bound {
+/// A node that has been added to the engine.
+struct BoundNode {
     id: u32,
     share: Arc<Share>,
     description: Description,
     query: SysfsQuery,
-    patience: Option<Duration>,
-    whereabouts: Whereabouts,
+    reattach_timeout: Option<Duration>,
+    presence: Presence,
 }
 
 #[derive(Default)]
-struct Known {
+struct State {
     /// The inventory's generation and keys at the last `list`.
     generation: u64,
     seen: BTreeSet<NodeKey>,
-    /// By the key that the roster knows.
-    bound: BTreeMap<NodeKey, Bound>,
-    /// Added to the inventory's keys, which an earlier driver VM has used too.
+    /// By the key under which the node registry knows the node.
+    bound: BTreeMap<NodeKey, BoundNode>,
+    /// Added to the inventory's keys, so that they differ from those that an earlier driver VM
+    /// used.
     key_offset: NodeKey,
     /// Set if a node of the last `list` could not be taken.
     retry_at: Option<Instant>,
@@ -59,12 +61,13 @@ struct Known {
 pub struct LocalNodes {
     pub engine: Arc<Engine>,
     inventory: Arc<inventory::Client>,
-    known: Mutex<Known>,
+    state: Mutex<State>,
     closed: AtomicBool,
 }
 
-/// The inventory has made sure that a path leads to the same device as before.
-fn may_succeed(new: &Description, old: &Description) -> bool {
+/// Whether `new` may replace the unplugged node `old`. Comparing paths is enough, because the
+/// inventory ensures that a path leads to the same device as before.
+fn may_replace(new: &Description, old: &Description) -> bool {
     (&new.path, new.origin, &new.subsystem) == (&old.path, old.origin, &old.subsystem)
 }
 
@@ -73,14 +76,14 @@ impl LocalNodes {
         Self {
             engine,
             inventory,
-            known: Mutex::default(),
+            state: Mutex::default(),
             closed: AtomicBool::new(false),
         }
     }
 
     /// Ends `watch`, and closes the engine.
     pub fn close(&self) {
-        self.inventory.give_up(&self.closed);
+        self.inventory.cancel_wait(&self.closed);
         self.engine.close();
     }
 
@@ -88,35 +91,37 @@ impl LocalNodes {
         self.closed.load(Ordering::SeqCst)
     }
 
-    /// Returns whether the node stays listed. A successor is taken out of `new`.
+    /// Handles an unplug or a replug of `node`, and returns whether it stays listed. A node that
+    /// replaces it is removed from `new`.
     fn follow(
         &self,
-        node: &mut Bound,
+        node: &mut BoundNode,
         present: &BTreeSet<NodeKey>,
         new: &mut Vec<&(NodeKey, Description)>,
     ) -> bool {
         let path = node.description.path.display();
-        let deadline = match (node.whereabouts, node.patience) {
-            (Whereabouts::Here(key), _) if present.contains(&key) => return true,
-            (Whereabouts::Here(_), None) => return false,
-            // Without power it has lost writes that the guest's next flush is meant to cover.
-            (Whereabouts::Here(_), _) if node.description.is_block() => return false,
-            (Whereabouts::Here(_), Some(patience)) => {
+        let deadline = match (node.presence, node.reattach_timeout) {
+            (Presence::Present(key), _) if present.contains(&key) => return true,
+            (Presence::Present(_), None) => return false,
+            // Never reattach a disk. While unplugged it may have lost cached writes, which the
+            // guest's next flush would report as durable.
+            (Presence::Present(_), _) if node.description.is_block() => return false,
+            (Presence::Present(_), Some(reattach_timeout)) => {
                 node.share.lose();
-                Instant::now() + patience
+                Instant::now() + reattach_timeout
             }
-            (Whereabouts::AwayUntil(deadline), _) => deadline,
+            (Presence::AbsentUntil(deadline), _) => deadline,
         };
-        node.whereabouts = Whereabouts::AwayUntil(deadline);
+        node.presence = Presence::AbsentUntil(deadline);
         if let Some(index) = new
             .iter()
-            .position(|it| may_succeed(&it.1, &node.description))
+            .position(|it| may_replace(&it.1, &node.description))
         {
             let key = new.remove(index).0;
             let taken = self.inventory.take(key, node.query.clone());
             if taken.and_then(|it| node.share.attach(key, it.0)).is_ok() {
                 log::info!("{path}: reattached");
-                node.whereabouts = Whereabouts::Here(key);
+                node.presence = Presence::Present(key);
                 return true;
             }
         }
@@ -130,12 +135,12 @@ impl LocalNodes {
 
 impl NodeProvider for LocalNodes {
     fn list(&self) -> Result<Vec<(NodeKey, Description)>> {
-        let known = &mut *self.known.locked();
+        let state = &mut *self.state.locked();
         let (generation, nodes) = self.inventory.list()?;
-        (known.generation, known.retry_at) = (generation, None);
+        (state.generation, state.retry_at) = (generation, None);
         let present = BTreeSet::from_iter(nodes.iter().map(|(key, _)| *key));
-        let mut new = Vec::from_iter(nodes.iter().filter(|it| !known.seen.contains(&it.0)));
-        known.bound.retain(|_, node| {
+        let mut new = Vec::from_iter(nodes.iter().filter(|it| !state.seen.contains(&it.0)));
+        state.bound.retain(|_, node| {
             let stays = self.follow(node, &present, &mut new);
             if !stays {
                 self.engine.remove_node(node.id);
@@ -144,14 +149,14 @@ impl NodeProvider for LocalNodes {
             }
             stays
         });
-        known.seen = present;
+        state.seen = present;
 
-        let bound = known.bound.values().map(|node| node.whereabouts);
+        let bound = state.bound.values().map(|node| node.presence);
         let is_bound =
-            |key| (bound.clone()).any(|it| matches!(it, Whereabouts::Here(own) if own == key));
+            |key| (bound.clone()).any(|it| matches!(it, Presence::Present(own) if own == key));
         let others = nodes.into_iter().filter(|(key, _)| !is_bound(*key));
-        let others = others.map(|(key, node)| (key.wrapping_add(known.key_offset), node));
-        let own = known
+        let others = others.map(|(key, node)| (key.wrapping_add(state.key_offset), node));
+        let own = state
             .bound
             .iter()
             .map(|(key, it)| (*key, it.description.clone()));
@@ -168,52 +173,51 @@ impl NodeProvider for LocalNodes {
             attributes: binding.attributes.to_vec(),
             related: binding.related.to_vec(),
         };
-        let mut known = self.known.locked();
+        let mut state = self.state.locked();
         let (table, sharing) = (binding.table, binding.sharing.clone());
-        let (share, description, whereabouts, identity) = if let Some((node, left)) = &binding.away
-        {
-            known.key_offset = known.key_offset.max(key);
+        let (share, description, presence, identity) = if let Some((node, left)) = &binding.away {
+            state.key_offset = state.key_offset.max(key);
             let share = self.engine.add_node(id, node, table, sharing)?;
             let deadline = Instant::now().checked_add(*left).ok_or(Errno::EINVAL)?;
             (
                 share,
                 node.clone(),
-                Whereabouts::AwayUntil(deadline),
+                Presence::AbsentUntil(deadline),
                 Vec::new(),
             )
         } else {
-            let own = key.wrapping_sub(known.key_offset);
+            let own = key.wrapping_sub(state.key_offset);
             let taken = self.inventory.take(own, query.clone());
             if let Err(Errno::EMFILE) = taken {
                 log::warn!("no descriptor is left for a new node: raise the limit on open files");
-                known.retry_at = Some(Instant::now() + RETRY);
+                state.retry_at = Some(Instant::now() + RETRY);
             }
             let (node, identity) = taken?;
             let description = node.description.clone();
             let share = self.engine.add_node(id, &description, table, sharing)?;
             share.attach(own, node)?;
-            (share, description, Whereabouts::Here(own), identity)
+            (share, description, Presence::Present(own), identity)
         };
-        let node = Bound {
+        let node = BoundNode {
             id,
             share,
             description,
             query,
-            patience: binding.sharing.reattach,
-            whereabouts,
+            reattach_timeout: binding.sharing.reattach,
+            presence,
         };
-        known.bound.insert(key, node);
+        state.bound.insert(key, node);
         Ok(identity)
     }
 
     fn watch(&self) -> Result<()> {
-        let known = self.known.locked();
-        let deadlines = known.bound.values().filter_map(|it| match it.whereabouts {
-            Whereabouts::AwayUntil(deadline) => Some(deadline),
-            Whereabouts::Here(_) => None,
+        let state = self.state.locked();
+        let deadlines = state.bound.values().filter_map(|it| match it.presence {
+            Presence::AbsentUntil(deadline) => Some(deadline),
+            Presence::Present(_) => None,
         });
-        let (generation, deadline) = (known.generation, deadlines.chain(known.retry_at).min());
-        drop(known);
+        let (generation, deadline) = (state.generation, deadlines.chain(state.retry_at).min());
+        drop(state);
         self.inventory
             .wait_for_change(generation, &self.closed, deadline);
         if self.is_closed() {

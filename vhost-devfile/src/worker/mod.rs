@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A worker process: it serves one guest, in one of the three roles.
+//! A worker process serves one guest: as its engine on the host, as its relay, or as its engine in
+//! a driver VM.
 
 mod driver_vm;
 mod host;
@@ -55,55 +56,59 @@ impl Role {
 
 /// How a worker reaches its VMs. `S` stands for a vhost-user socket.
 #[derive(Serialize, Deserialize)]
-pub enum Peers<S> {
+pub enum VmChannels<S> {
     Guest(S),
-    /// The guest's, and that of its link in the driver VM.
-    Both(S, S),
+    /// A relay's two sockets: one for the guest, and one for its link in the driver VM.
+    GuestAndLink(S, S),
     LinkNode(PathBuf),
 }
 
-impl<S> Peers<S> {
+impl<S> VmChannels<S> {
     pub fn guest(&self) -> Option<&S> {
         match self {
-            Self::Guest(guest) | Self::Both(guest, _) => Some(guest),
+            Self::Guest(guest) | Self::GuestAndLink(guest, _) => Some(guest),
             Self::LinkNode(_) => None,
         }
     }
 
-    pub fn as_ref(&self) -> Peers<&S> {
+    pub fn as_ref(&self) -> VmChannels<&S> {
         match self {
-            Self::Guest(guest) => Peers::Guest(guest),
-            Self::Both(guest, link) => Peers::Both(guest, link),
-            Self::LinkNode(path) => Peers::LinkNode(path.clone()),
+            Self::Guest(guest) => VmChannels::Guest(guest),
+            Self::GuestAndLink(guest, link) => VmChannels::GuestAndLink(guest, link),
+            Self::LinkNode(path) => VmChannels::LinkNode(path.clone()),
         }
     }
 
-    pub fn map_sockets<T, E>(self, mut map: impl FnMut(S) -> Result<T, E>) -> Result<Peers<T>, E> {
+    pub fn map_sockets<T, E>(
+        self,
+        mut map: impl FnMut(S) -> Result<T, E>,
+    ) -> Result<VmChannels<T>, E> {
         Ok(match self {
-            Self::Guest(guest) => Peers::Guest(map(guest)?),
-            Self::Both(guest, link) => Peers::Both(map(guest)?, map(link)?),
-            Self::LinkNode(path) => Peers::LinkNode(path),
+            Self::Guest(guest) => VmChannels::Guest(map(guest)?),
+            Self::GuestAndLink(guest, link) => VmChannels::GuestAndLink(map(guest)?, map(link)?),
+            Self::LinkNode(path) => VmChannels::LinkNode(path),
         })
     }
 }
 
-/// What a worker reads from its standard input. It inherits the descriptors.
+/// What a worker reads from its standard input. The numbers are descriptors that it has inherited.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerConfig {
     pub role: Role,
-    pub peers: Peers<RawFd>,
+    pub channels: VmChannels<RawFd>,
     /// For an engine: the sockets to the supervisor's inventory.
     pub inventory: Option<[RawFd; 2]>,
     pub arbiter: RawFd,
     pub monitor: Option<monitor::Config>,
     pub sandbox: Sandbox,
     pub log_level: LevelFilter,
-    /// Tells its lines from those of other guests.
+    /// The prefix that distinguishes this worker's log lines from those of other guests.
     pub label: Option<String>,
     pub supervisor: u32,
 }
 
-/// Sets the process up. This comes before any thread, so that all inherit it.
+/// Sets the process up. Call this before starting any thread, so that all threads inherit the
+/// settings.
 fn prepare(supervisor: u32) -> anyhow::Result<()> {
     sandbox::drop_privileges()?;
     // Without a controlling terminal, no forwarded tty subjects the worker to job control.
@@ -136,13 +141,13 @@ pub fn run() -> anyhow::Result<()> {
         anyhow::Ok(inventory::Client::start(sockets.map(adopt))?)
     };
     let arbiter = adopt(config.arbiter);
-    match (config.role, config.peers) {
+    match (config.role, config.channels) {
         (
             Role::Host {
                 spec_registry,
                 notify,
             },
-            Peers::Guest(guest),
+            VmChannels::Guest(guest),
         ) => {
             config.sandbox.enter()?;
             monitor::init(config.monitor)?;
@@ -154,13 +159,13 @@ pub fn run() -> anyhow::Result<()> {
                 spec_registry,
                 options,
             },
-            Peers::Both(guest, link),
+            VmChannels::GuestAndLink(guest, link),
         ) => {
             config.sandbox.enter()?;
             monitor::init(config.monitor)?;
             devfile_relay::run(adopt(guest), adopt(link), arbiter, spec_registry, options)
         }
-        (Role::Engine { notify }, Peers::LinkNode(link)) => {
+        (Role::Engine { notify }, VmChannels::LinkNode(link)) => {
             let link = LinkNode::start(&link).with_context(|| link.display().to_string())?;
             config.sandbox.enter()?;
             driver_vm::run(link, inventory()?, arbiter, notify)

@@ -13,10 +13,10 @@ use toml::de::{DeTable, DeValue};
 
 use super::MAX_LIST;
 
-/// Flags that ask for something other than a daemon, or for the file itself.
+/// Flags that cannot be keys: those that do not start a daemon, and `--config` itself.
 const NOT_SETTINGS: [&str; 4] = ["help", "version", "print-capabilities", super::FLAG];
 
-/// The Jaro similarity from which clap, too, takes a word for a misspelling.
+/// The Jaro similarity above which a word counts as a misspelling. clap uses the same value.
 const SIMILAR: f64 = 0.7;
 
 /// One use of a flag.
@@ -35,8 +35,8 @@ impl Setting {
     }
 }
 
-/// What is wrong, and at which byte.
-struct Fault(usize, String);
+/// A byte offset in the file, and what is wrong there.
+struct FileError(usize, String);
 
 /// Returns the settings in the order of their lines.
 pub fn read(path: &Path, command: &Command) -> anyhow::Result<Vec<Setting>> {
@@ -48,18 +48,18 @@ pub fn read(path: &Path, command: &Command) -> anyhow::Result<Vec<Setting>> {
         !bytes.contains(&0),
         "{name}: not UTF-8 text: save it as UTF-8"
     );
-    // Other encodings are harmless in comments, and are caught in values.
+    // Bytes that are not UTF-8 are harmless in comments. In values, `value_error` rejects them.
     let text = String::from_utf8_lossy(&bytes);
     settings(&text, command)
-        .map_err(|Fault(at, message)| anyhow!("{name}:{}: {message}", line_at(&text, at)))
+        .map_err(|FileError(at, message)| anyhow!("{name}:{}: {message}", line_at(&text, at)))
 }
 
 fn line_at(text: &str, at: usize) -> usize {
     1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count()
 }
 
-fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
-    let table = DeTable::parse(text).map_err(|error| syntax(text, &error))?;
+fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, FileError> {
+    let table = DeTable::parse(text).map_err(|error| syntax_error(text, &error))?;
     let mut entries = Vec::from_iter(table.get_ref());
     entries.sort_by_key(|(key, _)| key.span().start);
     let newlines = Vec::from_iter(text.match_indices('\n').map(|(at, _)| at));
@@ -69,15 +69,15 @@ fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
         if value.get_ref().is_table() {
             let key = key.escape_debug();
             let message = format!("`{key}` is a section: remove it, and put its keys at the top");
-            return Err(Fault(at, message));
+            return Err(FileError(at, message));
         }
         let (_, flag) = flags(command)
             .find(|(known, _)| *known == key)
-            .ok_or_else(|| Fault(at, unknown_key(key, command)))?;
+            .ok_or_else(|| FileError(at, unknown_key(key, command)))?;
         let count = count_entries(value.get_ref());
         if count > MAX_LIST {
             let message = format!("`{key}` has {count} entries: give at most {MAX_LIST}");
-            return Err(Fault(at, message));
+            return Err(FileError(at, message));
         }
         let mut add = |at, value| {
             settings.push(Setting {
@@ -91,7 +91,7 @@ fn settings(text: &str, command: &Command) -> Result<Vec<Setting>, Fault> {
             (DeValue::Boolean(false), ArgAction::SetTrue) => {}
             (_, ArgAction::SetTrue) => {
                 let message = format!("`{key}` is a switch: write true or false, without quotes");
-                return Err(Fault(at, message));
+                return Err(FileError(at, message));
             }
             (DeValue::Array(items), ArgAction::Append) => {
                 for item in items.iter() {
@@ -119,24 +119,24 @@ fn flags(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
     named.filter(|(key, _)| !NOT_SETTINGS.contains(key))
 }
 
-fn syntax(text: &str, error: &toml::de::Error) -> Fault {
+fn syntax_error(text: &str, error: &toml::de::Error) -> FileError {
     let at = error.span().map_or(0, |span| span.start);
     let line = text.lines().nth(line_at(text, at) - 1).unwrap_or_default();
-    // They come with text that was copied from a web page.
-    let way_out = if line.contains(['\u{a0}', '\u{200b}', '“', '”', '‘', '’']) {
+    // Such characters come with text that was copied from a web page.
+    let advice = if line.contains(['\u{a0}', '\u{200b}', '“', '”', '‘', '’']) {
         "type the line again, as it has a typographic space or quote"
     } else if error.message().contains("duplicate key") {
         r#"give each key once, and several values as a list: ["one", "other"]"#
     } else {
         r#"write each setting as key = "value""#
     };
-    Fault(at, format!("{}: {way_out}", error.message().trim_end()))
+    FileError(at, format!("{}: {advice}", error.message().trim_end()))
 }
 
 fn unknown_key(key: &str, command: &Command) -> String {
     let keys: Vec<_> = flags(command).map(|(key, _)| key).collect();
-    let way_out = suggestion(key, &keys);
-    format!("unknown key `{}`: {way_out}", key.escape_debug())
+    let advice = suggestion(key, &keys);
+    format!("unknown key `{}`: {advice}", key.escape_debug())
 }
 
 fn suggestion(word: &str, choices: &[&str]) -> String {
@@ -153,8 +153,8 @@ fn suggestion(word: &str, choices: &[&str]) -> String {
 }
 
 /// Returns a value as it would be typed after its flag, if the flag's parser takes it.
-fn checked(key: &str, flag: &Arg, value: &Spanned<DeValue>) -> Result<String, Fault> {
-    let fault = |message| Fault(value.span().start, message);
+fn checked(key: &str, flag: &Arg, value: &Spanned<DeValue>) -> Result<String, FileError> {
+    let error_here = |message| FileError(value.span().start, message);
     let text = match value.get_ref() {
         DeValue::String(text) => text.to_string(),
         DeValue::Integer(number) => number.to_string(),
@@ -163,18 +163,18 @@ fn checked(key: &str, flag: &Arg, value: &Spanned<DeValue>) -> Result<String, Fa
             let name = flag.get_value_names().and_then(<[_]>::first);
             let name = name.map_or("VALUE", |name| name.as_str());
             let found = other.type_str();
-            return Err(fault(format!(
+            return Err(error_here(format!(
                 "`{key}` takes no {found} here: write {key} = \"{name}\""
             )));
         }
     };
-    match objection(flag, &text) {
-        Some(why) => Err(fault(format!("bad value {text:?} for `{key}`: {why}"))),
+    match value_error(flag, &text) {
+        Some(why) => Err(error_here(format!("bad value {text:?} for `{key}`: {why}"))),
         None => Ok(text),
     }
 }
 
-fn objection(flag: &Arg, text: &str) -> Option<String> {
+fn value_error(flag: &Arg, text: &str) -> Option<String> {
     if text.contains(char::REPLACEMENT_CHARACTER) {
         return Some("save the file as UTF-8".into());
     }

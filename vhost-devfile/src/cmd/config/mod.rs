@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `--config`: a TOML file that stands for flags.
+//! `--config`: a TOML file whose settings are turned into flags.
 //!
-//! The keys and their values come from the command line's definition, so a new flag needs nothing
+//! The valid keys and values come from the command line's definition, so a new flag needs no change
 //! here.
 
 mod file;
@@ -20,10 +20,11 @@ use self::file::Setting;
 /// The id of the flag that names the file.
 const FLAG: &str = "config";
 
-/// Entries in one list of the file. It is above the number of ioctls in all shipped specs.
+/// The most entries in one list of the file. This is above the number of ioctls in all shipped
+/// specs.
 const MAX_LIST: usize = 1024;
 
-/// Entries on the command line, in all.
+/// The most entries on the whole command line.
 const MAX_ARGUMENTS: usize = 4 * MAX_LIST;
 
 /// The settings that a file has added to the command line.
@@ -33,7 +34,8 @@ pub struct Config {
     settings: Vec<Setting>,
 }
 
-/// Parses `arguments` and the file that they name. Like clap, it exits at a fault in the former.
+/// Parses `arguments` and the configuration file that they name. Like clap, it exits at an error in
+/// `arguments`.
 pub fn parse(
     mut command: Command,
     mut arguments: Vec<OsString>,
@@ -44,7 +46,7 @@ pub fn parse(
         count <= MAX_ARGUMENTS,
         "the command line has {count} entries: give at most {MAX_ARGUMENTS}"
     );
-    // What is required may yet come from the file.
+    // Ignore errors in the first pass, because the file may supply required flags.
     let lenient = command.clone().ignore_errors(true);
     let config = match lenient.try_get_matches_from(&arguments) {
         Ok(given) => Config::load(command.clone(), &given)?,
@@ -56,13 +58,15 @@ pub fn parse(
     match command.try_get_matches_from_mut(arguments) {
         Ok(matches) => Ok((matches, config)),
         Err(error) => {
-            let restated = config.conflict(&error).or_else(|| config.omission(&error));
+            let restated = config
+                .conflict_error(&error)
+                .or_else(|| config.missing_flags_error(&error));
             Err(restated.unwrap_or_else(|| error.exit()))
         }
     }
 }
 
-/// Whether the command line has this flag, or another in its place.
+/// Whether the command line has the flag `key`, or a flag that excludes it in the same group.
 fn is_overridden(command: &Command, given: &ArgMatches, key: &str) -> bool {
     let is_given =
         |id: &clap::Id| given.value_source(id.as_str()) == Some(ValueSource::CommandLine);
@@ -101,8 +105,8 @@ impl Config {
         format!("{}:{}", self.path.display(), setting.line)
     }
 
-    /// Restates the lack of required flags, if there is a file that could have had them.
-    fn omission(&self, error: &clap::Error) -> Option<anyhow::Error> {
+    /// Rewords clap's error about missing flags in terms of keys, if there is a configuration file.
+    fn missing_flags_error(&self, error: &clap::Error) -> Option<anyhow::Error> {
         if error.kind() != ErrorKind::MissingRequiredArgument || self.path.as_os_str().is_empty() {
             return None;
         }
@@ -119,8 +123,8 @@ impl Config {
         Some(anyhow!("{path}: incomplete: add {missing}"))
     }
 
-    /// Restates a conflict between flags, if one of them is the file's.
-    fn conflict(&self, error: &clap::Error) -> Option<anyhow::Error> {
+    /// Rewords clap's error about conflicting flags, if one of them came from the file.
+    fn conflict_error(&self, error: &clap::Error) -> Option<anyhow::Error> {
         if error.kind() != ErrorKind::ArgumentConflict {
             return None;
         }
@@ -135,8 +139,8 @@ impl Config {
         ))
     }
 
-    /// Adds the file and the line to an error about one of its values. By the daemon's convention,
-    /// an error begins with the thing at fault.
+    /// Adds the file and line to an error about one of the file's values. This relies on the
+    /// daemon's convention that an error begins with the thing at fault.
     pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
         let message = error.to_string();
         let is_at_fault = |setting: &&Setting| {

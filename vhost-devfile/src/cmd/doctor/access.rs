@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Whether this user's daemon would get its nodes and its socket.
+//! Checks that a daemon run by this user could open its nodes and create its socket.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -16,7 +16,7 @@ use nix::unistd::{AccessFlags, eaccess};
 
 use super::{Check, Finding};
 use crate::cmd::list;
-use crate::cmd::list::{Access, Listed};
+use crate::cmd::list::{Access, ListedNode};
 use crate::supervisor::inventory::{Devices, Records};
 use crate::supervisor::specs;
 
@@ -24,10 +24,10 @@ const SPECS: Check = Check("specs");
 const NODES: Check = Check("nodes");
 const SOCKET: Check = Check("socket");
 
-/// How many nodes with one fault are named.
+/// How many nodes a warning names, when many have the same problem.
 const EXAMPLES: usize = 3;
 
-/// Splits one of the daemon's errors, which name the thing, the cause and the way out.
+/// Splits an error of the daemon's usual form, `thing: cause: fix`, before the fix.
 fn finding_and_fix(error: impl Display) -> (String, String) {
     let error = format!("{error:#}");
     match error.match_indices(": ").nth(1) {
@@ -58,8 +58,8 @@ pub fn check_nodes(devices: &[PathBuf], specs: &[String]) -> Vec<Finding> {
     devices.iter().flat_map(check).collect()
 }
 
-/// Nobody has asked for these, so a fault is only a warning.
-fn check_all(covered: &[Listed]) -> Vec<Finding> {
+/// Checks all nodes that a spec covers. The user did not name them, so a problem is only a warning.
+fn check_all(covered: &[ListedNode]) -> Vec<Finding> {
     let mut by_fix: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for node in covered.iter().filter(|node| node.access == Access::Denied) {
         if let Err(error) =
@@ -69,7 +69,7 @@ fn check_all(covered: &[Listed]) -> Vec<Finding> {
             paths.push(node.path.display().to_string());
         }
     }
-    let is_usable = |node: &&Listed| !matches!(node.access, Access::Denied | Access::Absent);
+    let is_usable = |node: &&ListedNode| !matches!(node.access, Access::Denied | Access::Absent);
     let usable = covered.iter().filter(is_usable).count();
     let summary = NODES.ok(format!(
         "this user may open {usable} of the {} that a spec covers",
@@ -88,7 +88,7 @@ fn check_all(covered: &[Listed]) -> Vec<Finding> {
 fn check_device(
     device: &PathBuf,
     spec_registry: &SpecRegistry,
-    covered: &[Listed],
+    covered: &[ListedNode],
 ) -> Vec<Finding> {
     let node = match Devices::check(slice::from_ref(device), false, Records::default()) {
         Ok((_, mut nodes)) => nodes.pop(),
@@ -97,7 +97,7 @@ fn check_device(
     if let Some(node) = node {
         return vec![check_node(&node, spec_registry)];
     }
-    // Only a USB device is accepted without a node.
+    // Only a `usb:` selector passes the check above without returning a node.
     let usb = device.to_string_lossy();
     let nodes = covered.iter().filter(|node| node.belongs_to(&usb));
     let findings: Vec<_> = nodes

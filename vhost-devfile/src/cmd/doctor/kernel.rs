@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What the daemon and QEMU need of this machine's kernel.
+//! Checks that this machine's kernel has what the daemon and QEMU need.
 
 use std::{fs, io};
 

@@ -57,7 +57,7 @@ struct Finding {
     fix: Option<String>,
 }
 
-/// The name of a check, which makes its findings. None that is bad comes without a fix.
+/// A named check, which constructs its findings. Every warning and failure must come with a fix.
 #[derive(Clone, Copy)]
 struct Check(&'static str);
 

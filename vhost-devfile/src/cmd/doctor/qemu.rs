@@ -13,17 +13,17 @@ const DEVICE: Check = Check("QEMU's device");
 
 const OLDEST: (u32, u32) = (11, 1);
 
-const OURS: &str = "qemu-system-devfile";
+const PATCHED: &str = "qemu-system-devfile";
 const STOCK: &str = "qemu-system-x86_64";
 
-const GET_OURS: &str = "install the QEMU that `cargo xtask package` makes, or give --qemu the \
+const GET_PATCHED: &str = "install the QEMU that `cargo xtask package` makes, or give --qemu the \
                         one that `cargo xtask build` prints";
 
 fn ask(qemu: &Path, arguments: &[&str]) -> io::Result<String> {
     let output = Command::new(qemu).args(arguments).output()?;
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let why = complaint.lines().next().map(str::to_owned);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let why = stderr.lines().next().map(str::to_owned);
         return Err(io::Error::other(why.unwrap_or(output.status.to_string())));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into())
@@ -39,14 +39,14 @@ fn version_in(banner: &str) -> Option<(&str, (u32, u32))> {
 
 pub fn check(given: Option<&Path>) -> Vec<Finding> {
     let banner_of = |qemu| (qemu, ask(qemu, &["--version"]));
-    let (qemu, banner) = match banner_of(given.unwrap_or(OURS.as_ref())) {
+    let (qemu, banner) = match banner_of(given.unwrap_or(PATCHED.as_ref())) {
         (_, Err(error)) if given.is_none() && error.kind() == ErrorKind::NotFound => {
             banner_of(STOCK.as_ref())
         }
         asked => asked,
     };
     let name = qemu.display();
-    let failed = |found: String| vec![VERSION.failure(found, GET_OURS)];
+    let failed = |found: String| vec![VERSION.failure(found, GET_PATCHED)];
     match banner.as_deref().map(version_in) {
         Err(error) => failed(format!("cannot run {name}: {error}")),
         Ok(None) => failed(format!("{name} is not a QEMU system emulator")),
@@ -66,7 +66,7 @@ pub fn check(given: Option<&Path>) -> Vec<Finding> {
 fn check_device(qemu: &Path) -> Finding {
     let devices = match ask(qemu, &["-device", "help"]) {
         Ok(devices) => devices,
-        Err(error) => return DEVICE.failure(format!("cannot list them: {error}"), GET_OURS),
+        Err(error) => return DEVICE.failure(format!("cannot list them: {error}"), GET_PATCHED),
     };
     let has = |device| devices.contains(&format!("name \"{device}\""));
     if has("virtio-devfile-pci") {
@@ -75,9 +75,9 @@ fn check_device(qemu: &Path) -> Finding {
         DEVICE.warning(
             "it lacks virtio-devfile; vhost-user-test-device-pci can stand in, without mmap or \
              a driver VM",
-            GET_OURS,
+            GET_PATCHED,
         )
     } else {
-        DEVICE.failure("it lacks virtio-devfile", GET_OURS)
+        DEVICE.failure("it lacks virtio-devfile", GET_PATCHED)
     }
 }

@@ -20,12 +20,13 @@ pub const USB_CONTROLLER: &str = "xhci_pci";
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// Of the daemon in the image.
+    /// The version of the daemon in the image.
     pub version: String,
     pub release: String,
-    /// In the order in which they load.
+    /// The modules, in load order.
     pub modules: Vec<String>,
-    /// Those that the user has asked for, and that the kernel has built in.
+    /// The modules that the user asked for but that are built into the kernel. The first release's
+    /// manifests lack this field.
     #[serde(default)]
     pub built_in: Vec<String>,
     /// Whether the image can drive [`USB_CONTROLLER`].
@@ -38,7 +39,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// Replaces each file in one step, since a supervisor may be restarting its VM from them.
+    /// Replaces each file atomically, since `driver-vm run` may be restarting its VM from them.
     pub fn write(&self, kernel: &[u8], initramfs: &[u8]) -> Result<()> {
         let manifest = serde_json::to_vec_pretty(&self.manifest)?;
         let write_all = || -> std::io::Result<()> {
@@ -92,7 +93,8 @@ impl Image {
         self.directory.join(INITRAMFS)
     }
 
-    /// Refuses memory that the kernel cannot even unpack itself in: it would die without a word.
+    /// Refuses a memory size in which the kernel cannot even decompress itself, as the VM would
+    /// then die without any message.
     pub fn check_memory(&self, mib: u32) -> Result<()> {
         let mut header = [0; 0x264];
         let read = File::open(self.kernel()).and_then(|file| file.read_exact_at(&mut header, 0));

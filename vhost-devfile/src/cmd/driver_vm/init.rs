@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Process 1 of a driver VM. It loads the image's modules, starts the engine, and shows the
-//! supervisor that the VM is alive. Any failure ends the VM, which the supervisor then restarts.
+//! Process 1 of a driver VM. It loads the image's modules, starts the engine, and sends a *pulse*:
+//! a periodic byte on a serial port, which shows `driver-vm run` that the VM is alive. Any failure
+//! ends the VM, which `driver-vm run` then restarts.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString};
@@ -28,21 +29,22 @@ pub const PATH: &str = "/init";
 pub const MODULES: &str = "/modules";
 pub const PARAMETERS_EXTENSION: &str = "parameters";
 
-/// Type and place.
+/// Each file system's type and mount point.
 pub const MOUNTS: [(&CStr, &CStr); 3] = [
     (c"devtmpfs", c"/dev"),
     (c"proc", c"/proc"),
     (c"sysfs", c"/sys"),
 ];
 
-/// A plain UART needs no module, and its interrupt comes only if the whole kernel works.
+/// The pulse uses a plain UART, which needs no module, and whose interrupt is served only if the
+/// whole kernel works.
 const PULSE_PORT: &str = "/dev/ttyS1";
 pub const PULSE_PERIOD: Duration = Duration::from_secs(2);
 
-/// One for each guest.
+/// The link nodes, of which there is one for each guest.
 const LINK_NODES: &str = "/dev/devfile-link*";
 
-/// In a container the daemon may be process 1 too, but under its own name.
+/// Also checks the program's name, since in a container the ordinary daemon may be process 1.
 pub fn is_this_process() -> bool {
     std::process::id() == 1 && std::env::args_os().next().is_some_and(|name| name == PATH)
 }
@@ -56,7 +58,7 @@ pub fn run() -> ! {
         libc::tcdrain(libc::STDERR_FILENO);
         libc::reboot(libc::RB_AUTOBOOT);
     }
-    // The kernel panics at this, which ends the VM as well.
+    // If the reboot failed, the kernel panics when process 1 exits, which also ends the VM.
     std::process::exit(1)
 }
 
@@ -64,11 +66,13 @@ fn serve() -> Result<Infallible> {
     for (kind, place) in MOUNTS {
         mount(kind, place).with_context(|| format!("cannot mount {kind:?}"))?;
     }
-    // The boot is quiet because a UART is slow, but what drivers say is worth having.
+    // The boot is quiet because a UART is slow. Raise the log level now, to get the drivers'
+    // messages.
     let _ = fs::write("/proc/sys/kernel/printk", "7");
     load_modules()?;
 
-    // The kernel also passes on those of its own arguments that it does not know.
+    // Take only words that begin with `--`: the kernel also passes init those of its own arguments
+    // that it does not know.
     let mut options = Vec::new();
     for word in std::env::args_os().filter(|word| word.as_encoded_bytes().starts_with(b"--")) {
         match word.to_str().and_then(|it| it.strip_prefix(nic::OPTION)) {
@@ -116,14 +120,15 @@ fn load_modules() -> Result<()> {
         let name = stem.split_once('-').map_or(&*stem, |(_, name)| name);
         match load(&path) {
             Ok(()) => {}
-            // As from one of several modules for an algorithm, on a processor that it is not for.
+            // Not fatal. For example, an algorithm may have several modules, of which only some
+            // suit this processor.
             Err(error) if sys::errno_of(&error) == Errno::ENODEV => {
                 log::warn!("module {name}: found no device for it");
             }
             Err(error) => return Err(error).context(format!("cannot load the module {name}")),
         }
     }
-    // The files are in the VM's memory.
+    // Free the memory that the files take in the initramfs.
     Ok(fs::remove_dir_all(MODULES)?)
 }
 
@@ -136,7 +141,8 @@ fn load(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The first pulse says that the VM is up, so it waits to see the engine accept its options.
+/// Sends the pulse for ever. The first one tells the host that the VM is up, so it is delayed until
+/// the engine has had time to reject its options.
 fn pulse() -> io::Result<Infallible> {
     let mut port = File::options()
         .write(true)

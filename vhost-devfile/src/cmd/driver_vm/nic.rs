@@ -13,13 +13,14 @@ use nix::sys::socket::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// How the supervisor names one to init.
+/// The prefix of the argument by which `driver-vm run` names a NIC to init.
 pub const OPTION: &str = "--nic=";
 
-/// A USB adapter comes late, and may be replugged.
+/// How often to look for the NIC. A USB adapter appears late, and may be replugged.
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// Missing from the `libc` crate. In this mode the guest has the NIC's address, and all its frames.
+/// The `libc` crate lacks these two. In passthru mode the guest gets the NIC's address, and all of
+/// its frames.
 const IFLA_MACVLAN_MODE: u16 = 1;
 const MACVLAN_MODE_PASSTHRU: u32 = 8;
 
@@ -55,7 +56,7 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// With an `index` of 0, makes the interface first.
+/// Sets an interface up. With an `index` of 0, first creates it from `attributes`.
 fn bring_up(index: u32, attributes: &[u8]) -> nix::Result<()> {
     let flags = libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE;
     let len = size_of::<LinkRequest>() + attributes.len();
@@ -102,7 +103,7 @@ fn add_tap(nic: &str) -> nix::Result<()> {
 }
 
 pub fn serve(nic: &str) -> ! {
-    // Or this VM would claim the link-local address that is the guest's.
+    // With IPv6 on, this VM would claim the link-local address that belongs to the guest.
     let _ = fs::write("/proc/sys/net/ipv6/conf/all/disable_ipv6", "1");
     let mut last = Ok(());
     loop {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Finds at `attach` what would otherwise fail when the domain starts.
+//! Checks during `attach` for problems that would otherwise show only when the domain starts.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,13 +10,13 @@ use anyhow::{Context, Result, ensure};
 use super::metadata::Entry;
 use super::setting::Setting;
 use super::xml::Xml;
-use super::{command_line, gate, metadata};
+use super::{acceptor, command_line, metadata};
 
 const HOOK: &str = "/etc/libvirt/hooks/qemu.d/virtio-devfile";
 
 pub fn will_start(xml: &Xml) -> Result<()> {
     let entries = metadata::read(xml)?;
-    gate::rehearse(&metadata::daemon_args(&entries))?;
+    acceptor::check_daemon_args(&metadata::daemon_args(&entries))?;
     if let Some(emulator) = Setting::Emulator.get(xml)? {
         let unpatched = entries.contains(&Entry::UnpatchedQemu);
         check_emulator(&emulator, unpatched, command_line::machine(xml)?)?;
@@ -29,7 +29,8 @@ pub fn will_start(xml: &Xml) -> Result<()> {
             log::warn!("{path} is not there now: the guest gets it when it comes");
         }
     }
-    // Only root may look into that directory.
+    // Only root may look into the hook's directory, so warn only if the hook is known to be
+    // missing.
     if Path::new(HOOK).try_exists().is_ok_and(|exists| !exists) {
         log::warn!("nothing will start the daemon: install {HOOK}, and restart libvirtd");
     }
@@ -37,22 +38,22 @@ pub fn will_start(xml: &Xml) -> Result<()> {
 }
 
 fn check_emulator(path: &str, unpatched: bool, machine: Option<String>) -> Result<()> {
-    let (device, cure) = if unpatched {
+    let (device, fix) = if unpatched {
         (command_line::GENERIC_DEVICE, "upgrade it to 11.1 or later")
     } else {
-        let cure = "install the package virtio-devfile-qemu, name another build with --emulator, \
+        let fix = "install the package virtio-devfile-qemu, name another build with --emulator, \
                     or give --unpatched-qemu";
-        (command_line::OUR_DEVICE, cure)
+        (command_line::OUR_DEVICE, fix)
     };
     let lists = |option: &str, name: &str| -> Result<bool> {
         let output = Command::new(path).args([option, "help"]).output();
-        let output = output.with_context(|| format!("cannot run {path}: {cure}"))?;
+        let output = output.with_context(|| format!("cannot run {path}: {fix}"))?;
         let list = String::from_utf8_lossy(&output.stdout);
         Ok(list.split([' ', '"', '\n']).any(|word| word == name))
     };
     ensure!(
         lists("-device", device)?,
-        "{path} lacks the device {device}: {cure}"
+        "{path} lacks the device {device}: {fix}"
     );
     if let Some(machine) = machine {
         ensure!(

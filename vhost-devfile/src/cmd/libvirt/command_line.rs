@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Our four words in a domain's `<qemu:commandline>`.
+//! Edits the four arguments that we add to a domain's `<qemu:commandline>`: `-chardev` and
+//! `-device`, each with its value.
 
 use std::path::{Path, PathBuf};
 
@@ -15,14 +16,15 @@ use super::xml::{Edit, Name, Xml, plain};
 const NAMESPACE: &str = "http://libvirt.org/schemas/domain/qemu/1.0";
 const PATH: [Name; 1] = [(Some(NAMESPACE), "commandline")];
 
-// By these, later releases tell our words from the user's.
+// These ids distinguish our arguments from the user's. Stored domains have them, so they must not
+// change.
 const CHARDEV_ID: &str = "id=virtio-devfile-socket";
 const DEVICE_ID: &str = "id=virtio-devfile";
 
 pub const OUR_DEVICE: &str = "virtio-devfile-pci";
 pub const GENERIC_DEVICE: &str = "vhost-user-test-device-pci";
 
-/// The values in a list of QEMU's options, in which two commas stand for one.
+/// Splits a list of QEMU options, in which two commas stand for a literal one.
 fn options(list: &str) -> Vec<String> {
     let list = list.replace(",,", "\0");
     list.split(',').map(|s| s.replace('\0', ",")).collect()
@@ -67,8 +69,9 @@ pub fn machine(xml: &Xml) -> Result<Option<String>> {
     })
 }
 
-/// libvirt hands out only empty slots, from the lowest up. So on q35 this is a spare function of
-/// the chipset's slot. On pc, ACPI misroutes that slot's legacy interrupt: there it is a last slot.
+/// Chooses a PCI address that libvirt will not assign to another device. libvirt assigns only empty
+/// slots, from the lowest up. On q35, use a spare function of the chipset's slot. On pc, ACPI
+/// misroutes that slot's legacy interrupt, so use one of the last slots.
 fn address(xml: &Xml) -> Result<String> {
     let (bus, places) = match machine(xml)?.as_deref().unwrap_or("pc") {
         name if name.contains("q35") => ("pcie.0", [7, 6, 5, 4].map(|function| (0x1f, function))),
@@ -113,7 +116,7 @@ pub fn words(xml: &Xml, socket: &Path, unpatched: bool) -> Result<Vec<String>> {
     Ok(vec!["-chardev".into(), chardev, "-device".into(), device])
 }
 
-/// Makes `wanted` our words, and leaves the user's.
+/// Replaces our arguments with `wanted`, and leaves the user's alone.
 pub fn write(xml: &mut Xml, wanted: &[String]) -> Result<()> {
     if xml.read(|top| Ok(ours(top).into_iter().map(value).eq(wanted)))? {
         return Ok(());

@@ -11,13 +11,13 @@ use super::setting::Setting;
 use super::xml::{Xml, plain};
 use super::{command_line, metadata, xml};
 
-/// Where the package `virtio-devfile-qemu` has it.
+/// Where the package `virtio-devfile-qemu` installs QEMU.
 pub const PACKAGED_QEMU: &str = "/usr/bin/qemu-system-devfile";
 
 pub enum Qemu {
-    /// As before, or at first the packaged one.
+    /// Keep the earlier choice. At the first `attach`, use the packaged QEMU.
     Same,
-    Ours(String),
+    Patched(String),
     Unpatched,
 }
 
@@ -33,7 +33,7 @@ pub fn name(xml: &Xml) -> Result<String> {
     text_of(xml, "name")
 }
 
-/// As libvirt prints it, however the user wrote it.
+/// Returns the UUID in the form that libvirt prints, however the user wrote it.
 pub fn uuid(xml: &Xml) -> Result<String> {
     let text = text_of(xml, "uuid")?;
     let mut uuid = text.trim().replace(['-', ' '], "").to_lowercase();
@@ -45,7 +45,7 @@ pub fn uuid(xml: &Xml) -> Result<String> {
     Ok(uuid)
 }
 
-/// Adds `added` to the entries, and gives the domain what they need.
+/// Adds `added` to the domain's entries, and makes the other changes that forwarding needs.
 pub fn attach(xml: &mut Xml, added: &[Entry], qemu: Qemu, runtime: &Runtime) -> Result<()> {
     let mut entries = metadata::read(xml)?;
     for entry in added {
@@ -57,12 +57,12 @@ pub fn attach(xml: &mut Xml, added: &[Entry], qemu: Qemu, runtime: &Runtime) -> 
     let is_first = command_line::socket(xml)?.is_none();
     let qemu = match qemu {
         Qemu::Same if entries.contains(&Entry::UnpatchedQemu) => Qemu::Unpatched,
-        Qemu::Same if is_first => Qemu::Ours(PACKAGED_QEMU.into()),
+        Qemu::Same if is_first => Qemu::Patched(PACKAGED_QEMU.into()),
         qemu => qemu,
     };
     match &qemu {
         Qemu::Same => {}
-        Qemu::Ours(path) => {
+        Qemu::Patched(path) => {
             entries.retain(|entry| *entry != Entry::UnpatchedQemu);
             change(xml, &mut entries, Setting::Emulator, path)?;
         }
@@ -78,7 +78,8 @@ pub fn attach(xml: &mut Xml, added: &[Entry], qemu: Qemu, runtime: &Runtime) -> 
     command_line::write(xml, &words)
 }
 
-/// Removes `removed`, or with none every entry. With the last device goes all that `attach` did.
+/// Removes the entries `removed`, or all entries if that is empty. Removing the last device undoes
+/// everything that `attach` did.
 pub fn detach(xml: &mut Xml, removed: &[Entry]) -> Result<()> {
     let mut entries = metadata::read(xml)?;
     entries.retain(|entry| !removed.iter().any(|removed| is_same(entry, removed)));
@@ -136,7 +137,7 @@ fn share_memory(xml: &mut Xml, entries: &mut Vec<Entry>) -> Result<()> {
     change(xml, entries, Setting::MemoryAccess, "shared")
 }
 
-/// Whether a vhost-user device has come to rely on the sharing that `attach` turned on.
+/// Whether another vhost-user device now relies on the shared memory that `attach` turned on.
 fn others_need_shared_memory(xml: &Xml, entries: &[Entry]) -> Result<bool> {
     let is_access = |entry: &Entry| setting_of(entry) == Some(Setting::MemoryAccess);
     let is_vhost_user =
@@ -154,7 +155,7 @@ fn setting_of(entry: &Entry) -> Option<Setting> {
     }
 }
 
-/// Sets a value, and notes the user's own.
+/// Changes a setting, and records the user's value in `entries` so that it can be restored.
 fn change(xml: &mut Xml, entries: &mut Vec<Entry>, setting: Setting, to: &str) -> Result<()> {
     if setting.get(xml)?.as_deref() == Some(to) {
         return Ok(());
@@ -168,7 +169,7 @@ fn change(xml: &mut Xml, entries: &mut Vec<Entry>, setting: Setting, to: &str) -
     setting.set(xml, to)
 }
 
-/// Puts the user's value back, unless they have set another since.
+/// Restores the user's value, unless the user has changed the setting since `attach` did.
 fn restore(xml: &mut Xml, entries: &mut Vec<Entry>, setting: Setting) -> Result<()> {
     for entry in entries.extract_if(.., |entry| setting_of(entry) == Some(setting)) {
         if let Entry::Changed { from, to, .. } = entry

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! libvirt's `qemu` hook: it starts a domain's [gate](super::gate) before QEMU, and ends it after.
+//! libvirt's `qemu` hook. It starts a domain's [acceptor] before QEMU starts, and ends it after
+//! QEMU has ended.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -20,16 +21,18 @@ use nix::unistd::{Pid, User};
 use super::metadata::Entry;
 use super::runtime::Runtime;
 use super::xml::{Xml, plain};
-use super::{command_line, domain, gate, metadata, xml};
+use super::{acceptor, command_line, domain, metadata, xml};
 use crate::supervisor::status;
 
-/// libvirt waits meanwhile.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+/// How long the daemon gets to exit before it is killed. libvirt is blocked meanwhile.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Prints nothing: at some operations libvirt takes the output for a new domain.
+/// Prints nothing, because for some operations libvirt takes the hook's output as the domain's new
+/// XML.
 pub fn run(operation: &str) -> Result<()> {
     let text = io::read_to_string(io::stdin())?;
-    // Nothing of ours may keep another's domain from starting.
+    // Do not even parse a domain without our metadata, so that no error of ours can keep it from
+    // starting.
     if !text.contains(metadata::NAMESPACE) {
         return Ok(());
     }
@@ -52,7 +55,8 @@ fn start(xml: &Xml) -> Result<()> {
         return Ok(());
     }
     let (name, uuid) = (domain::name(xml)?, domain::uuid(xml)?);
-    // A clone has the socket of its original.
+    // Check that the socket has this domain's UUID: a cloned domain still names the original's
+    // socket.
     let runtime = command_line::socket(xml)?
         .and_then(|socket| Runtime::of_socket(&socket).filter(|r| r.socket(&uuid) == socket))
         .filter(Runtime::is_safe)
@@ -60,23 +64,25 @@ fn start(xml: &Xml) -> Result<()> {
             format!("{name} has no socket of its own: run `vhost-devfile libvirt attach {name}`")
         })?;
     let mut args = metadata::daemon_args(&entries);
-    // For entries that have no record. A hook cannot change the domain's XML.
+    // Devices whose entries have no record are recorded in a file, because a hook cannot change the
+    // domain's XML.
     args.push(format!(
         "--record-file={}",
         runtime.records(&uuid).display()
     ));
     stop(&runtime, &uuid)?;
-    gate::rehearse(&args)?;
+    acceptor::check_daemon_args(&args)?;
 
     let socket = runtime.socket(&uuid);
     let listener = listen(&runtime.directory(), &socket, qemu_user(xml)?)
         .with_context(|| format!("cannot create {}", socket.display()))?;
     let log = open_private(&runtime.log(&name))?;
     let mut pid_file = open_private(&runtime.lock(&uuid))?;
-    // As standard output it passes to each supervisor, but to no worker.
+    // The locked file is the acceptor's standard output, so each supervisor inherits the lock, but
+    // no worker does.
     let lock = File::open(runtime.lock(&uuid))?;
     lock.try_lock()?;
-    let gate = Command::new(env::current_exe()?)
+    let acceptor = Command::new(env::current_exe()?)
         .args(["libvirt", "gate"])
         .arg(runtime.qemu_pid_file(&name))
         .args(["--", "--status-socket"])
@@ -88,7 +94,7 @@ fn start(xml: &Xml) -> Result<()> {
         .stderr(log)
         .process_group(0)
         .spawn()?;
-    Ok(writeln!(pid_file, "{}", gate.id())?)
+    Ok(writeln!(pid_file, "{}", acceptor.id())?)
 }
 
 fn open_private(path: &Path) -> Result<File> {
@@ -109,7 +115,7 @@ fn listen(directory: &Path, socket: &Path, owner: Option<u32>) -> io::Result<Uni
     Ok(listener)
 }
 
-/// Whom QEMU will run as, unless that is libvirtd's own user.
+/// The user that QEMU will run as, or `None` if that is libvirtd's own user.
 fn qemu_user(xml: &Xml) -> Result<Option<u32>> {
     xml.read(|top| {
         let label = xml::children(top, plain("seclabel"))
@@ -118,7 +124,8 @@ fn qemu_user(xml: &Xml) -> Result<Option<u32>> {
         let Some((user, _group)) = label.and_then(|label| label.split_once(':')) else {
             return Ok(None);
         };
-        // A plus sign says that a number is no name.
+        // libvirt writes a numeric id with a plus sign, which matches no name and which `parse`
+        // accepts.
         let id = match User::from_name(user) {
             Ok(Some(user)) => Ok(user.uid.as_raw()),
             _ => user.parse(),
@@ -138,7 +145,7 @@ fn stop(runtime: &Runtime, uuid: &str) -> Result<()> {
         // This fails if the group has just ended.
         let _ = killpg(Pid::from_raw(group), Signal::SIGTERM);
         let start = Instant::now();
-        while lock.try_lock().is_err() && start.elapsed() < STOP_PATIENCE {
+        while lock.try_lock().is_err() && start.elapsed() < STOP_TIMEOUT {
             thread::sleep(Duration::from_millis(10));
         }
         if lock.try_lock().is_err() {

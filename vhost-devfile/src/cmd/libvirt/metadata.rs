@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Our element under a domain's `<metadata>`.
+//! Reads and writes our element under a domain's `<metadata>`.
 //!
-//! Users keep these, so what a version means never changes, and every later release reads it.
-//! Whatever an earlier release would misread needs a new version.
+//! Users' domains store this element, so the meaning of a version never changes, and every later
+//! release must read it. Anything that an earlier release would misread needs a new version.
 
 use anyhow::{Context, Result, bail, ensure};
 use roxmltree::{Attribute, Node};
@@ -13,7 +13,7 @@ use super::xml;
 use super::xml::{Edit, Name, Xml, plain};
 
 pub const NAMESPACE: &str = "urn:virtio-devfile:libvirt";
-/// Version 2 has added `record`.
+/// Version 2 adds the attribute `record`.
 const VERSION: u32 = 2;
 const PATH: [Name; 2] = [plain("metadata"), (Some(NAMESPACE), "forward")];
 
@@ -22,13 +22,13 @@ pub enum Entry {
     Device {
         path: String,
         spec: Option<String>,
-        /// What was at the path when it was attached.
+        /// Identifies the device that was at the path when it was attached.
         record: Option<String>,
     },
     /// One more word for the daemon's command line.
     Argument(String),
     UnpatchedQemu,
-    /// What `detach` is to put back.
+    /// A setting that `attach` changed, and that `detach` must restore.
     Changed {
         setting: Setting,
         from: Option<String>,
@@ -131,14 +131,14 @@ pub fn read(xml: &Xml) -> Result<Vec<Entry>> {
     xml.read(|top| Ok(entries(top)?.into_iter().map(|(entry, _)| entry).collect()))
 }
 
-/// Adds and removes only the entries that differ, so comments among them stay.
+/// Adds and removes only the entries that differ, so that the user's comments among them stay.
 pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
     xml.edit(|top| {
         let mut stale = entries(top)?;
         stale.retain(|(entry, _)| !wanted.contains(entry));
         Ok(stale.iter().map(|(_, node)| Edit::remove(*node)).collect())
     })?;
-    // An earlier release goes on reading a domain that needs nothing new.
+    // Write the lowest version that suffices, so that an earlier release can still read the domain.
     let has_record = |entry: &Entry| {
         matches!(
             entry,
@@ -174,9 +174,9 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
     Ok(())
 }
 
-/// The daemon's arguments, but for its socket.
+/// The daemon's arguments, except for its socket.
 pub fn daemon_args(entries: &[Entry]) -> Vec<String> {
-    // A domain starts without its stick, too.
+    // A domain must be able to start while its devices are unplugged.
     let mut args = vec!["--hotplug".to_owned()];
     for entry in entries {
         match entry {

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `vhost-devfile libvirt`; see `docs/user/libvirt.md`.
+//! `vhost-devfile libvirt`: edits a domain so that it gets forwarded devices, and runs its daemon
+//! from libvirt's hook. See `docs/user/libvirt.md`.
 
+mod acceptor;
 mod check;
 mod command_line;
 mod domain;
-mod gate;
 mod hook;
 mod metadata;
 mod runtime;
@@ -29,7 +30,7 @@ use self::virsh::Virsh;
 use self::xml::Xml;
 use crate::supervisor::inventory::record::Record;
 
-/// In place of a domain's name.
+/// The domain name that means: read the XML from standard input.
 const STDIN: &str = "-";
 
 #[derive(clap::Args)]
@@ -72,8 +73,8 @@ enum Action {
     #[command(hide = true)]
     Hook { operation: String },
     /// What the hook leaves running
-    #[command(hide = true)]
-    Gate {
+    #[command(name = "gate", hide = true)]
+    Acceptor {
         pid_file: PathBuf,
         #[arg(last = true)]
         args: Vec<String>,
@@ -98,7 +99,7 @@ struct Change {
     print: bool,
 }
 
-/// The daemon will run in another directory.
+/// Stored paths must be absolute, because the daemon will run in another directory.
 fn absolute(text: &str) -> Result<String> {
     let path = path::absolute(text)?.into_os_string().into_string();
     path.map_err(|path| anyhow!("{}: a domain's XML holds only UTF-8", path.display()))
@@ -185,7 +186,7 @@ impl Change {
     }
 }
 
-/// The devices and options, as the command line gave them.
+/// Formats a device or an option as the command line gave it.
 fn describe(entry: &Entry) -> Option<String> {
     match entry {
         Entry::Device {
@@ -234,7 +235,7 @@ pub fn run(Args { connect, action }: Args) -> Result<()> {
             unpatched_qemu,
         } => {
             let qemu = match emulator {
-                Some(path) => Qemu::Ours(absolute(&path)?),
+                Some(path) => Qemu::Patched(absolute(&path)?),
                 None if unpatched_qemu => Qemu::Unpatched,
                 None => Qemu::Same,
             };
@@ -253,6 +254,6 @@ pub fn run(Args { connect, action }: Args) -> Result<()> {
         }
         Action::List { domain } => list(&virsh, domain),
         Action::Hook { operation } => hook::run(&operation),
-        Action::Gate { pid_file, args } => gate::run(&pid_file, &args),
+        Action::Acceptor { pid_file, args } => acceptor::run(&pid_file, &args),
     }
 }

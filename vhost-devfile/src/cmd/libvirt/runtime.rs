@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where a running domain's files are, libvirt's and ours.
+//! The paths of a running domain's files, both libvirt's and ours.
 
 use std::env;
 use std::os::unix::fs::MetadataExt;
@@ -10,9 +10,9 @@ use anyhow::{Context, Result};
 use nix::unistd::{User, geteuid};
 
 const SYSTEM: &str = "/run";
-const OURS: &str = "virtio-devfile";
+const DIRECTORY: &str = "virtio-devfile";
 
-/// The directory in which one libvirtd has its `libvirt/`.
+/// The runtime directory of one libvirtd, which holds its `libvirt/` and our directory.
 pub struct Runtime(PathBuf);
 
 impl Runtime {
@@ -20,7 +20,7 @@ impl Runtime {
         Self(SYSTEM.into())
     }
 
-    /// The choice is GLib's, which libvirt follows.
+    /// Chooses the directory as GLib does, since libvirt uses GLib's choice.
     pub fn session() -> Result<Self> {
         let directory = ["XDG_RUNTIME_DIR", "XDG_CACHE_HOME"]
             .into_iter()
@@ -30,14 +30,17 @@ impl Runtime {
         directory.map(Self).context("set XDG_RUNTIME_DIR")
     }
 
-    /// For the hook, from whose environment libvirt has taken the variables.
+    /// Derives the directory from a socket's path. The hook needs this, because libvirt removes the
+    /// `XDG_*` variables from its environment.
     pub fn of_socket(socket: &Path) -> Option<Self> {
-        let directory = socket.parent().filter(|parent| parent.ends_with(OURS))?;
+        let directory = socket
+            .parent()
+            .filter(|parent| parent.ends_with(DIRECTORY))?;
         Some(Self(directory.parent()?.into()))
     }
 
-    /// The path comes from a domain's XML. Another user who could change what is there could
-    /// point root's hook at any file or process.
+    /// Whether no other user can change the directory. Its path comes from a domain's XML, and a
+    /// user who could change it could point root's hook at any file or process.
     pub fn is_safe(&self) -> bool {
         let is_ours = |path: &Path| {
             let owner = path.symlink_metadata().map(|it| it.uid());
@@ -51,27 +54,28 @@ impl Runtime {
     }
 
     pub fn directory(&self) -> PathBuf {
-        self.0.join(OURS)
+        self.0.join(DIRECTORY)
     }
 
     pub fn socket(&self, uuid: &str) -> PathBuf {
         self.directory().join(format!("{uuid}.sock"))
     }
 
-    /// Holds the id of the gate's process group, and is locked while that has processes.
+    /// The file that holds the id of the acceptor's process group. It is locked while the acceptor
+    /// or one of its daemons runs.
     pub fn lock(&self, uuid: &str) -> PathBuf {
         self.directory().join(format!("{uuid}.pid"))
     }
 
-    /// libvirt writes it before QEMU runs.
+    /// libvirt writes this file before QEMU runs.
     pub fn qemu_pid_file(&self, name: &str) -> PathBuf {
         let below = if self.is_system() { "" } else { "run/" };
         self.0.join(format!("libvirt/qemu/{below}{name}.pid"))
     }
 
-    /// Unlike the other files, this outlasts a reboot.
+    /// The daemon's `--record-file`. Unlike the other files, it outlasts a reboot.
     pub fn records(&self, uuid: &str) -> PathBuf {
-        // The hook has no $HOME to go by.
+        // Look the home directory up, because the hook has no $HOME.
         let user = User::from_uid(geteuid()).ok().flatten();
         let state = match user.filter(|_| !self.is_system()) {
             Some(user) => user.dir.join(".local/state"),
@@ -80,7 +84,7 @@ impl Runtime {
         state.join(format!("vhost-devfile/libvirt/{uuid}.json"))
     }
 
-    /// Beside libvirt's own logs it gets rotated with them.
+    /// The system's log is beside libvirt's own logs, so that it is rotated with them.
     pub fn log(&self, name: &str) -> PathBuf {
         if self.is_system() {
             format!("/var/log/libvirt/qemu/{name}-devfile.log").into()

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The values of the user's that `attach` may have to change.
+//! The settings of a domain that `attach` may have to change, and `detach` restores.
 
 use anyhow::Result;
 use roxmltree::Node;
@@ -18,7 +18,7 @@ pub enum Setting {
 impl Setting {
     const ALL: [Self; 3] = [Self::Emulator, Self::MemorySource, Self::MemoryAccess];
 
-    /// In the metadata.
+    /// The setting's name in our metadata.
     pub fn name(self) -> &'static str {
         match self {
             Self::Emulator => "emulator",
@@ -31,7 +31,8 @@ impl Setting {
         Self::ALL.into_iter().find(|setting| setting.name() == name)
     }
 
-    /// The element, and the attribute that has the value unless its text does.
+    /// The element's path, and the attribute that holds the value. With `None`, the element's text
+    /// is the value.
     fn place(self) -> ([Name; 2], Option<&'static str>) {
         match self {
             Self::Emulator => ([plain("devices"), plain("emulator")], None),

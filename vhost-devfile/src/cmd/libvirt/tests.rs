@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `attach` and `detach`, on XML.
+//! Tests of what `attach` and `detach` do to a domain's XML.
 
 use super::domain::Qemu;
 use super::{Entry, Runtime, Xml, command_line, domain, metadata};
@@ -19,7 +19,8 @@ const PLAIN: &str = "\
 </domain>
 ";
 
-/// What the first release wrote. Users have it: never change it, only add later versions.
+/// What the first release wrote. Users' domains have this form, so never change the sample: only
+/// add later versions.
 const VERSION_1: &str = r#"<?xml version='1.0'?>
 <!-- Before the domain. -->
 <domain type="kvm">
@@ -53,7 +54,7 @@ const VERSION_1: &str = r#"<?xml version='1.0'?>
 </domain>
 "#;
 
-/// Each is something of the user's in a place that `attach` edits.
+/// Content of the user's, each in a place that `attach` edits.
 const EXTRAS: [&str; 7] = [
     "",
     "<metadata><a:b xmlns:a='urn:other'>c</a:b></metadata>",
@@ -248,7 +249,7 @@ fn changing_qemu_remembers_the_original() {
     assert_eq!(attach(&unpatched, "/dev/a"), unpatched);
 
     for text in [VERSION_1, &unpatched] {
-        let other = try_attach(text, &[], Qemu::Ours("/opt/qemu".into())).unwrap();
+        let other = try_attach(text, &[], Qemu::Patched("/opt/qemu".into())).unwrap();
         assert!(other.contains("<emulator>/opt/qemu<") && other.contains("'virtio-devfile-pci,"));
         assert_eq!(detach(&other, &[]), PLAIN);
     }

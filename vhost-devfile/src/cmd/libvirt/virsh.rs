@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::xml::Xml;
 
 pub struct Virsh {
-    /// Without one, virsh chooses.
+    /// With `None`, virsh uses its default connection.
     pub uri: Option<String>,
 }
 
@@ -23,8 +23,8 @@ impl Virsh {
             .stdin(Stdio::inherit())
             .output()
             .context("cannot run virsh: install libvirt-clients")?;
-        let complaint = String::from_utf8_lossy(&output.stderr).replace("error: ", "");
-        ensure!(output.status.success(), "virsh: {}", complaint.trim());
+        let stderr = String::from_utf8_lossy(&output.stderr).replace("error: ", "");
+        ensure!(output.status.success(), "virsh: {}", stderr.trim());
         Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
     }
 
@@ -38,8 +38,8 @@ impl Virsh {
         Ok(list.split_whitespace().map(str::to_owned).collect())
     }
 
-    /// What the domain will be at its next start. Defining it again without its `secrets`
-    /// would remove its displays' passwords.
+    /// Returns the XML for the domain's next start. Set `secrets` if the XML will be defined again,
+    /// or the displays' passwords would be lost.
     pub fn definition(&self, domain: &str, secrets: bool) -> Result<Xml> {
         let mut args: Vec<&dyn AsRef<OsStr>> =
             vec![&"dumpxml", &"--inactive", &"--domain", &domain];

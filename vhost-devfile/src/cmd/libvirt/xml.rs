@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Edits XML as text, at the places that a parser finds, so that all other bytes stay.
+//! Edits XML as text, at the byte ranges that a parser reports, so that all other bytes stay. A
+//! library that writes the tree out again would change the user's quotes, entities and line
+//! endings.
 
 use std::ops::Range;
 
@@ -27,7 +29,8 @@ pub fn find<'a, 't>(top: Node<'a, 't>, path: &[Name]) -> Option<Node<'a, 't>> {
         .try_fold(top, |parent, name| children(parent, *name).next())
 }
 
-/// For text, or an attribute's value in either kind of quotes.
+/// Escapes `text` for use as an element's text, or as an attribute's value in either kind of
+/// quotes.
 pub fn escape(text: &str) -> String {
     let escape = |c: char| match c {
         '&' | '<' | '>' | '"' | '\'' | '\t' | '\n' | '\r' => format!("&#{};", u32::from(c)),
@@ -36,7 +39,7 @@ pub fn escape(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// Puts text in place of a range.
+/// A byte range, and the text that replaces it.
 pub struct Edit(pub Range<usize>, pub String);
 
 impl Edit {
@@ -104,7 +107,7 @@ impl Xml {
         Ok(())
     }
 
-    /// Adds `element` to the one at `parent`.
+    /// Adds `element` as the last child of the element at `parent`.
     pub fn append(&mut self, parent: &[Name], element: &str) -> Result<()> {
         self.edit(|top| {
             let parent = find(top, parent).context("the domain has lost an element")?;
@@ -112,7 +115,7 @@ impl Xml {
         })
     }
 
-    /// Adds the element at `path`, as `name` with `attributes`, unless it is there.
+    /// If no element is at `path`, adds one with the tag `name` and with `attributes`.
     pub fn ensure(&mut self, path: &[Name], name: &str, attributes: &str) -> Result<()> {
         if self.read(|top| Ok(find(top, path).is_some()))? {
             return Ok(());
@@ -131,7 +134,7 @@ impl Xml {
     }
 }
 
-/// `name` as a child of `parent` in the same namespace would spell it.
+/// Prefixes `name` so that, as a child of `parent`, it is in the parent's namespace.
 pub fn qualified(parent: Node, name: &str) -> String {
     let namespace = parent.tag_name().namespace();
     match namespace.and_then(|namespace| parent.lookup_prefix(namespace)) {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `vhost-devfile status`: asks running daemons how they are.
+//! `vhost-devfile status`: fetches snapshots from running daemons, and prints them.
 
 mod report;
 
@@ -21,12 +21,12 @@ use crate::supervisor::guest_command::GuestCommand;
 use crate::supervisor::status::snapshot::Snapshot;
 use crate::supervisor::status::{is_status_socket, socket_named};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Far above any snapshot.
+/// Far above the size of any snapshot.
 const MAX_ANSWER: u64 = 16 << 20;
 
-const NOT_OURS: &str = "permission denied: run this as the daemon's user, or as root";
+const DENIED: &str = "permission denied: run this as the daemon's user, or as root";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,7 +44,8 @@ pub struct Args {
     json: bool,
 }
 
-/// Never a vhost-user socket: its daemon would take us for a guest.
+/// The status sockets that `path` stands for. This never returns a vhost-user socket, whose daemon
+/// would mistake us for a guest.
 fn status_sockets(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![socket_named(path)]);
@@ -63,36 +64,36 @@ fn status_sockets(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
 
 fn receive(socket: &Path) -> io::Result<(Vec<u8>, UnixStream)> {
     let stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let mut answer = Vec::new();
     (&stream).take(MAX_ANSWER).read_to_end(&mut answer)?;
     Ok((answer, stream))
 }
 
 fn ask(socket: &Path) -> anyhow::Result<(Snapshot, UnixStream)> {
-    let fault = |why: &str| anyhow!("{}: {why}", socket.display());
+    let error_with = |why: &str| anyhow!("{}: {why}", socket.display());
     let (answer, stream) = receive(socket).map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
-            fault("no such socket: start the daemon, or check its --socket-path")
+            error_with("no such socket: start the daemon, or check its --socket-path")
         }
-        ErrorKind::ConnectionRefused => fault("its daemon has ended: start it again"),
-        ErrorKind::PermissionDenied => fault(NOT_OURS),
-        ErrorKind::WouldBlock => fault("no answer: see whether the daemon has been stopped"),
-        _ => fault(&error.to_string()),
+        ErrorKind::ConnectionRefused => error_with("its daemon has ended: start it again"),
+        ErrorKind::PermissionDenied => error_with(DENIED),
+        ErrorKind::WouldBlock => error_with("no answer: see whether the daemon has been stopped"),
+        _ => error_with(&error.to_string()),
     })?;
-    ensure!(!answer.is_empty(), fault(NOT_OURS));
+    ensure!(!answer.is_empty(), error_with(DENIED));
     let snapshot = serde_json::from_slice(&answer)
-        .map_err(|_| fault("cannot read the answer: use the same version as the daemon"))?;
+        .map_err(|_| error_with("cannot read the answer: use the same version as the daemon"))?;
     let socket = socket.into();
     Ok((Snapshot { socket, ..snapshot }, stream))
 }
 
-/// Returns once the daemon has carried it out.
-pub fn give_order(socket: &Path, order: &GuestCommand) -> anyhow::Result<()> {
+/// Sends `command` to the daemon, and returns once the daemon has carried it out.
+pub fn send_command(socket: &Path, command: &GuestCommand) -> anyhow::Result<()> {
     let (_, stream) = ask(socket)?;
     let (reply, theirs) = UnixStream::pair()?;
-    reply.set_read_timeout(Some(4 * PATIENCE))?;
-    let sent = channel::send(&stream, order, Some(theirs.as_fd()));
+    reply.set_read_timeout(Some(4 * TIMEOUT))?;
+    let sent = channel::send(&stream, command, Some(theirs.as_fd()));
     drop(theirs);
     match sent.and_then(|()| channel::receive::<Result<(), String>>(&reply)) {
         Ok((outcome, _)) => outcome.map_err(anyhow::Error::msg),
@@ -105,8 +106,8 @@ pub fn give_order(socket: &Path, order: &GuestCommand) -> anyhow::Result<()> {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
-    // One daemon that is gone does not hide the others.
-    let mut complain = |error: anyhow::Error| {
+    // Report an error and go on, so that one dead daemon does not hide the others.
+    let mut report_error = |error: anyhow::Error| {
         logging::line(format_args!("{error:#}"));
         code = ExitCode::FAILURE;
     };
@@ -114,18 +115,19 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     for path in &args.paths {
         sockets.extend(
             status_sockets(path)
-                .map_err(&mut complain)
+                .map_err(&mut report_error)
                 .unwrap_or_default(),
         );
     }
-    // A shell's pattern matches both of a daemon's sockets.
+    // A shell's pattern matches both a vhost-user socket and its status socket, which gives
+    // duplicates.
     sockets.sort();
     sockets.dedup();
 
-    let mut ask = |socket: &Path| Some(ask(socket).map_err(&mut complain).ok()?.0);
+    let mut ask = |socket: &Path| Some(ask(socket).map_err(&mut report_error).ok()?.0);
     let mut earlier: Vec<Snapshot> = Vec::new();
     for snapshot in sockets.iter().filter_map(|socket| ask(socket)) {
-        // A daemon answers beside each of its guests' sockets.
+        // A daemon has a status socket for each of its guests, but is shown only once.
         if !earlier
             .iter()
             .any(|other| other.is_of_same_daemon(&snapshot))

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A snapshot, for people.
+//! Formats a snapshot as text.
 
 use std::io::{self, Write};
 
@@ -46,7 +46,7 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         None => {}
     }
     if snapshot.seats.len() > 1 {
-        write_seats(out, snapshot)?;
+        write_summaries(out, snapshot)?;
     } else if snapshot.guests.is_empty() {
         writeln!(out, "Guest: no QEMU is connected")?;
     }
@@ -61,7 +61,7 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     write_refusals(out, snapshot)
 }
 
-fn write_seats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
+fn write_summaries(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     let columns = [
         ("GUEST", Left),
         ("CONNECTED", Left),
@@ -71,14 +71,14 @@ fn write_seats(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         ("HOLDS", Left),
     ];
     let word = |holds| if holds { "yes" } else { "no" }.to_owned();
-    let rows = snapshot.seats.iter().map(|seat| {
+    let rows = snapshot.seats.iter().map(|guest| {
         [
-            or_dash(Some(seat.socket.clone())),
-            word(seat.connected),
-            word(seat.foreground),
-            seat.weight.to_string(),
-            seat.calls.to_string(),
-            or_dash(Some(seat.holds.join(", "))),
+            or_dash(Some(guest.socket.clone())),
+            word(guest.connected),
+            word(guest.foreground),
+            guest.weight.to_string(),
+            guest.calls.to_string(),
+            or_dash(Some(guest.holds.join(", "))),
         ]
     });
     writeln!(out)?;
@@ -196,7 +196,7 @@ mod tests {
     use devfile_ipc::arbiter::GuestPriority;
 
     use super::*;
-    use crate::supervisor::status::snapshot::Seated;
+    use crate::supervisor::status::snapshot::GuestSource;
 
     #[test]
     fn whatever_a_worker_writes_is_shown_in_printable_text() {
@@ -211,7 +211,7 @@ mod tests {
         let filled = [0xff, 0x1b, b'\n'].map(|byte| vec![byte; random.len()]);
         for bytes in filled.into_iter().chain([random]) {
             file.write_all_at(&bytes, 0).unwrap();
-            let guest = Seated {
+            let guest = GuestSource {
                 socket: None,
                 priority,
                 shared_stats: &shared_stats,

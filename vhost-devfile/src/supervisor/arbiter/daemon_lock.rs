@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps other daemons' guests off a device that this one's have open.
+//! Keeps the guests of other daemons off a device while a guest of this daemon has it open.
 //!
-//! The lock is an abstract socket's name. Unlike a lock on the node, it can be tried without opening
-//! the device, which would raise a port's DTR under its user. It also goes with its process.
+//! The lock is the name of an abstract socket. Unlike a lock on the node, it can be tried without
+//! opening the device, which would raise DTR on a serial port that is in use. The kernel also
+//! releases the name when the process ends.
 
 use std::collections::BTreeMap;
 use std::os::linux::net::SocketAddrExt;
@@ -17,10 +18,11 @@ use devfile_node::Node;
 use nix::Result;
 use nix::errno::Errno;
 
-/// A worker that is being started has a copy of every descriptor for a moment.
-const SECOND_TRY: Duration = Duration::from_millis(5);
+/// The delay before the one retry. A released name can stay bound for a moment, because a worker
+/// that is being started has a copy of every descriptor until its `exec`.
+const RETRY_DELAY: Duration = Duration::from_millis(5);
 
-/// Those that this daemon has, by name.
+/// The locks that this daemon holds, by name.
 static HELD: Mutex<BTreeMap<String, Weak<UnixDatagram>>> = Mutex::new(BTreeMap::new());
 
 pub struct DaemonLock {
@@ -28,7 +30,7 @@ pub struct DaemonLock {
 }
 
 impl DaemonLock {
-    /// Fails with `EBUSY` if another daemon has it.
+    /// Fails with `EBUSY` if another daemon holds the node's lock.
     pub fn take(node: &Node) -> Result<Self> {
         let Some(name) = devfile_class::of(&node.description).lock_name(node) else {
             return Ok(Self { _socket: None });
@@ -49,7 +51,7 @@ impl DaemonLock {
             })
         };
         let socket = bind().or_else(|_| {
-            std::thread::sleep(SECOND_TRY);
+            std::thread::sleep(RETRY_DELAY);
             bind()
         });
         let socket = Arc::new(socket?);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Which guest has one device, and which is next.
+//! The arbiter's state for one device: which guest has it, and which guests wait for it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,14 +17,15 @@ use nix::errno::Errno;
 
 use super::daemon_lock::DaemonLock;
 
-/// A worker's serial number, and its own for the member.
-pub type Name = (u64, MemberId);
+/// Identifies a member: the worker's serial number, and the id that the worker chose.
+pub type MemberKey = (u64, MemberId);
 
+/// One worker's use of one device.
 pub struct Member {
     pub guest: GuestId,
     pub sharing: Sharing,
     pub ownership: Ownership,
-    /// Its place in the queue.
+    /// The member's position in the queue, while it waits for a turn. The lowest is served first.
     ticket: Option<u64>,
     pub arrived: bool,
     pub has_files: bool,
@@ -34,27 +35,27 @@ pub struct Member {
 
 #[derive(Default)]
 pub struct Device {
-    /// Set while it has members.
+    /// Set while the device has members.
     pub node: Option<Arc<Node>>,
     lock: Option<DaemonLock>,
-    /// Set once a member has changed settings that outlast its files.
+    /// Undoes settings that outlast a member's files. Set once a member has changed one.
     settings: Option<Box<dyn SettingsUndo>>,
-    pub members: BTreeMap<Name, Member>,
-    last_holder: Option<(Name, GuestId)>,
+    pub members: BTreeMap<MemberKey, Member>,
+    last_holder: Option<(MemberKey, GuestId)>,
     has_changed_hands: bool,
-    /// In the order in which they were first changed.
+    /// The values that settings had before any guest changed them, in the order of first change.
     pub originals: Vec<SavedIoctl>,
     counters: Option<Arc<File>>,
-    /// Gives out tickets and numbers of grants.
-    clock: u64,
+    /// The source of tickets and turn numbers.
+    sequence: u64,
     progress: u64,
 }
 
 impl Device {
-    /// Returns the member's slot, and for a concurrent device the tally that this is in.
+    /// Returns the member's slot in the fair counters, and for a concurrent device their file.
     pub fn join(
         &mut self,
-        name: Name,
+        key: MemberKey,
         guest: GuestId,
         sharing: Sharing,
     ) -> Result<(usize, Option<Arc<File>>)> {
@@ -75,19 +76,19 @@ impl Device {
             has_yielded: false,
             slot,
         };
-        self.members.insert(name, member);
-        self.announce_slots();
+        self.members.insert(key, member);
+        self.publish_slot_count();
         Ok((slot, self.counters.clone()))
     }
 
-    pub fn leave(&mut self, leaves: impl Fn(Name) -> bool) {
-        self.members.retain(|name, _| !leaves(*name));
+    pub fn leave(&mut self, leaves: impl Fn(MemberKey) -> bool) {
+        self.members.retain(|key, _| !leaves(*key));
         self.settings.iter_mut().for_each(|it| it.forget(&leaves));
-        self.announce_slots();
+        self.publish_slot_count();
         self.counters.take_if(|_| self.members.is_empty());
     }
 
-    fn announce_slots(&self) {
+    fn publish_slot_count(&self) {
         let (Some(file), Some(first)) = (&self.counters, self.members.values().next()) else {
             return;
         };
@@ -105,23 +106,23 @@ impl Device {
         holder.map(|member| member.guest)
     }
 
-    pub fn open_first(&mut self, name: Name) -> Result<()> {
+    pub fn open_first(&mut self, key: MemberKey) -> Result<()> {
         if self.lock.is_none() {
             self.lock = self.node.as_deref().map(DaemonLock::take).transpose()?;
         }
         if self
             .members
-            .get(&name)
+            .get(&key)
             .is_some_and(|it| it.sharing == Sharing::Exclusive)
         {
-            self.claim(name)?;
+            self.begin_turn(key)?;
         }
-        self.members.get_mut(&name).ok_or(Errno::ENODEV)?.has_files = true;
+        self.members.get_mut(&key).ok_or(Errno::ENODEV)?.has_files = true;
         Ok(())
     }
 
-    pub fn close_last(&mut self, name: Name) {
-        if let Some(member) = self.members.get_mut(&name) {
+    pub fn close_last(&mut self, key: MemberKey) {
+        if let Some(member) = self.members.get_mut(&key) {
             member.has_files = false;
             member
                 .ownership
@@ -130,17 +131,17 @@ impl Device {
         }
     }
 
-    pub fn expect_changes(&mut self, name: Name) {
+    pub fn expect_changes(&mut self, key: MemberKey) {
         let class = self
             .node
             .as_ref()
             .map(|it| devfile_class::of(&it.description));
         if let Some(new) = class.and_then(|class| class.settings_undo()) {
-            self.settings.get_or_insert(new).expect_changes(name);
+            self.settings.get_or_insert(new).expect_changes(key);
         }
     }
 
-    fn show_settings(&mut self) {
+    fn apply_settings(&mut self) {
         let (Some(node), Some(settings)) = (&self.node, &mut self.settings) else {
             return;
         };
@@ -153,7 +154,7 @@ impl Device {
         );
     }
 
-    /// For a node with raw input: its `input_parent`, paired with each guest that has the node open.
+    /// For a node with raw input, pairs its `input_parent` with each guest that has the node open.
     pub fn raw_readers(&self) -> impl Iterator<Item = (PathBuf, GuestId)> {
         let parent = self.node.as_ref().and_then(|it| it.input_parent.as_ref());
         let readers = self.members.values().filter(|member| member.has_files);
@@ -170,49 +171,51 @@ impl Device {
         }
     }
 
-    /// A guest that has been reset may still be closing its files, which is not in its own way.
-    fn claim(&mut self, name: Name) -> Result<()> {
+    /// Fails with `EBUSY` if another guest has the device. A member of the same guest is no
+    /// obstacle: after a reset, the guest's old member may still be closing its files.
+    fn begin_turn(&mut self, key: MemberKey) -> Result<()> {
         let holder = self.holder();
-        let member = self.members.get_mut(&name).ok_or(Errno::ENODEV)?;
+        let member = self.members.get_mut(&key).ok_or(Errno::ENODEV)?;
         if holder.is_some_and(|holder| holder != member.guest) {
             return Err(Errno::EBUSY);
         }
-        self.clock += 1;
+        self.sequence += 1;
         self.progress += 1;
-        let last = self.last_holder.replace((name, member.guest));
+        let last = self.last_holder.replace((key, member.guest));
         self.has_changed_hands |= last.is_some_and(|last| last.1 != member.guest);
-        // A guest may have been reset before it had cleared up after the one before.
+        // Compare members, not guests: a guest may have been reset before it had cleared the
+        // settings of the guest before it.
         member.ownership.after_another =
-            self.has_changed_hands && last.is_some_and(|last| last.0 != name);
-        member.ownership.turn = Some(self.clock);
+            self.has_changed_hands && last.is_some_and(|last| last.0 != key);
+        member.ownership.turn = Some(self.sequence);
         (member.ticket, member.arrived) = (None, false);
         Ok(())
     }
 
-    pub fn want(&mut self, name: Name, wants: bool) {
-        self.clock += 1;
-        if let Some(member) = self.members.get_mut(&name) {
+    pub fn want(&mut self, key: MemberKey, wants: bool) {
+        self.sequence += 1;
+        if let Some(member) = self.members.get_mut(&key) {
             let waits = wants && member.ownership.turn.is_none();
-            member.ticket = member.ticket.or(Some(self.clock)).filter(|_| waits);
+            member.ticket = member.ticket.or(Some(self.sequence)).filter(|_| waits);
         }
     }
 
-    pub fn release(&mut self, name: Name) {
-        if let Some(member) = self.members.get_mut(&name) {
+    pub fn release(&mut self, key: MemberKey) {
+        if let Some(member) = self.members.get_mut(&key) {
             member.ownership.turn = None;
         }
     }
 
-    fn holds(&self, name: Name) -> bool {
-        let member = self.members.get(&name);
+    fn holds(&self, key: MemberKey) -> bool {
+        let member = self.members.get(&key);
         member.is_some_and(|member| member.ownership.turn.is_some())
     }
 
-    pub fn note_progress(&mut self, name: Name) {
-        self.progress += u64::from(self.holds(name));
+    pub fn note_progress(&mut self, key: MemberKey) {
+        self.progress += u64::from(self.holds(key));
     }
 
-    pub fn note_original(&mut self, name: Name, setting: SavedIoctl) {
+    pub fn note_original(&mut self, key: MemberKey, setting: SavedIoctl) {
         let cost: usize = self
             .originals
             .iter()
@@ -220,34 +223,36 @@ impl Device {
             .map(SavedIoctl::cost)
             .sum();
         let is_new = !self.originals.iter().any(|known| known.replaces(&setting));
-        if self.holds(name) && is_new && cost <= MAX_CONTEXT {
+        if self.holds(key) && is_new && cost <= MAX_CONTEXT {
             self.originals.push(setting);
         }
     }
 
-    /// Brings the standings up to date. `chord` is the round, if a chord would switch.
-    pub fn settle(&mut self, foreground: Option<GuestId>, chord: Option<u64>) {
-        let follows = |(_, member): &(&Name, &Member)| member.sharing == Sharing::Foreground;
+    /// Starts the next turn if the device is free, and updates each member's `Ownership`. `chord`
+    /// is the current round, or `None` if a chord would not change the foreground.
+    pub fn update_ownership(&mut self, foreground: Option<GuestId>, chord: Option<u64>) {
+        let follows = |(_, member): &(&MemberKey, &Member)| member.sharing == Sharing::Foreground;
         let followers = self.members.iter().filter(follows);
         let followers =
-            Vec::from_iter(followers.map(|(name, it)| (*name, Some(it.guest) == foreground)));
-        for &(name, is_in_front) in &followers {
-            self.want(name, is_in_front);
+            Vec::from_iter(followers.map(|(key, it)| (*key, Some(it.guest) == foreground)));
+        for &(key, is_in_front) in &followers {
+            self.want(key, is_in_front);
         }
         while let Some(next) = self.next_in_line()
-            && self.claim(next).is_ok()
+            && self.begin_turn(next).is_ok()
         {}
-        self.show_settings();
+        self.apply_settings();
         self.lock
             .take_if(|_| !self.members.values().any(|it| it.has_files));
         self.node.take_if(|_| self.members.is_empty());
 
-        // If the foreground guest is not running, another's worker must see the chord.
+        // One worker watches for the chord. Prefer the foreground guest's, but use another if that
+        // guest is not running.
         let watcher = followers
             .iter()
-            .max_by_key(|(name, in_front)| (*in_front, *name));
+            .max_by_key(|(key, in_front)| (*in_front, *key));
         let anyone_waits = self.next_in_line().is_some();
-        for (name, member) in &mut self.members {
+        for (key, member) in &mut self.members {
             let ownership = &mut member.ownership;
             let follows = member.sharing == Sharing::Foreground;
             let is_behind = Some(member.guest) != foreground;
@@ -255,17 +260,17 @@ impl Device {
                 ownership.turn.is_some() && if follows { is_behind } else { anyone_waits };
             ownership.progress = member.ticket.map_or(0, |_| self.progress);
             ownership.chord = chord.filter(|_| follows);
-            ownership.watches = chord.is_some() && watcher.is_some_and(|it| it.0 == *name);
+            ownership.watches = chord.is_some() && watcher.is_some_and(|it| it.0 == *key);
         }
     }
 
-    fn next_in_line(&self) -> Option<Name> {
+    fn next_in_line(&self) -> Option<MemberKey> {
         let waiting = self.members.iter();
-        let waiting = waiting.filter_map(|(name, member)| Some((member.ticket?, *name)));
-        waiting.min().map(|(_, name)| name)
+        let waiting = waiting.filter_map(|(key, member)| Some((member.ticket?, *key)));
+        waiting.min().map(|(_, key)| key)
     }
 
-    /// Whether the foreground guest gets the device's input, and no other.
+    /// Whether the foreground guest, and no other, gets the device's input.
     pub fn has_switched(&self, foreground: Option<GuestId>) -> bool {
         let members = self.members.values();
         let mut followers = members.filter(|member| member.sharing == Sharing::Foreground);
@@ -297,7 +302,7 @@ mod tests {
             device.want((guest, 0), true);
         }
         for _ in 0..5 {
-            device.settle(None, None);
+            device.update_ownership(None, None);
             let holder = device.holder().unwrap();
             assert!(device.members[&(holder, 0)].ownership.wanted);
             device.release((holder, 0));
@@ -310,11 +315,11 @@ mod tests {
     #[test]
     fn the_next_foreground_guest_waits_until_the_last_has_let_go() {
         let mut device = shared(Sharing::Foreground);
-        device.settle(Some(0), None);
-        device.settle(Some(2), None);
+        device.update_ownership(Some(0), None);
+        device.update_ownership(Some(2), None);
         assert_eq!(device.holder(), Some(0));
         device.release((0, 0));
-        device.settle(Some(2), None);
+        device.update_ownership(Some(2), None);
         assert_eq!(device.holder(), Some(2));
         assert!(device.members[&(2, 0)].ownership.after_another);
     }
@@ -323,10 +328,10 @@ mod tests {
     fn a_reset_does_not_hide_that_another_guest_has_had_the_device() {
         let mut device = shared(Sharing::Handoff);
         device.join((1, 1), 1, Sharing::Handoff).unwrap();
-        let follows_another = [(1, 0), (1, 1), (0, 0), (1, 0), (1, 0), (1, 1)].map(|name| {
-            device.claim(name).unwrap();
-            device.release(name);
-            device.members[&name].ownership.after_another
+        let follows_another = [(1, 0), (1, 1), (0, 0), (1, 0), (1, 0), (1, 1)].map(|key| {
+            device.begin_turn(key).unwrap();
+            device.release(key);
+            device.members[&key].ownership.after_another
         });
         assert_eq!(follows_another, [false, false, true, true, false, true]);
     }
@@ -338,7 +343,7 @@ mod tests {
             arg,
             ..SavedIoctl::default()
         };
-        device.claim((0, 0)).unwrap();
+        device.begin_turn((0, 0)).unwrap();
         for (guest, value) in [(1, 1), (0, 2), (0, 3)] {
             device.note_original((guest, 0), setting(value));
         }

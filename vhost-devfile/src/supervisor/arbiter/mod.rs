@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The supervisor's books of guests, devices and pages. No worker is trusted, and none can make
-//! them grow or keep them locked.
+//! The arbiter decides which guest has each device, and whose window has each page of a driver VM.
+//! Workers are not trusted: none can make the arbiter's state grow without bound, or keep it
+//! locked.
 
 mod daemon_lock;
 mod device;
@@ -23,44 +24,46 @@ use devfile_table::model::Sharing;
 use nix::Result;
 use nix::errno::Errno;
 
-use self::device::{Device, Name};
+use self::device::{Device, MemberKey};
 use self::pages::Pages;
-pub use self::server::Attendance;
+pub use self::server::WorkerRegistration;
 use super::inventory::Inventory;
 
-/// Nodes that have gone stay members while they have files.
+/// The limit for one worker. It is above `MAX_NODES` because an unplugged node stays a member while
+/// it has open files.
 const MAX_MEMBERS: usize = 8 * MAX_NODES;
 
-/// How long a switch may take. A serial port drains first.
-const SWITCH_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a switch of the foreground may take. A serial port must drain first.
+const SWITCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Which of its tasks the arbiter has.
+/// Where the arbiter runs, which decides the requests that it accepts.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Duty {
-    /// It knows the guests, and has their devices.
+pub enum ArbiterRole {
+    /// Knows the guests, and shares the devices among them.
     Host,
-    /// It knows the guests, and keeps the pages of their driver VM apart.
+    /// Knows the guests, and keeps each page of their driver VM in at most one window.
     Relay,
-    /// It has the devices, and hears of the guests from their relays.
+    /// Shares the devices, and learns of the guests from their relays.
     DriverVm,
 }
 
 struct Worker {
     guest: GuestId,
-    /// Each member's device, and what the worker was last told of it.
+    /// Each member's device, and the `Ownership` that was last sent to the worker.
     members: BTreeMap<MemberId, (NodeKey, Ownership)>,
-    told: Option<(GuestPriority, u64)>,
-    obeyed: u64,
+    last_sent: Option<(GuestPriority, u64)>,
+    acked_command: u64,
 }
 
 #[derive(Default)]
-struct Books {
+struct State {
     weights: BTreeMap<GuestId, u32>,
-    /// With none, input stays with this machine.
+    /// The guest that gets the input of foreground nodes. With `None`, this machine gets it.
     foreground: Option<GuestId>,
-    /// Whether a chord can lead there. Nobody types on a driver VM.
-    stops_at_host: bool,
-    /// Counts the switches, so that a chord that two workers see makes one.
+    /// Whether a chord can give the input to this machine. Not in a driver VM, where nobody types.
+    host_can_be_foreground: bool,
+    /// Counts the switches of the foreground, so that a chord that two workers report switches only
+    /// once.
     round: u64,
     /// Counts the user's commands.
     command: u64,
@@ -70,27 +73,29 @@ struct Books {
 }
 
 pub struct Arbiter {
-    duty: Duty,
-    /// A relay has none.
+    role: ArbiterRole,
+    /// `None` in a relay, which has no nodes of its own.
     inventory: Option<Arc<Inventory>>,
-    books: Mutex<Books>,
+    state: Mutex<State>,
     changed: Condvar,
     pages: Mutex<Pages>,
 }
 
-/// A number and a file, for a request that is answered.
+/// The answer to a request: a number and perhaps a file. `None` if the request gets no answer.
 pub type Answer = Option<Result<(u64, Option<Arc<File>>)>>;
 
-impl Books {
-    /// What a chord makes the foreground, if it changes that.
-    fn next_stop(&self) -> Option<Option<GuestId>> {
+impl State {
+    /// The foreground after the next chord, or `None` if a chord would not change it.
+    fn next_foreground(&self) -> Option<Option<GuestId>> {
         let members = self.devices.values().flat_map(|it| it.members.values());
         let followers = members.filter(|member| member.sharing == Sharing::Foreground);
-        let mut stops = BTreeSet::from_iter(followers.map(|member| Some(member.guest)));
-        stops.extend(self.stops_at_host.then_some(None));
-        stops.remove(&self.foreground);
-        let later = stops.iter().find(|stop| **stop > self.foreground);
-        later.or(stops.first()).copied()
+        let mut candidates = BTreeSet::from_iter(followers.map(|member| Some(member.guest)));
+        candidates.extend(self.host_can_be_foreground.then_some(None));
+        candidates.remove(&self.foreground);
+        let later = candidates
+            .iter()
+            .find(|candidate| **candidate > self.foreground);
+        later.or(candidates.first()).copied()
     }
 
     fn switch_to(&mut self, guest: Option<GuestId>) {
@@ -98,14 +103,15 @@ impl Books {
         self.foreground = guest;
     }
 
-    fn settle(&mut self) {
-        let chord = self.next_stop().map(|_| self.round);
+    fn update_ownership(&mut self) {
+        let chord = self.next_foreground().map(|_| self.round);
         let raw_readers = Vec::from_iter(self.devices.values().flat_map(Device::raw_readers));
         for device in self.devices.values_mut() {
             device.note_raw_readers(&raw_readers);
-            device.settle(self.foreground, chord);
+            device.update_ownership(self.foreground, chord);
         }
-        // A device that no guest has now still has the last one's settings.
+        // Keep up to `MAX_NODES` devices that have no members, because such a device still has its
+        // last guest's settings, which the next guest must undo.
         let unused = self.devices.iter().filter(|it| it.1.members.is_empty());
         if let Some((&oldest, _)) = unused.rev().nth(MAX_NODES) {
             self.devices.remove(&oldest);
@@ -126,12 +132,12 @@ impl Books {
         self.devices.get_mut(key).ok_or(Errno::ENODEV)
     }
 
-    fn has_news(&self, serial: u64) -> bool {
+    fn has_notices(&self, serial: u64) -> bool {
         self.workers.get(&serial).is_none_or(|worker| {
-            let is_stale = |(id, (key, told)): (&MemberId, &(NodeKey, Ownership))| {
-                self.devices[key].members[&(serial, *id)].ownership != *told
+            let is_stale = |(id, (key, last_sent)): (&MemberId, &(NodeKey, Ownership))| {
+                self.devices[key].members[&(serial, *id)].ownership != *last_sent
             };
-            worker.told != Some((self.priority(worker.guest), self.command))
+            worker.last_sent != Some((self.priority(worker.guest), self.command))
                 || worker.members.iter().any(is_stale)
         })
     }
@@ -186,7 +192,7 @@ impl Books {
                 let member = self.device(serial, id).ok()?.members.get(&(serial, id))?;
                 let it = member.ownership;
                 if it.chord == Some(round) && (it.watches || it.turn.is_some()) {
-                    self.switch_to(self.next_stop()?);
+                    self.switch_to(self.next_foreground()?);
                 }
             }
             _ => {}
@@ -196,7 +202,7 @@ impl Books {
 
     fn join(
         &mut self,
-        (serial, id): Name,
+        (serial, id): MemberKey,
         key: NodeKey,
         node: Option<Arc<Node>>,
         sharing: Sharing,
@@ -231,103 +237,106 @@ impl Books {
 }
 
 impl Arbiter {
-    pub fn new(duty: Duty, inventory: Option<Arc<Inventory>>) -> Arc<Self> {
-        let books = Books {
-            stops_at_host: duty == Duty::Host,
-            ..Books::default()
+    pub fn new(role: ArbiterRole, inventory: Option<Arc<Inventory>>) -> Arc<Self> {
+        let state = State {
+            host_can_be_foreground: role == ArbiterRole::Host,
+            ..State::default()
         };
         Arc::new(Self {
-            duty,
+            role,
             inventory,
-            books: Mutex::new(books),
+            state: Mutex::new(state),
             changed: Condvar::new(),
             pages: Mutex::default(),
         })
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
-        let mut books = self.books.locked();
-        let result = change(&mut books);
-        books.settle();
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.locked();
+        let result = change(&mut state);
+        state.update_ownership();
         self.changed.notify_all();
         result
     }
 
-    fn wait_until(&self, done: impl Fn(&Books) -> bool) -> bool {
-        let books = self.books.locked();
+    fn wait_until(&self, done: impl Fn(&State) -> bool) -> bool {
+        let state = self.state.locked();
         let wait = self
             .changed
-            .wait_timeout_while(books, SWITCH_PATIENCE, |books| !done(books));
+            .wait_timeout_while(state, SWITCH_TIMEOUT, |state| !done(state));
         !wait.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     /// The first guest starts in the foreground.
     pub fn add_guest(&self, guest: GuestId, weight: u32) {
-        self.change(|books| {
-            if books.weights.is_empty() {
-                books.switch_to(Some(guest));
+        self.change(|state| {
+            if state.weights.is_empty() {
+                state.switch_to(Some(guest));
             }
-            books.weights.insert(guest, weight);
+            state.weights.insert(guest, weight);
         });
     }
 
-    /// What was being typed for it is not for another, so none takes its place in the foreground.
+    /// If the guest was in the foreground, no other guest takes its place: keys that were being
+    /// typed for it must not reach another guest.
     pub fn remove_guest(&self, guest: GuestId) {
-        self.change(|books| {
-            books.weights.remove(&guest);
-            books.switch_to(books.foreground.filter(|&it| it != guest));
+        self.change(|state| {
+            state.weights.remove(&guest);
+            state.switch_to(state.foreground.filter(|&it| it != guest));
         });
     }
 
     pub fn priority(&self, guest: GuestId) -> GuestPriority {
-        self.books.locked().priority(guest)
+        self.state.locked().priority(guest)
     }
 
     pub fn set_weight(&self, guest: GuestId, weight: u32) -> bool {
-        self.command(|books| {
-            let known = books.weights.entry(guest);
+        self.command(|state| {
+            let known = state.weights.entry(guest);
             known.and_modify(|known| *known = weight);
         })
     }
 
     pub fn bring_to_foreground(&self, guest: Option<GuestId>) -> bool {
-        self.command(|books| books.switch_to(guest))
+        self.command(|state| state.switch_to(guest))
     }
 
-    /// Returns once it has had its effect, or `false` if a worker has not answered.
-    fn command(&self, change: impl FnOnce(&mut Books)) -> bool {
-        let number = self.change(|books| {
-            change(books);
-            books.command += 1;
-            books.command
+    /// Makes a change that the user asked for, and waits until all workers have acted on it.
+    /// Returns `false` on a timeout.
+    fn command(&self, change: impl FnOnce(&mut State)) -> bool {
+        let number = self.change(|state| {
+            change(state);
+            state.command += 1;
+            state.command
         });
-        self.wait_until(|books| {
-            books.has_switched() && books.workers.values().all(|it| it.obeyed >= number)
+        self.wait_until(|state| {
+            state.has_switched() && state.workers.values().all(|it| it.acked_command >= number)
         })
     }
 
-    /// Returns the worker's serial number. In a driver VM its guest is not known yet.
-    fn admit(&self, guest: Option<GuestId>) -> u64 {
-        self.change(|books| {
-            books.last_worker += 1;
+    /// Returns the worker's serial number. `guest` is `None` in a driver VM, where the relay names
+    /// the guest later.
+    fn add_worker(&self, guest: Option<GuestId>) -> u64 {
+        self.change(|state| {
+            state.last_worker += 1;
             let worker = Worker {
-                guest: guest.unwrap_or(books.last_worker),
+                guest: guest.unwrap_or(state.last_worker),
                 members: BTreeMap::new(),
-                told: None,
-                obeyed: books.command,
+                last_sent: None,
+                acked_command: state.command,
             };
-            books.workers.insert(books.last_worker, worker);
-            books.last_worker
+            state.workers.insert(state.last_worker, worker);
+            state.last_worker
         })
     }
 
-    fn dismiss(&self, serial: u64) {
-        self.change(|books| {
-            let worker = books.workers.remove(&serial);
-            if let Some(worker) = worker.filter(|_| self.duty == Duty::DriverVm) {
-                books.weights.remove(&worker.guest);
+    fn remove_worker(&self, serial: u64) {
+        self.change(|state| {
+            let worker = state.workers.remove(&serial);
+            if let Some(worker) = worker.filter(|_| self.role == ArbiterRole::DriverVm) {
+                state.weights.remove(&worker.guest);
             }
-            for device in books.devices.values_mut() {
+            for device in state.devices.values_mut() {
                 device.leave(|(worker, _)| worker == serial);
             }
         });
@@ -335,76 +344,76 @@ impl Arbiter {
     }
 
     fn serve(&self, serial: u64, request: Request, file: Option<File>) -> Answer {
-        match (request, self.duty) {
-            (Request::Map(runs), Duty::Relay) => {
+        match (request, self.role) {
+            (Request::Map(runs), ArbiterRole::Relay) => {
                 let mut pages = self.pages.locked();
-                // A request can still be on its way when its worker has been dismissed.
-                self.books.locked().workers.get(&serial)?;
+                // A request can still be in flight after its worker has been removed.
+                self.state.locked().workers.get(&serial)?;
                 let claim = file.ok_or(Errno::EMFILE);
                 let claim = claim.and_then(|file| pages.claim(serial, file, &runs));
                 Some(claim.map(|number| (number, None)))
             }
-            (Request::Unmap(number), Duty::Relay) => {
+            (Request::Unmap(number), ArbiterRole::Relay) => {
                 self.pages.locked().release(serial, number);
                 Some(Ok((0, None)))
             }
-            (Request::Foreground, Duty::Relay) => self.change(|books| {
-                books.switch_to(Some(books.workers.get(&serial)?.guest));
+            (Request::Foreground, ArbiterRole::Relay) => self.change(|state| {
+                state.switch_to(Some(state.workers.get(&serial)?.guest));
                 None
             }),
-            (Request::SetPriority(priority), Duty::DriverVm) => {
-                self.change(|books| books.set_priority(serial, priority));
+            (Request::SetPriority(priority), ArbiterRole::DriverVm) => {
+                self.change(|state| state.set_priority(serial, priority));
                 None
             }
-            (Request::Obeyed(number), _) => self.change(|books| {
-                books.workers.get_mut(&serial)?.obeyed = number;
+            (Request::Obeyed(number), _) => self.change(|state| {
+                state.workers.get_mut(&serial)?.acked_command = number;
                 None
             }),
-            (Request::Join(id, key, sharing), Duty::Host | Duty::DriverVm) => {
+            (Request::Join(id, key, sharing), ArbiterRole::Host | ArbiterRole::DriverVm) => {
                 let node = self.inventory.as_ref().and_then(|it| it.node(key));
-                self.change(|books| books.join((serial, id), key, node, sharing))
+                self.change(|state| state.join((serial, id), key, node, sharing))
             }
-            (request, _) => self.change(|books| books.serve_member(serial, request)),
+            (request, _) => self.change(|state| state.serve_member(serial, request)),
         }
     }
 
-    /// Returns `false` if the foreground has not settled in time.
+    /// Returns `false` if the switch of the foreground has not finished in time.
     fn wait_for_switch(&self) -> bool {
-        self.wait_until(Books::has_switched)
+        self.wait_until(State::has_switched)
     }
 
-    /// Returns `false` once the worker has been dismissed.
-    fn wait_for_news(&self, serial: u64) -> bool {
-        let has_news = |books: &Books| books.has_news(serial);
-        let books = self.books.locked_when(&self.changed, has_news);
-        books.workers.contains_key(&serial)
+    /// Waits until there are notices for the worker. Returns `false` once it has been removed.
+    fn wait_for_notices(&self, serial: u64) -> bool {
+        let has_notices = |state: &State| state.has_notices(serial);
+        let state = self.state.locked_when(&self.changed, has_notices);
+        state.workers.contains_key(&serial)
     }
 
-    /// What the worker has yet to be told.
-    fn take_news(&self, serial: u64) -> Vec<Notice> {
-        let mut books = self.books.locked();
-        let Some(guest) = books.workers.get(&serial).map(|worker| worker.guest) else {
+    /// Returns the changes that the worker has not been sent yet, and marks them as sent.
+    fn take_notices(&self, serial: u64) -> Vec<Notice> {
+        let mut state = self.state.locked();
+        let Some(guest) = state.workers.get(&serial).map(|worker| worker.guest) else {
             return Vec::new();
         };
-        let (priority, command) = (books.priority(guest), books.command);
-        let Books {
+        let (priority, command) = (state.priority(guest), state.command);
+        let State {
             workers, devices, ..
-        } = &mut *books;
-        let mut news = Vec::new();
+        } = &mut *state;
+        let mut notices = Vec::new();
         if let Some(worker) = workers.get_mut(&serial) {
-            for (&id, (key, told)) in &mut worker.members {
+            for (&id, (key, last_sent)) in &mut worker.members {
                 let device = &devices[key];
                 let now = device.members[&(serial, id)].ownership;
-                let is_new_turn = now.turn.is_some() && now.turn != told.turn;
+                let is_new_turn = now.turn.is_some() && now.turn != last_sent.turn;
                 let originals = is_new_turn.then(|| device.originals.clone());
-                if std::mem::replace(told, now) != now {
-                    news.push(Notice::Ownership(id, now, originals.unwrap_or_default()));
+                if std::mem::replace(last_sent, now) != now {
+                    notices.push(Notice::Ownership(id, now, originals.unwrap_or_default()));
                 }
             }
-            if worker.told.replace((priority, command)) != Some((priority, command)) {
-                news.push(Notice::GuestPriority(priority, command));
+            if worker.last_sent.replace((priority, command)) != Some((priority, command)) {
+                notices.push(Notice::GuestPriority(priority, command));
             }
         }
-        news
+        notices
     }
 }

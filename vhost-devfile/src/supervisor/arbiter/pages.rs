@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Whose window has each page of a driver VM: trust rule 5.
+//! Keeps each page of a driver VM in at most one guest's window, which is trust rule 5 of
+//! `docs/internals/architecture.md`.
 //!
-//! Daemons do not know of each other. So one that has any page of a memory file mapped keeps that
-//! file locked.
+//! Daemons do not know of each other, so they cannot compare pages. Instead, a daemon locks a
+//! memory file for as long as it has any page of that file mapped.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -17,34 +18,34 @@ use devfile_protocol::PAGE_SIZE;
 use nix::Result;
 use nix::errno::Errno;
 
-/// Far above the files behind any VM's RAM. Each costs a descriptor.
+/// Far above the number of files behind any VM's RAM. Each file costs a descriptor.
 const MAX_FILES: usize = 256;
 
-/// A device and an inode.
+/// A file's device and inode numbers.
 type FileId = (u64, u64);
 
-struct Memory {
+struct MemoryFile {
     _locked: File,
-    /// Each mapped page's worker, and how many of its claims have the page.
+    /// For each mapped page: the worker that has it, and how many of that worker's claims cover it.
     pages: HashMap<u64, (u64, u32)>,
 }
 
-struct Claim {
+struct PageClaim {
     file: FileId,
     runs: Vec<Range<u64>>,
 }
 
 #[derive(Default)]
-struct Account {
-    claims: BTreeMap<u64, Claim>,
+struct WorkerPages {
+    claims: BTreeMap<u64, PageClaim>,
     pages: u64,
 }
 
 #[derive(Default)]
 pub struct Pages {
-    files: HashMap<FileId, Memory>,
-    /// By worker.
-    accounts: BTreeMap<u64, Account>,
+    files: HashMap<FileId, MemoryFile>,
+    /// By the worker's serial number.
+    workers: BTreeMap<u64, WorkerPages>,
     last_claim: u64,
 }
 
@@ -54,8 +55,9 @@ fn count(runs: &[Range<u64>]) -> u64 {
 }
 
 impl Pages {
-    /// Takes offsets and lengths, and returns the claim's number. `EBUSY` says that another daemon
-    /// has the file, and `EEXIST` that another guest has one of the pages.
+    /// Reserves `runs`, which are byte offsets and lengths in `file`, and returns the claim's
+    /// number. Fails with `EBUSY` if another daemon has locked the file, and with `EEXIST` if
+    /// another guest has one of the pages.
     pub fn claim(&mut self, worker: u64, file: File, runs: &[(u64, u64)]) -> Result<u64> {
         let pages = |&(offset, len): &(u64, u64)| {
             let end = offset.checked_add(len).filter(|_| len > 0)?;
@@ -63,9 +65,9 @@ impl Pages {
         };
         let runs: Option<Vec<_>> = runs.iter().map(pages).collect();
         let runs = runs.filter(|runs| !runs.is_empty()).ok_or(Errno::EINVAL)?;
-        let account = self.accounts.entry(worker).or_default();
-        // No run is empty, so this bounds their number too.
-        if count(&runs) > MAX_MAPPED / PAGE_SIZE - account.pages {
+        let owned = self.workers.entry(worker).or_default();
+        // No run is empty, so the limit on pages also bounds the number of runs.
+        if count(&runs) > MAX_MAPPED / PAGE_SIZE - owned.pages {
             return Err(Errno::ENOMEM);
         }
 
@@ -78,7 +80,7 @@ impl Pages {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_full => return Err(Errno::ENFILE),
             Entry::Vacant(entry) => match file.try_lock() {
-                Ok(()) => entry.insert(Memory {
+                Ok(()) => entry.insert(MemoryFile {
                     _locked: file,
                     pages: HashMap::new(),
                 }),
@@ -91,28 +93,28 @@ impl Pages {
             return Err(Errno::EEXIST);
         }
         each_page().for_each(|page| memory.pages.entry(page).or_insert((worker, 0)).1 += 1);
-        account.pages += count(&runs);
+        owned.pages += count(&runs);
         self.last_claim += 1;
-        let claim = Claim { file: id, runs };
-        account.claims.insert(self.last_claim, claim);
+        let claim = PageClaim { file: id, runs };
+        owned.claims.insert(self.last_claim, claim);
         Ok(self.last_claim)
     }
 
     pub fn release(&mut self, worker: u64, number: u64) {
-        if let Some(account) = self.accounts.get_mut(&worker)
-            && let Some(claim) = account.claims.remove(&number)
+        if let Some(owned) = self.workers.get_mut(&worker)
+            && let Some(claim) = owned.claims.remove(&number)
         {
-            account.pages -= count(&claim.runs);
+            owned.pages -= count(&claim.runs);
             self.unmark(claim);
         }
     }
 
     pub fn release_all(&mut self, worker: u64) {
-        let claims = self.accounts.remove(&worker).unwrap_or_default().claims;
+        let claims = self.workers.remove(&worker).unwrap_or_default().claims;
         claims.into_values().for_each(|claim| self.unmark(claim));
     }
 
-    fn unmark(&mut self, claim: Claim) {
+    fn unmark(&mut self, claim: PageClaim) {
         let Entry::Occupied(mut memory) = self.files.entry(claim.file) else {
             return;
         };

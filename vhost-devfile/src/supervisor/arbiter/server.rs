@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The supervisor's end of a worker's line to the arbiter. A worker that does not read blocks only
-//! the threads here.
+//! The supervisor's end of a worker's connection to the arbiter. Each connection has its own
+//! threads, so a worker that stops reading blocks nobody else.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -20,53 +20,56 @@ use devfile_ipc::channel;
 
 use super::Arbiter;
 
-const SLOW: Duration = Duration::from_millis(2);
+const SLOW_REQUEST: Duration = Duration::from_millis(2);
 
-struct Line {
+struct Connection {
     arbiter: Arc<Arbiter>,
     serial: u64,
     socket: UnixStream,
-    /// Keeps the notices in the order in which they were taken.
+    /// Held while notices are taken and sent, so that they arrive in order.
     sending: Mutex<()>,
     awaits_switch: AtomicBool,
 }
 
-/// Drop it once the worker has ended, and so has no file open: what it held is then free.
-pub struct Attendance(Arc<Line>);
+/// Keeps a worker registered with the arbiter. Dropping it frees the worker's devices and pages, so
+/// drop it only after the worker has ended and its files are closed.
+pub struct WorkerRegistration(Arc<Connection>);
 
-impl Attendance {
-    /// Also returns the worker's end.
-    pub fn begin(arbiter: &Arc<Arbiter>, guest: Option<GuestId>) -> io::Result<(Self, UnixStream)> {
+impl WorkerRegistration {
+    /// Registers a worker and starts serving it. Also returns the worker's end of the socket.
+    pub fn start(arbiter: &Arc<Arbiter>, guest: Option<GuestId>) -> io::Result<(Self, UnixStream)> {
         let (socket, theirs) = UnixStream::pair()?;
-        let attendance = Self(Arc::new(Line {
+        let registration = Self(Arc::new(Connection {
             arbiter: arbiter.clone(),
-            serial: arbiter.admit(guest),
+            serial: arbiter.add_worker(guest),
             socket,
             sending: Mutex::new(()),
             awaits_switch: AtomicBool::new(false),
         }));
-        let line = attendance.0.clone();
+        let connection = registration.0.clone();
         sys::spawn("arbiter", move || {
-            let _ = line.answer();
-            // A worker that has lost this line ends.
-            let _ = line.socket.shutdown(Shutdown::Both);
+            let _ = connection.answer();
+            // A worker exits when it loses this connection.
+            let _ = connection.socket.shutdown(Shutdown::Both);
         })?;
-        let line = attendance.0.clone();
-        sys::spawn("notices", move || {
-            while line.arbiter.wait_for_news(line.serial) && line.send(None, None).is_ok() {}
+        let connection = registration.0.clone();
+        sys::spawn("arbiter-notices", move || {
+            while connection.arbiter.wait_for_notices(connection.serial)
+                && connection.send(None, None).is_ok()
+            {}
         })?;
-        Ok((attendance, theirs))
+        Ok((registration, theirs))
     }
 }
 
-impl Drop for Attendance {
+impl Drop for WorkerRegistration {
     fn drop(&mut self) {
-        self.0.arbiter.dismiss(self.0.serial);
+        self.0.arbiter.remove_worker(self.0.serial);
         let _ = self.0.socket.shutdown(Shutdown::Both);
     }
 }
 
-impl Line {
+impl Connection {
     fn answer(self: &Arc<Self>) -> io::Result<Infallible> {
         loop {
             let (request, file) = channel::receive(&self.socket)?;
@@ -77,9 +80,10 @@ impl Line {
             }
             let began = Instant::now();
             let served = self.arbiter.serve(self.serial, request, file);
-            // Some requests reach a device with the books locked, and other guests need those too.
-            if began.elapsed() > SLOW {
-                std::thread::sleep(SLOW);
+            // Some requests access a device while the arbiter's state is locked. Pause after a slow
+            // one, so that other guests get the lock too.
+            if began.elapsed() > SLOW_REQUEST {
+                std::thread::sleep(SLOW_REQUEST);
             }
             let (answer, file) = match served {
                 None => continue,
@@ -90,24 +94,25 @@ impl Line {
         }
     }
 
-    /// Not on the thread that reads: the switch needs this worker's next requests.
+    /// Waits on a new thread, because the switch cannot finish unless the reading thread goes on
+    /// serving this worker's requests.
     fn answer_after_switch(self: &Arc<Self>) -> io::Result<()> {
         if self.awaits_switch.swap(true, Ordering::SeqCst) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let line = self.clone();
-        sys::spawn("switch", move || {
-            let answer = Notice::Switched(line.arbiter.wait_for_switch());
-            line.awaits_switch.store(false, Ordering::SeqCst);
-            // The thread that reads sees the line's end too.
-            let _ = line.send(Some(answer), None);
+        let connection = self.clone();
+        sys::spawn("arbiter-switch", move || {
+            let answer = Notice::Switched(connection.arbiter.wait_for_switch());
+            connection.awaits_switch.store(false, Ordering::SeqCst);
+            // If the connection is broken, the reading thread notices too.
+            let _ = connection.send(Some(answer), None);
         })
     }
 
-    /// What a request has changed reaches the worker before its answer.
+    /// Sends pending notices before `answer`, so that the worker sees a request's effects first.
     fn send(&self, answer: Option<Notice>, file: Option<&File>) -> io::Result<()> {
         let _order = self.sending.locked();
-        for notice in self.arbiter.take_news(self.serial) {
+        for notice in self.arbiter.take_notices(self.serial) {
             channel::send(&self.socket, &notice, None)?;
         }
         answer.map_or(Ok(()), |answer| {

@@ -1,61 +1,62 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Tells a device that has been plugged in again from another.
+//! Distinguishes a device that has been plugged in again from a different device.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use devfile_node::{Node, identity, last_component};
 
-use super::path_resolve::Stamp;
+use super::path_resolve::InodeStamp;
 
-/// The lines of a `uevent` file by which a device says what it is. Devices that have them get a
-/// new place in sysfs each time that they come.
+/// The lines of a `uevent` file that identify a device. A device that has them gets a new sysfs
+/// path each time that it is plugged in, so its path cannot identify it.
 const LABELS: &[&str] = &["NAME=", "UNIQ=", "HID_ID=", "HID_NAME=", "HID_UNIQ="];
 
-/// What a device keeps when it is replugged, and another does not have.
+/// The properties that a device keeps across a replug, and that other devices do not share.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fingerprint {
     Usb {
         ids: (u16, u16),
         unit: Unit,
-        /// Tells apart its nodes, and the devices behind one receiver.
+        /// Distinguishes the nodes of one USB device, and the devices behind one receiver.
         label: Vec<String>,
     },
     Labelled(Vec<String>),
     Sysfs(PathBuf),
-    /// Nothing is known of the device, as of a pty: no later node is the same.
-    Inode(Stamp),
+    /// For a node that sysfs does not know, such as a pty. No later node has the same fingerprint.
+    Inode(InodeStamp),
 }
 
-/// Which of several USB devices of one make.
+/// Distinguishes USB devices that have the same vendor and product ids.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unit {
     Serial(String),
     Port(PathBuf),
 }
 
-/// The directory of the node's USB device, which is named after the port that it is in.
+/// The sysfs directory of the node's USB device, which is named after the device's port.
 pub fn usb_port(node: &Node) -> Option<PathBuf> {
     let mut above = node.sysfs()?.ancestors();
     Some(above.find(|it| it.join("idVendor").exists())?.into())
 }
 
-/// The kernel counts devices in the first number of a name, as in `ttyUSB0` and `pcmC1D0p`.
-pub fn without_count(name: &str) -> String {
+/// Replaces the first number in a kernel name with `*`. That number only counts devices in the
+/// order of arrival, as in `ttyUSB0` and `pcmC1D0p`.
+pub fn without_index(name: &str) -> String {
     let is_digit = |c: char| c.is_ascii_digit();
     let (kind, rest) = name.split_at(name.find(is_digit).unwrap_or(name.len()));
     format!("{kind}*{}", rest.trim_start_matches(is_digit))
 }
 
-/// Which of a USB device's nodes this is.
-pub fn role(sysfs: &Path, name: &str) -> Vec<String> {
+/// Words that distinguish this node from the other nodes of the same device.
+pub fn node_labels(sysfs: &Path, name: &str) -> Vec<String> {
     let value = |directory: &Path, file: &str| {
         let text = fs::read_to_string(directory.join(file)).ok()?;
         Some(format!("{file}={}", text.trim()))
     };
     let values = [
-        Some(without_count(name)),
+        Some(without_index(name)),
         (sysfs.ancestors()).find_map(|it| value(it, "bInterfaceNumber")),
         value(&sysfs.join("device"), "port_number"),
         value(sysfs, "index"),
@@ -63,7 +64,7 @@ pub fn role(sysfs: &Path, name: &str) -> Vec<String> {
     values.into_iter().flatten().collect()
 }
 
-/// Which slot of a card reader or a dock this is. A SCSI device's name is `HOST:BUS:TARGET:LUN`.
+/// The slot of a card reader or dock, from the SCSI device's name: `HOST:BUS:TARGET:LUN`.
 fn logical_unit(sysfs: &Path) -> Option<String> {
     let device = sysfs
         .ancestors()
@@ -77,7 +78,7 @@ fn logical_unit(sysfs: &Path) -> Option<String> {
 impl Fingerprint {
     pub fn of(node: &Node) -> io::Result<Self> {
         let Some(sysfs) = node.sysfs() else {
-            return Ok(Self::Inode(Stamp::of(&node.metadata()?)));
+            return Ok(Self::Inode(InodeStamp::of(&node.metadata()?)));
         };
         let uevent = fs::read_to_string(sysfs.join("device/uevent")).unwrap_or_default();
         let mut label: Vec<_> = uevent
@@ -96,7 +97,7 @@ impl Fingerprint {
             Some(usb) => {
                 let port = Unit::Port(usb_port(node).unwrap_or(sysfs.into()));
                 if node.medium.is_none() {
-                    label.extend(role(sysfs, &node.description.name));
+                    label.extend(node_labels(sysfs, &node.description.name));
                 }
                 label.extend(logical_unit(sysfs));
                 Self::Usb {
@@ -109,14 +110,14 @@ impl Fingerprint {
             None => {
                 // An input device's `event`, `js` and `mouse` nodes have the same labels.
                 if node.medium.is_none() {
-                    label.push(without_count(&node.description.name));
+                    label.push(without_index(&node.description.name));
                 }
                 Self::Labelled(label)
             }
         })
     }
 
-    /// Whether it says enough to know the device by under another name.
+    /// Whether the fingerprint is specific enough to recognise the device under another name.
     pub fn is_distinctive(&self) -> bool {
         let is_id = |line: &String| {
             let value = line.split_once("UNIQ=").map(|(_, value)| value);

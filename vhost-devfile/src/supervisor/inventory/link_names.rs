@@ -1,27 +1,28 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Chooses each node's name in the guest's `/dev/devfile`, so that it never passes to another device.
+//! Chooses each node's name in the guest's `/dev/devfile`, such that a name never passes to another
+//! device.
 //!
-//! The kernel hands its names out in the order of arrival. They serve only for a device that the
-//! user has named so, or that no other could be taken for.
+//! The kernel assigns its names in the order of arrival. So the kernel's name is used only if the
+//! user chose the device by that name, or if no other device could be mistaken for it.
 
 use devfile_node::{Node, Origin, identity, last_component, valid_name_like};
 use devfile_protocol::NAME_SIZE;
 
-use super::fingerprint::{Fingerprint, Unit, usb_port, without_count};
+use super::fingerprint::{Fingerprint, Unit, usb_port, without_index};
 use super::{Selector, sysfs};
 
-/// Devices that are remembered.
+/// The most devices that are remembered.
 const MAX_KNOWN: usize = 1024;
 
 pub struct LinkNames {
-    /// The user has chosen several devices by what or where they are.
+    /// The user has chosen more than one device by `usb:` or by a `by-*` link.
     has_several: bool,
-    /// A `usb:` has no serial number, and so can match several.
+    /// A `usb:` selector has no serial number, and so can match several devices.
     has_wildcard: bool,
-    /// Serial numbers that two devices have had at once, as many cheap adapters do.
-    doubles: Vec<Fingerprint>,
-    /// The first name of each device that has the kernel's.
+    /// Fingerprints that two devices have had at once. Many cheap adapters share a serial number.
+    duplicates: Vec<Fingerprint>,
+    /// The name that each device got first, which it keeps after a replug.
     known: Vec<(Fingerprint, String)>,
 }
 
@@ -29,25 +30,27 @@ fn is_named_as_the_kernel_does(node: &Node) -> bool {
     node.description.origin == Origin::Path && !node.description.path.is_symlink()
 }
 
-/// A name that rests only on the user's choice and on the device, and so outlasts the daemon.
-fn lasting_name(node: &Node, device: &Fingerprint, is_double: bool) -> Option<String> {
+/// A name that depends only on the user's choice and on the device, and so is the same after the
+/// daemon restarts.
+fn lasting_name(node: &Node, device: &Fingerprint, is_duplicate: bool) -> Option<String> {
     let link = last_component(&node.description.path);
     if node.description.origin == Origin::Path && link.len() < NAME_SIZE {
         return Some(valid_name_like(&link));
     }
     let (unit, label) = match device {
         Fingerprint::Usb { unit, label, .. } => match unit {
-            Unit::Serial(_) if !is_double => (device.describe(), label),
+            Unit::Serial(_) if !is_duplicate => (device.describe(), label),
             _ => (identity::place(node.sysfs()?)?, label),
         },
         _ => (device.describe(), &Vec::new()),
     };
     let number = identity::digest(&format!("{unit} {}", label.join(" ")));
-    let kind = without_count(&node.description.name).replace('*', "");
+    let kind = without_index(&node.description.name).replace('*', "");
     Some(valid_name_like(&format!("{kind}-{number:08x}")))
 }
 
-/// The nodes of the same kind on other USB devices of the same make.
+/// The fingerprints of the nodes in this node's subsystem that belong to other USB devices with the
+/// same vendor and product ids.
 fn siblings(node: &Node) -> Vec<Fingerprint> {
     let make = |node: &Node| identity::usb_ids(node.sysfs()?).map(|it| (it.vendor, it.product));
     let mut nodes = sysfs::nodes_of_subsystem(&node.description.subsystem);
@@ -60,18 +63,19 @@ impl LinkNames {
         Self {
             has_several: selectors.iter().filter(|it| it.is_lasting()).count() > 1,
             has_wildcard: selectors.iter().any(Selector::is_wildcard),
-            doubles: Vec::new(),
+            duplicates: Vec::new(),
             known: Vec::new(),
         }
     }
 
-    /// `chosen` is the node itself, or the one that has brought it along. `None` stands for the
-    /// kernel's name.
+    /// Returns the node's name, or `None` to use the kernel's. `chosen` is the node that the user
+    /// selected: `node` itself, or the node that `node` is related to.
     pub fn choose(&mut self, node: &Node, chosen: &Node) -> Option<String> {
         let device = Fingerprint::of(node).ok()?;
         let mut name = node.description.name.clone();
         if is_named_as_the_kernel_does(node) {
-            // They differ once the device has been followed to another name.
+            // If the device has been followed to another kernel name, it keeps the name that the
+            // user typed.
             let typed = valid_name_like(&last_component(&node.description.path));
             let named = devfile_class::find(&node.description.path);
             return (!named.is_ok_and(|it| it.is_alias(node))).then_some(typed);
@@ -86,13 +90,13 @@ impl LinkNames {
             Origin::Usb => siblings(node),
             _ => Vec::new(),
         };
-        let is_double = siblings.contains(&device) || self.doubles.contains(&device);
-        if is_double && !self.doubles.contains(&device) && self.doubles.len() < MAX_KNOWN {
-            self.doubles.push(device.clone());
+        let is_duplicate = siblings.contains(&device) || self.duplicates.contains(&device);
+        if is_duplicate && !self.duplicates.contains(&device) && self.duplicates.len() < MAX_KNOWN {
+            self.duplicates.push(device.clone());
         }
-        let is_ambiguous = may_have_twin || is_double || self.has_several;
+        let is_ambiguous = may_have_twin || is_duplicate || self.has_several;
         if !is_named_as_the_kernel_does(chosen) && is_ambiguous {
-            return lasting_name(node, &device, is_double);
+            return lasting_name(node, &device, is_duplicate);
         }
         if let Some((_, first)) = self.known.iter().find(|(known, _)| *known == device) {
             return Some(first.clone());

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Which nodes of this machine the user has chosen, as devices come and go.
+//! The inventory: the list of this machine's nodes that match the `--device` options, kept up to
+//! date as devices come and go.
 
-mod claim;
+mod directory_watcher;
 mod fingerprint;
 mod link_names;
 mod path_resolve;
+mod path_tracker;
 pub mod record;
 mod selector;
 mod server;
 mod sysfs;
 mod uevents;
-mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -30,44 +31,45 @@ use log::Level;
 use nix::errno::Errno;
 use nix::sys::inotify::Inotify;
 
-use self::claim::Claims;
+use self::directory_watcher::{DirectoryWatcher, WatchSet};
 use self::link_names::LinkNames;
+use self::path_tracker::PathTracker;
 pub use self::record::Records;
 pub use self::selector::{Devices, Selector};
-pub use self::server::{Server, Visit};
+pub use self::server::{Server, WorkerRegistration};
 use self::sysfs::Relation;
 use self::uevents::{Uevent, Uevents};
-use self::watch::{Interests, Watcher};
 
-/// A device's nodes and links appear in a burst, which one look should cover.
-const SETTLE: Duration = Duration::from_millis(20);
+/// The delay before a scan. A device's nodes and links appear in a burst, which one scan should
+/// cover.
+const SCAN_DELAY: Duration = Duration::from_millis(20);
 
-/// The outcome of one look at the machine.
+/// The result of one search for the selected nodes.
 #[derive(Default)]
-struct Survey {
-    /// In the order of `--device`, then the related ones.
+struct Scan {
+    /// The selected nodes in the order of `--device`, then their related nodes.
     nodes: Vec<(NodeKey, Arc<Node>)>,
-    /// Their names in the guest, where those are not the kernel's.
+    /// The nodes' names in the guest, where those differ from the kernel's.
     link_names: BTreeMap<NodeKey, String>,
-    /// Where a change would alter the outcome.
-    interests: Interests,
-    /// Why a node is not there.
-    remarks: BTreeSet<(Level, String)>,
+    /// The places where a change could alter this result.
+    watch_set: WatchSet,
+    /// Why nodes are missing. A message is logged only if the previous scan did not have it.
+    messages: BTreeSet<(Level, String)>,
 }
 
-impl Survey {
-    fn remark(&mut self, level: Level, text: impl ToString) {
-        self.remarks.insert((level, text.to_string()));
+impl Scan {
+    fn add_message(&mut self, level: Level, text: impl ToString) {
+        self.messages.insert((level, text.to_string()));
     }
 }
 
 struct State {
     selectors: Vec<Selector>,
-    claims: Claims,
+    tracker: PathTracker,
     link_names: LinkNames,
-    watcher: Option<Watcher>,
-    last: Survey,
-    /// By worker: the `related` patterns of the nodes that have any.
+    watcher: Option<DirectoryWatcher>,
+    last: Scan,
+    /// For each worker, the `related` patterns of each node that has any.
     related: BTreeMap<u64, BTreeMap<NodeKey, Vec<Relation>>>,
     last_worker: u64,
     last_key: NodeKey,
@@ -75,7 +77,7 @@ struct State {
     generation: u64,
 }
 
-/// Lives in the supervisor, so that what it has seen outlasts workers.
+/// The inventory lives in the supervisor, so that it remembers devices across restarts of workers.
 pub struct Inventory {
     state: Mutex<State>,
     changed: Condvar,
@@ -83,23 +85,23 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn start(devices: Devices) -> io::Result<Arc<Self>> {
-        let watcher = Watcher::new().inspect_err(|errno| {
+        let watcher = DirectoryWatcher::new().inspect_err(|errno| {
             log::warn!(
                 "cannot watch for devices that come and go ({errno}): raise the sysctl \
                  fs.inotify.max_user_instances"
             );
         });
-        let events = watcher.as_ref().ok().map(Watcher::events);
+        let events = watcher.as_ref().ok().map(DirectoryWatcher::events);
         let uevents = Uevents::open().inspect_err(|errno| {
             log::info!("cannot hear of resized disks and new taps: no netlink socket ({errno})");
         });
-        let Devices { selectors, claims } = devices;
+        let Devices { selectors, tracker } = devices;
         let mut state = State {
             link_names: LinkNames::new(&selectors),
             selectors,
-            claims,
+            tracker,
             watcher: watcher.ok(),
-            last: Survey::default(),
+            last: Scan::default(),
             related: BTreeMap::new(),
             last_worker: 0,
             last_key: 0,
@@ -124,9 +126,9 @@ impl Inventory {
     fn follow_uevents(&self, uevents: &Uevents) {
         while let Ok(event) = uevents.wait() {
             let mut state = self.state.locked();
-            if state.minds(&event) {
+            if state.is_relevant(&event) {
                 state.refresh(Level::Info);
-                // A disk that is still the same may have another size.
+                // Tell the workers even if the list is unchanged: a disk may have been resized.
                 state.generation += u64::from(event != Uevent::Named);
                 self.changed.notify_all();
             }
@@ -140,21 +142,22 @@ impl Inventory {
                 Err(Errno::EINTR) => continue,
                 Err(errno) => return log::warn!("cannot watch for devices any more: {errno}"),
             };
-            let matters = |watcher: &Watcher| events.iter().any(|event| watcher.minds(event));
+            let matters =
+                |watcher: &DirectoryWatcher| events.iter().any(|event| watcher.is_relevant(event));
             if self.state.locked().watcher.as_ref().is_some_and(matters) {
-                std::thread::sleep(SETTLE);
+                std::thread::sleep(SCAN_DELAY);
                 self.state.locked().refresh(Level::Info);
                 self.changed.notify_all();
             }
         }
     }
 
-    /// Where the nodes are now, and where they may appear.
+    /// The directories that hold the nodes now, or in which they may appear.
     pub fn directories(&self) -> Vec<PathBuf> {
         let state = self.state.locked();
         let present = state.last.nodes.iter();
         let present = present.filter_map(|(_, node)| node.directory());
-        // Such as one that has yet to be made with mknod.
+        // For example, a node that has yet to be made with mknod.
         let absent = state
             .selectors
             .iter()
@@ -191,8 +194,9 @@ impl Inventory {
         worker
     }
 
-    /// Lists the nodes that `relations` lead to from this one, while it and the worker are there.
-    fn bring_along(&self, worker: u64, key: NodeKey, relations: Vec<Relation>) {
+    /// Adds the nodes that `relations` lead to from the node `key`. They stay listed for as long as
+    /// that node and the worker exist.
+    fn add_related(&self, worker: u64, key: NodeKey, relations: Vec<Relation>) {
         let mut state = self.state.locked();
         if let Some(own) = state.related.get_mut(&worker)
             && !relations.is_empty()
@@ -203,7 +207,8 @@ impl Inventory {
         }
     }
 
-    /// The next worker may have other specs.
+    /// Drops the related nodes that the worker asked for, since the next worker may have other
+    /// specs.
     fn remove_worker(&self, worker: u64) {
         let mut state = self.state.locked();
         state.related.remove(&worker);
@@ -211,41 +216,43 @@ impl Inventory {
         self.changed.notify_all();
     }
 
-    /// Returns a later generation, unless [`Self::give_up`] is called with the same flag.
-    fn wait_for_change(&self, generation: u64, given_up: &AtomicBool) -> u64 {
+    /// Waits for a new generation and returns it. [`Self::cancel_wait`] with the same flag ends the
+    /// wait early.
+    fn wait_for_change(&self, generation: u64, cancelled: &AtomicBool) -> u64 {
         let over =
-            |state: &State| state.generation != generation || given_up.load(Ordering::SeqCst);
+            |state: &State| state.generation != generation || cancelled.load(Ordering::SeqCst);
         self.state.locked_when(&self.changed, over).generation
     }
 
-    fn give_up(&self, given_up: &AtomicBool) {
+    fn cancel_wait(&self, cancelled: &AtomicBool) {
         let _state = self.state.locked();
-        given_up.store(true, Ordering::SeqCst);
+        cancelled.store(true, Ordering::SeqCst);
         self.changed.notify_all();
     }
 }
 
 impl State {
-    fn minds(&self, event: &Uevent) -> bool {
+    fn is_relevant(&self, event: &Uevent) -> bool {
         let mut ours = self.last.nodes.iter().filter_map(|(_, node)| node.sysfs());
         match event {
             Uevent::Named => (self.selectors.iter()).any(|it| matches!(it, Selector::Named(_))),
             Uevent::Changed(changed) => ours.any(|own| own == changed || whole(own) == changed),
-            Uevent::Any => true,
+            Uevent::Overflow => true,
         }
     }
 
-    /// Changes are logged at `level`.
+    /// Scans again, and logs at `level` which nodes have come or gone.
     fn refresh(&mut self, level: Level) {
-        // A change that came before its directory was watched shows only in another look.
-        let survey = loop {
-            let survey = self.survey();
-            let watches_more = |watcher: &mut Watcher| watcher.set(&survey.interests);
+        // A change that happened before its directory was watched raises no event. So scan again
+        // until no new watch is needed.
+        let scan = loop {
+            let scan = self.scan();
+            let watches_more = |watcher: &mut DirectoryWatcher| watcher.set(&scan.watch_set);
             if !self.watcher.as_mut().is_some_and(watches_more) {
-                break survey;
+                break scan;
             }
         };
-        let before = std::mem::replace(&mut self.last, survey);
+        let before = std::mem::replace(&mut self.last, scan);
         let now = &self.last;
         for (from, to, verb) in [(&before, now, "gone"), (now, &before, "come")] {
             for (key, node) in &from.nodes {
@@ -256,36 +263,36 @@ impl State {
                 }
             }
         }
-        for (level, remark) in now.remarks.difference(&before.remarks) {
-            log::log!(*level, "{remark}");
+        for (level, message) in now.messages.difference(&before.messages) {
+            log::log!(*level, "{message}");
         }
         for related in self.related.values_mut() {
             related.retain(|key, _| now.nodes.iter().any(|(present, _)| present == key));
         }
     }
 
-    fn survey(&mut self) -> Survey {
-        let mut survey = Survey::default();
+    fn scan(&mut self) -> Scan {
+        let mut scan = Scan::default();
         for (index, selector) in self.selectors.clone().iter().enumerate() {
             let found = match selector {
-                Selector::Path(path) => vec![self.claims.find(index, path, &mut survey.interests)],
+                Selector::Path(path) => vec![self.tracker.find(index, path, &mut scan.watch_set)],
                 Selector::Named(text) => {
-                    survey.interests.all_of_dev();
+                    scan.watch_set.all_of_dev();
                     vec![selector::find_named(text)]
                 }
                 Selector::Usb(usb) => {
-                    survey.interests.all_of_dev();
+                    scan.watch_set.all_of_dev();
                     sysfs::nodes_of_usb_device(usb)
                 }
             };
             if found.iter().all(devfile_node::is_missing) {
-                survey.remark(Level::Info, format!("{selector}: waiting for this device"));
+                scan.add_message(Level::Info, format!("{selector}: waiting for this device"));
             }
-            self.enter(&mut survey, found, None);
+            self.add_found(&mut scan, found, None);
         }
-        for (key, node) in &survey.nodes.clone() {
+        for (key, node) in &scan.nodes.clone() {
             if node.may_get_backing {
-                survey.interests.all_of_dev();
+                scan.watch_set.all_of_dev();
             }
             let mut relations = Vec::new();
             for relation in self
@@ -300,54 +307,56 @@ impl State {
             }
             if !relations.is_empty() {
                 let found = sysfs::related_nodes(node, &relations);
-                survey.interests.all_of_dev();
-                self.enter(&mut survey, found, Some(node));
+                scan.watch_set.all_of_dev();
+                self.add_found(&mut scan, found, Some(node));
             }
         }
-        survey
+        scan
     }
 
-    fn enter(
+    fn add_found(
         &mut self,
-        survey: &mut Survey,
+        scan: &mut Scan,
         found: Vec<Result<Arc<Node>, devfile_node::Error>>,
-        bringer: Option<&Node>,
+        related_to: Option<&Node>,
     ) {
         for node in found {
-            match node.and_then(|node| self.key_for(survey, node)) {
+            match node.and_then(|node| self.key_for(scan, node)) {
                 Ok(None) => {}
                 Ok(Some((key, node))) => {
                     let name = self.last.link_names.get(&key).cloned();
-                    let chosen = bringer.unwrap_or(&node);
+                    let chosen = related_to.unwrap_or(&node);
                     let name = name.or_else(|| self.link_names.choose(&node, chosen));
-                    survey.link_names.extend(name.map(|name| (key, name)));
-                    survey.nodes.push((key, node));
+                    scan.link_names.extend(name.map(|name| (key, name)));
+                    scan.nodes.push((key, node));
                 }
-                // The other node's permissions may be on their way.
+                // The other node may be about to get its permissions, so watch for that.
                 Err(error @ devfile_node::Error::NeedsOtherNode(..)) => {
-                    survey.interests.all_of_dev();
-                    survey.remark(Level::Warn, error);
+                    scan.watch_set.all_of_dev();
+                    scan.add_message(Level::Warn, error);
                 }
-                // From sysfs, a node can be known a moment before it exists and after it has gone.
+                // sysfs can list a node shortly before it exists in /dev, and shortly after it has
+                // gone.
                 Err(devfile_node::Error::Missing(_)) => {}
-                Err(error) => survey.remark(Level::Warn, error),
+                Err(error) => scan.add_message(Level::Warn, error),
             }
         }
     }
 
-    /// Returns `None` for a device that the survey has already.
+    /// Returns the node's existing key or a new one, or `None` if `scan` already has the device.
     fn key_for(
         &mut self,
-        survey: &Survey,
+        scan: &Scan,
         node: Arc<Node>,
     ) -> Result<Option<(NodeKey, Arc<Node>)>, devfile_node::Error> {
-        if survey.nodes.iter().any(|(_, other)| other.is_alias(&node)) {
+        if scan.nodes.iter().any(|(_, other)| other.is_alias(&node)) {
             return Ok(None);
         }
-        if survey.nodes.len() == MAX_NODES {
+        if scan.nodes.len() == MAX_NODES {
             return Err(devfile_node::Error::TooMany(node.description.path.clone()));
         }
-        // How a node was found bears on its spec, so one that is found another way is new.
+        // How a node was selected affects its spec, so a node whose description has changed gets a
+        // new key.
         let unchanged = |(_, old): &&(NodeKey, Arc<Node>)| {
             old.is_same(&node) && old.description == node.description
         };

@@ -1,24 +1,24 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Resolves a path step by step, to learn what it depends on.
+//! Resolves a path one component at a time, to learn which links and directories it depends on.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::watch::Interests;
+use super::directory_watcher::WatchSet;
 
-/// The kernel's limit.
+/// The kernel's limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
 
-/// Tells an inode from a later one with its number.
+/// Identifies an inode. The change time distinguishes it from a later inode that reuses its number.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stamp {
+pub struct InodeStamp {
     inode: (u64, u64),
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl InodeStamp {
     pub fn of(metadata: &Metadata) -> Self {
         Self {
             inode: (metadata.dev(), metadata.ino()),
@@ -27,8 +27,9 @@ impl Stamp {
     }
 }
 
-/// Returns the symbolic links on the way, and notes each place where `path` could change.
-pub fn follow(path: &Path, interests: &mut Interests) -> Vec<Stamp> {
+/// Returns the symbolic links that `path` goes through, and adds each place where its meaning could
+/// change to `watch_set`.
+pub fn follow(path: &Path, watch_set: &mut WatchSet) -> Vec<InodeStamp> {
     let mut links = Vec::new();
     let mut directory = PathBuf::new();
     let mut rest = std::path::absolute(path).unwrap_or_default();
@@ -42,26 +43,27 @@ pub fn follow(path: &Path, interests: &mut Interests) -> Vec<Stamp> {
             Component::Normal(name) => {
                 let entry = directory.join(name);
                 match fs::symlink_metadata(&entry) {
-                    // It cannot be removed before the entry that we follow in it, so its parent,
-                    // which may be as busy as /tmp, need not wake us.
+                    // A directory on the way cannot be removed before the entry that we follow in
+                    // it. So there is no need to watch its parent, which may be as busy as /tmp.
                     Ok(metadata) if metadata.is_dir() && after != Path::new("") => {
-                        interests.directory(&entry);
+                        watch_set.directory(&entry);
                         directory = entry;
                     }
                     Ok(metadata) if metadata.is_symlink() => {
-                        interests.entry(&entry);
-                        links.push(Stamp::of(&metadata));
+                        watch_set.entry(&entry);
+                        links.push(InodeStamp::of(&metadata));
                         after = fs::read_link(&entry).unwrap_or_default().join(after);
                     }
                     Ok(_) => {
-                        interests.entry(&entry);
+                        watch_set.entry(&entry);
                         break;
                     }
-                    // The directory may now be removed, or be made searchable. Its own watch
-                    // would not tell of a removal while a file that was in it is open.
+                    // Also watch the directory from its parent, as it may be removed or be made
+                    // searchable. A watch on the directory itself does not report its removal while
+                    // a file that was in it is open.
                     Err(_) => {
-                        interests.entry(&entry);
-                        interests.entry(&directory);
+                        watch_set.entry(&entry);
+                        watch_set.entry(&directory);
                         break;
                     }
                 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What each path stood for when it was stored, since after a reboot `sdb` or `event5` may be
-//! another device.
+//! Records: stored descriptions of the device that each path stood for. After a reboot, `sdb` or
+//! `event5` may be another device.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,16 +13,17 @@ use devfile_node::sysfs::{NAME_ATTRIBUTES, line};
 use devfile_node::{Node, identity};
 use devfile_spec::input;
 
-use super::fingerprint::{Fingerprint, Unit, role};
+use super::fingerprint::{Fingerprint, Unit, node_labels};
 use super::sysfs;
 
-/// Begins the last word if the device must be in that place.
+/// The prefix of a record's last word, if the device must be in that place.
 const PLACE: &str = "at=";
-/// Begins it if the place only decides between devices that are otherwise alike.
+/// The prefix of a record's last word, if the place only decides between devices that are otherwise
+/// alike.
 const LAST_PLACE: &str = "last-at=";
 
-/// Words that describe a device in a way that outlasts a reboot: its subsystem, what it is, and
-/// where. Users keep these, so the words for a device never change.
+/// Words that identify a device across reboots: its subsystem, what it is, and where it is. Users
+/// store records, so the words for a given device must never change.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record(String);
 
@@ -30,7 +31,7 @@ fn one_word(text: &str) -> String {
     text.replace(|c: char| !c.is_ascii_graphic(), "_")
 }
 
-/// What the device says of itself, and whether that is true of no other.
+/// Returns the words that say what the device is, and whether they are unique to it.
 fn describe(node: &Node) -> Option<(Vec<String>, bool)> {
     let directory = node.sysfs()?;
     let class_words = devfile_class::of(&node.description).record_words(node);
@@ -51,7 +52,7 @@ fn describe(node: &Node) -> Option<(Vec<String>, bool)> {
             let files = NAME_ATTRIBUTES
                 .iter()
                 .chain(&["device/vendor", "device/device"]);
-            let mut words = role(directory, &node.description.name);
+            let mut words = node_labels(directory, &node.description.name);
             words.extend(files.filter_map(|file| line(&directory.join(file))));
             (words, false)
         }
@@ -67,8 +68,8 @@ fn place(node: &Node) -> String {
 }
 
 impl Record {
-    /// `None` for a path that needs no record or can have none: a symbolic link, whose maker says
-    /// what it stands for, a pty, or such a node as `/dev/zero`.
+    /// Returns `None` for a path that needs no record or cannot have one: a symbolic link, whose
+    /// maker decides what it stands for, a pty, or a fixed node such as `/dev/zero`.
     pub fn of(path: &Path, node: &Node) -> Option<Self> {
         if path.is_symlink()
             || devfile_class::of(&node.description)
@@ -78,7 +79,7 @@ impl Record {
             return None;
         }
         let (words, is_unique) = describe(node)?;
-        // Many cheap serial adapters have one serial number.
+        // Many cheap serial adapters share one serial number.
         let is_twin =
             |other: &Node| !other.is_alias(node) && describe(other).is_some_and(|it| it.0 == words);
         let all = sysfs::nodes_of_subsystem(&node.description.subsystem);
@@ -89,11 +90,12 @@ impl Record {
         Some(Self(format!("{} {prefix}{}", words.join(" "), place(node))))
     }
 
-    /// Finds the device under whatever name it has now. `named` is what its path leads to.
+    /// Finds the device under whatever name it has now. `named` is the node that the recorded path
+    /// leads to now.
     pub fn find(&self, named: Option<&Node>) -> Option<Node> {
         let (what, last) = self.0.rsplit_once(' ')?;
         let mut nodes = sysfs::nodes_of_subsystem(what.split(' ').next()?);
-        // /dev may lack the kernel's name for it, as in a container.
+        // /dev may lack the kernel's name for the device, as in a container.
         if let Some(named) = named.filter(|it| !nodes.iter().any(|node| node.is_alias(it))) {
             nodes.extend(devfile_class::find(&named.description.path));
         }
@@ -102,7 +104,8 @@ impl Record {
             let (_, wanted) = last.split_once('=')?;
             nodes.retain(|node| place(node) == wanted);
         }
-        // Such as two ports of one controller, which keep their order.
+        // Several nodes can share a place, such as two ports of one controller. Those keep their
+        // order, so the path decides.
         if nodes.len() > 1 {
             nodes.retain(|node| named.is_some_and(|it| it.is_alias(node)));
         }
@@ -135,7 +138,7 @@ pub struct Options {
     record: Vec<String>,
 }
 
-/// By the text of their `--device`.
+/// The known records, by the value of their `--device`.
 #[derive(Default)]
 pub struct Records {
     given: BTreeMap<PathBuf, String>,
@@ -158,7 +161,8 @@ impl Records {
     pub fn load(options: &Options, devices: &[PathBuf]) -> Result<Self> {
         let mut records = Self::default();
         for option in &options.record {
-            // Both halves may have an equals sign.
+            // Both the path and the record may contain an equals sign, so match against the known
+            // paths.
             let fitting = devices.iter().filter_map(|path| {
                 let record = option.strip_prefix(path.to_str()?)?.strip_prefix('=')?;
                 Some((path.clone(), record.to_owned()))
@@ -189,7 +193,7 @@ impl Records {
         Some(Record(text.clone()))
     }
 
-    /// Has no effect without a file.
+    /// Stores a record for `path` if it has none yet. Does nothing without `--record-file`.
     pub(super) fn note(&mut self, path: &Path, node: &Node) {
         let is_due = self.file.is_some() && self.get(path).is_none();
         let Some(record) = is_due.then(|| Record::of(path, node)).flatten() else {

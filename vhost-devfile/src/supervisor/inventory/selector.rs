@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The values of `--device`.
+//! Selectors: the parsed values of `--device`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,21 +11,21 @@ use devfile_node::identity::UsbIds;
 use devfile_node::{Error, Node, last_component};
 use devfile_protocol::MAX_NODES;
 
-use super::claim::Claims;
+use super::directory_watcher::WatchSet;
+use super::path_tracker::PathTracker;
 use super::record::Records;
-use super::watch::Interests;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
     Path(PathBuf),
     Usb(UsbSelector),
-    /// A class's own form, such as `tap:NAME`, with its prefix.
+    /// A form that a class defines, such as `tap:NAME`. The text includes the prefix.
     Named(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct UsbSelector {
-    /// As the user gave it.
+    /// The selector as the user wrote it.
     pub text: PathBuf,
     vendor: u16,
     product: u16,
@@ -88,7 +88,7 @@ impl Selector {
         matches!(self, Self::Usb(usb) if usb.serial.is_none())
     }
 
-    /// Whether it names a device by what or where that is, and not as the kernel does.
+    /// Whether the selector names a device by what or where it is, and not by the kernel's name.
     pub(super) fn is_lasting(&self) -> bool {
         match self {
             Self::Path(path) => {
@@ -116,14 +116,15 @@ pub(super) fn find_named(text: &str) -> Result<Arc<Node>, Error> {
     (selector.find)(name).map(Arc::new)
 }
 
-/// The user's choice.
+/// The checked `--device` options.
 pub struct Devices {
     pub(super) selectors: Vec<Selector>,
-    pub(super) claims: Claims,
+    pub(super) tracker: PathTracker,
 }
 
 impl Devices {
-    /// Also returns the nodes that paths lead to now. Unless `may_wait`, each path must have one.
+    /// Also returns the nodes that the paths lead to now. Unless `may_wait` is set, a missing or
+    /// inaccessible node is an error.
     pub fn check(
         texts: &[PathBuf],
         may_wait: bool,
@@ -135,23 +136,24 @@ impl Devices {
         );
         let selectors = texts.iter().map(|text| Selector::parse(text));
         let selectors = selectors.collect::<Result<Vec<_>, _>>()?;
-        let mut claims = Claims::new(records);
+        let mut tracker = PathTracker::new(records);
         let mut nodes = Vec::new();
         for (index, selector) in selectors.iter().enumerate() {
             let found = match selector {
-                Selector::Path(path) => claims.find(index, path, &mut Interests::default()),
+                Selector::Path(path) => tracker.find(index, path, &mut WatchSet::default()),
                 Selector::Named(text) => find_named(text),
                 Selector::Usb(_) => continue,
             };
             match found.and_then(|node| devfile_class::check_access(&node).map(|()| node)) {
                 Ok(node) => nodes.push(node),
                 Err(Error::Missing(_) | Error::NotInGroup(..) | Error::Denied(_)) if may_wait => {}
-                // The guest still gets its other devices, and this one when it comes.
+                // Not an error: the guest still gets its other devices, and this one when it is
+                // plugged in.
                 Err(Error::NotAsRecorded(..)) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok((Self { selectors, claims }, nodes))
+        Ok((Self { selectors, tracker }, nodes))
     }
 }
 

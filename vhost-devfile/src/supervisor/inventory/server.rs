@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Hands nodes to a worker. The worker is not trusted: it gets what the user chose, and no more.
+//! Answers a worker's requests for nodes. The worker is not trusted, so it gets only the nodes that
+//! the user selected.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,20 +21,22 @@ use nix::fcntl::OFlag;
 use super::Inventory;
 use super::sysfs::Relation;
 
-/// Far above any spec. Each is a search of sysfs at every change.
+/// The limit on a node's `related` patterns, far above any spec's. Each pattern costs a search of
+/// sysfs in every scan.
 const MAX_PATTERNS: usize = 32;
 
 pub struct Server {
     inventory: Arc<Inventory>,
-    /// On the host. A driver VM's specs come from the relay, by way of the worker.
+    /// `None` in a driver VM, where the worker gets its specs from the relay.
     spec_registry: Option<Arc<SpecRegistry>>,
     read_only: bool,
 }
 
-/// Lasts as long as a worker. The nodes that only it has asked for go with it.
-pub struct Visit(Arc<Inventory>, u64);
+/// Keeps a worker registered with the inventory. Dropping it removes the related nodes that no
+/// other worker asked for.
+pub struct WorkerRegistration(Arc<Inventory>, u64);
 
-impl Drop for Visit {
+impl Drop for WorkerRegistration {
     fn drop(&mut self) {
         self.0.remove_worker(self.1);
     }
@@ -52,30 +55,31 @@ impl Server {
         })
     }
 
-    /// Returns the sockets for a new worker's inventory client, and serves until they are closed.
-    pub fn start(self: &Arc<Self>) -> io::Result<(Visit, [UnixStream; 2])> {
+    /// Returns the sockets for a new worker's inventory client, and serves them until they are
+    /// closed.
+    pub fn start(self: &Arc<Self>) -> io::Result<(WorkerRegistration, [UnixStream; 2])> {
         let worker = self.inventory.add_worker();
-        let visit = Visit(self.inventory.clone(), worker);
+        let registration = WorkerRegistration(self.inventory.clone(), worker);
         let (requests, their_requests) = UnixStream::pair()?;
         let (changes, their_changes) = UnixStream::pair()?;
         let over = Arc::new(AtomicBool::new(false));
         let (server, ended) = (self.clone(), over.clone());
-        sys::spawn("answer", move || {
+        sys::spawn("node-requests", move || {
             let error = server.answer(worker, &requests);
             if error.kind() == ErrorKind::InvalidData {
                 log::warn!("a worker has sent a malformed request: it gets no more nodes");
             }
-            server.inventory.give_up(&ended);
+            server.inventory.cancel_wait(&ended);
         })?;
         let inventory = self.inventory.clone();
-        sys::spawn("announce", move || {
+        sys::spawn("node-changes", move || {
             let mut generation = 0;
             while !over.load(Ordering::SeqCst) && channel::send(&changes, &generation, None).is_ok()
             {
                 generation = inventory.wait_for_change(generation, &over);
             }
         })?;
-        Ok((visit, [their_requests, their_changes]))
+        Ok((registration, [their_requests, their_changes]))
     }
 
     fn answer(&self, worker: u64, socket: &UnixStream) -> io::Error {
@@ -127,19 +131,20 @@ impl Server {
                 let relations = spec.related().iter().cloned().map(Relation::Anywhere);
                 (spec.attributes().to_vec(), relations.collect())
             }
-            None => vet(query, &node.description),
+            None => sanitize_query(query, &node.description),
         };
         let mut identity = identity::describe(node.sysfs_link(), &attributes);
         let link_name = self.inventory.link_name(key);
         if let Some(name) = link_name.filter(|it| *it != node.description.name) {
             identity::add_link_name(&mut identity, &name);
         }
-        // Otherwise that may have been the identity of the next device with this number.
+        // If the node has gone, the identity just read may belong to the next device with its
+        // number.
         if !node.is_present() {
             return None;
         }
         if node.description.origin != Origin::Related {
-            self.inventory.bring_along(worker, key, relations);
+            self.inventory.add_related(worker, key, relations);
         }
         let taken = TakenNode {
             node: node.parts(),
@@ -150,7 +155,8 @@ impl Server {
     }
 }
 
-/// A worker must open any other node itself, so that its sandbox applies.
+/// Opens only the classes that a worker cannot open. A worker must open all others itself, so that
+/// its sandbox applies.
 fn open_for_worker(node: &Node, flags: OFlag) -> nix::Result<OwnedFd> {
     let class = devfile_class::of(&node.description);
     match class.properties().is_opened_by_supervisor {
@@ -159,8 +165,9 @@ fn open_for_worker(node: &Node, flags: OFlag) -> nix::Result<OwnedFd> {
     }
 }
 
-/// Links in sysfs lead everywhere, so only a built-in spec's pattern may leave the node's device.
-fn vet(mut query: SysfsQuery, node: &Description) -> (Vec<String>, Vec<Relation>) {
+/// Restricts the sysfs paths that a worker asks for. Links in sysfs lead everywhere, so a `related`
+/// pattern may leave the node's device only if a built-in spec has that pattern.
+fn sanitize_query(mut query: SysfsQuery, node: &Description) -> (Vec<String>, Vec<Relation>) {
     let mut builtin = devfile_spec::builtin();
     builtin.retain(|spec| spec.matches(&node.subsystem, &node.name, node.major, node.minor));
     let relation = |pattern| match builtin
@@ -189,7 +196,9 @@ mod tests {
     use crate::worker::inventory::Client;
 
     /// Serves /dev/zero, which has /dev/null as a neighbour in sysfs.
-    fn client_of(spec_registry: Option<SpecRegistry>) -> (Arc<Client>, NodeKey, Visit) {
+    fn client_of(
+        spec_registry: Option<SpecRegistry>,
+    ) -> (Arc<Client>, NodeKey, WorkerRegistration) {
         let (devices, _) =
             Devices::check(&["/dev/zero".into()], false, Records::default()).unwrap();
         let server = Server::new(
@@ -197,16 +206,16 @@ mod tests {
             spec_registry.map(Arc::new),
             false,
         );
-        let (visit, sockets) = server.start().unwrap();
+        let (registration, sockets) = server.start().unwrap();
         let client = Client::start(sockets).unwrap();
         let key = client.list().unwrap().1[0].0;
-        (client, key, visit)
+        (client, key, registration)
     }
 
     #[test]
     fn a_worker_cannot_wish_for_other_nodes_or_files() {
         for spec_registry in [None, Some(specs::load(&[], &[]).unwrap())] {
-            let (client, key, _visit) = client_of(spec_registry);
+            let (client, key, _registration) = client_of(spec_registry);
             let query = SysfsQuery {
                 attributes: vec!["/proc/version".into(), "../null/dev".into()],
                 related: ["subsystem/null", "../null", "**"].map(String::from).into(),
@@ -221,7 +230,8 @@ mod tests {
 
     #[test]
     fn a_worker_gets_no_node_of_a_class_that_is_not_allowed() {
-        let (client, key, _visit) = client_of(Some(specs::load(&[], &["tty".into()]).unwrap()));
+        let (client, key, _registration) =
+            client_of(Some(specs::load(&[], &["tty".into()]).unwrap()));
         assert!(client.take(key, SysfsQuery::default()).is_err());
     }
 }

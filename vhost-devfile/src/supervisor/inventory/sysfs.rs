@@ -18,13 +18,13 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
         .find_map(|line| line.strip_prefix("DEVNAME="))?;
     match devfile_class::find(&Path::new("/dev").join(name)) {
         Ok(node) if node.sysfs() != Some(device) => None,
-        // A raw usbfs node would hand over the whole device, past all specs.
+        // A raw usbfs node would give access to the whole device, bypassing all specs.
         Ok(node) if node.description.subsystem == "usb" => None,
         found => Some(found),
     }
 }
 
-/// The same for a node that the user has not named.
+/// Like [`node_of`], but leaves out nodes that the user must name by their own path.
 fn unnamed_node_of(device: &Path) -> Option<Result<Node, Error>> {
     node_of(device).filter(|found| {
         !found.as_ref().is_ok_and(|it| {
@@ -43,18 +43,18 @@ pub fn nodes_of_subsystem(subsystem: &str) -> Vec<Node> {
     ];
     let entries = places.iter().flat_map(fs::read_dir).flatten().flatten();
     let devices = entries.flat_map(|entry| fs::canonicalize(entry.path()));
-    // Such as the 64 virtual consoles, which nobody plugs in.
+    // Skip virtual ttys, such as the 64 consoles: they are never plugged in.
     let is_virtual_tty = |device: &PathBuf| device.starts_with("/sys/devices/virtual/tty");
     let devices = devices.filter(|device| !is_virtual_tty(device));
     devices.filter_map(|it| node_of(&it)?.ok()).collect()
 }
 
-/// In the order of their places in sysfs, which is that of the device's interfaces.
+/// Returns the nodes in the order of their sysfs paths, which is that of the device's interfaces.
 pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Error>> {
     let selected =
         |sysfs: &Path| identity::usb_ids(sysfs).is_some_and(|ids| selector.matches(&ids));
     let device_of = |entry: fs::DirEntry| {
-        // This spares the hundreds of other devices a search for their ids.
+        // A cheap filter, which saves looking up the ids of hundreds of other devices.
         let target = fs::read_link(entry.path()).ok()?;
         target.to_str().filter(|path| path.contains("/usb"))?;
         Some(entry.path()).filter(|link| selected(link))
@@ -66,7 +66,7 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
         .flat_map(fs::canonicalize)
         .collect();
     devices.sort();
-    // Asked again now that the node is pinned, as another device may have taken its place.
+    // Check again once the node's inode is held, because another device may have taken its place.
     let still_selected = |node: &Node| selected(node.sysfs_link()) && node.is_present();
     devices
         .iter()
@@ -76,11 +76,11 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
         .collect()
 }
 
-/// A pattern of a `related` line, and how far it may lead.
+/// The pattern of a spec's `related` line, and how far it may lead.
 #[derive(Clone, PartialEq)]
 pub enum Relation {
     Anywhere(String),
-    /// To nodes of the same device only.
+    /// Matches only nodes of the same device.
     SameDevice(String),
 }
 
@@ -112,6 +112,6 @@ pub fn related_nodes(node: &Node, relations: &[Relation]) -> Vec<Result<Arc<Node
         .filter_map(|device| unnamed_node_of(&device))
         .map(|found| found.map(as_related))
         .collect();
-    // Otherwise these may be the relations of the next device in its place.
+    // If the node has gone, the search may have started from the next device at its sysfs path.
     if node.is_present() { found } else { Vec::new() }
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Hears of what leaves no trace in `/dev`: interfaces that come and go, and disks that change.
+//! Listens to uevents for changes that leave no trace in `/dev`: network interfaces that come and
+//! go, and disks that change.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -10,20 +11,20 @@ use nix::sys::socket::{
     AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket,
 };
 
-/// The kernel's own, as opposed to udev's.
+/// The netlink group of the kernel's own events, as opposed to udev's.
 const GROUP: u32 = 1;
-/// Above the kernel's `UEVENT_BUFFER_SIZE` and a path.
+/// Larger than the kernel's `UEVENT_BUFFER_SIZE` plus a path.
 const MAX_SIZE: usize = 8192;
 
-/// Only a reason to look again: nothing is taken from it.
+/// An event only triggers a scan. Nodes are never described from its contents.
 #[derive(Debug, PartialEq)]
 pub enum Uevent {
     /// A device that only a class's own selector can find has come or gone.
     Named,
-    /// The device with this directory in sysfs has changed, and its node may have stayed.
+    /// The device with this sysfs directory has changed, though its node may be the same.
     Changed(PathBuf),
-    /// Some were dropped.
-    Any,
+    /// The socket's buffer overflowed, so any event may have been lost.
+    Overflow,
 }
 
 impl Uevent {
@@ -59,7 +60,7 @@ impl Uevents {
         loop {
             let event = match recv(self.0.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
                 Ok(len) => Uevent::parse(&bytes[..len]),
-                Err(Errno::ENOBUFS) => Some(Uevent::Any),
+                Err(Errno::ENOBUFS) => Some(Uevent::Overflow),
                 Err(Errno::EINTR) => None,
                 Err(errno) => return Err(errno),
             };

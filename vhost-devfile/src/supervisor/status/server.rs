@@ -20,17 +20,18 @@ use devfile_ipc::channel;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Uid, geteuid};
 
-use super::snapshot::{Role, Seated, Snapshot};
+use super::snapshot::{GuestSource, Role, Snapshot};
 use crate::supervisor::arbiter::Arbiter;
 use crate::supervisor::guest_command::GuestCommand;
 
-/// How long a client may keep silent or not read, and the rest after a lack of descriptors.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a client may stay silent or not read. Also the pause after `accept` has failed, as it
+/// does when descriptors run out.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Server {
     role: Role,
     arbiter: Arc<Arbiter>,
-    obey: Box<dyn Fn(GuestCommand) -> anyhow::Result<()> + Send + Sync>,
+    execute: Box<dyn Fn(GuestCommand) -> anyhow::Result<()> + Send + Sync>,
     guests: Mutex<BTreeMap<GuestId, (Option<PathBuf>, Mapped)>>,
     started: Instant,
     worker_failures: AtomicU64,
@@ -40,12 +41,12 @@ impl Server {
     pub fn new(
         role: Role,
         arbiter: Arc<Arbiter>,
-        obey: impl Fn(GuestCommand) -> anyhow::Result<()> + Send + Sync + 'static,
+        execute: impl Fn(GuestCommand) -> anyhow::Result<()> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             role,
             arbiter,
-            obey: Box::new(obey),
+            execute: Box::new(execute),
             guests: Mutex::default(),
             started: Instant::now(),
             worker_failures: AtomicU64::new(0),
@@ -75,9 +76,11 @@ impl Server {
                 let server = self.clone();
                 match client {
                     // A client that has gone needs no answer.
-                    Ok(client) => _ = sys::spawn("client", move || _ = server.answer(client)),
+                    Ok(client) => {
+                        _ = sys::spawn("status-client", move || _ = server.answer(client))
+                    }
                     Err(error) if error.kind() == ErrorKind::InvalidInput => return,
-                    Err(_) => std::thread::sleep(PATIENCE),
+                    Err(_) => std::thread::sleep(TIMEOUT),
                 }
             }
         })
@@ -85,32 +88,38 @@ impl Server {
 
     fn snapshot(&self) -> Snapshot {
         let guests = self.guests.locked();
-        let seated = Vec::from_iter(guests.iter().map(|(guest, (socket, shared_stats))| Seated {
-            socket: socket.as_deref(),
-            priority: self.arbiter.priority(*guest),
-            shared_stats,
-        }));
+        let source =
+            Vec::from_iter(
+                guests
+                    .iter()
+                    .map(|(guest, (socket, shared_stats))| GuestSource {
+                        socket: socket.as_deref(),
+                        priority: self.arbiter.priority(*guest),
+                        shared_stats,
+                    }),
+            );
         let failures = self.worker_failures.load(Ordering::Relaxed);
-        Snapshot::read(&seated, self.role, self.started.elapsed(), failures)
+        Snapshot::read(&source, self.role, self.started.elapsed(), failures)
     }
 
-    /// Sends a snapshot, which ends with the stream. An order that follows it brings a socket for
-    /// its outcome.
+    /// Sends a snapshot, and shuts down the sending side to mark its end. The client may then send
+    /// a `GuestCommand`, together with a socket on which to receive the outcome.
     fn answer(&self, mut client: UnixStream) -> io::Result<()> {
-        // The socket's mode may have been widened together with its neighbour's.
+        // Check the user, because the socket's mode may have been widened together with that of the
+        // vhost-user socket beside it.
         let user = Uid::from_raw(getsockopt(&client, sockopt::PeerCredentials)?.uid());
         if user != geteuid() && !user.is_root() {
             return Ok(());
         }
-        client.set_write_timeout(Some(PATIENCE))?;
-        client.set_read_timeout(Some(PATIENCE))?;
+        client.set_write_timeout(Some(TIMEOUT))?;
+        client.set_read_timeout(Some(TIMEOUT))?;
         client.write_all(&serde_json::to_vec(&self.snapshot())?)?;
         client.shutdown(Shutdown::Write)?;
 
-        let (order, Some(reply)) = channel::receive(&client)? else {
+        let (command, Some(reply)) = channel::receive(&client)? else {
             return Ok(());
         };
-        let outcome = (self.obey)(order).map_err(|error| format!("{error:#}"));
+        let outcome = (self.execute)(command).map_err(|error| format!("{error:#}"));
         channel::send(&OwnedFd::from(reply).into(), &outcome, None)
     }
 }

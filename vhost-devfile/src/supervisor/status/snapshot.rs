@@ -20,17 +20,17 @@ pub struct Snapshot {
     pub uptime_seconds: f64,
     pub worker_failures: u64,
     pub role: Role,
-    /// Only a relay has this. It says whether any guest's link is connected.
+    /// Whether any guest's link is connected. `None` unless the daemon is a relay.
     pub driver_vm_connected: Option<bool>,
-    /// One for each guest that may connect, in the order in which they were added.
+    /// One entry for each guest, connected or not, in the order in which they were added.
     #[serde(default)]
-    pub seats: Vec<SeatReport>,
-    /// Those that have.
+    pub seats: Vec<GuestSummary>,
+    /// The guests that are connected.
     pub guests: Vec<Guest>,
-    /// Those that have occurred, of all guests.
+    /// The operations that have occurred, summed over all guests.
     pub operations: Vec<Operation>,
     pub refused: u64,
-    /// Guest by guest, the most recent first.
+    /// Grouped by guest, and within a guest the most recent first.
     pub refusals: Vec<Refusal>,
 }
 
@@ -49,15 +49,15 @@ pub enum State {
     Running,
 }
 
-/// A guest, as the supervisor knows it.
-pub struct Seated<'a> {
+/// What the supervisor has for one guest, from which a snapshot is read.
+pub struct GuestSource<'a> {
     pub socket: Option<&'a Path>,
     pub priority: GuestPriority,
     pub shared_stats: &'a SharedStats,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct SeatReport {
+pub struct GuestSummary {
     /// Empty for a socket that has no path.
     pub socket: String,
     pub connected: bool,
@@ -70,7 +70,7 @@ pub struct SeatReport {
 
 #[derive(Serialize, Deserialize)]
 pub struct Guest {
-    /// As in its seat.
+    /// The same as [`GuestSummary::socket`].
     #[serde(default)]
     pub socket: String,
     pub state: State,
@@ -95,7 +95,7 @@ pub struct Node {
 pub struct Operation {
     pub name: String,
     pub calls: u64,
-    /// It takes two snapshots, so the daemon leaves it out.
+    /// A rate needs two snapshots, so the daemon sends `None` and the client fills it in.
     pub per_second: Option<f64>,
     pub in_flight: u64,
     pub failed: u64,
@@ -118,25 +118,25 @@ pub struct Refusal {
     pub count: u64,
 }
 
-/// Any of the counters may be at its highest.
+/// Saturates, because a worker can set a counter to any value.
 fn total(counts: impl Iterator<Item = u64>) -> u64 {
     counts.fold(0, u64::saturating_add)
 }
 
-impl Seated<'_> {
+impl GuestSource<'_> {
     fn name(&self) -> String {
         let name = self.socket.map(|path| path.display().to_string());
         name.unwrap_or_default()
     }
 
-    fn report(&self) -> SeatReport {
+    fn report(&self) -> GuestSummary {
         let held = self
             .shared_stats
             .nodes
             .iter()
             .filter(|node| node.held.get() != 0);
         let names = held.map(|node| node.name.get());
-        SeatReport {
+        GuestSummary {
             socket: self.name(),
             connected: self.shared_stats.guest_connected.get() != 0,
             weight: self.priority.weight,
@@ -153,8 +153,8 @@ impl Seated<'_> {
 }
 
 impl Guest {
-    fn read(seated: &Seated) -> Self {
-        let shared_stats = seated.shared_stats;
+    fn read(source: &GuestSource) -> Self {
+        let shared_stats = source.shared_stats;
         let node = |node: &shared_stats::Node| Node {
             name: node.name.get(),
             spec: node.spec.get(),
@@ -163,7 +163,7 @@ impl Guest {
         };
         let nodes = shared_stats.nodes.iter().map(node);
         Self {
-            socket: seated.name(),
+            socket: source.name(),
             state: match (shared_stats.started.get(), shared_stats.serving.get()) {
                 (0, _) => State::NoDriver,
                 (_, 0) => State::NoEngine,
@@ -203,7 +203,7 @@ impl Operation {
 }
 
 fn refusals(shared_stats: &SharedStats) -> Vec<Refusal> {
-    // Each is read once, as a key that changed under the sort could make it panic.
+    // Read each sort key once: a key that changed during the sort could make the sort panic.
     let mut slots = Vec::from_iter(
         shared_stats
             .refusals
@@ -222,13 +222,19 @@ fn refusals(shared_stats: &SharedStats) -> Vec<Refusal> {
 }
 
 impl Snapshot {
-    /// A board may hold anything, and change meanwhile.
-    pub fn read(guests: &[Seated], role: Role, uptime: Duration, worker_failures: u64) -> Self {
-        let boards = || guests.iter().map(|guest| guest.shared_stats);
+    /// Workers write the shared statistics, which may therefore hold anything, and change while
+    /// they are read.
+    pub fn read(
+        guests: &[GuestSource],
+        role: Role,
+        uptime: Duration,
+        worker_failures: u64,
+    ) -> Self {
+        let all_stats = || guests.iter().map(|guest| guest.shared_stats);
         let operations = OPERATIONS.iter().enumerate().map(|(index, (_, name))| {
             Operation::read(
                 name,
-                &Vec::from_iter(boards().map(|it| &it.operations[index])),
+                &Vec::from_iter(all_stats().map(|it| &it.operations[index])),
             )
         });
         let connected = guests
@@ -241,20 +247,21 @@ impl Snapshot {
             uptime_seconds: uptime.as_secs_f64(),
             worker_failures,
             role,
-            driver_vm_connected: (role == Role::Relay)
-                .then(|| boards().any(|shared_stats| shared_stats.driver_vm_connected.get() != 0)),
-            seats: guests.iter().map(Seated::report).collect(),
+            driver_vm_connected: (role == Role::Relay).then(|| {
+                all_stats().any(|shared_stats| shared_stats.driver_vm_connected.get() != 0)
+            }),
+            seats: guests.iter().map(GuestSource::report).collect(),
             guests: connected.map(Guest::read).collect(),
             operations: operations.filter(|operation| operation.calls > 0).collect(),
-            refused: total(boards().map(|shared_stats| shared_stats.refused.get())),
-            refusals: boards().flat_map(refusals).collect(),
+            refused: total(all_stats().map(|shared_stats| shared_stats.refused.get())),
+            refusals: all_stats().flat_map(refusals).collect(),
         }
     }
 
-    /// Daemons in different containers can have the same process id, but not the same sockets too.
+    /// Compares sockets as well as process ids, since daemons in different containers can have the
+    /// same process id.
     pub fn is_of_same_daemon(&self, other: &Self) -> bool {
-        let sockets =
-            |it: &Self| Vec::from_iter(it.seats.iter().map(|priority| priority.socket.clone()));
+        let sockets = |it: &Self| Vec::from_iter(it.seats.iter().map(|guest| guest.socket.clone()));
         self.pid == other.pid && self.seats.len() > 1 && sockets(self) == sockets(other)
     }
 
@@ -278,14 +285,14 @@ impl Snapshot {
 mod tests {
     use super::*;
 
-    fn alone(shared_stats: &SharedStats) -> [Seated<'_>; 1] {
+    fn alone(shared_stats: &SharedStats) -> [GuestSource<'_>; 1] {
         let priority = GuestPriority {
             guest: 0,
             weight: 1,
             foreground: true,
         };
         let socket = None;
-        [Seated {
+        [GuestSource {
             socket,
             priority,
             shared_stats,

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The guest's mappings as the engine has them, and the holds on their pages.
+//! The engine's side of the guest's mappings: it maps each one itself, and has the link module hold
+//! the pages.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -15,13 +16,14 @@ use nix::errno::Errno;
 
 use super::LinkNode;
 
-/// A driver counts its mappings, so each lasts as long as the guest's, with or without pages.
+/// The engine's mapping of the device. Drivers count their mappings, so it lasts as long as the
+/// guest's mapping, even while no pages are held.
 struct Mapped {
     mapping: Mapping,
     mmap: wire::Mmap,
     /// `HOLD_IO` or 0.
     flags: u32,
-    /// The link module's id for the hold on its pages.
+    /// The link module's id for the hold on the mapping's pages.
     hold: Option<u32>,
     _pin: Option<Pin>,
 }
@@ -29,7 +31,7 @@ struct Mapped {
 pub type Pages = (link::Held, Vec<link::Run>);
 
 impl Mapped {
-    fn let_go(&mut self, link: &LinkNode) -> Result<()> {
+    fn drop_hold(&mut self, link: &LinkNode) -> Result<()> {
         self.hold.take().map_or(Ok(()), |id| link.drop_hold(id))
     }
 
@@ -81,17 +83,18 @@ impl Holds {
         Ok(pages)
     }
 
-    /// The pages that the mapping had before are out of the guest's window.
+    /// Replaces the hold with one on the mapping's current pages. The relay has already removed the
+    /// old pages from the guest's window.
     pub fn hold_again(&self, link: &LinkNode, again: link::Rehold) -> Result<Pages> {
         let mapped = self.mappings.locked().get(&again.id).cloned();
         let mapped = mapped.ok_or(Errno::ENOENT)?;
         let mut mapped = mapped.locked();
-        mapped.let_go(link)?;
+        mapped.drop_hold(link)?;
         mapped.hold(link, again.id, again.token)
     }
 
     pub fn unmap(&self, link: &LinkNode, id: u32) -> Result<()> {
         let mapped = self.mappings.locked().remove(&id).ok_or(Errno::ENOENT)?;
-        mapped.locked().let_go(link)
+        mapped.locked().drop_hold(link)
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The guest's event and request queues, as the KVM extension lets a driver VM serve them.
+//! Serves the guest's event and request queues through the hypercalls of the KVM extension.
 
 use std::fs::File;
 use std::io;
@@ -20,14 +20,14 @@ use zerocopy::IntoBytes;
 
 use super::LinkNode;
 
-/// How long to leave a guest that is paused, or a KVM that has no room.
+/// The delay before a retry, when the guest is paused or KVM has no room.
 const RETRY: Duration = Duration::from_millis(50);
 
 pub struct Channel {
     node: Arc<File>,
     index: u16,
     doorbell: File,
-    /// Held from a take until its chain has been admitted.
+    /// Held from taking a chain until that chain has been admitted.
     taking: Mutex<()>,
 }
 
@@ -45,40 +45,41 @@ impl Channel {
         })
     }
 
-    /// Whether the hypercall reaches KVM, which then knows no grant 0.
+    /// Whether hypercalls reach KVM. The probe writes to grant 0, which KVM rejects with `ENOENT`.
     pub fn works(&self) -> bool {
         self.send(link::CALL_WRITE, Call::default(), &[]) == Err(Errno::ENOENT)
     }
 
     /// # Safety
     ///
-    /// `call` must name bytes that are valid, and for a take or a read also the caller's to change.
+    /// `call` must point to valid bytes. For a take or a read, the caller must also be allowed to
+    /// write them.
     unsafe fn call(&self, call: &mut Call) -> Result<i32> {
         call.channel = self.index;
         // SAFETY: the module writes to `call`, and touches only the bytes that it names.
         Errno::result(unsafe { libc::ioctl(self.node.as_raw_fd(), link::IOC_CALL, &raw mut *call) })
     }
 
-    /// For a write or a completion.
+    /// Makes a hypercall that only reads `data`: a write or a completion.
     fn send(&self, op: u8, mut call: Call, data: &[u8]) -> Result<()> {
         (call.op, call.address, call.len) = (op, data.as_ptr() as u64, narrow(data.len())?);
         // SAFETY: these operations only read.
         unsafe { self.call(&mut call) }.map(drop)
     }
 
-    /// For a take or a read.
+    /// Makes a hypercall that fills `into`: a take or a read.
     fn receive(&self, op: u8, call: &mut Call, into: &mut [u8]) -> Result<i32> {
         (call.op, call.address, call.len) = (op, into.as_mut_ptr() as u64, narrow(into.len())?);
         // SAFETY: the bytes are borrowed mutably.
         unsafe { self.call(call) }
     }
 
-    /// Returns `CALL_TAKEN` and `CALL_MORE`.
+    /// Returns a combination of the flags `CALL_TAKEN` and `CALL_MORE`.
     fn try_take(&self, call: &mut Call, front: &mut [u8]) -> i32 {
         match self.receive(link::CALL_TAKE, call, front) {
             Ok(found) => found,
             Err(Errno::ENODEV) => 0,
-            // A chain may be waiting, and its kick has been used up.
+            // Have the caller try again: a chain may be waiting, and its kick has been consumed.
             Err(_) => {
                 std::thread::sleep(RETRY);
                 link::CALL_MORE
@@ -87,7 +88,7 @@ impl Channel {
     }
 }
 
-fn once_running<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_while_paused<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     loop {
         match attempt() {
             Err(Errno::EAGAIN) => std::thread::sleep(RETRY),
@@ -112,7 +113,7 @@ impl Source for Channel {
         waker.watch(&self.doorbell)
     }
 
-    /// The relay ends the link.
+    /// Does nothing, because it is the relay that ends the link.
     fn kill(&self) {}
 
     fn take(
@@ -130,7 +131,7 @@ impl Source for Channel {
             found & link::CALL_TAKEN != 0
         };
         let taken = match spinner {
-            // KVM spins within the hypercall, as only it can see the ring.
+            // KVM spins within the hypercall, because only KVM can see the ring.
             Some(spinner) => spinner.spin_by(|_, limit| take(limit.subsec_nanos())),
             None => take(0),
         };
@@ -146,7 +147,7 @@ impl Source for Channel {
     fn read(&self, grant: &u64, offset: usize, into: &mut [u8]) -> Result<()> {
         for (index, chunk) in into.chunks_mut(MAX_CALL_LEN).enumerate() {
             let mut call = at(*grant, offset + index * MAX_CALL_LEN)?;
-            once_running(|| self.receive(link::CALL_READ, &mut call, chunk))?;
+            retry_while_paused(|| self.receive(link::CALL_READ, &mut call, chunk))?;
         }
         Ok(())
     }
@@ -154,7 +155,7 @@ impl Source for Channel {
     fn write(&self, grant: &u64, offset: usize, data: &[u8]) -> Result<()> {
         for (index, chunk) in data.chunks(MAX_CALL_LEN).enumerate() {
             let call = at(*grant, offset + index * MAX_CALL_LEN)?;
-            once_running(|| self.send(link::CALL_WRITE, call, chunk))?;
+            retry_while_paused(|| self.send(link::CALL_WRITE, call, chunk))?;
         }
         Ok(())
     }
@@ -165,13 +166,13 @@ impl Source for Channel {
             flags: if will_spin { link::CALL_QUIET } else { 0 },
             ..at(*grant, 0)?
         };
-        once_running(|| self.send(link::CALL_COMPLETE, call, front))
+        retry_while_paused(|| self.send(link::CALL_COMPLETE, call, front))
     }
 }
 
 pub struct Events {
     channel: Channel,
-    /// A buffer that was taken just before the guest was paused.
+    /// A buffer that was taken just before the guest was paused, and is used for the next event.
     spare: Option<Call>,
 }
 
@@ -182,7 +183,8 @@ impl Events {
     }
 
     fn take(&self) -> Option<Call> {
-        // New buffers matter only once they have run out, and then KVM turns kicks on.
+        // Ask for no kicks. New buffers matter only once all have run out, and then KVM turns kicks
+        // on.
         let mut call = Call {
             flags: link::CALL_QUIET,
             ..Call::default()

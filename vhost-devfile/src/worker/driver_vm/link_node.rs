@@ -19,7 +19,7 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
-/// How long to leave a link that is being torn down or reset.
+/// The delay before a retry, when the link is being torn down or reset.
 const RETRY: Duration = Duration::from_millis(100);
 
 pub struct LinkNode {
@@ -41,12 +41,12 @@ fn wait_for(path: &Path) -> io::Result<()> {
         directory,
         AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO,
     )?;
-    // The node is briefly absent whenever the relay comes or goes; only say so if it stays away.
-    let mut patience = PollTimeout::from(5000u16);
+    // The node is briefly absent whenever the relay comes or goes, so warn only if it stays away.
+    let mut timeout = PollTimeout::from(5000u16);
     while !path.exists() {
         if poll(
             &mut [PollFd::new(changes.as_fd(), PollFlags::POLLIN)],
-            patience,
+            timeout,
         )? > 0
         {
             changes.read_events()?;
@@ -56,7 +56,7 @@ fn wait_for(path: &Path) -> io::Result<()> {
                  virtio_devfile_link",
                 path.display()
             );
-            patience = PollTimeout::NONE;
+            timeout = PollTimeout::NONE;
         }
     }
     Ok(())
@@ -136,7 +136,8 @@ impl LinkNode {
         Ok(unsafe { OwnedFd::from_raw_fd(fd) }.into())
     }
 
-    /// Holds the pages behind `mapping`, which was made for `mmap`. `flags` add to its access.
+    /// Holds the pages behind `mapping`, which was made for the request `mmap`. `HOLD_WRITE` is
+    /// added to `flags` if the window is writable.
     pub fn hold(
         &self,
         mapping: &Mapping,

@@ -33,10 +33,11 @@ pub use self::link_node::LinkNode;
 use super::inventory;
 use super::local_nodes::LocalNodes;
 
-/// Beside the guest's mappings: a `WATCH`, a `REPORT` and a `SEAT`.
+/// The control calls that the relay may have in flight besides those for the guest's mappings: an
+/// `OP_WATCH`, an `OP_REPORT` and an `OP_SEAT`.
 const RELAYS_OWN_CALLS: u32 = 3;
 
-/// Serves one session. The process must end afterwards: that closes the guest's files.
+/// Serves one session. The process must exit afterwards, which closes the guest's files.
 pub fn run(
     link: LinkNode,
     inventory: Arc<inventory::Client>,
@@ -49,7 +50,7 @@ pub fn run(
         rings: rings.clone(),
         inventory,
         notify,
-        serving: Mutex::new(None),
+        session: Mutex::new(None),
         holds: Holds::default(),
         foreground: Mutex::default(),
     });
@@ -67,7 +68,7 @@ pub fn run(
     Ok(service.link.wait_until_over()?)
 }
 
-struct Serving {
+struct Session {
     provider: LocalNodes,
     through_kvm: bool,
     revokes: bool,
@@ -81,21 +82,21 @@ struct LinkControl {
     rings: Vec<Arc<Ring>>,
     inventory: Arc<inventory::Client>,
     notify: Option<Notify>,
-    /// Set once a guest has come.
-    serving: Mutex<Option<Arc<Serving>>>,
+    /// Set by the relay's `OP_HELLO`, once a guest has connected.
+    session: Mutex<Option<Arc<Session>>>,
     holds: Holds,
     foreground: Mutex<Foreground>,
 }
 
 #[derive(Default)]
 struct Foreground {
-    /// As far as the relay knows, or is about to.
+    /// Whether the guest is in the foreground, as the relay knows it or is about to learn.
     is_ours: bool,
     chords: u32,
 }
 
 fn encode(key: NodeKey, node: &Description) -> link::Description {
-    // Text that is too long goes as none: it is only matched against.
+    // Text that does not fit is sent empty. The host only matches specs against it.
     link::Description {
         key,
         origin: match node.origin {
@@ -149,11 +150,11 @@ fn get_json<T: DeserializeOwned>(message: &mut Message, size: usize) -> Result<T
 }
 
 impl LinkControl {
-    fn serving(&self) -> Result<Arc<Serving>> {
-        self.serving.locked().clone().ok_or(Errno::EPROTO)
+    fn session(&self) -> Result<Arc<Session>> {
+        self.session.locked().clone().ok_or(Errno::EPROTO)
     }
 
-    fn start_engine(&self, notify: Notify, features: u64) -> io::Result<Serving> {
+    fn start_engine(&self, notify: Notify, features: u64) -> io::Result<Session> {
         let (kvm_offered, reattaches) = (
             features & link::FEATURE_KVM != 0,
             features & link::FEATURE_REATTACH != 0,
@@ -180,7 +181,7 @@ impl LinkControl {
                 engine,
             )
         };
-        Ok(Serving {
+        Ok(Session {
             provider: LocalNodes::new(self.inventory.clone(), engine),
             through_kvm,
             revokes: features & link::FEATURE_REVOKE != 0,
@@ -191,8 +192,8 @@ impl LinkControl {
 
     fn hello(&self, message: &mut Message) -> Result<()> {
         let hello: link::Hello = message.get()?;
-        let mut serving = self.serving.locked();
-        if serving.is_some() {
+        let mut session = self.session.locked();
+        if session.is_some() {
             return Err(Errno::EPROTO);
         }
         let notify = self.notify.unwrap_or(Notify::from_wire(hello.notify));
@@ -210,7 +211,7 @@ impl LinkControl {
             } else {
                 0
             };
-        *serving = Some(Arc::new(started));
+        *session = Some(Arc::new(started));
         message.put(&wire::Hello {
             version: wire::VERSION,
             reserved: 0,
@@ -219,7 +220,7 @@ impl LinkControl {
     }
 
     fn describe(&self, message: &mut Message) -> Result<()> {
-        let nodes = self.serving()?.provider.list()?;
+        let nodes = self.session()?.provider.list()?;
         nodes
             .iter()
             .try_for_each(|(key, node)| message.put(&encode(*key, node)))
@@ -227,7 +228,7 @@ impl LinkControl {
 
     fn add_kind(&self, message: &mut Message) -> Result<()> {
         let size = message.get::<link::Kind>()?.size;
-        self.serving()?
+        self.session()?
             .provider
             .add_kind(&get_table(message, size)?)
     }
@@ -249,13 +250,13 @@ impl LinkControl {
             away,
         };
         let identity = self
-            .serving()?
+            .session()?
             .provider
             .bind(bind.key, bind.node, &binding)?;
         message.put(&identity[..])
     }
 
-    fn priority(&self, message: &mut Message) -> Result<()> {
+    fn set_priority(&self, message: &mut Message) -> Result<()> {
         let priority: link::Seat = message.get()?;
         let priority = GuestPriority {
             guest: priority.guest,
@@ -266,21 +267,22 @@ impl LinkControl {
         client::set_priority(priority)
     }
 
-    /// Only a chord brings the guest to the foreground without the relay's having asked.
+    /// Counts a chord if the guest has come to the foreground without the relay asking for that:
+    /// nothing else can cause it.
     fn note_foreground(&self, is_ours: bool) {
         let mut foreground = self.foreground.locked();
         if !std::mem::replace(&mut foreground.is_ours, is_ours) && is_ours {
             foreground.chords = foreground.chords.wrapping_add(1);
-            let serving = self.serving();
-            serving
+            let session = self.session();
+            session
                 .iter()
                 .for_each(|it| it.provider.engine.notifier.announce());
         }
     }
 
     fn report(&self, message: &mut Message) -> Result<()> {
-        let (known, serving) = (message.get::<link::Known>()?, self.serving()?);
-        let engine = &serving.provider.engine;
+        let (known, session) = (message.get::<link::Known>()?, self.session()?);
+        let engine = &session.provider.engine;
         let (sequence, held) = engine.notifier.next(known.sequence).ok_or(Errno::ENODEV)?;
         let mut report = link::Report {
             sequence,
@@ -292,7 +294,7 @@ impl LinkControl {
             report.nr_held += 1;
         }
         message.put(&report)?;
-        let checkpoint = serving.reattaches.then(|| engine.checkpoint()).flatten();
+        let checkpoint = session.reattaches.then(|| engine.checkpoint()).flatten();
         let bytes = checkpoint.and_then(|it| serde_json::to_vec(&it).ok());
         let bytes = bytes.filter(|bytes| bytes.len() <= link::MAX_CHECKPOINT);
         message.put(&bytes.unwrap_or_default()[..])
@@ -303,20 +305,20 @@ impl LinkControl {
             0 => Default::default(),
             size => get_json(message, size)?,
         };
-        self.serving()?.provider.engine.restore(checkpoint)
+        self.session()?.provider.engine.restore(checkpoint)
     }
 
     fn hold(&self, message: &mut Message) -> Result<()> {
-        let (mmap, serving) = (message.get()?, self.serving()?);
-        let token = if serving.revokes { message.get()? } else { 0 };
-        let flags = if serving.through_kvm {
+        let (mmap, session) = (message.get()?, self.session()?);
+        let token = if session.revokes { message.get()? } else { 0 };
+        let flags = if session.through_kvm {
             link::HOLD_IO
         } else {
             0
         };
-        let file = serving.provider.engine.file(message.header.handle)?;
+        let file = session.provider.engine.file(message.header.handle)?;
         let (held, runs) = self.holds.map(&self.link, &file, &mmap, flags, token)?;
-        serving.provider.engine.notifier.wait_until_kept();
+        session.provider.engine.notifier.wait_until_kept();
         message.put(&held)?;
         message.put(&runs[..])
     }
@@ -341,13 +343,13 @@ impl Service for LinkControl {
             link::OP_DESCRIBE => self.describe(message),
             link::OP_BIND => self.bind(message),
             link::OP_KIND => self.add_kind(message),
-            link::OP_WATCH => self.serving()?.provider.watch(),
+            link::OP_WATCH => self.session()?.provider.watch(),
             link::OP_HOLD => self.hold(message),
             link::OP_DROP => self
                 .holds
                 .unmap(&self.link, message.get::<link::Unhold>()?.id),
             link::OP_REHOLD => self.hold_again(message),
-            link::OP_SEAT => self.priority(message),
+            link::OP_SEAT => self.set_priority(message),
             link::OP_REPORT => self.report(message),
             link::OP_RESTORE => self.restore(message),
             link::OP_PING => Ok(()),

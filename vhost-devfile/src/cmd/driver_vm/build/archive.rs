@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! An initramfs, in the kernel's "newc" cpio format. All belongs to root and has no date, so
-//! making it needs no privilege, and the same input gives the same bytes.
+//! Writes an initramfs in the kernel's "newc" cpio format. Every entry belongs to root and has no
+//! date, so building needs no privilege, and the same input gives the same bytes.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -21,13 +21,13 @@ impl Archive {
         self.add(path, libc::S_IFDIR | 0o755, (0, 0), 0, &[]);
     }
 
-    /// The kernel opens this for the first program, before anything is mounted.
+    /// The kernel opens /dev/console for the first program, before anything is mounted.
     pub fn add_console(&mut self) {
         let path = Path::new("/dev/console");
         self.add(path, libc::S_IFCHR | 0o600, CONSOLE, 0, &[]);
     }
 
-    /// Of two files with one path, the first stays.
+    /// If the path has been added before, the first content is kept.
     pub fn add_file(&mut self, path: &Path, content: &[u8]) -> Result<()> {
         let size = u32::try_from(content.len())
             .with_context(|| format!("{}: too large for an initramfs", path.display()))?;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `vhost-devfile driver-vm build`
+//! `vhost-devfile driver-vm build`: makes an image from an installed kernel, the chosen modules and
+//! their firmware, and this program.
 
 mod archive;
 mod modules;
@@ -72,7 +73,7 @@ pub fn run(args: &Args) -> Result<()> {
                 missing.push(name);
             }
         }
-        // A module declares the firmware of every device that it drives.
+        // Only a warning, because a module declares the firmware of every device that it can drive.
         if let Some(first) = missing.first() {
             log::warn!(
                 "module {}: {} of its {} firmware files are not installed, such as {first}: \
@@ -117,7 +118,7 @@ pub fn run(args: &Args) -> Result<()> {
 /// The user's modules, and those that every driver VM needs.
 fn select(index: &Index, requests: &[String], release: &str) -> Result<Vec<Module>> {
     let mut selection = Selection::new(index, requests)?;
-    // Some kernels have these built in.
+    // Some kernels have the following modules built in.
     selection.add_if_known("virtio_pci")?;
     if selection.has("usbcore") {
         selection.add_if_known(USB_CONTROLLER)?;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Finds kernel modules, and puts them in an order in which they load. It needs no modprobe, and
-//! leaves out the system's modprobe.d: a driver is often blacklisted there for the VM's sake.
+//! Finds kernel modules, and sorts them into load order. This needs no modprobe, and ignores the
+//! system's modprobe.d, where a driver is often blacklisted so that the VM can have its device.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -34,7 +34,7 @@ pub struct Index {
     release: String,
     files: BTreeMap<String, PathBuf>,
     built_in: BTreeSet<String>,
-    /// The lines of modules.alias.
+    /// The text of modules.alias.
     aliases: String,
 }
 
@@ -89,7 +89,7 @@ impl Index {
 
 pub struct Module {
     pub name: String,
-    /// Unpacked, with its signature if it has one.
+    /// The uncompressed `.ko` file, with its signature if it has one.
     pub object: Vec<u8>,
     pub parameters: String,
     pub firmware: Vec<String>,
@@ -110,9 +110,9 @@ impl Info {
         entries.filter_map(move |entry| entry.strip_prefix(key)?.strip_prefix('='))
     }
 
-    /// The modules that it does without, but wants before it and after it.
+    /// Returns the optional modules to load before this module, and those to load after it.
     fn soft_dependencies(&self) -> (Vec<&str>, Vec<&str>) {
-        // It loads weak ones on demand, which nothing in the VM would answer.
+        // A module loads its weak dependencies on demand, but the VM has no modprobe to do that.
         let mut before: Vec<_> = self.values("weakdep").collect();
         let mut after = Vec::new();
         for entry in self.values("softdep") {
@@ -138,14 +138,14 @@ fn unpack(path: &Path) -> Result<Vec<u8>> {
     let packed = fs::File::open(path)?;
     let output = Command::new(program).arg("-dc").stdin(packed).output();
     let output = output.or_else(|error| bail!("cannot run {program} ({error}): install it"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{}", complaint.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", stderr.trim());
     Ok(output.stdout)
 }
 
 pub struct Selection<'a> {
     index: &'a Index,
-    /// Those that the user gave by path. They stand in for installed ones.
+    /// The modules that the user gave by path. They replace installed modules of the same name.
     own_files: BTreeMap<String, PathBuf>,
     parameters: BTreeMap<String, String>,
     seen: BTreeSet<String>,
@@ -209,7 +209,8 @@ impl<'a> Selection<'a> {
         own.or(self.index.files.get(name)).cloned()
     }
 
-    /// The modules that a soft dependency stands for. It may be an alias, or name nothing.
+    /// The modules that provide a soft dependency, which may be a name or an alias, or match
+    /// nothing.
     fn providers(&self, wanted: &str) -> Vec<String> {
         let name = canonical(wanted);
         match self.file(&name) {
@@ -219,7 +220,8 @@ impl<'a> Selection<'a> {
     }
 
     fn add(&mut self, name: &str) -> Result<()> {
-        // These wait until all that is under way has its place, since they may depend on it.
+        // `post:` dependencies are added after the whole current chain, since they may depend on
+        // it.
         let mut later = Vec::new();
         self.visit(name, &mut later)?;
         later.iter().try_for_each(|name| self.add(name))
@@ -234,7 +236,8 @@ impl<'a> Selection<'a> {
         let object = unpack(&path).with_context(|| path.display().to_string())?;
         let info = Info::of(&object)
             .with_context(|| format!("{}: not a kernel module", path.display()))?;
-        // An installed one may be for another release with the same ABI, as in weak-updates.
+        // Check only the user's own files. An installed module may be built for another release
+        // with the same ABI, as in weak-updates.
         if self.own_files.contains_key(name) {
             let built_for = info.values("vermagic").flat_map(|m| m.split(' ')).next();
             ensure!(

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Puts this very program in an image, with the libraries that it has loaded.
+//! Copies the running program into an image, with the shared libraries that it has loaded.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs;
@@ -27,7 +27,8 @@ pub fn add(archive: &mut Archive) -> Result<()> {
     }
 }
 
-/// By the paths under which the loader found them, and so will look for them. It is among them.
+/// The loaded libraries, including the dynamic loader. Each has the path at which the loader found
+/// it, which is where the loader in the VM will look.
 fn libraries() -> Vec<PathBuf> {
     unsafe extern "C" fn note(
         info: *mut libc::dl_phdr_info,
@@ -46,7 +47,7 @@ fn libraries() -> Vec<PathBuf> {
     }
 
     let mut paths = Vec::<PathBuf>::new();
-    // SAFETY: `note` takes the pointer for what it is, and is not called after this returns.
+    // SAFETY: `note` casts the pointer back to its real type, and is not called after this returns.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
     // The program and the vDSO have no path.
     paths.retain(|path| path.is_absolute());

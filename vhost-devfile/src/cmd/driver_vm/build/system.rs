@@ -13,20 +13,20 @@ use super::archive::Archive;
 
 const RUNNING_RELEASE: &str = "/proc/sys/kernel/osrelease";
 
-/// Above an uncompressed kernel with its debugging information.
+/// Larger than an uncompressed kernel with its debugging information.
 const MAX_KERNEL_SIZE: u64 = 1 << 30;
 
 pub struct System {
     root: PathBuf,
     pub release: String,
-    /// Of this release.
+    /// The directory of this release's modules.
     pub modules: PathBuf,
     pub firmware: PathBuf,
 }
 
 impl System {
     pub fn find(root: &Path, release: Option<&str>) -> Result<Self> {
-        // Absolute, since glob does not keep the spelling of a relative path.
+        // Make the root absolute, since glob does not keep the spelling of a relative path.
         let root = fs::canonicalize(root).with_context(|| format!("--root {}", root.display()))?;
         let in_lib = |name: &str| {
             let merged = root.join("usr/lib").join(name);
@@ -85,8 +85,9 @@ impl System {
         })
     }
 
-    /// Adds the files that `pattern` matches, and returns whether there are any. They keep their
-    /// places and their compression, so that the kernel chooses among them as it would here.
+    /// Adds the firmware files that `pattern` matches, and returns whether there are any. The files
+    /// keep their directories and compression, so that the VM's kernel chooses among them as it
+    /// would on this system.
     pub fn add_firmware(&self, archive: &mut Archive, pattern: &str) -> Result<bool> {
         let base = glob::Pattern::escape(&self.firmware.to_string_lossy());
         let release = glob::Pattern::escape(&self.release);

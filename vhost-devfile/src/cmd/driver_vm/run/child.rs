@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Processes that cannot outlive this one.
+//! Starts and ends child processes that cannot outlive this process.
 
 use std::ffi::OsStr;
 use std::process::Stdio;
@@ -13,16 +13,17 @@ use nix::unistd::{Pid, getpid, getppid};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-/// For QEMU to give a USB device back, or the relay to remove its sockets.
+/// The time that QEMU gets to give a USB device back, or the relay to remove its sockets.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 
-/// The kernel sends the process `when_orphaned` if this one dies.
+/// The kernel sends the child the signal `when_orphaned` if this process dies.
 pub fn command(program: impl AsRef<OsStr>, when_orphaned: Signal) -> Command {
     let parent = getpid();
     let mut command = Command::new(program);
-    // In a group of its own, so that Ctrl-C reaches it through us, and is not taken for a crash.
+    // The child gets its own process group, so that Ctrl-C reaches only us. Otherwise its exit
+    // would be mistaken for a crash.
     command.stdin(Stdio::null()).process_group(0);
-    let tie = move || {
+    let die_with_parent = move || {
         prctl::set_pdeathsig(when_orphaned)?;
         if getppid() == parent {
             Ok(())
@@ -31,7 +32,7 @@ pub fn command(program: impl AsRef<OsStr>, when_orphaned: Signal) -> Command {
         }
     };
     // SAFETY: the closure makes two system calls, and allocates nothing.
-    unsafe { command.pre_exec(tie) };
+    unsafe { command.pre_exec(die_with_parent) };
     command
 }
 
@@ -45,7 +46,8 @@ pub async fn end(child: &mut Child) {
     }
 }
 
-/// The child may be a script, with the real program as a child of its own.
+/// Kills the whole process group, since the child may be a script that has started the real
+/// program.
 pub async fn kill_group(child: &mut Child) -> std::io::Result<()> {
     if let Some(pid) = child.id() {
         killpg(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL)?;

@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The classes that a driver VM may offer. They follow from what the user has asked for, and never
-//! from what the VM or its device says.
+//! Chooses the classes that a driver VM may offer by default. They follow from the user's modules
+//! and options, and never from what the untrusted VM or its device reports.
 
 use devfile_class::tap;
 
 use crate::cmd::driver_vm::image::Manifest;
 
-/// Specs' names; the modules that make such nodes, of which one that ends in `_` stands for all
-/// that begin so; and how the paths of those nodes begin.
+/// Three lists, each separated by spaces: the names of specs, the modules that create such nodes,
+/// and the prefixes of those nodes' paths. A module name that ends in `_` is a prefix.
 type Row = (&'static str, &'static str, &'static str);
 
-/// A module is listed only if a driver of another class does not need it too. A camera's driver
-/// registers a button, for one, but only `evdev` makes a node of that.
+/// A module is listed only if no driver of another class needs it too. For example, a camera's
+/// driver registers a button as an input device, but only `evdev` creates a node for that.
 #[rustfmt::skip]
 const CLASSES: &[Row] = &[
     ("tty", "usbserial cdc_acm rfcomm 8250 8250_", "/dev/tty /dev/rfcomm /dev/pts/"),
@@ -30,8 +30,8 @@ const CLASSES: &[Row] = &[
     ("mem", "", "/dev/null /dev/zero /dev/full /dev/random /dev/urandom"),
 ];
 
-/// `devices` are the engine's values of `--device`. A disk comes only by its path, so only that
-/// allows one.
+/// `devices` are the engine's `--device` values. A disk can be selected only by its path, so no
+/// module allows the block class.
 pub fn of(manifest: &Manifest, devices: &[String]) -> Vec<&'static str> {
     let has_module = |wanted: &str| {
         let fits =
@@ -51,7 +51,7 @@ mod tests {
     use super::*;
 
     fn classes(modules: &str, device: &str) -> String {
-        // As the first release wrote it.
+        // A manifest as the first release wrote it.
         let manifest = serde_json::json!({
             "version": "0.1.0",
             "release": "6.12",

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What a driver VM and its QEMU print. The VM is hostile, so its text is made harmless to a
-//! terminal, and is bounded in memory, on disk and in the log.
+//! Reads the output of a driver VM and its QEMU. The VM is untrusted, so its text is made harmless
+//! to a terminal, and is bounded in memory, on disk and in the log.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -17,13 +17,13 @@ use tokio::sync::oneshot;
 const MAX_LINE: u64 = 512;
 const MAX_FILE: u64 = 1 << 20;
 
-/// How much of a dead VM's console goes to the log, if no file has it.
+/// How many of a dead VM's last console lines go to the log, when there is no `--console-log`.
 const LAST_LINES: usize = 40;
 
 const DAEMON_PREFIX: &str = "vhost-devfile: ";
 const PANIC_MARK: &str = "Kernel panic";
 
-/// Lines of printable ASCII. A longer one comes in pieces.
+/// Splits `source` into lines of printable ASCII. A line longer than `MAX_LINE` comes in pieces.
 fn lines(source: impl Read) -> impl Iterator<Item = String> {
     let mut source = BufReader::new(source);
     let next = move || {
@@ -40,7 +40,7 @@ fn lines(source: impl Read) -> impl Iterator<Item = String> {
     std::iter::from_fn(next).filter(|line: &String| !line.is_empty())
 }
 
-/// A file that is moved aside when it is full.
+/// A log file that is renamed to `FILE.old` when it is full.
 struct LogFile {
     path: PathBuf,
     file: File,
@@ -49,7 +49,7 @@ struct LogFile {
 
 impl LogFile {
     fn open(path: &Path) -> io::Result<Self> {
-        // Anything else, such as a device, must be neither opened nor renamed.
+        // Anything but a regular file, such as a device, must be neither opened nor renamed.
         if path.symlink_metadata().is_ok_and(|old| !old.is_file()) {
             return Err(io::Error::other("not a regular file"));
         }
@@ -82,14 +82,14 @@ pub struct Console {
 }
 
 #[derive(Default)]
-struct Ending {
+struct ConsoleTail {
     panic: Option<String>,
     last_lines: VecDeque<String>,
 }
 
 /// One VM's output, as it is being read.
-pub struct Transcript {
-    console: oneshot::Receiver<Ending>,
+pub struct VmOutput {
+    console: oneshot::Receiver<ConsoleTail>,
     messages: oneshot::Receiver<()>,
 }
 
@@ -109,7 +109,7 @@ impl Console {
         &self,
         console: impl Read + Send + 'static,
         messages: impl Read + Send + 'static,
-    ) -> io::Result<Transcript> {
+    ) -> io::Result<VmOutput> {
         let (console_over, console_end) = oneshot::channel();
         let (messages_over, messages_end) = oneshot::channel();
         let file = self.file.clone();
@@ -120,45 +120,46 @@ impl Console {
             lines(messages).for_each(|line| log::warn!("{line}"));
             let _ = messages_over.send(());
         })?;
-        Ok(Transcript {
+        Ok(VmOutput {
             console: console_end,
             messages: messages_end,
         })
     }
 }
 
-fn copy(console: impl Read, mut file: Option<&Mutex<LogFile>>) -> Ending {
-    let mut ending = Ending::default();
+fn copy(console: impl Read, mut file: Option<&Mutex<LogFile>>) -> ConsoleTail {
+    let mut tail = ConsoleTail::default();
     for line in lines(console) {
         if let Some(Err(error)) = file.map(|file| file.locked().write(&line)) {
             log::warn!("--console-log: cannot write: {error}");
             file = None;
         }
         if let Some(start) = line.find(PANIC_MARK) {
-            ending.panic.get_or_insert_with(|| line[start..].into());
+            tail.panic.get_or_insert_with(|| line[start..].into());
         }
         if let Some(text) = line.strip_prefix(DAEMON_PREFIX) {
             log::info!("in the driver VM: {text}");
         } else if file.is_none() {
-            if ending.last_lines.len() == LAST_LINES {
-                ending.last_lines.pop_front();
+            if tail.last_lines.len() == LAST_LINES {
+                tail.last_lines.pop_front();
             }
-            ending.last_lines.push_back(line);
+            tail.last_lines.push_back(line);
         }
     }
-    ending
+    tail
 }
 
-impl Transcript {
-    /// For a VM that has ended: logs its last lines, and returns why its kernel panicked, if so.
+impl VmOutput {
+    /// Call this once the VM has ended. Logs its last lines, and returns its kernel's panic
+    /// message, if there was one.
     pub async fn panic_message(self) -> Option<String> {
         let _ = self.messages.await;
-        let ending = self.console.await.ok()?;
-        // The back-off bounds these.
-        for line in ending.last_lines {
+        let tail = self.console.await.ok()?;
+        // These lines bypass the log's rate limit. The back-off between restarts bounds them.
+        for line in tail.last_lines {
             logging::line(format_args!("console: {line}"));
         }
-        ending.panic
+        tail.panic
     }
 }
 
@@ -175,8 +176,8 @@ mod tests {
 
     #[test]
     fn an_endless_line_is_bounded_in_memory() {
-        let ending = copy(io::repeat(b'x').take(1 << 20), None);
-        let lengths: Vec<_> = ending.last_lines.iter().map(String::len).collect();
+        let tail = copy(io::repeat(b'x').take(1 << 20), None);
+        let lengths: Vec<_> = tail.last_lines.iter().map(String::len).collect();
         assert_eq!(lengths, [512; LAST_LINES]);
     }
 
@@ -186,9 +187,9 @@ mod tests {
         let path = directory.path().join("log");
         let file = Mutex::new(LogFile::open(&path).unwrap());
         let flood = io::repeat(b'x').take(3 * MAX_FILE);
-        let ending = copy(flood.chain(&b"[1.0] Kernel panic: end\n"[..]), Some(&file));
+        let tail = copy(flood.chain(&b"[1.0] Kernel panic: end\n"[..]), Some(&file));
 
-        assert_eq!(ending.panic.unwrap(), "Kernel panic: end");
+        assert_eq!(tail.panic.unwrap(), "Kernel panic: end");
         assert!(fs::read_to_string(path).unwrap().ends_with("panic: end\n"));
         let files = fs::read_dir(directory.path()).unwrap();
         let sizes: Vec<_> = files

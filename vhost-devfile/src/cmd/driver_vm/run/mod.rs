@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `vhost-devfile driver-vm run`
+//! `vhost-devfile driver-vm run`: starts a driver VM and optionally its relay, and restarts the VM
+//! when it fails.
 
 mod child;
 mod classes;
@@ -9,7 +10,7 @@ mod pci;
 mod qemu;
 mod relay;
 mod usb;
-mod watch;
+mod watchdog;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -22,7 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::console::Console;
 use self::qemu::Qemu;
 use self::relay::Relay;
-use self::watch::Watch;
+use self::watchdog::Watchdog;
 use super::image::{Image, USB_CONTROLLER};
 use super::init::PULSE_PERIOD;
 use super::nic;
@@ -129,7 +130,7 @@ impl Args {
     }
 }
 
-/// Checks all that can be known before a VM starts, and returns the engine's devices.
+/// Checks all that can be known before a VM starts, and returns the engine's `--device` values.
 fn check(args: &Args, image: &Image) -> Result<Vec<String>> {
     let (name, version) = (args.image.display(), &image.manifest.version);
     if version != env!("CARGO_PKG_VERSION") {
@@ -164,12 +165,13 @@ fn check(args: &Args, image: &Image) -> Result<Vec<String>> {
     Ok(devices)
 }
 
-// On one thread, since a child's parent-death signal is tied to the thread that started it.
+// The runtime has one thread, since a child's parent-death signal is tied to the thread that
+// started it.
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: &Args) -> Result<()> {
     let image = Image::open(&args.image)?;
     let devices = check(args, &image)?;
-    let mut watch = Watch {
+    let mut watchdog = Watchdog {
         qemu: Qemu::new(args, &image, &devices)?,
         console: Console::new(args.console_log.as_deref())?,
         boot_timeout: Duration::from_secs(args.boot_timeout.into()),
@@ -184,7 +186,7 @@ pub async fn run(args: &Args) -> Result<()> {
         relay.wait_until_ready().await?;
         tokio::select! {
             error = relay.failure() => Err(error),
-            error = watch.keep_running() => Err(error),
+            error = watchdog.keep_running() => Err(error),
         }
     };
     let result = tokio::select! {
@@ -193,8 +195,8 @@ pub async fn run(args: &Args) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
         result = serve => result,
     };
-    // The VM first: QEMU waits for the relay while it stops the link.
-    watch.stop().await;
+    // Stop the VM first, because QEMU waits for the relay while it stops the link.
+    watchdog.stop().await;
     relay.stop().await;
     result
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `--pci`: a device of the host's that the VM gets through VFIO. Nothing here changes the host.
+//! `--pci`: checks that a host device can be given to the VM through VFIO. Nothing here changes the
+//! host's configuration.
 
 use std::path::Path;
 use std::str::FromStr;
@@ -17,7 +18,7 @@ const VFIO: &str = "vfio-pci";
 /// Drivers that do no DMA of their own, and so may share an IOMMU group with a VM's device.
 const HARMLESS_DRIVERS: [&str; 2] = ["pci-stub", "pcieport"];
 
-/// As sysfs spells it.
+/// A PCI address, as sysfs spells it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address(String);
 
@@ -46,7 +47,7 @@ fn link_name(link: &Path) -> Option<String> {
     Some(target.file_name()?.to_string_lossy().into_owned())
 }
 
-/// Some devices have a variant of their own, such as `mlx5_vfio_pci`.
+/// Some devices have their own variant of the driver, such as `mlx5_vfio_pci`.
 fn is_vfio(driver: &str) -> bool {
     driver.replace('_', "-").ends_with(VFIO)
 }
@@ -109,7 +110,8 @@ impl Address {
     }
 }
 
-/// VFIO pins all of the VM's memory, and counts it as locked. QEMU inherits the limit.
+/// Checks and raises `RLIMIT_MEMLOCK`, which QEMU inherits. VFIO pins all of the VM's memory, and
+/// counts it as locked.
 pub fn check_lockable(memory_mib: u32) -> Result<()> {
     if caps::has_cap(None, CapSet::Effective, Capability::CAP_IPC_LOCK)? {
         return Ok(());

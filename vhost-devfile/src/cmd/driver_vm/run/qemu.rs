@@ -27,25 +27,28 @@ const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+smap,
 
 const KERNEL_ARGS: &[&str] = &[
     "console=ttyS0 loglevel=5",
-    // A kernel in trouble ends at once. That includes a driver that a thread is stuck in, as the
-    // engine could then never be replaced.
+    // Make a kernel in trouble end the VM at once. That includes a thread that is stuck in a
+    // driver, as the engine could then never be replaced.
     "panic=-1 oops=panic sysctl.kernel.hung_task_panic=1 sysctl.kernel.hung_task_timeout_secs=60",
-    // While no guest has a keyboard open, its keys reach this kernel.
+    // While no guest has a keyboard open, its keys reach the driver VM's kernel, and must not
+    // control it.
     "sysctl.kernel.sysrq=0 sysctl.kernel.ctrl-alt-del=0",
     // tmpfs would let the image fill only half of the memory.
     "rootfstype=ramfs",
     // These shorten the boot.
     "cryptomgr.notests no_timer_check",
-    // These would wake an idle VM several times a second. The supervisor notices a lock-up.
+    // The kernel's watchdogs and proactive compaction would wake an idle VM several times a second.
+    // A lock-up stops the pulse, so it is still noticed.
     "nowatchdog tsc=nowatchdog sysctl.vm.compaction_proactiveness=0",
 ];
 
 /// `COMMAND_LINE_SIZE` of x86, less its NUL.
 const MAX_COMMAND_LINE: usize = 2047;
-/// The kernel panics at more than 32 arguments for init, and may add its own unknown ones.
+/// The kernel panics at more than 32 arguments for init. Leave room for those of its own arguments
+/// that it does not know, which it passes to init too.
 const MAX_ENGINE_ARGS: usize = 28;
 
-/// The most that `qemu-xhci` has.
+/// The most ports that `qemu-xhci` can have.
 const USB_PORTS: usize = 15;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -58,7 +61,8 @@ pub enum Accelerator {
 
 impl Accelerator {
     fn detect() -> Self {
-        // /dev/kvm may also exist where it cannot boot an ordinary kernel.
+        // Check the processor first: /dev/kvm may exist on a machine where it cannot boot an
+        // ordinary kernel.
         let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let mut flags = cpu.split_whitespace();
         if !flags.any(|flag| flag == "vmx" || flag == "svm") {
@@ -111,7 +115,7 @@ fn command_line(kernel: &[String], engine: &[String]) -> Result<String> {
 pub struct Qemu {
     program: PathBuf,
     own_args: Vec<String>,
-    /// These come last, and so prevail.
+    /// These come last, so that they override ours.
     user_args: Vec<String>,
 }
 
@@ -121,8 +125,8 @@ impl Qemu {
             "-nodefaults".to_owned(),
             "-no-user-config".into(),
             "-no-reboot".into(),
-            // A QEMU that exits gives its USB devices back to the host's drivers. So it only stops
-            // the VM and says so, and is then killed.
+            // A QEMU that exits gives its USB devices back to the host's drivers. With this flag it
+            // only stops the VM and reports that through QMP, and we then kill it.
             "-no-shutdown".into(),
         ];
         let mut add = |option: &str, value: &str| words.extend([option.into(), value.into()]);
@@ -155,7 +159,8 @@ impl Qemu {
         add("-append", &command_line(&args.kernel_arg, &engine)?);
 
         for (index, path) in args.link_sockets().iter().enumerate() {
-            // The first keeps the plain name, which the user's own arguments may have.
+            // The first chardev's id has no number, because the user's own QEMU arguments may refer
+            // to it as `link`.
             let id = if index == 0 {
                 "link".into()
             } else {
@@ -189,7 +194,7 @@ impl Qemu {
                 &format!("qemu-xhci,id=usb,p2={ports},p3={ports}"),
             );
         }
-        // With its port named, a device does not get a slow hub put before it.
+        // Name each device's port, or QEMU may put a slow hub in front of the device.
         for (port, choice) in (1..).zip(&args.usb) {
             let choice = choice.qemu_properties();
             let device = format!("usb-host,bus=usb.0,port={port},{choice}");
@@ -218,7 +223,8 @@ impl Qemu {
             ("events", monitor, "-qmp"),
         ];
         for (id, socket, option) in &sockets {
-            // No other program is started before these are closed.
+            // No other child inherits these sockets, because none is started before they are
+            // closed.
             fcntl(socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
             let chardev = format!("socket,id={id},fd={}", socket.as_raw_fd());
             command.args(["-chardev", &chardev, option, &format!("chardev:{id}")]);

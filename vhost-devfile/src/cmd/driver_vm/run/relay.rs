@@ -16,28 +16,28 @@ use super::{Args, child};
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 /// Tells a file from an earlier one at its path, whose inode number it may have taken.
-type Stamp = (u64, i64, i64);
+type InodeStamp = (u64, i64, i64);
 
-fn stamp(path: &Path) -> Option<Stamp> {
+fn stamp(path: &Path) -> Option<InodeStamp> {
     let file = fs::metadata(path).ok()?;
     Some((file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
 pub struct Relay {
-    /// `None` if the relay is somebody else's.
+    /// `None` if the user runs the relay separately.
     process: Option<Child>,
     link_socket: PathBuf,
-    earlier_socket: Option<Stamp>,
+    earlier_socket: Option<InodeStamp>,
 }
 
 impl Relay {
     pub fn start(args: &Args, classes: &[&str]) -> Result<Self> {
         let links = args.link_sockets();
-        // The relay makes them in order.
+        // The relay creates its sockets in order, so it is ready once the last one exists.
         let link_socket = links[args.socket_path.len().saturating_sub(1)].clone();
         let earlier_socket = stamp(&link_socket);
         let start = || {
-            // By its real name, which is then its name in `ps`.
+            // Use the program's real path and not /proc/self/exe, so that `ps` shows its name.
             let mut command = child::command(std::env::current_exe()?, Signal::SIGTERM);
             for (guest, link) in args.socket_path.iter().zip(&links) {
                 command.arg("--socket-path").arg(guest);
@@ -62,7 +62,8 @@ impl Relay {
         })
     }
 
-    /// If our relay refuses to start, no VM has taken the devices, or joined another's relay.
+    /// Waits until the relay has created its sockets. The VM starts only afterwards, so if the
+    /// relay refuses to start, no VM has taken the devices or connected to some other relay.
     pub async fn wait_until_ready(&mut self) -> Result<()> {
         let (path, earlier) = (self.link_socket.clone(), self.earlier_socket);
         if self.process.is_none() {
@@ -80,7 +81,8 @@ impl Relay {
         Ok(())
     }
 
-    /// The relay restarts its own workers, so it ends only if it is refused or killed.
+    /// Resolves when the relay ends. It restarts its own workers, so it ends only if it cannot
+    /// start or is killed.
     pub async fn failure(&mut self) -> anyhow::Error {
         let Some(process) = &mut self.process else {
             return std::future::pending().await;

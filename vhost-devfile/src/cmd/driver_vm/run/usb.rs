@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `--usb`: a device of the host's that the VM gets through QEMU's `usb-host`, which also follows
-//! its replugs.
+//! `--usb`: gives a host device to the VM through QEMU's `usb-host`, which also follows the device
+//! across replugs.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -101,7 +101,8 @@ impl Choice {
         }
     }
 
-    /// QEMU would only stay silent about these. `root` is the directory that has `sys` and `dev`.
+    /// Reports problems that QEMU would pass over in silence. `root` is the directory that has
+    /// `sys` and `dev`.
     pub fn check(&self, root: &Path) -> Result<()> {
         match &self.devices(root)[..] {
             [] => log::warn!("--usb {self}: not plugged in: the VM gets it when it comes"),

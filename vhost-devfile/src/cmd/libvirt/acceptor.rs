@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Owns a domain's socket, and runs a daemon for each connection from that domain's QEMU.
+//! The acceptor is the process that owns a domain's socket. It starts a daemon for each connection
+//! from that domain's QEMU, and refuses all others. The hidden subcommand `libvirt gate` runs it.
 //!
-//! The socket's mode cannot tell one QEMU from another, as libvirt runs them all as one user.
+//! It checks the peer's process id, because libvirt runs every QEMU as the same user, so the
+//! socket's mode cannot tell them apart.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -20,15 +22,15 @@ fn daemon(program: &Path, connection: UnixStream, args: &[String]) -> Command {
     command
 }
 
-/// Has a daemon check its arguments, by giving it a connection that has ended.
-pub fn rehearse(args: &[String]) -> Result<()> {
+/// Checks a daemon's arguments, by running one on a connection that has already been closed.
+pub fn check_daemon_args(args: &[String]) -> Result<()> {
     let (connection, _) = UnixStream::pair()?;
     let output = daemon(&env::current_exe()?, connection, args).output()?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(
         output.status.success(),
         "the daemon would not start: {}",
-        complaint.trim().trim_start_matches("vhost-devfile: ")
+        stderr.trim().trim_start_matches("vhost-devfile: ")
     );
     Ok(())
 }
@@ -45,7 +47,7 @@ fn check_peer(connection: &UnixStream, pid_file: &Path) -> Result<()> {
 
 /// Serves the listening socket on standard input, until a signal ends the process group.
 pub fn run(pid_file: &Path, args: &[String]) -> Result<()> {
-    // Now, while no upgrade has replaced the file.
+    // Look the path up now, before an upgrade can replace the file.
     let program = env::current_exe()?;
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut last: Option<Child> = None;
@@ -55,7 +57,8 @@ pub fn run(pid_file: &Path, args: &[String]) -> Result<()> {
             log::warn!("refusing a connection: {error:#}");
             continue;
         }
-        // QEMU connects again only when it has lost the last daemon, which ends with that.
+        // QEMU reconnects only after it has lost its connection, and the previous daemon exits at
+        // that. So this wait is short.
         if let Some(mut last) = last.take() {
             log::warn!("the daemon has ended ({}): starting another", last.wait()?);
         }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What the user withholds from a guest. The host writes it into the specs' tables, so the
-//! guest's driver and the engine both refuse it, in every placement.
+//! The options that withhold operations from a guest. The host writes them into the specs' tables,
+//! so that both the guest driver and the engine refuse those operations, in every placement.
 
 use devfile_table::Spec;
 use glob::Pattern;
@@ -15,7 +15,7 @@ pub enum Error {
 }
 
 #[derive(clap::Args, Default)]
-pub struct Policy {
+pub struct Restrictions {
     /// Let the guest open nodes only for reading, and use only the ioctls that change nothing
     #[arg(long, conflicts_with = "link")]
     pub read_only: bool,
@@ -40,14 +40,14 @@ pub struct Policy {
     deny_ioctl: Vec<Pattern>,
 }
 
-impl Policy {
+impl Restrictions {
     fn allows(&self, spec: &Spec, ioctl: &str) -> bool {
         let is_in = |list: &[Pattern]| list.iter().any(|pattern| pattern.matches(ioctl));
-        let unasked = match self.read_only {
+        let by_default = match self.read_only {
             true => spec.is_query(ioctl),
             false => self.allow_ioctl.is_empty(),
         };
-        (unasked || is_in(&self.allow_ioctl)) && !is_in(&self.deny_ioctl)
+        (by_default || is_in(&self.allow_ioctl)) && !is_in(&self.deny_ioctl)
     }
 
     pub fn apply(&self, specs: &mut [Spec]) -> Result<(), Error> {
@@ -89,11 +89,11 @@ mod tests {
     #[test]
     fn a_restricted_spec_keeps_all_else() {
         let mut specs = devfile_spec::builtin();
-        let policy = Policy {
+        let restrictions = Restrictions {
             read_only: true,
-            ..Policy::default()
+            ..Restrictions::default()
         };
-        policy.apply(&mut specs).unwrap();
+        restrictions.apply(&mut specs).unwrap();
         for (new, old) in specs.iter().zip(devfile_spec::builtin()) {
             let (table, before) = (new.table(), old.table());
             assert_eq!(table.flags(), before.flags() | READ_ONLY);

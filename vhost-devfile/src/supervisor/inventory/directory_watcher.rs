@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Sleeps on the directories in which nodes come and go. Unlike uevents, inotify also tells of
-//! ptys, links and permissions, and needs neither udev nor the initial network namespace.
+//! Watches the directories in which nodes come and go. Unlike uevents, inotify also reports ptys,
+//! links and permissions, and needs neither udev nor the initial network namespace.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -40,15 +40,15 @@ impl Entries {
 
 /// What is to be watched, by directory.
 #[derive(Default)]
-pub struct Interests(BTreeMap<PathBuf, Entries>);
+pub struct WatchSet(BTreeMap<PathBuf, Entries>);
 
-impl Interests {
-    /// The directory's being moved.
+impl WatchSet {
+    /// Watches for the directory being moved.
     pub fn directory(&mut self, path: &Path) {
         self.0.entry(path.into()).or_default();
     }
 
-    /// The entry's coming, going and permissions.
+    /// Watches for the entry being created, removed or given other permissions.
     pub fn entry(&mut self, path: &Path) {
         if let (Some(directory), Some(name)) = (path.parent(), path.file_name()) {
             let entries = self.0.entry(directory.into()).or_default();
@@ -56,7 +56,8 @@ impl Interests {
         }
     }
 
-    /// Wherever the kernel may put a node. That leaves out the mounts below, such as /dev/shm.
+    /// Watches every directory in which the kernel may create a node. That excludes the mounts
+    /// below /dev, such as /dev/shm.
     pub fn all_of_dev(&mut self) {
         if let Ok(dev) = fs::metadata("/dev") {
             self.tree("/dev".into(), dev.dev());
@@ -78,12 +79,12 @@ impl Interests {
     }
 }
 
-pub struct Watcher {
+pub struct DirectoryWatcher {
     inotify: Arc<Inotify>,
     watches: BTreeMap<WatchDescriptor, Entries>,
 }
 
-impl Watcher {
+impl DirectoryWatcher {
     pub fn new() -> nix::Result<Self> {
         Ok(Self {
             inotify: Arc::new(Inotify::init(InitFlags::IN_CLOEXEC)?),
@@ -95,14 +96,16 @@ impl Watcher {
         self.inotify.clone()
     }
 
-    /// Watches just these. Returns whether a change to any of them may have been missed.
-    pub fn set(&mut self, interests: &Interests) -> bool {
+    /// Replaces all watches with `watch_set`. Returns whether a change may have been missed,
+    /// because a watch is new or its directory has gone.
+    pub fn set(&mut self, watch_set: &WatchSet) -> bool {
         let before = std::mem::take(&mut self.watches);
         let mut stale = false;
-        for (directory, entries) in &interests.0 {
+        for (directory, entries) in &watch_set.0 {
             match self.inotify.add_watch(directory, entries.flags()) {
                 Ok(watch) => {
-                    // Two paths may be one directory, which has one watch.
+                    // Two paths may lead to the same directory, for which inotify has only one
+                    // watch.
                     let merged = self.watches.entry(watch).or_default();
                     merged.all |= entries.all;
                     merged.names.extend(entries.names.iter().cloned());
@@ -114,14 +117,14 @@ impl Watcher {
                     "{}: cannot watch for devices: raise the sysctl fs.inotify.max_user_watches",
                     directory.display()
                 ),
-                // It has just gone, so the look that found it is out of date.
+                // The directory has just been removed, so the scan that found it is out of date.
                 Err(Errno::ENOENT | Errno::ENOTDIR) => stale = true,
                 Err(errno) => log::debug!("{}: cannot watch: {errno}", directory.display()),
             }
         }
         for watch in before.keys() {
             if !self.watches.contains_key(watch) {
-                // This fails if the directory has gone, and taken its watch along.
+                // This fails if the directory has been removed, which also removes its watch.
                 let _ = self.inotify.rm_watch(*watch);
             }
         }
@@ -129,7 +132,7 @@ impl Watcher {
         stale || !self.watches.iter().all(is_old)
     }
 
-    pub fn minds(&self, event: &InotifyEvent) -> bool {
+    pub fn is_relevant(&self, event: &InotifyEvent) -> bool {
         let concerns = |entries: &Entries| match &event.name {
             Some(name) => entries.all || entries.names.contains(name),
             None => true,

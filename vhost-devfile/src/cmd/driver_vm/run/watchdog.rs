@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps one VM running.
+//! Keeps one driver VM running, by starting another when it exits or its pulse stops.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -21,16 +21,18 @@ use crate::cmd::driver_vm::init::PULSE_PERIOD;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-/// A VM that has been up for this long was not failing at its start.
-const SETTLED: Duration = Duration::from_secs(60);
+/// The back-off is reset after a VM has been up for this long.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
 
-/// Silence is counted in ticks, so that time in which we were stopped or frozen is not.
+/// Silence is counted in ticks, so that time during which this process was stopped or frozen does
+/// not count.
 const TICK: Duration = Duration::from_secs(1);
 
-/// For a dead VM's output to be read. A script around QEMU may have left its pipes open.
+/// How long to wait for the rest of a dead VM's output. A script around QEMU may have left its
+/// pipes open.
 const DRAIN: Duration = Duration::from_secs(5);
 
-pub struct Watch {
+pub struct Watchdog {
     pub qemu: Qemu,
     pub console: Console,
     pub boot_timeout: Duration,
@@ -38,32 +40,33 @@ pub struct Watch {
     pub running: Option<Child>,
 }
 
-/// How one VM's life went.
-struct Life {
+/// When a VM came up, if it did, and why it ended.
+struct Outcome {
     up_since: Option<Instant>,
-    ending: String,
+    reason: String,
 }
 
-impl Watch {
-    /// Returns only if the first VM does not come up: no restart would mend that.
+impl Watchdog {
+    /// Returns only if the first VM does not come up, since a restart would fail in the same way.
     pub async fn keep_running(&mut self) -> anyhow::Error {
         let mut has_worked = false;
         let mut backoff = FIRST_BACKOFF;
         loop {
-            let Life { up_since, ending } = self.run_one().await.unwrap_or_else(|error| Life {
-                up_since: None,
-                ending: format!("{error:#}"),
-            });
+            let Outcome { up_since, reason } =
+                self.run_one().await.unwrap_or_else(|error| Outcome {
+                    up_since: None,
+                    reason: format!("{error:#}"),
+                });
             has_worked |= up_since.is_some();
             if !has_worked {
-                return anyhow!("the driver VM did not come up: {ending}");
+                return anyhow!("the driver VM did not come up: {reason}");
             }
-            if up_since.is_some_and(|since| since.elapsed() >= SETTLED) {
+            if up_since.is_some_and(|since| since.elapsed() >= STABLE_AFTER) {
                 backoff = FIRST_BACKOFF;
             }
-            // Past the log's rate limit, which the VM's own lines may have used up.
+            // Bypass the log's rate limit, which the VM's own lines may have used up.
             devfile_base::logging::line(format_args!(
-                "the driver VM has failed: {ending}: starting another in {backoff:?}"
+                "the driver VM has failed: {reason}: starting another in {backoff:?}"
             ));
             sleep(backoff).await;
             backoff = (2 * backoff).min(MAX_BACKOFF);
@@ -76,21 +79,21 @@ impl Watch {
         }
     }
 
-    async fn run_one(&mut self) -> Result<Life> {
+    async fn run_one(&mut self) -> Result<Outcome> {
         let (console, console_port) = UnixStream::pair()?;
         let (pulses, pulse_port) = UnixStream::pair()?;
         let (events, monitor) = UnixStream::pair()?;
         let (messages, stderr) = std::io::pipe()?;
         let pulse = listen(pulses)?;
         let shutdown = await_shutdown(events)?;
-        let transcript = self.console.follow(console, messages)?;
+        let output = self.console.follow(console, messages)?;
         let qemu = self.qemu.spawn(console_port, pulse_port, monitor, stderr)?;
         let qemu = self.running.insert(qemu);
         let pid = qemu.id().unwrap_or_default();
 
         let mut up_since = None;
         let mut silence = Duration::ZERO;
-        let ending = loop {
+        let reason = loop {
             tokio::select! {
                 biased;
                 status = qemu.wait() => break match status? {
@@ -117,16 +120,16 @@ impl Watch {
                 None => (self.boot_timeout, "--boot-timeout"),
             };
             if silence >= limit {
-                // Not SIGTERM: QEMU itself may be what hangs.
+                // SIGKILL and not SIGTERM, because QEMU itself may be what hangs.
                 child::kill_group(qemu).await?;
                 break format!("no sign of life for {limit:?} ({option})");
             }
         };
-        let ending = match timeout(DRAIN, transcript.panic_message()).await {
-            Ok(Some(panic)) => format!("{ending}, after \"{panic}\""),
-            _ => ending,
+        let reason = match timeout(DRAIN, output.panic_message()).await {
+            Ok(Some(panic)) => format!("{reason}, after \"{panic}\""),
+            _ => reason,
         };
-        Ok(Life { up_since, ending })
+        Ok(Outcome { up_since, reason })
     }
 }
 
@@ -136,19 +139,19 @@ fn listen(mut pulses: UnixStream) -> std::io::Result<Arc<Notify>> {
     sys::spawn("pulse", move || {
         while pulses.read(&mut [0; 256]).is_ok_and(|count| count > 0) {
             own.notify_one();
-            // A VM that floods the port keeps only itself busy.
+            // Pause, so that a VM that floods the port cannot keep this process busy.
             std::thread::sleep(PULSE_PERIOD / 10);
         }
     })?;
     Ok(pulse)
 }
 
-/// Gives word of QMP's `SHUTDOWN` event.
+/// Returns a `Notify` that is signalled at QMP's `SHUTDOWN` event.
 fn await_shutdown(mut monitor: UnixStream) -> std::io::Result<Arc<Notify>> {
     let shutdown = Arc::new(Notify::new());
     let own = shutdown.clone();
     monitor.write_all(br#"{"execute": "qmp_capabilities"}"#)?;
-    sys::spawn("monitor", move || {
+    sys::spawn("qmp", move || {
         let messages = serde_json::Deserializer::from_reader(monitor).into_iter();
         let mut messages = messages.map_while(Result::ok);
         if messages.any(|message: serde_json::Value| message["event"] == "SHUTDOWN") {

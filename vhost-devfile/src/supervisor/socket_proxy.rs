@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Makes a connected socket look like a listening one, which is all that `vhost-user-backend`
-//! takes. Only set-up messages pass through here: the data path is shared memory and eventfds.
+//! Proxies a connected socket through a listening one, because `vhost-user-backend` accepts only a
+//! listener. Only set-up messages pass through here: the data path is shared memory and eventfds.
 
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::net::Shutdown;
@@ -15,10 +15,11 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use tokio::sync::oneshot;
 use vhost::vhost_user::message::MAX_ATTACHED_FD_ENTRIES;
 
-/// A vhost-user header: request, flags, and the size of the payload.
+/// The size of a vhost-user header: request, flags, and the size of the payload.
 const HEADER: usize = 12;
 
-/// Returns a listener with one connection waiting, which leads to `peer`, and word of its end.
+/// Returns a listener with one pending connection, which is proxied to `peer`, and a receiver that
+/// resolves when the connection ends.
 pub fn behind_listener(peer: UnixStream) -> io::Result<(UnixListener, oneshot::Receiver<()>)> {
     let private = tempfile::Builder::new()
         .permissions(PermissionsExt::from_mode(0o700))
@@ -30,8 +31,8 @@ pub fn behind_listener(peer: UnixStream) -> io::Result<(UnixListener, oneshot::R
 
     let (ended, hang_up) = oneshot::channel();
     let (from_peer, to_worker) = (peer.try_clone()?, worker.try_clone()?);
-    sys::spawn("splice", move || copy(&worker, &peer))?;
-    sys::spawn("splice", move || {
+    sys::spawn("socket-proxy", move || copy(&worker, &peer))?;
+    sys::spawn("socket-proxy", move || {
         copy(&from_peer, &to_worker);
         let _ = ended.send(());
     })?;
@@ -44,7 +45,8 @@ fn copy(from: &UnixStream, to: &UnixStream) {
     let _ = to.shutdown(Shutdown::Both);
 }
 
-/// Goes message by message, because descriptors must arrive with the header that they came with.
+/// Copies exactly one message, because descriptors must arrive with the header that they were sent
+/// with.
 fn copy_message(mut from: &UnixStream, mut to: &UnixStream) -> io::Result<()> {
     let mut message = vec![0; HEADER];
     let fds = receive_header(from, &mut message)?;

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Sets up what lets the user watch the daemon: the status socket, and the workers' trace.
+//! Sets up the two ways in which the user can observe the daemon: the status socket, and the
+//! workers' trace.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -18,11 +19,12 @@ use super::socket::Socket;
 use super::{Event, status};
 use crate::worker::Role;
 
-/// Enough for any structure and most messages, and no burden on the relay, which has one thread.
+/// The limit of `--trace-payload`. It is enough for any structure and most messages, and small
+/// enough not to slow the relay, which has one thread.
 const MAX_PAYLOAD: i64 = 4096;
 
 #[derive(clap::Args)]
-#[group(id = "watch")]
+#[group(id = "monitoring")]
 pub struct Options {
     /// Answer `vhost-devfile status` at this path, which gets the ending .status if it lacks it
     /// [default: that of each guest's socket]
@@ -40,9 +42,9 @@ pub struct Options {
 }
 
 /// A status socket, which is served until this is dropped.
-struct Desk(Socket);
+struct StatusSocket(Socket);
 
-impl Desk {
+impl StatusSocket {
     fn open(path: PathBuf, server: &Arc<status::Server>) -> Result<Self> {
         let socket = Socket::bind(path, None)?;
         server.clone().serve(socket.listener()?)?;
@@ -50,30 +52,30 @@ impl Desk {
     }
 }
 
-impl Drop for Desk {
+impl Drop for StatusSocket {
     fn drop(&mut self) {
         let _ = shutdown(self.0.as_fd().as_raw_fd(), Shutdown::Both);
     }
 }
 
-pub struct Watch {
+pub struct Monitoring {
     server: Arc<status::Server>,
     trace: Option<usize>,
-    /// From `--status-socket`.
-    desk: Option<Desk>,
+    /// The socket of `--status-socket`. Without it, each guest gets a status socket of its own.
+    status_socket: Option<StatusSocket>,
 }
 
-/// One guest's part.
-pub struct Watched {
+/// One guest's statistics and status socket.
+pub struct GuestMonitoring {
     pub stats: File,
     pub trace: Option<usize>,
     server: Arc<status::Server>,
     guest: GuestId,
-    _desk: Option<Desk>,
+    _status_socket: Option<StatusSocket>,
 }
 
-impl Watch {
-    /// Returns `None` in a driver VM, as the relay sees the same calls.
+impl Monitoring {
+    /// Returns `None` in a driver VM, because the relay sees the same calls.
     pub(super) fn start(
         options: Options,
         role: &Role,
@@ -85,48 +87,50 @@ impl Watch {
             Role::Relay { .. } => status::Role::Relay,
             Role::Engine { .. } => return Ok(None),
         };
-        let server = status::Server::new(role, arbiter.clone(), move |order| {
+        let server = status::Server::new(role, arbiter.clone(), move |command| {
             let (reply, outcome) = mpsc::channel();
-            let _ = events.send(Event::GuestCommand(order, reply));
+            let _ = events.send(Event::GuestCommand(command, reply));
             outcome.recv()?
         });
         let path = options.status_socket.as_deref().map(status::socket_named);
         let trace = options.trace_payload.or(options.trace.then_some(0));
         Ok(Some(Self {
-            desk: path.map(|path| Desk::open(path, &server)).transpose()?,
+            status_socket: path
+                .map(|path| StatusSocket::open(path, &server))
+                .transpose()?,
             trace: trace.map(usize::from),
             server,
         }))
     }
 
-    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>) -> Result<Watched> {
+    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>) -> Result<GuestMonitoring> {
         let (stats, file) = Mapped::create()?;
-        let beside = socket.as_deref().filter(|_| self.desk.is_none());
+        let beside = socket.as_deref().filter(|_| self.status_socket.is_none());
         let beside = beside.map(status::socket_beside);
         self.server.add(guest, socket, stats);
-        // Nobody has asked for this one, so the daemon goes on without it.
-        let desk = beside.and_then(|path| {
-            Desk::open(path, &self.server)
+        // The user did not ask for this socket, so failing to create it is not fatal.
+        let status_socket = beside.and_then(|path| {
+            StatusSocket::open(path, &self.server)
                 .inspect_err(|error| log::info!("no status: {error}: use --status-socket"))
                 .ok()
         });
-        Ok(Watched {
+        Ok(GuestMonitoring {
             stats: file,
             trace: self.trace,
             server: self.server.clone(),
             guest,
-            _desk: desk,
+            _status_socket: status_socket,
         })
     }
 }
 
-impl Watched {
+impl GuestMonitoring {
     pub fn worker_has_ended(&self, failed: bool) {
         self.server.worker_has_ended(self.guest, failed);
     }
 }
 
-impl Drop for Watched {
+impl Drop for GuestMonitoring {
     fn drop(&mut self) {
         self.server.remove(self.guest);
     }
