@@ -20,7 +20,7 @@ use nix::unistd::{AccessFlags, faccessat};
 use serde::Serialize;
 
 use super::output;
-use super::output::Align::Left;
+use super::output::LEFT;
 use crate::supervisor::specs;
 
 /// The sysfs files that may hold a device's name, relative to its node's directory.
@@ -225,7 +225,7 @@ fn nodes_in(directory: &Path, spec_registry: &SpecRegistry) -> anyhow::Result<Ve
 }
 
 fn write(out: &mut dyn Write, nodes: &[ListedNode]) -> io::Result<()> {
-    let columns = ["NODE", "CLASS", "SPEC", "ACCESS", "DEVICE"].map(|title| (title, Left));
+    let columns = ["NODE", "CLASS", "SPEC", "ACCESS", "DEVICE"].map(|title| (title, LEFT));
     output::write_table(out, columns, nodes.iter().map(ListedNode::row))
 }
 

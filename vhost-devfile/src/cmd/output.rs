@@ -4,30 +4,25 @@
 
 use std::io::{self, Write};
 
-#[derive(Clone, Copy)]
-pub enum Align {
-    Left,
-    Right,
-}
+use tabular::{Row, Table};
 
+/// A column's alignment, in `tabular`'s notation.
+pub const LEFT: &str = "{:<}";
+pub const RIGHT: &str = "{:>}";
+
+/// Each of `columns` is a title and an alignment.
 pub fn write_table<const N: usize>(
     out: &mut dyn Write,
-    columns: [(&str, Align); N],
+    columns: [(&str, &str); N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let heading = columns.map(|(title, _)| title.to_owned());
-    let rows: Vec<_> = std::iter::once(heading).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        let widths = rows.iter().map(|row| row[column].chars().count());
-        widths.max().unwrap_or(0)
-    });
-    for row in &rows {
-        let cells = row.iter().zip(widths).zip(columns);
-        let cells = cells.map(|((cell, width), (_, align))| match align {
-            Align::Left => format!("{cell:<width$}"),
-            Align::Right => format!("{cell:>width$}"),
-        });
-        writeln!(out, "{}", Vec::from_iter(cells).join("  ").trim_end())?;
+    let mut table = Table::new(&columns.map(|(_, align)| align).join("  "));
+    table.add_row(Row::from_cells(columns.map(|(title, _)| title)));
+    for row in rows {
+        table.add_row(Row::from_cells(row));
+    }
+    for line in table.to_string().lines() {
+        writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 //! Proxies a connected socket through a listening one, because `vhost-user-backend` accepts only a
 //! listener. Only set-up messages pass through here: the data path is shared memory and eventfds.
 
-use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::io::{self, IoSliceMut, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
@@ -11,9 +11,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use devfile_base::sys;
 use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use tokio::sync::oneshot;
 use vhost::vhost_user::message::MAX_ATTACHED_FD_ENTRIES;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 /// The size of a vhost-user header: request, flags, and the size of the payload.
 const HEADER: usize = 12;
@@ -58,13 +59,12 @@ fn copy_message(mut from: &UnixStream, mut to: &UnixStream) -> io::Result<()> {
     io::Read::read_exact(&mut from, &mut message[HEADER..])?;
 
     let raw: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
-    let rights = [ControlMessage::ScmRights(&raw)];
-    let control = if raw.is_empty() { &[][..] } else { &rights };
-    let data = [IoSlice::new(&message)];
-    let sent = sendmsg::<()>(to.as_raw_fd(), &data, control, MsgFlags::MSG_NOSIGNAL, None)?;
+    let sent = to.send_with_fds(&[&message[..]], &raw)?;
     to.write_all(&message[sent..])
 }
 
+/// `ScmSocket` cannot do this: it does not set close-on-exec, so a worker could inherit the
+/// descriptors.
 fn receive_header(mut from: &UnixStream, header: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
     let mut control = nix::cmsg_space!([libc::c_int; MAX_ATTACHED_FD_ENTRIES]);
     let mut data = [IoSliceMut::new(header)];

@@ -4,8 +4,7 @@
 
 use std::io::{self, Write};
 
-use crate::cmd::output::Align::{Left, Right};
-use crate::cmd::output::write_table;
+use crate::cmd::output::{LEFT, RIGHT, write_table};
 use crate::supervisor::status::snapshot::{Guest, Operation, Role, Snapshot, State};
 
 fn time(microseconds: f64) -> String {
@@ -63,12 +62,12 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
 
 fn write_summaries(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     let columns = [
-        ("GUEST", Left),
-        ("CONNECTED", Left),
-        ("FOREGROUND", Left),
-        ("WEIGHT", Right),
-        ("CALLS", Right),
-        ("HOLDS", Left),
+        ("GUEST", LEFT),
+        ("CONNECTED", LEFT),
+        ("FOREGROUND", LEFT),
+        ("WEIGHT", RIGHT),
+        ("CALLS", RIGHT),
+        ("HOLDS", LEFT),
     ];
     let word = |holds| if holds { "yes" } else { "no" }.to_owned();
     let rows = snapshot.seats.iter().map(|guest| {
@@ -123,10 +122,10 @@ fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
     write_table(
         out,
         [
-            ("NODE", Left),
-            ("SPEC", Left),
-            ("FILES", Right),
-            ("SHARING", Left),
+            ("NODE", LEFT),
+            ("SPEC", LEFT),
+            ("FILES", RIGHT),
+            ("SHARING", LEFT),
         ],
         rows,
     )
@@ -137,15 +136,15 @@ fn write_operations(out: &mut dyn Write, operations: &[Operation]) -> io::Result
         return Ok(());
     }
     let columns = [
-        ("OPERATION", Left),
-        ("CALLS", Right),
-        ("PER SECOND", Right),
-        ("IN FLIGHT", Right),
-        ("FAILED", Right),
-        ("BYTES", Right),
-        ("P50", Right),
-        ("P90", Right),
-        ("P99", Right),
+        ("OPERATION", LEFT),
+        ("CALLS", RIGHT),
+        ("PER SECOND", RIGHT),
+        ("IN FLIGHT", RIGHT),
+        ("FAILED", RIGHT),
+        ("BYTES", RIGHT),
+        ("P50", RIGHT),
+        ("P90", RIGHT),
+        ("P99", RIGHT),
     ];
     let rows = operations.iter().map(|operation| {
         let latency = operation.latency_us.as_ref();
@@ -171,10 +170,10 @@ fn write_refusals(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         return Ok(());
     }
     let columns = [
-        ("NODE", Left),
-        ("CALL", Left),
-        ("ERROR", Left),
-        ("COUNT", Right),
+        ("NODE", LEFT),
+        ("CALL", LEFT),
+        ("ERROR", LEFT),
+        ("COUNT", RIGHT),
     ];
     let rows = snapshot.refusals.iter().map(|refusal| {
         [
