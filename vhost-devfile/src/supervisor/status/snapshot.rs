@@ -23,7 +23,6 @@ pub struct Snapshot {
     /// Whether any guest's link is connected. `None` unless the daemon is a relay.
     pub driver_vm_connected: Option<bool>,
     /// One entry for each guest, connected or not, in the order in which they were added.
-    #[serde(default)]
     pub seats: Vec<GuestSummary>,
     /// The guests that are connected.
     pub guests: Vec<Guest>,
@@ -71,7 +70,6 @@ pub struct GuestSummary {
 #[derive(Serialize, Deserialize)]
 pub struct Guest {
     /// The same as [`GuestSummary::socket`].
-    #[serde(default)]
     pub socket: String,
     pub state: State,
     pub open_files: u64,
@@ -86,7 +84,6 @@ pub struct Guest {
 pub struct Node {
     pub name: String,
     pub spec: String,
-    #[serde(default)]
     pub sharing: String,
     pub open_files: u64,
 }
