@@ -59,6 +59,7 @@ pub struct Args {
 
     /// Forward this node, which may be a symbolic link, the nodes of the USB device
     /// usb:VVVV:PPPP[:SERIAL], or the tap or macvtap tap:NAME; may be repeated
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     #[arg(long, value_name = "PATH")]
     device: Vec<PathBuf>,
 

@@ -82,7 +82,7 @@ fn is_overridden(command: &Command, given: &ArgMatches, key: &str) -> bool {
     is_given(flag.get_id()) || alternatives.any(is_given)
 }
 
-/// clap writes a flag as "--fd <FDNUM>".
+/// Extracts the key from a flag as clap writes it, such as `--fd <FDNUM>`.
 fn key_of(flag: &str) -> Option<&str> {
     flag.split_once("--")?.1.split([' ', ',', '>']).next()
 }

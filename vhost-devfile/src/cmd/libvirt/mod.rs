@@ -87,6 +87,7 @@ struct Change {
     domain: String,
 
     /// A node, or the USB device usb:VVVV:PPPP[:SERIAL]; may be repeated
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     #[arg(long, value_name = "PATH")]
     device: Vec<String>,
 

@@ -58,6 +58,7 @@ pub struct Args {
 
     /// Forward this node of the VM, or those of usb:VVVV:PPPP[:SERIAL]; may be repeated
     /// [default: the nodes of each --usb device]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
     #[arg(long, value_name = "PATH")]
     device: Vec<String>,
 
