@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A spec as it was written, with each `use` expanded.
+//! The syntax tree of a spec, with each `use` expanded.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -7,18 +7,18 @@ use std::fmt;
 use devfile_table::Matcher;
 use devfile_table::format::{Escape, Op};
 
-use crate::parse_model;
+use crate::parse;
 
-/// A piece of C, which only the C compiler can make sense of.
+/// A fragment of C, such as a constant or a type name, with its line in the spec.
 #[derive(Clone)]
 pub struct CText {
     pub text: String,
     pub line: u32,
 }
 
-/// Something to ask the headers.
+/// A constant or type that must be looked up in the C headers.
 #[derive(Clone)]
-pub enum Need {
+pub enum CName {
     Constant(CText),
     Type(CText),
 }
@@ -28,13 +28,14 @@ pub struct File {
     pub name: String,
     pub shim: String,
     pub flags: u32,
-    /// Why a driver VM's nodes cannot have this spec.
+    /// The reason why nodes in a driver VM cannot have this spec.
     pub host_only: Option<String>,
-    /// What every command begins with.
+    /// The type that every command begins with.
     pub command_header: Option<CText>,
     pub data: Option<Data>,
     pub mmap: Option<Refusals>,
-    /// Each `mmap: cache` line is a refusal, with the cache type in place of an errno.
+    /// The `mmap: cache` lines. Each is stored as a refusal, with the cache type in place of an
+    /// errno.
     pub cache: Option<Refusals>,
     /// Patterns for the names of the ioctls in `mmap: copy at` lines.
     pub sync_points: Vec<CText>,
@@ -43,42 +44,42 @@ pub struct File {
     pub matchers: Vec<Matcher>,
     pub attributes: Vec<String>,
     pub related: Vec<String>,
-    /// Patterns for the names of ioctls that change nothing.
+    /// Patterns for the names of the ioctls in `queries` lines.
     pub queries: Vec<CText>,
     pub variables: Vec<String>,
-    /// The specs of the descriptors that ioctls make.
+    /// The names of the specs for the descriptors that ioctls create.
     pub kinds: Vec<String>,
     pub ioctls: Vec<Ioctl>,
     /// The optional ioctls that the headers lack.
     pub absent: Vec<String>,
-    pub model: parse_model::Lines,
+    pub model: parse::model::Model,
     /// The pointers that some `sum` ranges over.
     pub summed: HashSet<FieldPath>,
 }
 
 impl File {
-    pub fn needs(&self) -> impl Iterator<Item = &Need> {
-        let of_data = self.data.iter().flat_map(|data| &data.needs);
+    pub fn c_names(&self) -> impl Iterator<Item = &CName> {
+        let of_data = self.data.iter().flat_map(|data| &data.c_names);
         let refusals = self.mmap.iter().chain(&self.cache).chain(&self.write);
         of_data
-            .chain(refusals.flat_map(|rules| &rules.needs))
-            .chain(self.ioctls.iter().flat_map(|ioctl| &ioctl.needs))
-            .chain(&self.model.needs)
+            .chain(refusals.flat_map(|rules| &rules.c_names))
+            .chain(self.ioctls.iter().flat_map(|ioctl| &ioctl.c_names))
+            .chain(&self.model.c_names)
     }
 }
 
-/// What is read and written.
+/// The `data` line: the type of the records that `read` and `write` carry.
 pub struct Data {
     pub element: CText,
     pub after: Vec<Statement>,
-    pub needs: Vec<Need>,
+    pub c_names: Vec<CName>,
 }
 
-/// The rules for an operation that can only be refused.
+/// The rules for `mmap` or `write`, which can only refuse a call.
 pub struct Refusals {
     pub name: CText,
     pub block: Vec<Statement>,
-    pub needs: Vec<Need>,
+    pub c_names: Vec<CName>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,7 +87,7 @@ pub enum Form {
     Required,
     /// Left out where the headers lack it.
     Optional,
-    /// It is written, and its argument is the data.
+    /// A command: it is sent by `write`, and its argument is the written data.
     Command,
 }
 
@@ -95,7 +96,7 @@ pub struct Ioctl {
     pub form: Form,
     pub argument: Argument,
     pub after: Vec<Statement>,
-    pub needs: Vec<Need>,
+    pub c_names: Vec<CName>,
 }
 
 /// An ioctl's macro, with its arguments.
@@ -104,7 +105,8 @@ pub struct Number {
     pub first: CText,
     /// Differs from `first` if an argument is a range.
     pub last: CText,
-    /// The name that an argument gave to the size in the number.
+    /// The name that a macro argument gives to the size in the number, such as `len` in
+    /// `EVIOCGNAME(len)`.
     pub size_name: Option<String>,
 }
 
@@ -174,24 +176,25 @@ pub enum Action {
     Seconds(Field, Expr),
     Sync(Expr, Key),
     Adopt(Key),
-    /// All keys that begin with the first, with the second, or with one between.
+    /// Forgets all keys whose leading parts lie between the first key and the second, inclusive.
     Forget(Key, Key),
     /// Indexes [`File::variables`].
     Set(u32, Expr),
 }
 
-/// The widths of a key's parts. The top bit is left for a key that nothing is kept under.
+/// The widths of a key's parts. They leave the top bit free for the key that `clear` uses, under
+/// which nothing is ever remembered.
 pub const KEY_BITS: [u32; 3] = [15, 32, 16];
 
 pub type Key = Vec<Expr>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum PathStep {
     Member(String),
     Index(u32),
 }
 
-pub type FieldPath = Vec<Step>;
+pub type FieldPath = Vec<PathStep>;
 
 #[derive(Clone)]
 pub struct Field {
@@ -205,9 +208,9 @@ impl fmt::Display for Field {
             .iter()
             .enumerate()
             .try_for_each(|(index, step)| match step {
-                Step::Member(name) if index == 0 => write!(f, "{name}"),
-                Step::Member(name) => write!(f, ".{name}"),
-                Step::Index(index) => write!(f, "[{index}]"),
+                PathStep::Member(name) if index == 0 => write!(f, "{name}"),
+                PathStep::Member(name) => write!(f, ".{name}"),
+                PathStep::Index(index) => write!(f, "[{index}]"),
             })
     }
 }
@@ -220,7 +223,7 @@ pub enum Expr {
     Null(Field),
     Negative(Field),
     Position(u32),
-    /// Over the elements behind a pointer: a term of each, or the elements themselves.
+    /// Sums over the elements behind a pointer: an expression of each, or the elements themselves.
     Sum(Field, Option<Box<Expr>>),
     Not(Box<Expr>),
     And(Box<Expr>, Box<Expr>),

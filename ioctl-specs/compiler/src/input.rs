@@ -1,19 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Opens and reads the files that a user names, of which any may be the wrong one.
+//! Opens and reads files that the user names, guarding against a path that turns out to be a
+//! device, a FIFO or a huge file.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-/// Far above any spec, configuration or manifest.
+/// Far above the size of any real spec, configuration file or manifest.
 pub const MAX_TEXT_SIZE: u64 = 1 << 20;
 
-/// Fails for all but a regular file or a shell's pipe, without opening it: opening a FIFO waits
-/// for a writer, and opening a serial port resets some boards.
+/// Fails unless `path` is a regular file or a shell's pipe. It does not open the path, because
+/// opening a FIFO waits for a writer, and opening a serial port resets some boards.
 pub fn check(path: &Path) -> io::Result<()> {
     let kind = fs::metadata(path)?.file_type();
-    // A pipe such as `<(command)` or /dev/stdin has no path of its own.
+    // Unlike a named FIFO, a pipe such as `<(command)` or /dev/stdin has no canonical path.
     let is_pipe = kind.is_fifo() && fs::canonicalize(path).is_err();
     let found = match () {
         () if kind.is_file() || is_pipe => return Ok(()),

@@ -1,24 +1,17 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Compiles the text of a spec to a table.
 //!
-//! `parse` reads the text, `headers` asks the C compiler about the names in it,
-//! `lower` checks each ioctl and makes its program, and `link` joins them.
+//! There are four stages. `parse` reads the text into an `ast`. `c` asks the C compiler for the
+//! constants and types that the text names. `lower` checks each ioctl's rules and generates its
+//! program. `emit` joins the programs into a table, and adds the metadata.
 
 mod ast;
-mod ctype;
-mod cursor;
-mod dwarf;
-mod headers;
+mod c;
+mod emit;
 pub mod input;
-mod link;
-mod link_model;
 mod lower;
 mod names;
 mod parse;
-mod parse_command;
-mod parse_expr;
-mod parse_model;
-mod parse_rule;
 pub mod survey;
 
 use std::fmt;
@@ -47,7 +40,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// An [`Error`] that does not know its file yet.
+/// An [`Error`] without the file's path, which is added on the way out of the crate.
 struct Fault {
     line: Option<u32>,
     message: String,
@@ -86,20 +79,21 @@ macro_rules! bail {
 }
 use bail;
 
-/// `path` names the text in errors, and is where `include "FILE"` starts from.
+/// Compiles a spec. `path` is the file name for error messages, and `include "FILE"` looks in its
+/// directory.
 pub fn compile(text: &str, path: &Path) -> Result<Spec, Error> {
     let stages = || {
         let mut file = parse::parse(text)?;
         check_lengths(&file)?;
-        let headers = headers::Headers::query(&mut file, directory_of(path))?;
-        link::link(&file, &headers)
+        let headers = c::headers::Headers::query(&mut file, directory_of(path))?;
+        emit::emit(&file, &headers)
     };
     stages().map_err(|fault| fault.in_file(path))
 }
 
-/// Comes before the C compiler, which is slow on long lists.
+/// Rejects overlong lists before the C compiler runs, because it is slow on them.
 fn check_lengths(file: &ast::File) -> Result<()> {
-    // No table has room for more ioctls, and no identity for more attributes.
+    // A table has no room for more ioctls, and a node's identity has none for more attributes.
     let lists = [
         ("ioctls", file.ioctls.len(), 4096),
         ("`on` lines", file.model.rules.len(), 4096),

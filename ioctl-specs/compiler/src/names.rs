@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Compiles variants of one spec without running the C compiler again, as a fuzzer must.
+//! Compiles many variants of one spec with a single run of the C compiler, which the fuzzer needs
+//! for speed.
 
 use std::path::{Path, PathBuf};
 
-use crate::ast::{Form, Need};
-use crate::headers::Headers;
-use crate::{Error, Fault, Spec, directory_of, link, parse};
+use crate::ast::{CName, Form};
+use crate::c::headers::Headers;
+use crate::{Error, Fault, Spec, directory_of, emit, parse};
 
-/// What the headers say of the constants and types that one spec names.
+/// The values of the constants, and the layouts of the types, that one spec names.
 pub struct Names {
     headers: Headers,
     path: PathBuf,
 }
 
 impl Names {
-    /// Takes what [`compile`](crate::compile) takes.
+    /// Asks the C compiler about the spec's names. The arguments are as for
+    /// [`compile`](crate::compile).
     pub fn of(text: &str, path: &Path) -> Result<Names, Error> {
         let headers = parse::parse(text)
             .and_then(|mut file| Headers::query(&mut file, directory_of(path)))
@@ -23,20 +25,21 @@ impl Names {
         Ok(Names { headers, path })
     }
 
-    /// Ignores the text's `include` lines. Any other name from C is an error.
+    /// Compiles a variant, ignoring its `include` lines. A constant or type that the original spec
+    /// did not name is an error.
     pub fn compile(&self, text: &str) -> Result<Spec, Error> {
         let stages = || {
             let mut file = parse::parse(text)?;
-            let is_known = |need: &Need| self.headers.answers(need);
+            let is_known = |c_name: &CName| self.headers.contains(c_name);
             file.ioctls
-                .retain(|ioctl| ioctl.form != Form::Optional || ioctl.needs.iter().all(is_known));
-            if let Some(Need::Constant(name) | Need::Type(name)) =
-                file.needs().find(|need| !is_known(need))
+                .retain(|ioctl| ioctl.form != Form::Optional || ioctl.c_names.iter().all(is_known));
+            if let Some(CName::Constant(name) | CName::Type(name)) =
+                file.c_names().find(|c_name| !is_known(c_name))
             {
                 let message = format!("{} is not among the known names", name.text);
                 return Err(Fault::at(name.line, message));
             }
-            link::link(&file, &self.headers)
+            emit::emit(&file, &self.headers)
         };
         stages().map_err(|fault| fault.in_file(&self.path))
     }

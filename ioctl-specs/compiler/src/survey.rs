@@ -1,28 +1,31 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What a set of headers defines, for the tools that check and draft specs.
+//! Lists the ioctls and struct layouts that a spec's headers define, for the tools that check and
+//! draft specs.
 
 use std::path::{Path, PathBuf};
 
 use crate::ast::CText;
-use crate::ctype::{Kind, Type};
-use crate::headers::Probe;
-use crate::{Error, Fault, parse};
+use crate::c::headers::Probe;
+use crate::c::types::{Kind, Type};
+use crate::{Error, directory_of, parse};
 
-/// Stands for `_IOC` while macros are expanded, to show which of them use it.
+/// `_IOC` is redefined to expand to this word, which shows which macros are ioctl numbers.
 const MARK: &str = "devfile_ioc";
-/// Numbers from before `_IOC` have only a type and a count.
+/// The range of old ioctl numbers, such as the tty's, which predate `_IOC` and have only a type
+/// byte and a number byte.
 const PLAIN_NUMBERS: std::ops::RangeInclusive<u32> = 0x100..=0xffff;
 /// The elements of a longer array are not listed.
 const MAX_ELEMENTS: u32 = 64;
 
-/// A macro that names an ioctl, or may.
+/// A macro that names an ioctl, or that might.
 #[derive(Clone, Debug)]
 pub struct Command {
     pub name: String,
-    /// With each of its parameters 0.
+    /// The macro's value, with 0 for each of its parameters.
     pub number: u32,
     pub has_parameters: bool,
-    /// It is a bare number, so it may as well be a flag or a limit.
+    /// The macro is a bare number that does not use `_IOC`, so it might be a flag or a limit
+    /// instead.
     pub is_plain: bool,
     /// The C type whose size is in the number.
     pub argument: Option<String>,
@@ -38,7 +41,7 @@ pub struct Layout {
 
 #[derive(Clone, Debug)]
 pub struct Field {
-    /// As a spec writes it.
+    /// The field's path in the syntax of a spec, such as `m.planes` or `dims[0]`.
     pub path: String,
     pub offset: u32,
     pub size: u32,
@@ -94,34 +97,25 @@ impl Macro<'_> {
 }
 
 impl Survey {
-    /// Of the headers that a spec includes. The arguments are as for [`compile`](crate::compile).
+    /// Surveys the headers that a spec includes. The arguments are as for
+    /// [`compile`](crate::compile).
     pub fn new(text: &str, path: &Path) -> Result<Survey, Error> {
-        let mut survey = Survey {
-            includes: Vec::new(),
+        let file = parse::parse(text).map_err(|fault| fault.in_file(path))?;
+        Ok(Survey {
+            includes: file.includes,
             spec: path.to_owned(),
-        };
-        survey.includes = parse::parse(text)
-            .map_err(|fault| survey.error(fault))?
-            .includes;
-        Ok(survey)
-    }
-
-    fn error(&self, Fault { line, message }: Fault) -> Error {
-        Error {
-            path: self.spec.clone(),
-            line,
-            message,
-        }
+        })
     }
 
     fn directory(&self) -> &Path {
-        let parent = self.spec.parent().filter(|parent| *parent != Path::new(""));
-        parent.unwrap_or(Path::new("."))
+        directory_of(&self.spec)
     }
 
-    /// In the order of their definitions.
+    /// The macros that use `_IOC` and then the bare numbers, each in the order of their
+    /// definitions.
     pub fn commands(&self) -> Result<Vec<Command>, Error> {
-        self.find_commands().map_err(|fault| self.error(fault))
+        self.find_commands()
+            .map_err(|fault| fault.in_file(&self.spec))
     }
 
     fn find_commands(&self) -> crate::Result<Vec<Command>> {
@@ -129,7 +123,8 @@ impl Survey {
         let defines = probe.preprocess("", self.directory())?;
         let macros = macros(&defines);
 
-        // A macro with parameters that others use, such as DRM_IOWR, only helps to make numbers.
+        // A macro with parameters that other macros use, such as DRM_IOWR, builds ioctl numbers but
+        // is not an ioctl itself.
         let is_helper = |it: &Macro| {
             let call = format!("{}(", it.name);
             let is_used = || macros.iter().any(|other| other.body.contains(&call));
@@ -163,7 +158,8 @@ impl Survey {
             }
         }
 
-        // Some name a type that only the kernel has. The error's line tells which.
+        // Some macros name a type that only the kernel defines, and do not compile. Each has its
+        // own line number, so drop the one that the error cites and try again.
         let numbers = loop {
             let mut probe = Probe::new(&self.includes);
             found.iter().for_each(|(call, _)| probe.constant(call));
@@ -185,7 +181,7 @@ impl Survey {
         Ok(made.chain(macros.iter().filter_map(plain)).collect())
     }
 
-    /// `None` unless the headers define the type.
+    /// The layout of a type, or `None` if the headers do not define it.
     pub fn layout(&self, name: &str) -> Option<Layout> {
         let name = CText {
             text: name.to_owned(),
@@ -203,7 +199,7 @@ impl Survey {
     }
 }
 
-/// Reads the output of `cc -E -dD`, less the compiler's own macros.
+/// Parses the output of `cc -E -dD`, leaving out the compiler's built-in macros.
 fn macros(defines: &str) -> Vec<Macro<'_>> {
     let (mut macros, mut header, mut line) = (Vec::<Macro>::new(), "<", 0);
     for text in defines.lines() {
@@ -236,7 +232,7 @@ fn macros(defines: &str) -> Vec<Macro<'_>> {
     macros
 }
 
-/// The `T` of an expression that is `sizeof(T)` in any number of brackets.
+/// Extracts `T` from `sizeof(T)` in any number of brackets.
 fn sized_type(size: &str) -> Option<String> {
     let inside = size.trim_matches(['(', ')', ' ']).strip_prefix("sizeof")?;
     let words: Vec<_> = inside.trim_matches(['(', ' ']).split_whitespace().collect();

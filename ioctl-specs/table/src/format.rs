@@ -1,30 +1,32 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The layout of a table; `guest-driver/spec/format.h` is its twin.
+//! The binary layout of a table. `guest-driver/spec/format.h` defines the same in C.
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub const MAGIC: [u8; 4] = *b"\x7fDFS";
-/// Changes only if an older reader would misread a table. Additions do not count.
+/// Changes only if an older reader would misread a table, and not for additions that it can ignore.
 pub const VERSION: u32 = 1;
 /// The protocol's `MAX_SPEC_SIZE`.
 pub const MAX_SIZE: usize = 65536;
 pub const NAME_SIZE: usize = 32;
-/// A reader ignores other flags, so a new flag can only allow more.
+/// The header flags that this release knows. Readers ignore the others, so a new flag must only
+/// ever allow more.
 pub const KNOWN_FLAGS: u32 = 0x3bf;
-/// A header flag for readers alone: [`Extras`] follow the header.
+/// A header flag about the layout, which `Table::flags` omits: [`Extras`] follow the header.
 pub const HAS_EXTRAS: u32 = 0x40;
-/// Likewise: [`MappingRules`] follow the extras.
+/// Another flag about the layout: [`MappingRules`] follow the extras.
 pub const HAS_MAPPING_RULES: u32 = 0x400;
 
 pub const REGISTERS: u8 = 16;
-/// A child's view is above its parent's, so this also bounds the nesting.
+/// The number of buffers that a program can address at once. A child buffer's view must have a
+/// higher index than its parent's, so this also bounds the nesting of pointers.
 pub const VIEWS: u8 = 8;
 /// The protocol's `MAX_BUFFERS`.
 pub const MAX_BUFFERS: u32 = 2048;
 /// The protocol's `MAX_REFERENCES`.
 pub const MAX_REFERENCES: u32 = 64;
-/// Numbers that a file keeps from one call's results to the next's.
+/// The number of variables that each open file keeps between calls.
 pub const VARIABLES: usize = 4;
 /// Small enough for the guest to hold a record in one page.
 pub const MAX_RECORD_SIZE: u32 = 4096;
@@ -32,7 +34,7 @@ pub const MAX_RECORD_SIZE: u32 = 4096;
 pub const MAX_STEPS: u32 = 1 << 18;
 pub const MAX_ERRNO: u32 = 133;
 
-/// Starts as 0, like all but the next two, and compilers keep it so.
+/// Starts as 0, as do all registers but the next two. Compiled programs never write to it.
 pub const REG_ZERO: u8 = 0;
 /// Starts as the argument of a by-value ioctl.
 pub const REG_VALUE: u8 = 1;
@@ -46,13 +48,14 @@ pub fn ioc_size(cmd: u32) -> u32 {
     (cmd & IOC_SIZE_MASK) >> IOC_SIZE_SHIFT
 }
 
-/// Letters, digits, `_` and `-`, with room for a NUL.
+/// Whether `name` has only letters, digits, `_` and `-`, and fits a name field with its NUL.
 pub fn is_name(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
     name.len() < NAME_SIZE && name.chars().all(allowed)
 }
 
-/// Bytes outside the header and the sections are for later additions.
+/// The start of a table. Readers ignore bytes that belong to neither the header nor a section,
+/// which leaves room for later additions.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Header {
@@ -68,46 +71,51 @@ pub struct Header {
     pub nr_insns: U32,
 }
 
-/// Without [`HAS_EXTRAS`], all of this counts as 0.
+/// Follows the header. Without [`HAS_EXTRAS`], every field counts as 0.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Extras {
-    /// A section of names: the specs of the descriptors that ioctls make.
+    /// Locates an array of names: the specs for the descriptors that ioctls create.
     pub kinds_offset: U32,
     pub nr_kinds: U32,
     /// If not 0, the program at `record_start` runs over each record that is read.
     pub record_size: U32,
     pub record_start: U32,
-    /// If not 0, the program at this less 1 judges each `mmap`, with the offset as its value.
+    /// The start of the program that checks each `mmap`, plus 1, or 0 if there is none.
+    /// [`REG_VALUE`] holds the mapping's offset.
     pub mmap_start: U32,
-    /// Likewise for each record that is written, as its argument. Its value is 1 on the host.
+    /// The start of the program that checks each record that is written, plus 1, or 0 if there is
+    /// none. The record is its argument, and [`REG_VALUE`] is 1 in host placement.
     pub write_start: U32,
 }
 
-/// Followed by `nr_sync_points` entries: the ioctls at which a mapping that is a copy is brought
-/// up to date. They are no part of the ioctls' programs, which older readers must still run.
+/// Followed by `nr_sync_points` entries: the ioctls at which a shadow (a mapping that is a copy) is
+/// brought up to date. They are listed here, and not as instructions, so that older readers can
+/// still run those ioctls' programs.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct MappingRules {
-    /// If not 0, the program at this less 1 gives a mapping's cache type in place of an errno.
+    /// The start of the program that gives a mapping's cache type, plus 1, or 0 if there is none.
+    /// The program uses `Refuse`, with the type in place of an errno.
     pub cache_start: U32,
     pub nr_sync_points: U32,
 }
 
-/// As in the protocol.
+/// The cache types, with the same values as in the protocol.
 pub const CACHE_WB: u32 = 0;
 pub const CACHE_WC: u32 = 1;
 pub const CACHE_UC: u32 = 2;
 
-/// The ioctl is the same for 32-bit callers.
+/// The ioctl's argument has the same layout for 32-bit callers.
 pub const ENTRY_COMPAT: u16 = 0x1;
 /// The argument is a value, to be passed on as it is.
 pub const ENTRY_VALUE: u16 = 0x2;
-/// The entry is for `write`, not `ioctl`. The argument is what is written, and the number is its
-/// first 32 bits, with its length where an ioctl's has the size.
+/// The entry is for a command sent by `write`, and not for an ioctl. The argument is the written
+/// data. The number is the data's first 32 bits, with the data's length in the bits where an
+/// ioctl's number has the size.
 pub const ENTRY_COMMAND: u16 = 0x4;
 
-/// The numbers whose bits under `mask` lie in `first..=last`, and their program.
+/// Gives the program for every ioctl number whose bits under `mask` lie in `first..=last`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Entry {
@@ -176,8 +184,9 @@ impl TimeFormat {
     }
 }
 
-/// Below, `r` is the registers and `v` the views, each of one fetched buffer.
-/// "The field" lies at `r[c] + imm` in `v[b]`.
+/// The opcodes. Below, `a` to `d`, `scale` and `imm` are the operands in [`Insn`], `r` is the
+/// registers, and `v` is the views, each of which shows one fetched buffer. "The field" lies at
+/// offset `r[c] + imm` in `v[b]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[repr(u8)]
 pub enum Op {
@@ -196,7 +205,7 @@ pub enum Op {
     /// `v[0]` = the `r[d]` bytes that the argument points to. If `scale` is not
     /// 0, the driver writes that many bytes for each unit of its result.
     Argument = 6,
-    /// `v[a]` = the same for the pointer at `r[c] + imm` in `v[b]`
+    /// Like `Argument`, but `v[a]` = the buffer that the field points to.
     Follow = 7,
     /// From here to `LessSigned`: `r[a] = r[b] OP r[c]`
     Add = 8,
@@ -212,14 +221,15 @@ pub enum Op {
     Equal = 18,
     Less = 19,
     LessSigned = 20,
-    /// The field is a descriptor for the driver, with the key `r[a]` if it has one.
+    /// The field is a descriptor for the driver. With [`MODE_KEYED`], its key is `r[a]`.
     DescriptorIn = 21,
-    /// The driver puts a new descriptor, of kind number `scale`, in the field.
+    /// The driver puts a new descriptor in the field. `scale` indexes the names of the specs for
+    /// such descriptors.
     DescriptorOut = 22,
     /// The field points to `r[d]` bytes that the driver keeps, under the key `r[a]`.
     Keep = 23,
-    /// If the call succeeds, the program at `imm` runs over its results. Only
-    /// such a program has the next five, and none that fetch or refer.
+    /// If the call succeeds, the program at `imm` runs over its results. Only such a program may
+    /// use the next five opcodes, and it may not fetch buffers or report references.
     After = 24,
     /// `v[a]` = the buffer that was fetched for the field, or if `a` is 0, for the argument
     Find = 25,
@@ -227,9 +237,9 @@ pub enum Op {
     Recall = 26,
     /// The field is a time on the clock `r[a]`.
     Timestamp = 27,
-    /// The driver has filled `r[d]` bytes of the memory under the key `r[a]`.
+    /// The driver has filled `r[d]` bytes of the kept memory under the key `r[a]`.
     Sync = 28,
-    /// The driver is done with the keys from `r[a]` to `r[d]`.
+    /// The driver no longer uses what is remembered under the keys from `r[a]` to `r[d]`.
     Forget = 29,
     /// `r[a]` = the variable `imm`
     GetVariable = 30,
@@ -239,17 +249,19 @@ pub enum Op {
     Renumber = 32,
     /// The engine runs its check number `imm`, an [`Escape`], before the call.
     Escape = 33,
-    /// As `Argument`, and straight after it: the driver gets this longer buffer instead.
+    /// Like `Argument`, and comes straight after it. Fetches the argument again with its flexible
+    /// array, and the driver gets this longer buffer instead.
     Extend = 34,
     /// The argument of a by-value ioctl is a descriptor for the driver.
     DescriptorValue = 35,
-    /// As `Keep`, but with no key yet, and a copy of the memory will not do.
+    /// Like `Keep`, but the driver needs the caller's own pages and not a copy. The key comes
+    /// later, from `Adopt`.
     Pin = 36,
-    /// Over results: the driver knows the call's next pinned memory by the key `r[a]`.
+    /// In a program over results: gives the key `r[a]` to the next memory that the call pinned.
     Adopt = 37,
 }
 
-/// A check that no table can express.
+/// A check that no table can express, and that the engine therefore has as code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[repr(u32)]
 pub enum Escape {

@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Compiled ioctl specs: their format, verifier and walker.
+//! Compiled ioctl specs: their format, verifier and walker, and the metadata that stays on the
+//! host.
 //!
-//! `guest-driver/spec/*.c` are the same in C, and tests
-//! keep the two in agreement. `docs/internals/spec-tables.md` describes the format.
+//! A [`Table`] holds a small program for each ioctl. To *walk* a call is to run that program over
+//! the call's arguments, which finds every buffer, descriptor and piece of kept memory that the
+//! driver will use. The guest driver has the same verifier and walker in C, in
+//! `guest-driver/spec/`, and tests keep the two in agreement. `docs/internals/spec-tables.md`
+//! describes the format.
+//!
+//! The trusted relay links this crate, so it must not depend on the compiler.
 
 #![forbid(unsafe_code)]
 
-mod after;
+mod engine_checks;
 pub mod format;
-mod judge;
 mod machine;
 mod matcher;
 pub mod model;
@@ -18,12 +23,13 @@ mod spec;
 mod tests;
 mod verify;
 mod walk;
+mod walk_results;
 
-pub use after::{Action, Results};
 pub use matcher::Matcher;
 pub use spec::{Metadata, Spec, is_sysfs_path, split_class_path};
 pub use verify::{Error, Table};
 pub use walk::{BY_VALUE, Buffer, Call, Reference, Refusal, Source, Target, Walked};
+pub use walk_results::{Action, Results};
 
 /// `read` is forwarded.
 pub const READ: u32 = 0x01;
@@ -31,13 +37,13 @@ pub const READ: u32 = 0x01;
 pub const WRITE: u32 = 0x02;
 /// `mmap` is forwarded.
 pub const MMAP: u32 = 0x04;
-/// A transfer may be split.
+/// The data is a byte stream, so a `read` or `write` may be split into several.
 pub const STREAM: u32 = 0x08;
-/// What is read and written suits 32-bit callers.
+/// The data of `read` and `write` has the same layout for 32-bit callers.
 pub const COMPAT_DATA: u32 = 0x10;
-/// `O_ASYNC` sets a default owner.
+/// Setting `O_ASYNC` also gives the file a default owner for `SIGIO`.
 pub const ASYNC_OWNER: u32 = 0x20;
-/// All opens by one of the guest's threads must come from one thread.
+/// All opens by one guest thread must be made by one engine thread.
 pub const SAME_THREAD: u32 = 0x80;
 /// The engine opens the node only for reading. A policy sets this, never a spec.
 pub const READ_ONLY: u32 = 0x100;

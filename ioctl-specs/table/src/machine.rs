@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs the instructions that all programs share: loads, arithmetic and jumps.
+//! The interpreter for the instructions that all kinds of program share: loads, arithmetic and
+//! jumps.
 
 use crate::format::*;
 
@@ -10,15 +11,16 @@ pub const EFAULT: i32 = 14;
 pub const EINVAL: i32 = 22;
 pub const ENOTTY: i32 = 25;
 
-/// A buffer. The default is an empty one.
+/// A program's view of one fetched buffer. The default is an empty buffer.
 #[derive(Clone, Copy, Default)]
 pub struct View {
     pub index: u32,
     pub len: u32,
-    /// The bytes that the program may read.
+    /// How many leading bytes the program may read.
     pub valid: u32,
     pub dir: u32,
-    /// Slots only ascend, so none can overlap another.
+    /// The lowest offset that the next pointer or descriptor may have. These fields must come in
+    /// ascending order, so that none can overlap another.
     pub next_slot: u32,
 }
 
@@ -31,7 +33,8 @@ impl View {
         let bytes = bytes(self.index);
         let end = bytes.len().min(self.valid as usize);
         let rest = bytes.get(offset as usize..end).unwrap_or_default();
-        // A word that is put together in memory stalls the load that follows.
+        // Load a whole word where possible. Assembling one in memory from a shorter copy would
+        // stall the load that follows.
         let word = match rest.first_chunk() {
             Some(word) => u64::from_le_bytes(*word),
             None => (rest.iter().rev()).fold(0, |word, &byte| word << 8 | u64::from(byte)),
@@ -62,7 +65,8 @@ impl<'a> Machine<'a> {
         machine
     }
 
-    /// Runs up to the next instruction that is the caller's to run, or to the end.
+    /// Runs until an instruction that the caller must handle, and returns it. Returns `None` at the
+    /// program's end.
     pub fn advance<'m>(
         &mut self,
         bytes: impl Fn(u32) -> &'m [u8],
@@ -123,7 +127,8 @@ impl<'a> Machine<'a> {
             .ok_or(EINVAL)
     }
 
-    /// The offset of the instruction's field, unless that is wholly beyond the valid bytes.
+    /// The offset of the instruction's field, or `None` if the field lies wholly beyond the valid
+    /// bytes. A field that is only partly valid gives `EFAULT`.
     pub fn field(&self, insn: &Insn, width: u32) -> Result<Option<u32>, i32> {
         let offset = self.offset(insn)?;
         match self.view(insn.b).valid.saturating_sub(offset) {

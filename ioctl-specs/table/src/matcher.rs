@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A `match` line: which nodes a spec is chosen for.
+//! Parses and evaluates a `match` line, which says which nodes a spec is chosen for.
 
 use std::ops::RangeInclusive;
 
@@ -47,7 +47,8 @@ impl Matcher {
                 .as_ref()
                 .is_none_or(|ranges| ranges.iter().any(|range| range.contains(&number)))
         };
-        // Disks have numbers of their own: 1:5 is /dev/zero, and also /dev/ram5.
+        // Block devices have their own number space: 1:5 is both /dev/zero and /dev/ram5. So they
+        // match only a line that names their subsystem.
         (self.subsystem.as_deref()).map_or(subsystem != "block", |wanted| wanted == subsystem)
             && self.name.as_deref().is_none_or(fits)
             && within(&self.major, major)

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! How a class is shared between guests: its state model, as the engine uses it.
+//! A spec's state model, which tells the engine how a device can be shared between guests.
 //!
-//! No guest is given this. It may come from a file, so its indices and offsets are unchecked.
+//! Guests never see the model. It may be loaded from a file and is not verified, so its users must
+//! check its indices and offsets.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A set of states is one word.
+/// A set of states is a bit mask in a `u32`.
 pub const MAX_STATES: usize = 32;
 
-/// Who gets a node that several guests have.
+/// The policy that decides which guest may use a node that is offered to several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Sharing {
@@ -56,25 +57,28 @@ impl FromStr for Sharing {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
-    /// A file starts in the first.
+    /// A newly opened file is in the first state.
     pub states: Vec<State>,
-    /// In the order of their lines, which is the order in which a context is restored.
+    /// In the order of the spec's lines, which is also the order in which a context is restored.
     pub rules: Vec<Rule>,
-    /// By-value ioctls for a guest that gets the device from another.
+    /// By-value ioctls (number and argument) that the engine makes when a guest gets the device
+    /// from another guest.
     pub on_arrival: Vec<(u32, u64)>,
-    /// The same for the guest that gives it up.
+    /// By-value ioctls that the engine makes when a guest gives the device up.
     pub on_departure: Vec<(u32, u64)>,
-    /// A guest's real files are closed while another has the device.
+    /// `on departure: close`: a guest's real files are closed while another guest has the device.
     pub closes: bool,
-    /// The engine's code for `struct input_event` applies.
+    /// `on departure: escape input_events`: the engine captures the device's events, and passes
+    /// them to the foreground guest.
     pub input_events: bool,
-    /// No guest gives the device up while it has it open: the model is for reattaching.
+    /// `on departure: never`: a guest keeps the device for as long as it has it open. Such a model
+    /// serves only `--reattach`.
     #[serde(default)]
     pub stays: bool,
 }
 
 impl Model {
-    /// Whether the model says enough for this policy.
+    /// Whether the model describes the device well enough to enforce this policy.
     pub fn allows(&self, sharing: Sharing) -> bool {
         let is_reusable = |state: &State| state.reusable_after_ms.is_some();
         match sharing {
@@ -99,6 +103,7 @@ pub struct State {
     pub reusable_after_ms: Option<u32>,
 }
 
+/// An operation on a file, for looking up the rules that apply to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     Open,
@@ -106,17 +111,18 @@ pub enum Call {
     Write,
     Fsync,
     Ioctl(u32),
-    /// One that no rule can name.
+    /// Any other operation. No rule can name it.
     Other,
 }
 
+/// The operations that a rule applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Calls {
     Open,
     Read,
     Write,
     Fsync,
-    /// As in a table's entry.
+    /// A range of ioctl numbers, with the same meaning as in [`Entry`](crate::format::Entry).
     Ioctls {
         first: u32,
         last: u32,
@@ -140,14 +146,15 @@ impl Calls {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     pub calls: Calls,
-    /// Where in the spec it stands. Rules from one line have the same.
+    /// The position of the rule's line among the `on` lines. Rules from one line share it, and so
+    /// do all `optional save` rules.
     pub order: u32,
-    /// A bit for each state in which it applies.
+    /// A bit for each state in which the rule applies.
     pub states: u32,
-    /// It applies only if this field is not 0, or with `false` if it is.
+    /// With `true`, the rule applies only if the field is not 0. With `false`, only if it is 0.
     pub condition: Option<(Field, bool)>,
     pub effect: Effect,
-    /// Of a `Save`: the file is restored even if the driver refuses this setting.
+    /// For [`Effect::Save`]: the file is restored even if the driver refuses this setting.
     #[serde(default)]
     pub optional: bool,
 }
@@ -156,13 +163,13 @@ pub struct Rule {
 pub enum Effect {
     Enter(u32),
     Refuse(i32),
-    /// The call needs no turn.
+    /// The call is allowed while another guest has the device.
     Free,
-    /// The call may block for ever, and can be interrupted and made again.
+    /// The call may block for ever. It is interrupted for a handoff, and made again afterwards.
     Waits,
-    /// Making the call twice does no harm, so the next engine may.
+    /// Making the call twice does no harm, so a new engine may repeat it after a crash.
     Repeatable,
-    /// Without the turn, the call is only recorded.
+    /// While another guest has the device, the call is only recorded, and succeeds at once.
     Defer,
     /// The call changes a setting of the device, which `get` reads and `set` writes.
     Save {
@@ -170,34 +177,35 @@ pub enum Effect {
         set: u32,
         key: Vec<Field>,
     },
-    /// The call is part of its file's context.
+    /// The call is saved in its file's context, and made again when the file is restored.
     Replay {
         key: Vec<Field>,
     },
-    /// Earlier calls of `cmd` no longer are: those with this key, or without one, all.
+    /// Removes saved calls of `cmd` from the context: those with this key, or all of them if the
+    /// key is empty.
     Forget {
         cmd: u32,
         key: Vec<Field>,
     },
-    /// A global name is the guest's for as long as this file has the handle.
+    /// The call gives the guest a device-wide name, for as long as this file holds the handle.
     Own {
         space: String,
         name: Field,
         handle: Field,
     },
-    /// The handle goes.
+    /// The call closes the handle, which ends the ownership that `Own` gave.
     Disown {
         space: String,
         handle: Field,
     },
-    /// The name must be the guest's, or 0.
+    /// The call is allowed only if the guest owns the name, or the name is 0.
     Need {
         space: String,
         name: Field,
     },
 }
 
-/// An integer of a call.
+/// Where to find an integer in a call's argument.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Field {
     /// The argument of a by-value ioctl.

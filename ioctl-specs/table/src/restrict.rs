@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Makes a table that allows less. Whoever walks it then enforces a policy without knowing of it.
+//! Derives a table that allows less, for policies such as `--read-only`. The guest and the engine
+//! then enforce the policy just by walking the table.
 
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
@@ -8,7 +9,8 @@ use crate::format::*;
 use crate::{Error, Table};
 
 impl Table {
-    /// Returns a copy that has `flags` too, and fails with `errno` the entries that are `refused`.
+    /// Returns a copy with `flags` added, in which each entry whose index `refused` accepts fails
+    /// with `errno`.
     pub fn restrict(
         &self,
         flags: u32,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! A compiled spec, and its file: the table, then the metadata as JSON.
+//! A compiled spec and its file format: the table, followed by the metadata as JSON.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::format::{Header, MAGIC};
 use crate::matcher::Matcher;
 use crate::model::{Model, Sharing};
 
-/// What the host knows of a spec beyond the table that it hands out.
+/// The parts of a spec that are not in its table, and so never reach a guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Metadata {
     pub matchers: Vec<Matcher>,
@@ -24,21 +24,23 @@ pub struct Metadata {
     pub related: Vec<String>,
     #[serde(default)]
     pub queries: BTreeSet<String>,
-    /// The default policies, each for some nodes or for all.
+    /// The `sharing` lines: default policies, each for the nodes that match, or for all nodes.
     #[serde(default)]
     pub sharing: Vec<(Sharing, Option<Matcher>)>,
     #[serde(default)]
     pub model: Model,
 }
 
-/// Splits `CLASS[FILE]/REST`: a file of the member of a class that one of the node's files names.
+/// Splits an attribute path of the form `CLASS[FILE]/REST`. The node's sysfs file `FILE` holds the
+/// name of a device in `CLASS`, and `REST` is a path below that device.
 pub fn split_class_path(path: &str) -> Option<[&str; 3]> {
     let (class, rest) = path.split_once('[')?;
     let (file, rest) = rest.split_once("]/")?;
     Some([class, file, rest])
 }
 
-/// Whether `path` stays below the sysfs directory that it starts from, links aside.
+/// Whether `path` stays below the sysfs directory that it starts from, apart from following
+/// symbolic links. `with_stars` allows `*` in place of the `CLASS[FILE]/` form.
 pub fn is_sysfs_path(path: &str, with_stars: bool) -> bool {
     match split_class_path(path).filter(|_| !with_stars) {
         Some(parts) => parts.iter().all(|part| is_plain_path(part, false)),
@@ -51,7 +53,7 @@ fn is_plain_path(path: &str, with_stars: bool) -> bool {
         |c: char| c.is_ascii_alphanumeric() || "_-.:".contains(c) || (with_stars && c == '*');
     let is_name =
         |part: &str| !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed);
-    // Those links form cycles, in which a search with more stars would not end.
+    // Symbolic links in sysfs form cycles, so a search with more stars might never end.
     path.split('/').all(is_name) && path.matches('*').count() <= 2 && !path.contains("**")
 }
 
@@ -72,7 +74,7 @@ impl Spec {
         &self.table
     }
 
-    /// Whether a `match` line fits the node. `subsystem` is empty if it has none.
+    /// Whether any `match` line fits the node. `subsystem` is empty for a node that has none.
     pub fn matches(&self, subsystem: &str, name: &str, major: u32, minor: u32) -> bool {
         self.metadata
             .matchers
@@ -80,7 +82,7 @@ impl Spec {
             .any(|matcher| matcher.matches(subsystem, name, major, minor))
     }
 
-    /// The policy for a node, unless the user chooses another.
+    /// The default sharing policy for a node, which the user may override.
     pub fn sharing(&self, subsystem: &str, name: &str, major: u32, minor: u32) -> Sharing {
         let fits = |nodes: &Matcher| nodes.matches(subsystem, name, major, minor);
         let mut lines = self.metadata.sharing.iter();
@@ -92,17 +94,18 @@ impl Spec {
         &self.metadata.model
     }
 
-    /// The name of each of the table's entries.
+    /// The name of each entry of the table, in the same order.
     pub fn ioctl_names(&self) -> &[String] {
         &self.metadata.ioctl_names
     }
 
-    /// Whether the spec says that this ioctl changes nothing that another user would notice.
+    /// Whether a `queries` line names the ioctl, meaning that it changes nothing that another user
+    /// of the device would notice.
     pub fn is_query(&self, ioctl: &str) -> bool {
         self.metadata.queries.contains(ioctl)
     }
 
-    /// As [`Table::restrict`], by the ioctls' names. One without a name is refused.
+    /// Like [`Table::restrict`], but selects ioctls by name. An entry without a name is refused.
     pub fn restrict(
         &self,
         flags: u32,
@@ -117,7 +120,7 @@ impl Spec {
         })
     }
 
-    /// Why its nodes cannot come from a driver VM, if they cannot.
+    /// The reason why nodes with this spec cannot come from a driver VM, if the spec gives one.
     pub fn host_only(&self) -> Option<&str> {
         self.metadata.host_only.as_deref()
     }
@@ -127,13 +130,13 @@ impl Spec {
         &self.metadata.attributes
     }
 
-    /// The sysfs directories of the nodes that come along, relative to the same. A `*` stands
-    /// for any characters within a component.
+    /// Patterns for the sysfs directories of the nodes that are forwarded along with this one,
+    /// relative to `/sys/dev/char/M:m/`. A `*` stands for any characters within a component.
     pub fn related(&self) -> &[String] {
         &self.metadata.related
     }
 
-    /// Whether a file claims to be a compiled spec.
+    /// Whether a file starts with the magic number of a compiled spec. Nothing else is checked.
     pub fn is_compiled(file: &[u8]) -> bool {
         file.starts_with(&MAGIC)
     }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Tables that no compiler of ours would make.
+//! Tests the verifier and the walker on malformed or hostile tables, which the compiler would never
+//! produce.
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -21,7 +22,7 @@ fn insn(op: Op, [a, b, c, d]: [u8; 4], mode: u8, imm: u32) -> Insn {
     }
 }
 
-/// A table in which ioctl 1 runs `program`, and ioctl 2 nothing.
+/// A table in which ioctl 1 runs a given program, and ioctl 2 an empty one.
 struct Draft {
     header: Header,
     entries: [Entry; 2],

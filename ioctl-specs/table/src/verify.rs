@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Checks a table once, so that the walker can index without further checks.
+//! Parses and verifies a table once, so that the walker can index it without further checks.
 
 use std::ffi::CStr;
 use std::fmt;
@@ -114,12 +114,12 @@ impl Table {
         &self.0.name
     }
 
-    /// Empty for a plain node.
+    /// The name of the guest's shim, or an empty string if the node needs none.
     pub fn shim(&self) -> &str {
         &self.0.shim
     }
 
-    /// [`READ`](crate::READ) and its kin.
+    /// The header's flags: [`READ`](crate::READ), [`WRITE`](crate::WRITE) and so on.
     pub fn flags(&self) -> u32 {
         self.0.flags
     }
@@ -128,7 +128,7 @@ impl Table {
         &self.0.entries
     }
 
-    /// The one that applies to this number.
+    /// The first entry that covers this ioctl number.
     pub fn entry(&self, cmd: u32) -> Option<&Entry> {
         self.entries().iter().find(|entry| entry.covers(cmd))
     }
@@ -137,12 +137,12 @@ impl Table {
         &self.0.code
     }
 
-    /// The names of the specs for the descriptors that ioctls make.
+    /// The names of the specs for the descriptors that ioctls create.
     pub fn kinds(&self) -> impl Iterator<Item = &str> {
         self.0.kinds.iter().map(String::as_str)
     }
 
-    /// If not 0, what is read needs [`Table::walk_read`].
+    /// The size of a record, if each record that is read needs [`Table::walk_read`]. Otherwise 0.
     pub fn record_size(&self) -> u32 {
         self.0.extras.record_size.get()
     }
@@ -155,7 +155,7 @@ impl Table {
         self.0.mapping.cache_start.get().checked_sub(1)
     }
 
-    /// The ioctls at which copies of mappings are brought up to date. Without any, none is made.
+    /// The ioctls at which shadows are brought up to date. Without any, no mapping may be a shadow.
     pub fn sync_points(&self) -> &[Entry] {
         &self.0.sync_points
     }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs an ioctl's program to find the buffers and references of a call.
+//! Runs an ioctl's program to find the buffers of a call, and its references: the fields that hold
+//! descriptors or the addresses of kept memory.
 
 use crate::format::*;
 use crate::machine::*;
@@ -11,7 +12,7 @@ const DESCRIPTOR_SIZE: u8 = 4;
 /// The `parent` of a [`Reference`] that is the argument itself.
 pub const BY_VALUE: u32 = u32::MAX;
 
-/// A range of the caller's that an ioctl refers to.
+/// A range of the caller's memory that an ioctl reads or writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Buffer {
     /// May be NULL or otherwise bad.
@@ -20,10 +21,10 @@ pub struct Buffer {
     pub len: u32,
     /// [`DIR_IN`], [`DIR_OUT`] or both.
     pub dir: u32,
-    /// The index of the buffer that holds the address; `None` for the argument, which
-    /// comes twice if it ends in a flexible array: the driver gets the second.
+    /// The index of the buffer that holds the address, or `None` for the argument. An argument that
+    /// ends in a flexible array is fetched twice, and the driver gets the second buffer.
     pub parent: Option<u32>,
-    /// Where in the parent the address lies: within its valid bytes, and past
+    /// The offset of the address in the parent. It lies within the parent's valid bytes, and past
     /// every earlier slot of that parent.
     pub slot: u32,
     /// The driver writes the buffer even when it fails.
@@ -53,17 +54,19 @@ pub struct Reference {
     /// The index of the buffer that has the field. The driver reads that buffer,
     /// and for [`Target::DescriptorOut`] writes it too. May be [`BY_VALUE`].
     pub parent: u32,
-    /// As for a [`Buffer`]. A descriptor has 4 bytes, and an address 8.
+    /// The field's offset in the parent, with the same guarantees as [`Buffer::slot`]. A descriptor
+    /// has 4 bytes, and an address 8.
     pub slot: u32,
     /// The descriptor, sign-extended, or the address.
     pub value: u64,
-    /// If the call succeeds, the file remembers `value` under this.
+    /// If the call succeeds, the file remembers `value` under this key.
     pub key: Option<u64>,
     pub target: Target,
 }
 
 impl Reference {
-    /// Whether it is kept memory that must be the caller's own pages. Only that has no key yet.
+    /// Whether this is `pinned` memory, which must be the caller's own pages. It is the only kept
+    /// memory that has no key before the call.
     pub fn is_pinned(&self) -> bool {
         matches!(self.target, Target::Kept { .. }) && self.key.is_none()
     }
@@ -83,24 +86,26 @@ pub enum Target {
     },
 }
 
-/// The caller's memory, as far as a walk needs it.
+/// Gives a walk access to the caller's memory, and receives what the walk finds.
 pub trait Source {
     /// Called for each buffer in turn. An error is a positive errno, and ends the walk.
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32>;
-    /// Likewise for each reference, at most [`MAX_REFERENCES`] times.
+    /// Called for each reference, at most [`MAX_REFERENCES`] times. Errors are as for `fetch`.
     fn refer(&mut self, reference: &Reference) -> Result<(), i32>;
     /// The valid bytes of a fetched buffer that has [`DIR_IN`].
     fn bytes(&self, index: u32) -> &[u8];
 
-    /// One of the file's variables.
+    /// Reads one of the file's variables.
     fn variable(&mut self, _index: usize) -> u64 {
         0
     }
 
-    /// A variable's value if the call succeeds, from before the walk over its results.
+    /// Reports a new value for a variable. It takes effect only if the call succeeds, before the
+    /// walk over the results.
     fn propose(&mut self, _index: usize, _value: u64) {}
 
-    /// Asks the engine for a check once the walk is over. `None` is one from a later release.
+    /// Asks the engine to run a check once the walk is over. `None` is a check from a later
+    /// release.
     fn escape(&mut self, _escape: Option<Escape>) -> Result<(), i32> {
         Ok(())
     }
@@ -112,7 +117,7 @@ pub struct Call {
     pub arg: u64,
     /// The caller has the 32-bit ABI.
     pub compat: bool,
-    /// The limit on the sum of the lengths, each padded to 8.
+    /// The limit on the sum of the buffers' lengths, each rounded up to a multiple of 8.
     pub max_bytes: u32,
 }
 
@@ -120,13 +125,13 @@ pub struct Call {
 pub enum Refusal {
     /// The spec lacks this ioctl.
     Unknown,
-    /// Its 32-bit layout differs.
+    /// The caller is 32-bit, and the argument's layout differs for such callers.
     NoCompat,
     /// A positive errno for the caller.
     Errno(i32),
 }
 
-/// A call that the spec accepts.
+/// The outcome of walking a call that the spec accepts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Walked {
     /// The argument as it goes on the wire.
@@ -142,7 +147,8 @@ impl Table {
         self.walk_entry(entry.ok_or(Refusal::Unknown)?, call, source)
     }
 
-    /// The same for a `write`, whose number is as [`ENTRY_COMMAND`] says.
+    /// Like [`Table::walk`], for a command sent by `write`. [`ENTRY_COMMAND`] says how to form its
+    /// number.
     pub fn walk_command(&self, call: &Call, source: &mut impl Source) -> Result<Walked, Refusal> {
         let entry = self.entry(call.cmd).filter(|entry| entry.is_command());
         self.walk_entry(entry.ok_or(Refusal::Unknown)?, call, source)
@@ -212,7 +218,8 @@ impl<S: Source> Walker<'_, S> {
                     let value = self.source.variable(insn.imm.get() as usize);
                     self.machine.set(insn.a, value);
                 }
-                // Only the guest translates.
+                // Only the guest translates numbers. Just check the field's bounds, as the guest
+                // does.
                 Op::Renumber => _ = self.machine.field(insn, 4)?,
                 Op::SetVariable => {
                     let value = self.machine.get(insn.a);
@@ -251,7 +258,8 @@ impl<S: Source> Walker<'_, S> {
     }
 
     fn extend(&mut self, insn: &Insn) -> Result<(), i32> {
-        // What had been replaced in the first buffer would reach the driver raw in this one.
+        // A pointer or descriptor that was replaced in the first buffer would reach the driver
+        // unreplaced in the second.
         if self.nr_buffers != 1 || self.nr_references != 0 {
             return Err(EINVAL);
         }
@@ -290,7 +298,8 @@ impl<S: Source> Walker<'_, S> {
             DESCRIPTOR_SIZE
         };
         let Some(slot) = self.claim(insn, width)? else {
-            // A driver makes the file before it meets the fault, and nobody would learn of it.
+            // The driver would create the file before it faults on the field, and the descriptor
+            // would leak.
             return if op == Op::DescriptorOut {
                 Err(EFAULT)
             } else {

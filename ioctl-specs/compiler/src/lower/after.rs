@@ -7,16 +7,17 @@ use devfile_table::DIR_OUT;
 use devfile_table::format::*;
 
 use super::Lowering;
-use super::references::Rest;
+use super::references::Missing;
 use super::scope::{Access, Buffer, Scope, Usage};
 use crate::ast::{Action, Expr, Field, Key, Statement};
-use crate::ctype::{Kind, Type};
+use crate::c::types::{Kind, Type};
 use crate::{Result, bail};
 
 /// No key from a spec has this bit, so nothing is ever remembered under it.
 const EMPTY_KEY: i128 = 1 << 63;
 
-/// The engine runs the block without the file's variables, and must still find every `recall`.
+/// What the current `after` block does. The engine runs the block without the file's variables and
+/// must still reach every `recall`, so a block cannot both recall and read a variable.
 #[derive(Default)]
 pub struct After {
     recalls: bool,
@@ -86,7 +87,7 @@ impl Lowering<'_> {
 
     /// Applies a block to the elements behind a pointer that the argument's rules follow.
     pub(super) fn each_result(&mut self, field: &Field, block: &[Statement]) -> Result<()> {
-        let pointer = self.find_pointer(field, Self::find_own)?;
+        let pointer = self.find_pointer(field, Self::find_in_current)?;
         let children = self.buffers[pointer.buffer].children.iter();
         let children = children.filter(|(offset, _)| *offset == pointer.offset);
         let children: Vec<usize> = children.map(|(_, child)| *child).collect();
@@ -109,7 +110,8 @@ impl Lowering<'_> {
         self.visit(&children, self.field_operands(&pointer), block)
     }
 
-    /// `described` has the buffers of all the rules that may have fetched this one.
+    /// Applies a block to a buffer of the results. Rules in different arms of an `if` may each have
+    /// fetched that buffer, and `described` lists them all.
     fn visit(&mut self, described: &[usize], pointer: Insn, block: &[Statement]) -> Result<()> {
         let view = self.new_view(self.name.line)?;
         let all = || described.iter().map(|&buffer| &self.buffers[buffer]);
@@ -131,11 +133,12 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// In an `after` block the far side's number becomes the guest's; elsewhere, the reverse.
+    /// Lowers a `number` rule. In an `after` block the number is translated from the device's
+    /// machine to the guest, and elsewhere the other way.
     pub(super) fn renumber(&mut self, field: &Field) -> Result<()> {
         let place = match self.after {
             Some(_) => self.find_result(field)?,
-            None => self.find_own(field)?,
+            None => self.find_in_current(field)?,
         };
         if place.ty.size != 4 || !matches!(place.ty.kind, Kind::Integer { .. }) {
             bail!(
@@ -152,7 +155,7 @@ impl Lowering<'_> {
         if let Some(after) = &mut self.after {
             after.reads_variable = true;
         }
-        self.hearsay.reads += 1;
+        self.taint.reads += 1;
         self.asm.emit(
             Op::GetVariable,
             Insn {
@@ -180,12 +183,12 @@ impl Lowering<'_> {
             }
             Action::Sync(len, key) => (
                 Op::Sync,
-                pair(self.key(key, Rest::Lowest)?, self.value(len)?),
+                pair(self.key(key, Missing::Lowest)?, self.value(len)?),
             ),
-            Action::Adopt(key) => (Op::Adopt, pair(self.key(key, Rest::Lowest)?, 0)),
+            Action::Adopt(key) => (Op::Adopt, pair(self.key(key, Missing::Lowest)?, 0)),
             Action::Forget(first, last) => {
-                let first = self.key(first, Rest::Lowest)?;
-                (Op::Forget, pair(first, self.key(last, Rest::Highest)?))
+                let first = self.key(first, Missing::Lowest)?;
+                (Op::Forget, pair(first, self.key(last, Missing::Highest)?))
             }
             Action::Set(index, value) => {
                 self.sets_variable = true;
@@ -202,7 +205,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Leaves it in a new register.
+    /// Evaluates `expr` into a new register.
     fn value(&mut self, expr: &Expr) -> Result<u8> {
         let register = self.asm.register()?;
         self.expr(expr, register)?;
@@ -210,7 +213,7 @@ impl Lowering<'_> {
     }
 
     fn find_result(&self, field: &Field) -> Result<Scope> {
-        let place = self.find_own(field)?;
+        let place = self.find_in_current(field)?;
         if self.buffers[place.buffer].dir & DIR_OUT == 0 {
             bail!(
                 field.line,
@@ -239,7 +242,7 @@ impl Lowering<'_> {
         self.access(&place, Usage::Recalled, field)?;
         self.after.get_or_insert_default().recalls = true;
         let a = match key {
-            Some(key) => self.key(key, Rest::Lowest)?,
+            Some(key) => self.key(key, Missing::Lowest)?,
             None => self.value(&Expr::Literal(EMPTY_KEY))?,
         };
         Ok(Insn {

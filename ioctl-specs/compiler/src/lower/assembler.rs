@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Emits instructions, and hands out registers like a stack.
+//! Emits instructions, and allocates registers like a stack.
 
 use devfile_table::format::{Insn, Op, REG_SIZE, REG_ZERO, REGISTERS};
 
@@ -11,7 +11,7 @@ pub struct Assembler {
     line: u32,
 }
 
-/// A forward jump that has yet to land.
+/// A forward jump whose target is not known yet.
 #[must_use]
 pub struct Jump(usize);
 
@@ -25,7 +25,7 @@ pub struct Loop {
 }
 
 impl Assembler {
-    /// `line` is the ioctl's.
+    /// `line` is the line of the ioctl's declaration, for error messages.
     pub fn new(line: u32) -> Assembler {
         Assembler {
             code: Vec::new(),
@@ -50,18 +50,18 @@ impl Assembler {
         Ok(self.free - 1)
     }
 
-    /// Frees the register and all that were taken after it.
+    /// Frees the register, and every register that was allocated after it.
     pub fn release(&mut self, register: u8) {
         self.free = register;
     }
 
-    /// The next register that would be taken, for a later `release`.
+    /// The next register that would be allocated, for a later `release`.
     pub fn mark(&self) -> u8 {
         self.free
     }
 
     pub fn here(&self) -> u32 {
-        // A program that long is refused when it is linked.
+        // Saturating is safe: a program that long exceeds the table's size, and is rejected later.
         self.code.len().try_into().unwrap_or(u32::MAX)
     }
 
@@ -142,7 +142,7 @@ impl Assembler {
         self.emit(Op::End, Insn::default());
     }
 
-    pub fn land(&mut self, Jump(from): Jump) {
+    pub fn patch_jump(&mut self, Jump(from): Jump) {
         self.code[from].imm = self.here().into();
     }
 
@@ -165,7 +165,7 @@ impl Assembler {
     }
 
     pub fn end_loop(&mut self, Loop { cursor, top, exit }: Loop, stride: u32) {
-        // begin_loop had this register, so it exists.
+        // `begin_loop` allocated this register, so it is within range.
         let step = cursor + 1;
         self.set(step, stride);
         self.calculate(Op::Add, cursor, cursor, step);
@@ -177,7 +177,7 @@ impl Assembler {
                 ..Insn::default()
             },
         );
-        self.land(exit);
+        self.patch_jump(exit);
         self.release(cursor);
     }
 }

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Lowers expressions.
+//! Generates the code for expressions.
 
 use devfile_table::format::*;
 
 use super::Lowering;
 use super::scope::{Position, Scope, Usage};
 use crate::ast::{Expr, Field};
-use crate::ctype::Kind;
+use crate::c::types::Kind;
 use crate::{Result, bail};
 
-/// What a register's top bit means, which decides how to compare.
+/// What the top bit of a value means, which decides between signed and unsigned comparison.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TopBit {
     Clear,
@@ -17,24 +17,24 @@ pub enum TopBit {
     Magnitude,
 }
 
-/// What a `let` has named.
+/// A value that a `let` has named.
 pub struct Local {
     name: String,
     register: u8,
     top_bit: TopBit,
-    rests_on_variable: bool,
+    is_tainted: bool,
 }
 
 impl Lowering<'_> {
-    /// The register stays taken to the end of the block.
+    /// Lowers a `let`. Its register stays allocated until the end of the block.
     pub(super) fn bind(&mut self, name: &str, value: &Expr) -> Result<()> {
         let register = self.asm.register()?;
-        let (top_bit, rests_on_variable) = self.tracked(|this| this.expr(value, register))?;
+        let (top_bit, is_tainted) = self.track_taint(|this| this.expr(value, register))?;
         self.locals.push(Local {
             name: name.to_owned(),
             register,
             top_bit,
-            rests_on_variable,
+            is_tainted,
         });
         Ok(())
     }
@@ -47,7 +47,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Leaves the value in register `to`.
+    /// Evaluates `expr` into register `to`.
     pub(super) fn expr(&mut self, expr: &Expr, to: u8) -> Result<TopBit> {
         match expr {
             Expr::Literal(value) => return self.literal(*value, to),
@@ -87,7 +87,7 @@ impl Lowering<'_> {
                 let decided = self.asm.jump_if_zero(to);
                 self.expr(right, to)?;
                 self.asm.calculate(Op::Less, to, REG_ZERO, to);
-                self.asm.land(decided);
+                self.asm.patch_jump(decided);
             }
             Expr::Or(left, right) => {
                 self.expr(left, to)?;
@@ -95,7 +95,7 @@ impl Lowering<'_> {
                 let decided = self.asm.jump_if_zero(to);
                 self.expr(right, to)?;
                 self.not(to);
-                self.asm.land(decided);
+                self.asm.patch_jump(decided);
                 self.not(to);
             }
         }
@@ -126,7 +126,7 @@ impl Lowering<'_> {
         let name = field.to_string();
         if let Some(local) = self.locals.iter().rfind(|local| local.name == name) {
             self.asm.calculate(Op::Or, to, local.register, REG_ZERO);
-            self.hearsay.reads += u32::from(local.rests_on_variable);
+            self.taint.reads += u32::from(local.is_tainted);
             return Ok(local.top_bit);
         }
         if !self.is_field(field) {
@@ -222,7 +222,7 @@ impl Lowering<'_> {
             self.buffers[buffer].element.clone(),
         );
 
-        self.hearsay.reads += u32::from(self.hearsay.length);
+        self.taint.reads += u32::from(self.taint.length);
         self.asm.set(to, 0);
         let each = self.asm.begin_loop(view, 0)?;
         let value = self.asm.register()?;

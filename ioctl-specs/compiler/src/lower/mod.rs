@@ -1,33 +1,34 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Checks one ioctl's rules against its types, and makes its program.
+//! Checks one ioctl's rules against its C types, and generates its program.
 
 mod after;
 mod assembler;
 mod expr;
-mod hearsay;
 mod references;
 mod rules;
 mod scope;
+mod taint;
 
 use devfile_table::format::*;
 use devfile_table::{DIR_IN, DIR_OUT};
 
 use crate::ast::{Argument, CText, Data, File, Form, Ioctl, Refusals, Target};
-use crate::headers::Headers;
+use crate::c::headers::Headers;
 use crate::{Result, bail};
 use after::After;
 use assembler::Assembler;
 use expr::Local;
-use hearsay::Hearsay;
 use scope::{Branches, Buffer, Position, Scope};
+use taint::Taint;
 
-/// A number's top bits are `_IOC_WRITE` and `_IOC_READ`, which equal `DIR_IN` and `DIR_OUT`.
+/// The top two bits of an ioctl number are `_IOC_WRITE` and `_IOC_READ`, which equal `DIR_IN` and
+/// `DIR_OUT`.
 const IOC_DIR_SHIFT: u32 = 30;
 
 const EINVAL: u32 = 22;
 
 pub struct Program {
-    /// Its jumps count from its own start.
+    /// Jump targets are relative to the start of this program.
     pub code: Vec<Insn>,
     pub flags: u16,
 }
@@ -35,30 +36,31 @@ pub struct Program {
 struct Lowering<'a> {
     file: &'a File,
     headers: &'a Headers,
-    /// The ioctl's, or the record's type.
+    /// The name of the ioctl or of the record's type, for error messages.
     name: &'a CText,
-    /// What an argument of the ioctl's macro calls the size in the number.
+    /// The name for the size in the ioctl's number, such as `len` in `EVIOCGNAME(len)`.
     size_name: Option<&'a str>,
-    /// What rules call an argument that is a number.
+    /// The name by which rules read `REG_VALUE`: `arg`, `offset` or `on_host`.
     value_name: Option<&'a str>,
     /// The caller chooses the size of the argument.
     any_size: bool,
     is_command: bool,
-    /// Some rule has pinned memory.
+    /// A `pinned` rule has been seen.
     pins: bool,
     /// Set within an `after` block.
     after: Option<After>,
-    /// Only a walk over the results saves variables, so there must be one.
+    /// A `set` rule has been seen. Variables are saved only by a walk over the results, so the
+    /// program then needs an `after` part, even an empty one.
     sets_variable: bool,
-    hearsay: Hearsay,
+    taint: Taint,
     asm: Assembler,
     /// Every buffer that a rule has described so far.
     buffers: Vec<Buffer>,
-    /// The structs whose fields can be named here, innermost last.
+    /// The structs whose fields the current rule can name, innermost last.
     scopes: Vec<Scope>,
-    /// The arms of the `if`s around this place.
+    /// The arms of the `if`s around the current rule.
     branches: Branches,
-    /// The arrays around this place, innermost last.
+    /// The arrays around the current rule, innermost last.
     positions: Vec<Position>,
     locals: Vec<Local>,
     free_view: u8,
@@ -93,7 +95,7 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
             if same { ENTRY_COMPAT } else { 0 }
         }
     };
-    lowering.check_unsure_refusals()?;
+    lowering.check_tainted_refusals()?;
     if !ioctl.after.is_empty() || lowering.sets_variable {
         lowering.asm.begin_after();
         lowering.results(&ioctl.after)?;
@@ -167,7 +169,7 @@ impl<'a> Lowering<'a> {
             pins: false,
             after: None,
             sets_variable: false,
-            hearsay: Hearsay::default(),
+            taint: Taint::default(),
             asm: Assembler::new(name.line),
             buffers: Vec::new(),
             scopes: Vec::new(),
@@ -224,19 +226,21 @@ impl<'a> Lowering<'a> {
         self.elements(buffer, target)
     }
 
-    /// A driver may read past a short command, and take the rest of a long one for its own.
+    /// Refuses a command whose length differs from its type's. A driver may read past the end of a
+    /// short command, and may take the tail of a long one for driver-specific data.
     fn refuse_other_size(&mut self, len: u8) -> Result<()> {
         let differs = self.asm.register()?;
         self.asm.calculate(Op::Equal, differs, len, REG_SIZE);
         self.asm.calculate(Op::Equal, differs, differs, REG_ZERO);
         let same = self.asm.jump_if_zero(differs);
         self.asm.refuse(EINVAL);
-        self.asm.land(same);
+        self.asm.patch_jump(same);
         self.asm.release(differs);
         Ok(())
     }
 
-    /// The number is not to be trusted, but a disagreement is usually the spec's mistake.
+    /// Checks the argument against the size and direction in the ioctl's number. Headers can be
+    /// wrong, hence `misdeclared`, but a disagreement is usually a mistake in the spec.
     fn compare_with_number(&self, target: &Target, cmd: u32) -> Result<()> {
         let (name, line) = (&self.name.text, target.element.line);
         let dir = cmd >> IOC_DIR_SHIFT;
@@ -270,7 +274,8 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    /// A newer driver may take bytes past the struct that we know for pointers.
+    /// Refuses a call that has non-zero bytes past the `known` size of its struct. A newer driver
+    /// might take those bytes for pointers.
     fn refuse_unknown_tail(&mut self, known: u32) -> Result<()> {
         const E2BIG: u32 = 7;
         let each_byte = self.asm.begin_loop(0, known)?;
@@ -286,7 +291,7 @@ impl<'a> Lowering<'a> {
         );
         let zero = self.asm.jump_if_zero(byte);
         self.asm.refuse(E2BIG);
-        self.asm.land(zero);
+        self.asm.patch_jump(zero);
         self.asm.end_loop(each_byte, 1);
         Ok(())
     }

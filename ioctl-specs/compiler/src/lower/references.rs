@@ -7,23 +7,23 @@ use devfile_table::format::*;
 use super::scope::{Scope, Usage};
 use super::{EINVAL, Lowering};
 use crate::ast::{Expr, Field, KEY_BITS, Key, Modifiers, Reference, Target};
-use crate::ctype::Kind;
+use crate::c::types::Kind;
 use crate::{Result, bail};
 
-/// What stands for the parts that a key leaves out.
+/// The value for the trailing parts that a key leaves out.
 #[derive(Clone, Copy)]
-pub enum Rest {
+pub enum Missing {
     Lowest,
     Highest,
 }
 
 impl Lowering<'_> {
-    /// Returns the field's offset.
+    /// Lowers a descriptor or kept-memory rule, and returns the field's offset.
     pub(super) fn reference(&mut self, field: &Field, reference: &Reference) -> Result<u32> {
         let mark = self.asm.mark();
         let place = match reference {
-            Reference::Kept(..) => self.find_pointer(field, Self::find_own)?,
-            _ => self.find_descriptor(field, Self::find_own)?,
+            Reference::Kept(..) => self.find_pointer(field, Self::find_in_current)?,
+            _ => self.find_descriptor(field, Self::find_in_current)?,
         };
         if self.any_size && place.buffer == 0 {
             self.refuse_if_cut_off(&place)?;
@@ -32,7 +32,7 @@ impl Lowering<'_> {
         let (op, usage) = match reference {
             Reference::DescriptorIn(key) => {
                 if let Some(key) = key {
-                    insn.a = self.key(key, Rest::Lowest)?;
+                    insn.a = self.key(key, Missing::Lowest)?;
                     insn.mode = MODE_KEYED;
                 }
                 (Op::DescriptorIn, Usage::DescriptorIn)
@@ -50,7 +50,7 @@ impl Lowering<'_> {
             Reference::Kept(target, key) => {
                 self.check_kept(field, target)?;
                 match key {
-                    Some(key) => insn.a = self.key(key, Rest::Lowest)?,
+                    Some(key) => insn.a = self.key(key, Missing::Lowest)?,
                     None => self.pin(field)?,
                 }
                 insn.d = self.asm.register()?;
@@ -77,14 +77,15 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// A driver fills a short struct up with zeros, and would take that for our descriptor 0.
+    /// Refuses a call whose size cuts off this field. A driver pads a short struct with zeros, and
+    /// would take those for the engine's descriptor 0.
     pub(super) fn refuse_if_cut_off(&mut self, place: &Scope) -> Result<()> {
         let short = self.asm.register()?;
         self.asm.set(short, place.offset + place.ty.size);
         self.asm.calculate(Op::Less, short, REG_SIZE, short);
         let whole = self.asm.jump_if_zero(short);
         self.asm.refuse(EINVAL);
-        self.asm.land(whole);
+        self.asm.patch_jump(whole);
         self.asm.release(short);
         Ok(())
     }
@@ -104,7 +105,8 @@ impl Lowering<'_> {
         Ok(place)
     }
 
-    /// No walk sees kept memory, and the caller can change it at any time.
+    /// Kept memory must be plain data, because no walk sees it and the caller can change it at any
+    /// time.
     fn check_kept(&self, field: &Field, target: &Target) -> Result<()> {
         if !self.headers.ctype(&target.element).hazards().is_empty() {
             bail!(
@@ -121,15 +123,16 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Packs a key into a new register. A part that is too large counts as the largest that fits.
-    pub(super) fn key(&mut self, key: &Key, rest: Rest) -> Result<u8> {
+    /// Packs a key into a new register. A part that is too large is clamped to the largest value
+    /// that fits.
+    pub(super) fn key(&mut self, key: &Key, fill: Missing) -> Result<u8> {
         let (packed, part) = (self.asm.register()?, self.asm.register()?);
         self.asm.set(packed, 0);
         for (index, bits) in KEY_BITS.into_iter().enumerate() {
             let highest = u32::MAX >> (32 - bits);
-            let missing = Expr::Literal(match rest {
-                Rest::Lowest => 0,
-                Rest::Highest => highest.into(),
+            let missing = Expr::Literal(match fill {
+                Missing::Lowest => 0,
+                Missing::Highest => highest.into(),
             });
             self.expr(key.get(index).unwrap_or(&missing), part)?;
             self.asm.apply(Op::Min, part, highest)?;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Lowers statements, and sees that every pointer has a rule on every path.
+//! Lowers statements, and checks that every pointer has a rule on every path.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,7 @@ use devfile_table::{DIR_IN, DIR_OUT};
 use super::Lowering;
 use super::scope::{Buffer, Position, Scope, Usage};
 use crate::ast::{CText, Expr, Field, Modifiers, Reference, Refusal, Statement, Target};
-use crate::ctype::Kind;
+use crate::c::types::Kind;
 use crate::{Result, bail};
 
 /// Which offsets of an element have a rule.
@@ -91,8 +91,8 @@ impl Lowering<'_> {
                 self.conditional(condition, then, otherwise)
             }
             Statement::Opaque(field) => {
-                let Scope { offset, ty, .. } = self.find_own(field)?;
-                self.hearsay.opaque.get_or_insert_with(|| field.clone());
+                let Scope { offset, ty, .. } = self.find_in_current(field)?;
+                self.taint.opaque.get_or_insert_with(|| field.clone());
                 Ok(Covered::only(offset..=offset + ty.size.saturating_sub(1)))
             }
             Statement::Refuse(refusal) => {
@@ -121,8 +121,8 @@ impl Lowering<'_> {
         otherwise: &[Statement],
     ) -> Result<Covered> {
         let holds = self.asm.register()?;
-        if self.tracked(|this| this.expr(condition, holds))?.1 {
-            self.check_unsure_arms([then, otherwise])?;
+        if self.track_taint(|this| this.expr(condition, holds))?.1 {
+            self.check_tainted_arms([then, otherwise])?;
         }
         let place = self.asm.here();
         let mut pending = self.asm.jump_if_zero(holds);
@@ -131,11 +131,11 @@ impl Lowering<'_> {
         let if_true = self.arm(place, true, then)?;
         if !otherwise.is_empty() {
             let past_otherwise = self.asm.jump();
-            self.asm.land(pending);
+            self.asm.patch_jump(pending);
             pending = past_otherwise;
         }
         let if_false = self.arm(place, false, otherwise)?;
-        self.asm.land(pending);
+        self.asm.patch_jump(pending);
         Ok(if_true.intersection(&if_false))
     }
 
@@ -153,9 +153,10 @@ impl Lowering<'_> {
         covered
     }
 
-    /// Unrolled, which lets the checks see each element at its own offset.
+    /// Lowers `each`. The loop over a fixed array is unrolled, so that the checks see each element
+    /// at its own offset.
     fn each(&mut self, field: &Field, block: &[Statement]) -> Result<Covered> {
-        let array = self.find_own(field)?;
+        let array = self.find_in_current(field)?;
         if self.after.is_some() && !matches!(array.ty.kind, Kind::Array { .. }) {
             return self.each_result(field, block).map(|()| Covered::nothing());
         }
@@ -202,14 +203,14 @@ impl Lowering<'_> {
                 "`any_size`, `misdeclared` and `no_compat` describe an ioctl: move it there"
             );
         }
-        let place = self.find_own(field)?;
+        let place = self.find_in_current(field)?;
         if matches!(place.ty.kind, Kind::Array { count: 0, .. }) {
             self.extend(field, &place, target)?;
             return Ok(Covered::only(place.offset..=place.offset));
         }
-        let pointer = self.find_pointer(field, Self::find_own)?;
+        let pointer = self.find_pointer(field, Self::find_in_current)?;
         self.access(&pointer, Usage::Pointer, field)?;
-        // Nothing makes a driver stop at the end of what was written.
+        // A driver may read past the end of a short command, so the pointer must lie within it.
         if self.is_command && self.any_size && pointer.buffer == 0 {
             self.refuse_if_cut_off(&pointer)?;
         }
@@ -245,8 +246,8 @@ impl Lowering<'_> {
         Ok(Covered::only(pointer.offset..=pointer.offset))
     }
 
-    /// Fetches the argument again, with its flexible array. Nothing in the first copy may have
-    /// been replaced, so this is only for plain data.
+    /// Fetches the argument a second time, with its flexible array. The driver gets only the second
+    /// copy, in which nothing is replaced, so the argument must be plain data.
     fn extend(&mut self, field: &Field, array: &Scope, target: &Target) -> Result<()> {
         let argument = &self.buffers[0];
         let is_plain = argument.element.hazards().len() == 1
@@ -295,7 +296,7 @@ impl Lowering<'_> {
             self.asm.set(len, size);
             return Ok(());
         };
-        self.hearsay.length |= self.tracked(|this| this.expr(count, len))?.1;
+        self.taint.length |= self.track_taint(|this| this.expr(count, len))?.1;
         if size != 1 {
             self.asm.apply(Op::Mul, len, size)?;
         }
@@ -400,9 +401,9 @@ impl Lowering<'_> {
         covered
     }
 
-    /// Applies the target's block to its buffer, and sees that no pointer is left out.
+    /// Applies the target's block to its buffer, and checks that no pointer lacks a rule.
     pub(super) fn elements(&mut self, buffer: usize, target: &Target) -> Result<()> {
-        self.check_unsure_elements(&target.block, target.element.line)?;
+        self.check_tainted_elements(&target.block, target.element.line)?;
         let covered = self.for_each_element(buffer, &target.block)?;
         let ty = &self.buffers[buffer].element;
         let Some(hazard) = ty

@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Finds the fields that rules name, and keeps pointers apart from numbers.
+//! Resolves the fields that rules name, and checks that no rule reads a pointer as a number.
 //!
-//! The guest walks real pointers, the engine walks 0 or 1 in their place, and
-//! the driver gets the engine's addresses. All three agree only if no rule
-//! reads the bytes of a pointer that is followed. The same goes for descriptors
-//! and kept addresses.
+//! The guest walks real pointers, the engine walks 0 or 1 in their place, and the driver gets the
+//! engine's addresses. All three agree only if no rule reads the bytes of a pointer that is
+//! followed. The same goes for descriptors and the addresses of kept memory.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -13,23 +12,23 @@ use devfile_table::DIR_IN;
 use devfile_table::format::Insn;
 
 use super::Lowering;
-use crate::ast::{Field, Step};
-use crate::ctype::{Kind, Type};
+use crate::ast::{Field, PathStep};
+use crate::c::types::{Kind, Type};
 use crate::{Result, bail};
 
-/// What one rule says that a pointer points to.
+/// The buffer behind a pointer, as one rule describes it.
 pub struct Buffer {
     pub view: u8,
     pub dir: u32,
     pub element: Rc<Type>,
     pub accesses: Vec<Access>,
-    /// The buffers behind this one's pointers that a `sum` can name here, by offset.
+    /// The child buffers that a `sum` can name at this point, each with its pointer's offset.
     pub summable: Vec<(u32, usize)>,
-    /// The buffers behind all of its pointers, by offset.
+    /// All child buffers, each with its pointer's offset.
     pub children: Vec<(u32, usize)>,
-    /// It is an array, and not a single element.
+    /// The buffer is an array, and not a single element.
     pub repeats: bool,
-    /// It comes back from a failed call too.
+    /// The buffer is copied back after a failed call too.
     pub always: bool,
 }
 
@@ -40,23 +39,24 @@ pub enum Position {
     Cursor { register: u8, stride: u32 },
 }
 
-/// A struct within a buffer's current element.
+/// A struct or field within a buffer's current element.
 #[derive(Clone)]
 pub struct Scope {
     pub buffer: usize,
     /// The register that holds the element's offset.
     pub cursor: u8,
-    /// Within the element.
+    /// The offset within the element.
     pub offset: u32,
     pub ty: Rc<Type>,
 }
 
+/// How a rule uses a field.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usage {
     Number,
     Nullness,
     Sign,
-    /// Followed or kept.
+    /// A pointer that is followed or kept.
     Pointer,
     DescriptorIn,
     DescriptorOut,
@@ -78,7 +78,8 @@ pub struct Access {
     field: Field,
 }
 
-/// For each enclosing `if`, the place of its jump and which arm this is.
+/// For each enclosing `if`: the address of its jump, which identifies it, and whether this is its
+/// true arm.
 #[derive(Clone, Default)]
 pub struct Branches(pub Vec<(u32, bool)>);
 
@@ -92,7 +93,7 @@ impl Branches {
 
 impl Scope {
     fn has(&self, field: &Field) -> bool {
-        matches!(&field.path[0], Step::Member(name) if self.member(name).is_some())
+        matches!(&field.path[0], PathStep::Member(name) if self.member(name).is_some())
     }
 
     /// An integer has no members, so `self` names it.
@@ -107,11 +108,11 @@ impl Scope {
         let mut place = self.clone();
         for step in &field.path {
             let found = match (step, &place.ty.kind) {
-                (Step::Member(name), _) => place.member(name),
-                (Step::Index(index), Kind::Array { element, count }) if index < count => {
+                (PathStep::Member(name), _) => place.member(name),
+                (PathStep::Index(index), Kind::Array { element, count }) if index < count => {
                     Some((index * element.size, element.clone()))
                 }
-                (Step::Index(_), _) => None,
+                (PathStep::Index(_), _) => None,
             };
             let Some((offset, ty)) = found else {
                 bail!(
@@ -130,21 +131,21 @@ impl Scope {
 }
 
 impl Lowering<'_> {
-    /// Whether some enclosing struct has the field's first name.
+    /// Whether any enclosing struct has a member with the first name in the field's path.
     pub(super) fn is_field(&self, field: &Field) -> bool {
         self.scopes.iter().any(|scope| scope.has(field))
     }
 
-    /// In the innermost struct that has it.
+    /// Resolves a field in the innermost struct that has it.
     pub(super) fn find(&self, field: &Field) -> Result<Scope> {
         match self.scopes.iter().rev().find(|scope| scope.has(field)) {
             Some(scope) => scope.descend(field),
-            None => self.find_own(field),
+            None => self.find_in_current(field),
         }
     }
 
-    /// In the struct whose block this is.
-    pub(super) fn find_own(&self, field: &Field) -> Result<Scope> {
+    /// Resolves a field only in the struct that the current block describes.
+    pub(super) fn find_in_current(&self, field: &Field) -> Result<Scope> {
         match self.scopes.last() {
             Some(scope) => scope.descend(field),
             None => bail!(
@@ -189,7 +190,8 @@ impl Lowering<'_> {
 }
 
 impl Access {
-    /// What is left of this for an `after` block: the field still cannot be read.
+    /// Carries this access over to an `after` block, where a replaced field still cannot be read.
+    /// Other accesses no longer matter there.
     pub fn in_results(&self) -> Option<Access> {
         self.usage.replaces().then(|| Access {
             usage: Usage::Recalled,

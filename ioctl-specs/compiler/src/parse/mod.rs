@@ -1,45 +1,51 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Parses declarations. `docs/reference/specs.md` is the reference.
+//! The parser's state, and the parsing of top-level declarations. `docs/reference/specs.md`
+//! describes the language.
+
+mod command;
+mod cursor;
+mod expr;
+pub mod model;
+mod rule;
 
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use devfile_table::Matcher;
 use devfile_table::format::{CACHE_UC, CACHE_WC, NAME_SIZE, VARIABLES, is_name};
-use devfile_table::is_sysfs_path;
-use devfile_table::{ASYNC_OWNER, MMAP, READ, SAME_THREAD, STREAM, WRITE};
+use devfile_table::{ASYNC_OWNER, MMAP, Matcher, READ, SAME_THREAD, STREAM, WRITE, is_sysfs_path};
 
 use crate::ast::*;
-use crate::cursor::Cursor;
-use crate::parse_expr::is_constant;
 use crate::{Fault, Result, bail};
+use cursor::Cursor;
+use expr::is_constant;
 
 /// Far above any real spec, and far below what would overflow our stack.
 const MAX_NESTING: u32 = 64;
 
-/// The words of C types that another word may follow.
+/// The keywords that a type's tag follows.
 const TYPE_PREFIXES: [&str; 3] = ["struct", "union", "enum"];
 const INTEGER_WORDS: [&str; 6] = ["unsigned", "signed", "char", "short", "int", "long"];
 
-pub struct Rules {
+/// A `rules` declaration, which each `use` copies.
+struct Rules {
     line: u32,
-    pub block: Vec<Statement>,
-    pub needs: Vec<Need>,
-    pub statements: u32,
-    pub used: bool,
+    block: Vec<Statement>,
+    c_names: Vec<CName>,
+    statements: u32,
+    used: bool,
 }
 
-pub struct Parser<'a> {
-    pub cursor: Cursor<'a>,
-    pub file: File,
-    /// Those of the declaration in hand.
-    pub needs: Vec<Need>,
-    pub rules: BTreeMap<&'a str, Rules>,
+struct Parser<'a> {
+    cursor: Cursor<'a>,
+    file: File,
+    /// The constants and types that the current declaration has named so far.
+    c_names: Vec<CName>,
+    rules: BTreeMap<&'a str, Rules>,
     nesting: u32,
-    /// Those of the expression in hand.
-    pub operands: u32,
-    /// Those so far, with each `use` expanded.
-    pub statements: u32,
+    /// The number of operands in the current expression so far.
+    operands: u32,
+    /// The number of statements in the spec so far, with each `use` expanded.
+    statements: u32,
 }
 
 pub fn parse(text: &str) -> Result<File> {
@@ -50,7 +56,7 @@ pub fn parse(text: &str) -> Result<File> {
     let mut parser = Parser {
         cursor: Cursor::new(&text),
         file: File::default(),
-        needs: Vec::new(),
+        c_names: Vec::new(),
         rules: BTreeMap::new(),
         nesting: 0,
         operands: 0,
@@ -86,7 +92,7 @@ pub fn parse(text: &str) -> Result<File> {
 impl Parser<'_> {
     fn declaration(&mut self) -> Result<()> {
         let line = self.cursor.line;
-        self.needs.clear();
+        self.c_names.clear();
         if self.cursor.eat("ioctl") {
             self.ioctl(Form::Required)?;
         } else if self.cursor.eat("optional") {
@@ -131,7 +137,7 @@ impl Parser<'_> {
             self.file.data = Some(Data {
                 element: self.c_type()?,
                 after: self.after()?,
-                needs: take(&mut self.needs),
+                c_names: take(&mut self.c_names),
             });
         } else if self.cursor.eat("mmap") {
             self.cursor.expect(":")?;
@@ -171,7 +177,7 @@ impl Parser<'_> {
         Ok(name.to_owned())
     }
 
-    /// Names of ioctls, in which `*` stands for any characters.
+    /// Parses a list of ioctl names, in which `*` stands for any characters.
     fn patterns(&mut self) -> Vec<CText> {
         let line = self.cursor.line;
         let pattern = |text: &str| CText {
@@ -219,10 +225,10 @@ impl Parser<'_> {
         let rules = place(&mut self.file).get_or_insert(Refusals {
             name,
             block: Vec::new(),
-            needs: Vec::new(),
+            c_names: Vec::new(),
         });
         rules.block.push(refusal);
-        rules.needs.append(&mut self.needs);
+        rules.c_names.append(&mut self.c_names);
         Ok(())
     }
 
@@ -244,8 +250,9 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// For a number that expressions can then name.
-    pub fn new_name(&mut self) -> Result<String> {
+    /// Parses the name of a new variable, `let`, state or name space. It must start in lower case,
+    /// because a name in capitals is a C constant.
+    fn new_name(&mut self) -> Result<String> {
         if !self
             .cursor
             .peek_word()
@@ -309,7 +316,7 @@ impl Parser<'_> {
                 }
             };
             self.cursor.word("an operation")?;
-            if !self.cursor.eat_joining(",") && self.cursor.peek_word().is_empty() {
+            if !self.cursor.eat_with_newlines(",") && self.cursor.peek_word().is_empty() {
                 return Ok(());
             }
         }
@@ -324,7 +331,7 @@ impl Parser<'_> {
             statements: self.statements - before,
             line,
             block,
-            needs: take(&mut self.needs),
+            c_names: take(&mut self.c_names),
             used: false,
         };
         if let Some(earlier) = self.rules.insert(name, rules) {
@@ -337,12 +344,9 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// Also takes the colon after them.
-    pub fn numbers(&mut self) -> Result<Vec<Number>> {
-        let mut numbers = vec![self.number()?];
-        while self.cursor.eat_joining(",") {
-            numbers.push(self.number()?);
-        }
+    /// Parses a list of ioctl macros, and the colon after it.
+    fn numbers(&mut self) -> Result<Vec<Number>> {
+        let numbers = self.list(Self::number)?;
         self.cursor.expect(":")?;
         self.cursor.skip_lines();
         Ok(numbers)
@@ -362,25 +366,20 @@ impl Parser<'_> {
         self.add_ioctls(numbers, argument, form)
     }
 
-    /// Takes their `after` block, if they have one.
-    pub fn add_ioctls(
-        &mut self,
-        numbers: Vec<Number>,
-        argument: Argument,
-        form: Form,
-    ) -> Result<()> {
+    /// Parses an optional `after` block, and adds one ioctl to the file for each number.
+    fn add_ioctls(&mut self, numbers: Vec<Number>, argument: Argument, form: Form) -> Result<()> {
         let after = self.after()?;
         for number in numbers {
-            let mut needs = [&number.first, &number.last]
-                .map(|c| Need::Constant(c.clone()))
+            let mut c_names = [&number.first, &number.last]
+                .map(|c| CName::Constant(c.clone()))
                 .to_vec();
-            needs.extend_from_slice(&self.needs);
+            c_names.extend_from_slice(&self.c_names);
             self.file.ioctls.push(Ioctl {
                 number,
                 form,
                 argument: argument.clone(),
                 after: after.clone(),
-                needs,
+                c_names,
             });
         }
         Ok(())
@@ -433,7 +432,7 @@ impl Parser<'_> {
         })
     }
 
-    pub fn c_type(&mut self) -> Result<CText> {
+    fn c_type(&mut self) -> Result<CText> {
         let line = self.cursor.line;
         let mut words = vec![self.cursor.word("a C type")?];
         if words[0] == "bytes" {
@@ -449,20 +448,20 @@ impl Parser<'_> {
             text: words.join(" "),
             line,
         };
-        self.needs.push(Need::Type(name.clone()));
+        self.c_names.push(CName::Type(name.clone()));
         Ok(name)
     }
 
-    pub fn constant(&mut self, text: String) -> CText {
+    fn constant(&mut self, text: String) -> CText {
         let constant = CText {
             text,
             line: self.cursor.line,
         };
-        self.needs.push(Need::Constant(constant.clone()));
+        self.c_names.push(CName::Constant(constant.clone()));
         constant
     }
 
-    pub fn refusal(&mut self) -> Result<Refusal> {
+    fn refusal(&mut self) -> Result<Refusal> {
         if !is_constant(self.cursor.peek_word()) {
             return self.cursor.expected("an errno such as `EINVAL`");
         }
@@ -472,7 +471,16 @@ impl Parser<'_> {
         Ok(Refusal { errno })
     }
 
-    pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// Parses one or more items with commas between them.
+    fn list<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.cursor.eat_with_newlines(",") {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.nesting == MAX_NESTING {
             bail!(self.cursor.line, "this is nested too deeply: flatten it");
         }

@@ -4,24 +4,24 @@
 use devfile_table::Matcher;
 use devfile_table::model::{MAX_STATES, Sharing, State};
 
-use crate::ast::{CText, Field, Need, Refusal};
-use crate::parse::Parser;
-use crate::parse_expr::is_constant;
+use super::Parser;
+use super::expr::is_constant;
+use crate::ast::{CName, CText, Field, Refusal};
 use crate::{Fault, Result, bail};
 
-/// A model as it was written.
+/// A state model as the spec writes it, with its names not yet resolved.
 #[derive(Default)]
-pub struct Lines {
-    /// With the line of each.
+pub struct Model {
+    /// The `sharing` lines, each with its line number.
     pub defaults: Vec<(u32, Sharing, Option<Matcher>)>,
     pub states: Vec<State>,
     pub rules: Vec<Rule>,
-    pub on_arrival: Vec<OwnCall>,
-    pub on_departure: Vec<OwnCall>,
+    pub on_arrival: Vec<EngineCall>,
+    pub on_departure: Vec<EngineCall>,
     pub closes: bool,
     pub input_events: bool,
     pub stays: bool,
-    pub needs: Vec<Need>,
+    pub c_names: Vec<CName>,
 }
 
 pub struct Rule {
@@ -49,7 +49,7 @@ pub enum Effect {
 }
 
 /// A by-value ioctl that the engine makes itself.
-pub struct OwnCall {
+pub struct EngineCall {
     pub ioctl: CText,
     pub value: Option<CText>,
 }
@@ -100,7 +100,7 @@ impl Parser<'_> {
     pub fn on(&mut self) -> Result<()> {
         if self.cursor.eat("arrival") {
             self.cursor.expect(":")?;
-            let call = self.own_call("`call`")?;
+            let call = self.engine_call("`call`")?;
             self.file.model.on_arrival.push(call);
         } else if self.cursor.eat("departure") {
             self.cursor.expect(":")?;
@@ -109,7 +109,7 @@ impl Parser<'_> {
             let rule = self.model_rule()?;
             self.file.model.rules.push(rule);
         }
-        self.file.model.needs.append(&mut self.needs);
+        self.file.model.c_names.append(&mut self.c_names);
         Ok(())
     }
 
@@ -122,13 +122,13 @@ impl Parser<'_> {
             self.cursor.expect("input_events")?;
             (self.file.model.input_events, self.file.model.closes) = (true, true);
         } else {
-            let call = self.own_call("`call`, `close`, `never` or `escape`")?;
+            let call = self.engine_call("`call`, `close`, `never` or `escape`")?;
             self.file.model.on_departure.push(call);
         }
         Ok(())
     }
 
-    fn own_call(&mut self, expected: &str) -> Result<OwnCall> {
+    fn engine_call(&mut self, expected: &str) -> Result<EngineCall> {
         if !self.cursor.eat("call") {
             return self.cursor.expected(expected);
         }
@@ -139,21 +139,13 @@ impl Parser<'_> {
             _ => Some(self.cursor.number()?.to_string()),
         };
         let value = value.map(|text| self.constant(text));
-        Ok(OwnCall { ioctl, value })
+        Ok(EngineCall { ioctl, value })
     }
 
     fn ioctl_name(&mut self) -> Result<CText> {
         let line = self.cursor.line;
         let text = self.cursor.pattern("the name of an ioctl")?.to_owned();
         Ok(CText { text, line })
-    }
-
-    fn list<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        let mut items = vec![item(self)?];
-        while self.cursor.eat_joining(",") {
-            items.push(item(self)?);
-        }
-        Ok(items)
     }
 
     fn state_index(&mut self) -> Result<u32> {
@@ -183,7 +175,7 @@ impl Parser<'_> {
         }
         let effect = self.effect()?;
         let mut condition = None;
-        if self.cursor.eat_joining("if") {
+        if self.cursor.eat_with_newlines("if") {
             let wanted = !self.cursor.eat("!");
             condition = Some((self.field()?, wanted));
         }

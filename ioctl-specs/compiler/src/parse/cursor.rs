@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Takes words and signs from the text of a spec, and counts its lines.
+//! The lexer: takes words and punctuation from the text of a spec, and counts its lines.
 
 use crate::{Result, bail};
 
@@ -14,7 +14,7 @@ fn is_word_char(c: char) -> bool {
 }
 
 impl<'a> Cursor<'a> {
-    /// The lines of `text` end in `\n`.
+    /// `text` must use `\n` alone to end its lines.
     pub fn new(text: &'a str) -> Self {
         let mut cursor = Cursor {
             rest: text,
@@ -24,7 +24,7 @@ impl<'a> Cursor<'a> {
         cursor
     }
 
-    /// Also drops the blanks and the comment that follow, but never a line's end.
+    /// Consumes `len` bytes, and then any blanks and comment that follow, but never a newline.
     fn take(&mut self, len: usize) -> &'a str {
         let (taken, rest) = self.rest.split_at(len);
         self.rest = rest.trim_start_matches(|c: char| c.is_whitespace() && c != '\n');
@@ -48,7 +48,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Takes a sign, or a whole word.
+    /// Consumes `token` if it comes next. A word matches only as a whole.
     pub fn eat(&mut self, token: &str) -> bool {
         let found = match token.starts_with(is_word_char) {
             true => self.peek_word() == token,
@@ -60,8 +60,8 @@ impl<'a> Cursor<'a> {
         found
     }
 
-    /// Takes a token after which the line may break.
-    pub fn eat_joining(&mut self, token: &str) -> bool {
+    /// Like `eat`, for a token after which the line may break.
+    pub fn eat_with_newlines(&mut self, token: &str) -> bool {
         let found = self.eat(token);
         if found {
             self.skip_lines();
@@ -95,7 +95,7 @@ impl<'a> Cursor<'a> {
         bail!(self.line, "expected {what}, but found {found}")
     }
 
-    /// Empty if no word comes next.
+    /// The next word, or an empty string if no word comes next.
     pub fn peek_word(&self) -> &'a str {
         self.rest.split(|c| !is_word_char(c)).next().unwrap_or("")
     }
@@ -121,7 +121,7 @@ impl<'a> Cursor<'a> {
         let word = self.peek_word();
         let parsed = match word.strip_prefix("0x") {
             Some(digits) => u64::from_str_radix(digits, 16).ok(),
-            // A leading 0 would mean octal to a reader of C.
+            // Reject a leading 0, which a C programmer would read as octal.
             None => word
                 .parse()
                 .ok()
@@ -144,7 +144,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// All up to a comment or the line's end.
+    /// Consumes everything up to a comment or the end of the line.
     pub fn rest_of_line(&mut self) -> &'a str {
         let len = self.rest.find(['#', '\n']).unwrap_or(self.rest.len());
         self.take(len).trim_end()

@@ -10,16 +10,17 @@ use std::{env, fs};
 
 use object::{Object, ObjectSection};
 
-use crate::ast::{CText, File, Form, Need};
-use crate::ctype::Type;
-use crate::{Fault, Result, dwarf, input};
+use crate::ast::{CName, CText, File, Form};
+use crate::c::dwarf;
+use crate::c::types::Type;
+use crate::{Fault, Result, input};
 
-/// `#line` gives the C file this name and the spec's line numbers.
+/// With `#line`, the C compiler's errors cite this file name and the spec's line numbers.
 const SPEC_FILE: &str = "<spec>";
 const CONSTANTS_SECTION: &str = ".devfile_constants";
 const TYPE_VARIABLE: &str = "devfile_type_";
-/// Between the parts of a command's type, which C knows only one by one.
-pub const JOINER: &str = " + ";
+/// Separates the parts of a command's type. C has no such type, so each part is looked up alone.
+pub const PART_SEPARATOR: &str = " + ";
 const PRELUDE: &str = "\
 #if !defined(__x86_64__) || defined(__ILP32__)
 #error specs describe the x86-64 ABI, and need a C compiler for it
@@ -36,7 +37,8 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// Also drops the optional ioctls that the headers lack.
+    /// Looks up every constant and type that the spec needs. First removes from `file` the optional
+    /// ioctls that the headers lack.
     pub fn query(file: &mut File, directory: &Path) -> Result<Headers> {
         let optional = file.ioctls.iter().filter(|it| it.form == Form::Optional);
         let names: Vec<_> = optional.map(|ioctl| &ioctl.number.name).collect();
@@ -51,23 +53,23 @@ impl Headers {
         }
 
         let mut probe = Probe::new(&file.includes);
-        for need in file.needs() {
-            match need {
-                Need::Constant(constant) => probe.constant(constant),
-                Need::Type(name) => probe.ctype(name),
+        for c_name in file.c_names() {
+            match c_name {
+                CName::Constant(constant) => probe.constant(constant),
+                CName::Type(name) => probe.ctype(name),
             }
         }
         probe.run(directory)
     }
 
-    pub fn answers(&self, need: &Need) -> bool {
-        match need {
-            Need::Constant(constant) => self.constants.contains_key(&constant.text),
-            Need::Type(name) => self.types.contains_key(&name.text),
+    pub fn contains(&self, c_name: &CName) -> bool {
+        match c_name {
+            CName::Constant(constant) => self.constants.contains_key(&constant.text),
+            CName::Type(name) => self.types.contains_key(&name.text),
         }
     }
 
-    /// The parser has listed each constant as a [`Need`], so it is there.
+    /// Cannot fail, because the parser has listed every constant as a [`CName`].
     pub fn constant(&self, constant: &CText) -> i128 {
         self.constants[&constant.text]
     }
@@ -77,11 +79,12 @@ impl Headers {
     }
 }
 
+/// A C file under construction, which names the constants and types to look up.
 #[derive(Default)]
 pub struct Probe {
     includes: Vec<CText>,
     declarations: String,
-    /// For each constant, its low 64 bits and whether it is negative.
+    /// Two array elements for each constant: its low 64 bits, and whether it is negative.
     initializers: String,
     constants: Vec<String>,
     types: Vec<String>,
@@ -119,7 +122,7 @@ impl Probe {
     }
 
     pub fn ctype(&mut self, CText { text, line }: &CText) {
-        if text.contains(JOINER) {
+        if text.contains(PART_SEPARATOR) {
             self.joined.push(text.clone());
         } else if !self.types.contains(text) {
             let variable = format!("{TYPE_VARIABLE}{}", self.types.len());
@@ -131,7 +134,8 @@ impl Probe {
         }
     }
 
-    /// The C compiler would wait for ever on a FIFO, and read a device without end.
+    /// Rejects includes that are not regular files. The C compiler would wait for ever on a FIFO,
+    /// and read a device without end.
     fn check_includes(&self, directory: &Path) -> Result<()> {
         for CText { text, line } in &self.includes {
             let name = Path::new(text.trim_matches(['"', '<', '>']));
@@ -148,7 +152,7 @@ impl Probe {
         Ok(())
     }
 
-    /// The preprocessor's output for the headers and then `text`, with the `#define`s left in.
+    /// Preprocesses the headers followed by `text`, and leaves the `#define`s in the output.
     pub fn preprocess(&self, text: &str, directory: &Path) -> Result<String> {
         self.check_includes(directory)?;
         let source = format!("{}{text}", self.declarations);
@@ -201,7 +205,7 @@ impl Probe {
         }
         for text in self.joined {
             let parts = text
-                .split(JOINER)
+                .split(PART_SEPARATOR)
                 .map(|part| headers.types.get(part).cloned());
             let parts: Vec<_> = parts.collect::<Option<_>>().ok_or("a part is missing")?;
             headers.types.insert(text, Rc::new(Type::joined(&parts)));
@@ -255,7 +259,8 @@ fn first_error(diagnostics: &str) -> Fault {
         let (_, place) = line.split_once(&format!("{SPEC_FILE}:"))?;
         place.split([':', ',']).next()?.parse().ok()
     };
-    // An error in a header has the spec's line in the notes after it, or in the includes before.
+    // For an error inside a header, the spec's line appears either in the notes that follow the
+    // error, or in the "included from" lines before it.
     let notes = lines[index + 1..]
         .iter()
         .take_while(|line| !line.contains("error: "));

@@ -7,14 +7,14 @@ use std::rc::Rc;
 use gimli::{AttributeValue, DwAt, EndianSlice, LittleEndian};
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
 
-use crate::ctype::{Kind, Member, Type};
+use crate::c::types::{Kind, Member, Type};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Entry<'a> = gimli::DebuggingInformationEntry<Slice<'a>>;
 
-/// The variables whose names begin with `prefix`.
+/// The types of the variables whose names begin with `prefix`.
 pub fn variables(object: &object::File, prefix: &str) -> Result<HashMap<String, Rc<Type>>> {
     let sections = gimli::DwarfSections::load(|id| relocated(object, id.name()))?;
     let dwarf = sections.borrow(|section| EndianSlice::new(section, LittleEndian));
@@ -32,7 +32,8 @@ pub fn variables(object: &object::File, prefix: &str) -> Result<HashMap<String, 
     Ok(variables)
 }
 
-/// Nothing has linked the object, so the offsets between its sections are still to be filled in.
+/// Reads a section and applies its relocations. The object has not been linked, so the offsets
+/// between its debug sections are not filled in yet.
 fn relocated(object: &object::File, name: &str) -> Result<Vec<u8>> {
     let Some(section) = object.section_by_name(name) else {
         return Ok(Vec::new());

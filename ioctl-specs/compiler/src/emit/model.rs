@@ -1,63 +1,66 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Resolves the names of ioctls and fields in a state model.
+//! Builds the state model, resolving the names of ioctls and fields to numbers and offsets.
 
 use std::rc::Rc;
 
-use devfile_table::format::Entry;
+use devfile_table::format::{Entry, MAX_ERRNO};
 use devfile_table::model::{Calls, Effect, Field, Model, Rule};
 use devfile_table::{DIR_IN, DIR_OUT, READ, WRITE};
 
-use crate::ast::{self, Argument, CText, File, Ioctl, Statement, Step, Target};
-use crate::ctype::{Kind, Type};
-use crate::headers::Headers;
-use crate::parse_model::{self as written, OwnCall};
+use crate::ast::{self, Argument, CText, File, Ioctl, PathStep, Statement, Target};
+use crate::c::headers::Headers;
+use crate::c::types::{Kind, Type};
+use crate::parse::model::{self as parsed, EngineCall};
 use crate::{Result, bail};
 
-struct Linker<'a> {
+struct Resolver<'a> {
     file: &'a File,
     headers: &'a Headers,
-    /// One for each of the file's ioctls.
+    /// The table's entries, in the same order as `file.ioctls`.
     entries: &'a [Entry],
 }
 
-/// What a rule is about. `open`, `read`, `write` and `fsync` have no ioctl.
+/// The calls that a rule applies to, and their ioctl. `open`, `read`, `write` and `fsync` have
+/// none.
 type Subject<'a> = (Calls, Option<&'a Ioctl>);
 
-pub fn link(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> {
-    let (lines, linker) = (
-        &file.model,
-        Linker {
-            file,
-            headers,
-            entries,
-        },
-    );
+pub fn resolve(file: &File, headers: &Headers, entries: &[Entry]) -> Result<Model> {
+    let source = &file.model;
+    let resolver = Resolver {
+        file,
+        headers,
+        entries,
+    };
     let mut rules = Vec::new();
     let mut first_optional = None;
-    for (mut order, rule) in (0..).zip(&lines.rules) {
-        // Several calls may change one optional setting, and the latest must win.
+    for (mut order, rule) in (0..).zip(&source.rules) {
+        // Several ioctls may change the same optional setting, and the latest change must win. So
+        // all optional rules share one position, and are restored in the order of the calls.
         if rule.optional {
             order = *first_optional.get_or_insert(order);
         }
         for name in &rule.calls {
-            for subject in linker.subjects(name)? {
-                rules.push(linker.rule(order, rule, subject, name.line)?);
+            for subject in resolver.subjects(name)? {
+                rules.push(resolver.rule(order, rule, subject, name.line)?);
             }
         }
     }
-    let own_calls = |calls: &[OwnCall]| -> Result<Vec<_>> {
-        calls.iter().map(|call| linker.own_call(call)).collect()
+    let engine_calls = |calls: &[EngineCall]| -> Result<Vec<_>> {
+        calls
+            .iter()
+            .map(|call| resolver.engine_call(call))
+            .collect()
     };
     let model = Model {
-        states: lines.states.clone(),
+        states: source.states.clone(),
         rules,
-        on_arrival: own_calls(&lines.on_arrival)?,
-        on_departure: own_calls(&lines.on_departure)?,
-        closes: lines.closes,
-        input_events: lines.input_events,
-        stays: lines.stays,
+        on_arrival: engine_calls(&source.on_arrival)?,
+        on_departure: engine_calls(&source.on_departure)?,
+        closes: source.closes,
+        input_events: source.input_events,
+        stays: source.stays,
     };
-    if let Some((line, sharing, _)) = lines.defaults.iter().find(|line| !model.allows(line.1)) {
+    if let Some((line, sharing, _)) = source.defaults.iter().find(|line| !model.allows(line.1)) {
         bail!(
             *line,
             "{sharing} needs a state model that suits it: add `state` lines, or choose exclusive"
@@ -73,27 +76,27 @@ fn target_of(ioctl: &Ioctl) -> Option<&Target> {
     }
 }
 
-fn descend(ty: Rc<Type>, path: &[Step]) -> Option<(u32, Rc<Type>)> {
+fn descend(ty: Rc<Type>, path: &[PathStep]) -> Option<(u32, Rc<Type>)> {
     path.iter().try_fold((0, ty), |(start, ty), step| {
         let (offset, inner) = match (step, &ty.kind) {
-            (Step::Member(name), Kind::Integer { .. }) if name == "self" => (0, ty.clone()),
-            (Step::Member(name), _) => ty.member(name)?,
-            (Step::Index(index), Kind::Array { element, count }) if index < count => {
+            (PathStep::Member(name), Kind::Integer { .. }) if name == "self" => (0, ty.clone()),
+            (PathStep::Member(name), _) => ty.member(name)?,
+            (PathStep::Index(index), Kind::Array { element, count }) if index < count => {
                 (index * element.size, element.clone())
             }
-            (Step::Index(_), _) => return None,
+            (PathStep::Index(_), _) => return None,
         };
         Some((start + offset, inner))
     })
 }
 
-/// The offset and width of an integer.
-fn integer(ty: Rc<Type>, path: &[Step]) -> Option<(u32, u32)> {
+/// The offset and width of the field at `path`, if it is an integer.
+fn integer(ty: Rc<Type>, path: &[PathStep]) -> Option<(u32, u32)> {
     let (offset, ty) = descend(ty, path)?;
     matches!(ty.kind, Kind::Integer { .. }).then_some((offset, ty.size))
 }
 
-impl<'a> Linker<'a> {
+impl<'a> Resolver<'a> {
     fn ioctls(&self, name: &CText) -> Result<Vec<(&'a Entry, &'a Ioctl)>> {
         let CText { text, line } = name;
         let fits = |name: &str| glob::Pattern::new(text).is_ok_and(|it| it.matches(name));
@@ -130,7 +133,8 @@ impl<'a> Linker<'a> {
         Ok(vec![(calls, None)])
     }
 
-    /// An ioctl that the engine makes itself, so that it must have one number.
+    /// Resolves an ioctl that the engine makes itself, and that must therefore have exactly one
+    /// number.
     fn single(&self, name: &CText) -> Result<(u32, &'a Ioctl)> {
         match self.ioctls(name)?[..] {
             [(entry, ioctl)] if entry.first == entry.last && ioctl.number.size_name.is_none() => {
@@ -145,7 +149,7 @@ impl<'a> Linker<'a> {
         }
     }
 
-    fn own_call(&self, call: &OwnCall) -> Result<(u32, u64)> {
+    fn engine_call(&self, call: &EngineCall) -> Result<(u32, u64)> {
         let (cmd, ioctl) = self.single(&call.ioctl)?;
         let value = call.value.as_ref().map(|text| self.headers.constant(text));
         match (&ioctl.argument, value.map(u64::try_from)) {
@@ -171,7 +175,7 @@ impl<'a> Linker<'a> {
     }
 
     fn field(&self, ioctl: Option<&Ioctl>, field: &ast::Field) -> Result<Field> {
-        let is_value = field.path == [Step::Member("arg".into())];
+        let is_value = field.path == [PathStep::Member("arg".into())];
         let found = match ioctl.map(|ioctl| &ioctl.argument) {
             Some(Argument::Value(_)) if is_value => Some(Field::Value),
             Some(Argument::Pointer(target)) => self.member(target, &field.path),
@@ -187,7 +191,7 @@ impl<'a> Linker<'a> {
         Ok(found)
     }
 
-    fn member(&self, target: &Target, path: &[Step]) -> Option<Field> {
+    fn member(&self, target: &Target, path: &[PathStep]) -> Option<Field> {
         let ty = self.headers.ctype(&target.element);
         if let Some((offset, width)) = integer(ty.clone(), path) {
             return Some(Field::Member { offset, width });
@@ -208,7 +212,7 @@ impl<'a> Linker<'a> {
         })
     }
 
-    fn rule(&self, order: u32, rule: &written::Rule, subject: Subject, line: u32) -> Result<Rule> {
+    fn rule(&self, order: u32, rule: &parsed::Rule, subject: Subject, line: u32) -> Result<Rule> {
         let (calls, ioctl) = subject;
         let effect = self.effect(&rule.effect, ioctl)?;
         let is_recorded = matches!(
@@ -241,24 +245,24 @@ impl<'a> Linker<'a> {
         })
     }
 
-    fn effect(&self, effect: &written::Effect, ioctl: Option<&Ioctl>) -> Result<Effect> {
+    fn effect(&self, effect: &parsed::Effect, ioctl: Option<&Ioctl>) -> Result<Effect> {
         let field = |field| self.field(ioctl, field);
         let fields = |key: &[ast::Field]| -> Result<Vec<_>> {
             key.iter().map(|field| self.field(ioctl, field)).collect()
         };
         Ok(match effect {
-            written::Effect::Enter(state) => Effect::Enter(*state),
-            written::Effect::Refuse(ast::Refusal { errno }) => {
-                match i32::try_from(self.headers.constant(errno)) {
-                    Ok(number @ 1..=133) => Effect::Refuse(number),
+            parsed::Effect::Enter(state) => Effect::Enter(*state),
+            parsed::Effect::Refuse(ast::Refusal { errno }) => {
+                match u32::try_from(self.headers.constant(errno)) {
+                    Ok(number @ 1..=MAX_ERRNO) => Effect::Refuse(number.cast_signed()),
                     _ => bail!(errno.line, "{} is no errno: name one", errno.text),
                 }
             }
-            written::Effect::Free => Effect::Free,
-            written::Effect::Waits => Effect::Waits,
-            written::Effect::Repeatable => Effect::Repeatable,
-            written::Effect::Defer => Effect::Defer,
-            written::Effect::Save(getter, setter, key) => {
+            parsed::Effect::Free => Effect::Free,
+            parsed::Effect::Waits => Effect::Waits,
+            parsed::Effect::Repeatable => Effect::Repeatable,
+            parsed::Effect::Defer => Effect::Defer,
+            parsed::Effect::Save(getter, setter, key) => {
                 let (get, got) = self.accessor(getter, DIR_OUT, "returns")?;
                 let (set, given) = self.accessor(setter, DIR_IN, "takes")?;
                 if got.size != given.size {
@@ -272,24 +276,24 @@ impl<'a> Linker<'a> {
                 let key = fields(key)?;
                 Effect::Save { get, set, key }
             }
-            written::Effect::Replay(key) => Effect::Replay { key: fields(key)? },
-            written::Effect::Forget(name, key) => {
+            parsed::Effect::Replay(key) => Effect::Replay { key: fields(key)? },
+            parsed::Effect::Forget(name, key) => {
                 let cmd = self.single(name)?.0;
                 Effect::Forget {
                     cmd,
                     key: fields(key)?,
                 }
             }
-            written::Effect::Own(space, name, handle) => Effect::Own {
+            parsed::Effect::Own(space, name, handle) => Effect::Own {
                 space: space.clone(),
                 name: field(name)?,
                 handle: field(handle)?,
             },
-            written::Effect::Disown(space, handle) => Effect::Disown {
+            parsed::Effect::Disown(space, handle) => Effect::Disown {
                 space: space.clone(),
                 handle: field(handle)?,
             },
-            written::Effect::Need(space, name) => Effect::Need {
+            parsed::Effect::Need(space, name) => Effect::Need {
                 space: space.clone(),
                 name: field(name)?,
             },

@@ -3,9 +3,9 @@
 
 use devfile_table::{COMMANDS, DIR_IN};
 
+use super::Parser;
 use crate::ast::*;
-use crate::headers::JOINER;
-use crate::parse::Parser;
+use crate::c::headers::PART_SEPARATOR;
 use crate::{Result, bail};
 
 impl Parser<'_> {
@@ -41,17 +41,18 @@ impl Parser<'_> {
     fn command_data(&mut self, header: CText) -> Result<Target> {
         let line = self.cursor.line;
         let mut parts = vec![header.text.clone(), self.c_type()?.text];
-        while self.cursor.eat_joining("+") {
+        while self.cursor.eat_with_newlines("+") {
             parts.push(self.c_type()?.text);
         }
         let element = CText {
-            text: parts.join(JOINER),
+            text: parts.join(PART_SEPARATOR),
             line,
         };
-        self.needs.extend([header, element.clone()].map(Need::Type));
+        self.c_names
+            .extend([header, element.clone()].map(CName::Type));
         let modifiers = Modifiers {
             any_size: self.cursor.eat("any_size"),
-            // The number says nothing about the data.
+            // Unlike an ioctl's number, a command's number encodes no size or direction to check.
             misdeclared: true,
             no_compat: true,
             ..Modifiers::default()

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The programs that only the engine runs. They can do nothing but refuse, with a positive errno.
+//! Runs the programs that only the engine needs: the checks of `mmap` and `write`, and the choice
+//! of a mapping's cache type. They can do nothing but refuse, with a positive errno.
 
 use crate::Table;
 use crate::format::{CACHE_UC, CACHE_WB, Op};
@@ -16,17 +17,19 @@ impl Table {
         }
     }
 
-    /// The cache type that the driver gives a mapping, which user space cannot find out.
+    /// The cache type that the driver gives a mapping. The spec must state it, because user space
+    /// cannot query it.
     pub fn cache_type(&self, offset: u64) -> u32 {
         let run = |start| Machine::new(self.code(), start, 0, offset).advance(|_| &[]);
         match self.cache_start().map(run) {
-            // A program that fails gets the strictest type, which is never wrong.
+            // The program returns the type in place of an errno. A real failure has a larger value,
+            // and so gets the strictest type, which is always safe.
             Some(Err(code)) => code.cast_unsigned().min(CACHE_UC),
             _ => CACHE_WB,
         }
     }
 
-    /// Judges each whole record of one `write`. `on_host` says that there is no driver VM.
+    /// Checks each whole record of one `write`. `on_host` is true in host placement.
     pub fn check_write(&self, mut data: &[u8], on_host: bool) -> Result<(), i32> {
         let Some(start) = self.write_start() else {
             return Ok(());

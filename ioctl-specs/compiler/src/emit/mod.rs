@@ -1,25 +1,27 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Works out each ioctl's numbers, and joins the programs into one table.
+//! The last stage: works out each ioctl's numbers, joins the programs into one table, and adds the
+//! metadata.
+
+mod model;
 
 use std::collections::{BTreeSet, HashMap};
 
 use devfile_table::format::*;
-use devfile_table::{COMPAT_DATA, Table};
-use devfile_table::{Metadata, Spec};
+use devfile_table::{COMPAT_DATA, Metadata, Spec, Table};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use crate::ast::{Argument, CText, Data, File, Form, Ioctl};
-use crate::headers::Headers;
+use crate::c::headers::Headers;
 use crate::lower::{lower, lower_mmap, lower_record, lower_write};
-use crate::{Fault, Result, bail, link_model};
+use crate::{Fault, Result, bail};
 
-/// The low bits of a number, which count the commands of one type.
+/// The width of `_IOC_NR`, the low bits that number the ioctls of one type.
 const IOC_NR_BITS: u32 = 8;
 
 const EXTRAS_END: usize = size_of::<Header>() + size_of::<Extras>();
 
-pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
+pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
     let mut entries: Vec<Entry> = Vec::new();
     let mut code = Code::default();
     let mut extras = record(file, headers, &mut code)?;
@@ -105,12 +107,13 @@ pub fn link(file: &File, headers: &Headers) -> Result<Spec> {
         related: file.related.clone(),
         queries: named(file, &file.queries)?,
         sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
-        model: link_model::link(file, headers, &entries)?,
+        model: model::resolve(file, headers, &entries)?,
     };
     Ok(Spec::new(table, metadata))
 }
 
-/// `rules` with its sync points, or nothing if the spec has neither.
+/// Serializes `rules` and the sync points. Returns no bytes if the spec has neither cache rules nor
+/// sync points.
 fn mapping_rules(
     file: &File,
     headers: &Headers,
@@ -148,7 +151,8 @@ fn named(file: &File, patterns: &[CText]) -> Result<BTreeSet<String>> {
     Ok(found)
 }
 
-/// The first number as the header gives it, and an entry that covers all of them.
+/// Returns the ioctl's first number as the header defines it, and an entry that covers all of its
+/// numbers.
 fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
     let number = &ioctl.number;
     let value = |text: &CText| {
@@ -202,7 +206,8 @@ fn overlap(one: &Entry, other: &Entry) -> bool {
     one.first & mask <= other.last & mask && other.first & mask <= one.last & mask
 }
 
-/// Adds the program for what is read, if there is one.
+/// Adds the program for records that are read, if the spec has one, and returns the extras that
+/// locate it.
 fn record(file: &File, headers: &Headers, code: &mut Code) -> Result<Extras> {
     let Some(data) = file.data.as_ref().filter(|data| !data.after.is_empty()) else {
         return Ok(Extras::default());
@@ -260,7 +265,7 @@ fn padded(name: &str) -> [u8; NAME_SIZE] {
     std::array::from_fn(|i| name.as_bytes().get(i).copied().unwrap_or(0))
 }
 
-/// All but its size.
+/// Builds the header, leaving `size` for the caller to fill in.
 fn header(file: &File, entries_offset: usize, entries: &[Entry], code: &[Insn]) -> Header {
     Header {
         magic: MAGIC,
@@ -276,7 +281,7 @@ fn header(file: &File, entries_offset: usize, entries: &[Entry], code: &[Insn]) 
     }
 }
 
-/// All the programs, each once.
+/// The table's code section. Identical programs are stored once.
 #[derive(Default)]
 struct Code {
     insns: Vec<Insn>,

@@ -3,11 +3,12 @@
 
 use devfile_table::format::Op;
 
-use crate::ast::{Expr, Field, Step};
-use crate::parse::Parser;
+use super::Parser;
+use crate::ast::{Expr, Field, PathStep};
 use crate::{Result, bail};
 
-/// Loosest first. Unlike in C, `flags & X == Y` compares last.
+/// The binary operators, from lowest precedence to highest. Unlike in C, `flags & X == Y` means
+/// `(flags & X) == Y`.
 const LEVELS: [&[&str]; 8] = [
     &["||"],
     &["&&"],
@@ -19,10 +20,11 @@ const LEVELS: [&[&str]; 8] = [
     &["*", "/"],
 ];
 
-/// In one expression. Each deepens a tree that later stages descend by recursion.
+/// The limit for one expression. Each operand can deepen the tree, which later stages traverse by
+/// recursion.
 const MAX_OPERANDS: u32 = 256;
 
-/// Constants are told from fields by their case, since the headers are read later.
+/// Tells a constant from a field by its case, because the headers have not been read yet.
 pub fn is_constant(word: &str) -> bool {
     word.contains(|c: char| c.is_ascii_uppercase())
         && !word.contains(|c: char| c.is_ascii_lowercase())
@@ -80,17 +82,18 @@ impl Parser<'_> {
 
     fn operator(&mut self, operators: &[&'static str]) -> Option<&'static str> {
         operators.iter().copied().find(|operator| {
-            // Half of `&&` is not `&`.
-            !self.cursor.sees(&operator.repeat(2)) && self.cursor.eat_joining(operator)
+            // Do not take the first half of `&&` for `&`, and likewise for `||`, `<<` and `>>`.
+            !self.cursor.sees(&operator.repeat(2)) && self.cursor.eat_with_newlines(operator)
         })
     }
 
-    /// `value` is copied for each choice, so its `operands` count again.
+    /// Expands `value in (A, B)` to `value == A || value == B`. Each copy of `value` counts its
+    /// `operands` against the limit again.
     fn one_of(&mut self, value: &Expr, operands: u32) -> Result<Expr> {
         self.cursor.expect("(")?;
         self.cursor.skip_lines();
         let mut any = combine("==", value.clone(), self.inner_expr()?);
-        while self.cursor.eat_joining(",") {
+        while self.cursor.eat_with_newlines(",") {
             self.operands += operands - 1;
             any = combine("||", any, combine("==", value.clone(), self.inner_expr()?));
         }
@@ -119,7 +122,7 @@ impl Parser<'_> {
                 );
             };
             Ok(Expr::Literal((-magnitude).into()))
-        } else if self.cursor.eat_joining("(") {
+        } else if self.cursor.eat_with_newlines("(") {
             let inner = self.inner_expr()?;
             self.cursor.expect(")")?;
             Ok(inner)
@@ -176,12 +179,12 @@ impl Parser<'_> {
     pub fn field(&mut self) -> Result<Field> {
         let line = self.cursor.line;
         self.cursor.eat(".");
-        let mut path = vec![Step::Member(self.cursor.word("a field")?.to_owned())];
+        let mut path = vec![PathStep::Member(self.cursor.word("a field")?.to_owned())];
         loop {
             if !self.cursor.sees("..") && self.cursor.eat(".") {
-                path.push(Step::Member(self.cursor.word("a field")?.to_owned()));
+                path.push(PathStep::Member(self.cursor.word("a field")?.to_owned()));
             } else if self.cursor.eat("[") {
-                path.push(Step::Index(
+                path.push(PathStep::Index(
                     self.cursor.number()?.try_into().unwrap_or(u32::MAX),
                 ));
                 self.cursor.expect("]")?;

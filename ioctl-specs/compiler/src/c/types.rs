@@ -7,7 +7,7 @@ use std::rc::Rc;
 pub struct Type {
     pub size: u32,
     pub kind: Kind,
-    /// A `long`, or a typedef that each architecture defines for itself.
+    /// The type is a `long`, or a typedef that each architecture defines for itself.
     pub varies_by_abi: bool,
 }
 
@@ -35,7 +35,7 @@ pub struct Member {
     pub ty: Rc<Type>,
 }
 
-/// A field through which a driver may reach beyond the struct.
+/// A pointer or flexible array, through which a driver may reach memory beyond the struct.
 pub struct Hazard {
     pub path: String,
     pub offset: u32,
@@ -43,7 +43,8 @@ pub struct Hazard {
 }
 
 impl Type {
-    /// A struct of `parts`, with no padding. A part's flexible array stands for the parts after it.
+    /// Builds a struct from `parts`, with no padding. A part's flexible array is dropped, because
+    /// it stands for the parts that follow.
     pub fn joined(parts: &[Rc<Type>]) -> Type {
         let (mut members, mut size) = (Vec::new(), 0u32);
         for part in parts {
@@ -65,7 +66,7 @@ impl Type {
         }
     }
 
-    /// Looks inside anonymous members too, as C does.
+    /// Finds a member's offset and type. Looks inside anonymous members too, as C does.
     pub fn member(&self, name: &str) -> Option<(u32, Rc<Type>)> {
         let Kind::Record(members) = &self.kind else {
             return None;
@@ -79,7 +80,7 @@ impl Type {
         })
     }
 
-    /// Every pointer and flexible array, however deep.
+    /// Lists every pointer and flexible array in the type, at any depth.
     pub fn hazards(&self) -> Vec<Hazard> {
         let here = |is_flexible_array| {
             vec![Hazard {
@@ -125,8 +126,8 @@ impl Type {
         self.i386_alignment().is_some()
     }
 
-    /// `None` unless the layout is the same there. As i386 never aligns more
-    /// strictly, it is the same if all the padding here is needed there too.
+    /// The type's alignment on i386, or `None` if its layout may differ there. i386 never aligns
+    /// more strictly than x86-64, so the layout is the same if i386 needs all the padding too.
     fn i386_alignment(&self) -> Option<u32> {
         match &self.kind {
             _ if self.varies_by_abi => None,

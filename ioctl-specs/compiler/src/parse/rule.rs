@@ -4,11 +4,12 @@
 use devfile_table::format::{Escape, NAME_SIZE, is_name};
 use devfile_table::{DIR_IN, DIR_OUT};
 
+use super::Parser;
 use crate::ast::*;
-use crate::parse::Parser;
 use crate::{Result, bail};
 
-/// Rules that each `use` the last twice would otherwise fill any memory.
+/// Bounds the expansion of `use`. A chain of rules that each use the previous one twice would
+/// otherwise grow exponentially.
 const MAX_STATEMENTS: u32 = 1 << 15;
 
 impl Parser<'_> {
@@ -77,7 +78,7 @@ impl Parser<'_> {
         Ok(block)
     }
 
-    /// Tells a field named `use` or `each` from the keyword.
+    /// Whether `WORD:` comes next. That tells a field named `use` or `each` from the keyword.
     fn sees_rule(&self) -> bool {
         let mut ahead = self.cursor.clone();
         ahead.word("a field").is_ok() && ahead.sees(":")
@@ -105,9 +106,10 @@ impl Parser<'_> {
                 );
             }
             block.extend_from_slice(&rules.block);
-            self.needs.extend_from_slice(&rules.needs);
+            self.c_names.extend_from_slice(&rules.c_names);
         } else if self.cursor.eat("refuse") {
-            block.push(self.refusal_if()?);
+            let refusal = self.refusal()?;
+            block.push(self.with_condition(refusal)?);
         } else if self.cursor.eat("escape") {
             block.push(Statement::Escape(line, self.escape()?));
         } else if self.cursor.eat("if") {
@@ -139,15 +141,10 @@ impl Parser<'_> {
         }
     }
 
-    pub fn refusal_if(&mut self) -> Result<Statement> {
-        let refusal = self.refusal()?;
-        self.with_condition(refusal)
-    }
-
-    /// Takes the `if` that may follow a refusal.
+    /// Parses the optional `if` that follows a refusal.
     pub fn with_condition(&mut self, refusal: Refusal) -> Result<Statement> {
         let refuse = Statement::Refuse(refusal);
-        Ok(match self.cursor.eat_joining("if") {
+        Ok(match self.cursor.eat_with_newlines("if") {
             true => Statement::If(self.expr()?, vec![refuse], Vec::new()),
             false => refuse,
         })
@@ -224,7 +221,7 @@ impl Parser<'_> {
         } else if self.cursor.eat("forget") {
             let first = self.key_parts()?;
             let mut last = first.clone();
-            if self.cursor.eat_joining("..") {
+            if self.cursor.eat_with_newlines("..") {
                 last.pop();
                 last.push(self.expr()?);
             }
@@ -254,13 +251,10 @@ impl Parser<'_> {
         Ok(key)
     }
 
-    /// Stops before the closing bracket.
+    /// Parses a key up to its closing bracket, which is left for the caller.
     fn key_parts(&mut self) -> Result<Key> {
         self.cursor.expect("(")?;
-        let mut key = vec![self.expr()?];
-        while self.cursor.eat_joining(",") {
-            key.push(self.expr()?);
-        }
+        let key = self.list(Self::expr)?;
         if key.len() > KEY_BITS.len() {
             let max = KEY_BITS.len();
             bail!(

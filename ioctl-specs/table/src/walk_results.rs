@@ -1,51 +1,57 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs a program over a call's results, or over a record that was read.
+//! Runs an `after` block: the program over a call's results, or over a record that was read.
 
 use crate::format::*;
 use crate::machine::{ENOTTY, Machine, View};
 use crate::walk::POINTER_SIZE;
 use crate::{Call, Table, Walked};
 
-/// Something to do about results. A field is always within [`Results::bytes`].
+/// A step that the program asks its caller to take. Any field that it names lies within
+/// [`Results::bytes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// The field holds an address or descriptor of the engine's, and is to get
-    /// what the file remembers under `key`, or 0.
+    /// The field holds one of the engine's addresses or descriptors. Replace it with what the file
+    /// remembers under `key`, or with 0.
     Recall {
         buffer: u32,
         offset: u32,
         width: u32,
         key: u64,
     },
-    /// The field is a time on the far side's clock, whose id is unchecked.
+    /// The field is a time on a clock of the device's machine. The id in `clock` is unchecked.
     Timestamp {
         buffer: u32,
         offset: u32,
         format: TimeFormat,
         clock: u64,
     },
-    /// The driver has filled the memory under `key`. `len` may exceed its length.
+    /// The driver has filled `len` bytes of the kept memory under `key`. `len` is unchecked, and
+    /// may exceed the size of that memory.
     Sync { key: u64, len: u64 },
-    /// The driver is done with `key..=last_key`.
+    /// The driver no longer uses what is remembered under `key..=last_key`.
     Forget { key: u64, last_key: u64 },
-    /// The next memory that the call has pinned is kept under `key`.
+    /// Gives `key` to the next piece of memory that the call pinned.
     Adopt { key: u64 },
-    /// The field, of 4 bytes, is a number of the far side's that the guest's shim translates.
+    /// The 4-byte field holds a number from the device's machine, such as a sound card's, which the
+    /// guest's shim translates.
     Renumber { buffer: u32, offset: u32 },
 }
 
+/// A finished call's buffers, and the receiver of the [`Action`]s for them.
 pub trait Results {
-    /// The index of the buffer that the first walk fetched for this parent and
-    /// slot; `None` and 0 stand for the argument, or for a record.
+    /// The index of the buffer that [`Table::walk`] fetched for this parent and slot. `None` and 0
+    /// stand for the argument, or for a record.
     fn find(&self, parent: Option<u32>, slot: u32) -> Option<u32>;
-    /// The bytes written, or for a buffer that the driver only reads, the valid ones.
+    /// The bytes that the driver wrote, or the valid bytes of a buffer that it only reads.
     fn bytes(&self, index: u32) -> &[u8];
-    /// May change the field. An error is a positive errno, and ends the walk.
+    /// Carries out the action, and may change its field. An error is a positive errno, and ends the
+    /// walk.
     fn act(&mut self, action: &Action) -> Result<(), i32>;
 }
 
 impl Table {
-    /// For a call that has succeeded. After an error, some `Recall` may not have been reported.
+    /// Walks the results of a call that has succeeded. After an error, some [`Action::Recall`] may
+    /// not have been reported, so the results may still hold the engine's addresses.
     pub fn walk_after(
         &self,
         call: &Call,
@@ -60,7 +66,7 @@ impl Table {
         run(machine, variables, results)
     }
 
-    /// For one whole record.
+    /// Walks one whole record that `read` has returned.
     pub fn walk_read(
         &self,
         variables: &mut [u64; VARIABLES],
@@ -115,7 +121,7 @@ fn find(machine: &Machine, insn: &Insn, results: &impl Results) -> Result<View, 
     }))
 }
 
-/// `None` if its field is not among the results.
+/// Decodes an instruction into an action. Returns `None` if its field lies beyond the results.
 fn action(machine: &Machine, op: Op, insn: &Insn) -> Result<Option<Action>, i32> {
     Ok(match op {
         Op::Recall => machine

@@ -1,0 +1,7 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+
+//! Asks the C compiler for the constants and types that a spec names.
+
+mod dwarf;
+pub mod headers;
+pub mod types;
