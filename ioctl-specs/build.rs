@@ -5,7 +5,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Debian 12's linux-libc-dev lacks them.
+/// Whether the DRM headers are installed. Debian 12's linux-libc-dev lacks them.
 fn has_drm_headers() -> bool {
     let compiles = |header| {
         let text = format!("spec probe\ninclude <{header}>");
@@ -21,7 +21,7 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=specs");
-    // Any update of the kernel's headers rewrites this one.
+    // Any update of the kernel's headers rewrites version.h.
     println!("cargo::rerun-if-changed=/usr/include/linux/version.h");
     println!("cargo::rerun-if-env-changed=CC");
 

@@ -25,7 +25,8 @@ ioctl BLKGETSIZE64: out __u64
 ioctl BLKROGET: out int
 ioctl BLKDISCARD, BLKZEROOUT: in __u64[2]
 
-# sg_io() hands the buffers to the device, so what that leaves out stays as it was.
+# sg_io() hands the buffers to the device, and bytes that the device does not write must keep their
+# values, hence `inout`.
 ioctl SG_IO: inout struct sg_io_hdr {
     if !dxfer_len {
         dxferp: in bytes[0]

@@ -10,11 +10,12 @@ include <time.h>
 match subsystem drm name card[0-9]*
 match subsystem drm name renderD[0-9]*
 allow read, mmap
-# Most display engines do not look into the CPU's cache, and their drivers map buffers so.
+# Most display engines do not snoop the CPU's cache, so their drivers map buffers write-combining.
 mmap: cache write_combining
 sharing concurrent for name renderD[0-9]*
 
-# A render node does not bring its card, which would hand over the display.
+# A card brings its render node along. A render node does not bring its card, because that would
+# hand over the display.
 related device/drm/renderD*
 
 queries DRM_IOCTL_VERSION, DRM_IOCTL_GET_UNIQUE, DRM_IOCTL_GET_CAP
@@ -46,7 +47,7 @@ ioctl DRM_IOCTL_FINISH: in struct drm_lock any_size
 ioctl DRM_IOCTL_SET_MASTER, DRM_IOCTL_DROP_MASTER: none
 ioctl DRM_IOCTL_GET_MAGIC: out struct drm_auth any_size
 ioctl DRM_IOCTL_AUTH_MAGIC: in struct drm_auth any_size
-ioctl DRM_IOCTL_GET_CLIENT: inout struct drm_client after { pid: clear }    # the daemon's
+ioctl DRM_IOCTL_GET_CLIENT: inout struct drm_client after { pid: clear }    # hides the daemon's pid
 
 # Buffers
 ioctl DRM_IOCTL_MODE_CREATE_DUMB: inout struct drm_mode_create_dumb any_size always
@@ -149,7 +150,8 @@ ioctl DRM_IOCTL_MODE_SETGAMMA: inout struct drm_mode_crtc_lut any_size {
 }
 ioctl DRM_IOCTL_MODE_ATTACHMODE, DRM_IOCTL_MODE_DETACHMODE: inout struct drm_mode_mode_cmd any_size
 
-# Properties. Some take an address or a descriptor, and only their names say which.
+# Properties. Some take an address or a descriptor as their value, and only a property's name tells
+# which, hence the escape.
 ioctl DRM_IOCTL_MODE_GETPROPERTY: inout struct drm_mode_get_property any_size always {
     values_ptr: inout __u64[count_values]
     enum_blob_ptr: inout struct drm_mode_property_enum[count_enum_blobs]
@@ -180,7 +182,8 @@ ioctl DRM_IOCTL_MODE_CREATEPROPBLOB: inout struct drm_mode_create_blob any_size 
 }
 ioctl DRM_IOCTL_MODE_DESTROYPROPBLOB: inout struct drm_mode_destroy_blob any_size
 
-# Vertical blanks. An interrupted wait comes back with its sequence made absolute, for the retry.
+# Vertical blanks. An interrupted wait returns with its sequence number made absolute for the retry,
+# hence `always`.
 ioctl DRM_IOCTL_WAIT_VBLANK: inout union drm_wait_vblank always after {
     if !(request.type & _DRM_VBLANK_EVENT) && (reply.tval_sec || reply.tval_usec) {
         reply.tval_sec: seconds CLOCK_MONOTONIC
@@ -227,7 +230,8 @@ ioctl DRM_IOCTL_IRQ_BUSID, DRM_IOCTL_SET_UNIQUE, DRM_IOCTL_MODESET_CTL, DRM_IOCT
     DRM_IOCTL_AGP_ALLOC, DRM_IOCTL_AGP_FREE, DRM_IOCTL_AGP_BIND, DRM_IOCTL_AGP_UNBIND:
     refuse EINVAL "for user-space mode setting, which takes physical addresses and has left Linux"
 
-# Between concurrent guests, a number that is valid in every open file stays with its maker.
+# Flink names, framebuffer ids and magic numbers are valid in every open file of the device. When
+# guests share the node, only the guest that created one may use it.
 on DRM_IOCTL_GEM_FLINK, DRM_IOCTL_GEM_OPEN: own flink name while handle
 on DRM_IOCTL_GEM_CLOSE, DRM_IOCTL_MODE_DESTROY_DUMB: disown flink handle
 on DRM_IOCTL_GEM_OPEN: need flink name

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* Finds the DRM headers for drm.spec, and names what they leave unnamed. */
+/* Finds the DRM headers for drm.spec, and defines the names that they lack. */
 
-/* Debian 12 has them in libdrm-dev alone. */
+/* Debian 12 has the DRM headers only in libdrm-dev. */
 #if __has_include(<drm/drm.h>)
 #include <drm/drm.h>
 #else

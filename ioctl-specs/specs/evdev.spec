@@ -8,7 +8,7 @@ match subsystem input name event[0-9]*
 allow read, write
 sharing foreground
 
-# Like evdev's own, this starts as CLOCK_REALTIME, which is 0.
+# The file's clock id. It starts as 0, which is CLOCK_REALTIME, as in evdev itself.
 variable clock
 data struct input_event after { time: time clock }
 
@@ -36,11 +36,12 @@ ioctl EVIOCGBIT(0..EV_MAX, len), EVIOCGPROP(len),
     EVIOCGKEY(len), EVIOCGLED(len), EVIOCGSND(len), EVIOCGSW(len):
     out bytes[len] up_to_result no_compat
 
-# The struct was once shorter, and the driver fills no more than it knows.
+# Older versions of the struct are shorter, and the driver fills only the fields that it knows.
 ioctl EVIOCGABS(0..ABS_MAX): inout struct input_absinfo any_size
 ioctl EVIOCSABS(0..ABS_MAX): in struct input_absinfo any_size
 
-# The driver reads a code from the first word whatever the length, and fills one for each slot.
+# The driver reads an axis code from the first word, whatever the length, and then writes one word
+# for each slot.
 ioctl EVIOCGMTSLOTS(len): inout bytes[max(len, sizeof(__u32))]
 
 # Keys
@@ -67,8 +68,8 @@ ioctl EVIOCSCLOCKID: in int after { set clock = self }
 ioctl EVIOCGMASK: in struct input_mask misdeclared { codes_ptr: inout bytes[codes_size] }
 ioctl EVIOCSMASK: in struct input_mask { codes_ptr: in bytes[codes_size] }
 
-# A guest in the background has no file open, and so no queue of events. The escape releases its
-# keys, and hides the device's state from it.
+# A guest in the background has no real file open, and so queues no events. The escape releases any
+# keys that it had pressed, and hides the device's state from it.
 state open reusable
 on departure: escape input_events
 on read: waits

@@ -11,8 +11,9 @@ allow read
 
 queries GPIO_GET_CHIPINFO_IOCTL, GPIO_*GET_LINEINFO*
 
-# A file's first watch decides which of two structs it reads, so they are walked by the word.
-# A read returns only whole ones, and in both the time follows the line's information.
+# A file's first watch decides whether `read` returns version 1 or version 2 structs, so the data is
+# walked one 64-bit word at a time. A read returns only whole structs, and in both versions the
+# timestamp comes straight after the line's information.
 variable change_size
 variable info_size
 variable walked

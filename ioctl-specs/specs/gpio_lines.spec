@@ -6,8 +6,8 @@ include <time.h>
 
 allow read
 
-# Each line has its own clock, which may change while events are queued, and an event does not
-# name it. The time itself does: 2^59 ns is a date in 1988, or an uptime of 18 years.
+# Each line has its own clock, which may change while events are queued, and an event does not name
+# its clock. So infer it from the time: 2^59 ns is a date in 1988, or an uptime of 18 years.
 data struct gpio_v2_line_event after {
     if timestamp_ns >> 59 {
         timestamp_ns: time CLOCK_REALTIME

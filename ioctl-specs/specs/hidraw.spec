@@ -11,7 +11,8 @@ data bytes
 
 attribute device/report_descriptor, device/uevent
 
-# Through these, the daemon keeps from the host what is typed for the guest, and sees the chord.
+# The daemon uses the device's event nodes to keep the guest's keystrokes from the host, and to see
+# the hotkey chord.
 related device/input/input*/event*
 
 queries HIDIOCGRAW*, HIDIOCGRDESC*, HIDIOCREVOKE
@@ -31,7 +32,7 @@ ioctl HIDIOCSFEATURE(len), HIDIOCSINPUT(len), HIDIOCSOUTPUT(len): in bytes[len] 
 # This open file
 ioctl HIDIOCREVOKE: value
 
-# A request and its answer belong together, and a security key takes its time.
+# A request and its answer must stay with one guest, and a security key can be slow to answer.
 state idle reusable
 state talking reusable after 2000 ms
 on read, write, HIDIOC?FEATURE, HIDIOC?INPUT, HIDIOC?OUTPUT: enter talking

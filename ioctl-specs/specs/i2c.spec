@@ -20,7 +20,8 @@ ioctl I2C_FUNCS: out unsigned long
 ioctl I2C_RDWR: in struct i2c_rdwr_ioctl_data {
     refuse EINVAL "too many messages" if nmsgs > I2C_RDWR_IOCTL_MAX_MSGS
     msgs: in struct i2c_msg[nmsgs] {
-        # The driver copies in a read's buffer too, and with I2C_M_RECV_LEN fills only a part.
+        # The driver also reads the buffer of a read message, and with I2C_M_RECV_LEN fills only a
+        # part.
         if flags & I2C_M_RD {
             buf: inout bytes[len]
         } else {
@@ -29,7 +30,7 @@ ioctl I2C_RDWR: in struct i2c_rdwr_ioctl_data {
     }
 }
 
-# As in i2cdev_ioctl_smbus(). The caller may have no more than the member that it uses.
+# As in i2cdev_ioctl_smbus(). The caller's buffer may be only as large as the union member in use.
 rules smbus_data {
     if read_write == I2C_SMBUS_READ || size in (I2C_SMBUS_PROC_CALL, I2C_SMBUS_BLOCK_PROC_CALL) {
         data: inout bytes[len]

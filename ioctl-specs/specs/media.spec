@@ -13,8 +13,8 @@ ioctl MEDIA_IOC_DEVICE_INFO: inout struct media_device_info
 ioctl MEDIA_IOC_SETUP_LINK: inout struct media_link_desc
 ioctl MEDIA_IOC_REQUEST_ALLOC: inout int { self: fd out media_request }
 
-# MEDIA_IOC_ENUM_LINKS does not say how long its arrays are: the caller has that from an earlier
-# call. A generous bound would grant the driver whatever lies behind them.
+# MEDIA_IOC_ENUM_LINKS does not say how long its arrays are: the caller knows that from an earlier
+# MEDIA_IOC_ENUM_ENTITIES. A generous bound would grant the driver the memory after the arrays.
 variable last_entity
 variable last_pads
 variable last_links
@@ -30,7 +30,7 @@ ioctl MEDIA_IOC_ENUM_LINKS: inout struct media_links_enum {
     links: inout struct media_link_desc[last_links]
 }
 
-# Beside a NULL array, the count may be anything.
+# If an array is NULL, its count may hold any value.
 ioctl MEDIA_IOC_G_TOPOLOGY: inout struct media_v2_topology {
     if !null(ptr_entities) { ptr_entities: inout struct media_v2_entity[num_entities] }
     if !null(ptr_interfaces) { ptr_interfaces: inout struct media_v2_interface[num_interfaces] }

@@ -7,7 +7,8 @@ include "rdma_uapi.h"
 match subsystem misc name rdma_cm
 host_only "its connections need registered memory, which cannot be bounced"
 
-# Most handlers read their whole struct, however little was written. A uid is only handed back.
+# Most handlers read their whole struct, however few bytes were written. The driver never follows a
+# `uid`, and only hands it back.
 commands struct rdma_ucm_cmd_hdr
 
 command RDMA_USER_CM_CMD_CREATE_ID: struct rdma_ucm_create_id {
@@ -24,8 +25,8 @@ command RDMA_USER_CM_CMD_SET_OPTION: struct rdma_ucm_set_option { optval: in byt
 command RDMA_USER_CM_CMD_GET_OPTION: refuse ENOSYS "not in Linux"
 command RDMA_USER_CM_CMD_GET_EVENT: struct rdma_ucm_get_event { response: inout bytes[out] }
 
-# Addresses, which are those of the daemon's network namespace. The pointer in a socket address
-# only aligns it.
+# Addresses, which belong to the daemon's network namespace. The pointer in a socket address is
+# there only for alignment.
 command RDMA_USER_CM_CMD_BIND_IP: struct rdma_ucm_bind_ip { response: in bytes[0] }
 command RDMA_USER_CM_CMD_BIND: struct rdma_ucm_bind { addr: opaque }
 command RDMA_USER_CM_CMD_RESOLVE_IP: struct rdma_ucm_resolve_ip
@@ -35,7 +36,7 @@ command RDMA_USER_CM_CMD_RESOLVE_ADDR: struct rdma_ucm_resolve_addr {
 }
 command RDMA_USER_CM_CMD_RESOLVE_ROUTE: struct rdma_ucm_resolve_route
 
-# These name the device by its index, which is another in the guest.
+# These responses name the device by its index, which differs in the guest.
 rules words {
     refuse EINVAL "no response has this size" if out & 3
     response: inout __u32[out / 4]
@@ -49,7 +50,7 @@ command RDMA_USER_CM_CMD_QUERY: struct rdma_ucm_query { use words } after {
     }
 }
 
-# Connections. The first two take as much of their struct as the header announces.
+# Connections. CONNECT and ACCEPT read only as much of their struct as the header announces.
 command RDMA_USER_CM_CMD_CONNECT: struct rdma_ucm_connect any_size
 command RDMA_USER_CM_CMD_ACCEPT: struct rdma_ucm_accept any_size
 command RDMA_USER_CM_CMD_LISTEN: struct rdma_ucm_listen
@@ -67,6 +68,6 @@ command RDMA_USER_CM_CMD_JOIN_MCAST: struct rdma_ucm_join_mcast {
     addr: opaque
 }
 
-# An id belongs to an open file.
+# Each id belongs to one open file, so guests cannot reach each other's.
 sharing concurrent
 on RDMA_USER_CM_CMD_GET_EVENT: waits

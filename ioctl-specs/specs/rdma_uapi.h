@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* Names for what the kernel's RDMA headers leave to their user to put together. */
+/* Constants and structs that the kernel's RDMA headers leave to their users to define. */
 #include <stddef.h>
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_ioctl_verbs.h>
@@ -19,7 +19,7 @@
 	(IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_REMOTE_WRITE | \
 	 IB_UVERBS_ACCESS_REMOTE_ATOMIC | IB_UVERBS_ACCESS_MW_BIND)
 
-/* A flag that is added later may change what an address means, as ON_DEMAND does. */
+/* Unknown flags are refused, because one may change what an address means, as ON_DEMAND does. */
 #define UVERBS_ACCESS_UNCHECKED \
 	(~(__u32)(UVERBS_ACCESS_WRITES | IB_UVERBS_ACCESS_REMOTE_READ | \
 		  IB_UVERBS_ACCESS_ZERO_BASED | IB_UVERBS_ACCESS_HUGETLB | \
@@ -31,6 +31,6 @@ struct uverbs_gid_query {
 	struct ib_uverbs_attr attrs[4];
 };
 
-/* Where the device's index is, in words. */
+/* The offset of the device's index in each response, in 32-bit words. */
 #define UCMA_ROUTE_INDEX	(offsetof(struct rdma_ucm_query_route_resp, ibdev_index) / 4)
 #define UCMA_ADDR_INDEX		(offsetof(struct rdma_ucm_query_addr_resp, ibdev_index) / 4)

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * What drivers have, and the build machine's headers may lack.
- * Include this after the class's own header.
+ * Definitions that current drivers have, but the build machine's headers may lack. Include this
+ * after the class's own header.
  */
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-/* VIDIOC_REQBUFS announces this one, so programs count on it. */
+/* VIDIOC_REQBUFS reports support for this ioctl, so programs rely on it. */
 #ifndef VIDIOC_REMOVE_BUFS
 struct v4l2_remove_buffers {
 	__u32 index;

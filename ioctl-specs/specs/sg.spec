@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# SCSI generic nodes: drivers/scsi/sg.c and scsi_ioctl.c. Linux exports no header for them,
-# so these are the C library's.
+# SCSI generic nodes: drivers/scsi/sg.c and scsi_ioctl.c. Linux exports no header for them, so the
+# <scsi/*.h> headers are the C library's.
 spec sg
 shim sg
 include <linux/blktrace_api.h>
@@ -14,13 +14,15 @@ include "recent.h"
 match subsystem scsi_generic name sg[0-9]*
 attribute device/type, device/vendor, device/model, device/rev
 
-# Not write, which submits a header with pointers, nor read, which follows them later.
+# `write` is not allowed because it submits a header with pointers, nor `read`, which follows those
+# pointers later.
 allow mmap
 mmap: copy at SG_IO
 
 queries SG_GET_VERSION_NUM, SG_GET_SCSI_ID, SCSI_IOCTL_GET_IDLUN, SCSI_IOCTL_GET_BUS_NUMBER
 
-# Commands. As in sg_start_req(), any direction but these three may move data both ways.
+# Commands. As in sg_start_req(), any direction but NONE, TO_DEV and FROM_DEV may move data both
+# ways.
 ioctl SG_IO: inout struct sg_io_hdr {
     refuse EINVAL "an interrupted command would go on writing to the engine's buffers" if
         flags & SG_FLAG_DIRECT_IO
@@ -28,7 +30,7 @@ ioctl SG_IO: inout struct sg_io_hdr {
         dxferp: in bytes[0]
     } else if iovec_count {
         dxferp: in struct sg_iovec[iovec_count] {
-            # The list may be longer than the transfer, whose end then stays as it was.
+            # The list may be longer than the transfer, and the excess must keep its contents.
             if dxfer_direction == SG_DXFER_TO_DEV {
                 iov_base: in bytes[min(iov_len, dxfer_len)]
             } else {

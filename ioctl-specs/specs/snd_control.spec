@@ -13,7 +13,7 @@ data struct snd_ctl_event
 
 attribute device/id
 
-# The timer comes first, so that a PCM node that has appeared has its timers.
+# The timer node comes first, so that a PCM node's timers exist by the time that the node appears.
 related subsystem/timer, device/pcmC*, device/midiC*
 
 queries SNDRV_CTL_IOCTL_PVERSION, SNDRV_CTL_IOCTL_*_INFO, SNDRV_CTL_IOCTL_*_NEXT_DEVICE
@@ -35,7 +35,7 @@ ioctl SNDRV_CTL_IOCTL_ELEM_LOCK, SNDRV_CTL_IOCTL_ELEM_UNLOCK: in struct snd_ctl_
 ioctl SNDRV_CTL_IOCTL_ELEM_READ, SNDRV_CTL_IOCTL_ELEM_WRITE:
     inout struct snd_ctl_elem_value { value: opaque }
 
-# Elements of the caller's own, such as softvol's
+# Elements that the caller adds, such as softvol's
 ioctl SNDRV_CTL_IOCTL_ELEM_ADD, SNDRV_CTL_IOCTL_ELEM_REPLACE: inout struct snd_ctl_elem_info {
     if type == SNDRV_CTL_ELEM_TYPE_ENUMERATED {
         # The header does not name this limit of snd_ctl_elem_init_enum_names().

@@ -10,20 +10,22 @@ allow read, write, mmap, same_thread
 data bytes
 
 attribute device/id, pcm_class
-# No capture node: that comes only by its own name, or with the whole card.
+# Capture nodes are not brought along. One is forwarded only if it is named, or with the whole card.
 related subsystem/timer, device/controlC*, device/pcmC*p
 
 # The status page holds times that cannot be translated in place. Callers fall back to SYNC_PTR.
 mmap: refuse ENXIO "the status and control pages stay with the driver" if
     offset in (SNDRV_PCM_MMAP_OFFSET_STATUS_OLD, SNDRV_PCM_MMAP_OFFSET_CONTROL_OLD,
         SNDRV_PCM_MMAP_OFFSET_STATUS_NEW, SNDRV_PCM_MMAP_OFFSET_CONTROL_NEW)
-# Nearly every call moves a pointer, or tells where one is.
+# Nearly every ioctl moves or reports a position in the ring buffer, so all are sync points.
 mmap: copy at SNDRV_PCM_IOCTL_*
 
 variable sample_bits
 variable channels
 variable raw_clock
-# What the last HW_REFINE allowed: channels * 256 + bits. 1 once a driver has answered with more.
+# The upper bounds that the caller gave the last HW_REFINE: channels * 256 + bits per sample. It
+# becomes 1 once a driver has answered with larger values, which fails all later HW_REFINE and
+# HW_PARAMS calls.
 variable allowed
 
 # The stream
@@ -35,12 +37,13 @@ ioctl SNDRV_PCM_IOCTL_TTSTAMP: in int after {
 ioctl SNDRV_PCM_IOCTL_INFO: out struct snd_pcm_info after { card: number }
 ioctl SNDRV_PCM_IOCTL_CHANNEL_INFO: inout struct snd_pcm_channel_info misdeclared
 
-# Parameters. The intervals start with SAMPLE_BITS, FRAME_BITS and CHANNELS; masks[1] has the formats.
-# They decide what later calls grant, so the driver may choose no more than the caller allows.
+# Parameters. The intervals start with SAMPLE_BITS, FRAME_BITS and CHANNELS; masks[1] has the
+# formats. These decide how much memory later calls grant, so the driver may not choose larger
+# values than the caller allows.
 rules widest_format {
     let low = masks[1].bits[0]
     let high = masks[1].bits[1]
-    # By the physical widths in pcm_misc.c.
+    # The masks group the formats by their physical widths in pcm_misc.c.
     let narrow = max(4, max(8 * (low & 0x300003 || high & 0x1a000), 16 * (low & 0x3c || high & 0xa0000)))
     let wide = max(32 * (low & 0x1e0cffc0 || high & 0x140000), 64 * (low & 0x30000 != 0))
     let width = max(max(narrow, wide), 24 * (high & 0xfff != 0))
@@ -67,7 +70,7 @@ ioctl SNDRV_PCM_IOCTL_HW_PARAMS: inout struct snd_pcm_hw_params {
 }
 ioctl SNDRV_PCM_IOCTL_HW_FREE: none
 ioctl SNDRV_PCM_IOCTL_SW_PARAMS: inout struct snd_pcm_sw_params after {
-    # Version 2.0.12 added the field.
+    # Protocol version 2.0.12 added `tstamp_type`.
     if proto >= 0x2000c { set raw_clock = tstamp_type == SNDRV_PCM_TSTAMP_TYPE_MONOTONIC_RAW }
 }
 
@@ -82,8 +85,8 @@ ioctl SNDRV_PCM_IOCTL_HWSYNC: none
 ioctl SNDRV_PCM_IOCTL_DELAY: out snd_pcm_sframes_t
 ioctl SNDRV_PCM_IOCTL_REWIND, SNDRV_PCM_IOCTL_FORWARD: inout snd_pcm_uframes_t always misdeclared
 
-# A stream's clock may have been chosen through another file (O_APPEND, as by dmix), so the time
-# itself tells the wall clock from the others: 2^30 s is the year 2004, or 34 years of uptime.
+# A stream's clock may have been chosen through another file (O_APPEND, as by dmix). So tell the
+# wall clock from the others by the time itself: 2^30 s is the year 2004, or 34 years of uptime.
 rules choose_clock {
     let clock = (seconds < 0x40000000) * max(CLOCK_MONOTONIC, raw_clock * CLOCK_MONOTONIC_RAW)
 }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-# The timer node of all sound cards: sound/core/timer.c. Programs use the guest's own, to which the
-# shim passes the events of the forwarded cards' PCM timers. Only the shim opens this one.
+# The timer node of all sound cards: sound/core/timer.c. Only the shim opens the forwarded node.
+# Programs use the guest's own timer node, to which the shim passes the events of the forwarded
+# cards' PCM timers.
 spec snd_timer
 shim sound
 include <sound/asound.h>
@@ -17,7 +18,7 @@ ioctl SNDRV_TIMER_IOCTL_SELECT: in struct snd_timer_select {
 }
 ioctl SNDRV_TIMER_IOCTL_INFO: out struct snd_timer_info
 
-# The driver writes the struct back as it was.
+# The driver writes the struct back unchanged, so `in` is enough.
 ioctl SNDRV_TIMER_IOCTL_PARAMS: in struct snd_timer_params {
     refuse EBUSY "would lock out the timer's other users" if flags & SNDRV_TIMER_PSFLG_EXCLUSIVE
 }

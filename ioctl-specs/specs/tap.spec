@@ -7,7 +7,7 @@ include <linux/if_tun.h>
 
 match subsystem macvtap
 match subsystem net
-# The first two are a macvtap's.
+# A macvtap has the first two attributes, and a tap the last two.
 attribute device/address, device/mtu, address, mtu
 
 allow read, write

@@ -5,7 +5,7 @@ shim tty
 include <linux/serial.h>
 include <linux/termios.h>
 
-# Not tty, console, ptmx or tty1: those stand for terminals of the daemon's machine.
+# This excludes tty, console, ptmx and tty1, which stand for terminals of the daemon's machine.
 match subsystem tty name tty[A-Z]*
 match subsystem tty name rfcomm[0-9]*
 match major 136..143
@@ -51,7 +51,7 @@ ioctl TIOCGISO7816: out struct serial_iso7816
 ioctl TIOCSISO7816: inout struct serial_iso7816
 ioctl TIOCGSERIAL: out struct serial_struct { iomem_base: opaque }
 
-# uart_set_info() takes another port, address or IRQ only with a capability that the engine lacks.
+# uart_set_info() changes the port, address or IRQ only with a capability that the engine lacks.
 ioctl TIOCSSERIAL: in struct serial_struct { iomem_base: opaque }
 
 ioctl TIOCSTI: refuse EPERM "types into a terminal of the daemon's machine"

@@ -9,20 +9,22 @@ host_only "registered memory cannot be bounced"
 attribute ibdev, abi_version, infiniband[ibdev]/node_guid, infiniband[ibdev]/sys_image_guid
 attribute infiniband[ibdev]/ports/1/state
 
-# The rings are mapped. Only the files of events can be read, but they share this model.
+# The rings are mapped. Only the event files can be read, but they share this spec's state model,
+# whose `on read` line needs `allow read`.
 allow mmap, read
 
-# A command's length is exact, so a driver finds no private data but what is named here.
+# A command must have its exact length, so a driver finds no private data beyond what is named here.
 commands struct ib_uverbs_cmd_hdr
 
-# The core fills all of a response that the header announces. rxe's part of one holds only numbers.
+# The core fills the whole length that the header gives for the response. rxe's part of a response
+# holds only numbers.
 rules plain_response { response: out bytes[out_words * 4] }
 rules extended_response {
     refuse EINVAL "rxe takes no private data here" if provider_in_words
     response: out bytes[(out_words + provider_out_words) * 8]
 }
 
-# The device. Every other command, and mmap, needs the context that this one makes.
+# The device. Every other command, and mmap, needs the context that GET_CONTEXT creates.
 command IB_USER_VERBS_CMD_GET_CONTEXT: struct ib_uverbs_get_context {
     escape uverbs_rxe
     refuse EINVAL "not rxe's response" if out_words != sizeof(struct ib_uverbs_get_context_resp) / 4
@@ -36,8 +38,9 @@ command IB_USER_VERBS_CMD_QUERY_PORT: struct ib_uverbs_query_port { use plain_re
 command IB_USER_VERBS_EX_QUERY_DEVICE:
     struct ib_uverbs_ex_cmd_hdr + struct ib_uverbs_ex_query_device any_size { use extended_response }
 
-# No command reads GIDs, and those in the guest's sysfs could not follow the host's addresses.
-# rdma-core answers this refusal by writing a command instead.
+# This ioctl is allowed only for reading GIDs. No command reads them, and a copy in the guest's
+# sysfs would go stale as the host's addresses change. When another method is refused, rdma-core
+# falls back to writing a command.
 ioctl RDMA_VERBS_IOCTL: inout struct uverbs_gid_query misdeclared {
     let is_table = hdr.method_id == UVERBS_METHOD_QUERY_GID_TABLE
     refuse EPROTONOSUPPORT "only commands are checked" if hdr.object_id != UVERBS_OBJECT_DEVICE ||
@@ -57,7 +60,7 @@ ioctl RDMA_VERBS_IOCTL: inout struct uverbs_gid_query misdeclared {
     }
 }
 
-# Memory. The peer's address for it is hca_va, which the driver never follows.
+# Memory. `hca_va` is the address that the peer uses for a region, and the driver never follows it.
 command IB_USER_VERBS_CMD_ALLOC_PD: struct ib_uverbs_alloc_pd { use plain_response }
 command IB_USER_VERBS_CMD_DEALLOC_PD: struct ib_uverbs_dealloc_pd
 command IB_USER_VERBS_CMD_REG_MR: struct ib_uverbs_reg_mr {
@@ -112,12 +115,14 @@ command IB_USER_VERBS_CMD_DESTROY_AH: struct ib_uverbs_destroy_ah
 command IB_USER_VERBS_CMD_ATTACH_MCAST: struct ib_uverbs_attach_mcast
 command IB_USER_VERBS_CMD_DETACH_MCAST: struct ib_uverbs_detach_mcast
 
-# rxe's doorbell. It has no room for requests, which are in the ring.
+# rxe uses POST_SEND only as a doorbell. The work requests are in the ring, and the command's exact
+# length leaves no room for any.
 command IB_USER_VERBS_CMD_POST_SEND: struct ib_uverbs_post_send { use plain_response }
 command IB_USER_VERBS_CMD_POLL_CQ, IB_USER_VERBS_CMD_POST_RECV, IB_USER_VERBS_CMD_POST_SRQ_RECV:
     refuse EOPNOTSUPP "the caller has the ring"
 
-# Shared receive queues. A resized one's place comes back through rxe's private pointer.
+# Shared receive queues. After a resize, the ring's new mmap offset comes back through a pointer in
+# rxe's private data.
 command IB_USER_VERBS_CMD_CREATE_SRQ: struct ib_uverbs_create_srq { use plain_response }
 command IB_USER_VERBS_CMD_CREATE_XSRQ: struct ib_uverbs_create_xsrq { use plain_response }
 command IB_USER_VERBS_CMD_MODIFY_SRQ: struct ib_uverbs_modify_srq + struct rxe_modify_srq_cmd {
@@ -129,6 +134,6 @@ command IB_USER_VERBS_CMD_DESTROY_SRQ: struct ib_uverbs_destroy_srq { use plain_
 command IB_USER_VERBS_CMD_OPEN_XRCD, IB_USER_VERBS_CMD_CLOSE_XRCD, IB_USER_VERBS_CMD_OPEN_QP:
     refuse EOPNOTSUPP "rxe has no XRC"
 
-# Handles belong to an open file.
+# Each handle belongs to one open file, so guests cannot reach each other's.
 sharing concurrent
 on read: waits

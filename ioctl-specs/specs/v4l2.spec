@@ -17,7 +17,7 @@ attribute name, index
 related device/media*
 
 queries VIDIOC_QUERYCAP, VIDIOC_QUERY*CTRL, VIDIOC_QUERYMENU, VIDIOC_ENUM*
-# Not VIDIOC_G_ENC_INDEX, which takes entries from a recorder.
+# Not VIDIOC_G_ENC_INDEX, which consumes entries that a recording program may be waiting for.
 queries VIDIOC_G_[!E]*, VIDIOC_G_EDID, VIDIOC_G_EXT_CTRLS
 queries VIDIOC_TRY_*, VIDIOC_CROPCAP, VIDIOC_DV_TIMINGS_CAP, VIDIOC_*EVENT
 
@@ -36,7 +36,7 @@ ioctl VIDIOC_ENUM_FRAMESIZES: inout struct v4l2_frmsizeenum
 ioctl VIDIOC_ENUM_FRAMEINTERVALS: inout struct v4l2_frmivalenum
 ioctl VIDIOC_G_FMT, VIDIOC_S_FMT, VIDIOC_TRY_FMT: inout struct v4l2_format {
     if type in (V4L2_BUF_TYPE_VIDEO_OVERLAY, V4L2_BUF_TYPE_VIDEO_OUTPUT_OVERLAY) {
-        # v4l_s_fmt() sets both to NULL. An older kernel that follows them meets a fault.
+        # v4l_s_fmt() sets both pointers to NULL. An older kernel that follows them gets a fault.
         fmt.win.clips: in bytes[0]
         fmt.win.bitmap: in bytes[0]
     } else {
@@ -55,12 +55,13 @@ ioctl VIDIOC_S_CROP: in struct v4l2_crop
 ioctl VIDIOC_G_SELECTION, VIDIOC_S_SELECTION: inout struct v4l2_selection
 ioctl VIDIOC_G_SLICED_VBI_CAP: inout struct v4l2_sliced_vbi_cap
 
-# Overlays. v4l_s_fbuf() ignores `base`; kernels that took it asked for a capability.
+# Overlays. v4l_s_fbuf() ignores `base`, and older kernels that used it required a capability.
 ioctl VIDIOC_G_FBUF: out struct v4l2_framebuffer { base: opaque }
 ioctl VIDIOC_S_FBUF: in struct v4l2_framebuffer { base: opaque }
 ioctl VIDIOC_OVERLAY: in int
 
-# Buffers. A key is a type, an index and a plane; the one past the last plane is the request.
+# Buffers. A key is (type, index, plane). The plane number VIDEO_MAX_PLANES stands for the buffer's
+# request descriptor.
 rules classify {
     let multiplanar = type in (V4L2_BUF_TYPE_VIDEO_CAPTURE_MPLANE, V4L2_BUF_TYPE_VIDEO_OUTPUT_MPLANE)
     let output = type in (V4L2_BUF_TYPE_VIDEO_OUTPUT, V4L2_BUF_TYPE_VIDEO_OUTPUT_MPLANE,
@@ -68,7 +69,7 @@ rules classify {
         V4L2_BUF_TYPE_SDR_OUTPUT, V4L2_BUF_TYPE_META_OUTPUT)
 }
 
-# These two suit a v4l2_plane and a single-planar v4l2_buffer alike.
+# The next two sets of rules apply both to a v4l2_plane and to a single-planar v4l2_buffer.
 rules give_plane {
     if memory == V4L2_MEMORY_DMABUF {
         m.fd: fd in as (type, index, plane)
@@ -104,14 +105,14 @@ rules describe_buffer {
     }
     if flags & V4L2_BUF_FLAG_REQUEST_FD { request_fd: recall (type, index, VIDEO_MAX_PLANES) }
 
-    # Other timestamps are the caller's own, and a buffer that was never filled has none.
+    # Timestamps of other types come from the caller, and a buffer that was never filled has none.
     if flags & V4L2_BUF_FLAG_TIMESTAMP_MASK == V4L2_BUF_FLAG_TIMESTAMP_MONOTONIC &&
         (timestamp.tv_sec || timestamp.tv_usec) {
         timestamp: time CLOCK_MONOTONIC
     }
 }
 
-# The planes are as in check_array_args(). Of `m`, these calls read nothing else.
+# The array of planes is as in check_array_args(). QUERYBUF and DQBUF read nothing else of `m`.
 rules room_for_planes {
     if type in (V4L2_BUF_TYPE_VIDEO_CAPTURE_MPLANE, V4L2_BUF_TYPE_VIDEO_OUTPUT_MPLANE) && length {
         refuse EINVAL "too many planes" if length > VIDEO_MAX_PLANES
@@ -172,7 +173,7 @@ ioctl VIDIOC_G_EXT_CTRLS, VIDIOC_S_EXT_CTRLS, VIDIOC_TRY_EXT_CTRLS:
     refuse EINVAL "too many controls" if count > V4L2_CID_MAX_CTRLS
     if which == V4L2_CTRL_WHICH_REQUEST_VAL { request_fd: fd in }
     controls: inout struct v4l2_ext_control[count] always {
-        # v4l2-ctrls-api.c copies at most `size` bytes, and the API has it 0 for a plain value.
+        # v4l2-ctrls-api.c copies at most `size` bytes. The API requires 0 for a plain value.
         if size {
             escape v4l2_payloads
             ptr: inout bytes[size] always
@@ -221,7 +222,7 @@ ioctl VIDIOC_QUERY_DV_TIMINGS: inout struct v4l2_dv_timings always
 ioctl VIDIOC_ENUM_DV_TIMINGS: inout struct v4l2_enum_dv_timings
 ioctl VIDIOC_DV_TIMINGS_CAP: inout struct v4l2_dv_timings_cap
 ioctl VIDIOC_G_EDID, VIDIOC_S_EDID: inout struct v4l2_edid always {
-    # The header names neither number; both are from check_array_args().
+    # The header names neither 256 nor 128. Both are from check_array_args().
     refuse EINVAL "too many blocks" if blocks > 256
     edid: inout bytes[blocks * 128] always
 }
@@ -243,7 +244,8 @@ ioctl VIDIOC_G_ENC_INDEX: out struct v4l2_enc_idx
 ioctl VIDIOC_ENCODER_CMD, VIDIOC_TRY_ENCODER_CMD: inout struct v4l2_encoder_cmd
 ioctl VIDIOC_DECODER_CMD, VIDIOC_TRY_DECODER_CMD: inout struct v4l2_decoder_cmd
 
-# videobuf2 gives the queue to the file that has buffers. `read` makes its own, until the close.
+# videobuf2 gives the queue to the file that has buffers. `read` allocates buffers of its own, and
+# keeps them until the file is closed.
 state idle reusable
 state buffers
 state reading
@@ -251,13 +253,13 @@ on VIDIOC_REQBUFS, VIDIOC_CREATE_BUFS: enter buffers if count
 on VIDIOC_REQBUFS in buffers: enter idle if !count
 on read, write, VIDIOC_OVERLAY in idle: enter reading
 
-# What udev and device lists ask. The other enumerations depend on the chosen input.
+# The calls that udev and device listings make. The other enumerations depend on the chosen input.
 on open, VIDIOC_QUERYCAP, VIDIOC_ENUMINPUT, VIDIOC_ENUMOUTPUT: free
 on VIDIOC_DQEVENT: waits
-# An open file would hear of the other guests' controls.
+# A file that stayed open would get events about the other guests' controls.
 on departure: close
 
-# Each of these can reset those below it.
+# The order matters for restoring: each of these settings can reset those below it.
 on VIDIOC_S_INPUT: save VIDIOC_G_INPUT for VIDIOC_S_INPUT
 on VIDIOC_S_OUTPUT: save VIDIOC_G_OUTPUT for VIDIOC_S_OUTPUT
 on VIDIOC_S_AUDIO: save VIDIOC_G_AUDIO for VIDIOC_S_AUDIO

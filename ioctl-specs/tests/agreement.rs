@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! On seeded random inputs, the guest's C and the engine's Rust agree, and so do
-//! a walk over the caller's bytes and one over those that go on the wire.
+//! Checks on seeded random inputs that the guest's C walker agrees with the engine's Rust one, and
+//! that a walk over the caller's bytes agrees with a walk over the bytes on the wire.
 
 mod common;
 
@@ -14,7 +14,8 @@ use devfile_table::{Action, BY_VALUE, Buffer, Call, Reference, Refusal, Table, T
 use fastrand::Rng;
 
 const SEED: u64 = 0x6465_7666;
-/// Times the square of a program's length, since long ones have rare paths.
+/// An ioctl is walked this many times the square of its program's length, because long programs
+/// have paths that are rarely taken.
 const WALKS_FACTOR: usize = 3;
 const MAX_WALKS_PER_IOCTL: usize = 6000;
 const MUTANTS_PER_SPEC: usize = 2000;
@@ -34,7 +35,7 @@ fn program<'a>(table: &'a Table, entry: &Entry) -> &'a [Insn] {
     program_at(table, entry.start.get().into())
 }
 
-/// Empty if the ioctl has none.
+/// The ioctl's `after` program, or an empty slice if it has none.
 fn after_program<'a>(table: &'a Table, entry: &Entry) -> &'a [Insn] {
     let start = immediates(program(table, entry), Op::After).next();
     start.map_or(&[], |start| program_at(table, start))
@@ -47,7 +48,8 @@ fn immediates(program: &[Insn], op: Op) -> impl Iterator<Item = u32> {
         .map(|insn| insn.imm.get())
 }
 
-/// Uniform bytes would fail every first check, so most words are small or from the program.
+/// Uniformly random bytes would nearly always fail the first check, so most words are small or are
+/// constants from the program.
 fn random_word(rng: &mut Rng, constants: &[u32]) -> u32 {
     match rng.u8(..16) {
         0..5 => 0,
@@ -63,7 +65,7 @@ fn random_walk(rng: &mut Rng, table: &Table, entry: &Entry) -> (Call, Walk) {
     let constants: Vec<u32> = immediates(program(table, entry), Op::Const).collect();
     // The size of a versioned struct is among the constants.
     let size = match rng.choice(&constants) {
-        // Most commands begin by loading the only length that they take.
+        // Most commands' programs begin by loading the only length that they accept.
         _ if entry.is_command() && rng.bool() => constants.first().copied().unwrap_or(0),
         Some(&known) if known < 1024 && rng.bool() => known + 4 * rng.u32(..2),
         _ => rng.u32(..40),
@@ -102,7 +104,8 @@ fn random_walk(rng: &mut Rng, table: &Table, entry: &Entry) -> (Call, Walk) {
     (call, walk)
 }
 
-/// For structs of 16-bit fields, in which a small word leaves every other field 0.
+/// Small 16-bit values, for structs of 16-bit fields, where small 32-bit words would leave every
+/// second field 0.
 fn small_halves(rng: &mut Rng, len: u32) -> Vec<u8> {
     let byte = |at| {
         if at % 2 == 0 && rng.bool() {
@@ -114,7 +117,7 @@ fn small_halves(rng: &mut Rng, len: u32) -> Vec<u8> {
     (0..len).map(byte).collect()
 }
 
-/// Now and then fewer than `len`.
+/// Returns `len` random bytes, or occasionally fewer.
 fn random_bytes(rng: &mut Rng, len: u32, constants: &[u32]) -> Vec<u8> {
     let valid = if rng.u8(..8) == 0 {
         rng.u32(..=len)
@@ -127,7 +130,7 @@ fn random_bytes(rng: &mut Rng, len: u32, constants: &[u32]) -> Vec<u8> {
     words(&content)[..valid as usize].to_vec()
 }
 
-/// What a hostile far side might return: some words are as they were sent, and the rest are new.
+/// What a hostile back end might return: some words are as they were sent, and the rest are new.
 fn random_results(rng: &mut Rng, table: &Table, walk: &Walk) -> Vec<Vec<u8>> {
     let constants: Vec<u32> = immediates(program_at(table, walk.after), Op::Const).collect();
     let returned = |(buffer, sent): (&Buffer, &Vec<u8>)| {
@@ -171,7 +174,8 @@ fn op_of_action(action: &Action) -> Op {
     }
 }
 
-/// Adds a walk to the script, and if it has results, a walk over those.
+/// Adds a walk to the script, and then a walk over random results if the ioctl has an `after`
+/// program.
 fn replay(
     script: &mut Script,
     rng: &mut Rng,
@@ -194,7 +198,8 @@ fn replay_records(script: &mut Script, rng: &mut Rng, table: &Table, count: usiz
     }
 }
 
-/// Walks each ioctl, and fails unless that reaches its nested buffers, references and refusals.
+/// Walks each ioctl on random inputs, and fails unless the walks reach all of its nested buffers,
+/// references and refusals.
 fn explore(spec: &Spec, mut visit: impl FnMut(&Call, &Walk)) {
     let (table, mut rng) = (spec.table(), Rng::with_seed(SEED));
     for (entry, name) in table.entries().iter().zip(spec.ioctl_names()) {
@@ -395,7 +400,8 @@ fn c_and_rust_verify_and_walk_mutated_tables_alike() {
     script.assert_c_agrees();
 }
 
-/// Changes the field as the protocol says, and returns what the engine then finds.
+/// Blanks the field as the guest does for the wire, and returns the reference that the engine
+/// should then find.
 fn blank_reference(reference: &Reference, wire: &mut [Vec<u8>]) -> Reference {
     let (value, width) = match reference.target {
         Target::DescriptorIn => ((reference.value.cast_signed() >> 63).cast_unsigned(), 4),

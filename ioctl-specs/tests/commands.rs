@@ -9,7 +9,7 @@ use devfile_table::format::Escape;
 use devfile_table::{Action, Call, DIR_IN, DIR_OUT, Target};
 use libc::{E2BIG, EINVAL, EOPNOTSUPP, EPROTONOSUPPORT};
 
-/// `out` is the header's count of what comes back.
+/// Walks a command. `out` is the size of the response, for the command's header.
 fn write(spec: &Spec, name: &str, out: u32, body: &[u32]) -> (Call, Walk) {
     let number = number(spec, name);
     let data = words(&[&[number, out << 16], body].concat());

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The drm spec, against numbers and layouts that are written out here.
+//! Tests the drm spec against numbers and layouts that are written out here, independently of the
+//! headers.
 
 mod common;
 

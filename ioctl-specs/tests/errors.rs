@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Each mistake in a spec gets one line, which names the line and the cause.
+//! Each mistake in a spec gives a one-line error, with the spec's line number and the cause.
 
 mod common;
 
@@ -209,7 +209,7 @@ fn with_variable(record: &str, text: &str) -> String {
     format!("variable v\n{}", rules(record, text))
 }
 
-// A guest can lie about a variable, and the driver would not go along.
+// A guest can lie about a variable, while the driver acts on its own state.
 errors! {
     variable_decides_a_pointer: with_variable("t_message", "if v { data: in int } else { data: opaque }") => 5, "a variable decides";
     variable_decides_an_address: with_variable("t_fill", "if count && !v {\nids: in int }") => 6, "a variable decides";
@@ -225,7 +225,7 @@ fn doubling_rules() -> String {
     format!("rules r0 {{ let a = 1 }}\n{}", String::from_iter(rules))
 }
 
-// Short texts that would fill any memory.
+// Short texts whose expansion would exhaust memory.
 errors! {
     doubling_choices: format!("ioctl T_PLAIN: in int[1{}]", " in (1, 2)".repeat(64)) => 3, "too long";
     doubling_uses: doubling_rules() => 28, "over 32768 rules";

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Loading spec files.
+//! Tests the loading of spec files, both text and compiled.
 
 mod common;
 

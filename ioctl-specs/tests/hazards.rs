@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What the shipped specs must refuse for the sake of the engine's machine.
+//! Tests that the shipped specs refuse calls that would harm the device's machine.
 
 mod common;
 

@@ -13,7 +13,7 @@ fn share(sent: &[u8]) -> Walk {
     walk(&CONSTRUCTS, "T_SHARE", &[sent.to_vec()])
 }
 
-/// Of a `T_RETURN` with room for two parts in group 3.
+/// The actions for a `T_RETURN` with room for two parts in group 3.
 fn returned(header: &[u32], parts: &[u8]) -> Result<Vec<Action>, i32> {
     let sent = [words(&[3, 2, 1, 0])];
     actions(

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! The shipped specs, against numbers and layouts that are written out here.
+//! Tests the shipped specs against numbers and layouts that are written out here, independently of
+//! the headers.
 
 mod common;
 
@@ -19,7 +20,7 @@ fn shape(spec: &str, cmd: u32, contents: &[Vec<u8>]) -> Shape {
     walk_call(shipped(spec).table(), &call(cmd), contents).shape()
 }
 
-/// A struct of `size` bytes, 0 but for the words at the given offsets.
+/// A struct of `size` bytes that is all 0, except for the words at the given offsets.
 fn sparse(size: usize, fields: &[(usize, u32)]) -> Vec<u8> {
     let mut all = vec![0; size / 4];
     fields

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec analyze`
+//! `devfile-spec analyze`: drafts a spec from a driver's source.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec check`
+//! `devfile-spec check`: compiles specs, and lists the ioctls in their headers that they neither
+//! allow nor refuse.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,16 +23,17 @@ pub struct Args {
     strict: bool,
 }
 
-struct Subject {
-    /// As the user knows it.
+struct LoadedSpec {
+    /// The name or path that the user gave.
     label: String,
     path: PathBuf,
     spec: Spec,
-    /// Of a shipped spec: what the headers of the machine that built us made of it.
+    /// For a shipped spec, the copy that was compiled into this program, with the headers of the
+    /// build machine.
     built_in: Option<Spec>,
 }
 
-/// Returns whether all are sound.
+/// Returns whether every spec passed.
 pub fn run(Args { mut specs, strict }: Args, out: &mut impl Write) -> Result<bool> {
     let shipped = devfile_spec::builtin();
     let sources = tempfile::tempdir().context("cannot make a temporary directory: set TMPDIR")?;
@@ -44,7 +46,7 @@ pub fn run(Args { mut specs, strict }: Args, out: &mut impl Write) -> Result<boo
         specs.extend(shipped.iter().map(|spec| spec.table().name().into()));
     }
 
-    let (mut subjects, mut sound) = (Vec::new(), true);
+    let (mut loaded, mut passed) = (Vec::new(), true);
     for name in specs {
         let built_in = shipped
             .iter()
@@ -56,7 +58,7 @@ pub fn run(Args { mut specs, strict }: Args, out: &mut impl Write) -> Result<boo
         match devfile_spec::load(&path) {
             Ok(spec) => {
                 let (label, built_in) = (name.display().to_string(), built_in.cloned());
-                subjects.push(Subject {
+                loaded.push(LoadedSpec {
                     label,
                     path,
                     spec,
@@ -65,28 +67,28 @@ pub fn run(Args { mut specs, strict }: Args, out: &mut impl Write) -> Result<boo
             }
             Err(error) => {
                 eprintln!("{}", without_directory(error.to_string()));
-                sound = false;
+                passed = false;
             }
         }
     }
 
-    let known: Vec<_> = subjects.iter().map(|it| &it.spec).chain(&shipped).collect();
-    for subject in &subjects {
+    let known: Vec<_> = loaded.iter().map(|it| &it.spec).chain(&shipped).collect();
+    for spec in &loaded {
         let mut report = String::new();
-        match subject.check(&known, &mut report) {
-            Ok(complete) => sound &= complete || !strict,
+        match spec.check(&known, &mut report) {
+            Ok(complete) => passed &= complete || !strict,
             Err(error) => {
                 eprintln!("{}", without_directory(format!("{error:#}")));
-                sound = false;
+                passed = false;
             }
         }
         out.write_all(without_directory(report).as_bytes())?;
     }
-    Ok(sound)
+    Ok(passed)
 }
 
-impl Subject {
-    /// Returns whether the spec has a word on each command of its headers.
+impl LoadedSpec {
+    /// Returns whether the spec allows or refuses every ioctl in its headers.
     fn check(&self, known: &[&Spec], report: &mut String) -> Result<bool> {
         let Self {
             label,
@@ -119,11 +121,11 @@ impl Subject {
             *report += "; compiled, so not compared with the headers\n";
             return Ok(true);
         };
-        let unsettled = unsettled(spec, known, &text, path).inspect_err(|_| report.clear())?;
-        *report += &format!(", {} left out\n", unsettled.len());
+        let left_out = left_out(spec, known, &text, path).inspect_err(|_| report.clear())?;
+        *report += &format!(", {} left out\n", left_out.len());
         for Command {
             header, line, name, ..
-        } in &unsettled
+        } in &left_out
         {
             let header = header.display();
             *report +=
@@ -135,7 +137,7 @@ impl Subject {
         {
             *report += &difference(label, built_in, spec);
         }
-        Ok(unsettled.is_empty())
+        Ok(left_out.is_empty())
     }
 }
 
@@ -181,11 +183,12 @@ fn type_of(command: &Command) -> u32 {
     (command.number >> 8) & 0xff
 }
 
-/// The commands that share a header and a type with one that the spec names. The type matters
-/// because one header may serve several classes, as ALSA's does.
-fn unsettled(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Vec<Command>> {
+/// The ioctls that the spec neither allows nor refuses, among those that share a header and an
+/// `_IOC_TYPE` with one that it names. The type matters because one header may serve several
+/// classes, as ALSA's does.
+fn left_out(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Vec<Command>> {
     let mut commands = Survey::new(text, path)?.commands()?;
-    // These belong to all files, though they are in the terminals' header.
+    // The FIO* ioctls apply to all files, although they are in the tty header.
     commands.retain(|command| {
         !(command.name.starts_with("FIO") && type_of(command) == u32::from(b'T'))
     });
@@ -198,9 +201,9 @@ fn unsettled(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Ve
         };
         named.iter().any(is_like) || (spec.ioctl_names().is_empty() && !command.is_plain)
     };
-    let family = family(spec, known);
-    let is_settled = |command: &Command| {
-        family
+    let sibling_specs = sibling_specs(spec, known);
+    let is_covered = |command: &Command| {
+        sibling_specs
             .iter()
             .any(|spec| spec.ioctl_names().contains(&command.name))
             || spec
@@ -209,13 +212,14 @@ fn unsettled(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Ve
                 .iter()
                 .any(|entry| entry.covers(command.number))
     };
-    commands.retain(|command| belongs(command) && !is_settled(command));
+    commands.retain(|command| belongs(command) && !is_covered(command));
     commands.sort_by(|a, b| (&a.header, a.line).cmp(&(&b.header, b.line)));
     Ok(commands)
 }
 
-/// The spec, those of the descriptors that it makes, and those that make it, with theirs.
-fn family<'a>(spec: &'a Spec, known: &[&'a Spec]) -> Vec<&'a Spec> {
+/// The specs that may share a header's ioctls with `spec`: itself, the specs that create
+/// descriptors with it, and the specs of all descriptors that any of these create.
+fn sibling_specs<'a>(spec: &'a Spec, known: &[&'a Spec]) -> Vec<&'a Spec> {
     let makes_it = |other: &&Spec| {
         other
             .table()

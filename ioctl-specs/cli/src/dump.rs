@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Prints a table for people to read.
+//! `devfile-spec dump`: prints a table's entries and disassembles its code.
 
 use std::io::{self, Write};
 
@@ -77,7 +77,7 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// Those that apply, each after a space.
+/// Joins the words whose flag is true, each after a space.
 fn words(words: &[(bool, &str)]) -> String {
     words
         .iter()

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec`: tools for those who write specs.
+//! `devfile-spec`: the command-line tools for writing and checking specs.
 
 mod analyze;
 mod check;

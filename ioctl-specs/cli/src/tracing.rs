@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec trace`, `verify` and `learn`
+//! `devfile-spec trace`, `verify` and `learn`: the commands that record and use traces of real
+//! ioctls.
 
 use std::ffi::OsString;
 use std::fs;
@@ -71,7 +72,7 @@ fn run(words: &[OsString], nodes: &[PathBuf], each: &mut dyn FnMut(Record)) -> R
     record(command, nodes, each)
 }
 
-/// Exits as the program did.
+/// Returns the traced program's exit code.
 pub fn trace(
     TraceArgs {
         device,
@@ -85,7 +86,8 @@ pub fn trace(
         "{} is not a regular file: name another output",
         output.display()
     );
-    // Only its owner can read this, as it holds what the program and the driver exchanged.
+    // A temporary file is readable only by its owner. That suits a trace, which holds the data that
+    // the program and the driver exchanged.
     let directory = output.parent().unwrap_or(Path::new(""));
     let file = NamedTempFile::new_in(Path::new(".").join(directory)).with_context(unwritable)?;
     let mut writer = Writer::new(BufWriter::new(file.as_file()))?;
@@ -137,7 +139,8 @@ pub fn verify(
     for (index, path) in spec.iter().enumerate() {
         let text = input::read(path, input::MAX_TEXT_SIZE).unwrap_or_default();
         let survey = Survey::new(&String::from_utf8_lossy(&text), path);
-        // Without headers, as for a compiled spec, the report has numbers instead.
+        // Without headers, as for a compiled spec, the report shows ioctl numbers in place of
+        // names.
         for command in survey
             .and_then(|survey| survey.commands())
             .unwrap_or_default()

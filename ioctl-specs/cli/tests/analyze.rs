@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec analyze`, on the analyser's own small drivers.
+//! Tests `devfile-spec analyze` on the analyser's small test drivers.
 
 use std::fs;
 use std::path::Path;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec check`.
+//! Tests `devfile-spec check`.
 
 use std::fs;
 use std::process::Command;
@@ -17,7 +17,7 @@ const HEADER: &str = "\
 ";
 const SPEC: &str = "spec toy\ninclude \"toy.h\"\nioctl TOY_RESET: none\n";
 
-/// Whether it passed, and all that it printed.
+/// Checks `spec`, and returns whether it passed and everything that the command printed.
 fn check(spec: &str, args: &[&str]) -> (bool, String) {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("toy.h"), HEADER).unwrap();

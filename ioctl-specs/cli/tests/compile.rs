@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec compile` and `dump`.
+//! Tests `devfile-spec compile` and `dump`.
 
 use std::process::{Command, Output};
 

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! `devfile-spec learn` and `verify`, on traces that no real driver of the system tests gives.
+//! Tests `devfile-spec learn` and `verify` on synthetic traces, for cases that no real driver in
+//! the system tests produces.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -17,7 +18,7 @@ struct toy_list { __u32 count; __s32 fd; __u64 items; };
 const TOY_LIST: u32 = 0xc010_7401;
 const TOY_SPEED: u32 = 0x4008_7402;
 const ARG: u64 = 0x7ffd_0000_1000;
-/// Straight after the argument, as on a caller's stack.
+/// The array lies straight after the argument, as it might on a caller's stack.
 const ITEMS: u64 = ARG + 16;
 const SOUND: &str = "inout struct toy_list { items: inout bytes[count * 12] }";
 
@@ -38,7 +39,7 @@ fn argument(count: u32, fd: i32) -> Vec<Chunk> {
     }]
 }
 
-/// The driver fills `used` of `room` items, one at a time, and says how many.
+/// A call in which the driver fills `used` of `room` items, one at a time, and returns their count.
 fn list(room: u32, used: u32) -> Call {
     let items = (0..used.into()).map(|index: u64| access(Kind::Write, ITEMS + 12 * index, 12));
     let accesses = [access(Kind::Read, ARG, 16)]

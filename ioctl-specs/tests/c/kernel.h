@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* What the guest's verifier and walker take from the kernel, for user space. */
+/* User-space definitions of the kernel helpers that the guest's verifier and walker use. */
 #include <linux/types.h>
 #include <stdbool.h>
 #include <string.h>

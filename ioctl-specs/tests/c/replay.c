@@ -95,7 +95,7 @@ static int refer(struct devfile_walk *walk, const struct devfile_reference *r)
 	return 0;
 }
 
-/* The engine has no such step to compare with, so this only checks the bounds. */
+/* The Rust walker does not report this step, so only check the bounds. */
 static void renumber(struct devfile_walk *walk, u32 buffer, u32 offset)
 {
 	struct replay *replay = (struct replay *)walk;
@@ -139,7 +139,7 @@ static int act(struct devfile_after *after, const struct devfile_action *a)
 	return 0;
 }
 
-/* Over the results of the last walk, or over a record. */
+/* Walks the results of the last walk, or a record that was read. */
 static void replay_after(const struct devfile_spec *spec, struct replay *replay, bool is_record)
 {
 	u64 *v = replay->after.variables;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! What the tests share. Each uses only a part.
+//! Helpers for compiling specs and recording walks. Each test binary uses only some of them.
 #![allow(dead_code)]
 
 pub mod script;
@@ -24,7 +24,7 @@ pub fn test_file(name: &str) -> PathBuf {
         .join(name)
 }
 
-/// Compiles declarations over `constructs.h`. They start on line 3.
+/// Compiles a spec that includes `constructs.h`. The declarations start on line 3.
 pub fn compile(declarations: &str) -> Result<Spec, Error> {
     let text = format!("spec test\ninclude \"constructs.h\"\n{declarations}");
     devfile_spec::compile(&text, &test_file("data/test.spec"))
@@ -173,7 +173,7 @@ pub fn errno<T>(errno: i32) -> Result<T, Refusal> {
     Err(Refusal::Errno(errno))
 }
 
-/// A walk over results.
+/// The outcome of a walk over results.
 pub struct After {
     pub result: Result<(), i32>,
     pub actions: Vec<Action>,
@@ -203,7 +203,8 @@ impl Results for Returned<'_> {
     }
 }
 
-/// `contents` has what came back in the first buffers of an accepted `walk`.
+/// Walks the results of an accepted `walk`. `contents` has the bytes that came back in its first
+/// buffers.
 pub fn walk_after(
     table: &Table,
     call: &Call,
@@ -260,7 +261,7 @@ pub fn actions(
     after.result.map(|()| after.actions)
 }
 
-/// As the compiler packs one.
+/// Packs a key as the compiler does.
 pub fn key(first: u64, second: u64, third: u64) -> u64 {
     first << 48 | second << 16 | third
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Has the guest's C repeat what the Rust has done, and compares.
+//! Records what the Rust verifier and walker do, has the guest's C code repeat it, and compares the
+//! two.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +9,8 @@ use devfile_table::Target;
 
 use super::*;
 
-/// Only the kernel has these; `c/kernel.h` stands in for them.
+/// Kernel headers that the guest's code includes. They are replaced by empty files, and
+/// `c/kernel.h` has the definitions.
 const KERNEL_HEADERS: [&str; 6] = ["align", "bitops", "math64", "minmax", "overflow", "string"];
 
 /// The input for `c/replay.c`, and the lines that it must print.
@@ -79,7 +81,7 @@ impl Script {
         self.expected.push(format!("{line}{:?}", walk.result));
     }
 
-    /// Follows [`Script::walk`].
+    /// Adds a walk over results. It must come straight after [`Script::walk`] for the same call.
     pub fn after(
         &mut self,
         table: &Table,
