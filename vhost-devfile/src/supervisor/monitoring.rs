@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use devfile_control::monitor::shared_stats::Mapped;
+use devfile_control::monitor::shared_stats::MappedStats;
 use devfile_ipc::arbiter::GuestId;
 use nix::sys::socket::{Shutdown, shutdown};
 use tokio::sync::mpsc::UnboundedSender;
@@ -104,7 +104,7 @@ impl Monitoring {
     }
 
     pub fn add(&self, guest: GuestId, socket: Option<PathBuf>) -> Result<GuestMonitoring> {
-        let (stats, file) = Mapped::create()?;
+        let (stats, file) = MappedStats::create()?;
         let beside = socket.as_deref().filter(|_| self.status_socket.is_none());
         let beside = beside.map(status::socket_beside);
         self.server.add(guest, socket, stats);

@@ -8,19 +8,19 @@ use std::sync::Arc;
 
 use devfile_base::limits::MAX_CALLS;
 use devfile_base::sys;
-use devfile_base::sys::guarded::Guarded;
+use devfile_base::sys::revocable::RevocableMapping;
 use devfile_control::monitor;
-use devfile_control::monitor::Watched;
+use devfile_control::monitor::Monitored;
 use devfile_control::node_registry::NodeRegistry;
 use devfile_control::offer::Offer;
-use devfile_control::queue::{Control, Filled, Mapper};
+use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_control::spec_registry::SpecRegistry;
 use devfile_engine::sharing::Pin;
 use devfile_engine::{Engine, File};
 use devfile_protocol as wire;
 use devfile_virtio::pool::Pool;
 use devfile_virtio::vhost::{Device, serve_one};
-use devfile_virtio::window::{Lease, Place, Run, Windows, past_the_limits};
+use devfile_virtio::window::{Place, Run, SessionWindows, Windows, limit_exceeded};
 use devfile_virtio::{EventRing, Notify, Ring};
 use nix::Result;
 use nix::errno::Errno;
@@ -55,7 +55,7 @@ struct Session {
     pools: Vec<Pool>,
     provider: Arc<LocalNodes>,
     offer: Arc<Offer>,
-    lease: Lease<Option<Pin>>,
+    windows: SessionWindows<Option<Pin>>,
 }
 
 impl Device for Host {
@@ -78,7 +78,7 @@ impl Device for Host {
             pools: Vec::new(),
             provider: Arc::new(LocalNodes::new(self.inventory.clone(), engine.clone())),
             offer: Offer::new(self.spec_registry.clone()),
-            lease: self.windows.lease(),
+            windows: self.windows.for_session(),
         };
         let (provider, offer) = (session.provider.clone(), session.offer.clone());
         let mut node_registry = NodeRegistry::new(self.spec_registry.clone());
@@ -107,13 +107,13 @@ impl Device for Host {
             offer: session.offer.clone(),
             mapper: DeviceMapper {
                 engine: engine.clone(),
-                lease: session.lease.clone(),
+                windows: session.windows.clone(),
             },
         };
         session.pools.push(control.serve(rings)?);
         let requests = &rings[wire::QUEUE_REQUEST..];
         session.pools.push(Pool::start(
-            Watched::new(engine, session.offer.monitor.clone()),
+            Monitored::new(engine, session.offer.monitor.clone()),
             requests,
             self.notify,
             MAX_CALLS,
@@ -127,7 +127,7 @@ impl Drop for Session {
         self.pools.clear();
         self.offer.withdraw();
         self.provider.close();
-        self.lease.end_later();
+        self.windows.end_later();
     }
 }
 
@@ -147,13 +147,13 @@ fn denied(file: &File) -> Errno {
 /// Has QEMU map the device's own descriptor.
 struct DeviceMapper {
     engine: Arc<Engine>,
-    lease: Lease<Option<Pin>>,
+    windows: SessionWindows<Option<Pin>>,
 }
 
 impl Mapper for DeviceMapper {
     const FEATURES: u64 = wire::FEATURE_DIRECT;
 
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, _room: usize) -> Result<Filled> {
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, _room: usize) -> Result<MapReply> {
         let file = self.engine.file(handle)?;
         file.check_mappable(mmap.offset)?;
         let pin = file.pin()?;
@@ -164,9 +164,9 @@ impl Mapper for DeviceMapper {
                 len: mmap.len,
             };
             return self
-                .lease
+                .windows
                 .map(place, &[run], pin)
-                .map(|()| Filled::default());
+                .map(|()| MapReply::default());
         }
         // QEMU always maps shared and readable, and reports no errno. So this process also tries
         // the mapping: beforehand if the caller wants other flags, and after a failure to learn the
@@ -180,16 +180,18 @@ impl Mapper for DeviceMapper {
             offset: mmap.offset,
             len: mmap.len,
         };
-        match self.lease.map(place, &[run], pin) {
-            Ok(()) => Ok(Filled {
+        match self.windows.map(place, &[run], pin) {
+            Ok(()) => Ok(MapReply {
                 cache: file.spec().cache_type(mmap.offset),
                 has_pages: mmap.flags & wire::MAP_PAGES != 0
-                    && file.map(mmap).is_ok_and(|it| Guarded(it).has_pages()),
+                    && file
+                        .map(mmap)
+                        .is_ok_and(|it| RevocableMapping(it).has_pages()),
                 order: Vec::new(),
             }),
             // Evicting another mapping cannot make room, because the host placement cannot refill
             // one.
-            Err(Errno::ENOSPC) => Err(past_the_limits()),
+            Err(Errno::ENOSPC) => Err(limit_exceeded()),
             Err(Errno::EACCES) => Err(file.map(mmap).err().unwrap_or_else(|| denied(&file))),
             Err(errno) => Err(file.map(mmap).err().unwrap_or(errno)),
         }
@@ -198,10 +200,10 @@ impl Mapper for DeviceMapper {
     /// The guest asks for an eviction once the driver has revoked the mapping for good. It is never
     /// refilled, because mapping the file again could give another buffer.
     fn evict(&self, place: Place) -> Result<()> {
-        self.lease.cover(place, None).map(drop)
+        self.windows.cover(place, None).map(drop)
     }
 
     fn unmap(&self, place: Place) -> Result<()> {
-        self.lease.unmap(place).map(drop)
+        self.windows.unmap(place).map(drop)
     }
 }

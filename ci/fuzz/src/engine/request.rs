@@ -13,7 +13,7 @@ use devfile_base::limits::MAX_MAPPED;
 use devfile_base::sys::negated;
 use devfile_control::monitor::{Monitor, Outcome};
 use devfile_control::offer::Offer;
-use devfile_control::queue::{Control, Filled, Mapper};
+use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_control::spec_registry::SpecRegistry;
 use devfile_engine::{Engine, Thread};
 use devfile_ipc::SharePolicy;
@@ -83,13 +83,13 @@ pub(crate) struct CheckedMapper;
 impl Mapper for CheckedMapper {
     const FEATURES: u64 = 0;
 
-    fn map(&self, _handle: u32, mmap: &Mmap, place: Place, _room: usize) -> Result<Filled> {
+    fn map(&self, _handle: u32, mmap: &Mmap, place: Place, _room: usize) -> Result<MapReply> {
         assert!((mmap.offset | mmap.len | place.offset).is_multiple_of(PAGE_SIZE));
         assert!((1..=MAX_MAPPED).contains(&mmap.len));
         assert!(mmap.offset.checked_add(mmap.len).is_some());
         let writes = mmap.flags & MAP_WRITE != 0 && mmap.flags & MAP_SHARED != 0;
         assert_eq!(place.window, if writes { WINDOW_RW } else { WINDOW_RO });
-        Ok(Filled::default())
+        Ok(MapReply::default())
     }
 
     fn evict(&self, _place: Place) -> Result<()> {

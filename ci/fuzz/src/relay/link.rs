@@ -19,7 +19,7 @@ use devfile_protocol::*;
 use devfile_relay::arena::Arena;
 use devfile_relay::link::Link;
 use devfile_relay::mappings::Mappings;
-use devfile_relay::{remote_nodes, reports};
+use devfile_relay::{engine_reports, remote_nodes};
 use devfile_testkit::Memory;
 use devfile_testkit::driver_vm::ArenaRing;
 use devfile_testkit::ring::{self, Descriptor, Used};
@@ -182,7 +182,7 @@ fn check_mapping(link: &Link) -> bool {
     let (channel, backend) = (Channel::default(), Backend::from_stream(ours));
     backend.set_shmem_flag(true);
     channel.connect(backend);
-    let mappings = Mappings::new(Windows::new(channel).lease(), Arc::default());
+    let mappings = Mappings::new(Windows::new(channel).for_session(), Arc::default());
     let mmap = Mmap {
         len: MAPPING_SIZE,
         ..Mmap::default()
@@ -223,7 +223,7 @@ fn check_mapping(link: &Link) -> bool {
 /// Returns whether the last valid report had a checkpoint.
 fn check_reports(link: &Link, offer: &Offer) -> bool {
     let checkpoint = Mutex::new(None);
-    let Err(_) = reports::follow(link, &offer.monitor, Some(&checkpoint));
+    let Err(_) = engine_reports::follow(link, &offer.monitor, Some(&checkpoint));
     let kept = checkpoint.into_inner().unwrap();
     kept.inspect(|bytes| assert!((1..=MAX_CHECKPOINT).contains(&bytes.len())))
         .is_some()

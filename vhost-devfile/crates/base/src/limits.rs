@@ -27,7 +27,7 @@ pub const MAX_DESCRIPTORS: usize = 2 * MAX_FILES;
 
 /// Threads in one process. A guest that resets its device over and over could otherwise leave
 /// any number of them blocked in a driver.
-pub const MAX_THREADS: usize = 1024;
+pub(crate) const MAX_THREADS: usize = 1024;
 
 /// Threads of the guest's that have files open whose driver cares who opened them.
 pub const MAX_OPENERS: usize = 256;

@@ -69,7 +69,7 @@ impl<'a> Binding<'a> {
 }
 
 #[derive(Clone)]
-struct Admitted {
+struct BoundNode {
     offered: OfferedNode,
     description: Description,
     sharing: SharePolicy,
@@ -80,7 +80,7 @@ struct Admitted {
 pub struct NodeRegistry {
     spec_registry: Arc<SpecRegistry>,
     /// The site's last list; `None` for a node that has been refused.
-    nodes: BTreeMap<NodeKey, Option<Admitted>>,
+    nodes: BTreeMap<NodeKey, Option<BoundNode>>,
     /// The specs that the site has as kinds.
     kinds: BTreeSet<usize>,
     next_id: u32,
@@ -106,7 +106,7 @@ impl NodeRegistry {
             for (key, node) in &listed {
                 if !self.nodes.contains_key(key) {
                     more |= self
-                        .admit(provider, *key, node)
+                        .bind_new(provider, *key, node)
                         .with_context(|| format!("cannot give {} its spec", node.name))?;
                 }
             }
@@ -118,7 +118,7 @@ impl NodeRegistry {
     }
 
     /// Returns whether the node may bring others along.
-    fn admit<S: NodeProvider>(
+    fn bind_new<S: NodeProvider>(
         &mut self,
         provider: &S,
         key: NodeKey,
@@ -170,12 +170,12 @@ impl NodeRegistry {
             identity: identity.into(),
             sharing: sharing.sharing,
         };
-        let admitted = Admitted {
+        let bound = BoundNode {
             offered,
             description: node.clone(),
             sharing,
         };
-        self.nodes.insert(key, Some(admitted));
+        self.nodes.insert(key, Some(bound));
         Ok(brings_others)
     }
 
@@ -190,13 +190,13 @@ impl NodeRegistry {
 
     /// Keeps only the nodes that can be reattached. `None` if there is none.
     pub fn for_next_provider(mut self) -> Option<Self> {
-        let stays = |node: &Admitted| node.sharing.reattach.is_some();
+        let stays = |node: &BoundNode| node.sharing.reattach.is_some();
         self.nodes.retain(|_, it| it.as_ref().is_some_and(stays));
         (!self.nodes.is_empty()).then_some(self)
     }
 
     /// Has a new site list the nodes of the last, and wait so long for them to come back.
-    pub fn expect_back(&mut self, provider: &impl NodeProvider, patience: Duration) -> Result<()> {
+    pub fn expect_back(&mut self, provider: &impl NodeProvider, timeout: Duration) -> Result<()> {
         let spec_registry = self.spec_registry.clone();
         self.kinds.clear();
         for (key, node) in self.nodes.clone() {
@@ -206,7 +206,7 @@ impl NodeRegistry {
             let spec = spec.ok_or(Errno::EINVAL)?;
             self.add_kinds(provider, spec)?;
             let binding = Binding {
-                away: Some((node.description.clone(), patience)),
+                away: Some((node.description.clone(), timeout)),
                 ..Binding::new(&node.description, spec, &node.sharing)
             };
             provider.bind(key, entry.id, &binding)?;
@@ -221,8 +221,8 @@ impl NodeRegistry {
     }
 
     pub fn publish(&self, offer: &Offer) {
-        let admitted = self.nodes.values().flatten();
-        let mut nodes = Vec::from_iter(admitted.map(|node| node.offered.clone()));
+        let bound = self.nodes.values().flatten();
+        let mut nodes = Vec::from_iter(bound.map(|node| node.offered.clone()));
         nodes.sort_by_key(|node| node.entry.id);
         offer.publish(nodes, self.kinds.clone());
     }

@@ -16,7 +16,7 @@ use crate::monitor::Monitor;
 use crate::spec_registry::SpecRegistry;
 
 #[derive(Clone, PartialEq)]
-pub struct OfferedNode {
+pub(crate) struct OfferedNode {
     pub entry: wire::Node,
     pub identity: Arc<[u8]>,
     pub sharing: Sharing,
@@ -48,7 +48,7 @@ impl Offer {
         })
     }
 
-    pub fn publish(&self, nodes: Vec<OfferedNode>, kinds: BTreeSet<usize>) {
+    pub(crate) fn publish(&self, nodes: Vec<OfferedNode>, kinds: BTreeSet<usize>) {
         let entries = nodes.iter().map(|node| (node.entry, node.sharing));
         self.monitor.set_nodes(entries);
         let mut state = self.state.locked();

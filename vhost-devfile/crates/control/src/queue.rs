@@ -14,13 +14,13 @@ use devfile_virtio::{Notify, Ring, SPIN_MICROSECONDS};
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::monitor::Watched;
+use crate::monitor::Monitored;
 use crate::offer::Offer;
 use crate::spec_registry::SpecRegistry;
 
 /// What has been put into a window.
 #[derive(Default)]
-pub struct Filled {
+pub struct MapReply {
     pub cache: u32,
     /// They are ordinary pages, which devices can reach.
     pub has_pages: bool,
@@ -33,14 +33,14 @@ pub trait Mapper: Send + Sync + 'static {
     /// The protocol's features that this placement has.
     const FEATURES: u64;
 
-    /// The reply has `room` bytes for [`Filled::order`].
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<Filled>;
+    /// The reply has `room` bytes for [`MapReply::order`].
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<MapReply>;
     fn unmap(&self, place: Place) -> Result<()>;
     /// Takes a mapping's pages out of the window. The driver still counts it as a mapping.
     fn evict(&self, place: Place) -> Result<()>;
 
     /// Puts in the pages that the driver has for the mapping now.
-    fn refill(&self, _place: Place, _room: usize) -> Result<Filled> {
+    fn refill(&self, _place: Place, _room: usize) -> Result<MapReply> {
         Err(Errno::EFAULT)
     }
 
@@ -57,14 +57,14 @@ fn put_sized(message: &mut Message, bytes: &[u8]) -> Result<i64> {
     bytes.len().try_into().map_err(|_| Errno::EOVERFLOW)
 }
 
-fn put_filled(message: &mut Message, filled: &Filled) -> Result<i64> {
-    message.put(&filled.order[..])?;
-    let pages = if filled.has_pages {
+fn put_map_reply(message: &mut Message, reply: &MapReply) -> Result<i64> {
+    message.put(&reply.order[..])?;
+    let pages = if reply.has_pages {
         wire::MAPPED_PAGES
     } else {
         0
     };
-    Ok((filled.cache | pages).into())
+    Ok((reply.cache | pages).into())
 }
 
 fn get_place(message: &mut Message) -> Result<Place> {
@@ -87,7 +87,7 @@ impl<M: Mapper> Control<M> {
     pub fn serve(self, rings: &[Arc<Ring>]) -> io::Result<Pool> {
         let ring = &rings[wire::QUEUE_CONTROL..=wire::QUEUE_CONTROL];
         let monitor = self.offer.monitor.clone();
-        let service = Watched::new(Arc::new(self), monitor);
+        let service = Monitored::new(Arc::new(self), monitor);
         Pool::start(service, ring, Notify::Interrupt, MAX_CONTROL_CALLS)
     }
 
@@ -152,12 +152,12 @@ impl<M: Mapper> Control<M> {
             offset: mmap.window_offset,
         };
         let (handle, room) = (message.header.handle, message.room());
-        put_filled(message, &self.mapper.map(handle, &mmap, place, room)?)
+        put_map_reply(message, &self.mapper.map(handle, &mmap, place, room)?)
     }
 
     fn refill(&self, message: &mut Message) -> Result<i64> {
-        let filled = self.mapper.refill(get_place(message)?, message.room())?;
-        put_filled(message, &filled)
+        let reply = self.mapper.refill(get_place(message)?, message.room())?;
+        put_map_reply(message, &reply)
     }
 
     fn revoked(&self, message: &mut Message) -> Result<i64> {

@@ -120,7 +120,7 @@ impl SpecRegistry {
     }
 
     /// The specs, by id, of all descriptors that a node with `spec` can lead to.
-    pub fn kinds_of<'a>(&'a self, spec: &'a Spec) -> BTreeMap<usize, &'a Spec> {
+    pub(crate) fn kinds_of<'a>(&'a self, spec: &'a Spec) -> BTreeMap<usize, &'a Spec> {
         let mut kinds = BTreeMap::new();
         let mut makers = vec![spec];
         while let Some(maker) = makers.pop() {
@@ -202,7 +202,7 @@ impl SpecRegistry {
     }
 
     /// The same for a node of a driver VM's.
-    pub fn choose_remote(&self, node: &Description) -> Result<(usize, &Spec), Error> {
+    pub(crate) fn choose_remote(&self, node: &Description) -> Result<(usize, &Spec), Error> {
         let (id, spec) = self.choose(node)?;
         match spec.host_only() {
             Some(reason) => Err(Error::HostOnly(printable_path(node), reason.into())),

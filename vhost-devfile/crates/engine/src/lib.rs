@@ -374,7 +374,7 @@ impl Service for Engine {
         thread.scratch.is_warm()
     }
 
-    fn shed(&self, thread: &mut Thread) {
+    fn free_spare(&self, thread: &mut Thread) {
         thread.scratch = Scratch::default();
     }
 

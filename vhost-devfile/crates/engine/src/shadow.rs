@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use devfile_base::limits::{MAX_MAPPED, MAX_SHADOWS};
-use devfile_base::sys::guarded::Guarded;
+use devfile_base::sys::revocable::RevocableMapping;
 use devfile_base::sys::{Claim, Locked, Quota};
 use devfile_protocol::{self as wire, MAX_SHADOW_PIECE};
 use devfile_virtio::message::Message;
@@ -20,7 +20,7 @@ use crate::File;
 use crate::sharing::Pin;
 
 struct Shadow {
-    memory: Guarded,
+    memory: RevocableMapping,
     _pin: Option<Pin>,
     _place: Claim,
 }
@@ -50,7 +50,7 @@ pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     match file.shadows.0.locked().entry(request.id) {
         Entry::Occupied(_) => return Err(Errno::EPROTO),
         Entry::Vacant(entry) => entry.insert(Arc::new(Shadow {
-            memory: Guarded(memory),
+            memory: RevocableMapping(memory),
             _pin: pin,
             _place: place,
         })),

@@ -24,7 +24,7 @@ pub enum Error {
     #[error("{0}: not offered: {1}")]
     NeedsOtherNode(PathBuf, String),
     #[error("{0}: not offered: {1}: restart the daemon if this is the one to forward")]
-    Stranger(PathBuf, String),
+    OtherDevice(PathBuf, String),
     #[error(
         "{0}: not offered: it is not the device on record, `{1}`: if this is the one to forward, \
          attach it again, or remove its line from the record file"

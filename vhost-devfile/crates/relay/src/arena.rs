@@ -19,7 +19,7 @@ use range_alloc::RangeAllocator;
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
 /// The default size of the link's window. Pages cost memory only once they have been used.
-pub const ARENA_SIZE: usize = 256 << 20;
+pub(crate) const ARENA_SIZE: usize = 256 << 20;
 
 /// Chains up to this size have a heap of their own, which fits one in every slot of every ring
 /// however it is fragmented. Large transfers thus cannot keep a cancel out.
@@ -77,7 +77,7 @@ impl Arena {
     }
 
     /// A failure only leaves the pages in memory.
-    fn give_back(&self, range: &Range<usize>) {
+    fn free_pages(&self, range: &Range<usize>) {
         let start = range.start.max(WARM_END);
         let len = range.end.saturating_sub(start);
         if let (Ok(start), Ok(len @ 1..)) = (start.try_into(), len.try_into()) {
@@ -87,7 +87,7 @@ impl Arena {
     }
 
     /// Finds room for the two parts of a chain.
-    pub fn allocate(self: &Arc<Self>, readable: usize, writable: usize) -> Result<Space> {
+    pub(crate) fn allocate(self: &Arc<Self>, readable: usize, writable: usize) -> Result<Space> {
         let writable_at = readable.next_multiple_of(CACHE_LINE);
         let len = (writable_at + writable).max(1).next_multiple_of(CACHE_LINE);
         let len = len.next_multiple_of(if len <= SMALL { 1 } else { PAGE });
@@ -106,7 +106,7 @@ impl Arena {
 }
 
 /// A chain's room in the arena. The parts are named as the engine sees them.
-pub struct Space {
+pub(crate) struct Space {
     arena: Arc<Arena>,
     whole: Range<usize>,
     pub readable: Range<usize>,
@@ -127,7 +127,7 @@ impl Space {
 
 impl Drop for Space {
     fn drop(&mut self) {
-        self.arena.give_back(&self.whole);
+        self.arena.free_pages(&self.whole);
         self.arena
             .heap(self.whole.len())
             .locked()

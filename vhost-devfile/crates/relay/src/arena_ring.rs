@@ -23,7 +23,7 @@ const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 
 /// A chain that the engine has returned. Its space stays reserved while this lives.
-pub struct Returned<T> {
+pub(crate) struct Returned<T> {
     pub space: Space,
     /// No more than the writable part's length.
     pub written: usize,
@@ -31,7 +31,7 @@ pub struct Returned<T> {
 }
 
 /// Slot `n` owns descriptors `2n` and `2n + 1`.
-pub struct ArenaRing<T> {
+pub(crate) struct ArenaRing<T> {
     arena: Arc<Arena>,
     layout: RingLayout,
     slots: Vec<Option<(Space, T)>>,
@@ -41,11 +41,11 @@ pub struct ArenaRing<T> {
     doorbell: Arc<Ring>,
     doorbell_buffer: Chain,
     /// The engine has yet to be rung for a chain.
-    owed: bool,
+    needs_doorbell: bool,
 }
 
 impl<T> ArenaRing<T> {
-    pub fn new(arena: Arc<Arena>, layout: RingLayout, doorbell: Arc<Ring>) -> Self {
+    pub(crate) fn new(arena: Arc<Arena>, layout: RingLayout, doorbell: Arc<Ring>) -> Self {
         let slots = 0..layout.size / 2;
         Self {
             arena,
@@ -56,7 +56,7 @@ impl<T> ArenaRing<T> {
             next_used: 0,
             doorbell,
             doorbell_buffer: Chain::default(),
-            owed: false,
+            needs_doorbell: false,
         }
     }
 
@@ -89,20 +89,20 @@ impl<T> ArenaRing<T> {
             .copy_from(descriptor.as_slice());
     }
 
-    pub fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.slots.len()
     }
 
-    pub fn in_flight(&self) -> usize {
+    pub(crate) fn in_flight(&self) -> usize {
         self.slots.len() - self.free.len()
     }
 
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.free.is_empty()
     }
 
     /// Makes a chain available. The ring must not be full. Follow with [`Self::notify`].
-    pub fn post(&mut self, space: Space, tag: T) {
+    pub(crate) fn post(&mut self, space: Space, tag: T) {
         let slot = self.free.pop().expect("the ring has room");
         let head = 2 * slot;
         self.describe(head, &space.readable, VRING_DESC_F_NEXT);
@@ -121,17 +121,17 @@ impl<T> ArenaRing<T> {
             self.next_available,
             Ordering::Release,
         );
-        self.owed = true;
+        self.needs_doorbell = true;
     }
 
     /// Takes back all that is in flight. Nothing may be posted afterwards.
-    pub fn abandon(&mut self) -> impl Iterator<Item = (Space, T)> {
+    pub(crate) fn abandon(&mut self) -> impl Iterator<Item = (Space, T)> {
         self.slots.iter_mut().filter_map(Option::take)
     }
 
     /// Rings the engine if it needs that. Call it again after a pause of the driver VM.
-    pub fn notify(&mut self) {
-        if !self.owed {
+    pub(crate) fn notify(&mut self) {
+        if !self.needs_doorbell {
             return;
         }
         // Pairs with the engine's barrier between allowing kicks and checking the ring.
@@ -145,15 +145,15 @@ impl<T> ArenaRing<T> {
                 doorbell.complete(&self.doorbell_buffer, 0);
             }
         }
-        self.owed = false;
+        self.needs_doorbell = false;
     }
 
     /// Whether the driver VM is running, as opposed to paused.
-    pub fn peer_runs(&self) -> bool {
+    pub(crate) fn peer_is_running(&self) -> bool {
         !self.doorbell.is_stopped()
     }
 
-    pub fn suppress_interrupts(&self) {
+    pub(crate) fn suppress_interrupts(&self) {
         const NO_INTERRUPT: u16 = 1;
         const _: () = assert!(NO_INTERRUPT as u32 == VRING_AVAIL_F_NO_INTERRUPT);
         self.store(
@@ -164,7 +164,7 @@ impl<T> ArenaRing<T> {
     }
 
     /// Returns whether a chain has come back, for which no interrupt may come.
-    pub fn allow_interrupts(&self) -> bool {
+    pub(crate) fn allow_interrupts(&self) -> bool {
         self.store(self.layout.available + FLAGS, 0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.has_returned()
@@ -174,7 +174,7 @@ impl<T> ArenaRing<T> {
         self.load::<u16>(self.layout.used + INDEX, Ordering::Acquire) != self.next_used
     }
 
-    pub fn reap(&mut self) -> Result<Option<Returned<T>>, ProtocolViolation> {
+    pub(crate) fn reap(&mut self) -> Result<Option<Returned<T>>, ProtocolViolation> {
         if !self.has_returned() {
             return Ok(None);
         }

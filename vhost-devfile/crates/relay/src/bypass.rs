@@ -21,10 +21,10 @@ use crate::link::Link;
 const PORT_RING: usize = 1;
 
 /// How often the relay looks at calls that no longer pass through it.
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Links the two VMs, if both QEMUs have given their consent.
-pub fn connect(guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Option<kvm::Link> {
+pub(crate) fn connect(guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Option<kvm::Link> {
     let port = |rings: &[Arc<Ring>]| rings.get(PORT_RING)?.error_fd();
     match kvm::Link::connect(&*port(driver_vm)?, &*port(guest)?) {
         Ok(link) => Some(link),
@@ -37,7 +37,7 @@ pub fn connect(guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Option<kvm::Link
     }
 }
 
-fn report(started: Result<()>) {
+fn log_failure(started: Result<()>) {
     // Whoever has ended the link says why.
     if let Err(errno) = started
         && errno != Errno::ENODEV
@@ -47,14 +47,14 @@ fn report(started: Result<()>) {
 }
 
 /// One of the guest's queues.
-struct Served {
+struct GuestQueue {
     kvm: Arc<kvm::Link>,
     index: u16,
 }
 
-impl Delegate for Served {
+impl Delegate for GuestQueue {
     fn start(&self, queue: &Queue, kick: BorrowedFd, call: BorrowedFd) {
-        report(self.kvm.start_queue(kvm::QueueArgs {
+        log_failure(self.kvm.start_queue(kvm::QueueArgs {
             descriptors: queue.desc_table(),
             available: queue.avail_ring(),
             used: queue.used_ring(),
@@ -76,14 +76,14 @@ impl Delegate for Served {
 }
 
 /// A queue of the driver VM's, of which only the interrupt is used.
-struct Interrupt {
+struct ChannelInterrupt {
     kvm: Arc<kvm::Link>,
     channel: u16,
 }
 
-impl Delegate for Interrupt {
+impl Delegate for ChannelInterrupt {
     fn start(&self, _: &Queue, _: BorrowedFd, call: BorrowedFd) {
-        report(self.kvm.set_irq(self.channel, call));
+        log_failure(self.kvm.set_irq(self.channel, call));
     }
 
     fn stop(&self) -> Option<u16> {
@@ -91,7 +91,11 @@ impl Delegate for Interrupt {
     }
 }
 
-pub fn start(kvm: &Arc<kvm::Link>, guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Result<()> {
+pub(crate) fn start(
+    kvm: &Arc<kvm::Link>,
+    guest: &[Arc<Ring>],
+    driver_vm: &[Arc<Ring>],
+) -> Result<()> {
     for (channel, ring) in (0..).zip(&driver_vm[QUEUE_CHANNEL..]) {
         // The link module hears the interrupts only of a ring that has a used buffer.
         let (mut live, mut chain) = (ring.wait_live()?, Chain::default());
@@ -101,17 +105,17 @@ pub fn start(kvm: &Arc<kvm::Link>, guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>])
             drop(live);
         }
         let kvm = kvm.clone();
-        ring.delegate(Interrupt { kvm, channel });
+        ring.delegate(ChannelInterrupt { kvm, channel });
     }
     for (index, ring) in (0..).zip(guest).skip(QUEUE_EVENT) {
         let kvm = kvm.clone();
-        ring.delegate(Served { kvm, index });
+        ring.delegate(GuestQueue { kvm, index });
     }
     Ok(())
 }
 
 /// Runs until the link is over.
-pub fn watch(link: &Link, kvm: &kvm::Link, guest: &[Arc<Ring>], waker: &Waker) {
+pub(crate) fn watch(link: &Link, kvm: &kvm::Link, guest: &[Arc<Ring>], waker: &Waker) {
     // The counters go when either QEMU revokes its port.
     while let (false, Ok(stats)) = (link.is_over(), kvm.stats()) {
         if stats.broken_queues > 0 {
@@ -121,7 +125,7 @@ pub fn watch(link: &Link, kvm: &kvm::Link, guest: &[Arc<Ring>], waker: &Waker) {
         monitor::set_kvm(Some(&stats));
         let live = guest[QUEUE_REQUEST..].iter().map(|ring| ring.lock_live());
         link.set_guest_calls(live.flatten().map(|mut live| live.outstanding()).sum());
-        waker.wait(Some(LOOK_INTERVAL));
+        waker.wait(Some(POLL_INTERVAL));
     }
     monitor::set_kvm(None);
 }

@@ -13,7 +13,7 @@ use devfile_base::sys::{Locked, Waker};
 use devfile_control::monitor;
 use devfile_control::node_registry::NodeRegistry;
 use devfile_control::offer::Offer;
-use devfile_control::queue::{Control, Filled, Mapper};
+use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_protocol as wire;
 use devfile_protocol::link::{
     FEATURE_KVM, FEATURE_REATTACH, FEATURE_REVOKE, FEATURE_SHARING, OP_RESTORE,
@@ -25,25 +25,25 @@ use devfile_virtio::window::{Channel, Place, Windows};
 use nix::Result;
 use nix::errno::Errno;
 
+use crate::engine_reports::Checkpoint;
 use crate::link::Link;
 use crate::mappings::Mappings;
 use crate::pages::Claims;
-use crate::parked::Parked;
+use crate::pending_calls::PendingCalls;
 use crate::pump::Pump;
-use crate::reports::Checkpoint;
 use crate::revocations::Revocations;
-use crate::{Relay, bypass, remote_nodes, reports};
+use crate::{Relay, bypass, engine_reports, remote_nodes};
 
 /// How often the rings are looked at while there is no engine.
-const PARKED_TICK: Duration = Duration::from_millis(20);
+const NO_ENGINE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub struct GuestDevice {
+pub(crate) struct GuestDevice {
     relay: Arc<Relay>,
     windows: Arc<Windows<Claims>>,
 }
 
 impl GuestDevice {
-    pub fn new(relay: Arc<Relay>, channel: Channel) -> Self {
+    pub(crate) fn new(relay: Arc<Relay>, channel: Channel) -> Self {
         Self {
             relay,
             windows: Windows::new(channel),
@@ -88,7 +88,7 @@ impl Device for GuestDevice {
     }
 }
 
-pub struct Session {
+pub(crate) struct Session {
     _pool: Pool,
     guest: Arc<Guest>,
 }
@@ -96,10 +96,10 @@ pub struct Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let guest = &self.guest;
-        guest.relay.pending_link.give_up(&guest.gone);
+        guest.relay.pending_link.cancel(&guest.gone);
         if let Some((link, mappings)) = &*guest.link.locked() {
             link.end();
-            mappings.lease.end_later();
+            mappings.windows.end_later();
         }
         guest.revocations.close();
         guest.offer.withdraw();
@@ -119,11 +119,11 @@ struct Guest {
 }
 
 /// What an engine that has gone leaves to the next.
-struct Estate {
+struct ReattachState {
     node_registry: NodeRegistry,
     checkpoint: Vec<u8>,
     /// Requests and events.
-    parked: [Parked; 2],
+    pending: [PendingCalls; 2],
     deadline: Instant,
 }
 
@@ -131,12 +131,12 @@ impl Guest {
     /// Pairs the guest with the first engine that works, and relays until either has gone. With
     /// `--reattach`, another engine may take over.
     fn serve(&self) {
-        let mut estate = None;
-        while let Some(link) = self.next_link(estate.as_mut()) {
-            match self.prepare(&link, estate.as_ref()) {
+        let mut reattach = None;
+        while let Some(link) = self.next_link(reattach.as_mut()) {
+            match self.prepare(&link, reattach.as_ref()) {
                 Ok(node_registry) => {
-                    estate = self.relay_through(&link, node_registry, estate);
-                    if estate.is_none() {
+                    reattach = self.relay_through(&link, node_registry, reattach);
+                    if reattach.is_none() {
                         break;
                     }
                 }
@@ -149,33 +149,40 @@ impl Guest {
         self.offer.withdraw();
     }
 
-    fn next_link(&self, estate: Option<&mut Estate>) -> Option<Arc<Link>> {
+    fn next_link(&self, reattach: Option<&mut ReattachState>) -> Option<Arc<Link>> {
         let pending_link = &self.relay.pending_link;
-        let Some(estate) = estate else {
-            return pending_link.claim(&self.gone, None);
+        let Some(reattach) = reattach else {
+            return pending_link.take(&self.gone, None);
         };
         while !self.gone.load(Ordering::SeqCst) {
-            if estate.deadline <= Instant::now() {
+            if reattach.deadline <= Instant::now() {
                 log::warn!("the driver VM has not come back in time: its nodes are withdrawn");
                 break;
             }
-            estate.parked[0].tend(&self.rings[wire::QUEUE_REQUEST..], &self.offer.monitor);
-            if let Some(link) = pending_link.claim(&self.gone, Some(Instant::now() + PARKED_TICK)) {
+            reattach.pending[0].poll_guest(&self.rings[wire::QUEUE_REQUEST..], &self.offer.monitor);
+            if let Some(link) =
+                pending_link.take(&self.gone, Some(Instant::now() + NO_ENGINE_POLL_INTERVAL))
+            {
                 return Some(link);
             }
         }
         None
     }
 
-    fn prepare(&self, link: &Arc<Link>, estate: Option<&Estate>) -> anyhow::Result<NodeRegistry> {
+    fn prepare(
+        &self,
+        link: &Arc<Link>,
+        reattach: Option<&ReattachState>,
+    ) -> anyhow::Result<NodeRegistry> {
         self.greet(link)?;
         let mut node_registry = NodeRegistry::new(self.relay.spec_registry.clone());
-        if let Some(estate) = estate {
+        if let Some(reattach) = reattach {
             anyhow::ensure!(link.has(FEATURE_REATTACH), "it cannot reattach: update it");
-            node_registry = estate.node_registry.clone();
-            let left = estate.deadline.saturating_duration_since(Instant::now());
+            node_registry = reattach.node_registry.clone();
+            let left = reattach.deadline.saturating_duration_since(Instant::now());
             let expected = node_registry.expect_back(&**link, left);
-            let restored = expected.and_then(|()| link.call(OP_RESTORE, 0, &estate.checkpoint, 0));
+            let restored =
+                expected.and_then(|()| link.call(OP_RESTORE, 0, &reattach.checkpoint, 0));
             restored.context("it cannot take over the guest's files")?;
         }
         node_registry.update(&**link)?;
@@ -215,37 +222,37 @@ impl Guest {
         &self,
         link: &Arc<Link>,
         node_registry: NodeRegistry,
-        estate: Option<Estate>,
-    ) -> Option<Estate> {
-        let (checkpoint, mut parked) = match estate {
-            Some(estate) => (estate.checkpoint, estate.parked),
+        reattach: Option<ReattachState>,
+    ) -> Option<ReattachState> {
+        let (checkpoint, mut pending) = match reattach {
+            Some(reattach) => (reattach.checkpoint, reattach.pending),
             None => Default::default(),
         };
         let checkpoint = Arc::new(Mutex::new(Some(checkpoint)));
         // An error means that either VM has gone.
-        let followed = self.carry_calls(link, node_registry, &checkpoint, &mut parked);
+        let registry_receiver = self.carry_calls(link, node_registry, &checkpoint, &mut pending);
         link.end();
-        let patience = self.relay.spec_registry.sharing.reattach;
-        let patience =
-            patience.filter(|_| link.has(FEATURE_REATTACH) && !self.gone.load(Ordering::SeqCst));
-        let estate = patience.and_then(|patience| {
-            Some(Estate {
-                node_registry: followed.ok()?.recv().ok()?.for_next_provider()?,
+        let timeout = self.relay.spec_registry.sharing.reattach;
+        let timeout =
+            timeout.filter(|_| link.has(FEATURE_REATTACH) && !self.gone.load(Ordering::SeqCst));
+        let reattach = timeout.and_then(|timeout| {
+            Some(ReattachState {
+                node_registry: registry_receiver.ok()?.recv().ok()?.for_next_provider()?,
                 checkpoint: checkpoint.locked().take()?,
-                parked,
-                deadline: Instant::now() + patience,
+                pending,
+                deadline: Instant::now() + timeout,
             })
         });
-        match &estate {
-            Some(estate) => {
+        match &reattach {
+            Some(reattach) => {
                 log::info!("the driver VM's engine has gone: calls wait for the next");
                 self.offer.monitor.set_held(Default::default());
-                estate.node_registry.publish(&self.offer);
+                reattach.node_registry.publish(&self.offer);
             }
             None => self.offer.withdraw(),
         }
         link.end_and_unmap();
-        estate
+        reattach
     }
 
     /// Returns the channel on which the roster comes back.
@@ -254,10 +261,10 @@ impl Guest {
         link: &Arc<Link>,
         node_registry: NodeRegistry,
         checkpoint: &Arc<Checkpoint>,
-        parked: &mut [Parked; 2],
+        pending: &mut [PendingCalls; 2],
     ) -> Result<mpsc::Receiver<NodeRegistry>> {
         // The link must know of the mappings before one can be made through it.
-        let mappings = Mappings::new(self.windows.lease(), self.revocations.clone());
+        let mappings = Mappings::new(self.windows.for_session(), self.revocations.clone());
         link.attach(mappings.clone(), self.waker.clone())?;
         *self.link.locked() = Some((link.clone(), mappings));
         if self.gone.load(Ordering::SeqCst) {
@@ -265,45 +272,46 @@ impl Guest {
         }
         if let Some(kvm) = link.kvm() {
             bypass::start(&kvm, &self.rings, &link.rings)?;
-            let followed = self.follow(link, node_registry, checkpoint)?;
+            let registry_receiver = self.start_listeners(link, node_registry, checkpoint)?;
             bypass::watch(link, &kvm, &self.rings, &self.waker);
-            return Ok(followed);
+            return Ok(registry_receiver);
         }
         let mut pump = Pump::new(link, &self.rings, &self.waker, &self.offer.monitor)?;
-        let followed = self.follow(link, node_registry, checkpoint)?;
-        pump.resume(std::mem::take(parked));
+        let registry_receiver = self.start_listeners(link, node_registry, checkpoint)?;
+        pump.resume(std::mem::take(pending));
         if let Err(violation) = pump.run(self.relay.options.notify) {
             link.fail(&violation);
         }
-        *parked = pump.park();
-        Ok(followed)
+        *pending = pump.take_pending();
+        Ok(registry_receiver)
     }
 
     /// Publishes the nodes, and starts the threads that hear from the engine.
-    fn follow(
+    fn start_listeners(
         &self,
         link: &Arc<Link>,
         mut node_registry: NodeRegistry,
         checkpoint: &Arc<Checkpoint>,
     ) -> Result<mpsc::Receiver<NodeRegistry>> {
         node_registry.publish(&self.offer);
-        let (done, followed) = mpsc::channel();
-        self.listen("roster", link, move |link, offer| {
+        let (done, registry_receiver) = mpsc::channel();
+        self.spawn_listener("nodes", link, move |link, offer| {
             let error = node_registry.follow(link, offer);
             let _ = done.send(node_registry);
             error
         })?;
         if link.has(FEATURE_SHARING) {
             let checkpoint = link.has(FEATURE_REATTACH).then(|| checkpoint.clone());
-            self.listen("reports", link, move |link, offer| {
-                let Err(errno) = reports::follow(link, &offer.monitor, checkpoint.as_deref());
+            self.spawn_listener("reports", link, move |link, offer| {
+                let Err(errno) =
+                    engine_reports::follow(link, &offer.monitor, checkpoint.as_deref());
                 anyhow::Error::new(errno).context("cannot get its report")
             })?;
         }
-        Ok(followed)
+        Ok(registry_receiver)
     }
 
-    fn listen(
+    fn spawn_listener(
         &self,
         name: &str,
         link: &Arc<Link>,
@@ -335,7 +343,7 @@ struct LinkMapper(Arc<Guest>);
 impl Mapper for LinkMapper {
     const FEATURES: u64 = 0;
 
-    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<Filled> {
+    fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<MapReply> {
         let (link, mappings) = self.0.link()?;
         mappings.map(&link, handle, mmap, place, room)
     }
@@ -349,7 +357,7 @@ impl Mapper for LinkMapper {
         self.0.link()?.1.evict(place)
     }
 
-    fn refill(&self, place: Place, room: usize) -> Result<Filled> {
+    fn refill(&self, place: Place, room: usize) -> Result<MapReply> {
         let (link, mappings) = self.0.link()?;
         mappings.refill(&link, place, room)
     }

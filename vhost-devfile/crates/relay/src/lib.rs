@@ -8,19 +8,19 @@
 pub mod arena;
 mod arena_ring;
 mod bypass;
+pub mod engine_reports;
 mod guest;
 pub mod link;
 mod link_device;
 mod loan;
 pub mod mappings;
+mod monitor_hooks;
 mod pages;
-mod parked;
+mod pending_calls;
 mod pending_link;
 pub mod pump;
 pub mod remote_nodes;
-pub mod reports;
 mod revocations;
-mod watch;
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, Weak, mpsc};
@@ -66,13 +66,15 @@ impl Relay {
     /// Tells an engine whose calls it gets, now and after each of the user's commands.
     fn send_priority_to(&self, link: &Arc<Link>) -> nix::Result<()> {
         *self.priority_link.locked() = Arc::downgrade(link);
-        client::priority().map_or(Ok(()), |priority| remote_nodes::priority(link, priority))
+        client::priority().map_or(Ok(()), |priority| {
+            remote_nodes::send_priority(link, priority)
+        })
     }
 
-    fn obey(&self, priority: GuestPriority) {
+    fn on_priority_command(&self, priority: GuestPriority) {
         let link = self.priority_link.locked().upgrade();
         // An engine that has gone needs no word, and the next gets the seat as it is then.
-        link.inspect(|link| _ = remote_nodes::priority(link, priority));
+        link.inspect(|link| _ = remote_nodes::send_priority(link, priority));
     }
 }
 
@@ -93,9 +95,9 @@ pub fn run(
         priority_link: Mutex::default(),
     });
     let own = relay.clone();
-    client::start(arbiter, move |priority, is_commanded| {
-        if is_commanded {
-            own.obey(priority);
+    client::start(arbiter, move |priority, is_user_command| {
+        if is_user_command {
+            own.on_priority_command(priority);
         }
     })?;
     let (failed, failure) = mpsc::channel();

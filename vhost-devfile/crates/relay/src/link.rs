@@ -33,7 +33,7 @@ struct State {
     last_id: u64,
     answers: BTreeMap<u64, Returned<u64>>,
     /// The ids of the `WATCH` and the `REPORT`. They may take for ever, so they need no heartbeat.
-    endless: BTreeSet<u64>,
+    long_polls: BTreeSet<u64>,
     /// The ticks for which a ping has been waiting.
     ping_age: Option<u32>,
     /// The guest's mappings, and the thread that serves the guest.
@@ -43,21 +43,21 @@ struct State {
 }
 
 pub struct Link {
-    pub arena: Arc<Arena>,
+    pub(crate) arena: Arc<Arena>,
     /// Those that both ends have.
     features: AtomicU64,
     /// Those of the link device.
-    pub rings: Vec<Arc<Ring>>,
+    pub(crate) rings: Vec<Arc<Ring>>,
     state: Mutex<State>,
     changed: Condvar,
     /// Set with `state` locked.
     over: AtomicBool,
-    /// Wakes the thread in `monitor`.
+    /// Wakes the thread in `poll_control_ring`.
     waker: Arc<Waker>,
     /// The guest's calls in flight, as last counted.
     guest_calls: AtomicUsize,
     /// The monitor sleeps without a timeout, so an idle link costs nothing.
-    dormant: AtomicBool,
+    heartbeat_idle: AtomicBool,
 }
 
 impl Link {
@@ -75,7 +75,7 @@ impl Link {
                 ring: ArenaRing::new(arena.clone(), RINGS[QUEUE_CONTROL], doorbell),
                 last_id: 0,
                 answers: BTreeMap::new(),
-                endless: BTreeSet::new(),
+                long_polls: BTreeSet::new(),
                 ping_age: None,
                 guest: None,
                 kvm: None,
@@ -86,18 +86,18 @@ impl Link {
             over: AtomicBool::new(false),
             waker,
             guest_calls: AtomicUsize::new(0),
-            dormant: AtomicBool::new(false),
+            heartbeat_idle: AtomicBool::new(false),
         });
         let own = link.clone();
         sys::spawn("link", move || {
-            if let Err(violation) = own.monitor(heartbeat_timeout) {
+            if let Err(violation) = own.poll_control_ring(heartbeat_timeout) {
                 own.fail(&violation);
             }
         })?;
         Ok(link)
     }
 
-    pub fn set_features(&self, features: u64) {
+    pub(crate) fn set_features(&self, features: u64) {
         self.features.store(features, Ordering::SeqCst);
     }
 
@@ -111,7 +111,7 @@ impl Link {
     }
 
     /// The arena's event or request ring, whose doorbell then wakes `waker`.
-    pub fn data_ring<T>(&self, index: usize, waker: &Arc<Waker>) -> Result<ArenaRing<T>> {
+    pub(crate) fn data_ring<T>(&self, index: usize, waker: &Arc<Waker>) -> Result<ArenaRing<T>> {
         // Locked, so that a link that is over cannot take a doorbell from its successor.
         let _state = self.state.locked();
         if self.is_over() {
@@ -127,7 +127,7 @@ impl Link {
     }
 
     /// Ties the guest's mappings to this link, and has `waker` woken at its end.
-    pub fn attach(&self, mappings: Arc<Mappings>, waker: Arc<Waker>) -> Result<()> {
+    pub(crate) fn attach(&self, mappings: Arc<Mappings>, waker: Arc<Waker>) -> Result<()> {
         let mut state = self.state.locked();
         if self.is_over() {
             return Err(Errno::ENODEV);
@@ -137,7 +137,7 @@ impl Link {
     }
 
     /// Has KVM link the VMs, if `connect` can, until the session ends.
-    pub fn link_in_kvm(&self, connect: impl FnOnce() -> Option<kvm::Link>) -> bool {
+    pub(crate) fn link_in_kvm(&self, connect: impl FnOnce() -> Option<kvm::Link>) -> bool {
         // Locked, so that a link that is over cannot take a port from its successor.
         let mut state = self.state.locked();
         if !self.is_over() {
@@ -146,15 +146,15 @@ impl Link {
         state.kvm.is_some()
     }
 
-    pub fn unlink_in_kvm(&self) {
+    pub(crate) fn unlink_in_kvm(&self) {
         self.state.locked().kvm = None;
     }
 
-    pub fn kvm(&self) -> Option<Arc<kvm::Link>> {
+    pub(crate) fn kvm(&self) -> Option<Arc<kvm::Link>> {
         self.state.locked().kvm.clone()
     }
 
-    pub fn is_over(&self) -> bool {
+    pub(crate) fn is_over(&self) -> bool {
         self.over.load(Ordering::SeqCst)
     }
 
@@ -169,39 +169,43 @@ impl Link {
     }
 
     /// Ends the session, and returns once the driver VM's pages have left the guest's windows.
-    pub fn end_and_unmap(&self) {
+    pub(crate) fn end_and_unmap(&self) {
         self.end();
         let guest = self.state.locked().guest.clone();
-        guest.iter().for_each(|(mappings, _)| mappings.lease.end());
+        guest
+            .iter()
+            .for_each(|(mappings, _)| mappings.windows.end());
     }
 
     /// Returns once the pages that have this token are out of the guest's window, whatever it takes.
-    pub fn revoke(&self, token: u32) {
+    pub(crate) fn revoke(&self, token: u32) {
         let guest = self.state.locked().guest.clone();
         if guest.is_some_and(|(mappings, _)| mappings.revoke(token).is_err()) {
             self.end_and_unmap();
         }
     }
 
-    pub fn fail(&self, violation: &ProtocolViolation) {
+    pub(crate) fn fail(&self, violation: &ProtocolViolation) {
         log::warn!("{violation}: its nodes are withdrawn");
         self.end();
     }
 
-    pub fn wait_until_over(&self) {
+    pub(crate) fn wait_until_over(&self) {
         drop(self.state.locked_when(&self.changed, |_| self.is_over()));
     }
 
     /// Keeps the heartbeat going while `calls` is not zero.
-    pub fn set_guest_calls(&self, calls: usize) {
+    pub(crate) fn set_guest_calls(&self, calls: usize) {
         self.guest_calls.store(calls, Ordering::SeqCst);
         if calls > 0 {
-            self.rouse_monitor();
+            self.start_heartbeat();
         }
     }
 
-    fn rouse_monitor(&self) {
-        if self.dormant.load(Ordering::SeqCst) && self.dormant.swap(false, Ordering::SeqCst) {
+    fn start_heartbeat(&self) {
+        if self.heartbeat_idle.load(Ordering::SeqCst)
+            && self.heartbeat_idle.swap(false, Ordering::SeqCst)
+        {
             self.waker.wake();
         }
     }
@@ -221,7 +225,7 @@ impl Link {
     }
 
     /// Returns a private copy of what follows a successful reply: at most `room` bytes.
-    pub fn call(&self, op: u16, handle: u32, body: &[u8], room: usize) -> Result<Vec<u8>> {
+    pub(crate) fn call(&self, op: u16, handle: u32, body: &[u8], room: usize) -> Result<Vec<u8>> {
         let id = {
             let mut state = self.state.locked();
             if self.is_over() {
@@ -236,9 +240,9 @@ impl Link {
             };
             self.post(&mut state, header, body, room)?;
             if op == OP_WATCH || op == OP_REPORT {
-                state.endless.insert(header.id);
+                state.long_polls.insert(header.id);
             } else {
-                self.rouse_monitor();
+                self.start_heartbeat();
             }
             header.id
         };
@@ -265,7 +269,7 @@ impl Link {
     }
 
     /// Collects answers, and pings the engine while anything waits for it.
-    fn monitor(&self, timeout: Duration) -> std::result::Result<(), ProtocolViolation> {
+    fn poll_control_ring(&self, timeout: Duration) -> std::result::Result<(), ProtocolViolation> {
         let mut next_tick = None;
         loop {
             let mut state = self.state.locked();
@@ -276,7 +280,7 @@ impl Link {
                 if answer.tag == PING {
                     state.ping_age = None;
                 } else {
-                    state.endless.remove(&answer.tag);
+                    state.long_polls.remove(&answer.tag);
                     state.answers.insert(answer.tag, answer);
                     self.changed.notify_all();
                 }
@@ -286,14 +290,14 @@ impl Link {
             let now = Instant::now();
             if next_tick.is_some_and(|tick| tick <= now) {
                 next_tick = None;
-                self.dormant.store(true, Ordering::SeqCst);
-                let own_calls = state.ring.in_flight() - state.endless.len();
+                self.heartbeat_idle.store(true, Ordering::SeqCst);
+                let own_calls = state.ring.in_flight() - state.long_polls.len();
                 if own_calls > 0 || self.guest_calls.load(Ordering::SeqCst) > 0 {
-                    self.dormant.store(false, Ordering::SeqCst);
-                    self.beat(&mut state, timeout)?;
+                    self.heartbeat_idle.store(false, Ordering::SeqCst);
+                    self.heartbeat_tick(&mut state, timeout)?;
                 }
             }
-            if !self.dormant.load(Ordering::SeqCst) {
+            if !self.heartbeat_idle.load(Ordering::SeqCst) {
                 next_tick.get_or_insert(now + HEARTBEAT_TICK);
             }
             drop(state);
@@ -302,7 +306,7 @@ impl Link {
     }
 
     /// Time is counted in ticks, so that neither a paused driver VM nor a stopped relay runs it up.
-    fn beat(
+    fn heartbeat_tick(
         &self,
         state: &mut State,
         timeout: Duration,
@@ -317,7 +321,7 @@ impl Link {
                 state.ping_age = self.post(state, ping, &[], 0).ok().map(|()| 0);
             }
             Some(age) => {
-                *age += u32::from(state.ring.peer_runs());
+                *age += u32::from(state.ring.peer_is_running());
                 if HEARTBEAT_TICK * *age >= timeout {
                     return Err(ProtocolViolation("stopped answering"));
                 }

@@ -15,7 +15,7 @@ use devfile_protocol::{F_LINK, WINDOW_RW};
 use devfile_virtio::message::{Message, Service};
 use devfile_virtio::pool::Pool;
 use devfile_virtio::vhost::Device;
-use devfile_virtio::window::{Channel, Lease, Place, Run, Windows};
+use devfile_virtio::window::{Channel, Place, Run, SessionWindows, Windows};
 use devfile_virtio::{Notify, Ring};
 use nix::Result;
 use nix::errno::Errno;
@@ -32,13 +32,13 @@ const ARENA_PLACE: Place = Place {
 /// A `WAIT`, a `STOP`, a `START` and a `REVOKE`.
 const MAX_SESSION_CALLS: u32 = 4;
 
-pub struct LinkDevice {
+pub(crate) struct LinkDevice {
     relay: Arc<Relay>,
     windows: Arc<Windows<()>>,
 }
 
 impl LinkDevice {
-    pub fn new(relay: Arc<Relay>, channel: Channel) -> Self {
+    pub(crate) fn new(relay: Arc<Relay>, channel: Channel) -> Self {
         Self {
             relay,
             windows: Windows::new(channel),
@@ -61,7 +61,7 @@ impl Device for LinkDevice {
         let service = Arc::new(SessionQueue {
             relay: self.relay.clone(),
             rings: rings.to_vec(),
-            lease: self.windows.lease(),
+            windows: self.windows.for_session(),
             starting: Mutex::new(()),
             current: Mutex::default(),
         });
@@ -78,7 +78,7 @@ impl Device for LinkDevice {
     }
 }
 
-pub struct Session {
+pub(crate) struct Session {
     service: Arc<SessionQueue>,
     _pool: Pool,
 }
@@ -87,7 +87,7 @@ impl Drop for Session {
     /// The driver VM may reuse its pages once its reset returns, so this waits for the guest's
     /// QEMU to give them up.
     fn drop(&mut self) {
-        self.service.lease.end_later();
+        self.service.windows.end_later();
         self.service.current.locked().reset = true;
         self.service.stop();
     }
@@ -102,7 +102,7 @@ struct Current {
 struct SessionQueue {
     relay: Arc<Relay>,
     rings: Vec<Arc<Ring>>,
-    lease: Lease<()>,
+    windows: SessionWindows<()>,
     /// Held while waiting for the driver VM's QEMU, so never taken by a reset.
     starting: Mutex<()>,
     current: Mutex<Current>,
@@ -121,14 +121,14 @@ impl SessionQueue {
         let _starting = self.starting.locked();
         self.stop();
         // There is no earlier arena the first time.
-        let _ = self.lease.unmap(ARENA_PLACE);
+        let _ = self.windows.unmap(ARENA_PLACE);
         let arena = Arena::new().map_err(|error| sys::errno_of(&error))?;
         let run = Run {
             fd: arena.fd(),
             offset: 0,
             len: ARENA_SIZE as u64,
         };
-        self.lease.map(ARENA_PLACE, &[run], ()).inspect_err(|_| {
+        self.windows.map(ARENA_PLACE, &[run], ()).inspect_err(|_| {
             log::warn!(
                 "cannot map the arena: virtio-devfile-link needs a window of {ARENA_SIZE} bytes"
             );
@@ -141,7 +141,7 @@ impl SessionQueue {
         let link = Link::start(arena, &self.rings, self.relay.options.heartbeat_timeout)
             .map_err(|error| sys::errno_of(&error))?;
         current.link = Some(link.clone());
-        self.relay.pending_link.enter(link);
+        self.relay.pending_link.put(link);
         ARENA_SIZE.try_into().map_err(|_| Errno::EOVERFLOW)
     }
 }

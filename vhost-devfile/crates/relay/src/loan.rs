@@ -22,7 +22,7 @@ use crate::link::Link;
 
 /// Opens one of the driver VM's memory files anew. QEMU passes all relays the same open file, on
 /// which they would share each lock.
-pub fn reopen(memory: BorrowedFd, flags: OFlag) -> Result<OwnedFd> {
+pub(crate) fn reopen(memory: BorrowedFd, flags: OFlag) -> Result<OwnedFd> {
     sys::file::reopen(memory, flags).map_err(|_| {
         log::warn!(
             "cannot open the driver VM's memory file: use memory-backend-memfd, or a file in \
@@ -33,10 +33,10 @@ pub fn reopen(memory: BorrowedFd, flags: OFlag) -> Result<OwnedFd> {
 }
 
 /// The locked files, by the descriptors that they stand for.
-pub struct Loan(BTreeMap<RawFd, OwnedFd>);
+pub(crate) struct Loan(BTreeMap<RawFd, OwnedFd>);
 
 impl Loan {
-    pub fn new(link: &Link, runs: &[Run], place: Place) -> Result<Self> {
+    pub(crate) fn new(link: &Link, runs: &[Run], place: Place) -> Result<Self> {
         // Each link locks another byte: the one that has the inode number of its fence.
         let fence = link.rings[0].error_fd().map(|fence| fence.metadata());
         let fence = fence.transpose().map_err(|error| sys::errno_of(&error))?;
@@ -62,7 +62,7 @@ impl Loan {
     }
 
     /// The same runs as were given to [`Self::new`], in the locked files.
-    pub fn of(&self, runs: &[Run]) -> Vec<Run<'_>> {
+    pub(crate) fn of(&self, runs: &[Run]) -> Vec<Run<'_>> {
         let lent = |run: &Run| Run {
             fd: self.0[&run.fd.as_raw_fd()].as_fd(),
             offset: run.offset,

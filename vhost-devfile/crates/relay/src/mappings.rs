@@ -13,10 +13,10 @@ use std::sync::{Arc, Mutex};
 
 use devfile_base::limits::MAX_RUNS;
 use devfile_base::sys::Locked;
-use devfile_control::queue::Filled;
+use devfile_control::queue::MapReply;
 use devfile_protocol::link::{FEATURE_REVOKE, OP_DROP, OP_HOLD, OP_REHOLD, Rehold, Unhold};
 use devfile_protocol::{self as wire, MAP_REVOCABLE};
-use devfile_virtio::window::{Lease, Place, past_the_limits};
+use devfile_virtio::window::{Place, SessionWindows, limit_exceeded};
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -35,7 +35,7 @@ struct Mapping {
     id: Option<u32>,
     /// Of the fill that is in the window or on its way there, or 0.
     token: u32,
-    is_shown: bool,
+    is_in_window: bool,
     /// The guest's devices may reach its pages, which the driver VM has pinned.
     has_pages: bool,
     /// A fill is under way. The guest sends one request at a time for each mapping.
@@ -60,7 +60,7 @@ impl Table {
     fn end_fill(&mut self, place: Place) {
         if let Some(mapping) = self.mappings.get_mut(&place) {
             self.tokens.remove(&std::mem::take(&mut mapping.token));
-            mapping.is_shown = false;
+            mapping.is_in_window = false;
         }
     }
 
@@ -78,16 +78,16 @@ impl Table {
 }
 
 pub struct Mappings {
-    pub lease: Lease<Claims>,
+    pub(crate) windows: SessionWindows<Claims>,
     revocations: Arc<Revocations>,
     /// Locked across requests to QEMU, but never while waiting for either VM.
     table: Mutex<Table>,
 }
 
 impl Mappings {
-    pub fn new(lease: Lease<Claims>, revocations: Arc<Revocations>) -> Arc<Self> {
+    pub fn new(windows: SessionWindows<Claims>, revocations: Arc<Revocations>) -> Arc<Self> {
         Arc::new(Self {
-            lease,
+            windows,
             revocations,
             table: Mutex::default(),
         })
@@ -100,11 +100,11 @@ impl Mappings {
         mmap: &wire::Mmap,
         place: Place,
         room: usize,
-    ) -> Result<Filled> {
+    ) -> Result<MapReply> {
         {
             let mut table = self.table.locked();
             if table.mappings.len() >= MAX_RUNS {
-                return Err(past_the_limits());
+                return Err(limit_exceeded());
             }
             let Entry::Vacant(entry) = table.mappings.entry(place) else {
                 return Err(Errno::EEXIST);
@@ -113,16 +113,16 @@ impl Mappings {
                 mmap: *mmap,
                 id: None,
                 token: 0,
-                is_shown: false,
+                is_in_window: false,
                 has_pages: false,
                 is_busy: true,
             });
         }
-        let filled = self.fill(link, handle, mmap, place, room);
-        filled.inspect_err(|_| _ = self.unmap(link, place))
+        let reply = self.fill(link, handle, mmap, place, room);
+        reply.inspect_err(|_| _ = self.unmap(link, place))
     }
 
-    pub fn refill(&self, link: &Link, place: Place, room: usize) -> Result<Filled> {
+    pub(crate) fn refill(&self, link: &Link, place: Place, room: usize) -> Result<MapReply> {
         let mmap = {
             let mut table = self.table.locked();
             self.empty(&mut table, place)?;
@@ -133,11 +133,11 @@ impl Mappings {
         self.fill(link, 0, &mmap, place, room)
     }
 
-    pub fn evict(&self, place: Place) -> Result<()> {
+    pub(crate) fn evict(&self, place: Place) -> Result<()> {
         self.empty(&mut self.table.locked(), place)
     }
 
-    pub fn unmap(&self, link: &Link, place: Place) -> Result<()> {
+    pub(crate) fn unmap(&self, link: &Link, place: Place) -> Result<()> {
         let mapping = {
             let mut table = self.table.locked();
             self.empty(&mut table, place)?;
@@ -152,14 +152,14 @@ impl Mappings {
     }
 
     /// Returns once the pages of this fill are out of the guest's use. After an error they may not be.
-    pub fn revoke(&self, token: u32) -> Result<()> {
+    pub(crate) fn revoke(&self, token: u32) -> Result<()> {
         let place = {
             let mut table = self.table.locked();
             let Some(&place) = table.tokens.get(&token) else {
                 return Ok(());
             };
             let mapping = table.mappings.get(&place).ok_or(Errno::ENOENT)?;
-            if !mapping.is_shown {
+            if !mapping.is_in_window {
                 table.end_fill(place);
                 return Ok(());
             }
@@ -175,13 +175,13 @@ impl Mappings {
             return Ok(());
         }
         if is_given_up {
-            self.lease.unmap(place)?;
+            self.windows.unmap(place)?;
         } else if table.mappings.get(&place).is_some_and(|it| !it.has_pages) {
             // A guest that is paused may touch the mapping before it hears. An empty file makes
             // that a fault, on which QEMU holds a vCPU back. It could not hold back a device's
             // access, so pinned pages stay until the guest asks for others.
             let nothing = memfd_create(c"revoked", MFdFlags::MFD_CLOEXEC)?;
-            self.lease.cover(place, Some(nothing.as_fd()))?;
+            self.windows.cover(place, Some(nothing.as_fd()))?;
         }
         table.end_fill(place);
         Ok(())
@@ -189,7 +189,7 @@ impl Mappings {
 
     fn empty(&self, table: &mut Table, place: Place) -> Result<()> {
         table.idle(place)?;
-        match self.lease.unmap(place) {
+        match self.windows.unmap(place) {
             Ok(_) | Err(Errno::ENOENT) => table.end_fill(place),
             Err(errno) => return Err(errno),
         }
@@ -204,12 +204,12 @@ impl Mappings {
         mmap: &wire::Mmap,
         place: Place,
         room: usize,
-    ) -> Result<Filled> {
+    ) -> Result<MapReply> {
         let attempts = (0..MAX_ATTEMPTS).map(|_| self.try_fill(link, handle, mmap, place, room));
-        let filled = attempts.flat_map(Result::transpose).next();
-        let filled = filled.unwrap_or(Err(Errno::EAGAIN));
+        let reply = attempts.flat_map(Result::transpose).next();
+        let reply = reply.unwrap_or(Err(Errno::EAGAIN));
         let mut table = self.table.locked();
-        if filled.is_err() {
+        if reply.is_err() {
             table.end_fill(place);
         }
         table
@@ -217,8 +217,8 @@ impl Mappings {
             .entry(place)
             .and_modify(|it| it.is_busy = false);
         let can_evict = mmap.flags & MAP_REVOCABLE != 0 && link.has(FEATURE_REVOKE);
-        filled.map_err(|errno| match errno {
-            Errno::ENOSPC if !can_evict => past_the_limits(),
+        reply.map_err(|errno| match errno {
+            Errno::ENOSPC if !can_evict => limit_exceeded(),
             _ => errno,
         })
     }
@@ -231,13 +231,13 @@ impl Mappings {
         mmap: &wire::Mmap,
         place: Place,
         room: usize,
-    ) -> Result<Option<Filled>> {
+    ) -> Result<Option<MapReply>> {
         let (id, token) = self.table.locked().begin_fill(place)?;
         let (op, body) = match id {
             Some(id) => (OP_REHOLD, Rehold { id, token }.as_bytes().to_vec()),
             None => (OP_HOLD, [mmap.as_bytes(), token.as_bytes()].concat()),
         };
-        let pages = Pages::ask(link, op, handle, &body, mmap.len)?;
+        let pages = Pages::hold(link, op, handle, &body, mmap.len)?;
 
         let mut table = self.table.locked();
         let mapping = table.mappings.get_mut(&place).ok_or(Errno::ENOENT)?;
@@ -245,8 +245,8 @@ impl Mappings {
         if mapping.token != token {
             return Ok(None);
         }
-        let filled = pages.show(link, &self.lease, mmap, place, room)?;
-        (mapping.is_shown, mapping.has_pages) = (true, filled.has_pages);
-        Ok(Some(filled))
+        let reply = pages.check_and_map(link, &self.windows, mmap, place, room)?;
+        (mapping.is_in_window, mapping.has_pages) = (true, reply.has_pages);
+        Ok(Some(reply))
     }
 }

@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use devfile_base::limits::MAX_RUNS;
 use devfile_base::sys::kvm;
-use devfile_control::queue::Filled;
+use devfile_control::queue::MapReply;
 use devfile_ipc::arbiter::{Request, client};
 use devfile_protocol::link::{self, Held};
 use devfile_protocol::{self as wire, PAGE_SIZE};
-use devfile_virtio::window::{Lease, Place, Run};
+use devfile_virtio::window::{Place, Run, SessionWindows};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -118,25 +118,25 @@ fn order(runs: &[Run]) -> Vec<u32> {
     ranges.into_iter().flatten().collect()
 }
 
-fn breached(link: &Link, violation: &ProtocolViolation) -> Errno {
+fn fail_link(link: &Link, violation: &ProtocolViolation) -> Errno {
     link.fail(violation);
     Errno::EIO
 }
 
 /// The pages that an engine says a mapping has. Their addresses have not been checked.
-pub struct Pages {
+pub(crate) struct Pages {
     pub held: Held,
     runs: Vec<link::Run>,
 }
 
 impl Pages {
     /// Makes a `HOLD` or a `REHOLD` for a mapping of `len` bytes.
-    pub fn ask(link: &Link, op: u16, handle: u32, body: &[u8], len: u64) -> Result<Self> {
+    pub(crate) fn hold(link: &Link, op: u16, handle: u32, body: &[u8], len: u64) -> Result<Self> {
         let most_runs = usize::try_from(len / PAGE_SIZE).map_or(MAX_RUNS, |it| it.min(MAX_RUNS));
         let room = size_of::<Held>() + most_runs * size_of::<link::Run>();
         let reply = link.call(op, handle, body, room)?;
 
-        let malformed = || breached(link, &ProtocolViolation("sent a malformed list of pages"));
+        let malformed = || fail_link(link, &ProtocolViolation("sent a malformed list of pages"));
         let (held, runs) = Held::read_from_prefix(&reply).map_err(|_| malformed())?;
         let runs_len = held.nr_runs as usize * size_of::<link::Run>();
         if runs.len() != runs_len || held.cache > wire::CACHE_UC {
@@ -148,35 +148,35 @@ impl Pages {
     }
 
     /// Checks the pages and maps them. The guest has `room` bytes for their order.
-    pub fn show(
+    pub(crate) fn check_and_map(
         &self,
         link: &Link,
-        lease: &Lease<Claims>,
+        windows: &SessionWindows<Claims>,
         mmap: &wire::Mmap,
         place: Place,
         room: usize,
-    ) -> Result<Filled> {
+    ) -> Result<MapReply> {
         let memory = link.ram();
         let located = locate(&memory, self.runs.iter().copied(), mmap.len);
         let cache = self.held.cache;
         let has_pages = mmap.flags & wire::MAP_PAGES != 0 && self.held.flags == link::HOLD_PINNED;
         let run_by_run = |runs: &[Run]| {
-            let fewer = sorted(runs);
-            let claims = Claims::make(&fewer)?;
+            let merged = sorted(runs);
+            let claims = Claims::make(&merged)?;
             let has_room = mmap.len / PAGE_SIZE <= (room / size_of::<u32>()) as u64;
-            let (shown, order) = match has_room && fewer.len() < runs.len() {
-                true => (&fewer[..], order(runs)),
+            let (mapped, order) = match has_room && merged.len() < runs.len() {
+                true => (&merged[..], order(runs)),
                 false => (runs, Vec::new()),
             };
-            lease.map(place, &Loan::new(link, shown, place)?.of(shown), claims)?;
-            Ok(Filled {
+            windows.map(place, &Loan::new(link, mapped, place)?.of(mapped), claims)?;
+            Ok(MapReply {
                 cache,
                 has_pages,
                 order,
             })
         };
         let Some(kvm) = link.kvm() else {
-            return run_by_run(&located.map_err(|violation| breached(link, &violation))?);
+            return run_by_run(&located.map_err(|violation| fail_link(link, &violation))?);
         };
         // KVM's file has bare page frames, which QEMU could not use for direct I/O.
         if has_pages && let Ok(runs) = &located {
@@ -186,10 +186,10 @@ impl Pages {
         match (map_in_kvm(&kvm, &self.runs, mmap), located) {
             (Ok(file), _) => {
                 let (fd, offset, len) = (file.as_fd(), 0, mmap.len);
-                lease.map(place, &[Run { fd, offset, len }], claims)?;
-                Ok(Filled {
+                windows.map(place, &[Run { fd, offset, len }], claims)?;
+                Ok(MapReply {
                     cache,
-                    ..Filled::default()
+                    ..MapReply::default()
                 })
             }
             // RAM that KVM may not pin can still be mapped run by run.
@@ -270,8 +270,8 @@ mod tests {
         let claimed = claimed.map(|(address, len)| link::Run { address, len });
         let memory = ram();
         let runs = locate(&memory, claimed.into_iter(), 0x4000).unwrap();
-        let fewer = Vec::from_iter(sorted(&runs).iter().map(|run| (run.offset, run.len)));
-        assert_eq!(fewer, [(0, 0x4000)]);
+        let merged = Vec::from_iter(sorted(&runs).iter().map(|run| (run.offset, run.len)));
+        assert_eq!(merged, [(0, 0x4000)]);
         assert_eq!(order(&runs), [3, 1, 2, 0]);
     }
 

@@ -11,29 +11,33 @@ use devfile_base::sys::Locked;
 use crate::link::Link;
 
 #[derive(Default)]
-pub struct PendingLink {
+pub(crate) struct PendingLink {
     waiting: Mutex<Option<Arc<Link>>>,
     changed: Condvar,
 }
 
 impl PendingLink {
-    pub fn enter(&self, link: Arc<Link>) {
+    pub(crate) fn put(&self, link: Arc<Link>) {
         *self.waiting.locked() = Some(link);
         self.changed.notify_all();
     }
 
-    /// Waits for a link, unless [`Self::give_up`] is called with the same flag.
-    pub fn claim(&self, given_up: &AtomicBool, deadline: Option<Instant>) -> Option<Arc<Link>> {
-        let given_up = || given_up.load(Ordering::SeqCst);
-        let mut waiting = self
-            .waiting
-            .locked_until(&self.changed, deadline, |link| link.is_some() || given_up());
-        waiting.take_if(|_| !given_up())
+    /// Waits for a link, unless [`Self::cancel`] is called with the same flag.
+    pub(crate) fn take(
+        &self,
+        cancelled: &AtomicBool,
+        deadline: Option<Instant>,
+    ) -> Option<Arc<Link>> {
+        let cancelled = || cancelled.load(Ordering::SeqCst);
+        let mut waiting = self.waiting.locked_until(&self.changed, deadline, |link| {
+            link.is_some() || cancelled()
+        });
+        waiting.take_if(|_| !cancelled())
     }
 
-    pub fn give_up(&self, given_up: &AtomicBool) {
+    pub(crate) fn cancel(&self, cancelled: &AtomicBool) {
         let _waiting = self.waiting.locked();
-        given_up.store(true, Ordering::SeqCst);
+        cancelled.store(true, Ordering::SeqCst);
         self.changed.notify_all();
     }
 }

@@ -17,14 +17,14 @@ use zerocopy::IntoBytes;
 use crate::arena::{Arena, Space};
 use crate::arena_ring::{ArenaRing, Returned};
 use crate::link::Link;
-use crate::parked::Parked;
-use crate::{ProtocolViolation, parked, watch};
+use crate::pending_calls::{PendingCall, PendingCalls};
+use crate::{ProtocolViolation, monitor_hooks};
 
 /// While the engine has this many event buffers, the guest need not kick for each new one.
 const ENOUGH_EVENT_BUFFERS: usize = 16;
 
 /// Where a chain in the arena came from.
-pub struct Origin {
+pub(crate) struct Origin {
     pub ring: usize,
     pub chain: Chain,
     pub call: Option<Call>,
@@ -33,32 +33,32 @@ pub struct Origin {
 }
 
 /// Some of the guest's rings, and the arena's ring that they feed.
-struct Lane<'a> {
+struct Forwarder<'a> {
     guest: &'a [Arc<Ring>],
     engine: ArenaRing<Origin>,
     /// Answers on their way to the guest. They stay here while it is paused.
     answers: VecDeque<Returned<Origin>>,
     /// What an earlier engine has left undone. It goes before anything new.
-    backlog: VecDeque<parked::Call>,
+    backlog: VecDeque<PendingCall>,
     /// The engine says whether it has begun a call.
-    marks: bool,
+    marks_not_begun: bool,
     last_sequence: u64,
     spare_chains: Vec<Chain>,
     /// With this many chains at the engine, the guest's kicks are of no use.
-    enough: usize,
+    kick_threshold: usize,
     /// For a lane of requests.
     monitor: Option<&'a Monitor>,
 }
 
-impl<'a> Lane<'a> {
-    fn new(guest: &'a [Arc<Ring>], engine: ArenaRing<Origin>, enough: usize) -> Self {
+impl<'a> Forwarder<'a> {
+    fn new(guest: &'a [Arc<Ring>], engine: ArenaRing<Origin>, kick_threshold: usize) -> Self {
         Self {
             guest,
-            enough: enough.min(engine.capacity()),
+            kick_threshold: kick_threshold.min(engine.capacity()),
             engine,
             answers: VecDeque::new(),
             backlog: VecDeque::new(),
-            marks: false,
+            marks_not_begun: false,
             last_sequence: 0,
             spare_chains: Vec::new(),
             monitor: None,
@@ -94,7 +94,7 @@ impl<'a> Lane<'a> {
             moved = true;
             let origin = Origin {
                 ring: index,
-                call: watch::begin(self.monitor, &live, &chain),
+                call: monitor_hooks::begin(self.monitor, &live, &chain),
                 chain,
                 sequence: 0,
             };
@@ -122,7 +122,7 @@ impl<'a> Lane<'a> {
     fn send(&mut self, live: LiveRing, mut origin: Origin, arena: &Arc<Arena>) {
         match copy_in(&live, &origin.chain, arena) {
             Ok(space) => {
-                if self.marks {
+                if self.marks_not_begun {
                     space
                         .reply(size_of::<Reply>())
                         .copy_from(NOT_BEGUN.as_bytes());
@@ -133,7 +133,7 @@ impl<'a> Lane<'a> {
             }
             Err(errno) => {
                 let Origin { chain, call, .. } = origin;
-                let line = watch::end(self.monitor.zip(call), &live, &chain, Err(errno));
+                let line = monitor_hooks::end(self.monitor.zip(call), &live, &chain, Err(errno));
                 let result = negated(errno);
                 let reply = live.write(&chain, 0, Reply { result }.as_bytes());
                 live.complete(&chain, reply.map_or(0, |()| size_of::<Reply>()));
@@ -143,14 +143,14 @@ impl<'a> Lane<'a> {
         }
     }
 
-    fn park(&mut self) -> Parked {
+    fn take_pending(&mut self) -> PendingCalls {
         let mut sent = Vec::from_iter(self.engine.abandon());
         sent.sort_by_key(|(_, origin)| origin.sequence);
-        let sent = sent.into_iter().map(|(space, origin)| parked::Call {
+        let sent = sent.into_iter().map(|(space, origin)| PendingCall {
             origin,
             sent: Some(space),
         });
-        Parked {
+        PendingCalls {
             calls: sent.chain(self.backlog.drain(..)).collect(),
             answers: std::mem::take(&mut self.answers),
         }
@@ -171,7 +171,7 @@ impl<'a> Lane<'a> {
             let Origin { chain, call, .. } = answer.tag;
             let copied = live.write_shared(&chain, answer.space.reply(answer.written));
             let written = copied.map_or(0, |()| answer.written);
-            let line = watch::end(self.monitor.zip(call), &live, &chain, Ok(written));
+            let line = monitor_hooks::end(self.monitor.zip(call), &live, &chain, Ok(written));
             live.complete(&chain, written);
             line.print();
             self.spare_chains.push(chain);
@@ -192,7 +192,7 @@ impl<'a> Lane<'a> {
     fn allow_notifications(&self) -> bool {
         let mut work = self.engine.allow_interrupts();
         for mut live in self.guest.iter().filter_map(|ring| ring.lock_live()) {
-            if self.outstanding() < self.enough {
+            if self.outstanding() < self.kick_threshold {
                 work |= live.allow_kicks();
             } else {
                 live.suppress_kicks();
@@ -214,8 +214,8 @@ fn copy_in(live: &LiveRing, chain: &Chain, arena: &Arc<Arena>) -> nix::Result<Sp
 pub struct Pump<'a> {
     link: &'a Link,
     waker: &'a Waker,
-    requests: Lane<'a>,
-    events: Lane<'a>,
+    requests: Forwarder<'a>,
+    events: Forwarder<'a>,
 }
 
 impl<'a> Pump<'a> {
@@ -232,12 +232,12 @@ impl<'a> Pump<'a> {
         Ok(Self {
             link,
             waker,
-            requests: Lane {
+            requests: Forwarder {
                 monitor: Some(monitor),
-                marks: link.has(FEATURE_REATTACH),
-                ..Lane::new(requests, link.data_ring(QUEUE_REQUEST, waker)?, usize::MAX)
+                marks_not_begun: link.has(FEATURE_REATTACH),
+                ..Forwarder::new(requests, link.data_ring(QUEUE_REQUEST, waker)?, usize::MAX)
             },
-            events: Lane::new(
+            events: Forwarder::new(
                 events,
                 link.data_ring(QUEUE_EVENT, waker)?,
                 ENOUGH_EVENT_BUFFERS,
@@ -256,17 +256,17 @@ impl<'a> Pump<'a> {
     }
 
     /// Takes over the requests and the events of an earlier pump.
-    pub fn resume(&mut self, parked: [Parked; 2]) {
-        for (lane, parked) in [&mut self.requests, &mut self.events]
+    pub(crate) fn resume(&mut self, pending: [PendingCalls; 2]) {
+        for (forwarder, pending) in [&mut self.requests, &mut self.events]
             .into_iter()
-            .zip(parked)
+            .zip(pending)
         {
-            (lane.backlog, lane.answers) = (parked.calls, parked.answers);
+            (forwarder.backlog, forwarder.answers) = (pending.calls, pending.answers);
         }
     }
 
-    pub fn park(mut self) -> [Parked; 2] {
-        [self.requests.park(), self.events.park()]
+    pub(crate) fn take_pending(mut self) -> [PendingCalls; 2] {
+        [self.requests.take_pending(), self.events.take_pending()]
     }
 
     /// Runs until the link is over.

@@ -36,7 +36,7 @@ pub fn greet(link: &Link, notify: Notify, features: u64) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn priority(link: &Link, priority: GuestPriority) -> Result<()> {
+pub(crate) fn send_priority(link: &Link, priority: GuestPriority) -> Result<()> {
     let priority = link::Seat {
         guest: priority.guest,
         weight: priority.weight,
@@ -49,7 +49,7 @@ pub fn priority(link: &Link, priority: GuestPriority) -> Result<()> {
     }
 }
 
-fn checked(raw: &link::Description) -> Option<Description> {
+fn parse_description(raw: &link::Description) -> Option<Description> {
     Some(Description {
         path: wire::text(&raw.path)?.into(),
         origin: match raw.origin {
@@ -74,7 +74,7 @@ fn size(bytes: &[u8]) -> Result<u32> {
     bytes.len().try_into().map_err(|_| Errno::E2BIG)
 }
 
-fn terminated(texts: &[String]) -> Vec<u8> {
+fn nul_terminated(texts: &[String]) -> Vec<u8> {
     texts
         .iter()
         .flat_map(|text| text.bytes().chain([0]))
@@ -92,7 +92,7 @@ impl NodeProvider for Link {
             .chunks(size)
         {
             let raw = link::Description::read_from_bytes(raw).map_err(|_| Errno::EPROTO)?;
-            match checked(&raw) {
+            match parse_description(&raw) {
                 Some(node) => nodes.push((raw.key, node)),
                 None => log::warn!(
                     "the driver VM's node {} has a malformed description: not offered",
@@ -115,7 +115,10 @@ impl NodeProvider for Link {
 
     fn bind(&self, key: NodeKey, id: u32, binding: &Binding) -> Result<Vec<u8>> {
         let table = binding.table.as_bytes();
-        let (attributes, related) = (terminated(binding.attributes), terminated(binding.related));
+        let (attributes, related) = (
+            nul_terminated(binding.attributes),
+            nul_terminated(binding.related),
+        );
         let sharing = match self.has(link::FEATURE_SHARING) {
             true => {
                 serde_json::to_vec(&(binding.sharing, &binding.away)).map_err(|_| Errno::EINVAL)?

@@ -13,11 +13,11 @@ use nix::Result;
 use nix::errno::Errno;
 
 /// The driver waits meanwhile, and with it any other guest. A running guest needs milliseconds.
-const PATIENCE: Duration = Duration::from_secs(3);
+const ACK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct State {
-    untold: BTreeSet<Place>,
+    unsent: BTreeSet<Place>,
     /// The lists that the guest has been sent, and those among them that it has acted on.
     sent: u64,
     acknowledged: u64,
@@ -34,14 +34,14 @@ pub struct Revocations {
 
 impl Revocations {
     /// Returns whether the guest has taken the mapping from its programs in time.
-    pub fn announce(&self, place: Place) -> bool {
+    pub(crate) fn announce(&self, place: Place) -> bool {
         let list = {
             let mut state = self.state.locked();
-            state.untold.insert(place);
+            state.unsent.insert(place);
             self.changed.notify_all();
             state.sent + 1
         };
-        let deadline = Some(Instant::now() + PATIENCE);
+        let deadline = Some(Instant::now() + ACK_TIMEOUT);
         let mut state = self.state.locked_until(&self.changed, deadline, |state| {
             state.acknowledged >= list || state.is_late || state.is_closed
         });
@@ -50,33 +50,33 @@ impl Revocations {
     }
 
     /// The mapping has gone. A guest that never asks must not make the list grow.
-    pub fn forget(&self, place: Place) {
+    pub(crate) fn forget(&self, place: Place) {
         let mut state = self.state.locked();
         // Otherwise the driver is waiting for the list that has it.
         if state.is_late {
-            state.untold.remove(&place);
+            state.unsent.remove(&place);
         }
     }
 
     /// Acknowledges the last list, and waits for the next.
-    pub fn next(&self) -> Result<Vec<Place>> {
+    pub(crate) fn next(&self) -> Result<Vec<Place>> {
         {
             let mut state = self.state.locked();
             state.acknowledged = state.sent;
-            state.is_late &= !state.untold.is_empty();
+            state.is_late &= !state.unsent.is_empty();
             self.changed.notify_all();
         }
-        let has_news = |state: &State| state.is_closed || !state.untold.is_empty();
+        let has_news = |state: &State| state.is_closed || !state.unsent.is_empty();
         let mut state = self.state.locked_when(&self.changed, has_news);
         if state.is_closed {
             return Err(Errno::ENODEV);
         }
         state.sent += 1;
-        let places = std::iter::from_fn(|| state.untold.pop_first());
+        let places = std::iter::from_fn(|| state.unsent.pop_first());
         Ok(places.take(MAX_REVOKED).collect())
     }
 
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         self.state.locked().is_closed = true;
         self.changed.notify_all();
     }

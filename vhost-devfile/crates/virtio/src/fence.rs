@@ -28,10 +28,10 @@ fn arm(fence: &File) -> nix::Result<()> {
 
 /// The library's vring, and its error descriptor, which that would show to nobody.
 #[derive(Clone)]
-pub struct FencedVring(VringMutex, Arc<Mutex<Option<Arc<File>>>>);
+pub(crate) struct FencedVring(VringMutex, Arc<Mutex<Option<Arc<File>>>>);
 
 impl FencedVring {
-    pub fn error_fd(&self) -> Option<Arc<File>> {
+    pub(crate) fn error_fd(&self) -> Option<Arc<File>> {
         self.1.locked().clone()
     }
 }

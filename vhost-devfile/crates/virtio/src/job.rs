@@ -19,9 +19,9 @@ const STAGED: usize = 512;
 /// Bytes copied at a time, so that a large transfer lets small ones pass.
 const COPY_CHUNK: usize = 256 << 10;
 
-pub struct Job<'a, Q: Source> {
+pub(crate) struct Job<'a, Q: Source> {
     source: &'a Q,
-    hand: Q::Hand,
+    current: Q::Current,
     sizes: Sizes,
     /// `None` if the chain is too short to be a request.
     header: Option<Request>,
@@ -29,16 +29,16 @@ pub struct Job<'a, Q: Source> {
     staged_out: [u8; STAGED],
 }
 
-pub struct Found {
+pub(crate) struct TakeResult {
     pub taken: bool,
     pub more: bool,
 }
 
 impl<'a, Q: Source> Job<'a, Q> {
-    pub fn new(source: &'a Q) -> Self {
+    pub(crate) fn new(source: &'a Q) -> Self {
         Self {
             source,
-            hand: Q::Hand::default(),
+            current: Q::Current::default(),
             sizes: Sizes::default(),
             header: None,
             staged_in: [0; STAGED],
@@ -46,13 +46,13 @@ impl<'a, Q: Source> Job<'a, Q> {
         }
     }
 
-    pub fn take(
+    pub(crate) fn take(
         &mut self,
         spinner: Option<&mut Spinner>,
         mut admit: impl FnMut(&Request),
-    ) -> Found {
+    ) -> TakeResult {
         let mut taken = false;
-        let note = |front: &[u8], sizes: Sizes| {
+        let on_taken = |front: &[u8], sizes: Sizes| {
             (taken, self.sizes) = (true, sizes);
             let header = Request::read_from_prefix(front).ok().map(|read| read.0);
             self.header = header.filter(|_| sizes.writable >= size_of::<Reply>());
@@ -60,19 +60,20 @@ impl<'a, Q: Source> Job<'a, Q> {
         };
         let more = self
             .source
-            .take(&mut self.hand, &mut self.staged_in, spinner, note);
-        Found { taken, more }
+            .take(&mut self.current, &mut self.staged_in, spinner, on_taken);
+        TakeResult { taken, more }
     }
 
     /// Returns how many bytes were written.
-    pub fn answer<S: Service>(&mut self, service: &S, state: &mut S::Thread) -> usize {
+    pub(crate) fn answer<S: Service>(&mut self, service: &S, state: &mut S::Thread) -> usize {
         self.header
             .map_or(0, |header| message::answer(service, state, header, self))
     }
 
-    pub fn complete(&self, written: usize, will_spin: bool) -> Result<()> {
+    pub(crate) fn complete(&self, written: usize, will_spin: bool) -> Result<()> {
         let front = &self.staged_out[..written.min(STAGED)];
-        self.source.complete(&self.hand, front, written, will_spin)
+        self.source
+            .complete(&self.current, front, written, will_spin)
     }
 }
 
@@ -96,7 +97,7 @@ impl<Q: Source> Grants for Job<'_, Q> {
         front.copy_from_slice(staged);
         for (index, chunk) in rest.chunks_mut(COPY_CHUNK).enumerate() {
             let offset = offset + front.len() + index * COPY_CHUNK;
-            self.source.read(&self.hand, offset, chunk)?;
+            self.source.read(&self.current, offset, chunk)?;
         }
         Ok(())
     }
@@ -107,13 +108,13 @@ impl<Q: Source> Grants for Job<'_, Q> {
         staged.copy_from_slice(front);
         for (index, chunk) in rest.chunks(COPY_CHUNK).enumerate() {
             let offset = offset + front.len() + index * COPY_CHUNK;
-            self.source.write(&self.hand, offset, chunk)?;
+            self.source.write(&self.current, offset, chunk)?;
         }
         Ok(())
     }
 
     fn write_through(&mut self, offset: usize, data: &[u8]) -> Result<()> {
-        self.source.write(&self.hand, offset, data)
+        self.source.write(&self.current, offset, data)
     }
 
     fn read_back(&mut self, offset: usize, into: &mut [u8]) -> Result<()> {
@@ -124,6 +125,6 @@ impl<Q: Source> Grants for Job<'_, Q> {
             return Ok(());
         }
         self.source
-            .read_back(&self.hand, offset + front.len(), rest)
+            .read_back(&self.current, offset + front.len(), rest)
     }
 }

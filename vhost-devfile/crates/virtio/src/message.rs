@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The bytes that a request lets its server read, and those that it lets it write.
-pub trait Grants {
+pub(crate) trait Grants {
     fn readable(&self) -> usize;
     fn writable(&self) -> usize;
     fn read(&mut self, offset: usize, into: &mut [u8]) -> Result<()>;
@@ -40,13 +40,13 @@ pub trait Service: Send + Sync + 'static {
     /// Called before `run`, and before the queue's next request is taken. Must not block.
     fn admit(&self, _thread: &mut Self::Thread, _header: &Request) {}
 
-    /// Whether the thread keeps memory for its next call, which `shed` would give back.
+    /// Whether the thread keeps memory for its next call, which `free_spare` would give back.
     fn has_spare(&self, _thread: &Self::Thread) -> bool {
         false
     }
 
     /// Called when a thread that has spare memory has been idle for a while.
-    fn shed(&self, _thread: &mut Self::Thread) {}
+    fn free_spare(&self, _thread: &mut Self::Thread) {}
 
     /// Returns the reply's result. An `Err` drops all that was put into the reply.
     fn run(&self, thread: &mut Self::Thread, message: &mut Message) -> Result<i64>;
@@ -157,7 +157,7 @@ impl Message<'_> {
 }
 
 /// Runs a request that has room for a reply, and returns how many bytes were written.
-pub fn answer<S: Service>(
+pub(crate) fn answer<S: Service>(
     service: &S,
     thread: &mut S::Thread,
     header: Request,

@@ -30,7 +30,7 @@ pub struct Pool {
     close: Box<dyn Fn() + Send + Sync>,
 }
 
-struct Control<Q> {
+struct Shared<Q> {
     source: Q,
     waker: Arc<Waker>,
     /// Held by the one thread that has kicks suppressed.
@@ -58,7 +58,7 @@ impl Pool {
         notify: Notify,
         max_calls: u32,
     ) -> io::Result<Self> {
-        let control = Arc::new(Control {
+        let shared = Arc::new(Shared {
             source,
             waker: Arc::new(Waker::new()?),
             spinner: Mutex::new(Spinner::new(notify)),
@@ -67,7 +67,7 @@ impl Pool {
             max_threads: max_calls as usize + 2,
             closed: AtomicBool::new(false),
         });
-        let own = control.clone();
+        let own = shared.clone();
         let pool = Self {
             close: Box::new(move || {
                 own.source.kill();
@@ -75,8 +75,8 @@ impl Pool {
                 own.waker.wake();
             }),
         };
-        control.source.wake_on_kick(&control.waker)?;
-        add_thread(&control, &service)?;
+        shared.source.wake_on_kick(&shared.waker)?;
+        add_thread(&shared, &service)?;
         Ok(pool)
     }
 }
@@ -87,7 +87,7 @@ impl Drop for Pool {
     }
 }
 
-fn add_thread<Q: Source, S: Service>(pool: &Arc<Control<Q>>, service: &Arc<S>) -> io::Result<()> {
+fn add_thread<Q: Source, S: Service>(pool: &Arc<Shared<Q>>, service: &Arc<S>) -> io::Result<()> {
     let below_limit = |threads| (threads < pool.max_threads).then_some(threads + 1);
     if pool
         .threads
@@ -97,7 +97,7 @@ fn add_thread<Q: Source, S: Service>(pool: &Arc<Control<Q>>, service: &Arc<S>) -
         return Ok(());
     }
     pool.sleepers.fetch_add(1, Ordering::SeqCst);
-    let never_started = |pool: &Control<Q>| {
+    let never_started = |pool: &Shared<Q>| {
         pool.sleepers.fetch_sub(1, Ordering::SeqCst);
         pool.threads.fetch_sub(1, Ordering::SeqCst);
     };
@@ -130,7 +130,7 @@ pub fn serve_one<S: Service>(ring: &Arc<Ring>, service: &S, state: &mut S::Threa
 }
 
 struct Thread<'a, Q: Source, S: Service> {
-    pool: &'a Arc<Control<Q>>,
+    pool: &'a Arc<Shared<Q>>,
     service: &'a Arc<S>,
     state: S::Thread,
     job: Job<'a, Q>,
@@ -171,7 +171,7 @@ impl<Q: Source, S: Service> Thread<'_, Q, S> {
         let began = Instant::now();
         self.pool.waker.wait(Some(IDLE));
         if began.elapsed() >= IDLE {
-            self.service.shed(&mut self.state);
+            self.service.free_spare(&mut self.state);
         }
     }
 

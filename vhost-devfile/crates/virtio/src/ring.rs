@@ -148,7 +148,7 @@ impl Ring {
         self.state.locked().memory.clone()
     }
 
-    pub fn set_memory(&self, memory: Memory) {
+    pub(crate) fn set_memory(&self, memory: Memory) {
         self.state.locked().memory = memory;
     }
 
@@ -223,7 +223,7 @@ impl LiveRing<'_> {
     }
 
     /// Runs a ring operation. A peer that makes one fail has broken the ring until it resets.
-    fn attempt<T>(
+    fn run_or_kill<T>(
         &mut self,
         operation: impl FnOnce(&mut Queue, &Memory) -> std::result::Result<T, virtio_queue::Error>,
     ) -> Option<T> {
@@ -246,7 +246,7 @@ impl LiveRing<'_> {
 
     /// Moves the next chain, if there is one, into `chain`.
     pub fn take(&mut self, chain: &mut Chain) -> bool {
-        self.attempt(|queue, memory| {
+        self.run_or_kill(|queue, memory| {
             let seen = queue.next_avail();
             let available = queue.avail_idx(&**memory, Ordering::Acquire)?.0;
             if available == seen {
@@ -263,15 +263,15 @@ impl LiveRing<'_> {
         }) == Some(true)
     }
 
-    pub fn has_chain(&mut self) -> bool {
-        self.attempt(|queue, memory| {
+    pub(crate) fn has_chain(&mut self) -> bool {
+        self.run_or_kill(|queue, memory| {
             Ok(queue.avail_idx(&**memory, Ordering::Acquire)?.0 != queue.next_avail())
         }) == Some(true)
     }
 
     /// How many chains the peer is waiting for, going by what it can itself rewrite.
     pub fn outstanding(&mut self) -> usize {
-        let count = self.attempt(|queue, memory| {
+        let count = self.run_or_kill(|queue, memory| {
             let used = queue.used_idx(&**memory, Ordering::Relaxed)?;
             Ok((queue.avail_idx(&**memory, Ordering::Relaxed)? - used).0)
         });
@@ -280,11 +280,11 @@ impl LiveRing<'_> {
 
     /// Returns whether a chain is waiting, for which no kick may come.
     pub fn allow_kicks(&mut self) -> bool {
-        self.attempt(|queue, memory| queue.enable_notification(&**memory)) == Some(true)
+        self.run_or_kill(|queue, memory| queue.enable_notification(&**memory)) == Some(true)
     }
 
     pub fn suppress_kicks(&mut self) {
-        self.attempt(|queue, memory| queue.disable_notification(&**memory));
+        self.run_or_kill(|queue, memory| queue.disable_notification(&**memory));
     }
 
     /// Copies from the chain's readable part.
@@ -329,7 +329,7 @@ impl LiveRing<'_> {
 
     /// Returns the chain, which ends its grants, and interrupts the peer unless it is spinning.
     pub fn complete(mut self, chain: &Chain, written: usize) {
-        let wanted = self.attempt(|queue, memory| {
+        let wanted = self.run_or_kill(|queue, memory| {
             queue.add_used(&**memory, chain.head, written.try_into().unwrap_or(0))?;
             // Pairs with the peer's barrier between clearing its flag and checking the ring.
             fence(Ordering::SeqCst);
@@ -344,8 +344,8 @@ impl LiveRing<'_> {
         }
     }
 
-    pub(super) fn lookout(&self) -> Lookout {
-        Lookout {
+    pub(super) fn avail_index(&self) -> AvailIndex {
+        AvailIndex {
             memory: self.state.memory.clone(),
             index: GuestAddress(self.state.queue.avail_ring().wrapping_add(2)),
             seen: self.state.queue.next_avail(),
@@ -354,14 +354,14 @@ impl LiveRing<'_> {
 }
 
 /// Lets a thread spin on a ring without holding its lock.
-pub(super) struct Lookout {
+pub(super) struct AvailIndex {
     memory: Memory,
     index: GuestAddress,
     seen: u16,
 }
 
-impl Lookout {
-    pub fn sees_chain(&self) -> bool {
+impl AvailIndex {
+    pub(crate) fn has_chain(&self) -> bool {
         !self
             .memory
             .load::<u16>(self.index, Ordering::Relaxed)

@@ -8,7 +8,7 @@ use devfile_base::sys::Waker;
 use nix::Result;
 use nix::errno::Errno;
 
-use crate::ring::Lookout;
+use crate::ring::AvailIndex;
 use crate::{Chain, Ring, Spinner};
 
 /// The lengths of a chain's two parts.
@@ -21,7 +21,7 @@ pub struct Sizes {
 /// Queues of chains. All but `take` wait while the peer is paused.
 pub trait Source: Send + Sync + 'static {
     /// What a thread keeps of the chain that it has taken.
-    type Hand: Default;
+    type Current: Default;
 
     fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()>;
 
@@ -33,17 +33,17 @@ pub trait Source: Send + Sync + 'static {
     /// chain is waiting.
     fn take(
         &self,
-        hand: &mut Self::Hand,
+        current: &mut Self::Current,
         front: &mut [u8],
         spinner: Option<&mut Spinner>,
         admit: impl FnMut(&[u8], Sizes),
     ) -> bool;
 
-    fn read(&self, hand: &Self::Hand, offset: usize, into: &mut [u8]) -> Result<()>;
+    fn read(&self, current: &Self::Current, offset: usize, into: &mut [u8]) -> Result<()>;
 
-    fn write(&self, hand: &Self::Hand, offset: usize, data: &[u8]) -> Result<()>;
+    fn write(&self, current: &Self::Current, offset: usize, data: &[u8]) -> Result<()>;
 
-    fn read_back(&self, _hand: &Self::Hand, _offset: usize, _into: &mut [u8]) -> Result<()> {
+    fn read_back(&self, _hand: &Self::Current, _offset: usize, _into: &mut [u8]) -> Result<()> {
         Err(Errno::ENOSYS)
     }
 
@@ -51,40 +51,40 @@ pub trait Source: Send + Sync + 'static {
     /// the peer's next chain needs no kick.
     fn complete(
         &self,
-        hand: &Self::Hand,
+        current: &Self::Current,
         front: &[u8],
         written: usize,
         will_spin: bool,
     ) -> Result<()>;
 }
 
-pub struct Rings(pub Vec<Arc<Ring>>);
+pub(crate) struct Rings(pub Vec<Arc<Ring>>);
 
 #[derive(Default)]
-pub struct RingHand {
+pub(crate) struct CurrentChain {
     chain: Chain,
     /// The chain's ring. The next search starts after it, so that a busy ring starves no other.
     ring: usize,
-    lookouts: Vec<Lookout>,
+    avail_indexes: Vec<AvailIndex>,
 }
 
 impl Rings {
-    fn spin(&self, hand: &mut RingHand, spinner: &mut Spinner) {
+    fn spin(&self, current: &mut CurrentChain, spinner: &mut Spinner) {
         for (index, ring) in self.0.iter().enumerate() {
             if let Some(mut live) = ring.lock_live() {
-                if index != hand.ring {
+                if index != current.ring {
                     live.suppress_kicks();
                 }
-                hand.lookouts.push(live.lookout());
+                current.avail_indexes.push(live.avail_index());
             }
         }
-        spinner.spin(|| hand.lookouts.iter().any(Lookout::sees_chain));
-        hand.lookouts.clear();
+        spinner.spin(|| current.avail_indexes.iter().any(AvailIndex::has_chain));
+        current.avail_indexes.clear();
     }
 }
 
 impl Source for Rings {
-    type Hand = RingHand;
+    type Current = CurrentChain;
 
     fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()> {
         self.0.iter().try_for_each(|ring| ring.wake_on_kick(waker))
@@ -96,25 +96,25 @@ impl Source for Rings {
 
     fn take(
         &self,
-        hand: &mut RingHand,
+        current: &mut CurrentChain,
         front: &mut [u8],
         spinner: Option<&mut Spinner>,
         mut admit: impl FnMut(&[u8], Sizes),
     ) -> bool {
-        let kicks_suppressed = spinner.map(|spinner| self.spin(hand, spinner)).is_some();
+        let kicks_suppressed = spinner.map(|spinner| self.spin(current, spinner)).is_some();
         let (mut taken, mut more) = (false, false);
-        for index in (hand.ring + 1..self.0.len()).chain(0..=hand.ring) {
+        for index in (current.ring + 1..self.0.len()).chain(0..=current.ring) {
             let Some(mut live) = self.0[index].lock_live() else {
                 continue;
             };
-            if !taken && live.take(&mut hand.chain) {
-                (taken, hand.ring) = (true, index);
+            if !taken && live.take(&mut current.chain) {
+                (taken, current.ring) = (true, index);
                 let sizes = Sizes {
-                    readable: hand.chain.readable.len(),
-                    writable: hand.chain.writable.len(),
+                    readable: current.chain.readable.len(),
+                    writable: current.chain.writable.len(),
                 };
                 let len = front.len().min(sizes.readable);
-                match live.read(&hand.chain, 0, (&mut front[..len]).into()) {
+                match live.read(&current.chain, 0, (&mut front[..len]).into()) {
                     Ok(()) => admit(&front[..len], sizes),
                     Err(_) => admit(&[], Sizes::default()),
                 }
@@ -128,34 +128,34 @@ impl Source for Rings {
         more
     }
 
-    fn read(&self, hand: &RingHand, offset: usize, into: &mut [u8]) -> Result<()> {
-        let live = self.0[hand.ring].wait_live()?;
-        live.read(&hand.chain, offset, into.into())
+    fn read(&self, current: &CurrentChain, offset: usize, into: &mut [u8]) -> Result<()> {
+        let live = self.0[current.ring].wait_live()?;
+        live.read(&current.chain, offset, into.into())
     }
 
-    fn write(&self, hand: &RingHand, offset: usize, data: &[u8]) -> Result<()> {
-        let live = self.0[hand.ring].wait_live()?;
-        live.write(&hand.chain, offset, data)
+    fn write(&self, current: &CurrentChain, offset: usize, data: &[u8]) -> Result<()> {
+        let live = self.0[current.ring].wait_live()?;
+        live.write(&current.chain, offset, data)
     }
 
-    fn read_back(&self, hand: &RingHand, offset: usize, into: &mut [u8]) -> Result<()> {
-        let live = self.0[hand.ring].wait_live()?;
-        live.read_back(&hand.chain, offset, into)
+    fn read_back(&self, current: &CurrentChain, offset: usize, into: &mut [u8]) -> Result<()> {
+        let live = self.0[current.ring].wait_live()?;
+        live.read_back(&current.chain, offset, into)
     }
 
     fn complete(
         &self,
-        hand: &RingHand,
+        current: &CurrentChain,
         front: &[u8],
         written: usize,
         will_spin: bool,
     ) -> Result<()> {
-        let mut live = self.0[hand.ring].wait_live()?;
+        let mut live = self.0[current.ring].wait_live()?;
         if will_spin {
             live.suppress_kicks();
         }
-        let flushed = live.write(&hand.chain, 0, front);
-        live.complete(&hand.chain, flushed.map_or(0, |()| written));
+        let flushed = live.write(&current.chain, 0, front);
+        live.complete(&current.chain, flushed.map_or(0, |()| written));
         Ok(())
     }
 }

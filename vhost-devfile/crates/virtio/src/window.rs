@@ -63,11 +63,11 @@ impl Channel {
         }
         // The answer has no reason, but our QEMU accepts this request if that was permission.
         // Other front ends refuse it, since they have no such region.
-        let question = VhostUserMMap {
+        let probe = VhostUserMMap {
             shmid: u8::MAX,
             ..request
         };
-        match backend.shmem_unmap(&question) {
+        match backend.shmem_unmap(&probe) {
             Ok(_) => Err(Errno::EACCES),
             Err(_) => Err(Errno::ENOMEM),
         }
@@ -95,8 +95,8 @@ struct Entry<T> {
     keep: T,
 }
 
-struct Books<T> {
-    /// The `revoked` flag of the lease that made the entries.
+struct MappingTable<T> {
+    /// The `ended` flag of the lease that made the entries.
     owner: Arc<AtomicBool>,
     entries: BTreeMap<Place, Entry<T>>,
     bytes: u64,
@@ -107,12 +107,12 @@ struct Books<T> {
 pub struct Windows<T> {
     channel: Channel,
     /// Locked across requests to QEMU, so that none of an old lease overtakes a new one's.
-    books: Mutex<Books<T>>,
+    table: Mutex<MappingTable<T>>,
 }
 
 impl<T: Send + 'static> Windows<T> {
     pub fn new(channel: Channel) -> Arc<Self> {
-        let books = Books {
+        let table = MappingTable {
             owner: Arc::default(),
             entries: BTreeMap::new(),
             bytes: 0,
@@ -120,58 +120,58 @@ impl<T: Send + 'static> Windows<T> {
         };
         Arc::new(Self {
             channel,
-            books: Mutex::new(books),
+            table: Mutex::new(table),
         })
     }
 
-    pub fn lease(self: &Arc<Self>) -> Lease<T> {
-        Lease {
+    pub fn for_session(self: &Arc<Self>) -> SessionWindows<T> {
+        SessionWindows {
             windows: self.clone(),
-            revoked: Arc::default(),
+            ended: Arc::default(),
         }
     }
 
-    fn empty(&self, books: &mut Books<T>) {
-        for (place, entry) in std::mem::take(&mut books.entries) {
+    fn empty(&self, table: &mut MappingTable<T>) {
+        for (place, entry) in std::mem::take(&mut table.entries) {
             // A QEMU that does not answer has lost us, and empties the windows itself.
             let _ = self.channel.send(place, entry.len, None);
         }
-        (books.bytes, books.cost) = (0, 0);
+        (table.bytes, table.cost) = (0, 0);
     }
 }
 
 /// Refuses a mapping for good.
-pub fn past_the_limits() -> Errno {
+pub fn limit_exceeded() -> Errno {
     log::warn!("refusing a mapping: a guest may map {MAX_MAPPED} bytes in {MAX_RUNS} runs");
     Errno::ENOMEM
 }
 
 /// One session's use of the windows.
-pub struct Lease<T> {
+pub struct SessionWindows<T> {
     windows: Arc<Windows<T>>,
-    revoked: Arc<AtomicBool>,
+    ended: Arc<AtomicBool>,
 }
 
-impl<T> Clone for Lease<T> {
+impl<T> Clone for SessionWindows<T> {
     fn clone(&self) -> Self {
         Self {
             windows: self.windows.clone(),
-            revoked: self.revoked.clone(),
+            ended: self.ended.clone(),
         }
     }
 }
 
-impl<T: Send + 'static> Lease<T> {
-    fn books(&self) -> Result<MutexGuard<'_, Books<T>>> {
-        let mut books = self.windows.books.locked();
-        if self.revoked.load(Ordering::SeqCst) {
+impl<T: Send + 'static> SessionWindows<T> {
+    fn table(&self) -> Result<MutexGuard<'_, MappingTable<T>>> {
+        let mut table = self.windows.table.locked();
+        if self.ended.load(Ordering::SeqCst) {
             return Err(Errno::ENODEV);
         }
-        if !Arc::ptr_eq(&books.owner, &self.revoked) {
-            self.windows.empty(&mut books);
-            books.owner = self.revoked.clone();
+        if !Arc::ptr_eq(&table.owner, &self.ended) {
+            self.windows.empty(&mut table);
+            table.owner = self.ended.clone();
         }
-        Ok(books)
+        Ok(table)
     }
 
     /// Maps `runs` one after the other from `place` on: all of them, or none. `ENOSPC` says that
@@ -184,8 +184,8 @@ impl<T: Send + 'static> Lease<T> {
         let end = place.offset.checked_add(len).ok_or(Errno::EINVAL)?;
         let cost = runs.len() + 1;
 
-        let mut books = self.books()?;
-        let last_before_end = books
+        let mut table = self.table()?;
+        let last_before_end = table
             .entries
             .range(
                 ..Place {
@@ -200,9 +200,9 @@ impl<T: Send + 'static> Lease<T> {
             return Err(Errno::EEXIST);
         }
         if len > MAX_MAPPED || cost > MAX_RUNS {
-            return Err(past_the_limits());
+            return Err(limit_exceeded());
         }
-        if len > MAX_MAPPED - books.bytes || cost > MAX_RUNS - books.cost {
+        if len > MAX_MAPPED - table.bytes || cost > MAX_RUNS - table.cost {
             return Err(Errno::ENOSPC);
         }
 
@@ -221,19 +221,19 @@ impl<T: Send + 'static> Lease<T> {
             }
             done += run.len;
         }
-        books.entries.insert(place, Entry { len, cost, keep });
-        books.bytes += len;
-        books.cost += cost;
+        table.entries.insert(place, Entry { len, cost, keep });
+        table.bytes += len;
+        table.cost += cost;
         Ok(())
     }
 
     pub fn unmap(&self, place: Place) -> Result<T> {
-        let mut books = self.books()?;
-        let len = books.entries.get(&place).ok_or(Errno::ENOENT)?.len;
+        let mut table = self.table()?;
+        let len = table.entries.get(&place).ok_or(Errno::ENOENT)?.len;
         self.windows.channel.send(place, len, None)?;
-        let entry = books.entries.remove(&place).ok_or(Errno::ENOENT)?;
-        books.bytes -= entry.len;
-        books.cost -= entry.cost;
+        let entry = table.entries.remove(&place).ok_or(Errno::ENOENT)?;
+        table.bytes -= entry.len;
+        table.cost -= entry.cost;
         Ok(entry.keep)
     }
 
@@ -243,8 +243,8 @@ impl<T: Send + 'static> Lease<T> {
     where
         T: Default,
     {
-        let mut books = self.books()?;
-        let entry = books.entries.get_mut(&place).ok_or(Errno::ENOENT)?;
+        let mut table = self.table()?;
+        let entry = table.entries.get_mut(&place).ok_or(Errno::ENOENT)?;
         let len = entry.len;
         let run = file.map(|fd| Run { fd, offset: 0, len });
         self.windows.channel.send(place, len, run.as_ref())?;
@@ -253,18 +253,18 @@ impl<T: Send + 'static> Lease<T> {
 
     /// Ends the lease, and returns once none of its pages is in a window.
     pub fn end(&self) {
-        self.revoked.store(true, Ordering::SeqCst);
-        let mut books = self.windows.books.locked();
-        if Arc::ptr_eq(&books.owner, &self.revoked) {
-            self.windows.empty(&mut books);
+        self.ended.store(true, Ordering::SeqCst);
+        let mut table = self.windows.table.locked();
+        if Arc::ptr_eq(&table.owner, &self.ended) {
+            self.windows.empty(&mut table);
         }
     }
 
     /// Ends the lease without waiting, for use while QEMU waits for us.
     pub fn end_later(&self) {
-        self.revoked.store(true, Ordering::SeqCst);
-        let lease = self.clone();
+        self.ended.store(true, Ordering::SeqCst);
+        let session = self.clone();
         // Without a thread, the next lease clears up.
-        let _ = sys::spawn("unmap", move || lease.end());
+        let _ = sys::spawn("unmap", move || session.end());
     }
 }

@@ -199,7 +199,7 @@ mod tests {
 
     #[test]
     fn whatever_a_worker_writes_is_shown_in_printable_text() {
-        let (shared_stats, file) = shared_stats::Mapped::create().unwrap();
+        let (shared_stats, file) = shared_stats::MappedStats::create().unwrap();
         let priority = GuestPriority {
             guest: 0,
             weight: 1,

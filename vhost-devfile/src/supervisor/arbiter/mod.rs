@@ -365,7 +365,7 @@ impl Arbiter {
                 self.change(|state| state.set_priority(serial, priority));
                 None
             }
-            (Request::Obeyed(number), _) => self.change(|state| {
+            (Request::CommandDone(number), _) => self.change(|state| {
                 state.workers.get_mut(&serial)?.acked_command = number;
                 None
             }),

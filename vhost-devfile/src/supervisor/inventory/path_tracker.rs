@@ -204,7 +204,7 @@ impl PathTracker {
         watch_set.all_of_dev();
         // Follow the device only while the path's links are unchanged. A link that has been removed
         // or changed, as udev does to its links, no longer stands for the device.
-        if matches!(found, Err(Error::Missing(_) | Error::Stranger(..)))
+        if matches!(found, Err(Error::Missing(_) | Error::OtherDevice(..)))
             && path_resolve::follow(path, watch_set) == tracked.expected.links
             && let Some(node) = tracked.follow(path)
         {
@@ -238,7 +238,7 @@ impl PathTracker {
                 return Ok(node);
             }
         };
-        let other_device = |why| Err(Error::Stranger(path.into(), why));
+        let other_device = |why| Err(Error::OtherDevice(path.into(), why));
         if tracked.last_node.is_same(&node) {
             // Keep the fingerprint: a device can move in sysfs while its node stays, as an rfcomm
             // port does when it is opened.

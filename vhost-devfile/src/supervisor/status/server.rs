@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use devfile_base::sys;
 use devfile_base::sys::Locked;
-use devfile_control::monitor::shared_stats::Mapped;
+use devfile_control::monitor::shared_stats::MappedStats;
 use devfile_ipc::arbiter::GuestId;
 use devfile_ipc::channel;
 use nix::sys::socket::{getsockopt, sockopt};
@@ -32,7 +32,7 @@ pub struct Server {
     role: Role,
     arbiter: Arc<Arbiter>,
     execute: Box<dyn Fn(GuestCommand) -> anyhow::Result<()> + Send + Sync>,
-    guests: Mutex<BTreeMap<GuestId, (Option<PathBuf>, Mapped)>>,
+    guests: Mutex<BTreeMap<GuestId, (Option<PathBuf>, MappedStats)>>,
     started: Instant,
     worker_failures: AtomicU64,
 }
@@ -53,7 +53,7 @@ impl Server {
         })
     }
 
-    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>, shared_stats: Mapped) {
+    pub fn add(&self, guest: GuestId, socket: Option<PathBuf>, shared_stats: MappedStats) {
         self.guests.locked().insert(guest, (socket, shared_stats));
     }
 

@@ -107,7 +107,7 @@ fn at(grant: u64, offset: usize) -> Result<Call> {
 
 impl Source for Channel {
     /// The grant's id.
-    type Hand = u64;
+    type Current = u64;
 
     fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()> {
         waker.watch(&self.doorbell)

@@ -5,9 +5,9 @@
 //! In order, and before the first thread: [`drop_privileges`], whatever the role must open for
 //! itself, then [`Sandbox::enter`].
 
-mod calls;
-mod paths;
+mod landlock;
 mod privileges;
+mod seccomp;
 #[cfg(test)]
 mod tests;
 
@@ -35,10 +35,10 @@ impl Mechanism {
         }
     }
 
-    pub fn is_available(self) -> bool {
+    pub(crate) fn is_available(self) -> bool {
         match self {
-            Self::Seccomp => calls::is_available(),
-            Self::Landlock => paths::is_available(),
+            Self::Seccomp => seccomp::is_available(),
+            Self::Landlock => landlock::is_available(),
         }
     }
 
@@ -107,10 +107,11 @@ impl Sandbox {
     /// Applies to this thread, and to those that it starts.
     pub fn enter(&self) -> anyhow::Result<()> {
         if !self.waived.contains(&Mechanism::Landlock) {
-            paths::restrict(&self.directories, self.writable).context("cannot apply Landlock")?;
+            landlock::restrict(&self.directories, self.writable)
+                .context("cannot apply Landlock")?;
         }
         if !self.waived.contains(&Mechanism::Seccomp) {
-            calls::restrict().context("cannot apply the seccomp filter")?;
+            seccomp::restrict().context("cannot apply the seccomp filter")?;
         }
         Ok(())
     }

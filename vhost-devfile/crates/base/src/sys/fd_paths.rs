@@ -22,10 +22,10 @@ const SIZE: usize = MAX_DESCRIPTORS * SLOT;
 const _: () = assert!(SIZE.is_power_of_two());
 
 /// The table lies below this address, and the kernel puts nothing else there unless asked to.
-pub const CEILING: u64 = 1 << 32;
+pub(crate) const CEILING: u64 = 1 << 32;
 
 /// The bits in which the addresses of two paths differ.
-pub const INDEX_BITS: u64 = (SIZE - SLOT) as u64;
+pub(crate) const INDEX_BITS: u64 = (SIZE - SLOT) as u64;
 
 fn build() -> Result<u64> {
     // Twice the size has an aligned table in it. No debugger's write gets into a shared mapping.
@@ -47,13 +47,13 @@ fn build() -> Result<u64> {
 }
 
 /// The address of the first path.
-pub fn start() -> Result<u64> {
+pub(crate) fn start() -> Result<u64> {
     static TABLE: OnceLock<Result<u64>> = OnceLock::new();
     *TABLE.get_or_init(build)
 }
 
 /// The address of a C string that lasts as long as the process.
-pub fn address_of(fd: BorrowedFd) -> Result<u64> {
+pub(crate) fn address_of(fd: BorrowedFd) -> Result<u64> {
     match usize::try_from(fd.as_raw_fd()) {
         Ok(index @ ..MAX_DESCRIPTORS) => Ok(start()? + (index * SLOT) as u64),
         _ => Err(Errno::EMFILE),

@@ -17,7 +17,7 @@ use super::fd_paths;
 use super::interrupt::syscall;
 
 /// Missing from the `libc` crate; the same on all architectures but one.
-pub const F_SETSIG: c_int = 10;
+pub(crate) const F_SETSIG: c_int = 10;
 
 pub fn fd_arg(fd: BorrowedFd) -> u64 {
     fd.as_raw_fd().cast_unsigned().into()
@@ -121,7 +121,7 @@ pub fn inheritable(fd: BorrowedFd) -> Result<RawFd> {
 }
 
 /// Zeroed memory that whoever it is shared with cannot resize.
-pub fn of_fixed_size(name: &str, len: usize) -> io::Result<File> {
+pub fn sealed_memfd(name: &str, len: usize) -> io::Result<File> {
     let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
     let file = File::from(memfd_create(name, flags)?);
     file.set_len(len as u64)?;

@@ -2,23 +2,23 @@
 
 //! Safe wrappers for what the standard library and `nix` lack.
 
-mod bell;
-pub mod fd_paths;
+mod condvar;
+pub(crate) mod fd_paths;
 pub mod file;
-pub mod guarded;
 pub mod interrupt;
 pub mod kvm;
 mod mapping;
 pub mod memory;
 mod quota;
 pub mod reserve;
+pub mod revocable;
 mod waker;
 
 use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-pub use bell::Bell;
+pub use condvar::InterruptibleCondvar;
 pub use mapping::Mapping;
 use nix::errno::Errno;
 pub use quota::{Claim, Quota};
@@ -76,10 +76,10 @@ impl<T> Locked<T> for Mutex<T> {
 /// Starts a thread that nobody joins. Fails with `EAGAIN` past [`MAX_THREADS`].
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
     static THREADS: Quota = Quota::new(MAX_THREADS);
-    let place = THREADS.claim(1).ok_or(Errno::EAGAIN)?;
+    let claim = THREADS.claim(1).ok_or(Errno::EAGAIN)?;
     let counted = move || {
         run();
-        drop(place);
+        drop(claim);
     };
     let thread = std::thread::Builder::new().name(name.into());
     thread.spawn(counted).map(drop)

@@ -39,7 +39,7 @@ pub struct Zone {
     base: usize,
     /// The bytes after each range that fault.
     guard: usize,
-    book: Mutex<Book>,
+    ranges: Mutex<RangeTable>,
 }
 
 impl Zone {
@@ -49,19 +49,19 @@ impl Zone {
         Self {
             base: lowest + random % (TIB / PAGE) * PAGE,
             guard,
-            book: Mutex::new(Book::new(size)),
+            ranges: Mutex::new(RangeTable::new(size)),
         }
     }
 }
 
-struct Book {
+struct RangeTable {
     size: usize,
     /// Ends by starts, as offsets in the zone.
     taken: BTreeMap<usize, usize>,
     cursor: usize,
 }
 
-impl Book {
+impl RangeTable {
     fn new(size: usize) -> Self {
         Self {
             size,
@@ -109,13 +109,13 @@ impl Reserved {
     pub fn new(zone: &'static Zone, len: usize) -> Result<Self> {
         // The guard's first page is mapped too, so that an empty range also has a mapping.
         let mapped = NonZeroUsize::new(len + PAGE).ok_or(Errno::EINVAL)?;
-        let offset = zone.book.locked().take(len + zone.guard);
+        let offset = zone.ranges.locked().take(len + zone.guard);
         let offset = offset.ok_or(Errno::ENOMEM)?;
         let address = NonZeroUsize::new(zone.base + offset);
         let flags = MapFlags::MAP_FIXED_NOREPLACE | MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         // SAFETY: with MAP_FIXED_NOREPLACE, no existing memory is affected.
         let start = unsafe { mmap_anonymous(address, mapped, ProtFlags::PROT_NONE, flags) }
-            .inspect_err(|_| _ = zone.book.locked().taken.remove(&offset))
+            .inspect_err(|_| _ = zone.ranges.locked().taken.remove(&offset))
             .map_err(|_| Errno::ENOMEM)?;
         Ok(Self {
             zone,
@@ -188,7 +188,7 @@ impl Drop for Reserved {
         // A range that cannot be emptied is never used again.
         if emptied.is_ok() {
             let offset = self.address() - self.zone.base;
-            self.zone.book.locked().taken.remove(&offset);
+            self.zone.ranges.locked().taken.remove(&offset);
         }
     }
 }
@@ -199,16 +199,16 @@ mod tests {
 
     #[test]
     fn addresses_are_reused_only_after_a_full_cycle() {
-        let mut book = Book::new(TIB);
+        let mut ranges = RangeTable::new(TIB);
         let quarter = TIB / 4;
         assert_eq!(
-            [(); 2].map(|()| book.take(quarter)),
+            [(); 2].map(|()| ranges.take(quarter)),
             [Some(0), Some(quarter)]
         );
-        book.taken.remove(&0);
-        assert_eq!(book.take(2 * quarter), Some(2 * quarter));
-        assert_eq!(book.take(quarter + 1), None);
-        assert_eq!(book.take(quarter), Some(0));
-        assert_eq!(book.take(1), None);
+        ranges.taken.remove(&0);
+        assert_eq!(ranges.take(2 * quarter), Some(2 * quarter));
+        assert_eq!(ranges.take(quarter + 1), None);
+        assert_eq!(ranges.take(quarter), Some(0));
+        assert_eq!(ranges.take(1), None);
     }
 }

@@ -13,16 +13,16 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 /// Because only edges count, an eventfd need never be read, which saves a system call.
 pub struct Waker {
     epoll: Epoll,
-    bell: EventFd,
+    eventfd: EventFd,
 }
 
 impl Waker {
     pub fn new() -> Result<Self> {
         let waker = Self {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            eventfd: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
         };
-        waker.watch(&waker.bell)?;
+        waker.watch(&waker.eventfd)?;
         Ok(waker)
     }
 
@@ -40,7 +40,7 @@ impl Waker {
 
     pub fn wake(&self) {
         // This fails only after 2^64 calls.
-        let _ = self.bell.write(1);
+        let _ = self.eventfd.write(1);
     }
 
     /// May return early.

@@ -130,7 +130,7 @@ impl Ring {
         direction: Direction,
     ) -> Result<(Self, File)> {
         let real = Memory::map(fd, offset, len)?;
-        let file = sys::file::of_fixed_size("ring", len as usize);
+        let file = sys::file::sealed_memfd("ring", len as usize);
         let file = file.map_err(|error| sys::errno_of(&error))?;
         let copy = Memory::map(file.as_fd(), 0, len)?;
         for field in [LOG2_ENTRY_SIZE, INDEX_MASK] {

@@ -6,16 +6,16 @@
 //! are a hostile peer's. What it finds bears on a call in only one way: after a crash, a relay asks
 //! it whether the call may be sent again.
 
-mod exchange;
+mod call_bytes;
+mod format;
 pub mod histogram;
-mod line;
 mod names;
 mod open_objects;
+mod service;
 pub mod shared_stats;
 #[cfg(test)]
 mod tests;
 mod trace;
-mod watched;
 
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
@@ -30,13 +30,13 @@ use devfile_table::model::Sharing;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-pub use self::exchange::{Exchange, Part};
+pub use self::call_bytes::{CallBytes, Part};
 pub use self::names::{OPERATIONS, errno_name};
 use self::open_objects::OpenObjects;
+pub use self::service::Monitored;
 use self::shared_stats::{Operation, SharedStats};
-pub use self::trace::Line;
-use self::trace::{Ticket, Tracer};
-pub use self::watched::Watched;
+pub use self::trace::TraceLine;
+use self::trace::{TracedCall, Tracer};
 use crate::spec_registry::SpecRegistry;
 
 /// The first calls of each operation are all timed, so that a quiet one has percentiles too.
@@ -113,7 +113,7 @@ pub struct Call {
     counters: &'static Operation,
     /// When it began, and how many calls it stands for.
     sample: Option<(Instant, u64)>,
-    ticket: Option<Ticket>,
+    traced: Option<TracedCall>,
 }
 
 impl Drop for Call {
@@ -173,23 +173,23 @@ impl Monitor {
     }
 
     /// Returns `None` for the driver's own business, such as listing the nodes.
-    pub fn begin(&self, header: wire::Request, exchange: &mut dyn Exchange) -> Option<Call> {
+    pub fn begin(&self, header: wire::Request, bytes: &mut dyn CallBytes) -> Option<Call> {
         let counters = &self.stats.operations[names::operation_index(header.op)?];
         let number = counters.started.0.fetch_add(1, Relaxed);
-        let ticket = self.tracer.map(|tracer| {
-            let call = line::call(&self.open_objects, &header, exchange, tracer.payload, None);
+        let traced = self.tracer.map(|tracer| {
+            let call = format::call(&self.open_objects, &header, bytes, tracer.payload, None);
             tracer.begin(header.thread, call)
         });
         Some(Call {
             header,
             counters,
             sample: sample_weight(number).map(|weight| (Instant::now(), weight)),
-            ticket,
+            traced,
         })
     }
 
     /// Comes before the guest gets the reply, so that the calls that it leads to come later.
-    pub fn end(&self, mut call: Call, exchange: &mut dyn Exchange, outcome: Outcome) -> Line {
+    pub fn end(&self, mut call: Call, bytes: &mut dyn CallBytes, outcome: Outcome) -> TraceLine {
         let Call {
             header, counters, ..
         } = call;
@@ -199,57 +199,61 @@ impl Monitor {
         let (result, refused) = match outcome {
             Outcome::Replayed(result) => (result, false),
             Outcome::Refused(errno) => (negated(errno), true),
-            Outcome::Opaque(result) => (result, result < 0 && self.is_barred(&header, exchange)),
+            Outcome::Opaque(result) => {
+                (result, result < 0 && self.is_always_refused(&header, bytes))
+            }
         };
-        let line = call.ticket.take().map(|ticket| {
-            ticket.end(refused, |payload| {
-                line::call(&self.open_objects, &header, exchange, payload, Some(result))
+        let line = call.traced.take().map(|traced| {
+            traced.end(refused, |payload| {
+                format::call(&self.open_objects, &header, bytes, payload, Some(result))
             })
         });
         match u64::try_from(result) {
             Ok(len) if matches!(header.op, wire::OP_READ | wire::OP_WRITE) => {
                 counters.bytes.add(len.min(MAX_SPOOL.into()));
             }
-            Ok(_) => _ = self.enter_success(&header, exchange),
+            Ok(_) => _ = self.record_success(&header, bytes),
             Err(_) => counters.failed.add(1),
         }
         if refused {
-            let target = exchange.target(&header);
+            let target = bytes.target(&header);
             self.open_objects.locked().refuse(&header, target, result);
         }
         line.unwrap_or_default()
     }
 
-    pub fn is_repeatable(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {
-        let target = exchange.target(header);
+    pub fn is_repeatable(&self, header: &wire::Request, bytes: &mut dyn CallBytes) -> bool {
+        let target = bytes.target(header);
         self.open_objects.locked().is_repeatable(header, target)
     }
 
-    fn is_barred(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> bool {
-        let target = exchange.target(header);
-        self.open_objects.locked().is_barred(header, target)
+    fn is_always_refused(&self, header: &wire::Request, bytes: &mut dyn CallBytes) -> bool {
+        let target = bytes.target(header);
+        self.open_objects.locked().is_always_refused(header, target)
     }
 
     /// A peer's memory is read before the ledger is locked, as that may wait for a paused VM.
-    fn enter_success(&self, header: &wire::Request, exchange: &mut dyn Exchange) -> Option<()> {
+    fn record_success(&self, header: &wire::Request, bytes: &mut dyn CallBytes) -> Option<()> {
         match header.op {
             wire::OP_OPEN => {
-                let open: wire::Open = exchange.body()?;
+                let open: wire::Open = bytes.body()?;
                 self.open_objects.locked().open(header.handle, open.node);
             }
             wire::OP_RELEASE => self.open_objects.locked().release(header.handle),
             wire::OP_IOCTL | wire::OP_COMMAND => {
-                let ioctl: wire::Ioctl = exchange.body()?;
-                exchange.for_each_made(&ioctl, |made| {
-                    self.open_objects.locked().adopt(made, header.handle);
+                let ioctl: wire::Ioctl = bytes.body()?;
+                bytes.for_each_made(&ioctl, |made| {
+                    self.open_objects
+                        .locked()
+                        .add_made_file(made, header.handle);
                 });
             }
             wire::OP_MMAP => {
-                let mmap = exchange.body()?;
+                let mmap = bytes.body()?;
                 self.open_objects.locked().map(&mmap);
             }
             wire::OP_MUNMAP => {
-                let munmap = exchange.body()?;
+                let munmap = bytes.body()?;
                 self.open_objects.locked().unmap(&munmap);
             }
             _ => {}

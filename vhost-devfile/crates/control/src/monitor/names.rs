@@ -43,12 +43,12 @@ pub const OPERATIONS: [(u16, &str); 29] = [
 ];
 
 /// `None` for the rest of the control queue's, which no program causes.
-pub fn operation_index(op: u16) -> Option<usize> {
+pub(crate) fn operation_index(op: u16) -> Option<usize> {
     let known = OPERATIONS.iter().position(|(known, _)| *known == op);
     known.or((op >= wire::OP_OPEN).then_some(OPERATIONS.len() - 1))
 }
 
-pub fn operation_name(op: u16) -> &'static str {
+pub(crate) fn operation_name(op: u16) -> &'static str {
     operation_index(op).map_or("control", |index| OPERATIONS[index].1)
 }
 

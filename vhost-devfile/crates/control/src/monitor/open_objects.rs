@@ -11,7 +11,7 @@ use devfile_table::format::Op;
 use devfile_table::model::{Call, Effect, Sharing};
 use devfile_table::{Spec, Table};
 
-use super::exchange::Target;
+use super::call_bytes::Target;
 use super::names::{Ioctl, describes, operation_name};
 use super::shared_stats::{SharedStats, text};
 use crate::spec_registry::SpecRegistry;
@@ -24,7 +24,7 @@ struct File {
     is_made: bool,
 }
 
-pub struct OpenObjects {
+pub(crate) struct OpenObjects {
     spec_registry: Arc<SpecRegistry>,
     /// `None` once closed, when the board is the next session's.
     stats: Option<&'static SharedStats>,
@@ -49,7 +49,7 @@ fn allows_ioctl(table: &Table, op: u16, cmd: u32) -> bool {
 }
 
 impl OpenObjects {
-    pub fn new(spec_registry: Arc<SpecRegistry>, stats: &'static SharedStats) -> Self {
+    pub(crate) fn new(spec_registry: Arc<SpecRegistry>, stats: &'static SharedStats) -> Self {
         stats.started.set(1);
         Self {
             spec_registry,
@@ -62,13 +62,13 @@ impl OpenObjects {
         }
     }
 
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         if let Some(stats) = self.stats.take() {
             stats.end_session();
         }
     }
 
-    pub fn set_nodes(&mut self, nodes: impl Iterator<Item = (wire::Node, Sharing)>) {
+    pub(crate) fn set_nodes(&mut self, nodes: impl Iterator<Item = (wire::Node, Sharing)>) {
         let (nodes, policies): (Vec<_>, Vec<_>) = nodes.unzip();
         let nodes = nodes.into_iter();
         let files_of = |id| {
@@ -87,16 +87,16 @@ impl OpenObjects {
             let policy = policies.get(index).map_or("", |policy| policy.name());
             slot.sharing.set(&text(policy));
         }
-        self.post_counts();
+        self.publish_counts();
         stats.serving.set(1);
     }
 
-    pub fn set_held(&mut self, nodes: BTreeSet<u32>) {
+    pub(crate) fn set_held(&mut self, nodes: BTreeSet<u32>) {
         self.held = nodes;
-        self.post_counts();
+        self.publish_counts();
     }
 
-    fn post_counts(&self) {
+    fn publish_counts(&self) {
         let Some(stats) = self.stats else { return };
         for (slot, (node, files)) in stats.nodes.iter().zip(&self.nodes) {
             slot.held.set(self.held.contains(&node.id).into());
@@ -116,7 +116,7 @@ impl OpenObjects {
         if let Some((_, files)) = self.nodes.iter_mut().find(|node| node.0.id == file.node.id) {
             *files = files.saturating_add_signed(change);
         }
-        self.post_counts();
+        self.publish_counts();
     }
 
     /// A driver VM may say that any number of opens have succeeded.
@@ -128,7 +128,7 @@ impl OpenObjects {
         }
     }
 
-    pub fn open(&mut self, handle: u32, id: u32) {
+    pub(crate) fn open(&mut self, handle: u32, id: u32) {
         // A node may go while it is being opened.
         let gone = wire::Node {
             id,
@@ -141,41 +141,41 @@ impl OpenObjects {
     }
 
     /// Adds a file that an ioctl on `maker` has made.
-    pub fn adopt(&mut self, handle: u32, maker: u32) {
+    pub(crate) fn add_made_file(&mut self, handle: u32, maker: u32) {
         if let Some(&File { node, .. }) = self.files.get(&maker) {
             let is_made = true;
             self.add_file(handle, File { node, is_made });
         }
     }
 
-    pub fn release(&mut self, handle: u32) {
+    pub(crate) fn release(&mut self, handle: u32) {
         if let Some(file) = self.files.remove(&handle) {
             self.count_file(&file, -1);
         }
     }
 
-    pub fn map(&mut self, mmap: &wire::Mmap) {
+    pub(crate) fn map(&mut self, mmap: &wire::Mmap) {
         let place = (mmap.window, mmap.window_offset);
         if self.mappings.len() < MAX_RUNS {
             let old = self.mappings.insert(place, mmap.len).unwrap_or(0);
             self.mapped_bytes = self.mapped_bytes.wrapping_sub(old).wrapping_add(mmap.len);
-            self.post_counts();
+            self.publish_counts();
         }
     }
 
-    pub fn unmap(&mut self, munmap: &wire::Munmap) {
+    pub(crate) fn unmap(&mut self, munmap: &wire::Munmap) {
         if let Some(len) = self.mappings.remove(&(munmap.window, munmap.window_offset)) {
             self.mapped_bytes = self.mapped_bytes.wrapping_sub(len);
-            self.post_counts();
+            self.publish_counts();
         }
     }
 
-    pub fn node_name(&self, id: u32) -> Option<&str> {
+    pub(crate) fn node_name(&self, id: u32) -> Option<&str> {
         self.node(id).map(name)
     }
 
     /// The name of the node that a file came from.
-    pub fn file_name(&self, handle: u32) -> Option<&str> {
+    pub(crate) fn file_name(&self, handle: u32) -> Option<&str> {
         self.files.get(&handle).map(|file| name(&file.node))
     }
 
@@ -190,7 +190,7 @@ impl OpenObjects {
     }
 
     /// Another class's spec may name what the file's own lacks.
-    pub fn ioctl(&self, header: &wire::Request, cmd: u32) -> Ioctl<'_> {
+    pub(crate) fn ioctl(&self, header: &wire::Request, cmd: u32) -> Ioctl<'_> {
         let specs = self
             .specs_of(header.handle)
             .chain(self.spec_registry.specs());
@@ -198,7 +198,7 @@ impl OpenObjects {
     }
 
     /// Whether the spec refuses the call, whatever its data.
-    pub fn is_barred(&self, header: &wire::Request, target: Target) -> bool {
+    pub(crate) fn is_always_refused(&self, header: &wire::Request, target: Target) -> bool {
         let has = |table: &Table, flag| table.flags() & flag != 0;
         if let Target::Open(open) = target {
             let only_reads = open.flags & (wire::OPEN_READ | wire::OPEN_WRITE) == wire::OPEN_READ;
@@ -219,7 +219,7 @@ impl OpenObjects {
     }
 
     /// Whether the spec says that making the call twice does no harm.
-    pub fn is_repeatable(&self, header: &wire::Request, target: Target) -> bool {
+    pub(crate) fn is_repeatable(&self, header: &wire::Request, target: Target) -> bool {
         let call = match (header.op, target) {
             (wire::OP_WRITE, _) => Call::Write,
             (wire::OP_FSYNC, _) => Call::Fsync,
@@ -232,7 +232,7 @@ impl OpenObjects {
         })
     }
 
-    pub fn refuse(&mut self, header: &wire::Request, target: Target, result: i64) {
+    pub(crate) fn refuse(&mut self, header: &wire::Request, target: Target, result: i64) {
         let Some(stats) = self.stats else { return };
         let node = match target {
             Target::Open(open) => self.node_name(open.node),

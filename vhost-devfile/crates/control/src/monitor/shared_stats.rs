@@ -25,7 +25,7 @@ use super::histogram::Histogram;
 /// The kinds of refusal that are kept: the most recent ones.
 const REFUSALS: usize = 32;
 
-pub const KVM_COUNTERS: usize = size_of::<kvm::Stats>() / size_of::<u64>();
+pub(crate) const KVM_COUNTERS: usize = size_of::<kvm::Stats>() / size_of::<u64>();
 
 #[derive(FromZeros)]
 #[repr(transparent)]
@@ -135,12 +135,12 @@ pub struct SharedStats {
 }
 
 /// A board in a file.
-pub struct Mapped(Mapping);
+pub struct MappedStats(Mapping);
 
-impl Mapped {
+impl MappedStats {
     /// For the supervisor. Also returns the file, for a guest's workers.
     pub fn create() -> io::Result<(Self, File)> {
-        let file = sys::file::of_fixed_size("devfile-status", size_of::<SharedStats>())?;
+        let file = sys::file::sealed_memfd("devfile-status", size_of::<SharedStats>())?;
         Ok((Self::of(&file)?, file))
     }
 
@@ -159,7 +159,7 @@ impl Mapped {
     }
 }
 
-impl Deref for Mapped {
+impl Deref for MappedStats {
     type Target = SharedStats;
 
     fn deref(&self) -> &SharedStats {
@@ -174,7 +174,7 @@ impl SharedStats {
     pub(super) fn adopt(fd: RawFd) -> io::Result<&'static Self> {
         // SAFETY: the supervisor left this file open for us, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
-        Ok(Box::leak(Box::new(Mapped::of(&file)?)))
+        Ok(Box::leak(Box::new(MappedStats::of(&file)?)))
     }
 
     /// One that no other process sees.
@@ -208,7 +208,7 @@ mod tests {
 
     #[test]
     fn a_worker_cannot_resize_the_file() {
-        let (_, file) = Mapped::create().unwrap();
+        let (_, file) = MappedStats::create().unwrap();
         for len in [0, 1 << 30] {
             let error = file.set_len(len).unwrap_err();
             assert_eq!(error.raw_os_error(), Some(libc::EPERM));

@@ -35,7 +35,7 @@ unsafe impl GlobalAlloc for Counting {
 /// A request and its reply. A range outside them panics.
 struct Bytes([Vec<u8>; 2]);
 
-impl Exchange for Bytes {
+impl CallBytes for Bytes {
     fn size(&self, part: Part) -> usize {
         self.0[part as usize].len()
     }
@@ -101,7 +101,7 @@ fn any_bytes_give_one_short_and_printable_line() {
         let mut bytes = Bytes([[header.as_bytes(), &part()].concat(), part()]);
         let result = [0, 7, -1, i64::MIN, i64::MAX][random.usize(..5)];
 
-        let line = line::call(&monitor.open_objects, &header, &mut bytes, 16, Some(result));
+        let line = format::call(&monitor.open_objects, &header, &mut bytes, 16, Some(result));
         assert!(line.len() < 1500, "{line}");
         assert!(line.bytes().all(|byte| matches!(byte, b' '..=b'~')));
         let call = monitor.begin(header, &mut bytes).unwrap();

@@ -27,7 +27,7 @@ struct Calls {
     pending: BTreeMap<u64, Pending>,
 }
 
-pub struct Tracer {
+pub(crate) struct Tracer {
     /// How many bytes of each payload to show.
     pub payload: usize,
     calls: Mutex<Calls>,
@@ -37,9 +37,9 @@ pub struct Tracer {
 /// Printing may block, so it is left for when no ring is locked.
 #[must_use]
 #[derive(Default)]
-pub struct Line(Option<String>);
+pub struct TraceLine(Option<String>);
 
-impl Line {
+impl TraceLine {
     fn new(text: String) -> Self {
         Self(Some(format!("{}{text}\n", logging::label())))
     }
@@ -88,13 +88,13 @@ impl Tracer {
             if !pending.is_shown && pending.began.elapsed() >= BLOCKED {
                 pending.is_shown = true;
                 let Pending { prefix, call, .. } = pending;
-                lines.push(Line::new(format!("{prefix} {call} <unfinished ...>")));
+                lines.push(TraceLine::new(format!("{prefix} {call} <unfinished ...>")));
             }
         }
-        lines.into_iter().for_each(Line::print);
+        lines.into_iter().for_each(TraceLine::print);
     }
 
-    pub fn begin(&'static self, thread: u32, call: String) -> Ticket {
+    pub fn begin(&'static self, thread: u32, call: String) -> TracedCall {
         let pending = Pending {
             prefix: format!("{} [{thread}]", time_of_day(SystemTime::now())),
             call,
@@ -106,38 +106,38 @@ impl Tracer {
         let key = calls.last_key;
         calls.pending.insert(key, pending);
         self.begun.notify_one();
-        Ticket { tracer: self, key }
+        TracedCall { tracer: self, key }
     }
 }
 
 /// A call that is being traced.
-pub struct Ticket {
+pub(crate) struct TracedCall {
     tracer: &'static Tracer,
     key: u64,
 }
 
-impl Ticket {
+impl TracedCall {
     fn take(&self) -> Option<Pending> {
         self.tracer.calls.locked().pending.remove(&self.key)
     }
 
     /// `describe` gives the call and its result, with so many bytes of payload.
-    pub fn end(self, refused: bool, describe: impl FnOnce(usize) -> String) -> Line {
+    pub fn end(self, refused: bool, describe: impl FnOnce(usize) -> String) -> TraceLine {
         let Some(Pending { began, prefix, .. }) = self.take() else {
-            return Line::default();
+            return TraceLine::default();
         };
         let seconds = began.elapsed().as_secs_f64();
         let call = describe(self.tracer.payload);
         let mark = if refused { " (refused)" } else { "" };
-        Line::new(format!("{prefix} {call}{mark} <{seconds:.6}>"))
+        TraceLine::new(format!("{prefix} {call}{mark} <{seconds:.6}>"))
     }
 }
 
-impl Drop for Ticket {
+impl Drop for TracedCall {
     /// A call whose driver VM has gone never ends.
     fn drop(&mut self) {
         if let Some(Pending { prefix, call, .. }) = self.take() {
-            Line::new(format!("{prefix} {call} = ?")).print();
+            TraceLine::new(format!("{prefix} {call} = ?")).print();
         }
     }
 }

@@ -223,7 +223,7 @@ impl Share {
             // Not `state_changed`: the waiters would keep waking each other.
             self.start_handoff_thread(&mut state);
             if began.is_none() {
-                self.changed.ring();
+                self.changed.notify_all();
             }
             let deadline = self.deadline(&state, waiter, *began.get_or_insert_with(Instant::now));
             if let Some((_, errno)) = deadline.filter(|(at, _)| *at <= Instant::now()) {

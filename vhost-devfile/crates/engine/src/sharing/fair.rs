@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use devfile_base::sys::{Bell, Locked};
+use devfile_base::sys::{InterruptibleCondvar, Locked};
 use devfile_ipc::arbiter::client;
 use devfile_ipc::arbiter::fair_counters::{FairCounters, Slot};
 use nix::time::{ClockId, clock_gettime};
@@ -57,8 +57,8 @@ pub struct Fair {
     counters: FairCounters,
     slot: usize,
     queue: Mutex<Queue>,
-    for_head: Bell,
-    for_others: Bell,
+    for_head: InterruptibleCondvar,
+    for_others: InterruptibleCondvar,
 }
 
 /// A call that has been let in.
@@ -120,8 +120,8 @@ impl Fair {
             counters,
             slot,
             queue: Mutex::default(),
-            for_head: Bell::default(),
-            for_others: Bell::default(),
+            for_head: InterruptibleCondvar::default(),
+            for_others: InterruptibleCondvar::default(),
         }
     }
 
@@ -170,7 +170,7 @@ impl Fair {
         queue.in_driver += usize::from(!waits);
         (queue.has_head, queue.last_admitted) = (false, time);
         drop(queue);
-        self.for_others.ring_for_one();
+        self.for_others.notify_one();
         Ok(Admitted {
             fair: self,
             occupies: !waits,
@@ -189,7 +189,7 @@ impl Drop for Admitted<'_> {
         let is_empty = queue.in_driver == 0;
         drop(queue);
         if is_empty {
-            fair.for_head.ring();
+            fair.for_head.notify_all();
         }
     }
 }

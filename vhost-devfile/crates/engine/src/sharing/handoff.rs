@@ -73,7 +73,7 @@ impl Share {
     pub(super) fn state_changed(&self, state: &mut State) {
         self.notify_interposer(state, ShareEvent::StateChanged);
         self.start_handoff_thread(state);
-        self.changed.ring();
+        self.changed.notify_all();
     }
 
     pub(super) fn start_handoff_thread(&self, state: &mut State) {
@@ -110,7 +110,7 @@ impl Share {
                     continue;
                 }
             };
-            self.changed.ring();
+            self.changed.notify_all();
         }
         state.has_handoff_thread = false;
     }

@@ -22,7 +22,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
-use devfile_base::sys::{Bell, Locked, errno_in, negated};
+use devfile_base::sys::{InterruptibleCondvar, Locked, errno_in, negated};
 use devfile_ipc::SharePolicy;
 use devfile_ipc::arbiter::client::{Listener, Member};
 use devfile_ipc::arbiter::{Ownership, Request, SavedIoctl, client};
@@ -57,7 +57,7 @@ pub struct Share {
     users: Mutex<usize>,
     /// No [`File`] may be dropped while this is locked.
     state: Mutex<State>,
-    changed: Bell,
+    changed: InterruptibleCondvar,
     /// Held from reading a setting to storing it.
     recording: Mutex<()>,
     names: Names,
@@ -101,7 +101,7 @@ impl Share {
             on_host,
             users: Mutex::new(0),
             state: Mutex::new(State::new()),
-            changed: Bell::default(),
+            changed: InterruptibleCondvar::default(),
             recording: Mutex::new(()),
             names: Names::default(),
             quota: Quota::default(),
@@ -134,7 +134,7 @@ impl Share {
 
     /// Has the calls that wait for admission look at the state again.
     pub fn wake_waiters(&self) {
-        self.changed.ring();
+        self.changed.notify_all();
     }
 
     fn interposer(&self) -> Option<&dyn Interposer> {
@@ -320,7 +320,7 @@ impl Share {
 }
 
 impl Listener for Share {
-    fn hear(&self, member: u32, ownership: Ownership, originals: Vec<SavedIoctl>) {
+    fn on_ownership_change(&self, member: u32, ownership: Ownership, originals: Vec<SavedIoctl>) {
         let mut state = self.state.locked();
         if state.member.as_ref().is_none_or(|own| own.id() != member) {
             return;

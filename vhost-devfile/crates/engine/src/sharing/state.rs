@@ -162,7 +162,7 @@ impl State {
 
     pub fn tell(&self, request: impl FnOnce(u32) -> Request) {
         if let Some(member) = &self.member {
-            client::tell(&request(member.id()));
+            client::send(&request(member.id()));
         }
     }
 

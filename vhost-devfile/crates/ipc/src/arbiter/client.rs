@@ -23,7 +23,12 @@ use crate::channel;
 
 /// Hears how things stand for a member. It must not block, nor [`ask`].
 pub trait Listener: Send + Sync {
-    fn hear(&self, member: MemberId, ownership: Ownership, originals: Vec<SavedIoctl>);
+    fn on_ownership_change(
+        &self,
+        member: MemberId,
+        ownership: Ownership,
+        originals: Vec<SavedIoctl>,
+    );
 }
 
 type Answer = (Result<u64>, Option<File>);
@@ -42,13 +47,13 @@ struct Client {
 static CLIENT: OnceLock<Client> = OnceLock::new();
 static WEIGHT: AtomicU32 = AtomicU32::new(1);
 
-/// `obey` gets the seat whenever it changes, with `true` if the user has just given a command.
+/// `on_priority` gets the seat whenever it changes, with `true` if the user has just given a command.
 /// That waits for it to return.
 pub fn start(
     socket: UnixStream,
-    obey: impl Fn(GuestPriority, bool) + Send + 'static,
+    on_priority: impl Fn(GuestPriority, bool) + Send + 'static,
 ) -> io::Result<()> {
-    let (Notice::GuestPriority(priority, mut obeyed), _) = channel::receive(&socket)? else {
+    let (Notice::GuestPriority(priority, mut last_command), _) = channel::receive(&socket)? else {
         return Err(io::ErrorKind::InvalidData.into());
     };
     WEIGHT.store(priority.weight, Ordering::Relaxed);
@@ -63,16 +68,16 @@ pub fn start(
         priority: Mutex::new(priority),
     };
     let client = CLIENT.get_or_init(|| own);
-    tell(&Request::Obeyed(obeyed));
+    send(&Request::CommandDone(last_command));
 
-    // `obey` may wait for a driver VM, and so may a thread that waits for an answer.
-    let (moved, moves) = mpsc::channel();
-    sys::spawn("seat", move || {
-        while let Ok(first) = moves.recv() {
-            let (priority, command) = moves.try_iter().last().unwrap_or(first);
-            let is_new = std::mem::replace(&mut obeyed, command) != command;
-            obey(priority, is_new);
-            tell(&Request::Obeyed(command));
+    // `on_priority` may wait for a driver VM, and so may a thread that waits for an answer.
+    let (changed, changes) = mpsc::channel();
+    sys::spawn("priority", move || {
+        while let Ok(first) = changes.recv() {
+            let (priority, command) = changes.try_iter().last().unwrap_or(first);
+            let is_new = std::mem::replace(&mut last_command, command) != command;
+            on_priority(priority, is_new);
+            send(&Request::CommandDone(command));
         }
     })?;
     sys::spawn("arbiter", move || {
@@ -85,12 +90,12 @@ pub fn start(
                 Notice::GuestPriority(priority, command) => {
                     WEIGHT.store(priority.weight, Ordering::Relaxed);
                     *client.priority.locked() = priority;
-                    let _ = moved.send((priority, command));
+                    let _ = changed.send((priority, command));
                 }
                 Notice::Ownership(member, ownership, originals) => {
                     let listener = client.listeners.locked().get(&member).cloned();
                     if let Some(listener) = listener.as_ref().and_then(Weak::upgrade) {
-                        listener.hear(member, ownership, originals);
+                        listener.on_ownership_change(member, ownership, originals);
                     }
                 }
             }
@@ -110,7 +115,7 @@ pub fn weight() -> u32 {
 }
 
 /// Sends a request that is not answered.
-pub fn tell(request: &Request) {
+pub fn send(request: &Request) {
     if let Some(client) = CLIENT.get() {
         // The thread that reads the line sees its end too.
         let _ = channel::send(&client.socket.locked(), request, None);
@@ -118,7 +123,7 @@ pub fn tell(request: &Request) {
 }
 
 /// Outside a worker there is no other guest, and all is granted.
-fn exchange(request: &Request, fd: Option<BorrowedFd>) -> Answer {
+fn round_trip(request: &Request, fd: Option<BorrowedFd>) -> Answer {
     let Some(client) = CLIENT.get() else {
         return (Ok(0), None);
     };
@@ -129,7 +134,7 @@ fn exchange(request: &Request, fd: Option<BorrowedFd>) -> Answer {
 }
 
 pub fn ask(request: &Request, fd: Option<BorrowedFd>) -> Result<u64> {
-    exchange(request, fd).0
+    round_trip(request, fd).0
 }
 
 /// Passes on what a relay has said, and returns once that has had its effect.
@@ -138,7 +143,7 @@ pub fn set_priority(priority: GuestPriority) -> Result<()> {
         return Ok(());
     };
     let switches = client.switches.locked();
-    tell(&Request::SetPriority(priority));
+    send(&Request::SetPriority(priority));
     let is_in_time = switches.recv().or(Err(Errno::EIO))?;
     is_in_time.then_some(()).ok_or(Errno::ETIMEDOUT)
 }
@@ -163,7 +168,7 @@ impl Member {
 
     /// For a concurrent device, returns its tally and the member's slot there.
     pub fn join(&self, key: NodeKey, sharing: Sharing) -> Result<Option<(FairCounters, usize)>> {
-        let (slot, file) = exchange(&Request::Join(self.0, key, sharing), None);
+        let (slot, file) = round_trip(&Request::Join(self.0, key, sharing), None);
         let slot = usize::try_from(slot?).map_err(|_| Errno::EPROTO)?;
         file.map(|file| Ok((FairCounters::map(&file)?, slot)))
             .transpose()
@@ -175,6 +180,6 @@ impl Drop for Member {
         if let Some(client) = CLIENT.get() {
             client.listeners.locked().remove(&self.0);
         }
-        tell(&Request::Leave(self.0));
+        send(&Request::Leave(self.0));
     }
 }

@@ -34,7 +34,7 @@ struct Layout {
 }
 
 pub fn create() -> Result<File> {
-    let file = sys::file::of_fixed_size("devfile-tally", size_of::<Layout>());
+    let file = sys::file::sealed_memfd("devfile-tally", size_of::<Layout>());
     file.map_err(|error| sys::errno_of(&error))
 }
 

@@ -80,7 +80,7 @@ pub enum Request {
     /// From a relay: its driver VM has brought this guest to the foreground.
     Foreground,
     /// The worker has acted on the command with this number.
-    Obeyed(u64),
+    CommandDone(u64),
     /// Offsets and lengths in the file that comes along. Is answered with a number for `Unmap`.
     Map(Vec<(u64, u64)>),
     /// Is answered.

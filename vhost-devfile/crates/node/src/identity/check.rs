@@ -33,24 +33,24 @@ fn parent_is_valid(parent: &Parent) -> bool {
 }
 
 /// Whether `body` starts with a `T` that keeps `rule`, which also gets the bytes after it.
-fn holds<T: FromBytes>(body: &[u8], rule: impl Fn(T, &[u8]) -> bool) -> bool {
+fn starts_with_valid<T: FromBytes>(body: &[u8], rule: impl Fn(T, &[u8]) -> bool) -> bool {
     T::read_from_prefix(body).is_ok_and(|(fields, rest)| rule(fields, rest))
 }
 
 fn record_is_valid(kind: u32, body: &[u8]) -> bool {
     match kind {
-        USB_DEVICE => holds(body, |device: UsbDevice, _| {
+        USB_DEVICE => starts_with_valid(body, |device: UsbDevice, _| {
             let strings = [device.manufacturer, device.product, device.serial];
             parent_is_valid(&device.parent)
                 && usize::from(device.nr_classes) <= MAX_USB_CLASSES
                 && strings.iter().all(|string| string.contains(&0))
         }),
-        USB_INTERFACE => holds(body, |interface: UsbInterface, _| {
+        USB_INTERFACE => starts_with_valid(body, |interface: UsbInterface, _| {
             parent_is_valid(&interface.parent) && interface.name.contains(&0)
         }),
-        PCI => holds(body, |pci: Pci, _| parent_is_valid(&pci.parent)),
-        PLATFORM => holds(body, |parent: Parent, _| parent_is_valid(&parent)),
-        ATTRIBUTE => holds(body, |attribute: Attribute, value| {
+        PCI => starts_with_valid(body, |pci: Pci, _| parent_is_valid(&pci.parent)),
+        PLATFORM => starts_with_valid(body, |parent: Parent, _| parent_is_valid(&parent)),
+        ATTRIBUTE => starts_with_valid(body, |attribute: Attribute, value| {
             attribute.path.contains(&0) && value.len() <= MAX_VALUE_SIZE
         }),
         _ => true,

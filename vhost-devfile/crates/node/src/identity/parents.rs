@@ -14,7 +14,7 @@ use super::sysfs::Device;
 
 const USB_DT_INTERFACE: u8 = 4;
 
-pub enum Hardware {
+pub(crate) enum Hardware {
     Usb {
         device: Device,
         interface: Option<Device>,
@@ -25,7 +25,7 @@ pub enum Hardware {
 
 impl Hardware {
     /// The nearest USB, PCI or platform device above `node`.
-    pub fn of(node: &Device) -> Option<Self> {
+    pub(crate) fn of(node: &Device) -> Option<Self> {
         let mut interface = None;
         for device in node.ancestors() {
             match device.link("subsystem").as_deref() {
@@ -43,7 +43,7 @@ impl Hardware {
         None
     }
 
-    pub fn place(&self) -> String {
+    pub(crate) fn place(&self) -> String {
         match self {
             // Bus numbers follow the order of probing. A controller has a root hub for each speed.
             Self::Usb { device, .. } => {
@@ -61,7 +61,7 @@ impl Hardware {
     }
 
     /// Kinds and bodies, outermost first.
-    pub fn records(&self) -> Vec<(u32, Vec<u8>)> {
+    pub(crate) fn records(&self) -> Vec<(u32, Vec<u8>)> {
         let records = match self {
             Self::Usb { device, interface } => vec![
                 usb_device(device).map(|body| (USB_DEVICE, body.as_bytes().to_vec())),

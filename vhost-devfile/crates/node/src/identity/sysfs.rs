@@ -10,40 +10,40 @@ use std::path::{Path, PathBuf};
 
 use devfile_protocol::identity::MAX_VALUE_SIZE;
 
-pub struct Device(PathBuf);
+pub(crate) struct Device(PathBuf);
 
 impl Device {
-    pub fn at(path: impl AsRef<Path>) -> Option<Self> {
+    pub(crate) fn at(path: impl AsRef<Path>) -> Option<Self> {
         fs::canonicalize(path).ok().map(Self)
     }
 
     /// For a partition, its disk.
-    pub fn whole(&self) -> Self {
+    pub(crate) fn whole(&self) -> Self {
         Self(crate::sysfs::whole(&self.0).into())
     }
 
     /// The directories above it, nearest first.
-    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
         self.0.ancestors().skip(1).map(|path| Self(path.into()))
     }
 
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         crate::last_component(&self.0)
     }
 
     /// Sysfs gives each new directory a new inode number, also at the same path.
-    pub fn key(&self) -> Option<u64> {
+    pub(crate) fn key(&self) -> Option<u64> {
         Some(fs::metadata(&self.0).ok()?.ino())
     }
 
     /// The name of what a link such as `subsystem` or `driver` leads to.
-    pub fn link(&self, name: &str) -> Option<String> {
+    pub(crate) fn link(&self, name: &str) -> Option<String> {
         let target = fs::read_link(self.0.join(name)).ok()?;
         Some(target.file_name()?.to_str()?.into())
     }
 
     /// The start of a file.
-    pub fn bytes(&self, path: &str) -> Option<Vec<u8>> {
+    pub(crate) fn bytes(&self, path: &str) -> Option<Vec<u8>> {
         let file = File::open(self.0.join(path)).ok()?;
         let mut bytes = Vec::new();
         file.take(MAX_VALUE_SIZE as u64)
@@ -53,7 +53,7 @@ impl Device {
     }
 
     /// A file as a spec's `attribute` line names it.
-    pub fn attribute(&self, path: &str) -> Option<Vec<u8>> {
+    pub(crate) fn attribute(&self, path: &str) -> Option<Vec<u8>> {
         let Some([class, file, rest]) = devfile_table::split_class_path(path) else {
             return self.bytes(path);
         };
@@ -61,19 +61,19 @@ impl Device {
         Self::at(format!("/sys/class/{class}/{member}"))?.bytes(rest)
     }
 
-    pub fn text(&self, path: &str) -> Option<String> {
+    pub(crate) fn text(&self, path: &str) -> Option<String> {
         let bytes = self.bytes(path)?;
         let line = bytes.strip_suffix(b"\n").unwrap_or(&bytes);
         Some(String::from_utf8_lossy(line).into())
     }
 
-    pub fn hex<T: TryFrom<u32>>(&self, path: &str) -> Option<T> {
+    pub(crate) fn hex<T: TryFrom<u32>>(&self, path: &str) -> Option<T> {
         let text = self.text(path)?;
         let number = u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok()?;
         number.try_into().ok()
     }
 
-    pub fn decimal(&self, path: &str) -> Option<u8> {
+    pub(crate) fn decimal(&self, path: &str) -> Option<u8> {
         self.text(path)?.trim().parse().ok()
     }
 }

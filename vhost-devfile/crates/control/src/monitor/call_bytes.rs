@@ -18,7 +18,7 @@ pub enum Part {
     Reply,
 }
 
-pub trait Exchange {
+pub trait CallBytes {
     fn size(&self, part: Part) -> usize;
 
     /// The range lies within the part.
@@ -35,12 +35,12 @@ pub enum Target {
 }
 
 /// The start of some data.
-pub struct Excerpt {
+pub(crate) struct Excerpt {
     pub bytes: Vec<u8>,
     pub is_cut: bool,
 }
 
-impl dyn Exchange + '_ {
+impl dyn CallBytes + '_ {
     pub fn get<T: FromBytes + IntoBytes>(&mut self, part: Part, offset: usize) -> Option<T> {
         let mut value = T::new_zeroed();
         let fits = offset + size_of::<T>() <= self.size(part);
@@ -69,10 +69,10 @@ impl dyn Exchange + '_ {
     pub(super) fn for_each_made(&mut self, ioctl: &wire::Ioctl, mut visit: impl FnMut(u32)) {
         let buffers = usize::from(ioctl.nr_buffers);
         let handles = IOCTL_LISTS + buffers * size_of::<wire::Buffer>();
-        let verdicts = RESULTS + buffers * WORD;
+        let reply_words = RESULTS + buffers * WORD;
         for index in 0..usize::from(ioctl.nr_references).min(wire::MAX_REFERENCES) {
-            let verdict = self.get::<u32>(Part::Reply, verdicts + index * WORD);
-            if verdict.is_some_and(|verdict| verdict & wire::MADE != 0)
+            let word = self.get::<u32>(Part::Reply, reply_words + index * WORD);
+            if word.is_some_and(|word| word & wire::MADE != 0)
                 && let Some(handle) = self.get(Part::Request, handles + index * WORD)
             {
                 visit(handle);

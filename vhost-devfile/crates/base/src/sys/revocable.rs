@@ -19,17 +19,17 @@ use super::Mapping;
 /// The most segments that one system call takes.
 const IOV_MAX: usize = 1024;
 
-pub struct Guarded(pub Mapping);
+pub struct RevocableMapping(pub Mapping);
 
 fn staging_file() -> Result<OwnedFd> {
     memfd_create(c"staging", MFdFlags::MFD_CLOEXEC)
 }
 
-fn whole(done: usize, len: usize) -> Result<()> {
+fn require_all(done: usize, len: usize) -> Result<()> {
     (done == len).then_some(()).ok_or(Errno::EFAULT)
 }
 
-impl Guarded {
+impl RevocableMapping {
     fn segment(&self, offset: usize, len: usize) -> Result<libc::iovec> {
         if offset > self.0.len || len > self.0.len - offset {
             return Err(Errno::EINVAL);
@@ -44,8 +44,8 @@ impl Guarded {
         let (from, file) = (self.segment(offset, into.len())?, staging_file()?);
         // SAFETY: the segment lies in the mapping, and the kernel only reads it.
         let done = Errno::result(unsafe { libc::pwritev(file.as_raw_fd(), &raw const from, 1, 0) });
-        whole(done?.cast_unsigned(), into.len())?;
-        whole(pread(&file, into, 0)?, into.len())
+        require_all(done?.cast_unsigned(), into.len())?;
+        require_all(pread(&file, into, 0)?, into.len())
     }
 
     /// Writes the given parts of `data`, which belongs at `offset`, and no other byte.
@@ -59,11 +59,11 @@ impl Guarded {
                 .map(|it| self.segment(offset + it.start, it.len()));
             let to = to.collect::<Result<Vec<_>>>()?;
             let len = parts.iter().map(Range::len).sum();
-            whole(pwritev(&file, &from, 0)?, len)?;
+            require_all(pwritev(&file, &from, 0)?, len)?;
             let count = to.len().try_into().map_err(|_| Errno::EINVAL)?;
             // SAFETY: the segments lie in the mapping, to which Rust has no reference.
             let done = unsafe { libc::preadv(file.as_raw_fd(), to.as_ptr(), count, 0) };
-            whole(Errno::result(done)?.cast_unsigned(), len)?;
+            require_all(Errno::result(done)?.cast_unsigned(), len)?;
         }
         Ok(())
     }
@@ -90,18 +90,18 @@ mod tests {
         file.write_all_at(&[7; 8192], 0).unwrap();
         let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let mapping = Mapping::of_file(file.as_fd(), 0, 8192, prot, true).unwrap();
-        let guarded = Guarded(mapping);
+        let mapping = RevocableMapping(mapping);
         let mut bytes = [0; 4];
-        guarded.write(4094, &[1, 2, 3, 4], &[0..1, 2..3]).unwrap();
-        guarded.read(4094, &mut bytes).unwrap();
+        mapping.write(4094, &[1, 2, 3, 4], &[0..1, 2..3]).unwrap();
+        mapping.read(4094, &mut bytes).unwrap();
         assert_eq!(bytes, [1, 7, 3, 7]);
 
         file.set_len(4096).unwrap();
-        assert_eq!(guarded.read(4094, &mut bytes), Err(Errno::EFAULT));
+        assert_eq!(mapping.read(4094, &mut bytes), Err(Errno::EFAULT));
         assert_eq!(
-            guarded.write(4094, &bytes, &[0..1, 2..3]),
+            mapping.write(4094, &bytes, &[0..1, 2..3]),
             Err(Errno::EFAULT)
         );
-        assert_eq!(guarded.read(8190, &mut bytes), Err(Errno::EINVAL));
+        assert_eq!(mapping.read(8190, &mut bytes), Err(Errno::EINVAL));
     }
 }

@@ -10,20 +10,20 @@ use devfile_protocol::{OP_MMAP, Request};
 use devfile_virtio::message::{Message, Service};
 use nix::Result;
 
-use super::{Exchange, Monitor, Outcome, Part};
+use super::{CallBytes, Monitor, Outcome, Part};
 
-pub struct Watched<S> {
+pub struct Monitored<S> {
     service: Arc<S>,
     monitor: Arc<Monitor>,
 }
 
-impl<S> Watched<S> {
+impl<S> Monitored<S> {
     pub fn new(service: Arc<S>, monitor: Arc<Monitor>) -> Arc<Self> {
         Arc::new(Self { service, monitor })
     }
 }
 
-impl<S: Service> Service for Watched<S> {
+impl<S: Service> Service for Monitored<S> {
     type Thread = S::Thread;
 
     fn new_thread(&self) -> io::Result<S::Thread> {
@@ -38,8 +38,8 @@ impl<S: Service> Service for Watched<S> {
         self.service.has_spare(thread)
     }
 
-    fn shed(&self, thread: &mut S::Thread) {
-        self.service.shed(thread);
+    fn free_spare(&self, thread: &mut S::Thread) {
+        self.service.free_spare(thread);
     }
 
     fn run(&self, thread: &mut S::Thread, message: &mut Message) -> Result<i64> {
@@ -58,7 +58,7 @@ impl<S: Service> Service for Watched<S> {
     }
 }
 
-impl Exchange for Message<'_> {
+impl CallBytes for Message<'_> {
     fn size(&self, part: Part) -> usize {
         match part {
             Part::Request => self.request_len(),

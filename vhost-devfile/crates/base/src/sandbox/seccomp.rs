@@ -68,16 +68,16 @@ const THREAD_FLAGS: c_int = CLONE_VM
     | CLONE_CHILD_CLEARTID;
 
 /// An argument's index, and what must hold of it.
-type Test = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
+type Condition = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
 
 /// A call, and tests that must all hold. A call may have several cases.
-type Case = (c_long, Vec<Test>);
+type Case = (c_long, Vec<Condition>);
 
 fn bits(value: c_int) -> u64 {
     value.cast_unsigned().into()
 }
 
-fn is(index: u8, value: c_int) -> Test {
+fn is(index: u8, value: c_int) -> Condition {
     (index, Dword, Eq, bits(value))
 }
 
@@ -162,13 +162,13 @@ extern "C" fn on_forbidden_call(_: c_int, info: *mut siginfo_t, _: *mut c_void) 
     }
 }
 
-pub fn is_available() -> bool {
+pub(crate) fn is_available() -> bool {
     // SAFETY: a null program installs nothing.
     let result = unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, 0usize) };
     Errno::result(result) == Err(Errno::EFAULT)
 }
 
-pub fn restrict() -> anyhow::Result<()> {
+pub(crate) fn restrict() -> anyhow::Result<()> {
     use SeccompAction::{Allow, Errno as Fail, Trap};
 
     let handler = SigHandler::SigAction(on_forbidden_call);

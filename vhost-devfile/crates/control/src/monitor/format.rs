@@ -8,7 +8,7 @@ use devfile_base::sys::Locked;
 use devfile_protocol as wire;
 use devfile_table::format::ENTRY_VALUE;
 
-use super::exchange::{Excerpt, Exchange};
+use super::call_bytes::{CallBytes, Excerpt};
 use super::names;
 use super::names::operation_name;
 use super::open_objects::OpenObjects;
@@ -78,17 +78,17 @@ fn failure(errno: u64) -> String {
 }
 
 /// With `payload` bytes of its data, and its result if it has one yet.
-pub fn call(
+pub(crate) fn call(
     open_objects: &Mutex<OpenObjects>,
     header: &wire::Request,
-    exchange: &mut dyn Exchange,
+    bytes: &mut dyn CallBytes,
     payload: usize,
     result: Option<i64>,
 ) -> String {
     let mut call = Call {
         open_objects,
         header,
-        exchange,
+        bytes,
         payload,
         result,
     };
@@ -107,7 +107,7 @@ pub fn call(
 struct Call<'a> {
     open_objects: &'a Mutex<OpenObjects>,
     header: &'a wire::Request,
-    exchange: &'a mut dyn Exchange,
+    bytes: &'a mut dyn CallBytes,
     payload: usize,
     result: Option<i64>,
 }
@@ -126,50 +126,47 @@ impl Call<'_> {
             wire::OP_OPEN => return self.open(),
             wire::OP_RELEASE | wire::OP_FSYNC => return Some(self.file()),
             wire::OP_MUNMAP | wire::OP_REFILL => {
-                let munmap: wire::Munmap = self.exchange.body()?;
+                let munmap: wire::Munmap = self.bytes.body()?;
                 return Some(place(munmap.window, munmap.window_offset));
             }
             wire::OP_CANCEL | wire::OP_CLOCK => return Some(String::new()),
             wire::OP_READ | wire::OP_WRITE => self.transfer()?,
             wire::OP_IOCTL | wire::OP_COMMAND => self.ioctl()?,
             wire::OP_MMAP => self.mmap()?,
-            wire::OP_POLL => flags(
-                self.exchange.body::<wire::Poll>()?.events.into(),
-                POLL_EVENTS,
-            ),
-            wire::OP_FASYNC => self.exchange.body::<wire::Fasync>()?.on.to_string(),
+            wire::OP_POLL => flags(self.bytes.body::<wire::Poll>()?.events.into(), POLL_EVENTS),
+            wire::OP_FASYNC => self.bytes.body::<wire::Fasync>()?.on.to_string(),
             wire::OP_FLOCK => {
-                let flock: wire::Flock = self.exchange.body()?;
+                let flock: wire::Flock = self.bytes.body()?;
                 let kind = ["LOCK_UN", "LOCK_SH", "LOCK_EX"].get(flock.kind as usize)?;
                 let waits = flock.wait != 0 || flock.kind == wire::FLOCK_UNLOCK;
                 format!("{kind}{}", if waits { "" } else { "|LOCK_NB" })
             }
             wire::OP_LLSEEK => {
-                let seek: wire::Llseek = self.exchange.body()?;
+                let seek: wire::Llseek = self.bytes.body()?;
                 format!("{}, {}", seek.offset, WHENCE.get(seek.whence as usize)?)
             }
             wire::OP_KEEP => {
-                let keep: wire::Keep = self.exchange.body()?;
+                let keep: wire::Keep = self.bytes.body()?;
                 format!("region={}, {}", keep.region, keep.len)
             }
-            wire::OP_UNKEEP => format!("region={}", self.exchange.body::<wire::Region>()?.region),
+            wire::OP_UNKEEP => format!("region={}", self.bytes.body::<wire::Region>()?.region),
             wire::OP_STORE | wire::OP_FETCH => {
-                let part: wire::Region = self.exchange.body()?;
+                let part: wire::Region = self.bytes.body()?;
                 format!(
                     "region={}, {}, offset={}",
                     part.region, part.len, part.offset
                 )
             }
             wire::OP_SPOOL_WRITE | wire::OP_SPOOL_READ => {
-                let piece: wire::Spool = self.exchange.body()?;
+                let piece: wire::Spool = self.bytes.body()?;
                 format!("id={}, {}, offset={}", piece.id, piece.len, piece.offset)
             }
-            wire::OP_SPOOL_DROP => format!("id={}", self.exchange.body::<wire::Spool>()?.id),
+            wire::OP_SPOOL_DROP => format!("id={}", self.bytes.body::<wire::Spool>()?.id),
             wire::OP_SHADOW | wire::OP_SHADOW_READ | wire::OP_SHADOW_WRITE => {
-                let range: wire::Shadow = self.exchange.body()?;
+                let range: wire::Shadow = self.bytes.body()?;
                 format!("id={}, {}, offset={}", range.id, range.len, range.offset)
             }
-            wire::OP_UNSHADOW => format!("id={}", self.exchange.body::<wire::Shadow>()?.id),
+            wire::OP_UNSHADOW => format!("id={}", self.bytes.body::<wire::Shadow>()?.id),
             op => return Some(format!("op={op}")),
         };
         Some(format!("{}, {rest}", self.file()))
@@ -181,13 +178,13 @@ impl Call<'_> {
             wire::OP_OPEN => Some(self.header.handle.to_string()),
             wire::OP_POLL => Some(flags(value, POLL_EVENTS)),
             wire::OP_MMAP => {
-                let mmap: wire::Mmap = self.exchange.body()?;
+                let mmap: wire::Mmap = self.bytes.body()?;
                 Some(place(mmap.window, mmap.window_offset))
             }
             wire::OP_IOCTL | wire::OP_COMMAND => {
-                let (ioctl, mut text) = (self.exchange.body()?, value.to_string());
+                let (ioctl, mut text) = (self.bytes.body()?, value.to_string());
                 let add = |handle| text += &format!(" (made {handle})");
-                self.exchange.for_each_made(&ioctl, add);
+                self.bytes.for_each_made(&ioctl, add);
                 Some(text)
             }
             _ => None,
@@ -195,7 +192,7 @@ impl Call<'_> {
     }
 
     fn open(&mut self) -> Option<String> {
-        let open: wire::Open = self.exchange.body()?;
+        let open: wire::Open = self.bytes.body()?;
         let access = wire::OPEN_READ | wire::OPEN_WRITE;
         let mut words = vec![match open.flags & access {
             0 => "O_ACCMODE",
@@ -216,11 +213,11 @@ impl Call<'_> {
     }
 
     fn transfer(&mut self) -> Option<String> {
-        let transfer: wire::Transfer = self.exchange.body()?;
+        let transfer: wire::Transfer = self.bytes.body()?;
         let data = match (self.header.op, self.result.map(usize::try_from)) {
             _ if self.payload == 0 => None,
-            (wire::OP_WRITE, _) => self.exchange.data_written(&transfer, self.payload),
-            (_, Some(Ok(len))) => self.exchange.data_read(len, self.payload),
+            (wire::OP_WRITE, _) => self.bytes.data_written(&transfer, self.payload),
+            (_, Some(Ok(len))) => self.bytes.data_read(len, self.payload),
             _ => None,
         };
         let data = data.as_ref().map_or(HIDDEN.into(), quoted);
@@ -235,7 +232,7 @@ impl Call<'_> {
     }
 
     fn ioctl(&mut self) -> Option<String> {
-        let ioctl: wire::Ioctl = self.exchange.body()?;
+        let ioctl: wire::Ioctl = self.bytes.body()?;
         let (name, takes_value) = {
             let open_objects = self.open_objects.locked();
             let name = open_objects.ioctl(self.header, ioctl.cmd);
@@ -250,8 +247,8 @@ impl Call<'_> {
         }
         let mut words = vec![name];
         if self.payload > 0 {
-            let input = self.exchange.ioctl_input(&ioctl, self.payload);
-            let output = self.exchange.ioctl_output(&ioctl, self.payload);
+            let input = self.bytes.ioctl_input(&ioctl, self.payload);
+            let output = self.bytes.ioctl_output(&ioctl, self.payload);
             for (label, data) in [("in", input), ("out", output)] {
                 let data = data.filter(|data| !data.bytes.is_empty());
                 words.extend(data.map(|data| format!("{label}={}", quoted(&data))));
@@ -264,7 +261,7 @@ impl Call<'_> {
     }
 
     fn mmap(&mut self) -> Option<String> {
-        let mmap: wire::Mmap = self.exchange.body()?;
+        let mmap: wire::Mmap = self.bytes.body()?;
         let access = mmap.flags & (wire::MAP_READ | wire::MAP_WRITE);
         let protection = flags(access.into(), PROTECTIONS);
         let sharing = match mmap.flags & wire::MAP_SHARED {

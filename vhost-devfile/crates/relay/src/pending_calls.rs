@@ -15,13 +15,13 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::arena::Space;
 use crate::arena_ring::Returned;
+use crate::monitor_hooks;
 use crate::pump::Origin;
-use crate::watch;
 
 /// Above what an honest guest has in flight, cancels included.
-const MAX_PARKED: usize = 1024;
+const MAX_PENDING: usize = 1024;
 
-pub struct Call {
+pub(crate) struct PendingCall {
     pub origin: Origin,
     /// Its place in the arena of an engine that has gone.
     pub sent: Option<Space>,
@@ -29,9 +29,9 @@ pub struct Call {
 
 /// What one of the pump's lanes has left undone.
 #[derive(Default)]
-pub struct Parked {
+pub(crate) struct PendingCalls {
     /// In the order in which the guest has sent them.
-    pub calls: VecDeque<Call>,
+    pub calls: VecDeque<PendingCall>,
     pub answers: VecDeque<Returned<Origin>>,
 }
 
@@ -50,9 +50,9 @@ fn is_repeatable(op: u16) -> bool {
     .contains(&op)
 }
 
-impl Call {
+impl PendingCall {
     /// Ask only once the next engine has come: until then, one that has hung may yet begin it.
-    pub fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
+    pub(crate) fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
         let is_untouched = |space: &Space| {
             let mut mark = [0; size_of::<Reply>()];
             space.reply(mark.len()).copy_to(&mut mark);
@@ -63,24 +63,24 @@ impl Call {
             || header(live, &self.origin.chain).is_none_or(|it| is_repeatable(it.op))
             // The engine keeps the mark of such a call only until it writes the reply, and it may
             // have crashed between that and returning the chain.
-            || watch::is_repeatable(monitor, live, &self.origin.chain)
+            || monitor_hooks::is_repeatable(monitor, live, &self.origin.chain)
     }
 
-    pub fn answer(self, live: LiveRing, monitor: Option<&Monitor>, result: i64) {
+    pub(crate) fn answer(self, live: LiveRing, monitor: Option<&Monitor>, result: i64) {
         let Origin { chain, call, .. } = self.origin;
         let reply = live.write(&chain, 0, Reply { result }.as_bytes());
         let written = reply.map_or(0, |()| size_of::<Reply>());
-        let line = watch::end(monitor.zip(call), &live, &chain, Ok(written));
+        let line = monitor_hooks::end(monitor.zip(call), &live, &chain, Ok(written));
         live.complete(&chain, written);
         line.print();
     }
 }
 
-impl Parked {
+impl PendingCalls {
     /// Takes new requests, and answers those that the guest cancels.
-    pub fn tend(&mut self, rings: &[Arc<Ring>], monitor: &Monitor) {
+    pub(crate) fn poll_guest(&mut self, rings: &[Arc<Ring>], monitor: &Monitor) {
         for (index, ring) in rings.iter().enumerate() {
-            for _ in self.calls.len()..MAX_PARKED {
+            for _ in self.calls.len()..MAX_PENDING {
                 let (Some(mut live), mut chain) = (ring.lock_live(), Chain::default()) else {
                     break;
                 };
@@ -89,18 +89,18 @@ impl Parked {
                 }
                 let origin = Origin {
                     ring: index,
-                    call: watch::begin(Some(monitor), &live, &chain),
+                    call: monitor_hooks::begin(Some(monitor), &live, &chain),
                     chain,
                     sequence: 0,
                 };
-                let call = Call { origin, sent: None };
+                let call = PendingCall { origin, sent: None };
                 let cancel =
                     header(&live, &call.origin.chain).filter(|it| it.op == wire::OP_CANCEL);
                 let Some(cancel) = cancel else {
                     self.calls.push_back(call);
                     continue;
                 };
-                let is_target = |it: &Call| {
+                let is_target = |it: &PendingCall| {
                     it.origin.ring == index
                         && header(&live, &it.origin.chain).is_some_and(|it| it.id == cancel.id)
                 };

@@ -20,7 +20,7 @@ use crate::link::Link;
 const PAUSE: Duration = Duration::from_millis(1);
 
 /// The engine's last word, which means nothing to the relay. `None` if it could not be succeeded.
-pub type Checkpoint = Mutex<Option<Vec<u8>>>;
+pub(crate) type Checkpoint = Mutex<Option<Vec<u8>>>;
 
 /// Runs until the link is over, or the engine has broken the protocol.
 pub fn follow(
@@ -39,7 +39,7 @@ pub fn follow(
         let held = report.held.get(..report.nr_held as usize);
         monitor.set_held(held.ok_or(Errno::EPROTO)?.iter().copied().collect());
         if report.chords != last.chords {
-            client::tell(&Request::Foreground);
+            client::send(&Request::Foreground);
         }
         if let Some(checkpoint) = checkpoint {
             *checkpoint.locked() = (!rest.is_empty()).then(|| rest.to_vec());

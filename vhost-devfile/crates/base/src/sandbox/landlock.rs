@@ -14,7 +14,7 @@ use landlock::{
 /// An older kernel applies as much of it as it knows.
 const NEWEST: ABI = ABI::V6;
 
-pub fn is_available() -> bool {
+pub(crate) fn is_available() -> bool {
     Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
         .handle_access(AccessFs::from_all(ABI::V1))
@@ -23,7 +23,7 @@ pub fn is_available() -> bool {
 }
 
 /// Directories that do not exist are left out.
-pub fn restrict(directories: &[PathBuf], writable: bool) -> anyhow::Result<()> {
+pub(crate) fn restrict(directories: &[PathBuf], writable: bool) -> anyhow::Result<()> {
     let mut access = AccessFs::ReadFile | AccessFs::IoctlDev;
     access.set(AccessFs::WriteFile, writable);
     let status = Ruleset::default()

@@ -12,16 +12,16 @@ use super::Locked;
 use super::interrupt::syscall;
 
 #[derive(Default)]
-pub struct Bell {
-    rings: AtomicU32,
+pub struct InterruptibleCondvar {
+    sequence: AtomicU32,
     sleepers: AtomicU32,
 }
 
-impl Bell {
+impl InterruptibleCondvar {
     fn futex(&self, operation: i32, value: u32, timeout: Option<&libc::timespec>) {
         let operation = (operation | libc::FUTEX_PRIVATE_FLAG).cast_unsigned();
         let timeout = timeout.map_or(0, |timeout| std::ptr::from_ref(timeout) as u64);
-        let word = self.rings.as_ptr() as u64;
+        let word = self.sequence.as_ptr() as u64;
         // SAFETY: the word and the timeout outlive the call, which writes to neither.
         unsafe {
             syscall(
@@ -32,17 +32,17 @@ impl Bell {
     }
 
     /// Follows a change that was made under the waiters' lock. Costs little if none waits.
-    pub fn ring(&self) {
+    pub fn notify_all(&self) {
         self.wake(i32::MAX.cast_unsigned());
     }
 
-    pub fn ring_for_one(&self) {
+    pub fn notify_one(&self) {
         self.wake(1);
     }
 
     fn wake(&self, count: u32) {
         if self.sleepers.load(Ordering::SeqCst) > 0 {
-            self.rings.fetch_add(1, Ordering::SeqCst);
+            self.sequence.fetch_add(1, Ordering::SeqCst);
             self.futex(libc::FUTEX_WAKE, count, None);
         }
     }
@@ -55,10 +55,10 @@ impl Bell {
         deadline: Option<Instant>,
     ) -> MutexGuard<'a, T> {
         self.sleepers.fetch_add(1, Ordering::SeqCst);
-        let rings = self.rings.load(Ordering::SeqCst);
+        let sequence = self.sequence.load(Ordering::SeqCst);
         drop(guard);
         let left = deadline.map(|at| TimeSpec::from(at.saturating_duration_since(Instant::now())));
-        self.futex(libc::FUTEX_WAIT, rings, left.as_ref().map(AsRef::as_ref));
+        self.futex(libc::FUTEX_WAIT, sequence, left.as_ref().map(AsRef::as_ref));
         self.sleepers.fetch_sub(1, Ordering::SeqCst);
         mutex.locked()
     }
