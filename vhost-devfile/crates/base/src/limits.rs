@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What one guest may use.
+//! Limits on the resources that one guest can make the daemon use.
 
-/// Calls in flight. Each can hold a thread.
+/// Calls in flight. Each can occupy a thread.
 pub const MAX_CALLS: u32 = 256;
 
 /// Control requests in flight: a `WATCH`, and mappings being made or removed.
@@ -11,46 +11,48 @@ pub const MAX_CONTROL_CALLS: u32 = 16;
 /// Bytes that one request carries.
 pub const MAX_TRANSFER: u32 = 8 << 20;
 
-/// Bytes in either part of a chain: a transfer, and the headers and lists around it.
+/// Bytes in the readable or the writable part of a chain: a transfer, plus its headers and lists.
 pub const MAX_PART: usize = MAX_TRANSFER as usize + (64 << 10);
 
 /// Bytes in one read or write that goes through a spool: an 8K frame at eight bytes a pixel.
 pub const MAX_SPOOL: u32 = 256 << 20;
 
-/// Bytes in all spools of one kind, whether or not a driver has filled them yet.
+/// Total size of the spools in each of three groups: ordinary reads, very large reads, and writes.
+/// A spool counts in full even before a driver has filled it.
 pub const MAX_SPOOLED: usize = 2 << 30;
 
 pub const MAX_FILES: usize = 4096;
 
-/// A worker's `RLIMIT_NOFILE`: the guest's files, those that calls still hold, and its own.
+/// A worker's `RLIMIT_NOFILE`. It covers the guest's open files, closed files that calls in flight
+/// still use, and the worker's own descriptors.
 pub const MAX_DESCRIPTORS: usize = 2 * MAX_FILES;
 
 /// Threads in one process. A guest that resets its device over and over could otherwise leave
 /// any number of them blocked in a driver.
 pub(crate) const MAX_THREADS: usize = 1024;
 
-/// Threads of the guest's that have files open whose driver cares who opened them.
+/// Guest threads that have a file open whose driver ties state to the opening thread.
 pub const MAX_OPENERS: usize = 256;
 
-/// Bytes that drivers keep after a call: 32 frames of 4K video.
+/// Bytes of kept memory, which drivers go on using after a call: 32 frames of 4K video.
 pub const MAX_KEPT: usize = 1 << 30;
 
-/// Each run of the guest's pages among them costs the engine a VMA.
+/// Runs of guest pages in kept memory. Each run costs the engine a VMA.
 pub const MAX_KEPT_RUNS: usize = 40_960;
 
 /// Bytes mapped into the windows.
 pub const MAX_MAPPED: u64 = 8 << 30;
 
-/// Each run of pages costs QEMU a VMA, and `vm.max_map_count` can be 65,530.
+/// Runs of pages in the windows. Each costs QEMU a VMA, and `vm.max_map_count` can be 65,530.
 pub const MAX_RUNS: usize = devfile_protocol::link::MAX_RUNS;
 
-/// Mappings whose contents the guest has as a copy. Each costs the engine a VMA.
+/// Shadows: mappings whose contents the guest has as a copy. Each costs the engine a VMA.
 pub const MAX_SHADOWS: usize = 4096;
 
 /// Guests of one daemon.
 pub const MAX_GUESTS: usize = 64;
 
-/// Bytes of the calls that restore a guest's state on one node.
+/// Bytes in one context: the saved calls that restore a guest's settings on one node.
 pub const MAX_CONTEXT: usize = 512 << 10;
 
 /// Global names that a guest has made on one node.

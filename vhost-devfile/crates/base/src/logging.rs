@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The log: one line for each record on standard error, at a rate that a peer cannot raise.
+//! The log: one line for each record on standard error. It is rate-limited, so that a hostile VM
+//! cannot flood it.
 
 use std::io::Write;
 use std::sync::{Mutex, OnceLock};
@@ -45,7 +46,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        // Whoever asks for debugging lines wants them all.
+        // Debug lines are not rate-limited: a user who turns them on needs all of them.
         if record.level() < Level::Debug {
             let Some(dropped) = self.0.locked().admit(Instant::now()) else {
                 return;
@@ -62,7 +63,7 @@ impl Log for Logger {
 
 static LABEL: OnceLock<String> = OnceLock::new();
 
-/// Puts this in front of each of the process's lines.
+/// Sets the prefix of every line that this process logs.
 pub fn set_label(label: String) {
     LABEL.get_or_init(|| label);
 }
@@ -73,7 +74,7 @@ pub fn label() -> &'static str {
 
 /// Writes a line in one piece, since several processes share the log.
 pub fn line(text: std::fmt::Arguments) {
-    // A log that has been closed is no reason to stop serving.
+    // The daemon keeps serving even if its standard error has been closed.
     let _ = std::io::stderr().write_all(format!("vhost-devfile: {}{text}\n", label()).as_bytes());
 }
 

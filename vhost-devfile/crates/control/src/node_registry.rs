@@ -17,35 +17,38 @@ use nix::errno::Errno;
 use crate::offer::{Offer, OfferedNode};
 use crate::spec_registry::SpecRegistry;
 
-/// How often one update asks for the nodes that new ones bring along. Any left come next time.
+/// How many times one update lists the nodes, since binding a node can reveal related ones. Any
+/// that remain are found by the next update.
 const MAX_ROUNDS: usize = 4;
 
-/// The rest after each update, so that a driver VM cannot keep the relay or the guest busy.
+/// The pause after each update, so that a driver VM cannot keep the relay or the guest busy.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// What a site needs of a node's spec.
+/// What a [`NodeProvider`] needs in order to serve a node: the parts of its spec, and its policy.
 pub struct Binding<'a> {
     pub table: &'a Table,
     pub attributes: &'a [String],
     pub related: &'a [String],
     pub sharing: &'a SharePolicy,
-    /// Set for a node that an earlier site had, with how long it may take to come back.
+    /// Set for a node that is being reattached: its description under the previous provider, and
+    /// how long to wait for it to come back.
     pub away: Option<(Description, Duration)>,
 }
 
-/// Where the nodes are: this machine, or a driver VM, whose answers may be anything.
+/// The machine that has the nodes: the host itself, or a driver VM, whose answers are untrusted.
 pub trait NodeProvider {
-    /// Whether it is a driver VM.
+    /// Whether the provider is a driver VM.
     const IS_REMOTE: bool = false;
 
     /// The nodes that are there now: at most `MAX_NODES`.
     fn list(&self) -> Result<Vec<(NodeKey, Description)>>;
 
-    /// Gives the spec for a kind of descriptor.
+    /// Gives the provider the spec for a kind of descriptor that an ioctl can return.
     fn add_kind(&self, table: &Table) -> Result<()>;
 
-    /// Lets the guest open a node as `id`, and has its related nodes listed from now on.
-    /// Returns its identity, or `ENOENT` if it has gone, or `EMFILE` if it must wait.
+    /// Lets the guest open a node as `id`, and has its related nodes listed from now on. Returns
+    /// the node's identity. Fails with `ENOENT` if the node has gone, and with `EMFILE` if the
+    /// provider has no descriptor for it yet.
     fn bind(&self, key: NodeKey, id: u32, binding: &Binding) -> Result<Vec<u8>>;
 
     /// Returns once the last list is out of date. Fails with `ENODEV` when the session is over.
@@ -57,7 +60,8 @@ impl<'a> Binding<'a> {
         Self {
             table: spec.table(),
             attributes: spec.attributes(),
-            // Or a speaker would bring its card's mixer, and that the microphone.
+            // A related node brings no further nodes. Otherwise a speaker would bring its card's
+            // mixer, and the mixer would bring the microphone.
             related: match node.origin {
                 Origin::Related => &[],
                 Origin::Path | Origin::Usb => spec.related(),
@@ -75,13 +79,13 @@ struct BoundNode {
     sharing: SharePolicy,
 }
 
-/// Lasts from one reset of the guest to the next.
+/// The nodes that one guest has been given, from one reset to the next.
 #[derive(Clone)]
 pub struct NodeRegistry {
     spec_registry: Arc<SpecRegistry>,
-    /// The site's last list; `None` for a node that has been refused.
+    /// The nodes of the provider's last list. The value is `None` for a node that has been refused.
     nodes: BTreeMap<NodeKey, Option<BoundNode>>,
-    /// The specs that the site has as kinds.
+    /// The ids of the specs that have been given to the provider as kinds.
     kinds: BTreeSet<usize>,
     next_id: u32,
 }
@@ -96,7 +100,8 @@ impl NodeRegistry {
         }
     }
 
-    /// Catches up with the site. A node and those related to it arrive in the same update.
+    /// Lists the provider's nodes, forgets those that have gone, and binds the new ones. A node and
+    /// its related nodes arrive in the same update.
     pub fn update(&mut self, provider: &impl NodeProvider) -> anyhow::Result<()> {
         for _ in 0..MAX_ROUNDS {
             let listed = provider.list().context("cannot list the nodes")?;
@@ -117,7 +122,8 @@ impl NodeRegistry {
         Ok(())
     }
 
-    /// Returns whether the node may bring others along.
+    /// Chooses a spec for a new node and binds the node, or records that it is refused. Returns
+    /// whether the node may have related nodes, which need another listing.
     fn bind_new<S: NodeProvider>(
         &mut self,
         provider: &S,
@@ -138,7 +144,8 @@ impl NodeRegistry {
                 match node.origin {
                     Origin::Path => {
                         log::warn!("{error}");
-                        // The paths after it keep their places as their ids.
+                        // Use up an id, so that each later path's id is still its position in the
+                        // list of paths.
                         self.take_id()?;
                     }
                     Origin::Usb | Origin::Related => log::info!("{error}"),
@@ -152,7 +159,7 @@ impl NodeRegistry {
         let binding = Binding::new(node, spec, &sharing);
         let brings_others = !binding.related.is_empty();
         let identity = match provider.bind(key, id, &binding) {
-            // Out of descriptors, the site lists the node again a little later.
+            // After `EMFILE`, the provider lists the node again a little later.
             Err(Errno::ENOENT | Errno::EMFILE) => return Ok(false),
             identity => identity?,
         };
@@ -195,7 +202,8 @@ impl NodeRegistry {
         (!self.nodes.is_empty()).then_some(self)
     }
 
-    /// Has a new site list the nodes of the last, and wait so long for them to come back.
+    /// Binds the previous provider's nodes in a new provider, under their old ids. The new provider
+    /// lists them, and waits up to `timeout` for their devices to come back.
     pub fn expect_back(&mut self, provider: &impl NodeProvider, timeout: Duration) -> Result<()> {
         let spec_registry = self.spec_registry.clone();
         self.kinds.clear();
@@ -227,7 +235,7 @@ impl NodeRegistry {
         offer.publish(nodes, self.kinds.clone());
     }
 
-    /// Keeps `offer` up to date, and returns why it no longer can.
+    /// Keeps `offer` up to date until the provider fails, and returns that error.
     pub fn follow(&mut self, provider: &impl NodeProvider, offer: &Offer) -> anyhow::Error {
         loop {
             let changed = provider.watch().context("cannot watch the nodes");

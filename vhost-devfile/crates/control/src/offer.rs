@@ -26,7 +26,7 @@ pub(crate) struct OfferedNode {
 struct Offered {
     generation: u32,
     nodes: Vec<OfferedNode>,
-    /// The ids of the specs that the nodes' descriptors may have.
+    /// The ids of the specs that descriptors returned by the nodes' ioctls may have.
     kinds: BTreeSet<usize>,
     withdrawn: bool,
 }
@@ -35,7 +35,7 @@ struct Offered {
 pub struct Offer {
     state: Mutex<Offered>,
     changed: Condvar,
-    /// Watches what the guest does with them.
+    /// The monitor of the guest's calls on these nodes.
     pub monitor: Arc<Monitor>,
 }
 
@@ -60,7 +60,7 @@ impl Offer {
         }
     }
 
-    /// Tells the guest that it must reset the device.
+    /// Removes all nodes, and fails the guest's `WATCH`, which makes the guest reset the device.
     pub fn withdraw(&self) {
         self.monitor.close();
         let mut state = self.state.locked();

@@ -18,40 +18,43 @@ use crate::monitor::Monitored;
 use crate::offer::Offer;
 use crate::spec_registry::SpecRegistry;
 
-/// What has been put into a window.
+/// The result of putting a mapping's pages into a window, from which the reply to `MMAP` or
+/// `REFILL` is made.
 #[derive(Default)]
 pub struct MapReply {
     pub cache: u32,
-    /// They are ordinary pages, which devices can reach.
+    /// Whether the pages are ordinary RAM pages, which the guest's devices can reach.
     pub has_pages: bool,
-    /// If not empty: for each page of the mapping, its index among those in the window.
+    /// For each page of the mapping, its index among the pages in the window. Empty if the order is
+    /// the same.
     pub order: Vec<u32>,
 }
 
-/// Fills the guest's windows, each placement in its own way.
+/// Puts pages into the guest's windows. The engine on the host and the relay each implement this.
 pub trait Mapper: Send + Sync + 'static {
     /// The protocol's features that this placement has.
     const FEATURES: u64;
 
-    /// The reply has `room` bytes for [`MapReply::order`].
+    /// Maps a range of the file `handle` at `place`. The reply has `room` bytes for
+    /// [`MapReply::order`].
     fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, room: usize) -> Result<MapReply>;
     fn unmap(&self, place: Place) -> Result<()>;
     /// Takes a mapping's pages out of the window. The driver still counts it as a mapping.
     fn evict(&self, place: Place) -> Result<()>;
 
-    /// Puts in the pages that the driver has for the mapping now.
+    /// Replaces a mapping's pages in the window with those that the driver has for it now.
     fn refill(&self, _place: Place, _room: usize) -> Result<MapReply> {
         Err(Errno::EFAULT)
     }
 
-    /// Waits for mappings whose pages the driver wants back. The guest has given up those of the
-    /// last answer.
+    /// Waits until a driver wants the pages of some mappings back, and returns their places. The
+    /// call also acknowledges that the guest has stopped using those of the previous answer.
     fn revoked(&self) -> Result<Vec<Place>> {
         Err(Errno::EOPNOTSUPP)
     }
 }
 
-/// Answers with `bytes`, and their number as the result.
+/// Puts `bytes` into the reply, and returns their length as the result.
 fn put_sized(message: &mut Message, bytes: &[u8]) -> Result<i64> {
     message.put(bytes)?;
     bytes.len().try_into().map_err(|_| Errno::EOVERFLOW)
@@ -83,7 +86,8 @@ pub struct Control<M> {
 }
 
 impl<M: Mapper> Control<M> {
-    /// Withdraw the offer when the pool is dropped, or a thread stays in `WATCH`.
+    /// Starts the threads that serve the control queue. Whoever drops the pool must also withdraw
+    /// the offer, or the thread that handles `WATCH` waits for ever.
     pub fn serve(self, rings: &[Arc<Ring>]) -> io::Result<Pool> {
         let ring = &rings[wire::QUEUE_CONTROL..=wire::QUEUE_CONTROL];
         let monitor = self.offer.monitor.clone();

@@ -19,12 +19,12 @@ pub enum Error {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SharingChoices {
-    /// From `--sharing`, each with the path that it is for, if any.
+    /// The values of `--sharing`, each with the path that it applies to, if it names one.
     pub policies: Vec<(Option<PathBuf>, Sharing)>,
     /// The codes of the keys that switch the foreground.
     pub chord: Vec<u16>,
     pub handoff_timeout: Duration,
-    /// How long a device may be away.
+    /// From `--reattach`: how long a device may be away before its node is withdrawn.
     pub reattach: Option<Duration>,
 }
 
@@ -56,7 +56,8 @@ impl SharingChoices {
         let sharing = match (pinned, self.general()) {
             _ if follows_its_keys => Sharing::Foreground,
             (Some(&(_, sharing)), _) | (None, Some(sharing)) if model.allows(sharing) => sharing,
-            // A USB device's other nodes keep their own.
+            // An unsuitable policy is an error only for a node named by its path. The nodes of a
+            // USB device fall back to their specs' defaults.
             (Some(&(_, sharing)), _) if node.origin == Origin::Path => {
                 let path = node.path.to_string_lossy().escape_debug().to_string();
                 return Err(Error::Unsuited(path, spec.table().name().into(), sharing));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::sharing_choices::SharingChoices;
 
-/// As a value of `--allow-class`.
+/// The value of `--allow-class` that allows every class.
 const ANY_CLASS: &str = "*";
 
 #[derive(Debug, thiserror::Error)]
@@ -37,14 +37,14 @@ pub enum Error {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SpecRegistry {
-    /// Built-in ones first. A spec's index is its id on the wire.
+    /// All specs, the built-in ones first. A spec's index is its id on the wire.
     specs: Vec<Spec>,
     /// From `--spec PATH=SPEC`.
     pinned: Vec<(PathBuf, usize)>,
     /// From `--spec SPEC`.
     named: Vec<usize>,
     builtin: usize,
-    /// `None` allows all.
+    /// The names of the allowed classes. `None` allows all.
     allowed: Option<Vec<String>>,
     /// The subsystems whose nodes lead to stored data, and so are offered only by their own paths.
     storage: Vec<String>,
@@ -102,7 +102,7 @@ impl SpecRegistry {
         Ok(())
     }
 
-    /// Allows only `classes`, and the specs that the user has named. Returns all of those.
+    /// Allows only `classes` and the specs that the user has named. Returns the resulting list.
     pub fn allow_only(&mut self, classes: &[String]) -> &[String] {
         let named = self.pinned.iter().map(|pin| &pin.1).chain(&self.named);
         let named = named.map(|id| self.specs[*id].table().name().to_owned());
@@ -133,7 +133,8 @@ impl SpecRegistry {
         kinds
     }
 
-    /// The one spec that the user named, not counting those for other specs' descriptors.
+    /// The spec that the user named with `--spec SPEC`, if there is exactly one. Specs that serve
+    /// as another spec's kind of descriptor are not counted.
     fn only_named(&self) -> Option<usize> {
         let is_kind = |id: &usize| {
             let others = self.specs.iter().enumerate().filter(|other| other.0 != *id);
@@ -153,7 +154,7 @@ impl SpecRegistry {
         self.pinned.iter().map(|(path, _)| path.as_path())
     }
 
-    /// By id.
+    /// All specs, indexed by id.
     pub fn specs(&self) -> &[Spec] {
         &self.specs
     }
@@ -178,7 +179,7 @@ impl SpecRegistry {
     /// was named by its path, the only one that the user named.
     pub fn choose(&self, node: &Description) -> Result<(usize, &Spec), Error> {
         let path = || printable_path(node);
-        // An older driver VM lists them.
+        // An up-to-date engine does not list such nodes, but one in an older driver VM does.
         if self.storage.contains(&node.subsystem) && node.origin != Origin::Path {
             return Err(Error::Storage(path(), node.name.clone()));
         }
@@ -201,7 +202,8 @@ impl SpecRegistry {
         Ok((id, &self.specs[id]))
     }
 
-    /// The same for a node of a driver VM's.
+    /// Like [`Self::choose`], for a node in a driver VM: it also refuses specs that work only on
+    /// the host.
     pub(crate) fn choose_remote(&self, node: &Description) -> Result<(usize, &Spec), Error> {
         let (id, spec) = self.choose(node)?;
         match spec.host_only() {
@@ -211,7 +213,7 @@ impl SpecRegistry {
     }
 }
 
-/// A driver VM chooses this text.
+/// Escapes the node's path for messages, since a driver VM can put any text in it.
 fn printable_path(node: &Description) -> String {
     node.path.to_string_lossy().escape_debug().to_string()
 }

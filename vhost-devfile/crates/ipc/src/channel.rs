@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What the daemon's processes say to each other: JSON, each message behind its length.
+//! Sends messages between the daemon's processes. Each is a length followed by JSON, and may carry
+//! one descriptor.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,7 +12,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-/// Above any list of pages or settings. A worker may have been taken over, so this is checked.
+/// The largest message, which is larger than any list of pages or settings. The supervisor checks
+/// it because a worker may be compromised.
 const MAX_SIZE: usize = 4 << 20;
 
 pub fn send(
@@ -31,7 +33,8 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, O
     let (got, file) = loop {
         match socket.recv_with_fd(&mut header) {
             Err(error) if error.errno() == libc::EINTR => {}
-            // The header has come, but this process has no room for its descriptor.
+            // The header has arrived, but this process has no free descriptor for the file sent
+            // with it.
             Err(error) if error.errno() == libc::ENOBUFS => break (header.len(), None),
             result => break result?,
         }

@@ -1,25 +1,25 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What a worker and its supervisor say about nodes.
+//! The messages with which a worker gets nodes from its supervisor's inventory.
 
 use devfile_node::{Description, NodeKey, NodeParts};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Gets a [`Listing`].
+    /// Answered with a [`Listing`].
     List,
-    /// Gets an `Option<TakenNode>`.
+    /// Answered with an `Option<TakenNode>`.
     Take { key: NodeKey, query: SysfsQuery },
-    /// For a node that has a backing node. Gets that node's `Option<NodeParts>`, and its `O_PATH`
+    /// Asks for a node's backing node. Answered with an `Option<NodeParts>` and an `O_PATH`
     /// descriptor.
     TakeBacking(NodeKey),
-    /// For a node that only the supervisor may open, with the flags for `open`. Gets a
-    /// `Result<(), i32>`, and an open file.
+    /// Has the supervisor open a node that a worker may not, with these flags. Answered with a
+    /// `Result<(), i32>` and the open file.
     Open(NodeKey, i32),
 }
 
-/// What a node's spec asks of sysfs.
+/// The `attribute` and `related` lines of a node's spec, which the supervisor looks up in sysfs.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SysfsQuery {
     pub attributes: Vec<String>,
@@ -29,7 +29,7 @@ pub struct SysfsQuery {
 /// The inventory's generation, and its nodes.
 pub type Listing = (u64, Vec<(NodeKey, Description)>);
 
-/// Comes with an `O_PATH` descriptor of the node.
+/// A node for a worker to serve. An `O_PATH` descriptor of the node is sent with it.
 #[derive(Serialize, Deserialize)]
 pub struct TakenNode {
     pub node: NodeParts,

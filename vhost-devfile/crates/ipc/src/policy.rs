@@ -14,11 +14,11 @@ pub struct SharePolicy {
     pub model: Model,
     pub chord: Vec<u16>,
     pub handoff_timeout: Duration,
-    /// Set only if the model can restore a file.
+    /// How long the device may be away. Set only if the state model can restore an open file.
     pub reattach: Option<Duration>,
 }
 
-/// For a node whose relay says nothing of sharing.
+/// The policy for a node whose relay has sent none.
 impl Default for SharePolicy {
     fn default() -> Self {
         Self {

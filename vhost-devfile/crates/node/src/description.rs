@@ -11,20 +11,20 @@ use crate::sysfs;
 /// The number under which a machine lists a node. A node that is plugged in again gets a new one.
 pub type NodeKey = u32;
 
-/// How a node was chosen.
+/// How a node came to be selected for forwarding.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Origin {
     Path,
-    /// As one of a USB device's.
+    /// As one of the nodes of a selected USB device.
     Usb,
     /// Through a `related` line of another node's spec.
     Related,
 }
 
-/// What a spec is chosen by.
+/// The facts about a node from which its spec is chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
-    /// The text of its `--device`, or a related node's path.
+    /// The text of the `--device` option that selected the node, or a related node's path.
     pub path: PathBuf,
     pub origin: Origin,
     /// The kernel's name, such as `video0`.
@@ -33,7 +33,8 @@ pub struct Description {
     pub subsystem: String,
     pub major: u32,
     pub minor: u32,
-    /// A hidraw node whose reports are also the events of an input device, such as keystrokes.
+    /// Set for a hidraw node whose reports are also the events of an input device, such as
+    /// keystrokes.
     #[serde(default)]
     pub is_raw_input: bool,
     /// The name of a second spec that the user must allow, because this node is safe to forward

@@ -13,7 +13,7 @@ pub enum Error {
     Missing(PathBuf),
     #[error("{0}: not a device node: name one, such as /dev/ttyUSB0")]
     NotADevice(PathBuf),
-    /// The node's class cannot use it, for the reason given.
+    /// The node's class cannot use this node, for the reason given.
     #[error("{0}: {1}")]
     Unsuitable(PathBuf, &'static str),
     #[error("{0}: permission denied: add this user to the group \"{1}\"")]

@@ -15,6 +15,7 @@ pub fn is_valid_name(name: &str) -> bool {
     (1..NAME_SIZE).contains(&name.len()) && !name.starts_with('.') && name.chars().all(is_name_char)
 }
 
+/// Makes a valid name of `text`, by replacing other characters with `_` and truncating it.
 pub fn valid_name_like(text: &str) -> String {
     let replace = |(at, c)| {
         if is_name_char(c) && (at, c) != (0, '.') {

@@ -22,14 +22,15 @@ fn device_at(link: &Path) -> Option<u64> {
     Some(fs::metadata(link).ok()?.ino())
 }
 
-/// Whether a worker has this access. Having no capabilities, not even root's always does.
+/// Whether a worker has this access to `inode`. A worker has no capabilities, so even one that runs
+/// as root can be refused.
 fn allows(inode: &File, mode: AccessFlags) -> bool {
     let pinned = sys::file::proc_path(inode.as_fd());
     let check = || faccessat(AT_FDCWD, &*pinned, mode, AtFlags::AT_EACCESS);
     sandbox::without_capabilities(check).is_ok()
 }
 
-/// What a worker is told of a [`Node`].
+/// The fields of a [`Node`] that the supervisor sends to a worker.
 #[derive(Serialize, Deserialize)]
 pub struct NodeParts {
     description: Description,
@@ -45,28 +46,29 @@ pub type Opener = Box<dyn Fn(&Node, OFlag) -> Result<OwnedFd, i64> + Send + Sync
 
 pub struct Node {
     pub description: Description,
-    /// An `O_PATH` descriptor: it pins the inode and never reaches the driver.
+    /// An `O_PATH` descriptor, which pins the inode without calling the driver's `open`.
     inode: File,
-    /// The inode's file system and number.
+    /// The inode's `st_dev` and `st_ino`.
     place: (u64, u64),
-    /// Where sysfs has the device, if it does.
+    /// The path of the link to the device in sysfs, which need not exist.
     sysfs_link: PathBuf,
-    /// The device's directory, as it was when the node was found.
+    /// The device's directory in sysfs, as it was when the node was found.
     sysfs: Option<PathBuf>,
-    /// That directory's inode number. sysfs does not reuse it, and keeps it if the device moves.
+    /// The inode number of the device's directory, which identifies the device: sysfs does not
+    /// reuse it, and keeps it if the device moves.
     device: Option<u64>,
-    /// Whether a worker may open it for writing.
+    /// Whether a worker may open the node for writing.
     is_writable: bool,
 
     // The node's class fills in the rest.
     pub medium: Option<Medium>,
-    /// A second node that this one's calls reach, and that a worker therefore gets too.
+    /// A second node that calls on this node reach, and that a worker is therefore given too.
     pub backing: Option<Arc<Node>>,
     /// Whether a backing node can appear later than this one.
     pub may_get_backing: bool,
     /// For a node with raw input: the directory in sysfs that holds the matching input devices.
     pub input_parent: Option<PathBuf>,
-    /// If set, [`Self::open`] calls this.
+    /// If set, [`Self::open`] calls this function instead of a plain `open`.
     pub opener: Option<Opener>,
 }
 
@@ -95,7 +97,8 @@ impl Node {
         let (device, sysfs) = (device_at(&link), fs::canonicalize(&link).ok());
         let name = match &sysfs {
             Some(directory) => last_component(directory),
-            // /dev/pts/3 is "pts3", as the kernel has it.
+            // Without a directory in sysfs, name the node after its path: /dev/pts/3 is "pts3", as
+            // in the kernel.
             None => {
                 let real = fs::canonicalize(path).map_err(failed)?;
                 match real.strip_prefix("/dev") {
@@ -136,8 +139,8 @@ impl Node {
         })
     }
 
-    /// For a node that many devices share: says which of them this one stands for. `link` leads to
-    /// `directory` in sysfs, whose inode number is `device`.
+    /// Sets the device that this node stands for, when many devices share one device file. `link`
+    /// leads to `directory` in sysfs, whose inode number is `device`.
     pub fn set_device(&mut self, link: PathBuf, directory: PathBuf, device: u64) {
         (self.sysfs_link, self.sysfs, self.device) = (link, Some(directory), Some(device));
     }
@@ -175,7 +178,7 @@ impl Node {
         }
     }
 
-    /// The directory that the node itself is in, whatever links led to it.
+    /// The directory that holds the device file itself, after following all symbolic links.
     pub fn directory(&self) -> Option<PathBuf> {
         let real = fs::read_link(sys::file::proc_path(self.inode())).ok()?;
         Some(real.parent()?.into())
@@ -196,19 +199,20 @@ impl Node {
         self.sysfs.as_deref()
     }
 
-    /// Where sysfs has the device, if it does.
+    /// The path of the link to the device in sysfs, which need not exist.
     pub fn sysfs_link(&self) -> &Path {
         &self.sysfs_link
     }
 
-    /// Once this is false, the node's number may be another device's.
+    /// Whether the device still exists. Once it does not, its device number may be reused by
+    /// another.
     pub fn is_present(&self) -> bool {
-        // A node that was made by hand, as in a container, outlives its device.
+        // Check sysfs too: a node made with `mknod`, as in a container, outlives its device.
         self.metadata().is_ok_and(|now| now.nlink() > 0)
             && device_at(&self.sysfs_link) == self.device
     }
 
-    /// Whether `later` is this node still, and not a successor.
+    /// Whether `later`, the result of a later look-up, is still this node and not a replacement.
     pub fn is_same(&self, later: &Self) -> bool {
         let backing = |node: &Self| node.backing.as_ref().map(|it| it.device);
         (self.place, self.device, &self.medium) == (later.place, later.device, &later.medium)
@@ -216,12 +220,12 @@ impl Node {
             && self.is_present()
     }
 
-    /// Equal for all nodes that lead to one device, in any process.
+    /// An id that is equal for all nodes that lead to the same device, in any process.
     pub fn id(&self) -> (u64, u64) {
         self.device.map_or(self.place, |device| (0, device))
     }
 
-    /// Whether both lead to one device.
+    /// Whether both nodes lead to the same device.
     pub fn is_alias(&self, other: &Self) -> bool {
         match self.device.zip(other.device) {
             Some((own, others)) => own == others,
@@ -234,7 +238,7 @@ impl Node {
         allows(&self.inode, AccessFlags::R_OK)
     }
 
-    /// Whether a worker could open the node for writing when it was handed over.
+    /// Whether a worker could open the node for writing when the supervisor sent it.
     pub fn is_writable(&self) -> bool {
         self.is_writable
     }
@@ -259,7 +263,7 @@ impl Node {
         })
     }
 
-    /// Opens the node as its class wants. An error is the kernel's result: a negated errno.
+    /// Opens the node in the way that its class needs. An error is a negated errno.
     pub fn open(&self, flags: OFlag) -> Result<OwnedFd, i64> {
         match &self.opener {
             Some(open) => open(self, flags),

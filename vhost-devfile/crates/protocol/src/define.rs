@@ -21,7 +21,8 @@ macro_rules! wire_structs {
     )*};
 }
 
-/// Defines what a C header defines too. There, each name has the header's prefix.
+/// Defines constants and structures that a C header also defines, where each name has the header's
+/// prefix. It also lists them for the tests that compare the two.
 macro_rules! shared_with_c {
     (
         $(const $constant:ident: $constant_ty:ty = $value:expr;)*

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What passes between a guest and the daemon: `virtio_devfile.h`.
+//! The protocol between a guest and the daemon. It mirrors `virtio_devfile.h`.
 
 shared_with_c! {
     const DEFAULT_ID: u32 = 60;

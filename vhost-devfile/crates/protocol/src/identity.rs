@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A node's identity: `virtio_devfile_identity.h`.
+//! The records of a node's identity. They mirror `virtio_devfile_identity.h`.
 
 shared_with_c! {
     const USB_DEVICE: u32 = 1;

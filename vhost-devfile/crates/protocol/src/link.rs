@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What passes between the relay and a driver VM: `virtio_devfile_link.h`, and the arena.
+//! The protocol between the relay and a driver VM. The first part mirrors `virtio_devfile_link.h`.
+//! The rest describes the arena, which only the relay and the engine use.
 
 use crate::{MAX_NODES, NAME_SIZE};
 
@@ -71,16 +72,17 @@ shared_with_c! {
     }
 }
 
-/// In [`Hello`] and its answer: the guest's event and request queues are served through KVM.
+/// A feature in [`Hello`] and its answer: KVM serves the guest's event and request queues.
 pub const FEATURE_KVM: u64 = 1;
-/// Likewise: there are [`OP_SEAT`], [`OP_REPORT`] and [`Bind::sharing_size`].
+/// A feature: [`OP_SEAT`], [`OP_REPORT`] and [`Bind::sharing_size`] are supported.
 pub const FEATURE_SHARING: u64 = 2;
-/// Likewise: reports have checkpoints, there is [`OP_RESTORE`], and [`NOT_BEGUN`] holds.
+/// A feature: reports carry checkpoints, and [`OP_RESTORE`] and [`NOT_BEGUN`] are supported.
 pub const FEATURE_REATTACH: u64 = 4;
-/// Likewise: holds have tokens, and there are [`OP_REVOKE`] and [`OP_REHOLD`].
+/// A feature: holds have tokens, and [`OP_REVOKE`] and [`OP_REHOLD`] are supported.
 pub const FEATURE_REVOKE: u64 = 0x10_0000;
 
-/// The relay puts this where a request's reply goes. The engine changes it before any effect.
+/// The relay writes this value where a request's reply goes, and the engine overwrites it before
+/// the call has any effect. After a crash, it shows which calls were never begun.
 pub const NOT_BEGUN: i64 = i64::MIN;
 
 pub const MAX_CHECKPOINT: usize = 4 << 20;
@@ -88,29 +90,32 @@ pub const MAX_CHECKPOINT: usize = 4 << 20;
 pub const CHANNEL_EVENT: u16 = 0;
 pub const CHANNEL_REQUEST: u16 = 1;
 
-// Operations on the arena's control ring, which only the relay and the engine see.
+// Operations on the arena's control ring. Each comment starts with the request's body, if it has
+// one.
 
 /// [`Hello`]; answered with [`crate::Hello`].
 pub const OP_HELLO: u16 = 96;
 /// Answered with a [`Description`] of each node.
 pub const OP_DESCRIBE: u16 = 97;
-/// [`Bind`], followed by a compiled spec, its attributes and its related patterns, of which each
-/// ends with a NUL, and by how it is shared, in JSON. Answered with the node's identity.
+/// [`Bind`], followed by a compiled spec, its attributes, its related patterns, and the node's
+/// sharing policy in JSON. Each attribute and pattern ends with a NUL. Answered with the node's
+/// identity.
 pub const OP_BIND: u16 = 98;
 /// [`crate::Mmap`], and with [`FEATURE_REVOKE`] a token; answered with [`Held`] and its [`Run`]s.
 pub const OP_HOLD: u16 = 99;
-/// [`Unhold`].
+/// [`Unhold`]: releases a mapping's pages.
 pub const OP_DROP: u16 = 100;
 pub const OP_PING: u16 = 101;
 /// [`Kind`], followed by a compiled spec.
 pub const OP_KIND: u16 = 102;
 /// Answered once the last answer to [`OP_DESCRIBE`] is out of date.
 pub const OP_WATCH: u16 = 103;
-/// [`Seat`]; answered once the foreground is as it says.
+/// [`Seat`]: sets the guest's priority. Answered once the foreground has switched accordingly.
 pub const OP_SEAT: u16 = 104;
-/// [`Known`]; answered with a later [`Report`], and a checkpoint if one is possible.
+/// [`Known`]; answered with a newer [`Report`], followed by a checkpoint if the engine can make
+/// one.
 pub const OP_REPORT: u16 = 105;
-/// The last engine's checkpoint, or nothing if it has made none.
+/// The previous engine's checkpoint, or nothing if it made none. Restores the guest's files.
 pub const OP_RESTORE: u16 = 106;
 /// [`Rehold`]: finds the pages that a mapping has now. Answered as [`OP_HOLD`] is.
 pub const OP_REHOLD: u16 = 112;
@@ -151,17 +156,20 @@ wire_structs! {
         sharing_size: u32,
     }
 
+    /// The guest's priority on shared devices.
     struct Seat {
         guest: u64,
         weight: u32,
         foreground: u32,
     }
 
+    /// The sequence number of the last report that the relay has received.
     struct Known {
         sequence: u64,
     }
 
-    /// `chords` counts the times that one has brought the guest to the foreground.
+    /// The ids of the nodes that the guest holds. `chords` counts how often a chord has brought the
+    /// guest to the foreground.
     struct Report {
         sequence: u64,
         chords: u32,
@@ -174,7 +182,7 @@ wire_structs! {
         reserved: u32,
     }
 
-    /// `flags` is [`HOLD_PINNED`] or 0.
+    /// The answer to [`OP_HOLD`]. `flags` is [`HOLD_PINNED`] or 0.
     struct Held {
         id: u32,
         cache: u32,
@@ -218,5 +226,5 @@ pub const RINGS: [RingLayout; DOORBELLS] = [
     ring_at(0x2_0000, 2048),
 ];
 
-/// The rest of the arena, from here on, is the relay's to allocate.
+/// The offset after the rings. The relay allocates chains' data from here to the end of the arena.
 pub const ARENA_DATA: usize = 0x3_0000;

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
+//! Checks that the Rust definitions equal those of the C headers.
+
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::Command;
@@ -49,7 +51,7 @@ fn assert_header_agrees(prefix: &str, rust: &Definitions) {
         String::from_utf8_lossy(&output.stderr)
     );
 
-    // Equal counts show that the header has nothing that Rust lacks.
+    // Every Rust definition is in the header, so equal counts show that the header has no others.
     let text = std::fs::read_to_string(header).unwrap();
     let count = |start: String| text.lines().filter(|line| line.starts_with(&start)).count();
     assert_eq!(

@@ -21,13 +21,13 @@ use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 /// The default size of the link's window. Pages cost memory only once they have been used.
 pub(crate) const ARENA_SIZE: usize = 256 << 20;
 
-/// Chains up to this size have a heap of their own, which fits one in every slot of every ring
-/// however it is fragmented. Large transfers thus cannot keep a cancel out.
+/// Chains up to this size have their own heap, which has room for one in every slot of every ring
+/// however fragmented it is. So large transfers cannot leave a cancel without room.
 const SMALL: usize = 8 << 10;
 const SMALL_HEAP_END: usize = 24 << 20;
 
-/// Pages up to here stay in memory once they have been used. Those beyond are needed only under
-/// load, and go back to the system with their chain.
+/// Pages below this offset stay in memory once they have been used. Those above are needed only
+/// under load, and are returned to the kernel when their chain is freed.
 const WARM_END: usize = SMALL_HEAP_END + (8 << 20);
 
 const CACHE_LINE: usize = 64;
@@ -61,7 +61,7 @@ impl Arena {
         self.file.as_fd()
     }
 
-    /// The range must be the relay's own choice, never a peer's.
+    /// Panics if `range` is outside the arena, so it must never come from a VM.
     pub fn slice(&self, range: Range<usize>) -> VolatileSlice<'_> {
         self.region
             .get_slice(range.start, range.len())
@@ -76,7 +76,8 @@ impl Arena {
         }
     }
 
-    /// A failure only leaves the pages in memory.
+    /// Returns the pages of `range` above [`WARM_END`] to the kernel. If that fails, they merely
+    /// stay in memory.
     fn free_pages(&self, range: &Range<usize>) {
         let start = range.start.max(WARM_END);
         let len = range.end.saturating_sub(start);
@@ -86,7 +87,7 @@ impl Arena {
         }
     }
 
-    /// Finds room for the two parts of a chain.
+    /// Allocates room for the readable and the writable part of a chain.
     pub(crate) fn allocate(self: &Arc<Self>, readable: usize, writable: usize) -> Result<Space> {
         let writable_at = readable.next_multiple_of(CACHE_LINE);
         let len = (writable_at + writable).max(1).next_multiple_of(CACHE_LINE);
@@ -105,7 +106,7 @@ impl Arena {
     }
 }
 
-/// A chain's room in the arena. The parts are named as the engine sees them.
+/// One chain's allocation in the arena. The engine may read `readable` and write `writable`.
 pub(crate) struct Space {
     arena: Arc<Arena>,
     whole: Range<usize>,

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The driver side of a split ring in the arena. The device behind it is hostile.
+//! The driver side of a split ring in the arena. The device side is the engine in the driver VM,
+//! which is not trusted.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,15 +23,17 @@ const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const ENTRIES: usize = 4;
 
-/// A chain that the engine has returned. Its space stays reserved while this lives.
+/// A chain that the engine has returned. Its space in the arena stays allocated until this is
+/// dropped.
 pub(crate) struct Returned<T> {
     pub space: Space,
-    /// No more than the writable part's length.
+    /// The length of the reply, which has been checked against the writable part's length.
     pub written: usize,
     pub tag: T,
 }
 
-/// Slot `n` owns descriptors `2n` and `2n + 1`.
+/// A ring whose chains each carry a tag `T`, kept in the relay's own memory. Each chain has two
+/// descriptors: slot `n` owns descriptors `2n` and `2n + 1`.
 pub(crate) struct ArenaRing<T> {
     arena: Arc<Arena>,
     layout: RingLayout,
@@ -40,7 +43,7 @@ pub(crate) struct ArenaRing<T> {
     next_used: u16,
     doorbell: Arc<Ring>,
     doorbell_buffer: Chain,
-    /// The engine has yet to be rung for a chain.
+    /// A chain has been posted since the engine was last notified.
     needs_doorbell: bool,
 }
 
@@ -124,12 +127,13 @@ impl<T> ArenaRing<T> {
         self.needs_doorbell = true;
     }
 
-    /// Takes back all that is in flight. Nothing may be posted afterwards.
+    /// Takes back all chains in flight. Nothing may be posted afterwards.
     pub(crate) fn abandon(&mut self) -> impl Iterator<Item = (Space, T)> {
         self.slots.iter_mut().filter_map(Option::take)
     }
 
-    /// Rings the engine if it needs that. Call it again after a pause of the driver VM.
+    /// Rings the engine's doorbell for newly posted chains, unless the engine has suppressed kicks.
+    /// This does nothing while the driver VM is paused, so call it again when that resumes.
     pub(crate) fn notify(&mut self) {
         if !self.needs_doorbell {
             return;
@@ -163,7 +167,8 @@ impl<T> ArenaRing<T> {
         );
     }
 
-    /// Returns whether a chain has come back, for which no interrupt may come.
+    /// Enables interrupts. Returns whether a chain has already been returned, since no interrupt
+    /// may come for that.
     pub(crate) fn allow_interrupts(&self) -> bool {
         self.store(self.layout.available + FLAGS, 0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
@@ -174,6 +179,7 @@ impl<T> ArenaRing<T> {
         self.load::<u16>(self.layout.used + INDEX, Ordering::Acquire) != self.next_used
     }
 
+    /// Takes the next chain from the used ring, after checking its index and its length.
     pub(crate) fn reap(&mut self) -> Result<Option<Returned<T>>, ProtocolViolation> {
         if !self.has_returned() {
             return Ok(None);

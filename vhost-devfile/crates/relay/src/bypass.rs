@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Hands the data path to the KVM extension. The relay keeps the control queue and the heartbeat.
+//! Hands the data path to the KVM extension. The relay keeps only the control queue and the
+//! heartbeat.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -20,15 +21,15 @@ use crate::link::Link;
 /// QEMU passes its VM's port as this ring's error descriptor.
 const PORT_RING: usize = 1;
 
-/// How often the relay looks at calls that no longer pass through it.
+/// How often the relay reads KVM's counters and counts the guest's calls in flight.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Links the two VMs, if both QEMUs have given their consent.
+/// Has KVM link the two VMs. `None` unless both QEMUs have consented by passing a port.
 pub(crate) fn connect(guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Option<kvm::Link> {
     let port = |rings: &[Arc<Ring>]| rings.get(PORT_RING)?.error_fd();
     match kvm::Link::connect(&*port(driver_vm)?, &*port(guest)?) {
         Ok(link) => Some(link),
-        // One is the usual eventfd.
+        // One of the descriptors is the usual eventfd, not a port.
         Err(Errno::ENOTTY | Errno::EBADF) => None,
         Err(errno) => {
             log::warn!("KVM cannot link the two VMs: {errno}");
@@ -38,7 +39,7 @@ pub(crate) fn connect(guest: &[Arc<Ring>], driver_vm: &[Arc<Ring>]) -> Option<kv
 }
 
 fn log_failure(started: Result<()>) {
-    // Whoever has ended the link says why.
+    // `ENODEV` means that the link has ended, and the cause is logged where it was ended.
     if let Err(errno) = started
         && errno != Errno::ENODEV
     {
@@ -46,7 +47,7 @@ fn log_failure(started: Result<()>) {
     }
 }
 
-/// One of the guest's queues.
+/// Has KVM serve one of the guest's queues whenever that is running.
 struct GuestQueue {
     kvm: Arc<kvm::Link>,
     index: u16,
@@ -75,7 +76,7 @@ impl Delegate for GuestQueue {
     }
 }
 
-/// A queue of the driver VM's, of which only the interrupt is used.
+/// Gives KVM the interrupt of one of the link device's channel queues. The queue carries no data.
 struct ChannelInterrupt {
     kvm: Arc<kvm::Link>,
     channel: u16,
@@ -91,13 +92,15 @@ impl Delegate for ChannelInterrupt {
     }
 }
 
+/// Hands the guest's event and request queues, and the driver VM's channel interrupts, to KVM.
 pub(crate) fn start(
     kvm: &Arc<kvm::Link>,
     guest: &[Arc<Ring>],
     driver_vm: &[Arc<Ring>],
 ) -> Result<()> {
     for (channel, ring) in (0..).zip(&driver_vm[QUEUE_CHANNEL..]) {
-        // The link module hears the interrupts only of a ring that has a used buffer.
+        // Virtio ignores the interrupt of a ring that has no used buffer, so return one buffer,
+        // which the link module never takes back.
         let (mut live, mut chain) = (ring.wait_live()?, Chain::default());
         if live.take(&mut chain) {
             live.complete(&chain, 0);
@@ -114,9 +117,10 @@ pub(crate) fn start(
     Ok(())
 }
 
-/// Runs until the link is over.
+/// Until the link is over, publishes KVM's counters, and tells the heartbeat whether calls are in
+/// flight.
 pub(crate) fn watch(link: &Link, kvm: &kvm::Link, guest: &[Arc<Ring>], waker: &Waker) {
-    // The counters go when either QEMU revokes its port.
+    // Reading the counters fails once either QEMU has revoked its port.
     while let (false, Ok(stats)) = (link.is_over(), kvm.stats()) {
         if stats.broken_queues > 0 {
             log::warn!("the guest has broken a ring, or KVM cannot reach it: starting over");

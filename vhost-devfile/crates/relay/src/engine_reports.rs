@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Hears from an engine which nodes its guest holds, and keeps its checkpoints.
+//! Receives an engine's reports: which nodes its guest holds, whether a chord has brought the guest
+//! to the foreground, and the latest checkpoint.
 
 use std::convert::Infallible;
 use std::sync::Mutex;
@@ -16,10 +17,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::link::Link;
 
-/// So that a driver VM cannot keep the relay busy. A call that changes a setting waits for this.
+/// The pause after each report, so that a driver VM cannot keep the relay busy. It is short because
+/// a call that changes a setting waits until its checkpoint is acknowledged.
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// The engine's last word, which means nothing to the relay. `None` if it could not be succeeded.
+/// The engine's latest checkpoint, which the relay stores without parsing it. `None` if the engine
+/// has reported that its state cannot be restored.
 pub(crate) type Checkpoint = Mutex<Option<Vec<u8>>>;
 
 /// Runs until the link is over, or the engine has broken the protocol.

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The guest's side of the relay.
+//! The guest's side of the relay: pairs each session of the guest's device with an engine, and runs
+//! the data path between them.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,7 +35,7 @@ use crate::pump::Pump;
 use crate::revocations::Revocations;
 use crate::{Relay, bypass, engine_reports, remote_nodes};
 
-/// How often the rings are looked at while there is no engine.
+/// How often the guest's rings are polled while the relay waits for an engine to reattach.
 const NO_ENGINE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct GuestDevice {
@@ -106,7 +107,7 @@ impl Drop for Session {
     }
 }
 
-/// A guest from one reset to the next.
+/// The relay's state for a guest, from one reset to the next.
 struct Guest {
     relay: Arc<Relay>,
     rings: Vec<Arc<Ring>>,
@@ -118,11 +119,11 @@ struct Guest {
     gone: AtomicBool,
 }
 
-/// What an engine that has gone leaves to the next.
+/// With `--reattach`: the state that is carried over from an engine that has gone to the next one.
 struct ReattachState {
     node_registry: NodeRegistry,
     checkpoint: Vec<u8>,
-    /// Requests and events.
+    /// The unfinished work of the request queues, then that of the event queue.
     pending: [PendingCalls; 2],
     deadline: Instant,
 }
@@ -140,7 +141,7 @@ impl Guest {
                         break;
                     }
                 }
-                // Whatever ended it has been logged, if it was a fault.
+                // If a fault has ended the link, it has been logged already.
                 Err(_) if link.is_over() => {}
                 Err(error) => log::warn!("cannot use the driver VM's engine: {error:#}"),
             }
@@ -149,6 +150,7 @@ impl Guest {
         self.offer.withdraw();
     }
 
+    /// Waits for an engine. Returns `None` if the guest goes or the time to reattach runs out.
     fn next_link(&self, reattach: Option<&mut ReattachState>) -> Option<Arc<Link>> {
         let pending_link = &self.relay.pending_link;
         let Some(reattach) = reattach else {
@@ -169,6 +171,8 @@ impl Guest {
         None
     }
 
+    /// Greets the engine, restores the previous engine's state if there is any, and binds the
+    /// nodes.
     fn prepare(
         &self,
         link: &Arc<Link>,
@@ -189,7 +193,8 @@ impl Guest {
         Ok(node_registry)
     }
 
-    /// Settles which way the calls are to go, and says whose they are.
+    /// Exchanges the greeting with the engine, which settles whether calls go through KVM or the
+    /// relay. Then sends the engine the guest's priority.
     fn greet(&self, link: &Arc<Link>) -> anyhow::Result<()> {
         let (options, sharing) = (&self.relay.options, &self.relay.spec_registry.sharing);
         let connect = || bypass::connect(&self.rings, &link.rings);
@@ -218,6 +223,7 @@ impl Guest {
         Ok(())
     }
 
+    /// Relays until the link is over. Returns the state for the next engine, if one may take over.
     fn relay_through(
         &self,
         link: &Arc<Link>,
@@ -255,7 +261,8 @@ impl Guest {
         reattach
     }
 
-    /// Returns the channel on which the roster comes back.
+    /// Carries the guest's calls until the link is over. Returns the channel on which the thread
+    /// that follows the nodes hands the node registry back.
     fn carry_calls(
         &self,
         link: &Arc<Link>,
@@ -263,7 +270,8 @@ impl Guest {
         checkpoint: &Arc<Checkpoint>,
         pending: &mut [PendingCalls; 2],
     ) -> Result<mpsc::Receiver<NodeRegistry>> {
-        // The link must know of the mappings before one can be made through it.
+        // Attach the mappings to the link before any can be made, so that ending the link is sure
+        // to remove them all.
         let mappings = Mappings::new(self.windows.for_session(), self.revocations.clone());
         link.attach(mappings.clone(), self.waker.clone())?;
         *self.link.locked() = Some((link.clone(), mappings));
@@ -286,7 +294,8 @@ impl Guest {
         Ok(registry_receiver)
     }
 
-    /// Publishes the nodes, and starts the threads that hear from the engine.
+    /// Publishes the nodes, and starts the threads that wait for the engine's node changes and
+    /// reports.
     fn start_listeners(
         &self,
         link: &Arc<Link>,

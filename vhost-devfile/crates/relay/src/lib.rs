@@ -2,8 +2,13 @@
 
 //! The relay: the trusted part on the host when the device is in a driver VM.
 //!
-//! It is the vhost-user back end of both VMs, and both are hostile to it. It copies what was
-//! granted, checks every mapping, and decides nothing by what the data path carries.
+//! The relay is the vhost-user back end of both the guest and the driver VM, and trusts neither. It
+//! copies only the granted bytes of each request, and checks every mapping. Its access checks do
+//! not depend on the contents of the requests and replies that it copies.
+//!
+//! `guest` serves the guest's device, and `link_device` the driver VM's. They meet in a
+//! [`link::Link`], which is one session with an engine. [`pump`] is the data path, and `pages`
+//! checks the pages that the engine offers for a mapping.
 
 pub mod arena;
 mod arena_ring;
@@ -42,7 +47,7 @@ use crate::link::Link;
 use crate::link_device::LinkDevice;
 use crate::pending_link::PendingLink;
 
-/// A driver VM's breach of the protocol. It ends the session.
+/// A driver VM's violation of the protocol, which ends the session.
 #[derive(Debug, thiserror::Error)]
 #[error("the driver VM has {0}")]
 pub struct ProtocolViolation(&'static str);
@@ -58,12 +63,12 @@ struct Relay {
     spec_registry: Arc<SpecRegistry>,
     options: Options,
     pending_link: PendingLink,
-    /// The link whose engine knows of the guest's seat.
+    /// The link to the engine that must be told when the guest's priority changes.
     priority_link: Mutex<Weak<Link>>,
 }
 
 impl Relay {
-    /// Tells an engine whose calls it gets, now and after each of the user's commands.
+    /// Sends the guest's priority to this link's engine, now and after each of the user's commands.
     fn send_priority_to(&self, link: &Arc<Link>) -> nix::Result<()> {
         *self.priority_link.locked() = Arc::downgrade(link);
         client::priority().map_or(Ok(()), |priority| {
@@ -73,12 +78,14 @@ impl Relay {
 
     fn on_priority_command(&self, priority: GuestPriority) {
         let link = self.priority_link.locked().upgrade();
-        // An engine that has gone needs no word, and the next gets the seat as it is then.
+        // Errors are ignored: if the engine has gone, the next one gets the priority after its
+        // greeting.
         link.inspect(|link| _ = remote_nodes::send_priority(link, priority));
     }
 }
 
-/// Serves each socket's VMs one after the other, so that either VM outlives the other.
+/// Runs the relay. Each of the two sockets accepts a new QEMU when the last has gone, so either VM
+/// can be restarted while the other runs.
 pub fn run(
     guest: Listener,
     link: Listener,
@@ -86,7 +93,7 @@ pub fn run(
     spec_registry: SpecRegistry,
     mut options: Options,
 ) -> anyhow::Result<()> {
-    // A trace is of the calls that pass through this process.
+    // Calls that KVM carries do not pass through this process, so they could not be traced.
     options.use_kvm &= !monitor::is_tracing();
     let relay = Arc::new(Relay {
         spec_registry: Arc::new(spec_registry),

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! One session with an engine: its control calls, its heartbeat and its end.
+//! One session with an engine in a driver VM: the relay's calls on the arena's control ring, the
+//! heartbeat that detects a hung engine, and the teardown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -24,19 +25,20 @@ use crate::mappings::Mappings;
 
 const HEARTBEAT_TICK: Duration = Duration::from_millis(500);
 
-/// The id of a ping, of which there is one at a time.
+/// The request id of a ping. Only one ping is in flight at a time.
 const PING: u64 = u64::MAX;
 
 struct State {
-    /// Tagged with request ids.
+    /// The control ring. Each chain's tag is its request's id.
     ring: ArenaRing<u64>,
     last_id: u64,
     answers: BTreeMap<u64, Returned<u64>>,
-    /// The ids of the `WATCH` and the `REPORT`. They may take for ever, so they need no heartbeat.
+    /// The ids of the `WATCH` and the `REPORT` in flight. These may wait for ever, so they do not
+    /// keep the heartbeat running.
     long_polls: BTreeSet<u64>,
-    /// The ticks for which a ping has been waiting.
+    /// For how many ticks the ping in flight has gone unanswered.
     ping_age: Option<u32>,
-    /// The guest's mappings, and the thread that serves the guest.
+    /// The guest's mappings, and the waker of the thread that serves the guest.
     guest: Option<(Arc<Mappings>, Arc<Waker>)>,
     /// Set while KVM links the two VMs.
     kvm: Option<Arc<kvm::Link>>,
@@ -44,19 +46,20 @@ struct State {
 
 pub struct Link {
     pub(crate) arena: Arc<Arena>,
-    /// Those that both ends have.
+    /// The features that both the relay and the engine have.
     features: AtomicU64,
-    /// Those of the link device.
+    /// The rings of the link device.
     pub(crate) rings: Vec<Arc<Ring>>,
     state: Mutex<State>,
     changed: Condvar,
-    /// Set with `state` locked.
+    /// Whether the session has ended. Set only with `state` locked.
     over: AtomicBool,
-    /// Wakes the thread in `poll_control_ring`.
+    /// Wakes the thread in [`Self::poll_control_ring`].
     waker: Arc<Waker>,
     /// The guest's calls in flight, as last counted.
     guest_calls: AtomicUsize,
-    /// The monitor sleeps without a timeout, so an idle link costs nothing.
+    /// Set while no call needs the heartbeat. The link's thread then sleeps without a timeout, so
+    /// an idle link uses no CPU.
     heartbeat_idle: AtomicBool,
 }
 
@@ -110,9 +113,9 @@ impl Link {
         self.rings[QUEUE_DOORBELL + QUEUE_CONTROL].memory()
     }
 
-    /// The arena's event or request ring, whose doorbell then wakes `waker`.
+    /// Sets up the arena's event or request ring, and has its doorbell wake `waker`.
     pub(crate) fn data_ring<T>(&self, index: usize, waker: &Arc<Waker>) -> Result<ArenaRing<T>> {
-        // Locked, so that a link that is over cannot take a doorbell from its successor.
+        // Hold the lock, so that a link that has ended cannot take the doorbell from the next link.
         let _state = self.state.locked();
         if self.is_over() {
             return Err(Errno::ENODEV);
@@ -126,7 +129,7 @@ impl Link {
         ))
     }
 
-    /// Ties the guest's mappings to this link, and has `waker` woken at its end.
+    /// Ties the guest's mappings to this link, and has `waker` woken when the link ends.
     pub(crate) fn attach(&self, mappings: Arc<Mappings>, waker: Arc<Waker>) -> Result<()> {
         let mut state = self.state.locked();
         if self.is_over() {
@@ -136,9 +139,10 @@ impl Link {
         Ok(())
     }
 
-    /// Has KVM link the VMs, if `connect` can, until the session ends.
+    /// Calls `connect` to have KVM link the VMs until the session ends. Returns whether they are
+    /// linked.
     pub(crate) fn link_in_kvm(&self, connect: impl FnOnce() -> Option<kvm::Link>) -> bool {
-        // Locked, so that a link that is over cannot take a port from its successor.
+        // Hold the lock, so that a link that has ended cannot take a port from the next link.
         let mut state = self.state.locked();
         if !self.is_over() {
             state.kvm = connect().map(Arc::new);
@@ -177,7 +181,8 @@ impl Link {
             .for_each(|(mappings, _)| mappings.windows.end());
     }
 
-    /// Returns once the pages that have this token are out of the guest's window, whatever it takes.
+    /// Returns once the pages that have this token are out of the guest's window. If they cannot be
+    /// revoked on their own, this ends the session and removes all its mappings.
     pub(crate) fn revoke(&self, token: u32) {
         let guest = self.state.locked().guest.clone();
         if guest.is_some_and(|(mappings, _)| mappings.revoke(token).is_err()) {
@@ -194,7 +199,7 @@ impl Link {
         drop(self.state.locked_when(&self.changed, |_| self.is_over()));
     }
 
-    /// Keeps the heartbeat going while `calls` is not zero.
+    /// Records how many of the guest's calls are in flight. The heartbeat runs while there are any.
     pub(crate) fn set_guest_calls(&self, calls: usize) {
         self.guest_calls.store(calls, Ordering::SeqCst);
         if calls > 0 {
@@ -224,7 +229,8 @@ impl Link {
         Ok(())
     }
 
-    /// Returns a private copy of what follows a successful reply: at most `room` bytes.
+    /// Makes a call on the control ring, and waits for the answer or the end of the session.
+    /// Returns a private copy of the bytes after the reply's header, at most `room` of them.
     pub(crate) fn call(&self, op: u16, handle: u32, body: &[u8], room: usize) -> Result<Vec<u8>> {
         let id = {
             let mut state = self.state.locked();
@@ -268,7 +274,8 @@ impl Link {
         }
     }
 
-    /// Collects answers, and pings the engine while anything waits for it.
+    /// The link's thread: collects answers from the control ring, and pings the engine while any
+    /// call waits for it.
     fn poll_control_ring(&self, timeout: Duration) -> std::result::Result<(), ProtocolViolation> {
         let mut next_tick = None;
         loop {
@@ -305,7 +312,8 @@ impl Link {
         }
     }
 
-    /// Time is counted in ticks, so that neither a paused driver VM nor a stopped relay runs it up.
+    /// Sends a ping, or ages the one in flight. The age is counted in ticks and not by the clock,
+    /// so that a paused driver VM or a stopped relay does not cause a timeout.
     fn heartbeat_tick(
         &self,
         state: &mut State,

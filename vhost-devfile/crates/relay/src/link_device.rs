@@ -29,7 +29,7 @@ const ARENA_PLACE: Place = Place {
     offset: 0,
 };
 
-/// A `WAIT`, a `STOP`, a `START` and a `REVOKE`.
+/// One each of `WAIT`, `STOP`, `START` and `REVOKE`.
 const MAX_SESSION_CALLS: u32 = 4;
 
 pub(crate) struct LinkDevice {
@@ -84,8 +84,8 @@ pub(crate) struct Session {
 }
 
 impl Drop for Session {
-    /// The driver VM may reuse its pages once its reset returns, so this waits for the guest's
-    /// QEMU to give them up.
+    /// The driver VM may reuse its pages as soon as its reset returns, so this waits until the
+    /// guest's QEMU has unmapped them.
     fn drop(&mut self) {
         self.service.windows.end_later();
         self.service.current.locked().reset = true;
@@ -103,7 +103,8 @@ struct SessionQueue {
     relay: Arc<Relay>,
     rings: Vec<Arc<Ring>>,
     windows: SessionWindows<()>,
-    /// Held while waiting for the driver VM's QEMU, so never taken by a reset.
+    /// Serialises `START`s. It is held while waiting for the driver VM's QEMU, so a reset, for
+    /// which that QEMU waits, must never take it.
     starting: Mutex<()>,
     current: Mutex<Current>,
 }
@@ -120,7 +121,7 @@ impl SessionQueue {
     fn start(&self) -> Result<i64> {
         let _starting = self.starting.locked();
         self.stop();
-        // There is no earlier arena the first time.
+        // This fails for the first session, which has no earlier arena to unmap.
         let _ = self.windows.unmap(ARENA_PLACE);
         let arena = Arena::new().map_err(|error| sys::errno_of(&error))?;
         let run = Run {
@@ -147,7 +148,8 @@ impl SessionQueue {
 }
 
 impl Service for SessionQueue {
-    /// The session as of the request's place in the queue, which a later `START` must not change.
+    /// The link that was current when the request was taken from the queue. A later `START` must
+    /// not redirect the request to the new session.
     type Thread = Option<Arc<Link>>;
 
     fn new_thread(&self) -> io::Result<Self::Thread> {

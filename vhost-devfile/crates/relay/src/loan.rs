@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps a driver VM from reusing its pages while a guest has them, even if the relay has died.
+//! The *loan*: a file lock that keeps a driver VM from reusing its pages while a guest maps them,
+//! even if the relay has died.
 //!
-//! The guest's QEMU maps the pages through an open file that has a lock, and a mapping keeps its
-//! file open. So the kernel drops the lock with the last mapping. The driver VM's QEMU waits for
-//! that before it tells its VM that the relay has gone.
+//! The guest's QEMU maps the pages through an open file that holds a lock, and a mapping keeps its
+//! file open. So the kernel releases the lock when the last mapping goes. The driver VM's QEMU
+//! waits for the lock to be released before it tells its VM that the relay has gone.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -20,8 +21,8 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::link::Link;
 
-/// Opens one of the driver VM's memory files anew. QEMU passes all relays the same open file, on
-/// which they would share each lock.
+/// Opens one of the driver VM's memory files again. QEMU passes the same open file to all relays,
+/// and locks taken on that would be shared between them.
 pub(crate) fn reopen(memory: BorrowedFd, flags: OFlag) -> Result<OwnedFd> {
     sys::file::reopen(memory, flags).map_err(|_| {
         log::warn!(
@@ -32,12 +33,12 @@ pub(crate) fn reopen(memory: BorrowedFd, flags: OFlag) -> Result<OwnedFd> {
     })
 }
 
-/// The locked files, by the descriptors that they stand for.
+/// The reopened and locked memory files, by the number of the original descriptor.
 pub(crate) struct Loan(BTreeMap<RawFd, OwnedFd>);
 
 impl Loan {
     pub(crate) fn new(link: &Link, runs: &[Run], place: Place) -> Result<Self> {
-        // Each link locks another byte: the one that has the inode number of its fence.
+        // Each link locks its own byte, whose offset is the inode number of the link's fence.
         let fence = link.rings[0].error_fd().map(|fence| fence.metadata());
         let fence = fence.transpose().map_err(|error| sys::errno_of(&error))?;
         let lock = libc::flock {
@@ -61,7 +62,7 @@ impl Loan {
         Ok(Self(files))
     }
 
-    /// The same runs as were given to [`Self::new`], in the locked files.
+    /// Translates the runs that were given to [`Self::new`] into runs of the locked files.
     pub(crate) fn of(&self, runs: &[Run]) -> Vec<Run<'_>> {
         let lent = |run: &Run| Run {
             fd: self.0[&run.fd.as_raw_fd()].as_fd(),

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A guest's mappings of one driver VM.
+//! A guest's mappings of one driver VM's pages.
 //!
 //! A mapping lasts from `MMAP` to `MUNMAP`, but its driver may take the pages back at any time, as
 //! a GPU's does when it moves a buffer. The guest then asks for a refill when it next needs them.
-//! Each fill has a token, by which the driver VM names it even before its answer has come.
+//!
+//! A *fill* is one round of asking the engine for a mapping's pages and putting them into the
+//! window. The relay gives each fill a token, so that the driver VM can revoke the fill even before
+//! the engine's answer has arrived.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -31,12 +34,12 @@ const MAX_ATTEMPTS: usize = 8;
 
 struct Mapping {
     mmap: wire::Mmap,
-    /// The engine's name for it, once it has given one.
+    /// The engine's id for the mapping, once it has answered the first `HOLD`.
     id: Option<u32>,
-    /// Of the fill that is in the window or on its way there, or 0.
+    /// The token of the fill that is in the window or under way, or 0 if there is none.
     token: u32,
     is_in_window: bool,
-    /// The guest's devices may reach its pages, which the driver VM has pinned.
+    /// The driver VM has pinned the pages, and the guest's devices may reach them.
     has_pages: bool,
     /// A fill is under way. The guest sends one request at a time for each mapping.
     is_busy: bool,
@@ -64,7 +67,7 @@ impl Table {
         }
     }
 
-    /// Returns the mapping's id, and the token.
+    /// Gives the mapping a new token. Returns the engine's id for the mapping, and the token.
     fn begin_fill(&mut self, place: Place) -> Result<(Option<u32>, u32)> {
         let mapping = self.mappings.get_mut(&place).ok_or(Errno::ENOENT)?;
         while self.last_token == 0 || self.tokens.contains_key(&self.last_token) {
@@ -145,13 +148,14 @@ impl Mappings {
             table.mappings.remove(&place)
         };
         if let Some(id) = mapping.and_then(|mapping| mapping.id) {
-            // If this fails, the end of the session lets the pages go.
+            // If this fails, the driver VM releases the pages when the session ends.
             let _ = link.call(OP_DROP, 0, Unhold { id, reserved: 0 }.as_bytes(), 0);
         }
         Ok(())
     }
 
-    /// Returns once the pages of this fill are out of the guest's use. After an error they may not be.
+    /// Returns once the guest no longer uses the pages of the fill with this token. After an error
+    /// it may still be using them.
     pub(crate) fn revoke(&self, token: u32) -> Result<()> {
         let place = {
             let mut table = self.table.locked();
@@ -177,9 +181,10 @@ impl Mappings {
         if is_given_up {
             self.windows.unmap(place)?;
         } else if table.mappings.get(&place).is_some_and(|it| !it.has_pages) {
-            // A guest that is paused may touch the mapping before it hears. An empty file makes
-            // that a fault, on which QEMU holds a vCPU back. It could not hold back a device's
-            // access, so pinned pages stay until the guest asks for others.
+            // The guest has not answered in time. If it is paused, it may touch the mapping before
+            // it learns of the revocation. Mapping an empty file turns that access into a fault, on
+            // which QEMU stops the vCPU. QEMU cannot stop a device's access in that way, so pinned
+            // pages stay in the window until the guest asks for new ones.
             let nothing = memfd_create(c"revoked", MFdFlags::MFD_CLOEXEC)?;
             self.windows.cover(place, Some(nothing.as_fd()))?;
         }
@@ -187,6 +192,7 @@ impl Mappings {
         Ok(())
     }
 
+    /// Takes an idle mapping's pages out of the window.
     fn empty(&self, table: &mut Table, place: Place) -> Result<()> {
         table.idle(place)?;
         match self.windows.unmap(place) {
@@ -196,7 +202,8 @@ impl Mappings {
         Ok(())
     }
 
-    /// The mapping must be marked as busy, and is idle afterwards.
+    /// Gets the mapping's pages from the engine and maps them, retrying if they move. The caller
+    /// must have marked the mapping as busy, and it is idle afterwards.
     fn fill(
         &self,
         link: &Link,
@@ -223,7 +230,7 @@ impl Mappings {
         })
     }
 
-    /// Returns `None` if the pages were revoked before they could be shown.
+    /// One attempt at a fill. Returns `None` if the pages were revoked before they could be mapped.
     fn try_fill(
         &self,
         link: &Link,

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Shows the monitor the calls that the relay passes on.
+//! Tells the monitor of each call that the relay forwards.
 //!
-//! It looks at the guest's memory, never at the arena, where the driver VM could rewrite a request.
+//! The monitor reads the guest's memory, never the arena, where a driver VM could rewrite requests.
 
 use devfile_base::sys::negated;
 use devfile_control::monitor::{Call, CallBytes, Monitor, Outcome, Part, TraceLine};
@@ -53,7 +53,8 @@ pub(crate) fn is_repeatable(monitor: Option<&Monitor>, live: &LiveRing, chain: &
     monitored.is_some_and(|(monitor, header)| monitor.is_repeatable(&header, bytes))
 }
 
-/// `written` is the length of the driver VM's reply, or why the relay has refused the call.
+/// Reports the end of a call. `written` is the length of the driver VM's reply, or the error with
+/// which the relay has refused the call.
 pub(crate) fn end(
     monitored: Option<(&Monitor, Call)>,
     live: &LiveRing,
@@ -71,7 +72,7 @@ pub(crate) fn end(
     let outcome = match (written, bytes.get::<Reply>(Part::Reply, 0)) {
         (Err(errno), _) => Outcome::Refused(errno),
         (_, Some(reply)) => Outcome::Opaque(reply.result),
-        // As the guest's driver takes it.
+        // The guest driver turns a reply that is too short into `EIO`.
         (_, None) => Outcome::Replayed(negated(Errno::EIO)),
     };
     monitor.end(call, bytes, outcome)

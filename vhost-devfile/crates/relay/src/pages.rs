@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Puts pages of the driver VM into the guest's windows, after checking that they are its own.
+//! Puts pages of the driver VM into the guest's windows, after checking that they belong to the
+//! driver VM and are in no other guest's window.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
@@ -21,12 +22,12 @@ use crate::link::Link;
 use crate::loan::Loan;
 use crate::{ProtocolViolation, loan};
 
-/// The supervisor keeps these pages from other guests.
+/// Pages that the arbiter keeps out of other guests' windows until this is dropped.
 #[derive(Default)]
 pub struct Claims(Vec<u64>);
 
 impl Claims {
-    /// `runs` come from [`sorted`].
+    /// Claims `runs`, which must come from [`sorted`].
     fn make(runs: &[Run]) -> Result<Self> {
         let mut claims = Self(Vec::new());
         for of_file in runs.chunk_by(|one, other| one.fd.as_raw_fd() == other.fd.as_raw_fd()) {
@@ -59,7 +60,7 @@ impl Drop for Claims {
     }
 }
 
-/// The parts of `claimed` that are RAM.
+/// The parts of `claimed` that lie in the driver VM's RAM, as runs of its memory files.
 fn within_ram<'a>(memory: &'a GuestMemoryMmap, claimed: &[link::Run]) -> Vec<Run<'a>> {
     let parts = memory.iter().flat_map(|region| {
         let first = region.start_addr().raw_value();
@@ -92,8 +93,8 @@ fn position(run: &Run) -> (i32, u64) {
     (run.fd.as_raw_fd(), run.offset)
 }
 
-/// The same pages in the order of their files, where many more of them touch. An allocator that
-/// hands out pages from the top down makes a run of each.
+/// Sorts the runs by file and offset, and merges adjacent ones. That can save many runs: an
+/// allocator that hands out pages from the top down makes each page a run of its own.
 fn sorted<'a>(runs: &[Run<'a>]) -> Vec<Run<'a>> {
     let mut sorted = runs.to_vec();
     sorted.sort_by_key(position);
@@ -130,7 +131,7 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    /// Makes a `HOLD` or a `REHOLD` for a mapping of `len` bytes.
+    /// Sends a `HOLD` or a `REHOLD` for a mapping of `len` bytes, and parses the answer.
     pub(crate) fn hold(link: &Link, op: u16, handle: u32, body: &[u8], len: u64) -> Result<Self> {
         let most_runs = usize::try_from(len / PAGE_SIZE).map_or(MAX_RUNS, |it| it.min(MAX_RUNS));
         let room = size_of::<Held>() + most_runs * size_of::<link::Run>();
@@ -147,7 +148,8 @@ impl Pages {
         Ok(Self { held, runs })
     }
 
-    /// Checks the pages and maps them. The guest has `room` bytes for their order.
+    /// Checks the pages and maps them at `place`. The guest's reply has `room` bytes for their
+    /// order.
     pub(crate) fn check_and_map(
         &self,
         link: &Link,
@@ -178,7 +180,8 @@ impl Pages {
         let Some(kvm) = link.kvm() else {
             return run_by_run(&located.map_err(|violation| fail_link(link, &violation))?);
         };
-        // KVM's file has bare page frames, which QEMU could not use for direct I/O.
+        // The file that KVM makes has bare page frames, which QEMU cannot use for direct I/O. So
+        // pinned RAM is mapped from the memory files instead.
         if has_pages && let Ok(runs) = &located {
             return run_by_run(runs);
         }
@@ -205,7 +208,8 @@ impl Pages {
     }
 }
 
-/// KVM checks that the pages are the driver VM's, which here includes its devices' BARs.
+/// Has KVM make a file of the runs. KVM checks that the pages belong to the driver VM, which here
+/// includes its devices' BARs.
 fn map_in_kvm(kvm: &kvm::Link, runs: &[link::Run], mmap: &wire::Mmap) -> Result<OwnedFd> {
     let len = runs
         .iter()

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! With `--reattach`: a guest's calls between one engine and the next.
+//! With `--reattach`: holds a guest's calls from when one engine has gone until the next has come,
+//! and decides which of them may be sent again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,16 +19,16 @@ use crate::arena_ring::Returned;
 use crate::monitor_hooks;
 use crate::pump::Origin;
 
-/// Above what an honest guest has in flight, cancels included.
+/// More than a well-behaved guest has in flight, cancels included.
 const MAX_PENDING: usize = 1024;
 
 pub(crate) struct PendingCall {
     pub origin: Origin,
-    /// Its place in the arena of an engine that has gone.
+    /// If the call was sent to the engine that has gone: its space in that engine's arena.
     pub sent: Option<Space>,
 }
 
-/// What one of the pump's lanes has left undone.
+/// The unfinished work of one of the pump's forwarders.
 #[derive(Default)]
 pub(crate) struct PendingCalls {
     /// In the order in which the guest has sent them.
@@ -41,7 +42,7 @@ fn header(live: &LiveRing, chain: &Chain) -> Option<Request> {
     read.ok().map(|()| header)
 }
 
-/// Whether doing it again changes nothing, now that the first engine has gone.
+/// Whether the operation can always be repeated safely, given that the first engine has gone.
 fn is_repeatable(op: u16) -> bool {
     use wire::{OP_CANCEL, OP_CLOCK, OP_FASYNC, OP_FLOCK, OP_OPEN, OP_POLL, OP_READ, OP_RELEASE};
     [
@@ -51,18 +52,20 @@ fn is_repeatable(op: u16) -> bool {
 }
 
 impl PendingCall {
-    /// Ask only once the next engine has come: until then, one that has hung may yet begin it.
+    /// Whether the call may go to the next engine: it was never begun, or can be repeated safely.
+    /// Ask only once the next engine has come, since until then a hung engine may still begin it.
     pub(crate) fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
         let is_untouched = |space: &Space| {
             let mut mark = [0; size_of::<Reply>()];
             space.reply(mark.len()).copy_to(&mut mark);
             mark == NOT_BEGUN.as_bytes()
         };
-        // An event's buffer has no header.
+        // A chain without a header is an event buffer, which can always be sent again.
         self.sent.as_ref().is_none_or(is_untouched)
             || header(live, &self.origin.chain).is_none_or(|it| is_repeatable(it.op))
-            // The engine keeps the mark of such a call only until it writes the reply, and it may
-            // have crashed between that and returning the chain.
+            // For a call that its spec marks as repeatable, the engine leaves `NOT_BEGUN` in place
+            // only until it writes the reply. It may have crashed after that, but before returning
+            // the chain.
             || monitor_hooks::is_repeatable(monitor, live, &self.origin.chain)
     }
 
@@ -77,7 +80,8 @@ impl PendingCall {
 }
 
 impl PendingCalls {
-    /// Takes new requests, and answers those that the guest cancels.
+    /// While there is no engine: queues the guest's new requests, and answers those that it
+    /// cancels.
     pub(crate) fn poll_guest(&mut self, rings: &[Arc<Ring>], monitor: &Monitor) {
         for (index, ring) in rings.iter().enumerate() {
             for _ in self.calls.len()..MAX_PENDING {
@@ -114,7 +118,8 @@ impl PendingCalls {
                     true => -i64::from(ERESTART),
                     false => negated(Errno::EIO),
                 };
-                // Either would leave a file open that the guest does not have.
+                // A `RELEASE`, or an `OPEN` that has been sent, must wait for the next engine.
+                // Failing it could leave a file open there that the guest does not have.
                 if op == Some(wire::OP_RELEASE)
                     || (op == Some(wire::OP_OPEN) && target.sent.is_some())
                 {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where an engine's session waits for a guest, and a guest for an engine.
+//! The rendezvous between an engine's new session and a guest: whichever comes first waits here for
+//! the other.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -22,7 +23,8 @@ impl PendingLink {
         self.changed.notify_all();
     }
 
-    /// Waits for a link, unless [`Self::cancel`] is called with the same flag.
+    /// Waits for a link and takes it. Returns `None` at `deadline`, or once [`Self::cancel`] has
+    /// been called with the same flag.
     pub(crate) fn take(
         &self,
         cancelled: &AtomicBool,

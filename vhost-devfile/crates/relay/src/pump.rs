@@ -23,30 +23,31 @@ use crate::{ProtocolViolation, monitor_hooks};
 /// While the engine has this many event buffers, the guest need not kick for each new one.
 const ENOUGH_EVENT_BUFFERS: usize = 16;
 
-/// Where a chain in the arena came from.
+/// The guest's chain of which a chain in the arena is a copy.
 pub(crate) struct Origin {
     pub ring: usize,
     pub chain: Chain,
     pub call: Option<Call>,
-    /// Its place among the lane's chains.
+    /// The order in which chains were sent, so that they can be resent in that order.
     pub sequence: u64,
 }
 
-/// Some of the guest's rings, and the arena's ring that they feed.
+/// Forwards chains from some of the guest's rings to one ring in the arena, and their answers back.
 struct Forwarder<'a> {
     guest: &'a [Arc<Ring>],
     engine: ArenaRing<Origin>,
-    /// Answers on their way to the guest. They stay here while it is paused.
+    /// Answers that have yet to be copied to the guest. They stay here while the guest is paused.
     answers: VecDeque<Returned<Origin>>,
-    /// What an earlier engine has left undone. It goes before anything new.
+    /// Calls that an earlier engine has left unfinished. They are sent before any new call.
     backlog: VecDeque<PendingCall>,
-    /// The engine says whether it has begun a call.
+    /// Whether each reply starts out as [`NOT_BEGUN`], which the engine overwrites when it begins
+    /// the call.
     marks_not_begun: bool,
     last_sequence: u64,
     spare_chains: Vec<Chain>,
-    /// With this many chains at the engine, the guest's kicks are of no use.
+    /// The guest's kicks are suppressed while this many chains are outstanding.
     kick_threshold: usize,
-    /// For a lane of requests.
+    /// Set for the request queues, and not for the event queue.
     monitor: Option<&'a Monitor>,
 }
 
@@ -73,7 +74,7 @@ impl<'a> Forwarder<'a> {
         self.outstanding() < self.engine.capacity()
     }
 
-    /// Takes at most one chain from each ring. Returns whether there was any.
+    /// Sends the engine at most one chain from each ring. Returns whether there was any.
     fn forward(&mut self, arena: &Arc<Arena>) -> bool {
         if !self.backlog.is_empty() {
             return self.forward_backlog(arena);
@@ -156,7 +157,7 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    /// Returns whether anything has moved.
+    /// Copies the engine's answers to the guest. Returns whether any was collected or delivered.
     fn deliver(&mut self) -> Result<bool, ProtocolViolation> {
         let mut moved = false;
         while let Some(answer) = self.engine.reap()? {
@@ -188,7 +189,8 @@ impl<'a> Forwarder<'a> {
             .for_each(|mut live| live.suppress_kicks());
     }
 
-    /// Returns whether there is work, for which no notification may come.
+    /// Enables kicks and interrupts before a sleep. Returns whether there is work already, since no
+    /// notification may come for that.
     fn allow_notifications(&self) -> bool {
         let mut work = self.engine.allow_interrupts();
         for mut live in self.guest.iter().filter_map(|ring| ring.lock_live()) {
@@ -202,6 +204,7 @@ impl<'a> Forwarder<'a> {
     }
 }
 
+/// Allocates space for a guest's chain in the arena, and copies its readable part there.
 fn copy_in(live: &LiveRing, chain: &Chain, arena: &Arc<Arena>) -> nix::Result<Space> {
     if chain.readable.len() > MAX_PART || chain.writable.len() == 0 {
         return Err(Errno::EPROTO);
@@ -245,7 +248,7 @@ impl<'a> Pump<'a> {
         })
     }
 
-    /// Returns whether anything has moved.
+    /// Makes one pass over all rings, in both directions. Returns whether any chain has moved.
     pub fn pass(&mut self) -> Result<bool, ProtocolViolation> {
         let arena = &self.link.arena;
         let calls = self.requests.forward(arena) | self.requests.deliver()?;

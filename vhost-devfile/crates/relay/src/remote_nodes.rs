@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A driver VM as the site of nodes. Each of its answers is bounded and checked.
+//! The relay's calls that greet an engine and list and bind its nodes. Each answer comes from the
+//! driver VM, so its size is bounded and its contents are checked.
 
 use anyhow::{Context, ensure};
 use devfile_control::node_registry::{Binding, NodeProvider};
@@ -16,7 +17,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::link::Link;
 
-/// Agrees on those of `features` that the engine has too.
+/// Exchanges the *greeting*, which is the `HELLO` that opens a session and its answer. It checks
+/// the engine's version, and enables those of `features` that the engine has too.
 pub fn greet(link: &Link, notify: Notify, features: u64) -> anyhow::Result<()> {
     let hello = link::Hello {
         version: wire::VERSION,
@@ -43,7 +45,8 @@ pub(crate) fn send_priority(link: &Link, priority: GuestPriority) -> Result<()> 
         foreground: priority.foreground.into(),
     };
     match link.call(link::OP_SEAT, 0, priority.as_bytes(), 0) {
-        // Another guest's engine is slow to let go, which is no fault of this one's.
+        // A timeout means that another guest's engine is slow to release a device. This engine is
+        // not at fault.
         Ok(_) | Err(Errno::ETIMEDOUT) => Ok(()),
         Err(errno) => Err(errno),
     }
@@ -69,7 +72,7 @@ fn parse_description(raw: &link::Description) -> Option<Description> {
     })
 }
 
-/// Returns the bytes' length as a field has it.
+/// The length of `bytes`, as a 32-bit field.
 fn size(bytes: &[u8]) -> Result<u32> {
     bytes.len().try_into().map_err(|_| Errno::E2BIG)
 }

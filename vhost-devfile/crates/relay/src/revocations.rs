@@ -12,16 +12,18 @@ use devfile_virtio::window::Place;
 use nix::Result;
 use nix::errno::Errno;
 
-/// The driver waits meanwhile, and with it any other guest. A running guest needs milliseconds.
+/// How long the guest has to give up a mapping. The driver waits meanwhile, and so does any other
+/// guest that uses it. A running guest needs only milliseconds.
 const ACK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct State {
     unsent: BTreeSet<Place>,
-    /// The lists that the guest has been sent, and those among them that it has acted on.
+    /// How many lists the guest has been sent, and how many of them it has acted on.
     sent: u64,
     acknowledged: u64,
-    /// The guest has missed a deadline, and has not caught up since. Nobody waits for it then.
+    /// The guest has missed a deadline, and has not caught up since. Revocations do not wait for
+    /// the guest while this is set.
     is_late: bool,
     is_closed: bool,
 }
@@ -33,7 +35,8 @@ pub struct Revocations {
 }
 
 impl Revocations {
-    /// Returns whether the guest has taken the mapping from its programs in time.
+    /// Tells the guest to give up the mapping at `place`, and waits. Returns whether the guest has
+    /// unmapped it from its programs in time.
     pub(crate) fn announce(&self, place: Place) -> bool {
         let list = {
             let mut state = self.state.locked();
@@ -49,16 +52,17 @@ impl Revocations {
         !state.is_late
     }
 
-    /// The mapping has gone. A guest that never asks must not make the list grow.
+    /// Drops the pending revocation of a mapping that has been removed, so that a guest that never
+    /// asks for the list cannot make it grow.
     pub(crate) fn forget(&self, place: Place) {
         let mut state = self.state.locked();
-        // Otherwise the driver is waiting for the list that has it.
+        // Unless the guest is late, `announce` is still waiting for a list with this place.
         if state.is_late {
             state.unsent.remove(&place);
         }
     }
 
-    /// Acknowledges the last list, and waits for the next.
+    /// Handles the guest's `REVOKED`: acknowledges the last list, and waits for the next.
     pub(crate) fn next(&self) -> Result<Vec<Place>> {
         {
             let mut state = self.state.locked();

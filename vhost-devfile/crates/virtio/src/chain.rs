@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A descriptor chain, copied out of shared memory and checked.
+//! A descriptor chain, copied out of shared memory and checked. Its readable and writable parts are
+//! the request's grants.
 
 use std::ops::Range;
 
@@ -16,7 +17,7 @@ const MAX_DESCRIPTORS: usize = (MAX_TRANSFER as u64 / PAGE_SIZE) as usize + 2 * 
 /// The readable or the writable part of a chain, as one string of bytes.
 #[derive(Default)]
 pub struct Part {
-    /// Each descriptor's address, and its place in the string.
+    /// Each descriptor's address, and the range of offsets in the part that it covers.
     pieces: Vec<(GuestAddress, Range<usize>)>,
     len: usize,
 }
@@ -31,8 +32,8 @@ impl Part {
         self.len = 0;
     }
 
-    /// Calls `visit` with each slice of the `len` bytes at `offset`, and its place among them.
-    /// Every access to a grant passes through here.
+    /// Calls `visit` for each contiguous slice of the `len` bytes at `offset`, with the slice's
+    /// position within those bytes. Every access to a grant goes through this function.
     pub(super) fn visit(
         &self,
         memory: &GuestMemoryMmap,
@@ -65,7 +66,8 @@ impl Part {
     }
 }
 
-/// Reused from one request to the next, so that the data path allocates nothing.
+/// A private copy of a chain's descriptors. It is reused from one request to the next, so that the
+/// data path allocates nothing.
 #[derive(Default)]
 pub struct Chain {
     pub(super) head: u16,
@@ -74,7 +76,8 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// A malformed chain becomes an empty one, which grants nothing.
+    /// Copies and checks the descriptors. A malformed chain becomes an empty one, which grants
+    /// nothing.
     pub(super) fn load(
         &mut self,
         head: u16,
@@ -117,7 +120,8 @@ impl Chain {
                 return true;
             }
         }
-        // virtio-queue ends a chain silently at a loop or a bad index.
+        // The last descriptor still had a successor: the chain is too long, or virtio-queue has
+        // silently stopped at a loop or a bad index.
         false
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Sends events through a ring of empty buffers.
+//! Sends events by filling the empty buffers that the peer keeps in its event ring.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ impl EventSink for EventRing {
     fn send(&mut self, event: &Event) -> bool {
         while let Some(mut live) = self.ring.lock_live() {
             if live.take(&mut self.chain) {
-                // New buffers matter only once they have run out.
+                // A kick for new buffers is needed only once the ring has run out of them.
                 live.suppress_kicks();
                 let fits = live.write(&self.chain, 0, event.as_bytes()).is_ok();
                 live.complete(&self.chain, if fits { size_of::<Event>() } else { 0 });

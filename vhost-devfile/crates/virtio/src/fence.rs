@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Lets QEMU end a worker that it has given up on.
+//! The *fence*: a socket through which QEMU kills a worker that it has disconnected.
 //!
-//! The VM then reuses its rings and buffers, which the worker still has mapped. No check of ours
-//! could help, as a thread may have been stopped in the middle of a copy. So QEMU passes a socket
-//! as a ring's error descriptor, and the kernel turns a datagram on it into `SIGKILL`.
+//! After a disconnection the VM reuses its rings and buffers, which the worker still has mapped. No
+//! check in the worker could prevent a late write, as a thread may have been stopped in the middle
+//! of a copy. So QEMU passes a socket as a ring's error descriptor, and the worker has the kernel
+//! turn any datagram on that socket into `SIGKILL`.
 
 use std::fs::File;
 use std::io;
@@ -20,13 +21,15 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 type Space = GuestMemoryAtomic<GuestMemoryMmap>;
 
-/// The usual eventfd raises no signal, so this does nothing to it.
+/// Makes input on `fence` raise `SIGKILL`. This has no effect on the eventfd that other front ends
+/// pass, as an eventfd raises no signal.
 fn arm(fence: &File) -> nix::Result<()> {
     sys::file::redirect_sigio(fence.as_fd(), libc::SIGKILL)?;
     sys::file::set_status_flag(fence.as_fd(), OFlag::O_ASYNC, true)
 }
 
-/// The library's vring, and its error descriptor, which that would show to nobody.
+/// Wraps the vring of `vhost-user-backend` to capture its error descriptor, which the library does
+/// not expose.
 #[derive(Clone)]
 pub(crate) struct FencedVring(VringMutex, Arc<Mutex<Option<Arc<File>>>>);
 

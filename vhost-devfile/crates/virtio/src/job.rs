@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! One thread's request, from its taking to its completion.
+//! The request that one thread is handling, from when it is taken off a queue until it is
+//! completed.
 
 use std::ops::Range;
 
@@ -12,11 +13,13 @@ use crate::message::{Grants, Service};
 use crate::source::{Sizes, Source};
 use crate::{Spinner, message};
 
-/// Bytes at the start of each part that travel with the taking and the completion. This covers
-/// the whole of most ioctls, each of whose buffers would otherwise take the ring's lock.
+/// This many bytes at the start of the request are copied when the chain is taken, and as many of
+/// the reply when it is completed. That covers the whole of most ioctls, each of whose buffers
+/// would otherwise need the ring's lock.
 const STAGED: usize = 512;
 
-/// Bytes copied at a time, so that a large transfer lets small ones pass.
+/// The most bytes copied under the ring's lock at a time, so that a large transfer does not hold up
+/// small ones.
 const COPY_CHUNK: usize = 256 << 10;
 
 pub(crate) struct Job<'a, Q: Source> {
@@ -30,7 +33,9 @@ pub(crate) struct Job<'a, Q: Source> {
 }
 
 pub(crate) struct TakeResult {
+    /// A request has been taken.
     pub taken: bool,
+    /// Another request is waiting.
     pub more: bool,
 }
 
@@ -64,7 +69,7 @@ impl<'a, Q: Source> Job<'a, Q> {
         TakeResult { taken, more }
     }
 
-    /// Returns how many bytes were written.
+    /// Runs the request, and returns the length of its reply.
     pub(crate) fn answer<S: Service>(&mut self, service: &S, state: &mut S::Thread) -> usize {
         self.header
             .map_or(0, |header| message::answer(service, state, header, self))
@@ -77,7 +82,7 @@ impl<'a, Q: Source> Job<'a, Q> {
     }
 }
 
-/// How many of `len` bytes at `offset` are staged, and where.
+/// The range of the staging buffer that the `len` bytes at `offset` fall into. It may be empty.
 fn staged_range(offset: usize, len: usize) -> Range<usize> {
     offset.min(STAGED)..(offset + len).min(STAGED)
 }

@@ -21,5 +21,6 @@ pub use locate::locate;
 pub use ring::{Delegate, LiveRing, Ring};
 pub use spin::{Notify, SPIN_MICROSECONDS, Spinner, prepare_spinning};
 
-/// A snapshot of a peer's memory.
+/// A snapshot of a peer's memory table. A *peer* is whoever drives a ring: a VM, or for an engine
+/// in a driver VM, the relay.
 pub type Memory = std::sync::Arc<vm_memory::GuestMemoryMmap>;

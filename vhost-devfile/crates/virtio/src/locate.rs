@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Finds a VM's pages in the files behind its RAM.
+//! Translates a VM's physical addresses into offsets in the files that back its RAM.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
@@ -12,9 +12,9 @@ use crate::Ring;
 use crate::message::GuestPages;
 use crate::window::Run;
 
-/// Turns the addresses and lengths that a VM claims into runs of its memory files, merged where
-/// they touch. They must be whole pages of its RAM, `len` bytes in all. An error says what the
-/// VM has done.
+/// Turns the addresses and lengths that a VM claims into runs of its memory files, merging adjacent
+/// runs. They must be whole pages of the VM's RAM, `len` bytes in all. The error text completes the
+/// sentence "the VM has ...".
 pub fn locate(
     memory: &GuestMemoryMmap,
     claimed: impl Iterator<Item = (u64, u64)>,

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A request as its server sees it, whatever carried it.
+//! The interface between a transport and a [`Service`]: a request is a string of bytes to read and
+//! another to write, whether it came through a ring or through KVM.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -12,19 +13,19 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The bytes that a request lets its server read, and those that it lets it write.
+/// A request's memory: the bytes that the service may read, and those that it may write.
 pub(crate) trait Grants {
     fn readable(&self) -> usize;
     fn writable(&self) -> usize;
     fn read(&mut self, offset: usize, into: &mut [u8]) -> Result<()>;
     fn write(&mut self, offset: usize, data: &[u8]) -> Result<()>;
 
-    /// Reads what has been written, which the peer may have changed since.
+    /// Reads from the writable part. The peer may have changed the bytes since they were written.
     fn read_back(&mut self, _offset: usize, _into: &mut [u8]) -> Result<()> {
         Err(Errno::ENOSYS)
     }
 
-    /// Writes at once, where `write` may wait for the completion.
+    /// Writes to the peer's memory at once, whereas `write` may buffer the data until completion.
     fn write_through(&mut self, offset: usize, data: &[u8]) -> Result<()> {
         self.write(offset, data)
     }
@@ -37,10 +38,11 @@ pub trait Service: Send + Sync + 'static {
     /// Called on each new thread.
     fn new_thread(&self) -> io::Result<Self::Thread>;
 
-    /// Called before `run`, and before the queue's next request is taken. Must not block.
+    /// Called before `run`, and before the queue's next request is taken, so it sees requests in
+    /// queue order. Must not block.
     fn admit(&self, _thread: &mut Self::Thread, _header: &Request) {}
 
-    /// Whether the thread keeps memory for its next call, which `free_spare` would give back.
+    /// Whether the thread keeps memory for its next call that `free_spare` would release.
     fn has_spare(&self, _thread: &Self::Thread) -> bool {
         false
     }
@@ -48,22 +50,23 @@ pub trait Service: Send + Sync + 'static {
     /// Called when a thread that has spare memory has been idle for a while.
     fn free_spare(&self, _thread: &mut Self::Thread) {}
 
-    /// Returns the reply's result. An `Err` drops all that was put into the reply.
+    /// Handles a request, and returns the reply's result. An `Err` discards all that was put into
+    /// the reply.
     fn run(&self, thread: &mut Self::Thread, message: &mut Message) -> Result<i64>;
 }
 
-/// Takes the events that no request asked for.
+/// Delivers events, such as poll readiness, to the guest.
 pub trait EventSink: Send + 'static {
-    /// Has `waker` woken whenever a `send` that failed is worth another try.
+    /// Arranges for `waker` to be woken whenever a `send` that failed is worth retrying.
     fn wake_on_room(&self, waker: &Arc<Waker>) -> Result<()>;
 
     /// Returns false, without blocking, if there is no room.
     fn send(&mut self, event: &Event) -> bool;
 }
 
-/// The guest's RAM, for a driver that keeps memory.
+/// Access to the guest's RAM, so that a driver can use the guest's own pages as kept memory.
 pub trait GuestPages: Send + Sync {
-    /// Checks that `claimed` is `len` bytes of it in whole pages, and calls `visit` with the
+    /// Checks that `claimed` is `len` bytes of guest RAM in whole pages, and calls `visit` with the
     /// file, offset and length of each run.
     fn for_each_run(
         &self,
@@ -73,7 +76,8 @@ pub trait GuestPages: Send + Sync {
     ) -> Result<()>;
 }
 
-/// Reads a request front to back, so no byte is fetched twice, and builds its reply.
+/// Reads a request and builds its reply. Reading goes front to back and fetches no byte twice, so
+/// the peer cannot change a value after it has been checked.
 pub struct Message<'a> {
     pub header: Request,
     grants: &'a mut dyn Grants,
@@ -108,7 +112,8 @@ impl Message<'_> {
         self.writable - self.written
     }
 
-    /// Fails unless `len` more bytes fit in the reply. A call checks this before it has effects.
+    /// Fails unless `len` more bytes fit in the reply. Check this before doing anything that has
+    /// side effects.
     pub fn need_room(&self, len: usize) -> Result<()> {
         if len > self.room() {
             return Err(Errno::EPROTO);
@@ -124,7 +129,8 @@ impl Message<'_> {
         Ok(())
     }
 
-    /// Shows the relay that the call may have had an effect.
+    /// Overwrites the relay's `NOT_BEGUN` mark in the reply, so that after a crash the relay knows
+    /// that the call may have had an effect.
     pub fn mark_begun(&mut self) -> Result<()> {
         self.grants.write_through(0, Reply::default().as_bytes())
     }
@@ -137,7 +143,8 @@ impl Message<'_> {
     }
 }
 
-/// For an onlooker. These bytes are fetched anew, so nothing may be decided on them.
+/// Accessors for the monitor. They fetch the bytes again, and the peer may have changed them, so
+/// they must not be used to decide how a request is handled.
 impl Message<'_> {
     pub fn request_len(&self) -> usize {
         self.readable
@@ -156,7 +163,7 @@ impl Message<'_> {
     }
 }
 
-/// Runs a request that has room for a reply, and returns how many bytes were written.
+/// Runs a request whose writable part has room for a [`Reply`], and returns the reply's length.
 pub(crate) fn answer<S: Service>(
     service: &S,
     thread: &mut S::Thread,

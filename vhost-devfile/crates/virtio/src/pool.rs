@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Serves queues with a pool of threads, as leader and followers.
+//! Serves queues with a pool of threads, in the leader/followers pattern.
 //!
-//! The thread that takes a request runs it. Before it does, it makes sure that kicks are on and
-//! that another thread sleeps on them. So a call that blocks delays no other, and a call that
-//! does not block wakes nobody.
+//! The thread that takes a request also runs it. First it makes sure that kicks are enabled and
+//! that another thread is waiting for them. So a call that blocks delays no other call, and a call
+//! that does not block wakes no other thread.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -19,13 +19,13 @@ use crate::message::Service;
 use crate::source::{Rings, Source};
 use crate::{Notify, Ring, Spinner};
 
-/// Threads beyond this many end rather than sleep.
+/// A thread that runs out of work exits if this many are already asleep.
 const MAX_SLEEPERS: usize = 16;
 
-/// A thread that has slept for this long gives back its spare memory.
+/// A thread that has slept for this long frees its spare memory.
 const IDLE: Duration = Duration::from_millis(250);
 
-/// Dropping it kills its source. Each thread ends when its call returns.
+/// Dropping a pool kills its source. Each thread then exits when its current call returns.
 pub struct Pool {
     close: Box<dyn Fn() + Send + Sync>,
 }
@@ -33,7 +33,7 @@ pub struct Pool {
 struct Shared<Q> {
     source: Q,
     waker: Arc<Waker>,
-    /// Held by the one thread that has kicks suppressed.
+    /// Locked by the one thread that may spin, which has kicks suppressed while it does.
     spinner: Mutex<Spinner>,
     threads: AtomicUsize,
     sleepers: AtomicUsize,
@@ -42,7 +42,7 @@ struct Shared<Q> {
 }
 
 impl Pool {
-    /// `max_calls` is how many calls may block at once without stalling the rings.
+    /// Serves `rings`. Up to `max_calls` calls may block at once without stalling them.
     pub fn start<S: Service>(
         service: Arc<S>,
         rings: &[Arc<Ring>],
@@ -52,6 +52,7 @@ impl Pool {
         Self::on(service, Rings(rings.to_vec()), notify, max_calls)
     }
 
+    /// Like [`Self::start`], for any source.
     pub fn on<S: Service>(
         service: Arc<S>,
         source: impl Source,
@@ -137,7 +138,7 @@ struct Thread<'a, Q: Source, S: Service> {
 }
 
 impl<Q: Source, S: Service> Thread<'_, Q, S> {
-    /// The thread counts as a sleeper on entry.
+    /// The thread's main loop. `add_thread` has already counted the thread as a sleeper.
     fn run(mut self) {
         let pool = self.pool;
         loop {
@@ -194,7 +195,8 @@ impl<Q: Source, S: Service> Thread<'_, Q, S> {
         self.job.answer(&**self.service, &mut self.state)
     }
 
-    /// Returns whether spinning has found another request.
+    /// Completes the current request, then spins if no other thread does. Returns whether that has
+    /// found and taken another request.
     fn complete_and_spin(&mut self, written: usize) -> bool {
         let spinner = self.pool.spinner.try_lock().ok();
         let mut spinner = spinner.and_then(|mut s| s.wants_to_spin().then_some(s));

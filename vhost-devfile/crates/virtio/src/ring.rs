@@ -19,18 +19,20 @@ use crate::{Chain, Memory};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// Not started yet, or its VM is paused. Completions wait.
+    /// Not started yet, or its VM is paused. Completions wait until the ring is live.
     Stopped,
     Live,
     /// Reset or broken. The peer's memory is never touched again.
     Dead,
 }
 
-/// Serves a ring in our place. It is told whenever the ring starts or stops.
+/// Serves a ring in place of this process, as KVM does. It is called whenever the ring starts or
+/// stops.
 pub trait Delegate: Send {
     fn start(&self, queue: &Queue, kick: BorrowedFd, call: BorrowedFd);
 
-    /// Returns the index to resume at, if it has been taking chains.
+    /// Returns the index in the available ring to resume at, if the delegate has been taking
+    /// chains.
     fn stop(&self) -> Option<u16>;
 }
 
@@ -72,7 +74,7 @@ impl State {
 pub struct Ring {
     state: Mutex<State>,
     phase_changed: Condvar,
-    /// Lets a scan pass over unused rings without locking them.
+    /// Lets a scan of all rings skip the unused ones without locking them.
     started: AtomicBool,
     call: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -105,7 +107,7 @@ impl Ring {
     ) -> io::Result<()> {
         let mut state = self.state.locked();
         if state.phase != Phase::Stopped {
-            // The kick that brought us here may have been read already.
+            // The library may have consumed the kick that caused this call, so wake the waiter.
             state.waker.iter().for_each(|waker| waker.wake());
             return Ok(());
         }
@@ -125,7 +127,7 @@ impl Ring {
         Ok(state.watch_kick()?)
     }
 
-    /// Returns the index to resume at, if the ring was live.
+    /// Pauses the ring. If it was live, returns the index in the available ring to resume at.
     pub fn stop(&self) -> Option<u16> {
         let mut live = self.lock_live()?;
         live.enter(Phase::Stopped);
@@ -152,7 +154,7 @@ impl Ring {
         self.state.locked().memory = memory;
     }
 
-    /// The eventfd behind the next start's `call`, which only a delegate needs.
+    /// Sets the eventfd that the next start's `call` signals. Only a delegate needs the descriptor.
     pub(super) fn set_call_fd(&self, fd: Option<OwnedFd>) {
         self.state.locked().call_fd = fd;
     }
@@ -161,7 +163,8 @@ impl Ring {
         self.state.locked().error_fd = file;
     }
 
-    /// What the front end has passed as the ring's error descriptor.
+    /// The descriptor that QEMU has passed with `SET_VRING_ERR`: the fence on ring 0, and KVM's
+    /// port on ring 1.
     pub fn error_fd(&self) -> Option<Arc<File>> {
         self.state.locked().error_fd.clone()
     }
@@ -172,7 +175,7 @@ impl Ring {
         state.start_delegate();
     }
 
-    /// From now on `waker` gets the ring's kicks, and a wake whenever the ring starts.
+    /// From now on, wakes `waker` at each of the ring's kicks, and whenever the ring starts.
     pub fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()> {
         let mut state = self.state.locked();
         state.unwatch_kick();
@@ -180,6 +183,7 @@ impl Ring {
         state.watch_kick()
     }
 
+    /// Locks the ring, or returns `None` if it is stopped or dead.
     pub fn lock_live(&self) -> Option<LiveRing<'_>> {
         if !self.started.load(Ordering::Acquire) {
             return None;
@@ -205,7 +209,7 @@ impl Ring {
     }
 }
 
-/// A locked ring, which therefore can be neither stopped nor reset.
+/// A locked ring. It can be neither stopped nor reset while this guard exists.
 pub struct LiveRing<'a> {
     ring: &'a Ring,
     state: MutexGuard<'a, State>,
@@ -222,7 +226,8 @@ impl LiveRing<'_> {
         self.ring.phase_changed.notify_all();
     }
 
-    /// Runs a ring operation. A peer that makes one fail has broken the ring until it resets.
+    /// Runs a ring operation. A failure means that the peer has corrupted the ring, which then
+    /// stays dead until the device is reset.
     fn run_or_kill<T>(
         &mut self,
         operation: impl FnOnce(&mut Queue, &Memory) -> std::result::Result<T, virtio_queue::Error>,
@@ -269,7 +274,8 @@ impl LiveRing<'_> {
         }) == Some(true)
     }
 
-    /// How many chains the peer is waiting for, going by what it can itself rewrite.
+    /// How many chains the peer is waiting for. Both indexes are in the peer's memory, so the count
+    /// is not to be trusted.
     pub fn outstanding(&mut self) -> usize {
         let count = self.run_or_kill(|queue, memory| {
             let used = queue.used_idx(&**memory, Ordering::Relaxed)?;
@@ -278,7 +284,7 @@ impl LiveRing<'_> {
         count.unwrap_or(0).into()
     }
 
-    /// Returns whether a chain is waiting, for which no kick may come.
+    /// Enables kicks. Returns whether a chain is already waiting, since no kick may come for that.
     pub fn allow_kicks(&mut self) -> bool {
         self.run_or_kill(|queue, memory| queue.enable_notification(&**memory)) == Some(true)
     }
@@ -316,7 +322,8 @@ impl LiveRing<'_> {
             })
     }
 
-    /// Copies memory that another peer shares to the start of the chain's writable part.
+    /// Copies `data`, which is memory shared with another peer, to the start of the chain's
+    /// writable part.
     pub fn write_shared(&self, chain: &Chain, data: VolatileSlice) -> Result<()> {
         chain
             .writable
@@ -327,7 +334,8 @@ impl LiveRing<'_> {
             })
     }
 
-    /// Returns the chain, which ends its grants, and interrupts the peer unless it is spinning.
+    /// Puts the chain in the used ring, which ends its grants. Interrupts the peer, unless it has
+    /// suppressed interrupts because it is spinning.
     pub fn complete(mut self, chain: &Chain, written: usize) {
         let wanted = self.run_or_kill(|queue, memory| {
             queue.add_used(&**memory, chain.head, written.try_into().unwrap_or(0))?;
@@ -353,7 +361,7 @@ impl LiveRing<'_> {
     }
 }
 
-/// Lets a thread spin on a ring without holding its lock.
+/// A view of a ring's available index, so that a thread can spin on it without the ring's lock.
 pub(super) struct AvailIndex {
     memory: Memory,
     index: GuestAddress,

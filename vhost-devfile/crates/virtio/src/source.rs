@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where a pool gets its chains, and the usual such place: rings in memory that it has mapped.
+//! The [`Source`] from which a pool takes its chains, and its implementation for rings in mapped
+//! memory. The other implementation uses KVM's hypercalls.
 
 use std::sync::Arc;
 
@@ -18,18 +19,19 @@ pub struct Sizes {
     pub writable: usize,
 }
 
-/// Queues of chains. All but `take` wait while the peer is paused.
+/// One or more queues of chains. Reads, writes and completions block while the peer is paused;
+/// `take` does not.
 pub trait Source: Send + Sync + 'static {
-    /// What a thread keeps of the chain that it has taken.
+    /// Each thread's record of the chain that it is handling.
     type Current: Default;
 
     fn wake_on_kick(&self, waker: &Arc<Waker>) -> Result<()>;
 
-    /// The peer's memory is not touched again.
+    /// Shuts the source down. The peer's memory is never touched again.
     fn kill(&self);
 
-    /// Takes a chain if there is one, and copies its first bytes to `front`. It shows them to
-    /// `admit` before another chain can be taken. Kicks are on afterwards. Returns whether another
+    /// Takes a chain if there is one, copies its first bytes to `front`, and passes them to `admit`
+    /// before another chain can be taken. Kicks are enabled afterwards. Returns whether another
     /// chain is waiting.
     fn take(
         &self,
@@ -47,8 +49,9 @@ pub trait Source: Send + Sync + 'static {
         Err(Errno::ENOSYS)
     }
 
-    /// Writes `front`, and returns the chain. `will_spin` promises a `take` with a spinner, so
-    /// the peer's next chain needs no kick.
+    /// Writes `front` to the start of the writable part, and returns the chain to the peer. With
+    /// `will_spin`, the caller promises to call `take` with a spinner next, so the peer need not
+    /// kick for its next chain.
     fn complete(
         &self,
         current: &Self::Current,
@@ -63,7 +66,8 @@ pub(crate) struct Rings(pub Vec<Arc<Ring>>);
 #[derive(Default)]
 pub(crate) struct CurrentChain {
     chain: Chain,
-    /// The chain's ring. The next search starts after it, so that a busy ring starves no other.
+    /// The index of the chain's ring. The next search starts after that ring, so that a busy ring
+    /// cannot starve the others.
     ring: usize,
     avail_indexes: Vec<AvailIndex>,
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Whether to spin before sleeping, and for how long.
+//! Decides whether a thread spins before it sleeps, and for how long.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,14 +10,16 @@ use std::time::{Duration, Instant};
 use devfile_protocol::{NOTIFY_ADAPTIVE, NOTIFY_INTERRUPT, NOTIFY_POLL};
 use serde::{Deserialize, Serialize};
 
-/// Paradice's bound: well above a round trip, well below a frame or an audio period.
+/// The longest spin, as in Paradice: well above a round trip, well below a frame or an audio
+/// period.
 pub const SPIN_MICROSECONDS: u32 = 200;
 
-/// Where spinning keeps another thread from running, it may cost no more than the sleep and the
-/// wake-up that it saves.
+/// The longest spin while no CPU is free. Spinning then keeps another thread from running, so it
+/// must cost no more than the sleep and wake-up that it saves.
 const CROWDED_SPIN_MICROSECONDS: u32 = 10;
 
-/// After repeated misses one wait in 1,024 spins, which wastes at most 0.2 us on each.
+/// After repeated spins that found nothing, only one wait in 1,024 spins. That wastes at most 0.2
+/// us for each wait.
 const MAX_BACKOFF: u32 = 1023;
 
 const LOAD_SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
@@ -64,7 +66,7 @@ static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
     }
 });
 
-/// Opens what a [`Spinner`] needs, while the sandbox still allows that.
+/// Opens `/proc/loadavg` for [`Spinner`]. Call it before entering the sandbox.
 pub fn prepare_spinning() {
     LazyLock::force(&MACHINE);
 }
@@ -97,7 +99,7 @@ impl Load {
         }
     }
 
-    /// The threads that want a CPU now, this one included.
+    /// The number of runnable threads on the machine, including this one.
     fn runnable(&self) -> Option<usize> {
         let mut text = [0; 128];
         let len = self.loadavg?.read_at(&mut text, 0).ok()?;
@@ -109,9 +111,9 @@ impl Load {
 pub struct Spinner {
     mode: Notify,
     load: Load,
-    /// Waits to sleep through after the next miss.
+    /// How many waits will skip spinning after the next spin that finds nothing.
     backoff: u32,
-    /// Waits still to sleep through.
+    /// How many more waits skip spinning.
     skip: u32,
 }
 
@@ -138,11 +140,11 @@ impl Spinner {
         }
     }
 
-    /// Returns whether `done` came true in time.
+    /// Spins until `done` returns true or the time is up. Returns whether `done` did.
     pub fn spin(&mut self, mut done: impl FnMut() -> bool) -> bool {
         self.spin_by(|start, limit| {
             while start.elapsed() < limit {
-                // Reading the clock costs more than a look.
+                // Reading the clock costs more than one call of `done`.
                 for _ in 0..32 {
                     if done() {
                         return true;
@@ -154,8 +156,8 @@ impl Spinner {
         })
     }
 
-    /// Lets `spin` do the spinning. It is given the time and how long it may take, and returns
-    /// whether that has paid.
+    /// Like [`Self::spin`], with the caller's own loop. `spin` gets the start time and the time
+    /// limit, and returns whether it found work.
     pub fn spin_by(&mut self, spin: impl FnOnce(Instant, Duration) -> bool) -> bool {
         let start = Instant::now();
         if self.mode == Notify::Adaptive {

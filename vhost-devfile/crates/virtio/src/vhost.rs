@@ -2,12 +2,12 @@
 
 //! The vhost-user back end of one VM's device.
 //!
-//! `vhost-user-backend` speaks the protocol and tells us when a ring starts or stops. Its one
-//! thread for each ring would put a hand-off before every call that may block, so a ring that
-//! has started is taken over, kicks included.
+//! `vhost-user-backend` speaks the protocol and reports when a ring starts or stops. It serves each
+//! ring on one thread, which would have to pass every call that may block to another thread. So
+//! once a ring has started, this module takes it over from the library, kicks included.
 //!
-//! Our QEMU device owns config space and the windows, and never asks about them. The generic one
-//! of an unpatched QEMU does: see `get_config` and `get_shmem_config`.
+//! This project's QEMU device owns config space and the windows, and never asks the back end about
+//! them. The generic device of an unpatched QEMU does: see `get_config` and `get_shmem_config`.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -36,7 +36,8 @@ use crate::{Memory, Ring};
 /// QEMU's limit.
 const MAX_QUEUE_SIZE: usize = 1024;
 
-/// Config space for QEMU's generic device, which cannot outlive a connection: so one epoch.
+/// Config space for QEMU's generic device. That device cannot outlive a connection, so the epoch
+/// never changes.
 pub const GENERIC_CONFIG: wire::Config = wire::Config {
     magic: wire::MAGIC,
     epoch: 0,
@@ -46,8 +47,8 @@ pub const GENERIC_CONFIG: wire::Config = wire::Config {
 };
 
 pub trait Device: Send + Sync + 'static {
-    /// All that lasts from the start of the first ring to the next reset. It is dropped while
-    /// QEMU waits, so its drop must not wait for that QEMU.
+    /// The state that lasts from the start of the first ring to the next reset. It is dropped while
+    /// QEMU waits for a reply, so its `drop` must not wait for the same QEMU.
     type Session: Send;
 
     const FEATURE: u32;
@@ -129,7 +130,7 @@ impl<D: Device> Backend<D> {
                 // This fails if the kick has been taken over already.
                 let _ = event_loop.unregister_listener(kick.as_raw_fd(), EventSet::IN, u64::MAX);
             }
-            // SAFETY: the locked vring keeps its descriptors open.
+            // SAFETY: the vring is locked, so its descriptors stay open.
             let duplicate = |fd| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
             let call = vring.get_call().as_ref().map(AsRawFd::as_raw_fd);
             (
@@ -187,7 +188,7 @@ impl<D: Device> VhostUserBackend for Backend<D> {
             | VhostUserProtocolFeatures::SHMEM
     }
 
-    /// The feature is not offered.
+    /// Does nothing, as `VIRTIO_RING_F_EVENT_IDX` is not offered.
     fn set_event_idx(&self, _enabled: bool) {}
 
     fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
@@ -204,8 +205,9 @@ impl<D: Device> VhostUserBackend for Backend<D> {
         self.channel.connect(backend);
     }
 
-    /// The generic device sends no `RESET_DEVICE`: it stops the rings, as for a pause. But a
-    /// paused guest reads nothing, and a driver that starts over reads config space first.
+    /// Also detects a reset of the generic device, which sends no `RESET_DEVICE` and only stops the
+    /// rings, as for a pause. A paused guest reads nothing, whereas a driver that starts over reads
+    /// config space first. So a read while all rings are stopped means a reset.
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
         let is_stopped = |vring: &FencedVring| !vring.get_ref().get_queue().ready();
         let was_reset = self.state.locked().vrings.iter().all(is_stopped);
@@ -216,8 +218,8 @@ impl<D: Device> VhostUserBackend for Backend<D> {
         bytes.take(size as usize).copied().collect()
     }
 
-    /// The generic device gets no windows, and no requests: it makes a memory region of each
-    /// mapping, and crashes on one that comes while the rings are stopped.
+    /// Gives the generic device no windows, and forbids mapping requests to it. That device makes a
+    /// memory region for each mapping, and crashes if one arrives while the rings are stopped.
     fn get_shmem_config(&self) -> io::Result<VhostUserShMemConfig> {
         self.channel.forbid();
         Ok(VhostUserShMemConfig::default())
@@ -227,7 +229,8 @@ impl<D: Device> VhostUserBackend for Backend<D> {
         new_event_consumer_and_notifier(EventFlag::NONBLOCK | EventFlag::CLOEXEC).ok()
     }
 
-    /// Called when a ring has been enabled, and for a kick that came before the take-over.
+    /// Called when a ring has been enabled, and for a kick that came before the ring was taken
+    /// over.
     fn handle_event(
         &self,
         index: u16,

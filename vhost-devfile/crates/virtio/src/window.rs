@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Puts pages into a VM's windows, and keeps the books of what is there.
+//! Has QEMU map pages into a VM's windows, and keeps a table of what is mapped where.
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -16,7 +16,8 @@ use nix::errno::Errno;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 use vhost::vhost_user::{Backend, VhostUserFrontendReqHandler};
 
-/// The way to QEMU for requests of the back end's. Each waits for QEMU's main loop.
+/// vhost-user's channel for requests from the back end to QEMU. Each request blocks until QEMU's
+/// main loop has handled it.
 #[derive(Clone, Default)]
 pub struct Channel {
     backend: Arc<Mutex<Option<Backend>>>,
@@ -28,7 +29,8 @@ impl Channel {
         *self.backend.locked() = Some(backend);
     }
 
-    /// For a QEMU without windows. The socket stays open, or QEMU would report its end.
+    /// Fails all later requests, for a QEMU that has no windows. The socket stays open, since QEMU
+    /// would report its closing.
     pub(super) fn forbid(&self) {
         self.forbidden.store(true, Ordering::SeqCst);
     }
@@ -61,8 +63,9 @@ impl Channel {
         if backend.shmem_map(&request, &run.fd).is_ok() {
             return Ok(());
         }
-        // The answer has no reason, but our QEMU accepts this request if that was permission.
-        // Other front ends refuse it, since they have no such region.
+        // QEMU's refusal carries no errno, so ask for the reason with an unmap request for an
+        // invalid region. This project's QEMU accepts that request if the mapping failed for lack
+        // of permission. Other front ends refuse it, since they have no such region.
         let probe = VhostUserMMap {
             shmid: u8::MAX,
             ..request
@@ -74,6 +77,7 @@ impl Channel {
     }
 }
 
+/// A position in one of the windows. It also identifies the mapping that starts there.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub window: u32,
@@ -90,23 +94,25 @@ pub struct Run<'a> {
 
 struct Entry<T> {
     len: u64,
-    /// VMAs in QEMU: one for each run, and one for the gap that may follow.
+    /// The VMAs that the mapping costs QEMU: one for each run, and one for the gap that may follow.
     cost: usize,
     keep: T,
 }
 
 struct MappingTable<T> {
-    /// The `ended` flag of the lease that made the entries.
+    /// Identifies the session that made the entries, by the address of its `ended` flag.
     owner: Arc<AtomicBool>,
     entries: BTreeMap<Place, Entry<T>>,
     bytes: u64,
     cost: usize,
 }
 
-/// The windows of one connection. Each mapping keeps a `T` alive until it is gone.
+/// The windows of one connection to QEMU. Each mapping owns a `T`, which is dropped only once the
+/// pages are out of the window.
 pub struct Windows<T> {
     channel: Channel,
-    /// Locked across requests to QEMU, so that none of an old lease overtakes a new one's.
+    /// Stays locked across requests to QEMU, so that an old session's requests cannot be reordered
+    /// with a new session's.
     table: Mutex<MappingTable<T>>,
 }
 
@@ -133,20 +139,22 @@ impl<T: Send + 'static> Windows<T> {
 
     fn empty(&self, table: &mut MappingTable<T>) {
         for (place, entry) in std::mem::take(&mut table.entries) {
-            // A QEMU that does not answer has lost us, and empties the windows itself.
+            // If QEMU does not answer, it has lost the connection, and empties the windows itself.
             let _ = self.channel.send(place, entry.len, None);
         }
         (table.bytes, table.cost) = (0, 0);
     }
 }
 
-/// Refuses a mapping for good.
+/// Logs that a mapping exceeds the guest's limits, and returns an error that the guest does not
+/// retry.
 pub fn limit_exceeded() -> Errno {
     log::warn!("refusing a mapping: a guest may map {MAX_MAPPED} bytes in {MAX_RUNS} runs");
     Errno::ENOMEM
 }
 
-/// One session's use of the windows.
+/// One session's handle to the windows. Its first use removes an earlier session's mappings, and
+/// every operation fails with `ENODEV` once the session has ended.
 pub struct SessionWindows<T> {
     windows: Arc<Windows<T>>,
     ended: Arc<AtomicBool>,
@@ -174,8 +182,8 @@ impl<T: Send + 'static> SessionWindows<T> {
         Ok(table)
     }
 
-    /// Maps `runs` one after the other from `place` on: all of them, or none. `ENOSPC` says that
-    /// they would fit if other mappings left.
+    /// Maps `runs` one after the other from `place` on: all of them, or none. `ENOSPC` means that
+    /// they would fit if other mappings were removed.
     pub fn map(&self, place: Place, runs: &[Run], keep: T) -> Result<()> {
         let len = runs
             .iter()
@@ -237,8 +245,8 @@ impl<T: Send + 'static> SessionWindows<T> {
         Ok(entry.keep)
     }
 
-    /// Takes a mapping's pages out, but leaves its range taken. With a `file`, that is mapped in
-    /// their place.
+    /// Takes a mapping's pages out of the window, but keeps its range reserved. If `file` is given,
+    /// it is mapped in their place.
     pub fn cover(&self, place: Place, file: Option<BorrowedFd>) -> Result<T>
     where
         T: Default,
@@ -251,7 +259,7 @@ impl<T: Send + 'static> SessionWindows<T> {
         Ok(std::mem::take(&mut entry.keep))
     }
 
-    /// Ends the lease, and returns once none of its pages is in a window.
+    /// Ends the session, and returns once none of its pages is in a window.
     pub fn end(&self) {
         self.ended.store(true, Ordering::SeqCst);
         let mut table = self.windows.table.locked();
@@ -260,11 +268,12 @@ impl<T: Send + 'static> SessionWindows<T> {
         }
     }
 
-    /// Ends the lease without waiting, for use while QEMU waits for us.
+    /// Ends the session, and unmaps its pages on another thread. Use this while QEMU is waiting for
+    /// a reply, as it cannot handle requests then.
     pub fn end_later(&self) {
         self.ended.store(true, Ordering::SeqCst);
         let session = self.clone();
-        // Without a thread, the next lease clears up.
+        // If no thread can be started, the next session removes the mappings.
         let _ = sys::spawn("unmap", move || session.end());
     }
 }

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Landlock. Its rules bind to inodes and cannot be widened later, so they name the directories
-//! in which a node may come back. Which nodes in there can be opened is up to `calls`.
+//! The Landlock rules. A rule binds to an inode and cannot be widened later, while a replugged node
+//! gets a new inode. So the rules name whole directories, and the seccomp filter limits which nodes
+//! in them can be opened.
 
 use std::path::PathBuf;
 
@@ -11,7 +12,7 @@ use landlock::{
     RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
 };
 
-/// An older kernel applies as much of it as it knows.
+/// The Landlock version that the rules are written for. An older kernel enforces the part it knows.
 const NEWEST: ABI = ABI::V6;
 
 pub(crate) fn is_available() -> bool {
@@ -22,7 +23,8 @@ pub(crate) fn is_available() -> bool {
         .is_ok()
 }
 
-/// Directories that do not exist are left out.
+/// Denies access to all files but those below `directories`, ignoring any directory that is
+/// missing.
 pub(crate) fn restrict(directories: &[PathBuf], writable: bool) -> anyhow::Result<()> {
     let mut access = AccessFs::ReadFile | AccessFs::IoctlDev;
     access.set(AccessFs::WriteFile, writable);

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Confines a worker, in case a guest or a driver VM takes it over; see `docs/reference/security.md`.
+//! Confines a worker, in case a guest or a driver VM takes it over; see
+//! `docs/reference/security.md`.
 //!
-//! In order, and before the first thread: [`drop_privileges`], whatever the role must open for
-//! itself, then [`Sandbox::enter`].
+//! Before it starts any thread, a worker calls [`drop_privileges`], opens whatever its role needs,
+//! and then calls [`Sandbox::enter`].
 
 mod landlock;
 mod privileges;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::privileges::{drop_privileges, without_capabilities};
 
-/// What a worker's sandbox needs of the kernel.
+/// A kernel feature that the sandbox relies on.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mechanism {
     Seccomp,
@@ -42,7 +43,7 @@ impl Mechanism {
         }
     }
 
-    /// How to get it.
+    /// Advice for a user whose kernel lacks the mechanism.
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Seccomp => "use a kernel with CONFIG_SECCOMP_FILTER",
@@ -61,15 +62,16 @@ pub fn probe() -> [(Mechanism, bool); 2] {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Sandbox {
-    /// What the user has agreed to go without.
+    /// The mechanisms that the kernel lacks, and that `--allow-weak-sandbox` lets the worker run
+    /// without.
     waived: Vec<Mechanism>,
-    /// The directories below which the worker's descriptors may be opened anew.
+    /// The worker may reopen a descriptor only if its file is below one of these directories.
     directories: Vec<PathBuf>,
     writable: bool,
 }
 
 impl Sandbox {
-    /// Fails if the kernel lacks a mechanism, unless the sandbox `may_be_weak`.
+    /// Checks the kernel's mechanisms. Fails if one is missing, unless `may_be_weak` is set.
     pub fn plan(may_be_weak: bool) -> anyhow::Result<Self> {
         let mut waived = Vec::new();
         for (mechanism, _) in probe().into_iter().filter(|(_, present)| !present) {
@@ -89,7 +91,7 @@ impl Sandbox {
         })
     }
 
-    /// For an engine, whose nodes are in these directories.
+    /// The sandbox of an engine whose nodes are in `directories`.
     pub fn for_nodes(self, directories: Vec<PathBuf>, writable: bool) -> Self {
         Self {
             directories,
@@ -98,13 +100,13 @@ impl Sandbox {
         }
     }
 
-    /// For a relay, which opens the driver VM's memory file anew, to lock it and to have the guest
-    /// map it. A memfd needs no rule.
+    /// The sandbox of a relay, which reopens the driver VM's memory file in order to lock it and
+    /// have the guest map it. Landlock needs no rule if that file is a memfd.
     pub fn for_relay(self) -> Self {
         self.for_nodes(vec!["/dev/shm".into(), "/dev/hugepages".into()], true)
     }
 
-    /// Applies to this thread, and to those that it starts.
+    /// Confines the calling thread, and every thread that it starts later.
     pub fn enter(&self) -> anyhow::Result<()> {
         if !self.waived.contains(&Mechanism::Landlock) {
             landlock::restrict(&self.directories, self.writable)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! seccomp: the system calls that a worker may make. Any other ends it.
+//! The seccomp filter, which lists the system calls that a worker may make. Any other call ends the
+//! worker.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long, c_void};
@@ -22,15 +23,15 @@ use crate::sys::file::F_SETSIG;
 
 #[rustfmt::skip]
 const WITH_ANY_ARGUMENTS: &[c_long] = &[
-    // On a node, or another descriptor that the worker has.
+    // Operations on a node, or on another descriptor that the worker already has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
     SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3,
     SYS_flock,
-    // Whether a node's device is still there.
+    // To check whether a node's device is still present.
     SYS_fstat, SYS_newfstatat, SYS_statx,
-    // The sockets that it has inherited or been sent.
+    // For sockets that the worker has inherited or been sent.
     SYS_accept4, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto,
-    // The arena, and the stand-in for a foreign descriptor.
+    // For the arena, and for the dummy file that a driver gets in place of a foreign descriptor.
     SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_pipe2,
     // Waiting.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_signalfd4,
@@ -41,7 +42,8 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
     SYS_brk, SYS_getrandom, SYS_getpid, SYS_gettid, SYS_rseq, SYS_set_robust_list,
     SYS_sched_getaffinity, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
     SYS_exit, SYS_exit_group,
-    // These get an errno from another filter. Libraries try them, and do without.
+    // Libraries try these calls and cope if they fail, so a second filter makes them return an
+    // errno instead of ending the worker.
     SYS_openat, SYS_clone3, SYS_shutdown,
 ];
 
@@ -49,7 +51,8 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
 const FIOSETOWN: u64 = 0x8901;
 const SIOCSPGRP: u64 = 0x8902;
 
-/// These act on other processes or on the machine, whatever a spec says.
+/// These ioctls act on other processes or on the whole machine, so they fail even if a spec allows
+/// them.
 const FORBIDDEN_IOCTLS: &[u64] = &[
     TIOCSTI, TIOCLINUX, TIOCCONS, TIOCSCTTY, TIOCSETD, FIOSETOWN, SIOCSPGRP, TUNSETIFF,
 ];
@@ -67,10 +70,11 @@ const THREAD_FLAGS: c_int = CLONE_VM
     | CLONE_PARENT_SETTID
     | CLONE_CHILD_CLEARTID;
 
-/// An argument's index, and what must hold of it.
+/// A condition on one argument of a system call: its index, its width, a comparison and a value.
 type Condition = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
 
-/// A call, and tests that must all hold. A call may have several cases.
+/// A system call, and conditions that must all hold. A call that has several cases matches if any
+/// of them does.
 type Case = (c_long, Vec<Condition>);
 
 fn bits(value: c_int) -> u64 {
@@ -100,7 +104,7 @@ fn allowed(fd_paths: u64) -> Vec<Case> {
         (SYS_prctl, vec![is(0, PR_SET_NAME)]),
         (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_DOMAIN)]),
         (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_TYPE)]),
-        // It may read its own limits, and set none.
+        // The worker may read its own resource limits, but not set any.
         (SYS_prlimit64, vec![is(0, 0), (2, Qword, Eq, 0)]),
         (SYS_tgkill, vec![is(0, own_pid)]),
         (SYS_fcntl, vec![is(1, F_SETOWN), is(2, own_pid)]),
@@ -175,7 +179,8 @@ pub(crate) fn restrict() -> anyhow::Result<()> {
     let action = SigAction::new(handler, SaFlags::SA_SIGINFO, SigSet::empty());
     // SAFETY: the handler uses only its stack, and does not return.
     unsafe { sigaction(Signal::SIGSYS, &action) }?;
-    // The strictest filter wins. The flags of `clone3` are in memory, where none can see them.
+    // Of several filters, the strictest verdict applies. `clone3` takes its flags in memory, which
+    // seccomp cannot read, so it gets `ENOSYS` and the C library falls back to `clone`.
     let clone3 = vec![(SYS_clone3, Vec::new())];
     apply(clone3, Fail(ENOSYS.cast_unsigned()), Allow)?;
     apply(denied(), Fail(EPERM.cast_unsigned()), Allow)?;

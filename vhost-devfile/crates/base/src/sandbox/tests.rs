@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Each test confines a child process, and has it try what a worker that was taken over would.
+//! Each test confines a child process, and has it try what a compromised worker would.
 
 use std::ffi::{CStr, c_long};
 use std::fs::File;
@@ -38,9 +38,10 @@ fn without(mechanism: Mechanism) -> Sandbox {
     }
 }
 
-/// `attempt` returns a negated errno if it fails.
+/// Runs `attempt` in a sandboxed child process. `attempt` returns a negated errno if it fails.
 fn inside(sandbox: &Sandbox, attempt: impl FnOnce() -> i64) -> Outcome {
-    // A child must not find this half done by another thread.
+    // Build the path table before forking, or the child could inherit one that another test's
+    // thread has only half built.
     fd_paths::start().unwrap();
     // SAFETY: the child takes no lock but the allocator's, which the C library resets.
     match unsafe { fork() }.unwrap() {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A condition variable whose waits end at an [interrupt](super::interrupt), as a driver's do.
+//! A condition variable whose waits end at an [interrupt](super::interrupt), as waits in a driver
+//! do. The standard one would go back to sleep.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
@@ -13,6 +14,7 @@ use super::interrupt::syscall;
 
 #[derive(Default)]
 pub struct InterruptibleCondvar {
+    /// The futex word, which changes with each notification.
     sequence: AtomicU32,
     sleepers: AtomicU32,
 }
@@ -31,7 +33,8 @@ impl InterruptibleCondvar {
         };
     }
 
-    /// Follows a change that was made under the waiters' lock. Costs little if none waits.
+    /// Wakes all waiters. Call it after changing the state under the waiters' mutex. It makes no
+    /// system call if no thread waits.
     pub fn notify_all(&self) {
         self.wake(i32::MAX.cast_unsigned());
     }
@@ -47,7 +50,8 @@ impl InterruptibleCondvar {
         }
     }
 
-    /// `guard` is of `mutex`. May return early.
+    /// Releases `guard`, which must be of `mutex`, and sleeps until a notification, an interrupt or
+    /// `deadline`. May also return spuriously.
     pub fn wait<'a, T>(
         &self,
         mutex: &'a Mutex<T>,

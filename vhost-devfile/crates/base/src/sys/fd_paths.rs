@@ -2,9 +2,9 @@
 
 //! A read-only table of the paths `/proc/self/fd/N`.
 //!
-//! seccomp sees the address of a path, not its text. A worker may pass `open` only an address in
-//! this table, and can neither change nor unmap it. So it opens only inodes that it has been given
-//! a descriptor for, and a replugged node needs no new rule.
+//! seccomp sees the address of a path, not its text. The filter lets a worker pass `open` only an
+//! address in this table, and keeps it from changing or unmapping the table. So a worker can open
+//! only inodes for which it has been given a descriptor, and a replugged node needs no new rule.
 
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -21,14 +21,16 @@ const SLOT: usize = 32;
 const SIZE: usize = MAX_DESCRIPTORS * SLOT;
 const _: () = assert!(SIZE.is_power_of_two());
 
-/// The table lies below this address, and the kernel puts nothing else there unless asked to.
+/// The table lies below this address, where the kernel maps nothing else unless asked to. The
+/// filter refuses to change mappings below it.
 pub(crate) const CEILING: u64 = 1 << 32;
 
-/// The bits in which the addresses of two paths differ.
+/// The address bits that select a path within the table.
 pub(crate) const INDEX_BITS: u64 = (SIZE - SLOT) as u64;
 
 fn build() -> Result<u64> {
-    // Twice the size has an aligned table in it. No debugger's write gets into a shared mapping.
+    // Map twice the size, so that an aligned table fits. The mapping is shared because a debugger's
+    // forced write can get into a read-only private mapping, but not into a shared one.
     let len = NonZeroUsize::new(2 * SIZE).ok_or(Errno::EINVAL)?;
     let flags = MapFlags::MAP_SHARED | MapFlags::MAP_32BIT;
     let writable = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -52,7 +54,7 @@ pub(crate) fn start() -> Result<u64> {
     *TABLE.get_or_init(build)
 }
 
-/// The address of a C string that lasts as long as the process.
+/// The address of the C string `/proc/self/fd/N` for `fd`, which lasts as long as the process.
 pub(crate) fn address_of(fd: BorrowedFd) -> Result<u64> {
     match usize::try_from(fd.as_raw_fd()) {
         Ok(index @ ..MAX_DESCRIPTORS) => Ok(start()? + (index * SLOT) as u64),

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Calls on a device file that take no buffer of the guest's. Those that return an `i64` can be
-//! [interrupted](super::interrupt), and return the kernel's result as it is.
+//! System calls on a device file that involve no guest buffer. Functions that return an `i64` can
+//! be [interrupted](super::interrupt), and return the kernel's raw result.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -23,12 +23,12 @@ pub fn fd_arg(fd: BorrowedFd) -> u64 {
     fd.as_raw_fd().cast_unsigned().into()
 }
 
-/// The path that opens a descriptor's inode anew.
+/// The path through which a descriptor's inode can be opened again.
 pub fn proc_path(fd: BorrowedFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
-/// The one way in which a worker can open anything.
+/// Opens the inode of `fd` again. The sandbox lets a worker open files in no other way.
 pub fn reopen(fd: BorrowedFd, flags: OFlag) -> std::result::Result<OwnedFd, i64> {
     let path = fd_paths::address_of(fd).map_err(|errno| -(errno as i64))?;
     let flags = flags | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
@@ -68,7 +68,8 @@ pub fn flock(fd: BorrowedFd, operation: c_int) -> i64 {
     unsafe { syscall(libc::SYS_flock, [fd_arg(fd), operation, 0, 0, 0]) }
 }
 
-/// Polls once, without waiting. `nix` would drop the bits that it has no name for.
+/// Polls once, without waiting. This uses `libc`, because `nix` drops event bits that it has no
+/// name for.
 pub fn poll(fd: BorrowedFd, events: u16) -> Result<u16> {
     let mut entry = libc::pollfd {
         fd: fd.as_raw_fd(),
@@ -80,7 +81,8 @@ pub fn poll(fd: BorrowedFd, events: u16) -> Result<u16> {
     Ok(entry.revents.cast_unsigned())
 }
 
-/// `do_preadv()` checks FMODE_PREAD, and stops short of the driver if there are no segments.
+/// Whether the file supports `pread`. The driver is not called: `do_preadv()` checks FMODE_PREAD,
+/// and then returns early because there are no segments.
 pub fn can_pread(fd: BorrowedFd) -> bool {
     nix::sys::uio::preadv(fd, &mut [], 0) != Err(Errno::ESPIPE)
 }
@@ -91,7 +93,7 @@ pub fn set_status_flag(fd: BorrowedFd, flag: OFlag, on: bool) -> Result<()> {
     fcntl(fd, FcntlArg::F_SETFL(flags)).map(drop)
 }
 
-/// Has the file's `SIGIO` sent to this process as `signal`, which names the descriptor.
+/// Has the file's `SIGIO` sent to this process as `signal`, whose `siginfo_t` names the descriptor.
 pub fn redirect_sigio(fd: BorrowedFd, signal: c_int) -> Result<()> {
     let pid = nix::unistd::getpid().as_raw();
     for (command, value) in [(F_SETSIG, signal), (libc::F_SETOWN, pid)] {
@@ -101,7 +103,7 @@ pub fn redirect_sigio(fd: BorrowedFd, signal: c_int) -> Result<()> {
     Ok(())
 }
 
-/// Keeps all descriptors but the standard streams from the programs that this process starts.
+/// Sets close-on-exec on every descriptor but the three standard streams.
 pub fn close_all_on_exec() -> Result<()> {
     // SAFETY: no argument is a pointer, and with this flag no descriptor is closed now.
     let result = unsafe {
@@ -120,7 +122,7 @@ pub fn inheritable(fd: BorrowedFd) -> Result<RawFd> {
     fcntl(fd, FcntlArg::F_SETFD(FdFlag::empty())).map(|_| fd.as_raw_fd())
 }
 
-/// Zeroed memory that whoever it is shared with cannot resize.
+/// Creates a zeroed memfd whose size is sealed, so that a process that shares it cannot resize it.
 pub fn sealed_memfd(name: &str, len: usize) -> io::Result<File> {
     let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
     let file = File::from(memfd_create(name, flags)?);
@@ -130,9 +132,9 @@ pub fn sealed_memfd(name: &str, len: usize) -> io::Result<File> {
     Ok(file)
 }
 
-/// Closes the file that `fd` leads to, and has it lead to that of `other`.
+/// Makes `fd` refer to the same open file as `other`, closing the file that it referred to before.
 pub fn redirect(fd: BorrowedFd, other: BorrowedFd) -> Result<()> {
-    // SAFETY: no argument is a pointer, and `fd` is open throughout, so it stays its owner's.
+    // SAFETY: no argument is a pointer, and `fd` stays open throughout, so its owner still owns it.
     let result = unsafe { libc::dup3(other.as_raw_fd(), fd.as_raw_fd(), libc::O_CLOEXEC) };
     Errno::result(result).map(drop)
 }

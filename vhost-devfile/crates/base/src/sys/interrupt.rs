@@ -3,9 +3,10 @@
 //! System calls that another thread can interrupt, and that say whether they may be restarted.
 //!
 //! Without `SA_RESTART`, user space sees `EINTR` both when a driver returns `-EINTR` and when it
-//! returns `-ERESTARTSYS`, yet the guest must tell them apart to honour its caller's
-//! `SA_RESTART`. So the signal is handled with `SA_RESTART`, and the handler catches the kernel
-//! in the act of restarting.
+//! returns `-ERESTARTSYS`, yet the guest must tell them apart to honour its caller's `SA_RESTART`.
+//! So the signal is handled with `SA_RESTART`. If the handler finds that the kernel has moved the
+//! thread back to the `syscall` instruction, it skips the instruction and makes the result
+//! `-ERESTART`.
 
 use std::ffi::{c_int, c_long, c_void};
 use std::time::Duration;
@@ -24,13 +25,14 @@ compile_error!("vhost-devfile runs on x86-64 Linux only");
 
 const SIGNAL: Signal = Signal::SIGUSR1;
 
-/// A signal that arrives before the call has begun does nothing, so it is repeated.
+/// The signal is repeated at this interval, because one that arrives before the system call has
+/// begun has no effect.
 const REPEAT: Duration = Duration::from_millis(5);
 
 const SYSCALL_INSTRUCTION_LEN: i64 = 2;
 
-// `syscall` leaves the address after it in rcx, which is cleared beforehand. That tells a
-// thread that was moved back to the instruction from one that has yet to run it.
+// The stub clears rcx, and `syscall` sets it to the address of the next instruction. So rcx tells a
+// thread that the kernel has moved back to `syscall` from one that has yet to run it.
 std::arch::global_asm!(
     ".globl devfile_syscall, devfile_syscall_instruction",
     ".hidden devfile_syscall, devfile_syscall_instruction",
@@ -58,7 +60,7 @@ pub type Fake = fn(c_long, [u64; 5]) -> Option<i64>;
 #[cfg(feature = "fake-syscalls")]
 pub static FAKE: std::sync::OnceLock<Fake> = std::sync::OnceLock::new();
 
-/// Returns the kernel's result: a negated errno on failure, `-ERESTART` included.
+/// Makes an interruptible system call. On failure the result is a negated errno, or `-ERESTART`.
 ///
 /// # Safety
 ///
@@ -68,12 +70,13 @@ pub unsafe fn syscall(number: c_long, [a, b, c, d, e]: [u64; 5]) -> i64 {
     if let Some(result) = FAKE.get().and_then(|fake| fake(number, [a, b, c, d, e])) {
         return result;
     }
-    // SAFETY: the stub clobbers only caller-saved registers; the caller answers for the rest.
+    // SAFETY: the stub clobbers only caller-saved registers, and the caller guarantees that the
+    // system call is sound.
     unsafe { devfile_syscall(a, b, c, d, e, number) }
 }
 
 extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel gives an SA_SIGINFO handler both, for its use alone.
+    // SAFETY: the kernel passes an SA_SIGINFO handler two valid pointers, which nothing else uses.
     let (info, context) = unsafe { (&*info, &mut *context.cast::<libc::ucontext_t>()) };
     let registers = &mut context.uc_mcontext.gregs;
     let instruction = &raw const devfile_syscall_instruction as i64;
@@ -87,7 +90,8 @@ extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_vo
     }
 }
 
-/// Interrupts the [`syscall`]s of the thread that made it. Other calls restart by themselves.
+/// Interrupts the [`syscall`]s of the thread that created it. System calls made in any other way
+/// are restarted as usual.
 pub struct Interrupter(Timer);
 
 // SAFETY: a timer id is valid on every thread of its process.
@@ -116,7 +120,7 @@ impl Interrupter {
         self.set(Expiration::IntervalDelayed(delay.into(), REPEAT.into()));
     }
 
-    /// On the interrupted thread, no signal is left pending when this returns.
+    /// Stops the signals. If the interrupted thread calls this, none is pending when it returns.
     pub fn stop(&mut self) {
         self.set(Expiration::OneShot(TimeSpec::new(0, 0)));
     }

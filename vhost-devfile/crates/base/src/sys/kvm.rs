@@ -66,9 +66,9 @@ pub struct Stats {
     pub broken_queues: u64,
 }
 
-/// For the ioctls that take their argument by value.
+/// Makes an ioctl that takes its argument by value.
 fn command(file: &impl AsRawFd, number: u64, value: u64) -> Result<i32> {
-    // SAFETY: the number says that the argument is no pointer.
+    // SAFETY: callers pass only ioctl numbers whose argument is not a pointer.
     Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), number, value) })
 }
 
@@ -77,11 +77,12 @@ pub fn has_extension() -> io::Result<bool> {
     Ok(command(&kvm, CHECK_EXTENSION, CAP_LINK)? > 0)
 }
 
-/// A link between two VMs, which ends at the latest when this is dropped.
+/// KVM's link between two VMs. Dropping it ends the link, if nothing has done so before.
 pub struct Link(OwnedFd);
 
 impl Link {
-    /// Fails with `ENOTTY` or `EBADF` if either file is not a port.
+    /// Links the VMs of two ports: the driver VM is the server, and the guest the client. Fails
+    /// with `ENOTTY` or `EBADF` if either file is not a port.
     pub fn connect(server: &File, client: &File) -> Result<Self> {
         let fd = command(server, CONNECT, client.as_raw_fd().cast_unsigned().into())?;
         // SAFETY: the descriptor is new, so nothing else owns it.
@@ -93,7 +94,7 @@ impl Link {
         Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), number, &raw mut *argument) })
     }
 
-    /// Returns once neither VM can reach the other.
+    /// Ends the link, and returns once neither VM can reach the other.
     pub fn revoke(&self) {
         // This cannot fail.
         let _ = command(&self.0, REVOKE, 0);
@@ -103,7 +104,7 @@ impl Link {
         self.with(START_QUEUE, &mut queue).map(drop)
     }
 
-    /// Returns the index to resume at.
+    /// Stops KVM from serving a queue. Returns the index in the available ring to resume at.
     pub fn stop_queue(&self, index: u16) -> Result<u16> {
         let next = command(&self.0, STOP_QUEUE, index.into())?;
         next.try_into().map_err(|_| Errno::EOVERFLOW)
@@ -114,7 +115,7 @@ impl Link {
         self.with(SET_IRQ, &mut IrqArgs { channel, fd }).map(drop)
     }
 
-    /// Returns a file that has these pages of the server, one after the other.
+    /// Returns a file whose contents are these runs of the server's pages, in order.
     pub fn map(&self, runs: &[Run], writable: bool) -> Result<OwnedFd> {
         let mut args = MapArgs {
             runs: runs.as_ptr(),

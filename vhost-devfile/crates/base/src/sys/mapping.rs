@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! An owned range of address space.
+//! A memory mapping of a file, which is unmapped when dropped.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;

@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The machine's memory, and the C library's use of it.
+//! The size of the machine's RAM, and the tuning of the C library's allocator.
 
 use std::sync::LazyLock;
 
 use nix::sys::sysinfo::sysinfo;
 
-/// In bytes.
+/// The machine's RAM in bytes.
 pub static TOTAL: LazyLock<u64> = LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total()));
 
-/// Call it before the process has a second thread or a sandbox.
+/// Reads [`TOTAL`] and tunes the allocator. Call it before the process has a second thread or a
+/// sandbox.
 pub fn prepare() {
     LazyLock::force(&TOTAL);
     // glibc would reserve 64 MiB of address space for each thread, up to eight times the number

@@ -34,7 +34,7 @@ pub trait Locked<T> {
     /// Waits on `changed` until `ready` holds.
     fn locked_when(&self, changed: &Condvar, ready: impl FnMut(&T) -> bool) -> MutexGuard<'_, T>;
 
-    /// The same, but no longer than until `deadline`.
+    /// Like [`Self::locked_when`], but also returns at `deadline`.
     fn locked_until(
         &self,
         changed: &Condvar,
@@ -73,7 +73,7 @@ impl<T> Locked<T> for Mutex<T> {
     }
 }
 
-/// Starts a thread that nobody joins. Fails with `EAGAIN` past [`MAX_THREADS`].
+/// Starts a thread that nobody joins. Fails with `EAGAIN` past `MAX_THREADS`.
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
     static THREADS: Quota = Quota::new(MAX_THREADS);
     let claim = THREADS.claim(1).ok_or(Errno::EAGAIN)?;
@@ -94,7 +94,7 @@ pub fn negated(errno: Errno) -> i64 {
     -i64::from(errno as i32)
 }
 
-/// The reverse of [`negated`].
+/// Converts a failed system call's result back to an errno. `-ERESTART` becomes `EINTR`.
 pub fn errno_in(result: i64) -> Errno {
     match i32::try_from(-result) {
         Ok(devfile_protocol::ERESTART) => Errno::EINTR,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A limit on something that the threads of a process share.
+//! A counted limit on a resource that the threads of a process share.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Address space for the memory whose addresses drivers are given.
+//! Allocates address space for the buffers whose addresses are passed to drivers.
 //!
-//! It comes from zones in which the kernel puts nothing of its own accord: mappings grow down
-//! from 127 TiB, or from 21 TiB if the stack has no limit, and up from 42 TiB in the legacy layout.
-//! So a guard can be a hole, which unlike an inaccessible mapping does not count against
-//! `RLIMIT_AS`.
+//! The space comes from zones where the kernel places no mapping by itself: mappings grow down from
+//! 127 TiB, or from 21 TiB if the stack has no limit, and up from 42 TiB in the legacy layout. So
+//! the guard after a buffer can be an unmapped hole, which unlike an inaccessible mapping does not
+//! count against `RLIMIT_AS`.
 //!
-//! A guest can end a region while the driver still knows its address. So kept memory has a zone to
-//! itself. Ranges are handed out in a cycle, because a driver that is given an address again takes
-//! it for the same memory.
+//! A guest can free a region of kept memory while the driver still has its address. So kept memory
+//! has its own zone, where a stale address cannot reach a call's buffer. Ranges are allocated round
+//! robin, because a driver that is given an address again assumes that it is the same memory.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -28,16 +28,16 @@ use super::Locked;
 const PAGE: usize = 4096;
 const TIB: usize = 1 << 40;
 
-/// Memory that drivers keep after a call.
+/// The zone for kept memory, which drivers go on using after a call.
 pub static KEPT: LazyLock<Zone> = LazyLock::new(|| Zone::new(24 * TIB, TIB, PAGE));
 
-/// The buffers of calls. Drivers copy front to back, so any guard stops an overrun. This one also
-/// stops a driver that skips ahead by a 32-bit offset.
+/// The zone for the buffers of calls. Drivers copy front to back, so a guard of any size stops an
+/// overrun. A guard of 4 GiB also stops a driver that skips ahead by a 32-bit offset.
 pub static BUFFERS: LazyLock<Zone> = LazyLock::new(|| Zone::new(26 * TIB, 14 * TIB, 1 << 32));
 
 pub struct Zone {
     base: usize,
-    /// The bytes after each range that fault.
+    /// The size of the inaccessible gap after each range.
     guard: usize,
     ranges: Mutex<RangeTable>,
 }
@@ -56,7 +56,7 @@ impl Zone {
 
 struct RangeTable {
     size: usize,
-    /// Ends by starts, as offsets in the zone.
+    /// The start and end of each allocated range, as offsets in the zone.
     taken: BTreeMap<usize, usize>,
     cursor: usize,
 }
@@ -81,7 +81,8 @@ impl RangeTable {
         (self.size - start >= len).then_some(start)
     }
 
-    /// The cursor is always at the end of a range or in a gap, never inside a range.
+    /// Allocates the first gap of `len` bytes from the cursor on, wrapping around once. The cursor
+    /// is always at the end of a range or in a gap, never inside a range.
     fn take(&mut self, len: usize) -> Option<usize> {
         let start = self
             .first_gap(self.cursor, len)
@@ -92,7 +93,8 @@ impl RangeTable {
     }
 }
 
-/// Whole pages of a zone, followed by its guard. They fault until they are filled.
+/// Whole pages of a zone, followed by a guard. The pages fault until [`Self::fill_with_zeros`] or
+/// [`Self::map`] makes them accessible.
 pub struct Reserved {
     zone: &'static Zone,
     start: NonNull<u8>,
@@ -133,7 +135,7 @@ impl Reserved {
         self.as_ptr().expose_provenance()
     }
 
-    /// A page takes up memory only once it has been touched.
+    /// Makes the whole range zeroed, writable memory. A page uses RAM only once it is touched.
     pub fn fill_with_zeros(&mut self) -> Result<()> {
         let flags = MapFlags::MAP_FIXED | MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -146,7 +148,7 @@ impl Reserved {
         Ok(())
     }
 
-    /// For a range of which usually only the first few bytes are touched.
+    /// Turns off transparent huge pages, for a range of which usually only the start is touched.
     pub fn avoid_huge_pages(&self) {
         // SAFETY: this advice changes no contents. A kernel without huge pages refuses it.
         let _ = unsafe { madvise(self.start.cast(), self.len, MmapAdvise::MADV_NOHUGEPAGE) };
@@ -172,7 +174,7 @@ impl Reserved {
         unsafe { mmap(address, len, prot, flags, fd, offset.cast_signed()) }.map(drop)
     }
 
-    /// The whole range, if it was last filled with zeros.
+    /// The whole range as a slice, if it holds only the memory from [`Self::fill_with_zeros`].
     pub fn own_memory(&self) -> Option<VolatileSlice<'_>> {
         // SAFETY: the range is readable and writable while `self` is borrowed, and is only
         // ever accessed through such slices or by the kernel.
@@ -185,7 +187,7 @@ impl Drop for Reserved {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and users of `as_ptr` keep it alive.
         let emptied = unsafe { munmap(self.start.cast(), self.len + PAGE) };
-        // A range that cannot be emptied is never used again.
+        // If the range could not be unmapped, it stays allocated so that it is never reused.
         if emptied.is_ok() {
             let offset = self.address() - self.zone.base;
             self.zone.ranges.locked().taken.remove(&offset);

@@ -2,8 +2,8 @@
 
 //! Copies to and from a driver's mapping, which the driver may revoke at any moment.
 //!
-//! Touching such a page would raise `SIGBUS`. So the kernel makes each copy, by way of a memfd, and
-//! reports `EFAULT` instead.
+//! Touching a revoked page would raise `SIGBUS`. So each copy is a system call, with a memfd as the
+//! staging buffer, and a revoked page gives `EFAULT` instead.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -48,7 +48,8 @@ impl RevocableMapping {
         require_all(pread(&file, into, 0)?, into.len())
     }
 
-    /// Writes the given parts of `data`, which belongs at `offset`, and no other byte.
+    /// Writes the ranges `parts` of `data`, and no other byte. `data[0]` corresponds to `offset` in
+    /// the mapping.
     pub fn write(&self, offset: usize, data: &[u8], parts: &[Range<usize>]) -> Result<()> {
         self.segment(offset, data.len())?;
         let file = staging_file()?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A place where threads sleep until there is something to do.
+//! Lets threads sleep until a descriptor becomes readable or another thread wakes them.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -9,8 +9,9 @@ use nix::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// Each edge on a watched descriptor wakes one sleeper, or else the next thread to wait.
-/// Because only edges count, an eventfd need never be read, which saves a system call.
+/// An edge-triggered epoll set. Each edge on a watched descriptor wakes one sleeping thread, or the
+/// next thread to wait if none sleeps. Because only edges count, an eventfd need never be read,
+/// which saves a system call.
 pub struct Waker {
     epoll: Epoll,
     eventfd: EventFd,
@@ -43,7 +44,7 @@ impl Waker {
         let _ = self.eventfd.write(1);
     }
 
-    /// May return early.
+    /// Sleeps until the next edge, [`Self::wake`] or the timeout. May also return spuriously.
     pub fn wait(&self, timeout: Option<Duration>) {
         let timeout = timeout.map_or(EpollTimeout::NONE, |timeout| {
             let rounded_up = timeout + Duration::from_millis(1);

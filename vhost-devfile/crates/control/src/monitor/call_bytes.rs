@@ -14,18 +14,19 @@ const WORD: usize = size_of::<u32>();
 #[derive(Clone, Copy)]
 pub enum Part {
     Request,
-    /// As much of it as has been written.
+    /// The reply, as far as it has been written.
     Reply,
 }
 
+/// Read access to the bytes of one call's request and reply.
 pub trait CallBytes {
     fn size(&self, part: Part) -> usize;
 
-    /// The range lies within the part.
+    /// Copies bytes out of `part`. The caller ensures that the range lies within it.
     fn copy(&mut self, part: Part, offset: usize, into: &mut [u8]) -> Result<()>;
 }
 
-/// What a spec judges a call by, beside its operation.
+/// The part of a request, apart from its operation, by which a spec allows or refuses it.
 #[derive(Clone, Copy)]
 pub enum Target {
     Open(wire::Open),
@@ -34,7 +35,7 @@ pub enum Target {
     File,
 }
 
-/// The start of some data.
+/// The first bytes of a payload, for a trace.
 pub(crate) struct Excerpt {
     pub bytes: Vec<u8>,
     pub is_cut: bool,
@@ -98,7 +99,7 @@ impl dyn CallBytes + '_ {
         self.excerpt(Part::Request, data, write.valid as usize, limit)
     }
 
-    /// The buffers that the driver reads, one after the other.
+    /// The ioctl's input buffers, concatenated.
     pub(super) fn ioctl_input(&mut self, ioctl: &wire::Ioctl, limit: usize) -> Option<Excerpt> {
         let buffers = usize::from(ioctl.nr_buffers) * size_of::<wire::Buffer>();
         let data = IOCTL_LISTS + padded(buffers + usize::from(ioctl.nr_references) * WORD);
@@ -109,7 +110,7 @@ impl dyn CallBytes + '_ {
         self.excerpt(Part::Request, data, len, limit)
     }
 
-    /// Likewise those that it has written.
+    /// The ioctl's output buffers, concatenated.
     pub(super) fn ioctl_output(&mut self, ioctl: &wire::Ioctl, limit: usize) -> Option<Excerpt> {
         let words = usize::from(ioctl.nr_buffers) + usize::from(ioctl.nr_references);
         let len = match ioctl.nr_buffers {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Writes a call down as strace would.
+//! Formats a call in the style of strace.
 
 use std::sync::Mutex;
 
@@ -41,7 +41,7 @@ const PROTECTIONS: &[(u64, &str)] = &[
 
 const WHENCE: [&str; 5] = ["SEEK_SET", "SEEK_CUR", "SEEK_END", "SEEK_DATA", "SEEK_HOLE"];
 
-/// Stands for data that was not asked for.
+/// Printed in place of a payload that is not shown.
 const HIDDEN: &str = "...";
 
 fn flags(value: u64, names: &[(u64, &str)]) -> String {
@@ -77,7 +77,7 @@ fn failure(errno: u64) -> String {
     }
 }
 
-/// With `payload` bytes of its data, and its result if it has one yet.
+/// Formats a call with up to `payload` bytes of its data, and with its result if it has ended.
 pub(crate) fn call(
     open_objects: &Mutex<OpenObjects>,
     header: &wire::Request,
@@ -172,7 +172,7 @@ impl Call<'_> {
         Some(format!("{}, {rest}", self.file()))
     }
 
-    /// A result that is no plain number.
+    /// Formats a successful result that is more than a plain number. `None` for any other.
     fn success(&mut self, value: u64) -> Option<String> {
         match self.header.op {
             wire::OP_OPEN => Some(self.header.handle.to_string()),

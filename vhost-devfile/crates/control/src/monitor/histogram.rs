@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Durations in buckets of one sixteenth to one eighth of their size.
+//! A log-linear histogram of durations. Each bucket is one sixteenth to one eighth as wide as the
+//! durations in it.
+//!
+//! The buckets are a plain array of atomic counters, because they live in the file that a worker
+//! shares with the supervisor. The histogram crates keep theirs on the heap.
 
 use std::time::Duration;
 
@@ -8,11 +12,11 @@ use zerocopy::FromZeros;
 
 use super::shared_stats::Counter;
 
-/// Each doubling has 2^this buckets.
+/// Each power of two is divided into `1 << FINE_BITS` buckets.
 const FINE_BITS: usize = 3;
 const FINE: usize = 1 << FINE_BITS;
 
-/// The last one begins at 36 hours, and has no end.
+/// The last bucket begins at 36 hours, and also takes all longer durations.
 const BUCKETS: usize = 45 * FINE;
 
 fn bucket_of(nanoseconds: usize) -> usize {
@@ -36,7 +40,7 @@ impl Histogram {
         self.0[bucket_of(nanoseconds)].add(weight);
     }
 
-    /// For each of `percents`, a duration that so many did not exceed. `None` if there were none.
+    /// The given percentiles of the sum of the histograms in `all`. `None` if they are all empty.
     pub fn percentiles<const N: usize>(all: &[&Self], percents: [u8; N]) -> Option<[Duration; N]> {
         let mut total = 0;
         let running: [u128; BUCKETS] = std::array::from_fn(|bucket| {

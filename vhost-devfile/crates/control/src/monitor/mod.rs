@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Watches a guest's calls go by, for `status` and `--trace`.
+//! Observes a guest's calls, for `status` and `--trace`.
 //!
-//! It sees only the bytes of requests and replies, so host placement and the relay share it. Both
-//! are a hostile peer's. What it finds bears on a call in only one way: after a crash, a relay asks
-//! it whether the call may be sent again.
+//! The monitor sees only the bytes of requests and replies, so the engine on the host and the relay
+//! can both use it. Those bytes may come from a hostile VM. The monitor affects a call in only one
+//! way: after an engine has crashed, the relay asks it whether the call may be sent again.
 
 mod call_bytes;
 mod format;
@@ -39,26 +39,28 @@ pub use self::trace::TraceLine;
 use self::trace::{TracedCall, Tracer};
 use crate::spec_registry::SpecRegistry;
 
-/// The first calls of each operation are all timed, so that a quiet one has percentiles too.
+/// This many calls of each operation are all timed, so that a rare operation has percentiles too.
 const ALWAYS_TIMED: u64 = 1024;
 
-/// Of the later ones, one in 2^this is: two readings of the clock would show in a polled call.
+/// After those, one call in `1 << SAMPLE_SHIFT` is timed, because reading the clock twice would
+/// measurably slow a polled call.
 const SAMPLE_SHIFT: u32 = 5;
 
-/// What the supervisor tells a worker.
+/// The monitor's settings, which the supervisor passes to a worker.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Config {
     /// The file of the [`SharedStats`].
     pub stats: RawFd,
-    /// Trace, and show this many bytes of each payload.
+    /// If set, calls are traced, with this many bytes of each payload.
     pub trace: Option<usize>,
 }
 
-/// Like the log, these belong to the process.
+/// These are globals because a process has one of each, as it has one log.
 static SHARED_STATS: OnceLock<&SharedStats> = OnceLock::new();
 static TRACER: OnceLock<Tracer> = OnceLock::new();
 
-/// For a worker, once it may start threads. Until then, nobody sees what is counted.
+/// Sets up the monitor in a worker, which must be ready to start threads. Without this, calls are
+/// counted in private memory that `status` does not see.
 pub fn init(config: Option<Config>) -> anyhow::Result<()> {
     let Some(config) = config else { return Ok(()) };
     let stats = SharedStats::adopt(config.stats)?;
@@ -73,7 +75,8 @@ fn shared_stats() -> &'static SharedStats {
     SHARED_STATS.get_or_init(SharedStats::private)
 }
 
-/// Records that the QEMU of the device with this feature bit has come or gone.
+/// Records that a QEMU has connected or disconnected. `feature` is its device's feature bit, which
+/// tells the guest from the driver VM.
 pub fn set_connected(feature: u32, connected: bool) {
     let gauge = match feature {
         wire::F_LINK => &shared_stats().driver_vm_connected,
@@ -96,22 +99,23 @@ pub fn set_kvm(stats: Option<&kvm::Stats>) {
     shared_stats().through_kvm.set(stats.is_some().into());
 }
 
-/// A call's result, and whose it is.
+/// A call's result, and whether it came from the real driver.
 #[derive(Clone, Copy)]
 pub enum Outcome {
-    /// The call was replayed.
+    /// The call reached the driver.
     Replayed(i64),
     /// The call never reached the driver.
     Refused(Errno),
-    /// Either, as from a driver VM. It counts as refused if its spec never allows it.
+    /// The call may or may not have reached the driver, as with any reply from a driver VM. A
+    /// failure counts as a refusal if the spec never allows the call.
     Opaque(i64),
 }
 
-/// A call in flight, until it is dropped.
+/// A call in flight. Dropping it counts the call as ended.
 pub struct Call {
     header: wire::Request,
     counters: &'static Operation,
-    /// When it began, and how many calls it stands for.
+    /// For a call that is timed: when it began, and its weight in the histogram.
     sample: Option<(Instant, u64)>,
     traced: Option<TracedCall>,
 }
@@ -122,9 +126,9 @@ impl Drop for Call {
     }
 }
 
-/// How many calls the one with this number stands for, if it is timed.
+/// If the call with this sequence number is to be timed, returns how many calls it represents.
 fn sample_weight(number: u64) -> Option<u64> {
-    // A plain stride would fall in step with a program's loop.
+    // Hash the number: timing every nth call could always pick the same call of a program's loop.
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     if number < ALWAYS_TIMED {
         return Some(1);
@@ -162,17 +166,19 @@ impl Monitor {
         self.open_objects.locked().set_nodes(nodes);
     }
 
-    /// The ids of the nodes that no other guest can use now.
+    /// Records the ids of the nodes that this guest holds, and that no other guest can use now.
     pub fn set_held(&self, nodes: BTreeSet<u32>) {
         self.open_objects.locked().set_held(nodes);
     }
 
-    /// The guest's files and mappings are gone, whatever calls may yet end.
+    /// Ends the session: clears the guest's files and mappings from the statistics, and ignores
+    /// those of calls that end later.
     pub fn close(&self) {
         self.open_objects.locked().close();
     }
 
-    /// Returns `None` for the driver's own business, such as listing the nodes.
+    /// Counts the start of a call. Returns `None` for requests that no program causes, such as the
+    /// guest driver's listing of nodes.
     pub fn begin(&self, header: wire::Request, bytes: &mut dyn CallBytes) -> Option<Call> {
         let counters = &self.stats.operations[names::operation_index(header.op)?];
         let number = counters.started.0.fetch_add(1, Relaxed);
@@ -188,7 +194,8 @@ impl Monitor {
         })
     }
 
-    /// Comes before the guest gets the reply, so that the calls that it leads to come later.
+    /// Counts the end of a call. Call it before the guest gets the reply, so that the monitor sees
+    /// this call end before any call that depends on it begins.
     pub fn end(&self, mut call: Call, bytes: &mut dyn CallBytes, outcome: Outcome) -> TraceLine {
         let Call {
             header, counters, ..
@@ -232,7 +239,8 @@ impl Monitor {
         self.open_objects.locked().is_always_refused(header, target)
     }
 
-    /// A peer's memory is read before the ledger is locked, as that may wait for a paused VM.
+    /// Records the files and mappings that a successful call has made or removed. Each arm reads
+    /// the peer's memory before it locks `open_objects`, as a read can wait for a paused VM.
     fn record_success(&self, header: &wire::Request, bytes: &mut dyn CallBytes) -> Option<()> {
         match header.op {
             wire::OP_OPEN => {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What operations, ioctls and errors are called.
+//! The names of operations, ioctls and errors, as traces and `status` print them.
 
 use std::fmt;
 
@@ -42,7 +42,8 @@ pub const OPERATIONS: [(u16, &str); 29] = [
     (u16::MAX, "unknown"),
 ];
 
-/// `None` for the rest of the control queue's, which no program causes.
+/// The operation's index in [`OPERATIONS`]. `None` for the other operations of the control queue,
+/// which no program causes.
 pub(crate) fn operation_index(op: u16) -> Option<usize> {
     let known = OPERATIONS.iter().position(|(known, _)| *known == op);
     known.or((op >= wire::OP_OPEN).then_some(OPERATIONS.len() - 1))
@@ -65,14 +66,14 @@ pub fn describes(entry: &Entry, op: u16, cmd: u32) -> bool {
     entry.covers(cmd) && entry.is_command() == (op == wire::OP_COMMAND)
 }
 
-/// An ioctl's or a command's number, and what a spec says of it.
+/// The number of an ioctl or a command, with its entry and name if a spec has it.
 pub struct Ioctl<'a> {
     cmd: u32,
     pub known: Option<(&'a Entry, &'a str)>,
 }
 
 impl<'a> Ioctl<'a> {
-    /// By the first of `specs` that has it.
+    /// Looks the number up in `specs`, and takes the first entry that describes it.
     pub fn find(op: u16, cmd: u32, mut specs: impl Iterator<Item = &'a Spec>) -> Self {
         let known = specs.find_map(|spec| {
             let names = spec.ioctl_names().iter().map(String::as_str);

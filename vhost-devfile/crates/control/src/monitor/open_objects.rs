@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What a guest has: its nodes, files and mappings. Each change is posted on the board.
+//! Tracks a guest's nodes, open files and mappings, and publishes each change in [`SharedStats`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,21 +18,21 @@ use crate::spec_registry::SpecRegistry;
 
 #[derive(Clone, Copy)]
 struct File {
-    /// Keeps its name once it has been withdrawn.
+    /// A copy, so that the file keeps its node's name after the node has been withdrawn.
     node: wire::Node,
-    /// An ioctl has made it. Only a walk of that call would tell its spec.
+    /// An ioctl has made the file. Its spec is then unknown, as the monitor does not walk ioctls.
     is_made: bool,
 }
 
 pub(crate) struct OpenObjects {
     spec_registry: Arc<SpecRegistry>,
-    /// `None` once closed, when the board is the next session's.
+    /// `None` once the session is closed, as the statistics then belong to the next session.
     stats: Option<&'static SharedStats>,
-    /// In the board's order, with their numbers of open files.
+    /// The nodes and their numbers of open files, in the order of [`SharedStats::nodes`].
     nodes: Vec<(wire::Node, u64)>,
     held: BTreeSet<u32>,
     files: BTreeMap<u32, File>,
-    /// Lengths, by window and offset.
+    /// The length of each mapping, by window and offset.
     mappings: BTreeMap<(u32, u64), u64>,
     mapped_bytes: u64,
 }
@@ -41,7 +41,7 @@ fn name(node: &wire::Node) -> &str {
     wire::text(&node.name).unwrap_or_default()
 }
 
-/// Whether some call of this number would reach the driver.
+/// Whether the spec lets this ioctl number reach the driver, for at least some arguments.
 fn allows_ioctl(table: &Table, op: u16, cmd: u32) -> bool {
     let entry = table.entry(cmd).filter(|entry| describes(entry, op, cmd));
     let first = entry.and_then(|entry| table.code().get(usize::from(entry.start.get())));
@@ -119,7 +119,8 @@ impl OpenObjects {
         self.publish_counts();
     }
 
-    /// A driver VM may say that any number of opens have succeeded.
+    /// The number of files is capped, because a hostile driver VM can claim that any number of
+    /// opens have succeeded.
     fn add_file(&mut self, handle: u32, file: File) {
         self.release(handle);
         if self.files.len() < MAX_DESCRIPTORS {
@@ -129,7 +130,7 @@ impl OpenObjects {
     }
 
     pub(crate) fn open(&mut self, handle: u32, id: u32) {
-        // A node may go while it is being opened.
+        // The node may have been withdrawn while it was being opened.
         let gone = wire::Node {
             id,
             spec: u32::MAX,
@@ -179,7 +180,7 @@ impl OpenObjects {
         self.files.get(&handle).map(|file| name(&file.node))
     }
 
-    /// The specs of which the file has one.
+    /// The specs that the file may have: its node's, or all of them if its spec is unknown.
     fn specs_of(&self, handle: u32) -> impl Iterator<Item = &Spec> {
         let all = self.spec_registry.specs();
         let specs = match self.files.get(&handle) {
@@ -189,7 +190,8 @@ impl OpenObjects {
         specs.map_or(all, std::slice::from_ref).iter()
     }
 
-    /// Another class's spec may name what the file's own lacks.
+    /// Looks up an ioctl's name. If the file's own spec lacks the number, another class's may have
+    /// it.
     pub(crate) fn ioctl(&self, header: &wire::Request, cmd: u32) -> Ioctl<'_> {
         let specs = self
             .specs_of(header.handle)
@@ -232,6 +234,7 @@ impl OpenObjects {
         })
     }
 
+    /// Counts a refused call, in the slot of an equal refusal or else in the least recent slot.
     pub(crate) fn refuse(&mut self, header: &wire::Request, target: Target, result: i64) {
         let Some(stats) = self.stats else { return };
         let node = match target {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A service whose calls pass a monitor.
+//! Wraps a [`Service`] so that the monitor sees each of its calls.
 
 use std::io;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl<S: Service> Service for Monitored<S> {
         if let Some(call) = call {
             let outcome = match result {
                 Ok(result) => Outcome::Replayed(result),
-                // A mapper passes its driver's errors on as its own.
+                // A mapper returns the driver's errors in the same way as its own refusals.
                 Err(errno) if message.header.op == OP_MMAP => Outcome::Opaque(negated(errno)),
                 Err(errno) => Outcome::Refused(errno),
             };

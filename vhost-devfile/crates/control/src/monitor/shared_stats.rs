@@ -2,8 +2,8 @@
 
 //! The counters that workers write and the supervisor reads, in a file that both map.
 //!
-//! The supervisor distrusts its workers. So the file's size is sealed, every field is atomic and
-//! may hold any value, and none is an index or a length.
+//! A worker may be compromised. So the file's size is sealed, every field is atomic and may hold
+//! any value, and the supervisor uses none as an index or a length.
 
 use std::fmt;
 use std::fs::File;
@@ -22,7 +22,7 @@ use zerocopy::FromZeros;
 use super::OPERATIONS;
 use super::histogram::Histogram;
 
-/// The kinds of refusal that are kept: the most recent ones.
+/// How many distinct refusals are kept. A new one replaces the least recent.
 const REFUSALS: usize = 32;
 
 pub(crate) const KVM_COUNTERS: usize = size_of::<kvm::Stats>() / size_of::<u64>();
@@ -45,7 +45,7 @@ impl Counter {
     }
 }
 
-/// Ends at a NUL, if it has one.
+/// A string in shared memory. It ends at the first NUL, or fills the array.
 #[derive(FromZeros)]
 #[repr(transparent)]
 pub struct Text([AtomicU8; NAME_SIZE]);
@@ -68,7 +68,7 @@ impl Text {
         }
     }
 
-    /// In printable ASCII.
+    /// The text, escaped to printable ASCII.
     pub fn get(&self) -> String {
         let bytes = self.bytes().into_iter().take_while(|&byte| byte != 0);
         Vec::from_iter(bytes).escape_ascii().to_string()
@@ -85,7 +85,7 @@ pub struct Operation {
     pub latency: Histogram,
 }
 
-/// Vacant while it has no name.
+/// The slot of one node. It is unused while its name is empty.
 #[derive(FromZeros)]
 #[repr(C)]
 pub struct Node {
@@ -104,14 +104,14 @@ pub struct Refusal {
     pub call: Text,
     pub errno: Counter,
     pub count: Counter,
-    /// The value of [`SharedStats::refused`] after the last one; 0 while vacant.
+    /// The value of [`SharedStats::refused`] after this refusal last occurred; 0 in an unused slot.
     pub last: Counter,
 }
 
 #[derive(FromZeros)]
 #[repr(C)]
 pub struct SharedStats {
-    // Since the guest was added.
+    // These count from when the guest was added.
     pub operations: [Operation; OPERATIONS.len()],
     pub refused: Counter,
     pub refusals: [Refusal; REFUSALS],
@@ -120,7 +120,7 @@ pub struct SharedStats {
     pub guest_connected: Counter,
     pub driver_vm_connected: Counter,
 
-    // Since the guest's driver started the device.
+    // These describe the current session, which began when the guest driver started the device.
     pub started: Counter,
     /// An engine has listed its nodes.
     pub serving: Counter,
@@ -128,17 +128,18 @@ pub struct SharedStats {
     pub files: Counter,
     pub mappings: Counter,
     pub mapped_bytes: Counter,
-    /// The calls go through KVM, so none of the counters above sees them.
+    /// Set while the calls go through KVM, where the counters above do not see them.
     pub through_kvm: Counter,
     /// The fields of [`devfile_base::sys::kvm::Stats`].
     pub kvm: [Counter; KVM_COUNTERS],
 }
 
-/// A board in a file.
+/// A mapping of a file that holds a [`SharedStats`].
 pub struct MappedStats(Mapping);
 
 impl MappedStats {
-    /// For the supervisor. Also returns the file, for a guest's workers.
+    /// Creates and maps the file in the supervisor. Also returns the file, to pass to the guest's
+    /// workers.
     pub fn create() -> io::Result<(Self, File)> {
         let file = sys::file::sealed_memfd("devfile-status", size_of::<SharedStats>())?;
         Ok((Self::of(&file)?, file))
@@ -170,14 +171,14 @@ impl Deref for MappedStats {
 }
 
 impl SharedStats {
-    /// For a worker.
+    /// Maps the file that a worker has inherited from the supervisor.
     pub(super) fn adopt(fd: RawFd) -> io::Result<&'static Self> {
         // SAFETY: the supervisor left this file open for us, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
         Ok(Box::leak(Box::new(MappedStats::of(&file)?)))
     }
 
-    /// One that no other process sees.
+    /// Statistics in private memory, which no other process sees.
     pub fn private() -> &'static Self {
         Box::leak(Box::new(Self::new_zeroed()))
     }
@@ -190,7 +191,7 @@ impl SharedStats {
         self.nodes.iter().for_each(|node| node.name.set(&text("")));
     }
 
-    /// Takes down what a worker that has ended, perhaps by a signal, left standing.
+    /// Resets the gauges after a worker has ended. A worker that is killed cannot do that itself.
     pub fn end_worker(&self) {
         self.end_session();
         self.through_kvm.set(0);

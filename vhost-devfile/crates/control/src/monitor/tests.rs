@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The monitor's cost, and its footing on hostile bytes.
+//! Checks that the monitor allocates nothing on the data path, and copes with hostile bytes.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use devfile_base::sys::Locked;
 use devfile_base::{logging, sys};
 
-/// A call that has run for this long is shown as unfinished, within as long again.
+/// A call that has run for this long is shown as unfinished. The check runs at the same interval,
+/// so the line can take twice as long to appear.
 const BLOCKED: Duration = Duration::from_millis(250);
 
 struct Pending {
@@ -34,7 +35,8 @@ pub(crate) struct Tracer {
     begun: Condvar,
 }
 
-/// Printing may block, so it is left for when no ring is locked.
+/// A line of the trace that has yet to be printed. Printing may block, so the caller does it once
+/// no ring is locked.
 #[must_use]
 #[derive(Default)]
 pub struct TraceLine(Option<String>);
@@ -46,13 +48,13 @@ impl TraceLine {
 
     pub fn print(self) {
         if let Some(text) = self.0 {
-            // A trace that has been closed is no reason to stop serving.
+            // The daemon keeps serving even if its standard error has been closed.
             let _ = io::stderr().write_all(text.as_bytes());
         }
     }
 }
 
-/// In UTC, as a worker cannot read the time zone.
+/// Formats the time in UTC, as the sandbox keeps a worker from reading the time zone.
 fn time_of_day(now: SystemTime) -> String {
     let now = now.duration_since(UNIX_EPOCH).unwrap_or_default();
     let (seconds, micros) = (now.as_secs(), now.subsec_micros());
@@ -81,7 +83,8 @@ impl Tracer {
     }
 
     fn show_blocked(&self) {
-        // Taken first, so that no call's last line overtakes this one.
+        // Lock standard error first, so that a call's final line cannot come before its
+        // "unfinished" line.
         let _order = io::stderr().lock();
         let mut lines = Vec::new();
         for pending in self.calls.locked().pending.values_mut() {
@@ -121,7 +124,8 @@ impl TracedCall {
         self.tracer.calls.locked().pending.remove(&self.key)
     }
 
-    /// `describe` gives the call and its result, with so many bytes of payload.
+    /// Returns the call's final line. `describe` formats the call and its result, given the number
+    /// of payload bytes to show.
     pub fn end(self, refused: bool, describe: impl FnOnce(usize) -> String) -> TraceLine {
         let Some(Pending { began, prefix, .. }) = self.take() else {
             return TraceLine::default();
@@ -134,7 +138,7 @@ impl TracedCall {
 }
 
 impl Drop for TracedCall {
-    /// A call whose driver VM has gone never ends.
+    /// Prints a call that never ended, as happens when its driver VM has gone.
     fn drop(&mut self) {
         if let Some(Pending { prefix, call, .. }) = self.take() {
             TraceLine::new(format!("{prefix} {call} = ?")).print();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A worker's end of its line to the arbiter. Like the log, it belongs to the process.
+//! A worker's connection to the arbiter. There is one for each process, so it is a global.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,7 +21,8 @@ use super::fair_counters::FairCounters;
 use super::{GuestPriority, MemberId, Notice, Ownership, Request, SavedIoctl};
 use crate::channel;
 
-/// Hears how things stand for a member. It must not block, nor [`ask`].
+/// Is told when a member's [`Ownership`] changes. It runs on the thread that reads the arbiter's
+/// answers, so it must neither block nor call [`ask`].
 pub trait Listener: Send + Sync {
     fn on_ownership_change(
         &self,
@@ -35,9 +36,10 @@ type Answer = (Result<u64>, Option<File>);
 
 struct Client {
     socket: Mutex<UnixStream>,
-    /// Locked from a request to its answer.
+    /// Stays locked from a request until its answer, so that answers cannot be mixed up.
     answers: Mutex<mpsc::Receiver<Answer>>,
-    /// Apart from the answers, since a switch waits for threads that ask.
+    /// The answers to `SetPriority`. They have their own channel, because a switch of the
+    /// foreground waits for threads that need `answers`.
     switches: Mutex<mpsc::Receiver<bool>>,
     listeners: Mutex<BTreeMap<MemberId, Weak<dyn Listener>>>,
     last_member: AtomicU32,
@@ -47,8 +49,9 @@ struct Client {
 static CLIENT: OnceLock<Client> = OnceLock::new();
 static WEIGHT: AtomicU32 = AtomicU32::new(1);
 
-/// `on_priority` gets the seat whenever it changes, with `true` if the user has just given a command.
-/// That waits for it to return.
+/// Connects this process to the arbiter. `on_priority` is called whenever the guest's priority
+/// changes, with `true` if the cause is a command from the user. That command does not finish until
+/// `on_priority` has returned.
 pub fn start(
     socket: UnixStream,
     on_priority: impl Fn(GuestPriority, bool) + Send + 'static,
@@ -70,7 +73,8 @@ pub fn start(
     let client = CLIENT.get_or_init(|| own);
     send(&Request::CommandDone(last_command));
 
-    // `on_priority` may wait for a driver VM, and so may a thread that waits for an answer.
+    // `on_priority` gets its own thread. It may wait for a driver VM, which may in turn be waiting
+    // for a thread that needs an answer from the arbiter.
     let (changed, changes) = mpsc::channel();
     sys::spawn("priority", move || {
         while let Ok(first) = changes.recv() {
@@ -100,12 +104,13 @@ pub fn start(
                 }
             }
         }
-        // What this worker has may now be given to another.
+        // The connection has ended, so this worker's devices and pages may be given to another
+        // guest. The worker must stop using them.
         std::process::exit(1);
     })
 }
 
-/// `None` outside a worker.
+/// The guest's current priority, or `None` outside a worker.
 pub fn priority() -> Option<GuestPriority> {
     CLIENT.get().map(|client| *client.priority.locked())
 }
@@ -114,15 +119,16 @@ pub fn weight() -> u32 {
     WEIGHT.load(Ordering::Relaxed)
 }
 
-/// Sends a request that is not answered.
+/// Sends a request that has no answer.
 pub fn send(request: &Request) {
     if let Some(client) = CLIENT.get() {
-        // The thread that reads the line sees its end too.
+        // If the connection has ended, the reading thread notices that too, and exits the process.
         let _ = channel::send(&client.socket.locked(), request, None);
     }
 }
 
-/// Outside a worker there is no other guest, and all is granted.
+/// Sends a request and waits for its answer. Outside a worker there is no other guest, so every
+/// request succeeds.
 fn round_trip(request: &Request, fd: Option<BorrowedFd>) -> Answer {
     let Some(client) = CLIENT.get() else {
         return (Ok(0), None);
@@ -133,11 +139,12 @@ fn round_trip(request: &Request, fd: Option<BorrowedFd>) -> Answer {
     answer.unwrap_or((Err(Errno::EIO), None))
 }
 
+/// Sends a request, and waits for its answer.
 pub fn ask(request: &Request, fd: Option<BorrowedFd>) -> Result<u64> {
     round_trip(request, fd).0
 }
 
-/// Passes on what a relay has said, and returns once that has had its effect.
+/// Passes on the priority that a relay has sent, and returns once it has taken effect.
 pub fn set_priority(priority: GuestPriority) -> Result<()> {
     let Some(client) = CLIENT.get() else {
         return Ok(());
@@ -148,7 +155,8 @@ pub fn set_priority(priority: GuestPriority) -> Result<()> {
     is_in_time.then_some(()).ok_or(Errno::ETIMEDOUT)
 }
 
-/// A guest's part in one device. Dropping it gives up all that it holds.
+/// A guest's registration as a user of one device. Dropping it releases all that the guest holds of
+/// the device.
 pub struct Member(MemberId);
 
 impl Member {
@@ -166,7 +174,8 @@ impl Member {
         self.0
     }
 
-    /// For a concurrent device, returns its tally and the member's slot there.
+    /// Registers for the node `key`. For a concurrent device, returns its counters and the index of
+    /// this member's slot in them.
     pub fn join(&self, key: NodeKey, sharing: Sharing) -> Result<Option<(FairCounters, usize)>> {
         let (slot, file) = round_trip(&Request::Join(self.0, key, sharing), None);
         let slot = usize::try_from(slot?).map_err(|_| Errno::EPROTO)?;

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A file in which the workers of a concurrent device count their calls for each other.
+//! A shared file in which the workers of a concurrent device count their calls, so that each can
+//! throttle its own guest when that is ahead of the others.
 //!
-//! Each of them can write all of it. So its size is sealed, and any value in it is harmless.
+//! Every worker can write the whole file, and may be compromised. So the file's size is sealed, and
+//! no value in it can do harm.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -15,14 +17,14 @@ use devfile_base::sys::Mapping;
 use nix::Result;
 use nix::sys::mman::ProtFlags;
 
-/// A guest that has been reset has two for a moment.
+/// Two for each guest, because a guest that has been reset briefly has an old slot and a new one.
 pub const SLOTS: usize = 2 * MAX_GUESTS;
 
 #[repr(C, align(64))]
 pub struct Slot {
-    /// The guest's calls, each counted as less the more it weighs.
+    /// The service that the guest has received: its calls, each divided by its weight.
     pub service: AtomicU64,
-    /// When one last began or ended, in nanoseconds of `CLOCK_MONOTONIC`.
+    /// When a call of the guest's last began or ended, in nanoseconds of `CLOCK_MONOTONIC`.
     pub last_seen: AtomicU64,
 }
 
@@ -39,7 +41,7 @@ pub fn create() -> Result<File> {
 }
 
 pub fn set_extent(file: &File, slots: usize) {
-    // Without memory for this, the guests go unthrottled.
+    // The write can fail only for lack of memory, and the guests then go unthrottled.
     let _ = file.write_all_at(&(slots as u64).to_ne_bytes(), 0);
 }
 
@@ -51,7 +53,7 @@ impl FairCounters {
         Mapping::of_file(file.as_fd(), 0, size_of::<Layout>() as u64, prot, true).map(Self)
     }
 
-    /// Empty while the device is not shared.
+    /// The slots that may be in use. Empty while only one guest has the device.
     pub fn slots(&self) -> &[Slot] {
         // SAFETY: the mapping starts at a page, and its file cannot shrink. All fields are atomic
         // integers, so any bytes are valid and another process may change them.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What a worker and the arbiter say to each other.
+//! The messages between a worker and the arbiter, which decides which guest has each device.
 
 pub mod client;
 pub mod fair_counters;
@@ -12,12 +12,14 @@ use serde::{Deserialize, Serialize};
 /// The greatest weight that a guest can have on a concurrent device.
 pub const MAX_WEIGHT: u32 = 1000;
 
-/// Unique among the daemons that may share a driver VM. A daemon's own ascend as they are added.
+/// A guest's id, which is unique among the daemons that may share a driver VM. One daemon's guests
+/// get ascending ids as they are added.
 pub type GuestId = u64;
 
-/// A worker's number for its part in one device.
+/// A worker's number for a [`client::Member`]: its guest's registration for one device.
 pub type MemberId = u32;
 
+/// A guest's weight on concurrent devices, and whether it is in the foreground.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GuestPriority {
     pub guest: GuestId,
@@ -25,16 +27,16 @@ pub struct GuestPriority {
     pub foreground: bool,
 }
 
-/// An ioctl that can be made again.
+/// An ioctl that has been saved, so that it can be replayed to restore a setting.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedIoctl {
     pub cmd: u32,
     pub arg: u64,
-    /// In the order of the walk. A pointer in them is 0 or 1.
+    /// The argument's buffers, in the order of the walk. A pointer in them is 0 for NULL, else 1.
     pub buffers: Vec<Vec<u8>>,
-    /// Tells it from other calls with this number.
+    /// Distinguishes settings that share an ioctl number.
     pub key: Vec<u64>,
-    /// Its rule's place in the model.
+    /// The position of the ioctl's rule in the state model.
     pub order: u32,
 }
 
@@ -43,77 +45,86 @@ impl SavedIoctl {
         self.cmd == other.cmd && self.key == other.key
     }
 
-    /// Roughly the memory that it takes.
+    /// Roughly the bytes of memory that the saved call takes up.
     pub fn cost(&self) -> usize {
         let buffers = self.buffers.iter().map(|bytes| 32 + bytes.len());
         128 + 8 * self.key.len() + buffers.sum::<usize>()
     }
 }
 
+/// A message from a worker to the arbiter.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Is answered with a slot, and for a concurrent device with its [`super::counters`].
+    /// Registers a member for a node. Answered with a slot number, and for a concurrent device with
+    /// the file of its [`fair_counters`].
     Join(MemberId, NodeKey, Sharing),
     Leave(MemberId),
-    /// The member is about to open its first file. This keeps other daemons' guests out, and on an
-    /// exclusive device all others. Is answered.
+    /// The member is about to open its first file. This locks out other daemons' guests, and on an
+    /// exclusive device all other guests. Has an answer.
     Claim(MemberId),
-    /// Its last file is closed. Is answered.
+    /// The member's last file has been closed. Has an answer.
     Unclaim(MemberId),
-    /// The member is about to change an input device's settings. Is answered.
+    /// The member is about to change an input device's settings. Has an answer.
     WillChange(MemberId),
-    /// The chord has given an exclusive input device to the host, or with `false` back.
+    /// The chord has given an exclusive input device to the host, or with `false` back to the
+    /// guest.
     Yield(MemberId, bool),
     /// Queues the member for the device.
     Want(MemberId),
-    /// The guest's files are on the device that it has been granted.
+    /// The member's turn has come, and its files have been switched to the device.
     Arrived(MemberId),
+    /// The member gives the device up.
     Release(MemberId),
-    /// The holder cannot give the device up, but is not idle.
+    /// The member that has the device cannot give it up yet, but is not idle.
     Progress(MemberId),
-    /// What a setting was before any guest changed it.
+    /// The value that a setting had before any guest changed it.
     Original(MemberId, SavedIoctl),
-    /// The chord was pressed in this round.
+    /// The chord was pressed. The number is the round from [`Ownership::chord`], so that a stale
+    /// press is ignored.
     Chord(MemberId, u64),
-    /// From an engine in a driver VM: what its relay has said. Is followed by [`Notice::Switched`].
+    /// From an engine in a driver VM: the priority that its relay has sent. The arbiter replies
+    /// with [`Notice::Switched`].
     SetPriority(GuestPriority),
     /// From a relay: its driver VM has brought this guest to the foreground.
     Foreground,
-    /// The worker has acted on the command with this number.
+    /// The worker has acted on the user's command with this number.
     CommandDone(u64),
-    /// Offsets and lengths in the file that comes along. Is answered with a number for `Unmap`.
+    /// Claims pages of a driver VM for this guest's windows, as offsets and lengths in the file
+    /// that is sent with the request. Answered with a number for `Unmap`.
     Map(Vec<(u64, u64)>),
-    /// Is answered.
+    /// Releases the pages of a `Map`. Has an answer.
     Unmap(u64),
 }
 
-/// How things stand for a member. A slow worker gets only the latest.
+/// The arbiter's current decision for one member. A slow worker gets only the latest value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ownership {
-    /// Counts the grants. Set while the member has the device.
+    /// The number of the current turn, while the member has the device.
     pub turn: Option<u64>,
     /// The device may still have another guest's settings or data.
     pub after_another: bool,
-    /// The member is to give it up.
+    /// The member must give the device up.
     pub wanted: bool,
-    /// Changes while the member waits, whenever that may be getting it somewhere.
+    /// While the member waits for the device, this changes whenever a turn begins or the holder
+    /// reports progress.
     pub progress: u64,
-    /// The number of the round, if a chord would switch.
+    /// Set if a chord would switch the foreground: the round to quote in [`Request::Chord`].
     pub chord: Option<u64>,
-    /// The member is to look out for the chord, even with no file open.
+    /// The member must watch for the chord, even with no file open.
     pub watches: bool,
-    /// Its guest reads this input device through a hidraw node.
+    /// The member's guest reads this input device through a hidraw node.
     pub is_read_raw: bool,
 }
 
+/// A message from the arbiter to a worker.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
-    /// A number, or an errno.
+    /// The answer to a request: a number, or an errno.
     Answer(Result<u64, i32>),
-    /// A `SetPriority` has had its effect, or with `false` has not in time.
+    /// A `SetPriority` has taken effect, or with `false` has timed out.
     Switched(bool),
-    /// With a new grant come the original settings.
+    /// A member's ownership has changed. A new turn comes with the device's original settings.
     Ownership(MemberId, Ownership, Vec<SavedIoctl>),
-    /// With the number of the user's last command.
+    /// The guest's priority, and the number of the user's last command.
     GuestPriority(GuestPriority, u64),
 }

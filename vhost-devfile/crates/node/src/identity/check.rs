@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The rules that an identity must keep. The guest checks them again, in `identity.c`.
+//! Validates an identity that comes from a driver VM. The guest checks the same rules again, in its
+//! `identity.c`.
 
 use devfile_protocol::identity::{
     ATTRIBUTE, Attribute, MAX_USB_CLASSES, MAX_VALUE_SIZE, PCI, PLATFORM, Parent, Pci, Record,
@@ -11,7 +12,7 @@ use zerocopy::FromBytes;
 
 use crate::is_valid_name;
 
-/// The kind and body of each record, if they fill `identity` exactly.
+/// Splits `identity` into the kind and body of each record. `None` unless they fill it exactly.
 pub(super) fn records(mut identity: &[u8]) -> Option<Vec<(u32, &[u8])>> {
     let mut records = Vec::new();
     while !identity.is_empty() {
@@ -23,7 +24,7 @@ pub(super) fn records(mut identity: &[u8]) -> Option<Vec<(u32, &[u8])>> {
     Some(records)
 }
 
-/// The guest makes a directory of that name.
+/// A driver's name must be a safe file name, because the guest makes a directory of that name.
 pub(super) fn is_driver_name(name: &str) -> bool {
     name.is_empty() || is_valid_name(name)
 }
@@ -32,7 +33,8 @@ fn parent_is_valid(parent: &Parent) -> bool {
     text(&parent.driver).is_some_and(is_driver_name)
 }
 
-/// Whether `body` starts with a `T` that keeps `rule`, which also gets the bytes after it.
+/// Whether `body` starts with a `T` that satisfies `rule`. `rule` also gets the bytes after the
+/// `T`.
 fn starts_with_valid<T: FromBytes>(body: &[u8], rule: impl Fn(T, &[u8]) -> bool) -> bool {
     T::read_from_prefix(body).is_ok_and(|(fields, rest)| rule(fields, rest))
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Describes a node and its parents from sysfs, without opening it; see `docs/internals/identity.md`.
+//! Describes a node and its parents from sysfs, without opening it; see
+//! `docs/internals/identity.md`.
 
 mod check;
 mod parents;
@@ -41,18 +42,19 @@ fn add_attribute(identity: &mut Vec<u8>, path: &str, value: &[u8]) -> Option<()>
     append(identity, ATTRIBUTE, &[header.as_bytes(), value].concat())
 }
 
-/// Gives the node another name in `/dev/devfile` than the kernel's.
+/// Sets the node's name in the guest's `/dev/devfile`, in place of the kernel's name.
 pub fn add_link_name(identity: &mut Vec<u8>, name: &str) {
     add_attribute(identity, LINK_NAME, name.as_bytes());
 }
 
-/// Names in the guest are made of this, so it never changes.
+/// A 32-bit hash of `text`. Names in the guest are derived from it, so the algorithm must never
+/// change.
 pub fn digest(text: &str) -> u32 {
     let [a, b, c, d, ..] = <[u8; 32]>::from(Sha256::digest(text));
     u32::from_be_bytes([a, b, c, d])
 }
 
-/// Where a node's hardware is attached, in words that stay the same across replugs and reboots.
+/// Where a node's hardware is attached, as a string that stays the same across replugs and reboots.
 pub fn place(sysfs: &Path) -> Option<String> {
     Some(Hardware::of(&Device::at(sysfs)?)?.place())
 }
@@ -76,8 +78,8 @@ fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
     identity
 }
 
-/// Gives a node's parents and those of `attributes` that it has. A node that sysfs does not know,
-/// such as a pty, has an empty identity.
+/// Builds a node's identity from its parent devices and those of `attributes` that it has. A node
+/// that sysfs does not know, such as a pty, has an empty identity.
 pub fn describe(sysfs: &Path, attributes: &[String]) -> Vec<u8> {
     Device::at(sysfs).map_or_else(Vec::new, |node| describe_device(&node, attributes))
 }

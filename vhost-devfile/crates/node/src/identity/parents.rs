@@ -35,7 +35,8 @@ impl Hardware {
                 Some("usb") => return Some(Self::Usb { device, interface }),
                 Some("pci") => return Some(Self::Pci(device)),
                 Some("platform") => return Some(Self::Platform(device)),
-                // What lies above is the adapter, whose ids are not the device's.
+                // The devices further up belong to the Bluetooth adapter, and their ids are not
+                // this device's.
                 Some("bluetooth") => return None,
                 _ => {}
             }
@@ -45,7 +46,8 @@ impl Hardware {
 
     pub(crate) fn place(&self) -> String {
         match self {
-            // Bus numbers follow the order of probing. A controller has a root hub for each speed.
+            // Bus numbers depend on the order of probing, so name the root hub by its controller
+            // and its speed. A controller has one root hub for each speed.
             Self::Usb { device, .. } => {
                 let is_root = |it: &Device| it.text("devpath").as_deref() == Some("0");
                 let root = device.ancestors().find(is_root);
@@ -60,7 +62,7 @@ impl Hardware {
         }
     }
 
-    /// Kinds and bodies, outermost first.
+    /// The kind and body of each parent's record, outermost parent first.
     pub(crate) fn records(&self) -> Vec<(u32, Vec<u8>)> {
         let records = match self {
             Self::Usb { device, interface } => vec![
@@ -125,7 +127,7 @@ fn interface_classes(mut descriptors: &[u8]) -> Vec<UsbClass> {
     classes
 }
 
-/// Sysfs gives Mbit/s, as `1.5`, `480` or `unknown`.
+/// The USB speed in kbit/s. Sysfs gives Mbit/s, as `1.5`, `480` or `unknown`.
 fn speed(device: &Device) -> Option<u32> {
     match device.text("speed")?.as_str() {
         "1.5" => Some(1500),

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Reads a device's directory in sysfs. The device may go at any moment, so all is optional.
+//! Reads a device's directory in sysfs. The device may be unplugged at any moment, so every read
+//! returns an `Option`.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -17,12 +18,12 @@ impl Device {
         fs::canonicalize(path).ok().map(Self)
     }
 
-    /// For a partition, its disk.
+    /// For a partition, its disk; otherwise the device itself.
     pub(crate) fn whole(&self) -> Self {
         Self(crate::sysfs::whole(&self.0).into())
     }
 
-    /// The directories above it, nearest first.
+    /// The device's parent directories, nearest first.
     pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> {
         self.0.ancestors().skip(1).map(|path| Self(path.into()))
     }
@@ -31,18 +32,19 @@ impl Device {
         crate::last_component(&self.0)
     }
 
-    /// Sysfs gives each new directory a new inode number, also at the same path.
+    /// A number that identifies the device: its directory's inode number. Sysfs gives each new
+    /// directory a new one, even at the same path.
     pub(crate) fn key(&self) -> Option<u64> {
         Some(fs::metadata(&self.0).ok()?.ino())
     }
 
-    /// The name of what a link such as `subsystem` or `driver` leads to.
+    /// The last component of the target of a link such as `subsystem` or `driver`.
     pub(crate) fn link(&self, name: &str) -> Option<String> {
         let target = fs::read_link(self.0.join(name)).ok()?;
         Some(target.file_name()?.to_str()?.into())
     }
 
-    /// The start of a file.
+    /// The first `MAX_VALUE_SIZE` bytes of a file.
     pub(crate) fn bytes(&self, path: &str) -> Option<Vec<u8>> {
         let file = File::open(self.0.join(path)).ok()?;
         let mut bytes = Vec::new();
@@ -52,7 +54,7 @@ impl Device {
         Some(bytes)
     }
 
-    /// A file as a spec's `attribute` line names it.
+    /// Reads the file that a spec's `attribute` line names, which may be in another class's device.
     pub(crate) fn attribute(&self, path: &str) -> Option<Vec<u8>> {
         let Some([class, file, rest]) = devfile_table::split_class_path(path) else {
             return self.bytes(path);

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
+//! Builds identities from a fake sysfs tree, and checks that malformed ones are refused.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
