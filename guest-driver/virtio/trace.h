@@ -35,6 +35,17 @@
 	{ VIRTIO_DEVFILE_OP_UNKEEP,	"unkeep" },		\
 	{ VIRTIO_DEVFILE_OP_STORE,	"store" },		\
 	{ VIRTIO_DEVFILE_OP_FETCH,	"fetch" },		\
+	{ VIRTIO_DEVFILE_OP_EVICT,	"evict" },		\
+	{ VIRTIO_DEVFILE_OP_REFILL,	"refill" },		\
+	{ VIRTIO_DEVFILE_OP_REVOKED,	"revoked" },		\
+	{ VIRTIO_DEVFILE_OP_FEATURES,	"features" },		\
+	{ VIRTIO_DEVFILE_OP_SPOOL_WRITE, "spool_write" },	\
+	{ VIRTIO_DEVFILE_OP_SPOOL_READ,	"spool_read" },		\
+	{ VIRTIO_DEVFILE_OP_SPOOL_DROP,	"spool_drop" },		\
+	{ VIRTIO_DEVFILE_OP_SHADOW,	"shadow" },		\
+	{ VIRTIO_DEVFILE_OP_UNSHADOW,	"unshadow" },		\
+	{ VIRTIO_DEVFILE_OP_SHADOW_READ, "shadow_read" },	\
+	{ VIRTIO_DEVFILE_OP_SHADOW_WRITE, "shadow_write" },	\
 	{ VIRTIO_DEVFILE_OP_CLOCK,	"clock" })
 
 DECLARE_EVENT_CLASS(devfile_request,
