@@ -20,7 +20,6 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use devfile_base::sandbox::Sandbox;
-use devfile_base::sys;
 use log::LevelFilter;
 use nix::unistd::Gid;
 use tokio::signal::unix::{SignalKind, signal};
@@ -60,9 +59,6 @@ enum Event {
 // started it.
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
-    // Workers must not inherit descriptors that our parent left open. The call fails only on
-    // kernels that are too old for Landlock.
-    let _ = sys::file::close_all_on_exec();
     // Handle signals before creating the sockets, so that the sockets are always removed.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

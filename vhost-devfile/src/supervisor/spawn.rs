@@ -3,7 +3,7 @@
 //! Starts a worker with the descriptors that it needs, and no others.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -119,6 +119,7 @@ impl WorkerSpawner {
                 }),
                 None => None,
             },
+            descriptors: copies.iter().map(AsRawFd::as_raw_fd).collect(),
             sandbox: daemon.sandbox.clone(),
             log_level: daemon.log_level,
             label: self.label(),

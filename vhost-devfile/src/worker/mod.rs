@@ -100,6 +100,8 @@ pub struct WorkerConfig {
     pub inventory: Option<[RawFd; 2]>,
     pub arbiter: RawFd,
     pub monitor: Option<monitor::Config>,
+    /// All of the descriptors above. The worker closes any other.
+    pub descriptors: Vec<RawFd>,
     pub sandbox: Sandbox,
     pub log_level: LevelFilter,
     /// The prefix that distinguishes this worker's log lines from those of other guests.
@@ -131,13 +133,19 @@ fn adopt<T: FromRawFd>(fd: RawFd) -> T {
 pub fn run() -> anyhow::Result<()> {
     let config: WorkerConfig = serde_json::from_reader(std::io::stdin().lock())
         .with_context(|| format!("{FLAG} is for the daemon's own use"))?;
+    // The supervisor has descriptors without close-on-exec: those that its parent left open, and
+    // those that other workers have sent it. The call fails only on kernels too old for Landlock.
+    // SAFETY: this process has opened nothing so far.
+    let _ = unsafe { sys::file::close_all_except(&config.descriptors) };
     logging::init(config.log_level);
     config.label.into_iter().for_each(logging::set_label);
     // Started through /proc/self/exe, the process would be listed as "exe".
     prctl::set_name(c"vhost-devfile")?;
     prepare(config.supervisor).context("cannot set up a worker")?;
     let inventory = || {
-        let sockets = config.inventory.context("the orders name no inventory")?;
+        let sockets = config
+            .inventory
+            .context("the worker's configuration names no inventory")?;
         anyhow::Ok(inventory::Client::start(sockets.map(adopt))?)
     };
     let arbiter = adopt(config.arbiter);
@@ -170,6 +178,6 @@ pub fn run() -> anyhow::Result<()> {
             config.sandbox.enter()?;
             driver_vm::run(link, inventory()?, arbiter, notify)
         }
-        _ => bail!("the orders do not fit the role"),
+        _ => bail!("the worker's configuration does not fit its role"),
     }
 }

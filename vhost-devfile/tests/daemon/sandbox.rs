@@ -3,7 +3,10 @@
 //! Checks that real workers run in their sandbox. The sandbox's unit tests check what it forbids.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,8 +15,9 @@ use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::unistd::geteuid;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use tempfile::TempDir;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use crate::support::{Pty, Served, command};
+use crate::support::{Pty, Served, command, eventually};
 
 /// The worker's directory in /proc. The connected guest shows that the worker has finished
 /// starting.
@@ -89,6 +93,35 @@ fn worker_does_not_get_what_the_daemon_inherited() {
     };
     assert!(has_secret(format!("/proc/{}", daemon.pid()).into()));
     assert!(!has_secret(worker_of(&daemon, &guest)));
+}
+
+#[test]
+fn worker_does_not_get_what_the_daemon_was_sent() {
+    let served = Served::start(["--device", "/dev/zero"]);
+    let first_guest = served.guest();
+    let secret = tempfile::NamedTempFile::new().unwrap();
+    let has_secret = |process: PathBuf| {
+        let mut fds = fs::read_dir(process.join("fd")).unwrap().flatten();
+        fds.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == secret.path()))
+    };
+    // The supervisor keeps the descriptor while it waits for the rest of this message.
+    let mut client = UnixStream::connect(served.socket.with_extension("status")).unwrap();
+    client.read_to_end(&mut Vec::new()).unwrap();
+    let length = 4096usize.to_ne_bytes();
+    client
+        .send_with_fd(&length[..], secret.as_raw_fd())
+        .unwrap();
+    let supervisor_has_it = || {
+        // Each byte restarts the supervisor's timeout.
+        (&client).write_all(b" ").unwrap();
+        has_secret(format!("/proc/{}", served.daemon.pid()).into())
+    };
+    eventually("the supervisor to get the descriptor", supervisor_has_it);
+
+    drop(first_guest);
+    let guest = served.guest();
+    assert!(supervisor_has_it());
+    assert!(!has_secret(worker_of(&served.daemon, &guest)));
 }
 
 #[test]

@@ -103,18 +103,22 @@ pub fn redirect_sigio(fd: BorrowedFd, signal: c_int) -> Result<()> {
     Ok(())
 }
 
-/// Sets close-on-exec on every descriptor but the three standard streams.
-pub fn close_all_on_exec() -> Result<()> {
-    // SAFETY: no argument is a pointer, and with this flag no descriptor is closed now.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_close_range,
-            3,
-            u32::MAX,
-            libc::CLOSE_RANGE_CLOEXEC,
-        )
-    };
-    Errno::result(result).map(drop)
+/// Closes every descriptor but the three standard streams and those in `keep`.
+///
+/// # Safety
+///
+/// Nothing in the process may own any of the descriptors that this closes.
+pub unsafe fn close_all_except(keep: &[RawFd]) -> Result<()> {
+    let mut keep = Vec::from_iter(keep.iter().map(|fd| fd.cast_unsigned()));
+    keep.extend([0, 1, 2, u32::MAX]);
+    keep.sort_unstable();
+    for pair in keep.windows(2).filter(|pair| pair[1] - pair[0] > 1) {
+        // SAFETY: no argument is a pointer, and the caller guarantees that nothing owns these.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_close_range, pair[0] + 1, pair[1] - 1, 0)
+        })?;
+    }
+    Ok(())
 }
 
 /// Lets the programs that this process starts inherit a descriptor, and returns its number.
