@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps a guest to the timers of its own PCMs. One node has the timers of all sound cards, and
-//! their ticks tell when this machine plays and records.
+//! Restricts a guest to the ALSA timers of its own PCMs. One node offers the timers of all sound
+//! cards, and their ticks reveal when this machine plays and records.
 //!
-//! No spec asks for this check: the engine in an older driver VM would refuse one that did.
+//! The check is not an `escape` in the spec, because the engine in an older driver VM would refuse
+//! a spec that named it.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -41,7 +42,7 @@ impl TimerId {
     }
 }
 
-/// Takes such names as `controlC1` and `pcmC1D0p`.
+/// The card number in a node name such as `controlC1` or `pcmC1D0p`.
 fn card_of(name: &str) -> Option<i32> {
     name.split(['C', 'D']).nth(1)?.parse().ok()
 }
@@ -80,9 +81,11 @@ fn check(fd: BorrowedFd, cmd: u32, argument: &[u8], nodes: &[Description]) -> Re
     let is_given = if cmd == SNDRV_TIMER_IOCTL_SELECT {
         names.any(|name| *name == id.pcm_name())
     } else {
-        // The driver's answer must not name another card, so we ask for it first. Any node of
-        // the card will do, since the guest may list its timers before its PCMs have come.
-        // SAFETY: the driver writes to the struct alone.
+        // The driver's answer must not name another card, so make the call here first and check the
+        // answer. Any node of the card is enough, because the guest may list its timers before its
+        // PCMs have been added.
+        //
+        // SAFETY: the driver writes only to the struct.
         Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), cmd.into(), &raw mut id) })?;
         names.any(|name| card_of(name) == Some(id.card))
     };

@@ -48,8 +48,11 @@ const DRM_NR_MODE_ATOMIC: u32 = 0xbc;
 const PROPS_PTR: u32 = 24;
 const PROP_VALUES_PTR: u32 = 32;
 
-/// What a property's value is depends on its id, which is assigned at run time. Only its name
-/// tells: `OUT_FENCE_PTR`, `WRITEBACK_OUT_FENCE_PTR` and `IN_FENCE_FD` in `drm_atomic_uapi.c`.
+/// Refuses property values that are pointers or descriptors, and other guests' framebuffers.
+///
+/// The meaning of a value depends on the property's id, which is assigned at run time, so only the
+/// property's name reveals it. See `OUT_FENCE_PTR`, `WRITEBACK_OUT_FENCE_PTR` and `IN_FENCE_FD` in
+/// `drm_atomic_uapi.c`.
 fn check_properties(ioctl: &IoctlCopies) -> Result<()> {
     let IoctlCopies {
         fd,
@@ -65,7 +68,8 @@ fn check_properties(ioctl: &IoctlCopies) -> Result<()> {
         index.map_or(&[][..], |index| ioctl.bytes(index))
     };
     if cmd & 0xff == DRM_NR_MODE_ATOMIC {
-        // The driver faults on the first id or value that is not wholly valid.
+        // Only complete pairs need a check: the driver faults on the first id or value that is not
+        // wholly accessible.
         let ids = bytes(Some(0), PROPS_PTR).as_chunks().0;
         let values = bytes(Some(0), PROP_VALUES_PTR).as_chunks().0;
         return ids
@@ -73,8 +77,8 @@ fn check_properties(ioctl: &IoctlCopies) -> Result<()> {
             .zip(values)
             .try_for_each(|(id, value)| check_property(fd, names, *id, *value));
     }
-    // Both structs that set one property begin with its value and its id. The driver extends a
-    // short struct with zeros.
+    // Both ioctls that set a single property have a struct that begins with the value and the id.
+    // The driver extends a short struct with zeros.
     let mut start = [0; 12];
     start
         .iter_mut()
@@ -97,7 +101,7 @@ fn check_property(
         prop_id: u32::from_ne_bytes(id),
         ..GetProperty::default()
     };
-    // SAFETY: with both counts 0, the driver writes to the struct alone.
+    // SAFETY: with both counts 0, the driver writes only to the struct.
     Errno::result(unsafe {
         libc::ioctl(
             fd.as_raw_fd(),

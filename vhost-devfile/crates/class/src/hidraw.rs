@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! hidraw nodes whose device also sends input events, such as keystrokes, to this machine.
+//! hidraw nodes whose device also sends input events, such as keystrokes, to the machine that it is
+//! plugged into.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use devfile_node::{Error, Node};
 
 use crate::{Class, Properties, device_lock_name, evdev};
 
-/// The keys from Esc to S, by which udev knows a keyboard.
+/// The bits of the keys from Esc to S, by which udev recognises a keyboard.
 const KEYBOARD_KEYS: u64 = 0xffff_fffe;
 
 pub struct Hidraw;
@@ -31,7 +32,8 @@ impl Class for Hidraw {
                 .sysfs()
                 .and_then(|it| Some(it.ancestors().nth(2)?.into()));
         }
-        // Only a grab of its event node keeps a keyboard's keys from this machine.
+        // Only a grab of a keyboard's event node keeps its keys from this machine, so evdev is
+        // needed too.
         if !keyboards(node.sysfs_link()).is_empty() {
             node.description.required_class = Some("evdev".into());
         }
@@ -75,8 +77,8 @@ fn is_keyboard(input: &Path) -> bool {
     u64::from_str_radix(lowest, 16).is_ok_and(|bits| bits & KEYBOARD_KEYS == KEYBOARD_KEYS)
 }
 
-/// The event nodes through which the device types on this machine. `link` is the hidraw node's
-/// place in sysfs.
+/// The event nodes through which the device types on this machine. `link` is the hidraw node's path
+/// in sysfs.
 fn keyboards(link: &Path) -> Vec<PathBuf> {
     entries(&link.join("device/input"))
         .map(|input| input.path())

@@ -87,14 +87,14 @@ pub trait Class: Sync {
 pub struct Properties {
     /// The kernel's subsystems whose nodes are of this class.
     pub subsystems: &'static [&'static str],
-    /// The nodes are forwarded only if the user names their paths, and never with a USB device or
-    /// as related nodes.
+    /// The nodes are forwarded only if the user names their paths, and never as part of a USB
+    /// device or as related nodes.
     pub needs_own_path: bool,
-    /// A path means the same device after every reboot, so `--record-file` notes nothing.
+    /// A path means the same device after every reboot, so `--record-file` stores no record.
     pub has_fixed_paths: bool,
-    /// A worker must not be able to open the nodes, so it asks the supervisor to.
+    /// A worker must not be able to open the nodes itself, so the supervisor opens them for it.
     pub is_opened_by_supervisor: bool,
-    /// The subsystem whose uevents tell of changes that leave no trace in `/dev`.
+    /// The subsystem whose uevents report changes that are not visible in `/dev`.
     pub uevent_subsystem: Option<&'static str>,
     pub selector: Option<Selector>,
 }
@@ -103,31 +103,35 @@ pub struct Properties {
 #[derive(Clone, Copy)]
 pub struct Selector {
     pub prefix: &'static str,
-    /// Takes the text after the prefix, and says what is wrong with it.
+    /// Validates the text after the prefix. An error says what is wrong.
     pub check: fn(&str) -> Result<(), &'static str>,
-    /// Takes the text after the prefix.
+    /// Finds the node that the text after the prefix names.
     pub find: fn(&str) -> Result<Node, Error>,
 }
 
 /// One guest's use of a device: its worker's serial number, and that worker's id for the device.
 pub type Member = (u64, u32);
 
-/// Takes a guest's settings off a device when the guest loses it, and puts them back afterwards.
-/// The supervisor does this, since the end of a guest often kills its worker.
+/// Takes a guest's settings off a device when the guest loses the device, and puts them back when
+/// the guest returns. The supervisor does this, because a worker is often killed when its guest
+/// ends.
 pub trait SettingsUndo: Send {
     /// Called before the member first changes a setting.
     fn expect_changes(&mut self, member: Member);
 
+    /// Discards the saved settings of each member that `has_left`.
     fn forget(&mut self, has_left: &dyn Fn(Member) -> bool);
 
     /// Gives the device the settings of `holder`, or with `None` those of the host.
     fn apply(&mut self, node: &Node, holder: Option<Member>, has_open_files: bool);
 }
 
+/// The class of every node that needs nothing special.
 struct Plain;
 
 impl Class for Plain {}
 
+/// The node's class.
 pub fn of(node: &Description) -> &'static dyn Class {
     ALL.into_iter().find(|it| it.has(node)).unwrap_or(&Plain)
 }
@@ -137,7 +141,7 @@ pub fn properties() -> impl Iterator<Item = Properties> {
     ALL.into_iter().map(Class::properties)
 }
 
-/// Looks a node up without opening it, and has its class complete it.
+/// Looks a node up without opening it, and fills in the fields that depend on its class.
 pub fn find(path: &Path) -> Result<Node, Error> {
     let mut node = Node::look_up(path)?;
     of(&node.description).complete(&mut node);

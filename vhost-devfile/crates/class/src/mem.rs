@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `/dev/zero` and its neighbours, which have no state.
+//! `/dev/zero` and the other memory devices, which have no state.
 
 use devfile_node::Node;
 
@@ -17,7 +17,8 @@ impl Class for Mem {
         }
     }
 
-    /// Two daemons' guests cannot disturb each other on such a node.
+    /// No lock is needed, because the guests of two daemons cannot disturb each other on such a
+    /// node.
     fn lock_name(&self, _node: &Node) -> Option<String> {
         None
     }

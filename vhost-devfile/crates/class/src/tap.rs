@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! `tap:NAME`. A macvtap's node has a number that changes, and all taps share one node, on which
-//! the guest must not be the one to choose.
+//! Network interfaces, which the user names as `tap:NAME`.
+//!
+//! A path would not do. The number in a macvtap's node changes, and all plain taps share
+//! `/dev/net/tun`, on which the guest must not be able to choose the interface.
 
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -26,7 +28,7 @@ impl Class for Tap {
     fn properties(&self) -> Properties {
         Properties {
             subsystems: &[SUBSYSTEM],
-            // A worker that could choose an interface could choose any.
+            // A worker that was allowed to attach to one interface could attach to any.
             is_opened_by_supervisor: true,
             uevent_subsystem: Some(SUBSYSTEM),
             selector: Some(Selector {
@@ -38,7 +40,8 @@ impl Class for Tap {
         }
     }
 
-    /// This runs without capabilities, so that it can only attach to a tap, and never makes one.
+    /// Opens the node without capabilities, so that `TUNSETIFF` can attach to an existing tap but
+    /// cannot create one.
     fn open(&self, node: &Node, flags: OFlag) -> Result<OwnedFd, i64> {
         let open = || {
             let opened = node.open_plainly(flags & (OFlag::O_ACCMODE | OFlag::O_NONBLOCK));
@@ -94,7 +97,7 @@ fn find(name: &str) -> Result<Node, Error> {
     Ok(node)
 }
 
-/// Gives a file of `/dev/net/tun` the format that a macvtap's has.
+/// Attaches `fd` to the interface `name`, with the frame format that a macvtap has by default.
 fn attach(fd: BorrowedFd, name: &str) -> nix::Result<()> {
     let ifru_flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     // SAFETY: the struct has only integers and a pointer, for which zeroes are valid.
@@ -106,7 +109,7 @@ fn attach(fd: BorrowedFd, name: &str) -> nix::Result<()> {
     let result =
         Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETIFF, &raw mut request) });
     if result == Err(Errno::EPERM) {
-        // The guest tries again and again.
+        // Warn only once, because the guest keeps retrying.
         static TOLD: Once = Once::new();
         TOLD.call_once(|| {
             log::warn!(

@@ -28,7 +28,8 @@ impl Hooks for V4l2 {
     }
 }
 
-/// `struct v4l2_query_ext_ctrl`, in words: `id` is the first, and `flags` at [`CONTROL_FLAGS`].
+/// `struct v4l2_query_ext_ctrl` as 32-bit words: `id` is the first, and `flags` is at
+/// [`CONTROL_FLAGS`].
 type ControlQuery = [u32; 58];
 
 const VIDIOC_QUERY_EXT_CTRL: u64 = 0xc0e8_5667;
@@ -39,11 +40,14 @@ const V4L2_CTRL_ID_MASK: u32 = 0x0fff_ffff;
 /// How far `id` lies before `ptr` in `struct v4l2_ext_control`.
 const ID_BEFORE_PTR: u32 = 12;
 
-/// The spec goes by a control's `size`, but `user_to_new()` by its type. So a plain control with a
-/// size would take our address for its value, and keep it for the guest to read.
+/// Checks that each control that has been given a payload buffer takes one.
+///
+/// The spec treats a control as a pointer if its `size` is set, but the kernel's `user_to_new()`
+/// decides by the control's type. A plain control with a size would therefore store the engine's
+/// address as its value, where the guest could read it.
 fn check_payloads(ioctl: &IoctlCopies) -> Result<()> {
     for payload in ioctl.buffers {
-        // The argument points to the controls, and they to their payloads.
+        // Buffer 0, the argument, points to the array of controls, which points to the payloads.
         let Some(controls @ 1..) = payload.parent else {
             continue;
         };
@@ -57,7 +61,7 @@ fn check_payloads(ioctl: &IoctlCopies) -> Result<()> {
         query[0] = u32::from_ne_bytes(*id) & V4L2_CTRL_ID_MASK;
         let address = query.as_mut_ptr() as u64;
         let arguments = [fd_arg(ioctl.fd), VIDIOC_QUERY_EXT_CTRL, address, 0, 0];
-        // SAFETY: the driver writes to the struct alone.
+        // SAFETY: the driver writes only to the struct.
         match i32::try_from(-unsafe { syscall(libc::SYS_ioctl, arguments) }) {
             Ok(0) if query[CONTROL_FLAGS] & V4L2_CTRL_FLAG_HAS_PAYLOAD != 0 => {}
             Ok(ERESTART) => return Err(Errno::EINTR),

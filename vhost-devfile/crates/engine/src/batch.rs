@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Many reads or writes in one request, for nodes that carry one message in each.
+//! Batches: many reads or writes in one request, for nodes that carry one message in each call.
 
 use devfile_base::sys;
 use devfile_protocol::{Batched, MAX_BATCHED, Transfer, padded};
@@ -30,7 +30,8 @@ fn is_readable(file: &File) -> bool {
     sys::file::poll(file.fd(), wanted).is_ok_and(|events| events & wanted != 0)
 }
 
-/// Waits for one message, and takes as many more as are there and sure to fit.
+/// Waits for one message, then reads more while the file is readable and the reply has room for a
+/// message of the largest size.
 pub fn read(
     file: &File,
     thread: &mut Thread,
@@ -45,7 +46,8 @@ pub fn read(
     while used == 0 || (used <= last_start && is_readable(file)) {
         let result = transfer::read_into(file, thread, &one(MAX_BATCHED), buffer);
         let len = match result.map(u32::try_from) {
-            // A tap reports the whole length of a frame that it has cut short.
+            // A driver may report the full length of a message that it has truncated, as a tap
+            // does.
             Ok(Ok(len @ 1..)) => len.min(MAX_BATCHED),
             _ if used == 0 => return result,
             _ => break,
@@ -58,8 +60,8 @@ pub fn read(
     used.try_into().map_err(|_| Errno::EOVERFLOW)
 }
 
-/// A message that is refused holds up no other. Returns the bytes that the driver has taken, or
-/// if there are none, the last failure.
+/// Writes each message in turn, and carries on past one that the driver refuses. Returns the number
+/// of bytes that the driver accepted or, if it accepted none, the last write's result.
 pub fn write(
     file: &File,
     on_host: bool,

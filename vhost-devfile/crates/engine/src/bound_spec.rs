@@ -13,12 +13,14 @@ use nix::fcntl::OFlag;
 
 use crate::hooks::{FindHooks, Hooks, IoctlCopies, Target};
 
+/// A spec with the class hooks that go with it. All files of one node, or of one kind of
+/// descriptor, share one `BoundSpec`.
 pub struct BoundSpec {
     /// Names the node or the kind of descriptor in the log.
     pub(crate) label: String,
     pub(crate) spec: Table,
     pub(crate) hooks: Vec<Box<dyn Hooks>>,
-    /// The numbers that have been logged as missing from the spec.
+    /// The ioctl numbers that have been logged as missing from the spec.
     pub(crate) unknown_ioctls: Mutex<BTreeSet<u32>>,
 }
 
@@ -38,6 +40,7 @@ impl BoundSpec {
         only_reads || self.spec.flags() & devfile_table::READ_ONLY == 0
     }
 
+    /// Runs a check that the spec names with `escape`. Refuses the ioctl if no class has the check.
     pub(crate) fn run_escape(&self, escape: Escape, ioctl: &IoctlCopies) -> Result<()> {
         let outcome = self
             .hooks

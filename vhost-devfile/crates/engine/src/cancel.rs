@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Knows which thread runs which call, so as to count calls and to interrupt them.
+//! Tracks which thread runs which call, in order to limit the number of calls and to interrupt
+//! them.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,14 +11,16 @@ use devfile_base::sys::Locked;
 use devfile_base::sys::interrupt::Interrupter;
 use nix::Result;
 
+/// One thread's current call.
 struct Slot {
     call: Option<u64>,
     cancelled: bool,
-    /// The engine wants the call out of the driver, and will make it again.
+    /// The engine is interrupting the call for its own reasons, and will repeat the call.
     nudged: bool,
     interrupter: Interrupter,
 }
 
+/// All threads that run one guest's calls.
 #[derive(Default)]
 pub struct Callers {
     slots: Mutex<Vec<Arc<Mutex<Slot>>>>,
@@ -25,7 +28,7 @@ pub struct Callers {
 }
 
 impl Callers {
-    /// Interrupts the calls whose id is `chosen`, again and again until they return.
+    /// Interrupts each call whose id is `chosen`. The signal repeats until the call returns.
     pub fn cancel(&self, chosen: impl Fn(u64) -> bool) {
         for slot in self.slots.locked().iter() {
             let mut slot = slot.locked();
@@ -37,7 +40,8 @@ impl Callers {
     }
 }
 
-/// Interrupts a thread's call without the guest's having cancelled it.
+/// Interrupts a thread's call although the guest has not cancelled it, so that the guest's files
+/// can be taken off the device.
 pub struct Nudger(Arc<Mutex<Slot>>);
 
 impl Nudger {
@@ -48,7 +52,7 @@ impl Nudger {
     }
 }
 
-/// One thread's membership of [`Callers`].
+/// One thread's entry in [`Callers`].
 pub struct Caller {
     callers: Arc<Callers>,
     slot: Arc<Mutex<Slot>>,
@@ -72,7 +76,8 @@ impl Caller {
         })
     }
 
-    /// Does nothing if the guest is at its limit.
+    /// Registers the call `id` on this thread. If the guest already has `MAX_CALLS` calls running,
+    /// nothing is registered and [`Self::in_call`] returns false.
     pub fn begin(&mut self, id: u64) {
         let below_limit = |calls| (calls < MAX_CALLS).then_some(calls + 1);
         self.in_call = self
@@ -102,7 +107,8 @@ impl Caller {
         slot.nudged && !slot.cancelled
     }
 
-    /// Call it once nobody will use this thread's [`Nudger`] any more.
+    /// Stops the signals that a preemption has started. Call this only once no other thread can
+    /// still use this thread's [`Preempter`].
     pub fn end_nudge(&self) {
         let mut slot = self.slot.locked();
         if std::mem::take(&mut slot.nudged) && !slot.cancelled {
@@ -110,7 +116,8 @@ impl Caller {
         }
     }
 
-    /// Runs `wait`, during which a cancel goes to the thread of `other` instead of to this one.
+    /// Runs `wait`, which waits for another thread. Meanwhile a cancel interrupts that thread,
+    /// through `other`, instead of the calling thread.
     pub fn on_behalf<T>(&self, other: &mut Interrupter, wait: impl FnOnce() -> T) -> T {
         self.swap_interrupter(other);
         let result = wait();
@@ -127,7 +134,8 @@ impl Caller {
         }
     }
 
-    /// No signal meant for this call can reach the next.
+    /// Unregisters the call and stops its cancel signal, which must not reach the thread's next
+    /// call.
     pub fn end(&mut self) {
         let mut slot = self.slot.locked();
         slot.call = None;

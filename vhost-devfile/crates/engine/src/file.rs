@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! An open file, and the operations on it that carry no buffer.
+//! A file that the guest has open, and the operations on it that carry no buffer.
+//!
+//! The *real file* is the one behind the engine's descriptor. When the device changes hands or is
+//! replugged, the real file may be closed and reopened while the guest's file stays open.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -29,59 +32,65 @@ use crate::{BoundSpec, Readiness};
 /// The poll events of a file, without epoll's flags: POLLIN to POLLMSG, and POLLRDHUP.
 const POLL_EVENTS: u32 = 0x27ff;
 
+/// The bits that tell the guest which optional operations a file supports.
 pub const ABILITIES: u32 = wire::FILE_LSEEK | wire::FILE_PREAD | wire::FILE_POLL;
 
 const SEEK_CUR: u32 = libc::SEEK_CUR.cast_unsigned();
 const SEEK_SET: u32 = libc::SEEK_SET.cast_unsigned();
 
+/// The poll events that the guest waits for, and the sequence number of its latest poll.
 #[derive(Clone, Copy)]
 struct Armed {
     events: u16,
     sequence: u32,
 }
 
-/// What the guest has asked to hear of the file.
+/// What the guest has set up on the file, and whether that applies to a real file at present.
 #[derive(Default)]
 struct Watch {
     armed: Option<Armed>,
+    /// The guest has turned `SIGIO` on.
     signals: bool,
-    /// The real file is another guest's concern for now, so none of this applies to it.
+    /// The file is off the device, so `armed` and `signals` are recorded but not applied.
     is_detached: bool,
-    /// There is no real file, so `lock` waits for the next.
+    /// The real file is closed. `lock` is taken again when the file is reopened.
     is_closed: bool,
-    /// A `FLOCK_*`.
+    /// The `FLOCK_*` lock that the guest holds.
     lock: u32,
     /// How often the real file has been closed.
     closings: u64,
 }
 
+/// One of the guest's open files. The order of the fields matters, as they are dropped in it.
 pub struct File {
-    /// Before `fd`, as a mapping keeps the real file open.
+    /// Dropped before `fd`, because a mapping keeps the real file open.
     pub(super) shadows: Shadows,
-    /// Likewise.
+    /// Dropped before `fd`, because the hooks may also keep the real file open.
     pub(super) hooks: Option<Box<dyn FileHooks>>,
     fd: OwnedFd,
     handle: u32,
-    /// After `fd`, so that the driver has let go of them when they are dropped.
+    /// Dropped after `fd`, because the driver may use this memory until the file is closed.
     pub(super) regions: Regions,
-    /// After `fd`, so that no other guest gets the device before it is closed.
+    /// Dropped after `fd`, so that no other guest gets the device before the file is closed.
     pub(super) share_handle: Option<ShareHandle>,
-    /// Held with a lock that would go with the real file at the end of the turn.
+    /// Keeps the turn while the guest holds a `flock` that a handoff would lose by closing the real
+    /// file.
     lock_pin: Mutex<Option<Pin>>,
     pub(super) spools: Spools,
     pub(super) bound: Arc<BoundSpec>,
-    /// The thread that opened the file, if the driver cares.
+    /// The thread that opened the file, if the spec asks for [opener threads](crate::opener).
     pub(super) opener: Option<Arc<Opener>>,
     readiness: Arc<Readiness>,
     abilities: u32,
     nonblocking: AtomicBool,
-    /// Of the real file, which only `llseek` moves.
+    /// The real file's position. Only `llseek` moves it, as reads and writes carry their own
+    /// offset.
     position: AtomicI64,
-    /// Also orders changes to the real file's status flags.
+    /// This mutex also serialises changes to the real file's status flags.
     watch: Mutex<Watch>,
 }
 
-/// Those that a guest can ask for.
+/// The open flags that a guest can ask for.
 pub const OPEN_FLAGS: OFlag = OFlag::O_ACCMODE
     .union(OFlag::O_APPEND)
     .union(OFlag::O_EXCL)
@@ -94,7 +103,7 @@ pub fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
         (true, true) => OFlag::O_RDWR,
         (true, false) => OFlag::O_RDONLY,
         (false, true) => OFlag::O_WRONLY,
-        // Linux's mode 3: for ioctls only.
+        // Linux's access mode 3, which allows only ioctls.
         (false, false) => OFlag::O_ACCMODE,
     };
     open.set(OFlag::O_APPEND, has(wire::OPEN_APPEND));
@@ -114,7 +123,7 @@ fn lock_operation(kind: u32) -> Result<libc::c_int> {
 }
 
 impl File {
-    /// Also returns the file's `MADE*` and `FILE_*` bits.
+    /// Wraps a real file. Also returns its `MADE*` and `FILE_*` bits.
     pub(super) fn new(
         fd: OwnedFd,
         handle: u32,
@@ -170,7 +179,7 @@ impl File {
         Ok((file, made))
     }
 
-    /// One whose real file has yet to be opened again.
+    /// Makes a file from a checkpoint, whose real file has yet to be reopened.
     pub(super) fn closed(
         handle: u32,
         bound: Arc<BoundSpec>,
@@ -193,7 +202,7 @@ impl File {
         &self.bound.spec
     }
 
-    /// Names it in the log.
+    /// The file's name in log messages.
     pub fn label(&self) -> &str {
         &self.bound.label
     }
@@ -210,7 +219,8 @@ impl File {
         self.nonblocking.load(Ordering::Acquire)
     }
 
-    /// Catches up with what has happened to the guest's file without a call to its driver.
+    /// Applies the changes that a request's header reports, and for which the guest sends no
+    /// request of their own: `O_NONBLOCK` has changed, or nobody polls the file any more.
     pub(super) fn follow(&self, header: &wire::Request) -> Result<()> {
         let nonblocking = header.flags & wire::REQ_NONBLOCK != 0;
         if self.is_nonblocking() != nonblocking {
@@ -226,7 +236,7 @@ impl File {
         Ok(())
     }
 
-    /// Runs a call once its guest may have the device.
+    /// Runs a call other than an ioctl, once the sharing policy admits it.
     pub(super) fn call(
         &self,
         caller: &Caller,
@@ -248,7 +258,7 @@ impl File {
                 sequence: poll.sequence,
             })?;
         }
-        // After arming, so that no edge falls between the two.
+        // Poll after arming, so that an edge between the two steps is not missed.
         let run = || sys::file::poll(self.fd(), events).map(i64::from);
         match &self.share_handle {
             Some(share_handle) => share_handle.poll(self, events, run),
@@ -289,6 +299,7 @@ impl File {
         sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, on)
     }
 
+    /// Whether the guest is waiting for a poll event on the file.
     pub fn is_armed(&self) -> bool {
         self.watch.locked().armed.is_some()
     }
@@ -297,28 +308,31 @@ impl File {
         self.watch.locked().signals
     }
 
+    /// Calls `run` while no other thread can change the real file's status flags.
     pub fn with_status_flags_fixed<T>(&self, run: impl FnOnce() -> T) -> T {
         let _order = self.watch.locked();
         run()
     }
 
-    /// Has those who wait on the file look again.
+    /// Wakes the guest's waiters on this file, which then poll it again.
     pub fn notify(&self) {
         self.readiness.notify(self.handle, POLL_EVENTS);
     }
 
+    /// Sends the guest a `SIGIO` for input, if it has turned `SIGIO` on.
     pub fn signal(&self) {
         if self.signals() {
             self.readiness.signal(self.handle);
         }
     }
 
-    /// Stops watching the real file, and perhaps closes it. The descriptor stays this file's.
+    /// Takes the file off the device: stops watching the real file and, if `closes`, closes it. The
+    /// descriptor number stays reserved for this file.
     pub(super) fn detach(&self, closes: bool) -> Attachment {
         let mut watch = self.watch.locked();
         watch.is_detached = true;
         self.readiness.unwatch(self.fd());
-        // This fails only if the driver has gone.
+        // Clearing the flag fails only if the driver has gone.
         let _ = sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, false);
         watch.is_closed |= closes;
         watch.closings += u64::from(closes);
@@ -330,7 +344,8 @@ impl File {
         }
     }
 
-    /// Applies to the real file what the guest has asked for meanwhile.
+    /// Puts the file back on the device, and applies the guest's `O_NONBLOCK`, poll, `SIGIO` and
+    /// `flock` state to the real file.
     pub(super) fn attach(&self) -> Result<()> {
         let mut watch = self.watch.locked();
         sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, self.is_nonblocking())?;
@@ -341,7 +356,8 @@ impl File {
             self.set_signals(true)?;
         }
         if watch.is_closed && watch.lock != wire::FLOCK_UNLOCK {
-            // Another may have taken it meanwhile, and the guest cannot be told.
+            // Another program may have taken the lock meanwhile, and there is no way to tell the
+            // guest.
             if sys::file::flock(self.fd(), lock_operation(watch.lock)? | libc::LOCK_NB) != 0 {
                 log::info!("{}: a file has lost its lock", self.label());
             }
@@ -367,12 +383,13 @@ impl File {
             drop(watch);
             result = sys::file::flock(self.fd(), operation);
             watch = self.watch.locked();
-            // Otherwise the lock has gone with the real file that it was on.
+            // If the real file was closed during the call, the lock went with it, so try again.
             if result != 0 || watch.closings == closings {
                 break;
             }
         }
-        // The kernel drops the old lock before it tries for the new one.
+        // A failure leaves no lock, as the kernel drops the old lock before it tries for the new
+        // one.
         watch.lock = match result {
             0 => flock.kind,
             _ => wire::FLOCK_UNLOCK,
@@ -382,19 +399,20 @@ impl File {
         Ok(result)
     }
 
-    /// For a file that is [closed](Self::closed).
+    /// Records the lock to take when a [closed](Self::closed) file is reopened.
     pub(super) fn restore_lock(&self, kind: u32) -> Result<()> {
         lock_operation(kind).map(|_| self.watch.locked().lock = kind)
     }
 
-    /// Its `FLOCK_*`.
+    /// The `FLOCK_*` lock that the guest holds.
     pub(super) fn lock(&self) -> u32 {
         self.watch.locked().lock
     }
 
     pub(super) fn llseek(&self, seek: &wire::Llseek) -> i64 {
         if seek.whence == SEEK_CUR && seek.position != self.position.load(Ordering::Relaxed) {
-            // A driver that refuses this keeps no position.
+            // Move to the guest's position first. A driver that refuses keeps no position, so
+            // ignore errors.
             sys::file::lseek(self.fd(), seek.position, SEEK_SET);
         }
         let result = sys::file::lseek(self.fd(), seek.offset, seek.whence);
@@ -406,7 +424,8 @@ impl File {
         sys::file::fsync(self.fd(), fsync.datasync != 0)
     }
 
-    /// Fails as a driver without `mmap` does, unless the spec allows it.
+    /// Fails unless the spec allows a mapping at `offset`. If the spec allows none at all, the
+    /// error is that of a driver without `mmap`.
     pub fn check_mappable(&self, offset: u64) -> Result<()> {
         if self.spec().flags() & devfile_table::MMAP == 0 {
             return Err(Errno::ENODEV);
@@ -414,17 +433,17 @@ impl File {
         self.spec().check_mmap(offset).map_err(Errno::from_raw)
     }
 
-    /// The file that the guest is to map at this offset, if that is not the real one.
+    /// The file that the guest is to map at `offset` instead of the real file, if any.
     pub fn substitute(&self, offset: u64) -> Result<Option<std::fs::File>> {
         (self.hooks.as_ref()).map_or(Ok(None), |it| it.substitute(offset))
     }
 
-    /// Waits until the guest has the device, which it then keeps while it has the pin.
+    /// Waits until the guest has the device. The guest keeps it until the guard is dropped.
     pub fn pin(&self) -> Result<Option<Pin>> {
         self.share_handle.as_ref().map(ShareHandle::pin).transpose()
     }
 
-    /// Maps the file into this process, just as the guest's caller asked.
+    /// Maps the file into this process, with the protection and sharing that the guest asked for.
     pub fn map(&self, mmap: &wire::Mmap) -> Result<Mapping> {
         self.check_mappable(mmap.offset)?;
         let mut prot = ProtFlags::PROT_NONE;

@@ -14,7 +14,7 @@ use crate::File;
 
 type Open = BTreeMap<u32, Arc<File>>;
 
-/// `None` once the guest has gone.
+/// Holds `None` once the guest has gone.
 pub struct Files(Mutex<Option<Open>>);
 
 fn vacancy(files: &mut Option<Open>, handle: u32) -> Result<&mut Open> {
@@ -40,18 +40,19 @@ impl Files {
             .ok_or(Errno::EBADF)
     }
 
-    /// Whether [`Self::insert`] would work now. Asked first, because making a file has effects.
+    /// Checks that [`Self::insert`] would succeed now. Call this before opening a file, because an
+    /// open has side effects.
     pub fn check_vacant(&self, handle: u32) -> Result<()> {
         vacancy(&mut self.0.locked(), handle).map(drop)
     }
 
     pub fn insert(&self, handle: u32, file: Arc<File>) -> Result<()> {
-        // A clone, so that a refused file is closed only after the lock has been dropped.
+        // Insert a clone, so that a refused file is closed only after the mutex has been unlocked.
         vacancy(&mut self.0.locked(), handle)?.insert(handle, file.clone());
         Ok(())
     }
 
-    /// The last reference closes the file: this one, unless a call is still running on it.
+    /// Dropping the returned reference closes the file, unless a call is still running on it.
     pub fn remove(&self, handle: u32) -> Result<Arc<File>> {
         self.0
             .locked()
@@ -64,7 +65,7 @@ impl Files {
         self.0.locked().clone().unwrap_or_default()
     }
 
-    /// Takes all files, and refuses any more.
+    /// Removes all files, and makes every later insertion fail.
     pub fn close(&self) -> Option<Open> {
         self.0.locked().take()
     }

@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where a class of device can add to the engine's work. `devfile-class` implements these traits.
-//!
-//! Most nodes have no hooks: their spec says all that the engine needs.
+//! Most nodes have no hooks, because their spec is all that the engine needs.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -28,13 +26,14 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Whether a rule of the spec names this check.
+    /// Whether any rule of the spec names the check `escape`.
     pub fn has_escape(&self, escape: Escape) -> bool {
         let mut code = self.spec.code().iter();
         code.any(|it| it.op() == Some(Op::Escape) && it.escape() == Some(escape))
     }
 }
 
+/// Returns the hooks of every class for a target.
 pub type FindHooks = fn(&Target) -> Vec<Box<dyn Hooks>>;
 
 /// One class's part in the calls on one [`Target`].
@@ -50,7 +49,8 @@ pub trait Hooks: Send + Sync {
         None
     }
 
-    /// Keeps this machine's own users off the device, from the guest's first open to its last close.
+    /// Keeps other users of the device's machine off the device, from the guest's first open to its
+    /// last close.
     fn lock_node(&self, _: &Arc<Node>, _only_reads: bool) -> Result<Option<Arc<dyn NodeLock>>> {
         Ok(None)
     }
@@ -97,8 +97,8 @@ impl<'a> IoctlCopies<'a> {
 
 /// A lock from [`Hooks::lock_node`]. Dropping it unlocks the device.
 pub trait NodeLock: Send + Sync {
-    /// Fails if the device is no longer locked. Returns `false` while the lock is one that another
-    /// guest has taken, and this one shares.
+    /// Fails if the device is no longer locked. Returns `true` if this guest holds the lock itself,
+    /// and `false` while it shares a lock that another guest holds.
     fn renew(&self) -> Result<bool>;
 }
 
@@ -107,11 +107,11 @@ pub trait FileHooks: Send + Sync {
     /// Wraps each command that the guest writes.
     fn run_command(&self, command: &mut dyn Command) -> Result<i64>;
 
-    /// The file that the guest is to map at this offset, if that is not the real one.
+    /// The file that the guest is to map at `offset` instead of the real file, if any.
     fn substitute(&self, offset: u64) -> Result<Option<std::fs::File>>;
 }
 
-/// A written command that has been walked, and is ready for the driver.
+/// A command that the guest sends with `write`. It has been walked, and is ready for the driver.
 pub trait Command {
     /// The bytes that are written, with their header.
     fn request(&self) -> &[u8];

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! What an engine has to tell the host: which nodes its guest holds, and that a checkpoint is due.
+//! Collects what an engine must report to the host: which nodes its guest holds, and that a new
+//! checkpoint is due.
 
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex};
@@ -9,15 +10,19 @@ use devfile_base::sys::Locked;
 
 #[derive(Default)]
 struct Posted {
-    /// Counts the changes.
+    /// Incremented at each change.
     sequence: u64,
-    /// The last that the relay has, once it keeps checkpoints.
+    /// The last sequence number whose checkpoint the relay has stored. `None` if checkpoints are
+    /// off.
     kept: Option<u64>,
+    /// The ids of the nodes that the guest holds.
     held: BTreeSet<u32>,
+    /// The number of live `TurnGuard`s. No checkpoint is possible while there are any.
     pins: usize,
     is_closed: bool,
 }
 
+/// The engine records changes here, and the worker waits for them with [`Self::next`].
 #[derive(Default)]
 pub struct HostNotifier {
     posted: Mutex<Posted>,
@@ -25,6 +30,7 @@ pub struct HostNotifier {
 }
 
 impl HostNotifier {
+    /// Applies `change`. If it returns true, wakes the caller of [`Self::next`].
     fn post(&self, change: impl FnOnce(&mut Posted) -> bool) {
         let mut posted = self.posted.locked();
         if change(&mut posted) {
@@ -40,11 +46,12 @@ impl HostNotifier {
         });
     }
 
-    /// Something that is in a checkpoint has changed.
+    /// Notes that state which belongs in a checkpoint has changed.
     pub fn touch(&self) {
         self.post(|posted| posted.kept.is_some());
     }
 
+    /// Makes [`Self::next`] return, although nothing here has changed.
     pub fn announce(&self) {
         self.post(|_| true);
     }
@@ -68,7 +75,8 @@ impl HostNotifier {
         self.post(|posted| posted.kept.replace(0).is_none());
     }
 
-    /// Says that the reader has `known`, and waits for a later sequence and its held nodes.
+    /// Acknowledges the sequence number `known`, and waits for a later one. Returns that number and
+    /// the held nodes, or `None` once the engine is closed.
     pub fn next(&self, known: u64) -> Option<(u64, BTreeSet<u32>)> {
         if let Some(kept) = &mut self.posted.locked().kept {
             *kept = known;
@@ -79,7 +87,8 @@ impl HostNotifier {
         (!posted.is_closed).then(|| (posted.sequence, posted.held.clone()))
     }
 
-    /// A guest may learn of a change only once that would outlast a crash.
+    /// Waits until the relay has stored a checkpoint with every change so far. A guest must not
+    /// learn of a change that a crash of the driver VM could still undo.
     pub fn wait_until_kept(&self) {
         let sequence = self.posted.locked().sequence;
         drop(self.posted.locked_when(&self.changed, |posted| {

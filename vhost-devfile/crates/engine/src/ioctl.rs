@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Replays an ioctl, or a command that is written: walks the spec over a private copy, and
-//! replaces every pointer and descriptor.
+//! Replays an ioctl, or a command that the guest sends with `write`: walks the spec over a private
+//! copy of the argument, and replaces every pointer and descriptor in it.
 
 use std::os::fd::BorrowedFd;
 
@@ -27,23 +27,26 @@ use crate::references::Resolved;
 use crate::sharing::{Ioctl, OwnedNames};
 use crate::{BoundSpec, Engine, File, Scratch, Thread};
 
-/// Unknown numbers that are remembered for each node, so as to log each once.
+/// How many unknown ioctl numbers are remembered for each node, so that each is logged once.
 const MAX_REMEMBERED: usize = 256;
 
-/// What the guest has announced, and what our own walk has found. All are in the order of the
-/// walk, as are the scratch buffers.
+/// The buffers and references that the guest has announced, and those that the engine's own walk
+/// has found. Each list is in the order of the walk, as are the scratch buffers.
 #[derive(Default)]
 pub struct Lists {
     announced: Vec<wire::Buffer>,
+    /// The handle or region number that the guest has sent for each reference.
     words: Vec<u32>,
     buffers: Vec<Buffer>,
     references: Vec<Resolved>,
     variables: [u64; wire::VARIABLES],
-    /// The first buffer whose length may rest on a variable, and so on the guest's word.
+    /// The index of the first buffer whose length may depend on a spec variable. The guest supplies
+    /// the variables, so lengths from here on may be false.
     first_unsure: Option<u32>,
     escape: Option<Escape>,
 }
 
+/// One call, from reading its request to writing its reply.
 struct Replay<'a, 'm> {
     engine: &'a Engine,
     file: &'a File,
@@ -62,7 +65,7 @@ struct Ready<'a> {
     is_command: bool,
 }
 
-/// The same, with the file that it goes to.
+/// A [`WalkedCall`], with its file and its caller.
 struct Outgoing<'a> {
     file: &'a File,
     caller: &'a Caller,
@@ -93,6 +96,7 @@ impl Command for Outgoing<'_> {
     }
 }
 
+/// Serves `OP_IOCTL` and `OP_COMMAND`.
 pub fn replay(
     engine: &Engine,
     file: &File,
@@ -144,7 +148,7 @@ impl Replay<'_, '_> {
             _ => outgoing.run()?,
         };
 
-        // No address or descriptor of ours may reach the guest.
+        // Clear the engine's addresses and descriptors, which must not reach the guest.
         self.scratch.set_pointers(&self.lists.buffers, |_, _| 0)?;
         for reference in &mut self.lists.references {
             reference.finish(self.engine, self.scratch, result >= 0)?;
@@ -214,7 +218,8 @@ impl Replay<'_, '_> {
         Ok(walked)
     }
 
-    /// The driver goes by the number in the data, so that must be the one whose rules were applied.
+    /// Checks that the command number in the data is `cmd`. The walk applied the rules for `cmd`,
+    /// but the driver acts on the number in the data.
     fn check_command(&self, cmd: u32) -> Result<()> {
         let whole = self.lists.buffers.first().map(|_| self.scratch.bytes(0));
         let whole = whole.filter(|data| data.len() == ioc_size(cmd) as usize);
@@ -224,9 +229,12 @@ impl Replay<'_, '_> {
         }
     }
 
-    /// A guest that lies about a length makes the driver run past a buffer. That is harmless as
-    /// long as only plain data lies between it and a guard, and none of that is taken for a
-    /// pointer. So from there on, a buffer that holds pointers gets a guard of its own.
+    /// Gives a buffer that holds a pointer or a descriptor a guard of its own, if lengths are no
+    /// longer trusted.
+    ///
+    /// A guest that lies about a length makes the driver run past the end of a buffer. That is
+    /// harmless as long as only plain data lies between the buffer and a guard, and the driver
+    /// takes none of that data for a pointer.
     fn guard_holder(&mut self, parent: Option<u32>) -> Result<()> {
         match (parent, self.lists.first_unsure) {
             (Some(parent), Some(first_unsure)) if parent >= first_unsure => {
@@ -266,8 +274,11 @@ impl Replay<'_, '_> {
         Ok(())
     }
 
-    /// An argument with a flexible array comes twice. The walk has judged the first copy and taken
-    /// the length from it, so the driver must find those bytes in the second.
+    /// Copies the header that the walk has checked over the start of the buffer `whole`.
+    ///
+    /// The guest sends an argument with a flexible array twice: first the header, then the whole
+    /// argument. The walk took the length from the first copy, so the driver must see the same
+    /// bytes in the second.
     fn keep_header(&mut self, whole: usize) -> Result<()> {
         let header = self.scratch.bytes(0).to_vec();
         let whole = self.scratch.bytes_mut(whole);
@@ -297,6 +308,7 @@ impl Replay<'_, '_> {
         Ok(())
     }
 
+    /// Checks that the reply has room for the results, before the driver is called.
     fn check_room(&self) -> Result<()> {
         let Lists {
             announced,
@@ -352,7 +364,7 @@ impl Replay<'_, '_> {
 }
 
 impl Ready<'_> {
-    /// The buffer that the driver gets as the argument.
+    /// The index of the buffer that the driver gets as the argument.
     fn outermost(&self) -> Option<usize> {
         let mut buffers = self.lists.buffers.iter();
         buffers.rposition(|buffer| buffer.parent.is_none())
@@ -370,7 +382,8 @@ impl Ready<'_> {
     }
 }
 
-/// The integer at `offset`, extended with zeros, and whether all of it is there.
+/// Reads the integer at `offset`, taking missing bytes as zero. Also returns whether no byte was
+/// missing.
 fn integer(bytes: &[u8], offset: u32, width: u32) -> (u64, bool) {
     let present = bytes
         .iter()
@@ -413,9 +426,9 @@ impl Ioctl for Ready<'_> {
             true => (libc::SYS_write, self.arg(), ioc_size(self.cmd).into()),
             false => (libc::SYS_ioctl, self.cmd.into(), self.arg()),
         };
-        // SAFETY: the spec vouches that the driver follows no pointer but those just set, and
-        // stays within their lengths. They lead to scratch or kept memory, to which no
-        // reference is alive.
+        // SAFETY: according to the spec, the driver follows only the pointers just set, and stays
+        // within their lengths. They point to scratch or kept memory, to which no Rust reference is
+        // alive.
         Ok(unsafe { syscall(number, [fd_arg(fd), second, third, 0, 0]) })
     }
 
@@ -501,7 +514,8 @@ impl Results for Replay<'_, '_> {
         self.scratch.bytes(index as usize)
     }
 
-    /// The guest does the rest.
+    /// Zeroes a field that the guest driver will fill in with a value that it has remembered. All
+    /// other actions are left to the guest driver.
     fn act(&mut self, action: &Action) -> std::result::Result<(), i32> {
         if let Action::Recall {
             buffer,

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Memory that a driver keeps after a call: the guest's own pages, or a copy that the guest
-//! fills and empties.
+//! Kept memory, which a driver goes on using after a call has returned. A region of it is either
+//! the guest's own pages, or a copy that the guest writes with `OP_STORE` and reads with
+//! `OP_FETCH`.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -27,14 +28,15 @@ struct Cost {
     vmas: usize,
 }
 
-/// What all of a guest's regions have in common.
+/// Makes one guest's regions, and enforces the limits on their total size.
 pub struct Keeper {
-    /// Only host placement can reach the guest's pages.
+    /// `None` in a driver VM: only an engine on the host can map the guest's pages.
     pages: Option<Arc<dyn GuestPages>>,
     total: Mutex<Cost>,
     shrunk: Condvar,
 }
 
+/// One region's part of the total, which is given back on drop.
 struct Charge(Arc<Keeper>, Cost);
 
 impl Drop for Charge {
@@ -84,7 +86,7 @@ impl Keeper {
             return Err(Errno::EPROTO);
         }
         let bytes = (page_offset + len).next_multiple_of(PAGE);
-        // One more for the guard page. This also bounds the list of runs.
+        // The guard page takes one more VMA. Charging first also bounds the list of runs below.
         let charge = self.charge(Cost {
             bytes,
             vmas: keep.nr_runs.max(1) as usize + 1,
@@ -118,7 +120,7 @@ pub struct Region {
     memory: Reserved,
     page_offset: usize,
     pub len: u32,
-    /// These are the guest's own pages, and no copy.
+    /// The region maps the guest's own pages, and is not a copy.
     pub is_direct: bool,
     _charge: Charge,
 }
@@ -140,7 +142,7 @@ impl Region {
     }
 }
 
-/// One file's regions.
+/// One file's regions, by the number that the guest has given them.
 #[derive(Default)]
 pub struct Regions(Mutex<BTreeMap<u32, Arc<Region>>>);
 

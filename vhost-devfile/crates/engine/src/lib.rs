@@ -57,14 +57,14 @@ pub use crate::readiness::block_signals;
 use crate::scratch::Scratch;
 use crate::sharing::{Share, ShareHandle};
 
-/// How long a reset waits for drivers to let go of the guest's pages.
+/// How long a reset waits for drivers to release the guest's pages.
 const RESET_GRACE: Duration = Duration::from_secs(2);
 
 /// Serves one guest from one reset to the next.
 pub struct Engine {
-    /// By node id.
+    /// The guest's share of each node, by node id.
     shares: Mutex<BTreeMap<u32, Arc<Share>>>,
-    /// By the name of their spec.
+    /// The specs for descriptors that drivers make, by name.
     kinds: Mutex<BTreeMap<String, Arc<BoundSpec>>>,
     find_hooks: FindHooks,
     files: Files,
@@ -74,10 +74,12 @@ pub struct Engine {
     openers: Openers,
     readiness: Arc<Readiness>,
     pub notifier: Arc<HostNotifier>,
-    /// The relay sends calls again that this engine has not begun.
+    /// The relay stores checkpoints. If this engine crashes, the relay sends the calls that it had
+    /// not begun to the next engine.
     may_be_succeeded: AtomicBool,
 }
 
+/// What each of the engine's threads reuses from one call to the next.
 pub struct Thread {
     caller: Caller,
     scratch: Scratch,
@@ -86,7 +88,8 @@ pub struct Thread {
 }
 
 impl Engine {
-    /// Only an engine on the host has `pages`: drivers may then keep the guest's own.
+    /// `pages` is given only on the host, where drivers can use the guest's own pages as kept
+    /// memory.
     pub fn start(
         events: impl EventSink,
         pages: Option<Arc<dyn GuestPages>>,
@@ -107,7 +110,7 @@ impl Engine {
         }))
     }
 
-    /// Makes room for a node, which the guest can open once it has been attached.
+    /// Registers a node. The guest can open it after [`Share::attach`].
     pub fn add_node(
         &self,
         id: u32,
@@ -130,14 +133,15 @@ impl Engine {
         }
     }
 
-    /// Its open files live on, and fail as their driver sees fit.
+    /// Unregisters a node. Its open files stay open, and their calls fail as the driver decides.
     pub fn remove_node(&self, id: u32) {
         let share = self.shares.locked().remove(&id);
         share.inspect(|share| share.end());
         self.notifier.touch();
     }
 
-    /// Has the guest look at what a node says of itself, as for a `POLLPRI` of its driver's.
+    /// Sends `POLLPRI` on each of the node's files, so that the guest reads the node's properties,
+    /// such as its size, again.
     pub fn announce_change(&self, share: &Share) {
         for (handle, file) in self.files.all() {
             if Arc::ptr_eq(&file.bound, &share.bound) {
@@ -147,7 +151,7 @@ impl Engine {
         }
     }
 
-    /// The guest's nodes that are there now.
+    /// Describes those of the guest's nodes that are present.
     pub fn nodes(&self) -> Vec<Description> {
         let shares = Vec::from_iter(self.shares.locked().values().cloned());
         shares.iter().filter_map(|it| it.description()).collect()
@@ -157,13 +161,14 @@ impl Engine {
         self.shares.locked().get(&id).cloned().ok_or(Errno::ENODEV)
     }
 
-    /// From now on, no call is answered before the relay has a checkpoint with its effect.
+    /// From now on, no call is answered until the relay has stored a checkpoint that includes its
+    /// effect.
     pub fn prepare_for_successor(&self) {
         self.notifier.keep_checkpoints();
         self.may_be_succeeded.store(true, Ordering::SeqCst);
     }
 
-    /// Gives the spec for descriptors that drivers make.
+    /// Registers the spec for one kind of descriptor that drivers make.
     pub fn add_kind(&self, spec: &Table) {
         let name = spec.name().to_owned();
         let target = Target {
@@ -189,9 +194,11 @@ impl Engine {
         let files = self.files.close().unwrap_or_default().into_values();
         let (mut keeping, others): (Vec<_>, Vec<_>) = files.partition(|file| file.regions.any());
         keeping.extend(others);
-        // A driver may keep a close waiting. Failing a thread, we wait.
+        // A driver may block in close, so close the files on another thread. If no thread can be
+        // started, they are closed here.
         let _ = sys::spawn("close", move || {
-            // As for a process that is killed, a serial port does not wait for its output to drain.
+            // Interrupt each close, as for a killed process, so that a serial port, for example,
+            // does not wait for its output to drain.
             let mut interrupter = Interrupter::for_this_thread();
             interrupter.iter_mut().for_each(Interrupter::start);
             drop(keeping);
@@ -203,7 +210,7 @@ impl Engine {
         let header = message.header;
         let open: wire::Open = message.get()?;
         let share = self.share(open.node)?;
-        // The last engine may have opened it, and crashed before its answer.
+        // The previous engine may have opened this handle, and crashed before it replied.
         if self.may_be_succeeded.load(Ordering::Relaxed) {
             let _ = self.files.remove(header.handle);
         }
@@ -235,8 +242,8 @@ impl Engine {
         }
     }
 
-    /// Gives the guest a descriptor that a driver has made, and returns its `MADE*` and `FILE_*`
-    /// bits.
+    /// Adds a descriptor that a driver has made to the guest's files. Returns its `MADE*` and
+    /// `FILE_*` bits.
     fn adopt(
         &self,
         fd: OwnedFd,
@@ -249,6 +256,7 @@ impl Engine {
         self.files.insert(handle, Arc::new(file)).map(|()| made)
     }
 
+    /// Runs one request. `Ok` holds the kernel's result, which may be a negated errno.
     fn dispatch(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
         let header = message.header;
         let file = || {
@@ -290,7 +298,8 @@ impl Engine {
         }
     }
 
-    /// Only the relay, which is trusted, could change the request after this look.
+    /// Whether the next engine may run this request again after a crash. Peeking at the request is
+    /// safe: only the relay, which is trusted, could change it before it is read again.
     fn may_repeat(&self, message: &mut Message) -> Result<bool> {
         let call = match message.header.op {
             wire::OP_WRITE => Call::Write,
@@ -310,7 +319,8 @@ impl Engine {
             .is_some_and(|it| it.may_repeat(call)))
     }
 
-    /// Leaves the relay able to tell, after a crash at any point, what has become of the call.
+    /// Runs one request in such a way that, after a crash at any point, the relay can tell whether
+    /// to send it again or to fail it.
     fn dispatch_for_successor(&self, thread: &mut Thread, message: &mut Message) -> Result<i64> {
         if !self.may_repeat(message).unwrap_or(false) {
             message.mark_begun()?;
@@ -336,7 +346,7 @@ fn features() -> wire::FeaturesReply {
 
 fn read_clocks() -> wire::ClockReply {
     let mut reply = wire::ClockReply::default();
-    // The others count CPU time, or are coarse forms of these.
+    // The other clocks count CPU time, or are coarse forms of these four.
     for id in [
         libc::CLOCK_REALTIME,
         libc::CLOCK_MONOTONIC,
@@ -363,7 +373,8 @@ impl Service for Engine {
         })
     }
 
-    /// A call is registered in queue order, so the cancel that follows it always finds it.
+    /// Calls are registered in queue order, so a cancel, which is queued after its call, always
+    /// finds the call.
     fn admit(&self, thread: &mut Thread, header: &wire::Request) {
         if header.op != wire::OP_CANCEL {
             thread.caller.begin(header.id);

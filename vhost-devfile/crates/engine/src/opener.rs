@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Threads that open files for the guest's threads, one for each.
+//! Opener threads, each of which opens files on behalf of one thread of the guest.
 //!
-//! ALSA applies a preference set through one file to the next open by the thread that opened
-//! that file. So such opens need a thread that lasts, and that stands for nobody else.
+//! Some drivers care which thread opens a file. ALSA, for example, applies a preference that is set
+//! through one file to the next open by the thread that opened that file. Such opens need a
+//! long-lived thread that serves only one guest thread.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -22,13 +23,14 @@ use crate::cancel::Caller;
 
 type Opened = std::result::Result<OwnedFd, i64>;
 
+/// The connection to an opener thread.
 struct Line {
     orders: mpsc::Sender<(Arc<Node>, OFlag)>,
     results: mpsc::Receiver<Opened>,
     interrupter: Interrupter,
 }
 
-/// Its thread ends when the last file that it opened is closed.
+/// An opener thread. The thread ends when the last file that it opened is closed.
 pub struct Opener(Mutex<Line>);
 
 impl Opener {
@@ -37,7 +39,7 @@ impl Opener {
         let (outbox, results) = mpsc::channel();
         let (started, start) = mpsc::channel();
         sys::spawn("opener", move || {
-            // A send fails only once nobody needs its value.
+            // A send fails only if the receiver has gone, and then nobody needs the value.
             let _ = started.send(Interrupter::for_this_thread());
             for (node, flags) in inbox {
                 let _ = outbox.send(node.open(flags));
@@ -52,8 +54,8 @@ impl Opener {
         })))
     }
 
-    /// An error is the kernel's result. A thread makes one call at a time, so only a guest that
-    /// has abandoned one finds the opener busy.
+    /// Opens `node` on the opener thread. An error is a negated errno. A guest thread makes one
+    /// call at a time, so the opener is busy only if the guest has abandoned an earlier open.
     pub fn open(&self, node: Arc<Node>, flags: OFlag, caller: &Caller) -> Opened {
         let mut line = self.0.try_lock().map_err(|_| negated(Errno::EBUSY))?;
         let Line {
@@ -71,7 +73,7 @@ impl Opener {
     }
 }
 
-/// By the token of the guest's thread.
+/// The opener threads, by the token that identifies the guest's thread.
 #[derive(Default)]
 pub struct Openers(Mutex<BTreeMap<u32, Weak<Opener>>>);
 

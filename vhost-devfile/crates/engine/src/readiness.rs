@@ -23,8 +23,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 /// The values of `si_code` for I/O: POLL_IN to POLL_HUP.
 const SIGIO_CODES: std::ops::RangeInclusive<u32> = 1..=6;
 
-/// Real-time signals queue, and name their descriptor. When the queue is full, the kernel sends
-/// a plain `SIGIO` instead.
+/// The signal that files send in place of `SIGIO`. Real-time signals are queued, and carry the
+/// descriptor that raised them. When the queue is full, the kernel sends a plain `SIGIO` instead.
 fn file_signal() -> c_int {
     libc::SIGRTMIN()
 }
@@ -40,7 +40,8 @@ fn signals() -> SigSet {
     }
 }
 
-/// Must be called before the process has a second thread: these signals would end it.
+/// Blocks the signals that files raise, which would otherwise kill the process. Call this before
+/// starting a second thread, so that every thread inherits the mask.
 pub fn block_signals() -> Result<()> {
     signals().thread_block()
 }
@@ -57,12 +58,13 @@ struct Pending {
 struct State {
     /// The handle of each descriptor that may raise `SIGIO`.
     asynchronous: BTreeMap<RawFd, u32>,
-    /// By handle.
+    /// The unsent events, by handle.
     pending: BTreeMap<u32, Pending>,
-    /// The handle to go on from, so that a busy file starves no other.
+    /// The handle at which the next flush starts, so that a busy file cannot starve the others.
     next: u32,
 }
 
+/// Watches one guest's files, and has a thread that sends their events to the guest.
 pub struct Readiness {
     /// The armed files, edge-triggered. Read only with `state` locked.
     files: Epoll,
@@ -113,17 +115,19 @@ impl Readiness {
         self.waker.wake();
     }
 
-    /// `do_epoll_ctl()` checks that a file can be polled before it looks the file up.
+    /// Whether the file supports `poll`. `do_epoll_ctl()` checks this before it looks the file up,
+    /// so deleting a file that was never added reveals the answer.
     pub fn can_watch(&self, fd: BorrowedFd) -> bool {
         self.files.delete(fd) != Err(Errno::EPERM)
     }
 
-    /// The caller must poll the file afterwards.
+    /// Starts to report the file's edges. Events that are already pending are not reported, so the
+    /// caller must poll the file afterwards.
     pub fn watch(&self, fd: BorrowedFd, handle: u32, events: u16) -> Result<()> {
         let mut state = self.state.locked();
         self.files.add(fd, interest(handle, events))?;
-        // epoll reports a file that is ready already. That is no edge, and an edge-triggered
-        // waiter in the guest would see it twice.
+        // Discard the event that epoll reports for a file that is already ready. It is not an edge,
+        // and an edge-triggered waiter in the guest would see it twice.
         self.collect_edges(&mut state, Some(handle));
         if !state.pending.is_empty() {
             self.waker.wake();
@@ -136,7 +140,7 @@ impl Readiness {
     }
 
     pub fn unwatch(&self, fd: BorrowedFd) {
-        // This fails only if the file is not being watched.
+        // Deleting fails only if the file is not being watched.
         let _ = self.files.delete(fd);
     }
 
@@ -148,7 +152,7 @@ impl Readiness {
         sys::file::redirect_sigio(fd, file_signal())
     }
 
-    /// Reports an edge that no driver has.
+    /// Sends the guest poll events that come from the engine, and not from a driver.
     pub fn notify(&self, handle: u32, events: u32) {
         self.state
             .locked()
@@ -159,13 +163,14 @@ impl Readiness {
         self.waker.wake();
     }
 
-    /// Likewise, a `SIGIO` for input.
+    /// Sends the guest a `SIGIO` for input that comes from the engine, and not from a driver.
     pub fn signal(&self, handle: u32) {
         self.state.locked().pending.entry(handle).or_default().sigio |= 1 << SIGIO_CODES.start();
         self.waker.wake();
     }
 
-    /// Called before a file is closed. A mapping in QEMU can keep it open, and so in epoll.
+    /// Call this before closing a file. Closing alone may not remove the file from epoll, because a
+    /// mapping in QEMU can keep it open.
     pub fn forget(&self, fd: BorrowedFd, handle: u32) {
         let mut state = self.state.locked();
         self.unwatch(fd);
@@ -208,7 +213,7 @@ impl Readiness {
 }
 
 impl State {
-    /// Sends until all is told or there is no room.
+    /// Sends pending events until none is left or the event queue is full.
     fn flush(&mut self, sink: &mut impl EventSink) {
         while let Some((&handle, _)) = self
             .pending

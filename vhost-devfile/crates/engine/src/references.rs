@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Gives a driver the engine's own descriptors and kept memory in place of the guest's.
+//! Replaces the descriptors and kept-memory addresses in an ioctl's argument with the engine's own.
+//! The spec's walk calls such a field a *reference*.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, OnceLock};
@@ -16,10 +17,12 @@ use crate::kept::Region;
 use crate::sharing::ShareHandle;
 use crate::{BoundSpec, Engine, File, Scratch, scratch};
 
-/// Above the highest value of `fs.nr_open`, so never open.
+/// A descriptor number above the highest value of `fs.nr_open`, which is therefore never open.
 const CLOSED_FD: RawFd = RawFd::MAX;
 
-/// A file that no driver takes for one of its own, and that leads nowhere.
+/// A harmless file, the read end of a pipe without a writer, that no driver takes for one of its
+/// own. It replaces a guest's descriptor that is not a forwarded file, and a real file that is
+/// closed.
 pub fn foreign_fd() -> Result<BorrowedFd<'static>> {
     static FOREIGN: OnceLock<Result<OwnedFd>> = OnceLock::new();
     let pipe = || nix::unistd::pipe2(OFlag::O_CLOEXEC).map(|(reader, _)| reader);
@@ -27,23 +30,27 @@ pub fn foreign_fd() -> Result<BorrowedFd<'static>> {
     foreign.map(AsFd::as_fd).map_err(|errno| *errno)
 }
 
-/// What a field is given. A file or a region is held for the call.
+/// The value that the driver gets in a field. The `Arc` keeps the file or region alive during the
+/// call.
 enum Stand {
     Descriptor(RawFd, Option<Arc<File>>),
     Address(u64, Option<Arc<Region>>),
-    /// For the file that the driver may make.
+    /// The driver may store a new descriptor in the field. Holds the handle, the spec and the share
+    /// handle for that file.
     Vacancy(u32, Arc<BoundSpec>, Option<ShareHandle>),
 }
 
+/// A reference, and the value that replaces it.
 pub struct Resolved {
     parent: usize,
     slot: usize,
     stand: Stand,
-    /// For the reply.
+    /// The word that the reply carries for this reference.
     pub word: u32,
 }
 
-/// Returns the reply's word for a field that was `given` to the driver.
+/// Zeroes a field, and returns its word for the reply: 0 if the field still held the value `given`
+/// to the driver, and otherwise `IGNORED`.
 fn clear<const N: usize>(field: &mut [u8; N], given: [u8; N]) -> u32 {
     if std::mem::replace(field, [0; N]) == given {
         0
@@ -53,7 +60,7 @@ fn clear<const N: usize>(field: &mut [u8; N], given: [u8; N]) -> u32 {
 }
 
 impl Resolved {
-    /// `word` is what the guest has sent for the reference.
+    /// `word` is the handle or region number that the guest has sent for the reference.
     pub fn new(engine: &Engine, file: &File, reference: &Reference, word: u32) -> Result<Self> {
         let stand = match reference.target {
             Target::DescriptorIn if reference.value.cast_signed() < 0 => {
@@ -99,12 +106,14 @@ impl Resolved {
         })
     }
 
-    /// `video_usercopy()` installs a descriptor before it finds that it cannot report it.
+    /// Whether a new descriptor could leak because its buffer is only partly accessible.
+    /// `video_usercopy()`, for example, installs a descriptor before it finds that it cannot copy
+    /// the number out.
     pub fn would_be_lost(&self, partly_valid: impl Fn(usize) -> bool) -> bool {
         matches!(self.stand, Stand::Vacancy(..)) && partly_valid(self.parent)
     }
 
-    /// The descriptor, if it is the argument itself and in no field.
+    /// The descriptor, if it is the ioctl's argument itself and not a field of a buffer.
     pub fn by_value(&self) -> Option<RawFd> {
         match self.stand {
             Stand::Descriptor(fd, _) if self.parent == BY_VALUE as usize => Some(fd),
@@ -122,13 +131,15 @@ impl Resolved {
             _ if self.by_value().is_some() => {}
             Stand::Descriptor(fd, _held) => *self.field(scratch)? = fd.to_ne_bytes(),
             Stand::Address(address, _held) => *self.field(scratch)? = address.to_ne_bytes(),
-            // Were the guest's number left here, we could take one of our own files for new.
+            // Overwrite the guest's number. If the driver left it in place, `finish` would take one
+            // of the engine's own descriptors for a new one.
             Stand::Vacancy(..) => *self.field(scratch)? = (-1 as RawFd).to_ne_bytes(),
         }
         Ok(())
     }
 
-    /// Clears the field after the call, and gives the guest the file that the driver has made.
+    /// Clears the field after the call. If the driver has made a descriptor, adds it to the guest's
+    /// files.
     pub fn finish(
         &mut self,
         engine: &Engine,
@@ -143,12 +154,14 @@ impl Resolved {
             }
             Stand::Vacancy(..) => {
                 let fd = RawFd::from_ne_bytes(std::mem::take(self.field(scratch)?));
-                // A driver that fails may have stored a number that it then gave back.
+                // After a failure the number is stale: the driver may have stored it, and then
+                // freed it.
                 if succeeded
                     && fd >= 0
                     && let Stand::Vacancy(handle, bound, share_handle) = &mut self.stand
                 {
-                    // SAFETY: the spec vouches that a number stored here is a new descriptor.
+                    // SAFETY: according to the spec, a number that the driver stores here is a new
+                    // descriptor.
                     let fd = unsafe { OwnedFd::from_raw_fd(fd) };
                     self.word = engine
                         .adopt(fd, *handle, bound.clone(), share_handle.take())

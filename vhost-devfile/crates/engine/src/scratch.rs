@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The private buffers that a driver is given in place of the caller's.
+//! The private buffers that a driver gets in place of the caller's.
+//!
+//! Most buffers are packed into one area for each thread. The area ends at a *guard*, a range of
+//! inaccessible addresses. A buffer that must fault at its own end is *isolated*: it gets a mapping
+//! and a guard of its own.
 
 use std::sync::OnceLock;
 
@@ -14,17 +18,17 @@ use nix::errno::Errno;
 const CAPACITY: usize = MAX_TRANSFER as usize;
 const PAGE: usize = 4096;
 
-/// Each buffer that has a guard of its own costs two VMAs, so a call may have only a few.
+/// Each isolated buffer costs two VMAs, so a call may have only a few.
 const MAX_APART: usize = 8;
 
-/// Between calls, any thread may keep this much of its area in memory.
+/// Between calls, any thread may keep this much of its area resident.
 const SMALL: usize = 32 << 10;
 
-/// What all threads together may keep beyond that, until they are idle. It spares a series of
-/// large calls the page faults, and is little enough for a small driver VM.
+/// How much all threads together may keep resident in larger areas, until they go idle. This spares
+/// a series of large calls the page faults, and is little enough for a small driver VM.
 static WARM: Quota = Quota::new(8 << 20);
 
-/// The address of all memory without a valid byte.
+/// An address at which every access faults, for buffers that have no valid byte.
 pub fn nowhere() -> Result<*mut u8> {
     static NOWHERE: OnceLock<Reserved> = OnceLock::new();
     if let Some(nowhere) = NOWHERE.get() {
@@ -58,17 +62,17 @@ impl Guarded {
     }
 }
 
-/// The buffers of one call. They lie apart from the heap, in front of a guard.
+/// The buffers of one call. They are kept off the heap, so that a driver's overrun meets a guard.
 #[derive(Default)]
 pub struct Scratch {
-    /// Made when a call needs it.
+    /// Mapped when a call first needs it.
     area: Option<Guarded>,
     used: usize,
-    /// How far earlier calls have left their bytes in the area.
+    /// How many bytes at the start of the area may hold data from earlier calls.
     stale: usize,
-    /// How much of the area may be in memory.
+    /// How many bytes of the area may be resident.
     touched: usize,
-    /// Accounts for `touched`, unless that is small.
+    /// The claim on [`WARM`] for `touched`, if that exceeds [`SMALL`].
     warm: Option<Claim>,
     apart: Vec<Guarded>,
     /// Each buffer's start, and its valid length.
@@ -85,8 +89,8 @@ impl Scratch {
         Ok(self.area.insert(area).as_ptr())
     }
 
-    /// Adds a buffer of `len` bytes that faults after the first `valid`, and returns its index.
-    /// The driver then meets a bad address just where it would have met the caller's.
+    /// Adds a buffer of `len` bytes that faults after the first `valid`, and returns its index. The
+    /// driver then faults at the same byte as it would in the caller's buffer.
     pub fn add(&mut self, len: u32, valid: u32) -> Result<usize> {
         let (len, valid) = (len as usize, valid as usize);
         if valid > len || len > CAPACITY - self.used {
@@ -104,14 +108,14 @@ impl Scratch {
         Ok(self.buffers.len() - 1)
     }
 
-    /// Adds a buffer that has memory of its own, all of which is valid, and returns its index.
+    /// Adds `memory` as a buffer, all of which is valid, and returns its index.
     pub fn adopt(&mut self, memory: Guarded) -> usize {
         self.buffers.push((memory.as_ptr(), memory.len));
         self.apart.push(memory);
         self.buffers.len() - 1
     }
 
-    /// Returns memory that starts with the first `len` bytes of a buffer, and outlasts the call.
+    /// Returns memory that starts with the first `len` bytes of a buffer, and outlives the call.
     /// The buffer is empty afterwards.
     pub fn detach(&mut self, index: usize, len: usize) -> Result<Guarded> {
         let start = self.address(index);
@@ -128,7 +132,7 @@ impl Scratch {
         Ok(memory)
     }
 
-    /// Returns the start of `len` new bytes that end at a guard.
+    /// Maps `len` new bytes that end at a guard, and returns their address.
     fn map_apart(&mut self, len: usize) -> Result<*mut u8> {
         if self.apart.len() == MAX_APART {
             return Err(Errno::EFAULT);
@@ -139,20 +143,22 @@ impl Scratch {
         Ok(start)
     }
 
-    /// Moves a buffer so that it ends at a guard, unless it does already.
+    /// Moves a buffer out of the shared area, so that it ends at a guard of its own.
     pub fn isolate(&mut self, index: usize) -> Result<()> {
         let (start, valid) = self.buffers[index];
         let holds = |area: &Guarded| start.addr().wrapping_sub(area.as_ptr().addr()) < CAPACITY;
         if self.area.as_ref().is_some_and(holds) {
             let moved = self.map_apart(valid)?;
-            // SAFETY: both have `valid` accessible bytes, in different mappings.
+            // SAFETY: the source and the destination each have `valid` accessible bytes, in
+            // different mappings.
             unsafe { std::ptr::copy_nonoverlapping(start, moved, valid) };
             self.buffers[index].0 = moved;
         }
         Ok(())
     }
 
-    /// Keeps other calls' data from a driver that runs past a buffer added from now on.
+    /// Zeroes the unused part of the area, so that a driver that runs past a buffer added from now
+    /// on cannot read the data of earlier calls.
     pub fn wipe_rest(&mut self) {
         let len = std::mem::take(&mut self.stale).saturating_sub(self.used);
         if let Some(area) = &mut self.area {
@@ -177,7 +183,8 @@ impl Scratch {
         unsafe { std::slice::from_raw_parts_mut(start, valid) }
     }
 
-    /// Stores `pointer` of each nested buffer in its parent, or 0 if it is NULL.
+    /// Writes each nested buffer's address, as `pointer` gives it, into the field of its parent. A
+    /// pointer that the caller left NULL stays 0.
     pub fn set_pointers(
         &mut self,
         buffers: &[Buffer],
@@ -201,7 +208,7 @@ impl Scratch {
         Ok(())
     }
 
-    /// The buffers' valid bytes, in which each pointer is 0 or 1.
+    /// Copies the buffers' valid bytes, with each pointer replaced by 1, or by 0 if it is NULL.
     pub fn copies(&self, buffers: &[Buffer]) -> Vec<Vec<u8>> {
         let mut copies = Vec::from_iter((0..buffers.len()).map(|index| self.bytes(index).to_vec()));
         for buffer in buffers {
@@ -231,7 +238,7 @@ impl Scratch {
     fn keep_or_unmap(&mut self, touched: usize) {
         self.touched = touched;
         if touched > SMALL {
-            // The old claim goes first, as it would count against the new one.
+            // Release the old claim first, as it would count against the new one.
             self.warm = None;
             self.warm = WARM.claim(touched);
             if self.warm.is_none() {

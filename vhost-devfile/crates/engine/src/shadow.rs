@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Mappings that the guest cannot have in a window. The engine keeps the real mapping, and the
-//! guest a copy of the pages that its programs touch: a shadow.
+//! Shadows, for mappings that cannot be put in a window. The engine keeps the real mapping, and the
+//! guest keeps a copy of the pages that its programs touch.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -25,7 +25,7 @@ struct Shadow {
     _place: Claim,
 }
 
-/// One file's shadows.
+/// One file's shadows, by the id that the guest has given them.
 #[derive(Default)]
 pub struct Shadows(Mutex<BTreeMap<u32, Arc<Shadow>>>);
 
@@ -40,7 +40,8 @@ pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     let memory = file.map(&wire::Mmap {
         offset: request.offset,
         len: request.len,
-        // The guest keeps its own copies of private pages, which here would have no limit.
+        // Map a private mapping read-only. The guest keeps its own copies of the pages that it
+        // writes, and copies made here would count against no limit.
         flags: match request.flags & wire::MAP_SHARED {
             0 => wire::MAP_READ,
             _ => request.flags,
@@ -58,7 +59,8 @@ pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     Ok(0)
 }
 
-/// Where `new` differs from `old`. The driver may be writing the bytes in between.
+/// The ranges in which `new` differs from `old`. Only these are written back, because the driver
+/// may be writing the bytes in between.
 fn changes(old: &[u8], new: &[u8]) -> Vec<Range<usize>> {
     let mut parts: Vec<Range<usize>> = Vec::new();
     for index in (0..new.len()).filter(|&index| old[index] != new[index]) {
@@ -71,7 +73,8 @@ fn changes(old: &[u8], new: &[u8]) -> Vec<Range<usize>> {
 }
 
 impl Shadows {
-    /// Reads a request for a piece of a shadow, and returns its offset and length too.
+    /// Reads a request for a piece of a shadow. Returns the shadow, and the piece's offset and
+    /// length.
     fn piece(&self, message: &mut Message) -> Result<(Arc<Shadow>, usize, usize)> {
         let piece: wire::Shadow = message.get()?;
         let shadow = self.0.locked().get(&piece.id).cloned();

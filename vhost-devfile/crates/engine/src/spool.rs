@@ -2,8 +2,8 @@
 
 //! Spools: the buffers of reads and writes whose data does not travel with their request.
 //!
-//! The driver gets one system call with the whole buffer, as many take each call for a message.
-//! The guest fills the buffer beforehand, or empties it afterwards, a piece at a time.
+//! The driver gets one system call with the whole buffer, because many drivers treat each call as
+//! one message. The guest fills the buffer beforehand, or empties it afterwards, a piece at a time.
 
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex};
@@ -18,18 +18,21 @@ use nix::errno::Errno;
 use crate::scratch::Guarded;
 use crate::transfer::MAX_COPIED;
 
-/// Any spool counts for this much, which bounds their number.
+/// Every spool is charged at least this much, which bounds the number of spools.
 const LEAST_CHARGE: usize = 4 << 20;
 
-/// The longest transfer. A third of a small machine leaves room for its driver's own two buffers.
+/// The length of the longest transfer. On a small machine it is a third of the memory, which leaves
+/// room for two buffers of that size in the driver.
 pub fn max_len() -> u32 {
     u32::try_from(*memory::TOTAL / 3).map_or(MAX_SPOOL, |third| third.min(MAX_SPOOL))
 }
 
-/// Makes room for a read's spool. The read does this first, as it must not fail once it has taken data.
+/// Reserves quota for a read's spool. A read does this before it calls the driver, because a
+/// failure after that would lose the data.
 pub fn charge(size: u32) -> Result<Claim> {
     static SPOOLED: Quota = Quota::new(MAX_SPOOLED);
-    // A few reads that wait with huge buffers must not fail the ordinary ones of other nodes.
+    // Large reads have a separate quota, so that a few that block with huge buffers cannot make
+    // ordinary reads of other nodes fail.
     static LARGE: Quota = Quota::new(MAX_SPOOLED);
     if size > max_len() {
         return Err(Errno::EPROTO);
@@ -41,17 +44,18 @@ pub fn charge(size: u32) -> Result<Claim> {
 
 pub struct Spool {
     pub memory: Guarded,
-    /// The bytes of `memory` that are data.
+    /// How many bytes of `memory` hold data.
     pub size: u32,
-    /// How many of those have crossed to or from the guest.
+    /// How many bytes of the data have been sent to or received from the guest.
     pub moved: u32,
     pub _charge: Claim,
 }
 
 impl Spool {
-    /// One that the guest has yet to fill.
+    /// Makes a write's spool, which the guest has yet to fill.
     pub fn empty(size: u32) -> Result<Self> {
-        // Unlike a read's, these take their memory whatever the driver does.
+        // Writes have a quota that depends on the machine's memory. Unlike a read's spool, a
+        // write's becomes resident whatever the driver does.
         static WRITTEN: LazyLock<Quota> = LazyLock::new(|| {
             Quota::new(
                 usize::try_from(*memory::TOTAL / 2).map_or(MAX_SPOOLED, |it| it.min(MAX_SPOOLED)),
@@ -70,7 +74,7 @@ impl Spool {
         })
     }
 
-    /// Pieces come in order, so each byte crosses once.
+    /// The memory for the next piece. Pieces must come in order, so that each byte crosses once.
     fn next_piece(&mut self, piece: &wire::Spool) -> Result<&mut [u8]> {
         let fits = piece.len <= self.size - self.moved;
         if !fits || (piece.size, piece.offset) != (self.size, self.moved) {
@@ -81,8 +85,9 @@ impl Spool {
     }
 }
 
-/// One file's spools, by the id of their transfer. One that is in use is not in the map, so no
-/// lock is held while a paused guest is waited for, and any failure drops it.
+/// One file's spools, by the id of their transfer. A spool is taken out of the map while it is in
+/// use. So no mutex is held while the engine waits for a paused guest, and any failure frees the
+/// spool.
 #[derive(Default)]
 pub struct Spools(Mutex<BTreeMap<u64, Spool>>);
 
@@ -91,7 +96,8 @@ impl Spools {
         self.0.locked().insert(id, spool);
     }
 
-    /// An honest guest names an unknown spool only if the engine that had it has crashed.
+    /// Fails with `EIO` for an unknown spool. A correct guest names one only after the engine that
+    /// had the spool has crashed.
     pub fn take(&self, id: u64) -> Result<Spool> {
         self.0.locked().remove(&id).ok_or(Errno::EIO)
     }

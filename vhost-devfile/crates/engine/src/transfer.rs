@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Replays read and write.
+//! Replays reads and writes. The data travels with the request, unless the request is a [`batch`]
+//! or uses a [`spool`].
 
 use std::ffi::c_long;
 
@@ -19,11 +20,11 @@ use crate::scratch::Guarded;
 use crate::spool::Spool;
 use crate::{File, Thread, batch, spool};
 
-/// A spooled read up to this size goes to the thread's own buffer. Most return too little to need
-/// the spool, and copying the others is cheaper than a mapping for each.
+/// A spooled read up to this size uses the thread's scratch area. Most such reads return too little
+/// to need a spool, and copying the others is cheaper than making a mapping for each read.
 pub(super) const MAX_COPIED: u32 = 1 << 20;
 
-/// One direction's system calls.
+/// The system calls for reading, or those for writing.
 struct Calls {
     call: Call,
     spec_flag: u32,
@@ -67,7 +68,7 @@ pub fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i
     Ok(result)
 }
 
-/// The reply gets as much as it has room for. If there is more, the file keeps it as a spool.
+/// Puts as much of the data in the reply as fits, and keeps the rest in a spool of the file.
 fn read_to_spool(
     file: &File,
     thread: &mut Thread,
@@ -101,7 +102,7 @@ fn write_from_spool(
     transfer: &Transfer,
 ) -> Result<i64> {
     let mut spool = match transfer.valid {
-        // There was no piece to send.
+        // A write without valid bytes has sent no piece, so it has no spool yet.
         0 => Spool::empty(0)?,
         _ => file.spools.take(message.header.id)?,
     };
@@ -149,7 +150,7 @@ pub(super) fn write_from(
     buffer: usize,
 ) -> Result<i64> {
     let mut rest = thread.scratch.bytes(buffer);
-    // Many drivers take each segment for a write of its own.
+    // Check each segment separately, because many drivers treat each as a write of its own.
     for len in thread
         .segments
         .iter()
@@ -165,6 +166,7 @@ pub(super) fn write_from(
     replay(&WRITE, file, thread, transfer, buffer)
 }
 
+/// Reads and validates the request's `Transfer`.
 fn begin(
     calls: &Calls,
     file: &File,
@@ -189,7 +191,8 @@ fn begin(
     Ok(transfer)
 }
 
-/// Sets up the buffer, in memory of its `own` if that is given, and the segments that divide it.
+/// Sets up the buffer and the segments that divide it, and returns the buffer's index. The buffer
+/// is `dedicated` if that is given, and otherwise scratch memory.
 fn prepare(
     transfer: &Transfer,
     own: Option<Guarded>,
@@ -197,7 +200,8 @@ fn prepare(
     message: &mut Message,
 ) -> Result<usize> {
     if transfer.nr_segments > 0 {
-        // ALSA takes the first segment's length for each of them.
+        // A driver may run past a segment: ALSA, for example, uses the first segment's length for
+        // all.
         thread.scratch.wipe_rest();
     }
     let buffer = match own {
@@ -247,14 +251,14 @@ fn replay(
     };
     let offset = transfer.offset.cast_unsigned();
     let arguments = [fd_arg(file.fd()), address, count.into(), offset, 0];
-    // SAFETY: the buffer, or the segments that add up to it, span `len` bytes of scratch memory
-    // or guard pages, and no reference to them is alive. The spec vouches that the data holds
-    // no pointers.
+    // SAFETY: the buffer, or the segments that add up to it, span `len` bytes of scratch memory or
+    // guard pages, to which no Rust reference is alive. According to the spec, the data holds no
+    // pointers.
     let call = || unsafe { syscall(number, arguments) };
     let run = || match call() {
         written @ 1.. if transfer.flags == TRANSFER_SYNC => match fsync(file.fd(), true) {
             0 => written,
-            // Not a restart, as the data has been written.
+            // The data has been written, so an interrupted sync must not restart the call.
             _ => negated(Errno::EIO),
         },
         result => result,

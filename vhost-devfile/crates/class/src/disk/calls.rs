@@ -48,7 +48,7 @@ impl Hooks for DiskHooks {
             Err(errno) => return Ok(negated(errno)),
         };
         let result = run()?;
-        // `O_DSYNC` does not cover ioctls.
+        // Flush after an ioctl that writes, because `O_DSYNC` covers only `write`.
         let must_flush =
             writes && result >= 0 && call != Call::Write && writes_through(handle.share());
         match must_flush && sys::file::fsync(file.fd(), true) != 0 {
@@ -58,8 +58,8 @@ impl Hooks for DiskHooks {
     }
 }
 
-/// With `--reattach`, a disk can lose its power, and so its cache, between two driver VMs. The
-/// guest would never know, so every write must reach the medium before it is answered.
+/// Whether every write must reach the medium before it is answered. With `--reattach`, a disk can
+/// lose power, and with it its cache, between two driver VMs, and the guest would never know.
 fn writes_through(share: &Share) -> bool {
     share.policy().reattach.is_some() && !share.is_on_host()
 }

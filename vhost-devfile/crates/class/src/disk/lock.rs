@@ -2,8 +2,9 @@
 
 //! Keeps a disk from being mounted on this machine while a guest can reach it, and the reverse.
 //!
-//! The kernel has one exclusive holder for a disk. Guests that can only read may share one, so the
-//! first of them marks its claim with a record lock, and the others rely on it while that is there.
+//! The kernel allows one exclusive (`O_EXCL`) holder of a disk, but read-only guests may share a
+//! disk. So the first reader takes the exclusive open and sets a record lock, the *mark*. Other
+//! readers rely on that open for as long as they see the mark.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -17,22 +18,24 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-/// The byte whose lock is the mark. It lies beyond the end of any disk.
+/// The offset of the byte that the mark locks. It lies beyond the end of any disk.
 const MARK: i64 = i64::from_be_bytes(*b"devfile!");
 
-/// A reader's exclusive file and its mark do not come and go in one step.
+/// How often a reader retries `EBUSY`. Another reader's exclusive open and its mark do not appear
+/// or disappear in one step.
 const ATTEMPTS: usize = 5;
 const ATTEMPT_PAUSE: Duration = Duration::from_millis(10);
 
-/// How soon a reader that makes no calls takes over from one that has left.
+/// How soon an idle reader takes over the exclusive open from a reader that has left.
 const TAKEOVER_TICK: Duration = Duration::from_millis(200);
 
-/// A guest may reach one disk through several nodes.
+/// This worker's locks, by disk. A guest may reach one disk through several nodes, which share a
+/// lock.
 static LOCKS: Mutex<BTreeMap<(u64, u64), Weak<DiskLock>>> = Mutex::new(BTreeMap::new());
 
 pub struct DiskLock {
     disk: Arc<Node>,
-    /// For a guest that can only read: a file through which to look for the mark.
+    /// For a read-only guest, the file through which to look for the mark.
     lookout: Option<OwnedFd>,
     exclusive: Mutex<Option<OwnedFd>>,
 }
@@ -50,7 +53,8 @@ fn mark(kind: libc::c_int) -> libc::flock {
 fn is_marked(lookout: &OwnedFd) -> bool {
     let mut found = mark(libc::F_WRLCK);
     let asked = fcntl(lookout, FcntlArg::F_OFD_GETLK(&mut found));
-    // Another program's lock on the whole disk covers that byte too.
+    // Compare the whole lock, because another program's lock on the entire disk covers that byte
+    // too.
     asked.is_ok()
         && found
             == libc::flock {
@@ -59,7 +63,7 @@ fn is_marked(lookout: &OwnedFd) -> bool {
             }
 }
 
-/// With `O_NONBLOCK`, a drive needs no medium and keeps its tray as it is.
+/// Opens with `O_NONBLOCK`, so that a drive needs no medium and does not move its tray.
 fn open(disk: &Node, flags: OFlag) -> Result<OwnedFd> {
     disk.open_plainly(flags | OFlag::O_NONBLOCK)
         .map_err(errno_in)
@@ -94,7 +98,8 @@ impl DiskLock {
 }
 
 impl NodeLock for DiskLock {
-    /// Fails unless this guest or another reader holds the disk. Returns whether it is this one.
+    /// Takes the exclusive open, unless this guest has it or can rely on another reader's. Returns
+    /// whether this guest has it.
     fn renew(&self) -> Result<bool> {
         let mut exclusive = self.exclusive.locked();
         let mut attempts = 0;
@@ -107,7 +112,7 @@ impl NodeLock for DiskLock {
                 opened => {
                     let file = exclusive.insert(opened?);
                     if self.lookout.is_some() {
-                        // Without the mark, other readers get EBUSY.
+                        // A failure is safe: without the mark, other readers get `EBUSY`.
                         let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&mark(libc::F_RDLCK)));
                     }
                 }

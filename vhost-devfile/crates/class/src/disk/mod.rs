@@ -58,8 +58,9 @@ impl Class for Disk {
         }
     }
 
-    /// A block node is opened only for reading, whatever `flags` say, until the guest first writes.
-    /// Closing one that was open for writing has udev scan it, and start the volumes that it finds.
+    /// A block node is opened read-only, whatever `flags` say, until the guest first writes.
+    /// Closing a block node that was open for writing makes udev scan it, and start the volumes
+    /// that it finds.
     fn open(&self, node: &Node, flags: OFlag) -> Result<OwnedFd, i64> {
         if !node.description.is_block() {
             return node.open_plainly(flags);
@@ -81,7 +82,8 @@ impl Class for Disk {
         let read = |file| line(&whole(directory).join(file));
         let name = NAME_ATTRIBUTES.into_iter().find_map(read);
         let is_unique = medium.has_serial() || name.is_some();
-        // Behind one controller, only the kernel's name would tell such disks apart.
+        // Without a serial number or a name, only the kernel's name tells apart the disks behind
+        // one controller.
         let name = name.or_else(|| (!is_unique).then(|| node.description.name.clone()));
         Some((name.into_iter().chain(medium.label()).collect(), is_unique))
     }
@@ -92,8 +94,9 @@ impl Class for Disk {
     }
 }
 
-/// Opens a block node with `O_DIRECT`, since a write that the guest has been told of must not be in
-/// this machine's page cache alone. A [`lock::DiskLock`] keeps others out, so `O_EXCL` is dropped.
+/// Opens a block node with `O_DIRECT`, because a write that the guest has seen complete must not be
+/// only in this machine's page cache. `O_EXCL` is dropped, as a [`lock::DiskLock`] keeps others
+/// out.
 fn open_direct(node: &Node, flags: OFlag) -> Result<OwnedFd, i64> {
     let file = node.open_plainly((flags | OFlag::O_DIRECT) - OFlag::O_EXCL)?;
     match (node.medium.as_ref()).is_none_or(|it| is_behind(it.sequence, file.as_fd())) {
@@ -113,8 +116,8 @@ fn medium_of(sysfs: &Path) -> Medium {
     }
 }
 
-/// Whether the medium with this sequence number is still in the drive. An open file does not keep
-/// its medium: it leads to whichever is there.
+/// Whether the medium with this sequence number is still in the drive. An open file is not tied to
+/// a medium: it reaches whichever one is in the drive.
 fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
     let mut now = 0u64;
     // SAFETY: the call writes one `u64`.
@@ -122,7 +125,7 @@ fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
     sequence == 0 || (ask() == 0 && now == sequence)
 }
 
-/// Where a SCSI generic node lists its disk, if it has one.
+/// For a SCSI generic node, the sysfs directory that lists its disk if it has one.
 fn list_of(node: &Description) -> Option<PathBuf> {
     (node.subsystem == SCSI_GENERIC).then(|| node.numbered_link().join("device/block"))
 }
@@ -133,7 +136,7 @@ fn behind(node: &Description) -> Option<PathBuf> {
     Some(Path::new("/dev").join(entry.file_name()))
 }
 
-/// The disk in the directory `sysfs`, and all that have sectors in common with it.
+/// The sysfs directories of the disk `sysfs` and of its partitions.
 fn overlapping(sysfs: &Path) -> Vec<PathBuf> {
     let below = fs::read_dir(sysfs).into_iter().flatten().flatten();
     let partitions = below
@@ -150,12 +153,13 @@ pub fn leads_to_disk_in_use(node: &Description) -> bool {
     }
 }
 
-/// Whether this machine has the disk or a part of it mounted, as swap, or under another disk.
+/// Whether this machine has the disk, or a part of it, mounted, in use as swap, or held by another
+/// block device.
 fn is_in_use(sysfs: &Path) -> bool {
     let Ok(sysfs) = fs::canonicalize(sysfs) else {
         return false;
     };
-    // Both name a disk by a path, and the first also by its number.
+    // Both files name disks by path, and `mountinfo` also by device number.
     let tables = ["/proc/self/mountinfo", "/proc/swaps"].map(fs::read);
     let tables = tables.into_iter().flatten().flatten().collect::<Vec<u8>>();
     let tables = String::from_utf8_lossy(&tables);

@@ -29,8 +29,8 @@ impl Hooks for EvdevHooks {
     }
 }
 
-/// The part of a read's buffer that the driver would fill. `readv` makes a read of each segment,
-/// and stops at the first that is not filled.
+/// The part of a read's buffer that the driver would fill. `readv` reads into each segment
+/// separately, and stops after the first segment that is not filled completely.
 fn room_for_events<'a>(transfer: &'a mut Transfer) -> &'a mut [u8] {
     let segments = transfer.segments();
     let uneven = segments.iter().position(|it| it.iov_len % Event::SIZE != 0);
@@ -56,7 +56,8 @@ impl EvdevHooks {
         input.stale_keys
     }
 
-    /// Lets the supervisor note the device's settings, so that it can undo the guest's changes.
+    /// Has the supervisor save the device's settings before the guest first changes one, so that it
+    /// can undo the changes.
     fn announce_changes(&self, share: &Share) -> Result<()> {
         let member = self.locked(share, |it| {
             (it.state.member.clone()).filter(|_| !it.input.has_announced_changes)
@@ -75,7 +76,8 @@ impl Interposer for EvdevHooks {
         match event {
             ShareEvent::NodeAttached => locked.input.has_announced_changes = false,
             ShareEvent::OwnershipChanged { before } => {
-                // The round is over and the guest keeps the device, so the chord switched nothing.
+                // The arbiter has ended the chord's round and the guest keeps the device, so
+                // nothing was switched.
                 if state.ownership.chord != before.chord && !state.ownership.wanted {
                     locked.unmute();
                 }
@@ -104,7 +106,7 @@ impl Interposer for EvdevHooks {
         })
     }
 
-    /// The driver itself answers a read that has no room for an event, and does so at once.
+    /// A read without room for one event goes to the driver, which answers it at once.
     fn reads_queue(&self, transfer: &mut Transfer) -> bool {
         transfer.call == Call::Read && room_for_events(transfer).len() >= Event::SIZE
     }
@@ -136,8 +138,8 @@ impl Interposer for EvdevHooks {
         if share.policy().sharing != Sharing::Exclusive {
             return Ok(Continue(()));
         }
-        // The lock keeps the grab until the write is over. Without the grab, a write could type on
-        // the host.
+        // Write with the share locked, so that the grab cannot end meanwhile. Without the grab,
+        // injected events could type on the host.
         self.locked(share, |it| match it.is_yielded() {
             true => Ok(discarded),
             false => run().map(|result| Break(Some(result))),
@@ -215,7 +217,8 @@ impl Interposer for EvdevHooks {
         })
     }
 
-    /// A file's grab applies only among the queues. The real grab is the capture's.
+    /// A file's grab is emulated among the queues, and is not replayed. The capture holds the real
+    /// grab.
     fn before_replay(&self, share: &Share, serial: u64, call: &SavedIoctl) -> bool {
         let number = call.cmd & 0xff;
         self.locked(share, |it| {

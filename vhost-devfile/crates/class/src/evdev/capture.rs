@@ -2,9 +2,9 @@
 
 //! `escape input_events`: takes an input device's events for the guest that has it.
 //!
-//! Only a grab keeps keys from this machine's console and programs, and the kernel then gives them
-//! to one file alone. So the engine grabs the device with a file of its own, and fills a
-//! [queue](super::queue) for each of the guest's.
+//! Only a grab keeps keys from this machine's console and programs, and the kernel then gives
+//! events only to the grabbing file. So the engine grabs the device with a file of its own, and
+//! fills a [queue](super::queue) for each of the guest's files.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,10 +22,10 @@ use super::chord_watcher::ChordWatcher;
 use super::ioctls::{self, BTN_MISC, Codes, EV_KEY, Event};
 use super::queue::{Keyboard, Queue};
 
-/// What one guest has of one input device. Its mutex is taken after the share's, never before.
+/// One guest's state for one input device. Its mutex is taken after the share's, never before.
 #[derive(Default)]
 pub struct Input {
-    /// By the serial number of their file.
+    /// The queues, by the serial number of their file.
     pub queues: BTreeMap<u64, Queue>,
     pub capture: Option<Capture>,
     pub chord_watcher: Option<ChordWatcher>,
@@ -49,16 +49,18 @@ pub struct WeakInput {
     pub input: Weak<Mutex<Input>>,
 }
 
-/// Dropping it ends the grab, and its thread.
+/// The engine's own file on the device, and the thread that reads it. Dropping a capture ends the
+/// grab and the thread.
 pub struct Capture {
     fd: OwnedFd,
     waker: Arc<Waker>,
     keyboard: Keyboard,
     queue_size: usize,
-    /// A lid switch or a sensor has none, and stays the host's too.
+    /// Whether the device has keys. One without, such as a lid switch or a sensor, is grabbed only
+    /// if the guest asks, so the host keeps getting its events.
     has_keys: bool,
     is_grabbed: bool,
-    /// The chord has been pressed, so what follows is for another machine.
+    /// The chord has been pressed, so further events are meant for another machine.
     is_muted: bool,
 }
 
@@ -95,14 +97,16 @@ impl Capture {
         })
     }
 
-    /// The host would repeat for ever a key whose release it never sees. So it is told that all
-    /// keys have come up, or if it cannot be, the grab waits until they have.
+    /// Grabs the device. The host would repeat for ever a key whose release it never sees, so
+    /// releases are injected first for all keys that are down. If they cannot be injected, this
+    /// fails with `EAGAIN` until the keys are up.
     fn grab(&mut self) -> Result<()> {
         let fd = self.fd.as_fd();
         ioctls::grab(fd, true)?;
         if !Codes::down_on(fd).is_empty() {
             ioctls::ungrab_keeping_lights(fd)?;
-            // That takes a while, and a key that has come up meanwhile must not be pressed again.
+            // Ungrabbing takes a while, so read the keys again: one that was released meanwhile
+            // must not be pressed again below.
             let down = Codes::down_on(fd);
             let all_to = |value| down.iter().map(move |code| Event::new(EV_KEY, code, value));
             let is_released = ioctls::inject(fd, all_to(0)).is_ok();
@@ -114,7 +118,7 @@ impl Capture {
                 let _ = ioctls::inject(fd, all_to(1));
             }
         }
-        // What came before the grab has reached the host.
+        // Discard the events from before the grab, which the host has received.
         let _ = ioctls::drain(fd);
         (self.keyboard, self.is_grabbed) = (Keyboard::of(fd), true);
         Ok(())
@@ -122,8 +126,8 @@ impl Capture {
 }
 
 impl WeakInput {
-    /// One step of a capture's thread: wakes the guest's readers. Returns whether the capture with
-    /// this waker is still the current one.
+    /// One iteration of a capture's thread: reads events, and wakes the guest's readers. Returns
+    /// whether the capture with this waker is still the current one.
     fn announce_events(&self, waker: &Arc<Waker>) -> Option<bool> {
         let (share, input) = (self.share.upgrade()?, self.input.upgrade()?);
         let state = share.lock();
@@ -199,13 +203,14 @@ impl<'a> LockedInput<'a> {
         !self.share.changes_hands() && self.is_muted()
     }
 
-    /// Starts and ends the capture, and its grab.
+    /// Starts or ends the capture and its grab, as the share's state requires.
     pub fn adjust_capture(&mut self) {
         let state = self.state;
-        // A revoked file keeps the guest's key map on the device, so the host must get no keys.
+        // A revoked file counts as open: it keeps the guest's key map on the device, so the host
+        // must get no keys.
         let is_open = state.ownership.is_read_raw
             || (self.attached_queues()).any(|it| !it.has_ended || it.is_revoked);
-        // A yielded capture stays, or the guest could undo the chord by opening the device again.
+        // Keep a yielded capture, or else the guest could undo the chord by reopening the device.
         let is_needed = is_open || self.is_yielded();
         let is_wanted =
             is_needed && !state.is_lost && !state.has_ended && state.phase != Phase::Out;
@@ -225,8 +230,8 @@ impl<'a> LockedInput<'a> {
             }
             Some(_) => {}
         }
-        // This fails while another program has the grab. No event comes until that ends, and the
-        // first event leads here again.
+        // The grab fails while another program has one. No event arrives until that grab ends, and
+        // the first event brings another attempt.
         let _ = self.adjust_grab();
     }
 
@@ -242,8 +247,8 @@ impl<'a> LockedInput<'a> {
         }
     }
 
-    /// Moves the device's events to the files' queues. Each call of the guest's does this too, so
-    /// that it sees every event that came before it.
+    /// Moves the device's events to the files' queues. Each of the guest's calls does this too, so
+    /// that the call sees every event that came before it.
     pub fn pump(&mut self) {
         let Some(capture) = &self.input.capture else {
             return;

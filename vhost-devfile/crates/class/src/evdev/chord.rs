@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The keys that switch the foreground.
+//! Parses the chord, the key combination that switches the foreground.
 
 use std::str::FromStr;
 
-/// From `input-event-codes.h`: those that programs are the least likely to need together.
+/// The keys that can be given by name, with their codes from `input-event-codes.h`. Programs are
+/// unlikely to need these keys together.
 const NAMES: &[(&str, u16)] = &[
     ("leftctrl", 29),
     ("leftshift", 42),
@@ -21,7 +22,7 @@ const NAMES: &[(&str, u16)] = &[
     ("rightmeta", 126),
 ];
 
-/// Empty for none.
+/// The chord's key codes. Empty if there is no chord.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chord(pub Vec<u16>);
 

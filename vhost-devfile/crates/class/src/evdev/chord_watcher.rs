@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Looks out for the chord while no guest is getting the keys.
+//! Watches an input device for the chord while no guest is getting its keys.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::capture::{LockedInput, WeakInput};
 use super::ioctls::{self, Codes, EV_KEY};
 use super::queue::Keyboard;
 
-/// Dropping it ends its thread.
+/// The handle of a thread that watches for the chord. Dropping the handle ends the thread.
 pub struct ChordWatcher {
     round: u64,
     waker: Option<Arc<Waker>>,
@@ -52,7 +52,8 @@ impl LockedInput<'_> {
     }
 }
 
-/// `None` for a device that lacks the chord's keys.
+/// Opens the device for watching. Returns `None` if that fails, or the device lacks a key of the
+/// chord.
 fn open(node: &Node, chord: &[u16]) -> Option<(OwnedFd, Keyboard, Arc<Waker>)> {
     let fd = ioctls::open(node).ok()?;
     let keys = Codes::of(fd.as_fd(), EV_KEY);

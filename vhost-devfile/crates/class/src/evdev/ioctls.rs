@@ -27,7 +27,7 @@ pub const MSC_SCAN: u16 = 4;
 pub const ABS_MT_SLOT: u16 = 0x2f;
 pub const ABS_MT_POSITION_X: u16 = 0x35;
 pub const ABS_MT_TRACKING_ID: u16 = 0x39;
-/// Codes below this are keys, and the others buttons.
+/// Codes below this are keys, and the rest are buttons.
 pub const BTN_MISC: u16 = 0x100;
 
 // The low bytes of the ioctls' numbers.
@@ -89,21 +89,24 @@ impl Default for Codes {
 }
 
 impl Codes {
-    /// Those that the device can send.
+    /// The codes of this kind of event that the device can send.
     pub fn of(fd: BorrowedFd, kind: u16) -> Self {
         get(fd, NR_GET_CODES + u32::from(kind), Self::default()).unwrap_or_default()
     }
 
-    /// The driver drops this file's unread key events, as the answer covers them.
+    /// The keys that are down. The driver drops the file's unread key events, as the answer
+    /// includes their effect.
     pub fn down_on(fd: BorrowedFd) -> Self {
         get(fd, NR_GET_KEYS, Self::default()).unwrap_or_default()
     }
 
-    /// Those that `EVIOCSMASK` lets through on this file. For `EV_SYN`, they are kinds.
+    /// The codes that `EVIOCSMASK` lets through on this file. For `EV_SYN`, the set holds kinds of
+    /// event.
     pub fn unmasked(fd: BorrowedFd, kind: u16) -> Result<Self> {
         let mut codes = Self::default();
         let sizes = u64::from(kind) | (size_of::<Self>() as u64) << 32;
-        // `struct input_mask`. The driver writes at most that size through the pointer.
+        // The argument is a `struct input_mask`. The driver writes at most the given size through
+        // its pointer.
         get(
             fd,
             NR_GET_MASK,
@@ -140,7 +143,8 @@ impl Codes {
 fn ioctl<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, mut argument: T) -> Result<T> {
     let size = u64::try_from(size_of::<T>()).unwrap_or(0);
     let number = u64::from(number) | u64::from(b'E') << 8 | size << 16;
-    // SAFETY: the driver uses at most the size in the number, and any bytes are a valid `T`.
+    // SAFETY: the driver accesses at most the size that is encoded in the ioctl number, and any
+    // bytes are a valid `T`.
     let result = unsafe { libc::ioctl(fd.as_raw_fd(), number, &raw mut argument) };
     Errno::result(result).map(|_| argument)
 }
@@ -153,27 +157,29 @@ fn set<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, argument: T) -> Re
     ioctl(fd, IOC_WRITE | number, argument).map(drop)
 }
 
-/// For writing too, if that is allowed.
+/// Opens the node without blocking: for reading and writing if that is allowed, or else for
+/// reading.
 pub fn open(node: &Node) -> Result<OwnedFd> {
     let open = |mode| node.open(mode | OFlag::O_NONBLOCK);
     let opened = open(OFlag::O_RDWR).or_else(|_| open(OFlag::O_RDONLY));
     opened.map_err(errno_in)
 }
 
-/// While a file has the grab, no other gets events, and neither does the console.
+/// Takes or releases the grab. While a file has the grab, neither other files nor the console get
+/// events.
 pub fn grab(fd: BorrowedFd, grabs: bool) -> Result<()> {
     let number = u64::from(IOC_WRITE | NR_GRAB) | u64::from(b'E') << 8 | 4 << 16;
-    // SAFETY: the argument is a number.
+    // SAFETY: the argument is an integer, not a pointer.
     Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), number, usize::from(grabs)) }).map(drop)
 }
 
-/// When a grab ends, the console sets the lights to its own. This sets them back.
+/// Releases the grab and restores the lights, which the console overwrites when a grab ends.
 pub fn ungrab_keeping_lights(fd: BorrowedFd) -> Result<()> {
     let lit = get(fd, NR_GET_LIGHTS, Codes::default());
     grab(fd, false)?;
     let lit = lit?;
     let lights = Codes::of(fd, EV_LED).iter();
-    // A file that is open only for reading has set none.
+    // Injecting fails on a read-only file, but such a file cannot have set any light.
     let _ = inject(
         fd,
         lights.map(|code| Event::new(EV_LED, code, lit.has(code).into())),
@@ -185,14 +191,15 @@ pub fn set_clock(fd: BorrowedFd, clock: libc::clockid_t) -> Result<()> {
     set(fd, NR_SET_CLOCK, clock)
 }
 
-/// Has the kernel act as if the device had sent these, and then the end of a packet.
+/// Makes the kernel act as if the device had sent `events`, followed by `SYN_REPORT`.
 pub fn inject(fd: BorrowedFd, events: impl IntoIterator<Item = Event>) -> Result<()> {
     let end = Event::new(EV_SYN, SYN_REPORT, 0);
     let packet = Vec::from_iter(events.into_iter().chain([end]));
     nix::unistd::write(fd, packet.as_bytes()).map(drop)
 }
 
-/// Reads what a file from [`open`] has, up to more than any queue in the kernel holds.
+/// Reads all pending events from a file that [`open`] has opened. The limit is larger than any
+/// queue in the kernel.
 pub fn drain(fd: BorrowedFd) -> Result<Vec<Event>> {
     let (mut events, mut batch) = (Vec::new(), [Event::default(); 64]);
     while events.len() < 1 << 16 {
@@ -205,7 +212,7 @@ pub fn drain(fd: BorrowedFd) -> Result<Vec<Event>> {
     Ok(events)
 }
 
-/// The value, the least, the greatest, and three more numbers.
+/// An axis's `struct input_absinfo`: value, minimum, maximum, fuzz, flat and resolution.
 fn axis(fd: BorrowedFd, code: u16) -> Result<[i32; 6]> {
     get(fd, NR_GET_AXES.start + u32::from(code), [0; 6])
 }
@@ -245,7 +252,8 @@ pub fn is_setter(cmd: u32) -> bool {
         && (number == NR_REPEAT || number == NR_KEYCODE || NR_SET_AXES.contains(&number))
 }
 
-/// For the argument of either form of `EVIOCSKEYCODE`: the key's code now, and the one asked for.
+/// Takes the argument of either form of `EVIOCSKEYCODE`. Returns the key's present code and the
+/// requested one.
 pub fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
     if let Ok(pair) = <[u32; 2]>::read_from_bytes(argument) {
         return Some((get(fd, NR_KEYCODE, pair).ok()?[1], pair[1]));
@@ -254,21 +262,22 @@ pub fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
     Some((get(fd, NR_KEYCODE, entry).ok()?.keycode, entry.keycode))
 }
 
-/// Something about a device that outlasts the file through which it was set.
+/// A setting of a device, which outlasts the file through which it was set.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Setting {
-    /// Its `keycode` is 0.
+    /// An entry of the key map. Its `keycode` is 0 here, as the key code is the setting's value.
     Key(KeymapEntry),
     Repeat,
     Axis(u16),
-    /// A kind of event and a code, such as a light's.
+    /// A light or a sound, as its kind of event and its code.
     Output(u16, u16),
 }
 
-/// A setting that is missing counts as zeroes, which for a key is none.
+/// Settings and their values. A missing setting counts as all zeroes, which for a key means
+/// unmapped.
 pub type Settings = BTreeMap<Setting, [i32; 6]>;
 
-/// What decides the events that the device sends.
+/// Reads the settings that determine which events the device sends: key map, repeat rate and axes.
 pub fn read_behaviour(fd: BorrowedFd) -> Settings {
     let mut settings = Settings::new();
     for index in 0..=u16::MAX {
@@ -280,7 +289,9 @@ pub fn read_behaviour(fd: BorrowedFd) -> Settings {
         let Ok(found) = get(fd, NR_KEYCODE, wanted) else {
             break;
         };
-        // A remote control's entries move, but a HID device can have two for one scan code.
+        // Identify an entry by its scan code, because a remote control's entries change their
+        // index. A HID device can have two entries for one scan code, and the second is identified
+        // by its index.
         let mut entry = KeymapEntry {
             len: found.len,
             scancode: found.scancode,

@@ -1,9 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The queue of input events that each of a guest's files has in place of the kernel's. It behaves
-//! as a client of `drivers/input/evdev.c` does.
-//!
-//! A guest is told of each key's release if it was told of the press, and otherwise of neither.
+//! A guest sees a key's release if it saw the press, and otherwise sees neither.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
@@ -14,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::ioctls::*;
 
-/// With the releases at each switch, the queue of a file that is never read stops here.
+/// Bounds the queue of a file that is never read, which grows by the key releases at each switch.
 const MAX_EVENTS: usize = 1 << 16;
 
 const MICROSECONDS: i64 = 1_000_000;
@@ -27,12 +24,14 @@ impl Keyboard {
         Self(Codes::down_on(fd))
     }
 
-    /// Returns whether the event, which has come from `fd`, completes the chord.
+    /// Updates the keys for an event that was read from `fd`. Returns whether the event completes
+    /// the chord.
     pub fn follow(&mut self, fd: BorrowedFd, event: &Event, chord: &[u16]) -> bool {
         let is_held = |keys: &Codes| chord.iter().all(|key| keys.has(*key));
         let was_held = is_held(&self.0);
         if event.kind == EV_KEY {
-            // A repeat is of a key that went down for another machine.
+            // Ignore autorepeat (value 2), which may come from a key that was pressed for another
+            // machine.
             if event.value != 2 {
                 self.0.set(event.code, event.value != 0);
             }
@@ -48,10 +47,10 @@ fn now(clock: libc::clockid_t) -> i64 {
     now.unwrap_or_default().as_micros().try_into().unwrap_or(0)
 }
 
-/// A clock less the monotonic one. It stays at `last` while that may be right, so that intervals are
-/// exact.
+/// The offset of `clock` from the monotonic clock, in microseconds. Returns `last` while that is
+/// consistent with the reading, so that intervals between events stay exact.
 fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
-    // Between two ticks the coarse clocks stand still, which makes their difference exact.
+    // The coarse clocks stand still between two ticks, which makes their difference exact.
     let (monotonic, clock) = match clock {
         libc::CLOCK_REALTIME => (libc::CLOCK_MONOTONIC_COARSE, libc::CLOCK_REALTIME_COARSE),
         _ => (libc::CLOCK_MONOTONIC, clock),
@@ -65,30 +64,32 @@ fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
     }
 }
 
-/// What one file has been told.
+/// One file's unread events, and the state of the device as that file has seen it.
 #[derive(Default)]
 pub struct Queue {
     events: VecDeque<Event>,
-    /// How many of them are in whole packets, and so can be read.
+    /// How many of the events are in complete packets, and so can be read.
     readable: usize,
-    /// Those who wait on the file have yet to hear of them.
+    /// There are new readable events, and the file's waiters have yet to be woken.
     pub has_news: bool,
-    /// The real file gets no more events.
+    /// The file gets no more events.
     pub has_ended: bool,
     pub is_revoked: bool,
     pub grabs: bool,
-    /// By kind of event.
+    /// The `EVIOCSMASK` masks, by kind of event.
     masks: BTreeMap<u16, Codes>,
     clock: libc::clockid_t,
-    /// That clock less the monotonic one, in microseconds.
+    /// The offset of `clock` from the monotonic clock, in microseconds.
     offset: i64,
 
     down: Codes,
-    /// Down since before the file came to the front.
+    /// Keys that have been down since before the guest got the device. They are hidden from the
+    /// guest.
     pub stale: Codes,
-    /// A stale key's release has been dropped, but not its scan code.
+    /// The driver has dropped a stale key's release but not its scan code, which must still be
+    /// hidden.
     hides_scans: bool,
-    /// A bit for each slot of a touch device that has a finger.
+    /// A bit for each multitouch slot in which a finger is down.
     touches: u64,
     slot: i32,
 }
@@ -98,7 +99,8 @@ impl Queue {
         self.readable > 0
     }
 
-    /// `before` were down when the guest got the device, and `now` are since the file is open.
+    /// Resumes the queue when the guest gets the device. `before` holds the keys that were down at
+    /// that moment, and `now` those that are down once the file is open.
     pub fn come_to_front(&mut self, before: &Codes, now: Codes) {
         let mut still = *before;
         still.retain(&now);
@@ -131,7 +133,7 @@ impl Queue {
                 self.down.set(key, event.value != 0);
                 true
             }
-            // It comes before its key, and would name it.
+            // A scan code comes before its key event, and would reveal a stale key.
             (EV_MSC, MSC_SCAN) => self.stale.is_empty() && !self.hides_scans,
             (EV_ABS, ABS_MT_SLOT) => {
                 self.slot = event.value;
@@ -146,9 +148,9 @@ impl Queue {
         }
     }
 
-    /// Gives the event a time from the monotonic clock, in the file's own.
+    /// Sets the event's time to `monotonic`, converted to the file's clock.
     fn stamp(&mut self, event: Event, monotonic: i64) -> Event {
-        // All events of a packet have one time.
+        // Update the offset only between packets, as all events of a packet have the same time.
         if self.events.len() == self.readable {
             self.offset = offset_of(self.clock, self.offset);
         }
@@ -170,7 +172,7 @@ impl Queue {
         }
     }
 
-    /// Leaves only word of the loss, with the time of `like`.
+    /// Replaces all events with one `SYN_DROPPED`, which has the time of `like`.
     fn drop_all(&mut self, like: Event) {
         let dropped = Event {
             kind: EV_SYN,
@@ -181,7 +183,7 @@ impl Queue {
         (self.events, self.readable) = ([dropped].into(), 0);
     }
 
-    /// For an event with a monotonic time. `size` is that of the kernel's queue.
+    /// Adds an event that has a monotonic timestamp. `size` is the capacity of the kernel's queue.
     pub fn push(&mut self, event: &Event, size: usize) {
         if !self.admit(event) {
             return;
@@ -190,7 +192,7 @@ impl Queue {
         self.append(event, size);
     }
 
-    /// Returns the number of bytes.
+    /// Moves readable events to `data`, and returns the number of bytes.
     pub fn take(&mut self, data: &mut [u8]) -> usize {
         let count = self.readable.min(data.len() / Event::SIZE);
         for (place, event) in data.chunks_mut(Event::SIZE).zip(self.events.drain(..count)) {
@@ -200,6 +202,7 @@ impl Queue {
         count * Event::SIZE
     }
 
+    /// Queues a release for each key and each touch that the guest has seen go down.
     pub fn release_all(&mut self) {
         let mut events = Vec::new();
         for slot in (0..64).filter(|slot| self.touches >> slot & 1 != 0) {
@@ -218,7 +221,8 @@ impl Queue {
         (self.down, self.touches) = Default::default();
     }
 
-    /// For an ioctl that has changed the file. `is_on` is its argument as a number.
+    /// Updates the queue after an ioctl that has changed a setting of the file. `is_on` says
+    /// whether the argument, taken as an integer, is non-zero.
     pub fn follow_setting(&mut self, number: u32, is_on: bool, argument: &[u8]) {
         match number {
             NR_GRAB => self.grabs = is_on,
@@ -240,7 +244,8 @@ impl Queue {
         }
     }
 
-    /// For an ioctl that has read the device's state. Unread events that it covers are dropped.
+    /// Updates the queue after an ioctl that has read the device's state. Drops the unread events
+    /// whose effect the answer includes.
     pub fn follow_query(&mut self, number: u32, answer: &mut [u8]) {
         let covered = match number {
             NR_GET_KEYS => EV_KEY,
@@ -252,7 +257,8 @@ impl Queue {
         if covered == EV_KEY {
             self.filter_keys(answer);
         }
-        // The first packet may have been read in part, and then keeps its end.
+        // Drop packets that become empty. The first packet may have been read in part, so it keeps
+        // its `SYN_REPORT`.
         let mut is_empty_packet = false;
         self.events.retain(|event| {
             let is_end = event.is(EV_SYN, SYN_REPORT);
@@ -283,13 +289,14 @@ fn word(bytes: &[u8], index: usize) -> i32 {
     word.map_or(0, |word| i32::from_ne_bytes(*word))
 }
 
-/// Makes an answer say that nothing is pressed, lit or touched.
+/// Rewrites the answer to a state query so that nothing is pressed, lit or touched.
 pub fn hide_state(number: u32, bytes: &mut [u8]) {
     let (value, skipped, len) = match number {
         NR_GET_KEYS..=NR_GET_SWITCHES => return bytes.fill(0),
         NR_GET_SLOTS if word(bytes, 0) == i32::from(ABS_MT_TRACKING_ID) => (-1, 1, usize::MAX),
         NR_GET_SLOTS => (0, 1, usize::MAX),
-        // The value, then its least and its greatest.
+        // `struct input_absinfo` starts with the value, the minimum and the maximum. Report 0,
+        // clamped to that range.
         _ if NR_GET_AXES.contains(&number) => (word(bytes, 1).max(0).min(word(bytes, 2)), 0, 1),
         _ => return,
     };

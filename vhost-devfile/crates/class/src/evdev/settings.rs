@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Undoes what a guest has set on an input device when it leaves, and sets that again when it is
-//! back. This is the supervisor's work, since a guest's end often kills its worker.
+//! Undoes a guest's settings on an input device when the guest loses the device, and applies them
+//! again when the guest returns. This runs in the supervisor, because a worker is often killed when
+//! its guest ends.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -48,7 +49,7 @@ impl SettingsUndo for InputSettings {
 /// One group of settings, and each member's changes to it.
 struct Overlay {
     read: fn(BorrowedFd) -> Settings,
-    /// Whose settings are on the device, and how it was before.
+    /// The member whose settings are on the device, and the settings from before they were applied.
     applied: Option<(Member, Settings)>,
     /// What each member has changed.
     changes: BTreeMap<Member, Settings>,
@@ -79,7 +80,7 @@ impl Overlay {
         }
     }
 
-    /// The device is left alone for members that never change it.
+    /// Starts to track a member. The device is left alone for members that never change it.
     fn expect_changes(&mut self, name: Member) {
         self.changes.entry(name).or_default();
     }
@@ -88,14 +89,14 @@ impl Overlay {
         self.changes.retain(|name, _| !has_left(*name));
     }
 
-    /// Has the device show the settings of `user`, or with none its own.
+    /// Gives the device the settings of `user` or, with `None`, its original settings.
     fn show(&mut self, node: &Node, user: Option<Member>) {
         let user = user.filter(|name| self.changes.contains_key(name));
         if user == self.applied.as_ref().map(|applied| applied.0) {
             return;
         }
         let last = self.applied.take();
-        // A device that has gone has no settings.
+        // If the device has gone, there is nothing to restore.
         let Ok(fd) = ioctls::open(node) else { return };
         if let Some((name, before)) = last {
             let now = (self.read)(fd.as_fd());

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Bounds what a guest keeps in the host's kernel through `rdma_cm`, which has no limit of its own.
-//! See `drivers/infiniband/core/ucma.c`.
+//! Limits the objects that a guest creates in the kernel through `rdma_cm`, which has no limit of
+//! its own. See `drivers/infiniband/core/ucma.c`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -13,10 +13,10 @@ use nix::errno::Errno;
 
 use super::{Command, word};
 
-/// Ids and multicast memberships of the RDMA connection manager.
+/// The most ids, and the most multicast memberships, that a guest may have.
 const MAX_CM_IDS: usize = 4096;
 
-/// Ids that listen. The kernel keeps up to 1,024 requests for each.
+/// The most ids that may listen. The kernel keeps up to 1,024 connection requests for each.
 const MAX_CM_LISTENERS: usize = 64;
 
 const CREATE_ID: u32 = 0;
@@ -31,27 +31,29 @@ const MIGRATE_ID: u32 = 18;
 const RESOLVE_ADDR: u32 = 21;
 const JOIN_MCAST: u32 = 22;
 
-/// The events before this one each end a `RESOLVE_*`.
+/// Each event with a lower number than this is the result of a `RESOLVE_*`.
 const EVENT_CONNECT_REQUEST: u32 = 4;
 
-/// Unread results of one id. A program reads each before it goes on.
+/// The most unread `RESOLVE_*` results of one id. A normal program reads each before it continues.
 const MAX_RESOLVES: u32 = 16;
 
 struct Id {
-    /// The kernel can give a number out again before the call that has freed it returns.
+    /// Distinguishes ids with the same number. The kernel can reuse a number before the call that
+    /// freed it has returned.
     serial: u64,
     file: u64,
     listens: bool,
     resolves: u32,
 }
 
+/// A multicast membership.
 struct Group {
     serial: u64,
-    /// That of its id.
+    /// The serial number of the id that has joined the group.
     owner: u64,
 }
 
-/// By the kernel's numbers, which are unique among all files.
+/// The guest's ids and groups, by the kernel's numbers, which are unique among all files.
 struct Books {
     ids: BTreeMap<u32, Id>,
     groups: BTreeMap<u32, Group>,
@@ -67,7 +69,7 @@ fn next_serial() -> u64 {
     LAST.fetch_add(1, Ordering::Relaxed)
 }
 
-/// The id or the group that a command is about, if the books care.
+/// The number of the id or group that a command acts on, if the command is one that is tracked.
 fn subject(number: u32, request: &[u8]) -> Result<Option<u32>> {
     let offset = match number {
         LISTEN | RESOLVE_ROUTE | RESOLVE_ADDR => 8,
@@ -81,11 +83,12 @@ fn subject(number: u32, request: &[u8]) -> Result<Option<u32>> {
 }
 
 impl Books {
-    /// Calls in flight can each add one more.
+    /// The limits are not exact: each call in flight can add one more object.
     fn has_room_for(&self, number: u32) -> bool {
         match number {
             CREATE_ID => self.ids.len() < MAX_CM_IDS,
-            // An event may bring a new id. A guest at the limit must still hear of the others.
+            // An event may create an id, but a guest at the limit must still get the events of its
+            // other ids.
             GET_EVENT => self.ids.len() < 2 * MAX_CM_IDS,
             LISTEN => self.ids.values().filter(|id| id.listens).count() < MAX_CM_LISTENERS,
             JOIN_IP_MCAST | JOIN_MCAST => self.groups.len() < MAX_CM_IDS,
@@ -93,7 +96,7 @@ impl Books {
         }
     }
 
-    /// Before a command. Returns the serial number of its subject.
+    /// Checks and accounts for a command before it runs. Returns the serial number of its subject.
     fn begin(&mut self, number: u32, key: Option<u32>) -> Result<u64> {
         if !self.has_room_for(number) {
             return Err(Errno::ENOMEM);
@@ -104,7 +107,8 @@ impl Books {
         }
         let id = self.ids.get_mut(&key).ok_or(Errno::ENOENT)?;
         match number {
-            // The kernel would refuse it too, but only after it has made room for more requests.
+            // The kernel would refuse a second listen too, but only after it has made room for more
+            // requests.
             LISTEN if id.listens => return Err(Errno::EINVAL),
             LISTEN => id.listens = true,
             RESOLVE_IP | RESOLVE_ROUTE | RESOLVE_ADDR => {
@@ -122,7 +126,7 @@ impl Books {
         self.ids.get_mut(&key?).filter(|id| id.serial == serial)
     }
 
-    /// After a command that has failed.
+    /// Reverses [`Self::begin`] after a command has failed.
     fn undo(&mut self, number: u32, key: Option<u32>, serial: u64) -> Option<()> {
         let id = self.id(key, serial)?;
         match number {
@@ -153,7 +157,7 @@ impl Books {
     }
 }
 
-/// Stands for one open file.
+/// One open `rdma_cm` file, identified by a serial number.
 pub struct Ids(u64);
 
 impl Ids {
@@ -163,7 +167,8 @@ impl Ids {
 
     pub fn run(&self, command: &mut dyn Command) -> Result<i64> {
         let number = word(command.request(), 0).ok_or(Errno::EINVAL)?;
-        // The kernel acts on these before it finds that it cannot write their four bytes of response.
+        // The kernel acts on these commands before it finds that it cannot write their four-byte
+        // response.
         if matches!(number, DESTROY_ID | LEAVE_MCAST | MIGRATE_ID) && command.response().len() < 4 {
             return Err(Errno::EFAULT);
         }
@@ -238,7 +243,7 @@ mod tests {
         }
     }
 
-    /// With `key` wherever one could be, and for an event an `ADDR_ERROR`.
+    /// Runs a command with `key` in every field that could hold one. An event is an `ADDR_ERROR`.
     fn run(file: &Ids, number: u32, key: u32) -> Result<i64> {
         let mut request = [key; 18];
         request[0] = number;

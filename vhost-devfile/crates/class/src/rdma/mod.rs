@@ -38,7 +38,7 @@ impl Class for Rdma {
 enum RdmaHooks {
     Verbs,
     ConnectionManager,
-    /// A descriptor that a driver has made, whose spec has the escape.
+    /// A descriptor that a driver has made, and whose spec names `escape uverbs_rxe`.
     Descriptor,
 }
 
@@ -56,7 +56,7 @@ impl Hooks for RdmaHooks {
     }
 }
 
-/// What is known of one open file.
+/// The state of one open file.
 enum RdmaFile {
     Verbs(Arc<Rxe>),
     ConnectionManager(Ids),
@@ -64,7 +64,7 @@ enum RdmaFile {
 
 impl FileHooks for RdmaFile {
     fn run_command(&self, command: &mut dyn Command) -> Result<i64> {
-        // Any command may bring a message for which the guest has just posted a receive.
+        // Any command may cause a message to arrive, for which the guest has just posted a receive.
         rxe::forward_receives();
         match self {
             Self::Verbs(rxe) => rxe.run(command),
@@ -104,9 +104,12 @@ struct VerbsHeader {
 const RDMA_VERBS_IOCTL: u64 = 0xc018_1b01;
 const RDMA_DRIVER_RXE: u32 = 14;
 
-/// Each driver adds data of its own to commands, and others' hold addresses. Names in sysfs are
-/// the administrator's choice, so ask the file: `ib_uverbs_cmd_verbs()` gives `EINVAL` for another
-/// driver's id before it finds that the method does not exist.
+/// Refuses every driver but rxe. Each driver adds its own data to commands, and other drivers' data
+/// holds addresses.
+///
+/// An administrator can rename a device in sysfs, so this asks the file itself:
+/// `ib_uverbs_cmd_verbs()` returns `EINVAL` for another driver's id before it finds that the method
+/// does not exist.
 fn check_driver_is_rxe(fd: BorrowedFd) -> Result<()> {
     let header = VerbsHeader {
         length: 24,

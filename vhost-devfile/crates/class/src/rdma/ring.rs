@@ -2,9 +2,9 @@
 
 //! One of rxe's rings of work requests, and the copy of it that the guest gets in its place.
 //!
-//! rxe keeps its own state in a ring's entries, and takes lengths, indices and for one opcode a
-//! kernel address from them. So the guest never has the real ring. The layout is that of
-//! `<rdma/rdma_user_rxe.h>`.
+//! rxe keeps its own state in a ring's entries, and trusts the lengths, the indices and, for one
+//! opcode, a kernel address that it finds there. So the guest must never map the real ring. The
+//! layout is that of `<rdma/rdma_user_rxe.h>`.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,32 +18,33 @@ use vm_memory::{Bytes, VolatileSlice};
 
 use super::word;
 
-// In `struct rxe_queue_buf`.
+// Offsets in `struct rxe_queue_buf`.
 const LOG2_ENTRY_SIZE: usize = 0;
 const INDEX_MASK: usize = 4;
 const PRODUCER: usize = 128;
 const CONSUMER: usize = 256;
 const ENTRIES: usize = 384;
 
-// In `struct rxe_send_wqe`.
+// Offsets in `struct rxe_send_wqe`.
 const OPCODE: usize = 12;
 const SEND_FLAGS: usize = 16;
 const ADDRESS_HANDLE: usize = 36;
-/// The request's status and state; its progress; and whether it counts as a read.
+/// The fields that only the driver may set: the request's status and state, its progress, and
+/// whether it counts as a read.
 const DRIVERS_OWN: [std::ops::Range<usize>; 3] = [144..152, 160..176, 180..184];
 const SEND_DMA: usize = 184;
 
-/// In `struct rxe_recv_wqe`.
+/// An offset in `struct rxe_recv_wqe`.
 const RECEIVE_DMA: usize = 16;
 
-// In `struct rxe_dma_info`, which starts with the length.
+// Offsets in `struct rxe_dma_info`, which starts with the length.
 const NUM_SGE: usize = 12;
 const DATA: usize = 24;
 const SGE_SIZE: usize = 16;
 
 const SEND_INLINE: u32 = 8;
 const WR_SEND_WITH_INV: u32 = 9;
-/// rxe completes this with an error, whatever the queue.
+/// rxe completes this opcode with an error on every type of queue.
 const WR_TSO: u32 = 10;
 const WR_FLUSH: u32 = 14;
 const WR_ATOMIC_WRITE: u32 = 15;
@@ -51,13 +52,13 @@ const WR_ATOMIC_WRITE: u32 = 15;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Direction {
     Send,
-    /// Each request names its destination.
+    /// A send queue in which each request names its destination.
     SendDatagrams,
     Receive,
 }
 
-/// Makes an entry one that the kernel's own `ib_post_send()` or `ib_post_recv()` could have made.
-/// A bad one keeps its id, and completes with an error.
+/// Rewrites an entry into one that the kernel's own `ib_post_send()` or `ib_post_recv()` could have
+/// made. An invalid entry keeps its id, and completes with an error.
 fn sanitize(entry: &mut [u8], direction: Direction) -> Option<()> {
     let dma = match direction {
         Direction::Send | Direction::SendDatagrams => SEND_DMA,
@@ -85,7 +86,8 @@ fn sanitize(entry: &mut [u8], direction: Direction) -> Option<()> {
     if !is_valid {
         (length, count) = (0, 0);
     }
-    // All of it is still to do, from the first byte of the first piece.
+    // Reset the progress: the whole length remains, from the first byte of the first scatter-gather
+    // element.
     let fresh = [length, length, 0, count, 0, 0].map(u32::to_ne_bytes);
     entry[dma..dma + DATA].copy_from_slice(fresh.as_flattened());
     Some(())
@@ -117,12 +119,13 @@ pub struct Ring {
     pub direction: Direction,
     real: Memory,
     copy: Memory,
-    /// The next entry of the copy. The guest can change what the copy says.
+    /// The index of the copy's next entry. It is kept here because the guest can overwrite the
+    /// copy's consumer index.
     next: u32,
 }
 
 impl Ring {
-    /// Maps the ring at `offset` of `fd`. Also returns the file that has the copy.
+    /// Maps the ring at `offset` of `fd`. Also returns the file that holds the copy.
     pub fn new(
         fd: BorrowedFd,
         offset: u64,
@@ -146,13 +149,14 @@ impl Ring {
         Ok((ring, file))
     }
 
-    /// Moves the guest's new entries, as far as there is room. Returns whether there were any.
+    /// Moves the guest's new entries to the real ring, as far as there is room. Returns whether any
+    /// were moved.
     ///
-    /// The guest sees each as consumed at once. It learns of a completion without a call, and must
-    /// then find room for the next request.
+    /// The copy shows each entry as consumed at once. The guest learns of a completion without
+    /// making a call, and must then find room for its next request.
     pub fn forward(&mut self) -> bool {
         let before = self.next;
-        // One lap at most, however fast the guest adds more.
+        // Read the producer index once, so that the loop ends however fast the guest adds entries.
         if let Some((last, mask)) = self.copy.load(PRODUCER).zip(self.real.load(INDEX_MASK)) {
             while self.next != last & mask && self.forward_one(mask).is_some() {}
         }
@@ -183,7 +187,7 @@ impl Ring {
             .bytes()
             .write_slice(&entry, place(producer))
             .ok()?;
-        // The copy first: the request can complete as soon as the driver sees it.
+        // Advance the copy first, because the request can complete as soon as the driver sees it.
         self.next = (self.next + 1) & mask;
         self.copy.store(CONSUMER, self.next)?;
         self.real.store(PRODUCER, after)
@@ -194,7 +198,8 @@ impl Ring {
 mod tests {
     use super::*;
 
-    /// Returns the opcode, the length and the number of pieces that the driver gets.
+    /// Returns the opcode, the length and the number of scatter-gather elements that the driver
+    /// gets.
     fn checked(fields: &[(usize, u32)]) -> [u32; 3] {
         let mut entry = [0xff; 256];
         let plain = [
@@ -208,7 +213,7 @@ mod tests {
         }
         sanitize(&mut entry, Direction::SendDatagrams).unwrap();
         let at = |offset| word(&entry, offset).unwrap();
-        // The state, what is left, the piece that is next and the place in it.
+        // The state, the remaining length, the current element and the offset in it.
         let progress = [148, SEND_DMA + 4, SEND_DMA + 8, SEND_DMA + 16].map(at);
         assert_eq!(progress, [0, at(SEND_DMA), 0, 0]);
         [OPCODE, SEND_DMA, SEND_DMA + NUM_SGE].map(at)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Follows the queues that a guest makes on rxe, so that it can map only what is safe: a
+//! Tracks the queues that a guest creates on rxe, so that the guest can map only what is safe: a
 //! completion queue, or the [copy](super::ring) of a work queue.
 
 use std::collections::BTreeMap;
@@ -17,7 +17,8 @@ use zerocopy::IntoBytes;
 use super::ring::{Direction, Ring};
 use super::{Command, word};
 
-/// Work queues on rxe. Each costs the engine two VMAs, and until it is mapped a descriptor.
+/// The limits on work queues. Each costs the engine two VMAs, and also a descriptor until the guest
+/// has mapped it.
 const MAX_RINGS: usize = 4096;
 const MAX_UNMAPPED_RINGS: usize = 256;
 
@@ -40,38 +41,40 @@ const QPS_RESET: u8 = 0;
 const QPT_GSI: u8 = 1;
 const QPT_UD: u8 = 4;
 
-/// Of `struct mminfo`, which says where to map a ring.
+/// The size of `struct mminfo`, which says where to map a ring.
 const PLACE_SIZE: usize = 16;
 
-/// Posting a receive is no call, so the rings are looked at this often while there are any.
+/// How often the rings are polled while there are any, because posting a receive makes no system
+/// call.
 const TICK: Duration = Duration::from_millis(1);
 
 static RINGS: Quota = Quota::new(MAX_RINGS);
 static UNMAPPED: Quota = Quota::new(MAX_UNMAPPED_RINGS);
 
-/// The files that have work queues. While there is one, so is the thread that looks at them.
+/// The files that have work queues. `Some` while the thread that polls them is running.
 static ACTIVE: Mutex<Option<Vec<Weak<Rxe>>>> = Mutex::new(None);
 
 struct WorkQueue {
     ring: Ring,
     offset: u64,
-    /// The copy, until the guest has mapped it.
+    /// The file that holds the copy, until the guest has mapped it.
     unmapped: Option<(File, Claim)>,
     _claim: Claim,
 }
 
-/// By the handle of their object, which is unique in its file.
+/// One file's queues, by the handle of their verbs object, which is unique within the file.
 #[derive(Default)]
 struct Queues {
-    /// Until the guest closes it.
+    /// A duplicate of the real file, until the guest closes the file.
     fd: Option<OwnedFd>,
+    /// The `mmap` offset of each completion queue.
     completion: BTreeMap<u32, u64>,
     work: BTreeMap<u32, Vec<WorkQueue>>,
 }
 
 pub struct Rxe {
     queues: Mutex<Queues>,
-    /// Held across a command that makes or ends a queue, since handles are used again.
+    /// Held across a command that creates or destroys a queue, because the kernel reuses handles.
     order: Mutex<()>,
 }
 
@@ -125,14 +128,15 @@ impl Rxe {
         }))
     }
 
-    /// Lets go of the real file, whichever thread still has this. The driver must be done with the
-    /// guest's pages by the time that the guest hears of the close.
+    /// Releases the real file and its rings, even if another thread still has a reference to
+    /// `self`. The driver must have finished with the guest's pages before the guest learns that
+    /// the file is closed.
     pub fn close(&self) {
         *self.queues.locked() = Queues::default();
     }
 
-    /// Returns the file to map in place of the real one, if any. Each can be mapped once, as with
-    /// the driver.
+    /// Returns the file to map in place of the real one, if any. Each work queue can be mapped only
+    /// once, as with the real driver.
     pub fn substitute(&self, offset: u64) -> Result<Option<File>> {
         let mut queues = self.queues.locked();
         if queues.completion.values().any(|known| *known == offset) {
@@ -174,7 +178,8 @@ impl Rxe {
         let _order = self.order.locked();
         let result = command.run()?;
         if result >= 0 {
-            // The caller's mmap fails for a queue that is not noted, and it then destroys that.
+            // A failure to record the queue is safe: the program's `mmap` then fails, and it
+            // destroys the queue.
             self.note(number, command.request(), command.response());
         }
         Ok(result)
@@ -192,7 +197,7 @@ impl Rxe {
     }
 
     fn note(self: &Arc<Self>, number: u32, request: &[u8], response: &[u8]) -> Option<()> {
-        // The driver's part of a response follows the core's.
+        // The driver's part of a response follows the part that the RDMA core writes.
         let after = |plain_size| match number & EXTENDED {
             0 => Some(plain_size),
             _ => Some(8 * (word(request, 4)? >> 16) as usize),
@@ -262,7 +267,7 @@ impl Rxe {
         send.is_some_and(Ring::forward)
     }
 
-    /// For requests that found the real ring full at their doorbell.
+    /// Forwards the send requests that found the real ring full when the guest rang the doorbell.
     fn forward_late_sends(&self) {
         let handles = Vec::from_iter(self.queues.locked().work.keys().copied());
         for handle in handles.into_iter().filter(|it| self.forward_sends(*it)) {
@@ -273,12 +278,12 @@ impl Rxe {
     fn ring_doorbell(&self, handle: u32) {
         let mut response = 0u32;
         let address = (&raw mut response).expose_provenance() as u64;
-        // The header, with both lengths in words, and a `struct ib_uverbs_post_send` that has no
-        // request, but the size of one.
+        // The command header, with both lengths in words, and a `struct ib_uverbs_post_send` that
+        // holds no request but gives the size of one.
         let header = u64::from(POST_SEND) | 8 << 32 | 1 << 48;
         let command = [header, address, handle.into(), 56 << 32];
         if let Some(fd) = &self.queues.locked().fd {
-            // If this fails, so has the guest's own doorbell.
+            // Ignore an error: the guest's own doorbell has then failed too.
             let _ = nix::unistd::write(fd, command.as_bytes());
         }
     }

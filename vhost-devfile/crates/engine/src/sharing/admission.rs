@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where a call waits until its guest has the device.
+//! Admission: makes a call wait until its guest has the device.
 
 use std::os::fd::BorrowedFd;
 use std::sync::MutexGuard;
@@ -16,32 +16,39 @@ use super::Share;
 use super::state::{Attachment, Phase, Running, State};
 use crate::cancel::Caller;
 
-/// Many programs have `O_NONBLOCK` set, and expect no `EAGAIN` from an open or from most ioctls. So
-/// only an ioctl that would keep the device gives it, once a holder has had time to go quiet.
+/// How long a non-blocking call waits for the device, which gives the holder time to go idle.
+///
+/// Many programs set `O_NONBLOCK`, yet expect no `EAGAIN` from an open or from most ioctls. So this
+/// timeout applies only to a call that would keep the device or wait on it. A non-blocking read or
+/// write does not wait at all.
 const NONBLOCKING_PATIENCE: Duration = Duration::from_secs(1);
 
-/// A driver hangs its files up before its node goes, and this is how long that may take.
+/// A driver hangs up its files before its node disappears. This is the longest expected gap.
 const UNPLUG_PATIENCE: Duration = Duration::from_secs(1);
 const UNPLUG_TICK: Duration = Duration::from_millis(10);
 
+/// The result of an interrupted call that the guest may restart.
 pub const RESTART: i64 = -(ERESTART as i64);
 
 pub fn is_hung_up(fd: BorrowedFd) -> bool {
     sys::file::poll(fd, 0).is_ok_and(|events| events & libc::POLLHUP.cast_unsigned() != 0)
 }
 
-/// A call on its way to the driver.
+/// A call that is asking for admission.
 pub struct Waiter<'a> {
     caller: Option<&'a Caller>,
-    /// `None` for an open.
+    /// The serial number of the call's file, or `None` for an open.
     file_state: Option<u64>,
-    /// How long it waits for another guest, if not for as long as that makes progress.
+    /// How long the call waits for another guest. With `None`, it waits as long as that guest makes
+    /// progress.
     patience: Option<Duration>,
+    /// The call may block for ever, and can be interrupted and repeated.
     waits: bool,
-    /// It can do without the turn.
+    /// The call can run while another guest has the turn.
     is_free: bool,
-    /// It takes its data from an interposer's queue, which needs no turn.
+    /// The call takes its data from an interposer's queue, which needs no turn.
     pub reads_queue: bool,
+    /// The call has asked for admission before.
     is_repeated: bool,
 }
 
@@ -118,7 +125,8 @@ impl<'a> Waiter<'a> {
     }
 }
 
-/// A call that is past the gate. The guest's files stay where they are until it is dropped.
+/// Proof that a call has been admitted. While it lives, the guest's files are neither taken off the
+/// device nor put back on it for a new turn.
 pub struct Admission<'a> {
     share: &'a Share,
     caller: Option<&'a Caller>,
@@ -127,11 +135,12 @@ pub struct Admission<'a> {
 }
 
 impl Share {
-    /// Whether the guest has the device, or is about to.
+    /// Whether the node is present and assigned to this guest, whose files may not be attached yet.
     pub(super) fn is_ours(&self, state: &State) -> bool {
         state.node.is_some() && !state.is_lost && (state.is_given_turn() || !self.changes_hands())
     }
 
+    /// Whether another guest wants the device, and this guest has to give it up now.
     pub(super) fn must_leave(&self, state: &State) -> bool {
         let is_reusable = || state.reusable_at(&self.policy.model);
         state.ownership.wanted
@@ -151,7 +160,7 @@ impl Share {
             }
     }
 
-    /// Waits while the steward is putting this file on the device.
+    /// Waits while the handoff thread is putting the file on the device. Returns the locked state.
     pub(super) fn settled(&self, file_state: u64) -> MutexGuard<'_, State> {
         let mut state = self.state.locked();
         while self.is_arriving(&state, Some(file_state)) {
@@ -160,7 +169,7 @@ impl Share {
         state
     }
 
-    /// Lets a call in if it need not wait.
+    /// Admits the call if that is possible at once. Returns `None` if the call has to wait.
     pub(super) fn try_enter<'a>(
         &'a self,
         state: &mut State,
@@ -174,7 +183,8 @@ impl Share {
         let interposer = self.interposer().filter(|_| waiter.reads_queue);
         let queue = interposer.and_then(|it| it.queue_state(waiter.file_state?));
         let has_data = queue.is_some_and(|queue| queue.has_data);
-        // Such a read goes to the real file only to get its error.
+        // A read that is served from a queue goes to the real file only after the queue has ended,
+        // to get the driver's error.
         let awaits_data = queue.is_some_and(|queue| !queue.has_ended);
         let has_turn = attachment == Attachment::Attached
             && state.phase == Phase::In
@@ -203,7 +213,7 @@ impl Share {
         }))
     }
 
-    /// An error is the call's result.
+    /// Waits until the call is admitted. An error is the result to give the guest.
     pub(super) fn enter<'a>(&'a self, waiter: &mut Waiter<'a>) -> Result<Admission<'a>, i64> {
         let is_repeated = std::mem::replace(&mut waiter.is_repeated, true);
         let mut state = self.state.locked();
@@ -220,7 +230,7 @@ impl Share {
             if is_handoff && !waiter.is_free && !is_passive {
                 state.ask();
             }
-            // Not `state_changed`: the waiters would keep waking each other.
+            // Do not call `state_changed` here: the waiters would keep waking each other.
             self.start_handoff_thread(&mut state);
             if began.is_none() {
                 self.changed.notify_all();
@@ -237,7 +247,8 @@ impl Share {
         }
     }
 
-    /// The wait for a node that is away ends with [`Share::end`].
+    /// When the call stops waiting, and with which error. A wait for a node that is away has no
+    /// deadline here, as [`Share::end`] ends it.
     fn deadline(&self, state: &State, waiter: &Waiter, began: Instant) -> Option<(Instant, Errno)> {
         if self.is_arriving(state, waiter.file_state) {
             return None;
@@ -251,8 +262,9 @@ impl Share {
         own.into_iter().chain(behind).min_by_key(|it| it.0)
     }
 
-    /// Whether a failure comes from the node's going, which is then noted. That is waited for
-    /// while `is_likely` holds.
+    /// Whether a call has failed because a node that can be reattached was unplugged. If so, marks
+    /// the node as lost. While `is_likely` holds, waits up to [`UNPLUG_TIMEOUT`] for the node to
+    /// disappear.
     pub(super) fn has_been_unplugged(&self, is_likely: impl Fn() -> bool) -> bool {
         let node = self.state.locked().node.clone();
         let Some(node) = node else {
@@ -284,8 +296,8 @@ impl Admission<'_> {
         self.has_turn
     }
 
-    /// Whether a call that has failed has done so only because of us, or of an unplug. It has then
-    /// had no effect.
+    /// Whether the call has failed only because the engine preempted it, or because the node was
+    /// unplugged. Such a call has had no effect, and is repeated.
     pub fn must_repeat(&self, result: i64, fd: Option<BorrowedFd>) -> bool {
         let is = |errnos: &[Errno]| errnos.iter().any(|errno| result == negated(*errno));
         if result == RESTART || is(&[Errno::EINTR]) {
@@ -298,7 +310,7 @@ impl Admission<'_> {
             Errno::ENOENT,
             Errno::EBADFD,
         ]) && self.share.has_been_unplugged(|| {
-            // A USB driver says this before it has heard of the disconnection.
+            // A USB driver returns `ENODEV` before it has been told of the disconnection.
             fd.is_some_and(|fd| is(&[Errno::ENODEV]) || is_hung_up(fd))
         })
     }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! A file's calls, as its share's policy and model have them.
+//! Runs a file's calls under its share's policy and state model: admits each call, follows the
+//! file's state, and records changed settings in the guest's context.
 
 use std::ops::ControlFlow::Break;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -23,13 +24,15 @@ use crate::{File, Scratch};
 pub trait Ioctl {
     fn cmd(&self) -> u32;
 
-    /// Whether it has a check that needs the guest's names.
+    /// Whether the spec names an `escape` check for the ioctl. Such a check may read
+    /// [`OwnedNames`].
     fn has_escape(&self) -> bool;
 
-    /// Gives it to the driver of `fd`, and returns the kernel's result.
+    /// Makes the ioctl on `fd`, and returns the kernel's result.
     fn issue(&mut self, fd: BorrowedFd, names: Option<&OwnedNames>) -> Result<i64>;
 
-    /// Bytes that the caller has left out count as 0. Also says whether it has left out none.
+    /// The values of `field`, and whether all of its bytes were present. Bytes that the caller has
+    /// left out count as 0.
     fn field(&self, field: Field) -> (Vec<u64>, bool);
 
     fn argument(&mut self) -> &mut [u8];
@@ -37,13 +40,16 @@ pub trait Ioctl {
     fn save(&self) -> SavedIoctl;
 }
 
-/// A scratch buffer, which nothing may refer to while the driver has it, and its segments.
+/// A transfer's data: the scratch memory, the buffer's index in it, and the buffer's segments. This
+/// is not a slice, because no Rust reference to the buffer may be alive while the driver uses it.
 pub type Data<'a> = Option<(&'a mut Scratch, usize, &'a [libc::iovec])>;
 
-/// What a rule puts into the context if its call succeeds.
+/// What a rule adds to the context if its call succeeds.
 enum Note {
-    /// The getter, and the call that it fills in.
+    /// A setting of the device: the getter's number, and the setter call whose data the getter
+    /// fills in.
     Setting(u32, SavedIoctl),
+    /// A call that is replayed on its file as it is.
     Replay(SavedIoctl),
 }
 
@@ -58,7 +64,7 @@ pub(super) fn holds(rule: &Rule, ioctl: Option<&dyn Ioctl>) -> bool {
 }
 
 impl ShareHandle {
-    /// The rules for a call in the file's present state.
+    /// The state model's rules for `call` in the file's present state.
     fn rules(&self, call: Call) -> impl Iterator<Item = &Rule> + Clone {
         let share = self.share();
         let mut rules = share.policy.model.rules_for(call).peekable();
@@ -81,7 +87,7 @@ impl ShareHandle {
         })
     }
 
-    /// Follows a call that has succeeded.
+    /// Moves the file to its next state in the model, after a call that has succeeded.
     fn advance(&self, call: Call, ioctl: Option<&dyn Ioctl>) {
         let entered = self.rules(call).filter_map(|rule| match rule.effect {
             Effect::Enter(state) if holds(rule, ioctl) => Some(state),
@@ -100,7 +106,8 @@ impl ShareHandle {
         }
     }
 
-    /// Runs a call once the other guests have had their part of a concurrent device.
+    /// Runs a call. On a concurrent device that other guests use too, first waits in the fair
+    /// queue.
     fn fairly(
         &self,
         caller: &Caller,
@@ -118,7 +125,7 @@ impl ShareHandle {
         }
     }
 
-    /// Calls `attempt` past the gate until it has a result.
+    /// Waits for admission and calls `attempt`, and repeats both until `attempt` returns a result.
     fn admitted<'a>(
         &'a self,
         mut waiter: Waiter<'a>,
@@ -136,7 +143,7 @@ impl ShareHandle {
         }
     }
 
-    /// For any call but an ioctl. A transfer has its buffer in `data`.
+    /// Runs any call other than an ioctl. For a read or a write, `data` is its buffer.
     pub(crate) fn call(
         &self,
         file: &File,
@@ -172,7 +179,7 @@ impl ShareHandle {
                 return Ok((call != Call::Read).then_some(negated(Errno::EBUSY)));
             }
             let result = self.fairly(caller, call, run)?;
-            // A tty that has been hung up reads as empty.
+            // A read of a hung-up file, such as a tty, may return 0 instead of an error.
             let is_empty = call == Call::Read && result == 0 && share.policy.reattach.is_some();
             if admission.must_repeat(result, Some(file.fd()))
                 || (is_empty && share.has_been_unplugged(|| is_hung_up(file.fd())))
@@ -236,6 +243,9 @@ impl ShareHandle {
         })
     }
 
+    /// Serves an ioctl while another guest has the device. A deferred ioctl succeeds without
+    /// reaching the driver. A free one runs on the detached file, or on a temporary file if the
+    /// real file is closed.
     fn without_turn(&self, file: &File, ioctl: &mut dyn Ioctl) -> Result<i64> {
         let has = |effect| (self.rules(Call::Ioctl(ioctl.cmd()))).any(|rule| rule.effect == effect);
         if has(Effect::Defer) {
@@ -259,7 +269,8 @@ impl ShareHandle {
         }
     }
 
-    /// Keys are those that the caller has sent. Fails if the context is full.
+    /// The entries that the ioctl would add to the context. Their keys are read now, before the
+    /// driver can change the argument. Fails if the context is full.
     fn notes(&self, ioctl: &dyn Ioctl) -> Result<Vec<(&Rule, Note)>> {
         let mut notes = Vec::new();
         for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
@@ -287,7 +298,8 @@ impl ShareHandle {
         Ok(notes)
     }
 
-    /// Tells the arbiter what the settings are that no guest has changed so far.
+    /// Before a setting is first changed by any guest, reads its original value and sends that to
+    /// the arbiter.
     fn keep_originals(&self, file: &File, notes: &[(&Rule, Note)]) {
         let share = self.share();
         for (_, note) in notes.iter().filter(|_| share.changes_hands()) {
@@ -305,6 +317,7 @@ impl ShareHandle {
         }
     }
 
+    /// Updates the context after an ioctl that has succeeded.
     fn record(&self, file: &File, notes: Vec<(&Rule, Note)>, ioctl: &dyn Ioctl) {
         let (share, own) = (self.share(), Some(self.serial));
         for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
@@ -321,7 +334,8 @@ impl ShareHandle {
             }
         }
         for (_, note) in notes.into_iter().filter(|it| holds(it.0, Some(ioctl))) {
-            // Or of two calls at once, the earlier one's reading could be stored last.
+            // Without this lock, two concurrent calls could store their readings in the wrong
+            // order.
             let _order = share.recording.locked();
             let (owner, call) = match note {
                 Note::Setting(get, like) => (None, saved::read(&file.bound, file.fd(), get, &like)),
@@ -330,7 +344,7 @@ impl ShareHandle {
                     (own, Ok(SavedIoctl { buffers, ..sent }))
                 }
             };
-            // What cannot be read, such as a button, is no setting.
+            // A value that cannot be read back, such as that of a button control, is not a setting.
             if let Ok(call) = call {
                 share.state.locked().context.set(owner, call);
                 share.notifier.touch();
@@ -338,7 +352,8 @@ impl ShareHandle {
         }
     }
 
-    /// A file that is off the device is not ready, and asks for the turn.
+    /// Polls the file. While the file is off the device, reports only what an interposer can serve,
+    /// and asks the arbiter for the turn.
     pub(crate) fn poll(
         &self,
         file: &File,
@@ -375,7 +390,8 @@ impl ShareHandle {
             return Ok(ready);
         };
         let mut result = run()?;
-        // The real file's own queue is never read.
+        // Reads are served from the interposer's queue, so ignore whether the real file is
+        // readable.
         if interposer.is_some() {
             result &= !i64::from(libc::POLLIN | libc::POLLRDNORM);
         }

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! All that the next engine needs to carry on with a guest's files, if this one's VM crashes.
+//! Checkpoints: all that the next engine needs to restore a guest's files after the driver VM has
+//! crashed.
 //!
-//! The relay keeps it unread. The next engine trusts it no more than it does a guest.
+//! The relay stores a checkpoint without parsing it. The next engine trusts a checkpoint no more
+//! than it trusts a guest.
 
 use std::sync::Arc;
 
@@ -21,10 +23,10 @@ use crate::{Engine, File, file};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// By node id.
+    /// The guest's settings of each device, by node id.
     settings: Vec<(u32, Vec<SavedIoctl>)>,
     files: Vec<OpenFile>,
-    /// By node id.
+    /// The medium that each node had, by node id.
     #[serde(default)]
     media: Vec<(u32, Medium)>,
 }
@@ -65,7 +67,7 @@ fn describe(handle: u32, file: &File) -> Option<OpenFile> {
 }
 
 impl Engine {
-    /// `None` while the guest has a file or a mapping that could not be restored.
+    /// Returns `None` while the guest has a file or a mapping that could not be restored.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
         if self.notifier.has_pins() {
             return None;
@@ -84,10 +86,11 @@ impl Engine {
         })
     }
 
-    /// The nodes must be known, and still away.
+    /// Recreates the guest's files and contexts. The nodes must have been added, but not yet
+    /// attached.
     pub fn restore(&self, checkpoint: Checkpoint) -> Result<()> {
         for (node, settings) in checkpoint.settings {
-            // One without a file may have been withdrawn since.
+            // A node that had no open file may have been withdrawn since the checkpoint.
             if let Ok(share) = self.share(node) {
                 let mut state = share.state.locked();
                 settings

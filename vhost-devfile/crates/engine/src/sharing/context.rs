@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! The calls that bring a device back to where a guest had it.
+//! A guest's context: the list of ioctls that restores its settings on a device.
 
 use devfile_base::limits::MAX_CONTEXT;
 use devfile_ipc::arbiter::SavedIoctl;
 
-/// The file whose call it is, or `None` for a setting of the device, which outlasts files.
+/// The serial number of the file that a call applies to, or `None` for a setting of the device,
+/// which outlives files.
 type Owner = Option<u64>;
 
 #[derive(Default)]
@@ -26,14 +27,15 @@ impl Context {
     }
 
     pub fn set(&mut self, owner: Owner, call: SavedIoctl) {
-        // Calls that run at once have each seen room, but there may not be any for all.
+        // Check again: concurrent calls may each have seen room that is not enough for all of them.
         if self.has_room(owner, &call) {
             self.forget(owner, call.cmd, Some(&call.key));
             self.0.push((owner, call));
         }
     }
 
-    /// Without a key, all calls with this number go.
+    /// Removes the calls with the number `cmd` and this key or, without a key, all with that
+    /// number.
     pub fn forget(&mut self, owner: Owner, cmd: u32, key: Option<&[u64]>) {
         self.0.retain(|(other, call)| {
             *other != owner || call.cmd != cmd || key.is_some_and(|key| key != call.key)
@@ -48,7 +50,7 @@ impl Context {
         self.0.retain(|(owner, _)| owner.is_some());
     }
 
-    /// In the order of the model's lines, and within one line in that of the calls.
+    /// The calls of `owner` in replay order: by their line in the state model, and then by age.
     pub fn of(&self, owner: Owner) -> Vec<SavedIoctl> {
         let own = self.0.iter().filter(|(other, _)| *other == owner);
         let mut calls = Vec::from_iter(own.map(|(_, call)| call.clone()));

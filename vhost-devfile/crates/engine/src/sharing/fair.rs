@@ -2,9 +2,10 @@
 
 //! Divides a concurrent device's calls among the guests that want them, by weight.
 //!
-//! Each worker holds its own guest back while that is ahead of another. It waits a moment for a
-//! guest that has just made a call, since one that makes a call at a time has none to show between
-//! two. Otherwise it only keeps its calls from queueing up in the driver.
+//! Each worker holds its own guest back while that guest is ahead of another. If the other guest
+//! has just made a call, the worker waits for it briefly, because a guest that makes one call at a
+//! time has none in flight between two calls. Otherwise the worker only limits its own guest to one
+//! call in the driver at a time.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,23 +19,25 @@ use nix::time::{ClockId, clock_gettime};
 use super::admission::RESTART;
 use crate::cancel::Caller;
 
-/// What a call counts at weight 1.
+/// The service that one call is charged at weight 1.
 const UNIT: u64 = 1 << 20;
 
-/// A guest may be this many calls ahead, and can catch up by that many.
+/// How many calls a guest may be ahead of another before it is held back.
 const LEAD: u64 = 32;
+/// The most calls that a guest which is behind can catch up.
 const LAG: u64 = 4096;
 
-/// A guest that is behind is expected to call again within this long.
+/// A guest whose last call is more recent than this is expected to call again at once.
 const EXPECTED: Duration = Duration::from_micros(500);
-/// It still counts for this long, as its call may be slow.
+/// A guest counts as active for this long after it was last seen, as its call may be slow.
 const RECENT: Duration = Duration::from_secs(1);
-/// After such a pause it starts level with the others.
+/// After a pause of this length, a guest loses its credit and starts level with the others.
 const IDLE: Duration = Duration::from_millis(100);
 
 const LOOK_AGAIN: Duration = Duration::from_micros(100);
 
-/// Whatever the other workers say, and however long a call blocks, one is let in this often.
+/// One call is admitted at least this often, even if a call blocks in the driver or a compromised
+/// worker writes false counts.
 const LONGEST_STALL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
@@ -47,12 +50,14 @@ enum Verdict {
 #[derive(Default)]
 struct Queue {
     in_driver: usize,
-    /// One call looks at the tally, and the others wait behind it.
+    /// A call is at the head of the queue. Only that call reads the counters, and the others wait
+    /// behind it.
     has_head: bool,
     behind: usize,
     last_admitted: u64,
 }
 
+/// Where one guest's calls on one concurrent device wait for their share.
 pub struct Fair {
     counters: FairCounters,
     slot: usize,
@@ -61,13 +66,13 @@ pub struct Fair {
     for_others: InterruptibleCondvar,
 }
 
-/// A call that has been let in.
+/// A call that the fair queue has admitted.
 pub struct Admitted<'a> {
     fair: &'a Fair,
     occupies: bool,
 }
 
-/// All processes have this clock.
+/// Nanoseconds on the monotonic clock, which all workers have in common.
 fn now() -> u64 {
     let time = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from);
     time.map_or(0, |time| time.as_nanos().try_into().unwrap_or(u64::MAX))
@@ -77,6 +82,8 @@ fn since(then: u64, now: u64) -> Duration {
     Duration::from_nanos(now.saturating_sub(then))
 }
 
+/// Decides whether the guest in slot `own` may make a call, and limits the credit that it has saved
+/// up.
 fn judge(slots: &[Slot], own: usize, cost: u64, now: u64) -> Verdict {
     let Some(mine) = slots.get(own) else {
         return Verdict::Go;
@@ -129,7 +136,8 @@ impl Fair {
         !self.counters.slots().is_empty()
     }
 
-    /// A call that `waits` for an event does not occupy the driver. An error is the call's result.
+    /// Waits until the guest may make a call. A call that `waits` for an event does not count as
+    /// occupying the driver. An error is the result to give the guest.
     pub fn admit(&self, caller: &Caller, waits: bool) -> Result<Admitted<'_>, i64> {
         let mut queue = self.queue.locked();
         let mut is_queued = queue.has_head || queue.behind > 0;
@@ -200,7 +208,8 @@ mod tests {
 
     const NOW: u64 = 100_000_000_000;
 
-    /// Each guest's calls so far, and the microseconds since its last. Ours is the first.
+    /// Takes each guest's number of calls, and the microseconds since its last. The first guest is
+    /// the one under test.
     fn slots(guests: [(u64, u64); 2]) -> [Slot; 2] {
         guests.map(|(calls, age)| Slot {
             service: (calls * UNIT).into(),

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Takes a guest's files off the device, and puts them back with their context.
+//! The handoff thread, which takes a guest's files off the device and later puts them back with
+//! their context.
 //!
-//! It has a thread while it has something to do or to wait for.
+//! A share has this thread only while there is something to do or to wait for.
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, MutexGuard};
@@ -22,16 +23,18 @@ use super::state::{Attachment, FileState, Phase, State};
 use super::{Share, ShareEvent, saved, settings};
 use crate::File;
 
-/// How often a holder tells the waiting guests that it is not idle.
+/// How often the holder tells the waiting guests that it is not idle.
 const PROGRESS_TICK: Duration = Duration::from_millis(100);
 
-/// Two guests that only wait for input would otherwise do nothing but switch.
+/// How long a guest that was only waiting for input delays its request for the next turn. Two such
+/// guests would otherwise hand the device back and forth without pause.
 const PASSIVE_REST: Duration = Duration::from_secs(1);
 
-/// How long the calls at a departure may take when the user is switching.
+/// How long each `on departure` call may take when the user switches the foreground.
 const FOREGROUND_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The QEMU of a guest whose worker has been killed keeps its mapped files open for a moment.
+/// How long a reopen retries after `EBUSY`. When another guest's worker is killed, its QEMU keeps
+/// the mapped files open for a moment.
 const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 const BUSY_TICK: Duration = Duration::from_millis(20);
 
@@ -45,6 +48,7 @@ enum Task {
 type Files = [(u64, Arc<File>)];
 
 impl Share {
+    /// The handoff thread's next step, or `None` if the thread is not needed.
     fn task(&self, state: &State) -> Option<Task> {
         let is_handoff = self.policy.sharing == Sharing::Handoff;
         let is_in = state.phase == Phase::In;
@@ -69,7 +73,8 @@ impl Share {
         }
     }
 
-    /// Follows every change to the state that a waiting call or the steward may care for.
+    /// Call this after every change to the state that may matter to a waiting call, the interposer
+    /// or the handoff thread.
     pub(super) fn state_changed(&self, state: &mut State) {
         self.notify_interposer(state, ShareEvent::StateChanged);
         self.start_handoff_thread(state);
@@ -126,6 +131,7 @@ impl Share {
         state
     }
 
+    /// Ends the turn: preempts the running calls, detaches the files, and releases the device.
     fn leave<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         state.phase = Phase::Leaving;
         let was_interrupted = !state.running.is_empty();
@@ -139,7 +145,7 @@ impl Share {
             it.attachment == Attachment::Attached
                 || (is_lost && it.attachment == Attachment::Detached)
         });
-        // An interrupted call may yet have succeeded, and changed its file's state.
+        // Check again: a preempted call may have succeeded anyway, and changed its file's state.
         let stays = !(is_lost || self.must_leave(&state) || (is_handoff && files.is_empty()));
         if stays {
             state.phase = Phase::In;
@@ -160,7 +166,8 @@ impl Share {
 
         let is_closed = |state: &State| !state.files.values().any(FileState::is_closing);
         let mut state = self.wait(self.state.locked(), is_closed);
-        // Before the release, so that the interposer has let go when the next guest gets the device.
+        // Tell the interposer before the arbiter, so that the interposer has released the device
+        // when the next guest gets it.
         state.phase = Phase::Out;
         self.notify_interposer(&state, ShareEvent::StateChanged);
         if is_lost {
@@ -200,7 +207,8 @@ impl Share {
         }
     }
 
-    /// Leaves the device fit for another guest, and notes what this one's settings have become.
+    /// Makes the model's `on departure` calls, which leave the device fit for another guest. Then
+    /// reads this guest's settings back into its context.
     pub(super) fn depart(&self, file: &File) {
         let patience = match self.policy.sharing {
             Sharing::Foreground => FOREGROUND_PATIENCE,
@@ -217,13 +225,15 @@ impl Share {
             let context = &mut self.state.locked().context;
             match now {
                 Ok(now) => context.set(None, now),
-                // Such as a crop of an input that is no longer chosen.
+                // The setting no longer applies, like the crop of a video input that is no longer
+                // selected.
                 Err(_) => context.forget(None, setting.cmd, Some(&setting.key)),
             }
         }
     }
 
-    /// A driver may lack a call that its class has.
+    /// Makes an `on arrival` or `on departure` call. Errors are ignored, because not every driver
+    /// of a class has every call.
     fn make(&self, file: &File, cmd: u32, arg: u64) {
         let call = SavedIoctl {
             cmd,
@@ -233,6 +243,7 @@ impl Share {
         let _ = saved::run(&file.bound, file.fd(), &call);
     }
 
+    /// Puts the guest's waiting files on the device, and begins a turn if none is in progress.
     fn arrive<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         let is_new_turn = state.phase == Phase::Out;
         let began = Instant::now();
@@ -276,7 +287,8 @@ impl Share {
             0 => Ok(()),
             _ => self.claim(),
         };
-        // All before any context, which may keep others from opening.
+        // Reopen all files before replaying any context, because a replayed call may make later
+        // opens fail.
         let open = |(serial, file): &(_, Arc<File>)| {
             claimed.and_then(|()| self.reopen(node, *serial, file))
         };
@@ -328,7 +340,7 @@ impl Share {
         }
     }
 
-    /// Undoes what other guests have set, last first, and sets what this one has.
+    /// Undoes other guests' settings in reverse order, and then applies this guest's.
     fn restore_settings(&self, file: &File) -> Result<()> {
         let state = self.state.locked();
         if !state.is_unrestored {
@@ -337,11 +349,13 @@ impl Share {
         let (own, mut originals) = (state.context.of(None), state.originals.clone());
         let is_unwiped = state.is_unwiped;
         drop(state);
-        // They are other workers' word, and another call could block for ever.
+        // These settings come from other guests' workers, which may be compromised. Replay only the
+        // spec's setters: any other ioctl could block for ever.
         let is_setting = |it: &SavedIoctl| saved::getter(&self.policy.model, it.cmd).is_some();
         originals.retain(|it| is_setting(it) && !own.iter().any(|own| own.replaces(it)));
         let set = |setting: &SavedIoctl| saved::run(&file.bound, file.fd(), setting).map(drop);
-        // One may apply only under a setting that another has undone.
+        // Try the failures a second time, because a setting may be valid only once another has been
+        // undone.
         originals.reverse();
         originals.retain(|it| set(it).is_err());
         for original in &originals {
@@ -351,10 +365,11 @@ impl Share {
         for &(cmd, arg) in self.policy.model.on_arrival.iter().filter(|_| is_unwiped) {
             self.make(file, cmd, arg);
         }
-        // Only now, as a file that is opened meanwhile must wait for all this.
+        // Clear the flags only now, because a file that is opened meanwhile must wait for the
+        // restore.
         let mut state = self.state.locked();
         (state.is_unrestored, state.is_unwiped) = (false, false);
-        // Or no file could ever be opened again.
+        // Drop settings that cannot be restored, or else every later open would fail too.
         restored.inspect_err(|_| state.context.clear_settings())
     }
 
@@ -368,7 +383,8 @@ impl Share {
                 continue;
             }
             match saved::run(&file.bound, file.fd(), call) {
-                // The caller of a deferred call would have gone on without it.
+                // Do not fail the file: the program would have carried on if the deferred call had
+                // failed.
                 Err(errno) if saved::is_deferred(&self.policy.model, call) => {
                     let label = &self.bound.label;
                     log::info!(

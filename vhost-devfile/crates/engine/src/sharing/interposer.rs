@@ -3,8 +3,8 @@
 //! The interface to a class that stands between a guest's reads and the driver.
 //!
 //! Such a class reads the device through a file of its own, and fills a queue for each of the
-//! guest's files. A read from a queue needs no turn on the device. A file is named by its serial
-//! number, and a method that takes a `&State` is called with the share locked.
+//! guest's files. A read from a queue needs no turn on the device. Files are identified by their
+//! serial numbers. A method that takes a `&State` is called with the share locked.
 
 use std::ops::ControlFlow;
 use std::os::fd::BorrowedFd;
@@ -20,7 +20,7 @@ use super::{Ioctl, Share, State};
 pub trait Interposer {
     fn notify(&self, share: &Share, state: &State, event: ShareEvent);
 
-    /// Makes the queue of a new file. `fd` is the real file, if that is on the device.
+    /// Makes the queue for a new file. `fd` is the real file, if the file is on the device.
     fn add_file(&self, serial: u64, fd: Option<BorrowedFd>);
 
     fn queue_state(&self, serial: u64) -> Option<QueueState>;
@@ -28,8 +28,9 @@ pub trait Interposer {
     /// Whether the call takes its data from the file's queue.
     fn reads_queue(&self, transfer: &mut Transfer) -> bool;
 
-    /// Can finish any call but an ioctl. `Break(None)` makes the call wait again, and `Continue`
-    /// leaves it to the engine. `run` gives the call to the driver.
+    /// Can complete any call other than an ioctl. `Break(Some(_))` gives the result, `Break(None)`
+    /// makes the call wait again, and `Continue` leaves the call to the engine. `run` passes the
+    /// call to the driver.
     fn transfer(
         &self,
         share: &Share,
@@ -38,7 +39,7 @@ pub trait Interposer {
         run: &dyn Fn() -> Result<i64>,
     ) -> Result<ControlFlow<Option<i64>>>;
 
-    /// Returns the result of an ioctl that the driver is not to get.
+    /// Returns a result to answer the ioctl without the driver, or `None` to pass the ioctl on.
     fn before_ioctl(
         &self,
         share: &Share,
@@ -47,7 +48,7 @@ pub trait Interposer {
         ioctl: &mut dyn Ioctl,
     ) -> Result<Option<i64>>;
 
-    /// Follows an ioctl that has succeeded. `fd` is the real file, if the guest has the turn.
+    /// Called after an ioctl has succeeded. `fd` is the real file, if the guest has the turn.
     fn after_ioctl(
         &self,
         share: &Share,
@@ -63,7 +64,8 @@ pub trait Interposer {
     /// The file is about to be taken off the device. Returns whether its queue has data left.
     fn detach_file(&self, share: &Share, serial: u64) -> bool;
 
-    /// A call of the file's context is about to be replayed. Returns whether the driver gets it.
+    /// A call of the file's context is about to be replayed. Returns whether to pass it to the
+    /// driver.
     fn before_replay(&self, share: &Share, serial: u64, call: &SavedIoctl) -> bool;
 
     /// The file's context has been replayed on the real file `fd`.

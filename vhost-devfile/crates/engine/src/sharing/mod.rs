@@ -2,8 +2,9 @@
 
 //! One guest's share of one node; see `docs/internals/sharing.md`.
 //!
-//! A call passes the `gate` if the node changes hands or may be away, and the `fair` queue if it
-//! is concurrent. The `steward` moves the guest's files on and off the device.
+//! If the node changes hands or can be reattached, each call first waits for `admission`, and the
+//! `handoff` thread moves the guest's files on and off the device. If guests use the node
+//! concurrently, each call waits in the `fair_queue`.
 
 mod admission;
 mod calls;
@@ -46,6 +47,7 @@ use crate::cancel::Caller;
 use crate::hooks::Hooks;
 use crate::{BoundSpec, File, HostNotifier};
 
+/// One guest's access to one node. It outlasts a replug of the node.
 pub struct Share {
     /// The guest's id for the node.
     id: u32,
@@ -53,33 +55,37 @@ pub struct Share {
     policy: SharePolicy,
     notifier: Arc<HostNotifier>,
     on_host: bool,
-    /// Files, descriptors and mappings. Locked while the arbiter is asked.
+    /// The number of [`ClaimRef`]s: files, descriptors and mappings. Stays locked while the arbiter
+    /// is asked for the claim.
     users: Mutex<usize>,
-    /// No [`File`] may be dropped while this is locked.
+    /// No [`File`] may be dropped while this is locked, because dropping a file locks it too.
     state: Mutex<State>,
-    changed: InterruptibleCondvar,
-    /// Held from reading a setting to storing it.
+    changed: Bell,
+    /// Held from reading a setting back until it is stored in the context.
     recording: Mutex<()>,
     names: Names,
     quota: Quota,
     own: Weak<Self>,
 }
 
-/// Keeps the node claimed.
+/// A counted reference to the guest's claim on the node. The first takes the claim, and the last
+/// releases it.
 struct Use(Arc<Share>);
 
-/// Keeps the node from changing hands, for a mapping or a descriptor that its driver has made.
+/// Keeps the node from changing hands while the guest has a mapping, a lock, or a descriptor that
+/// the driver has made.
 pub struct Pin(Use);
 
-/// What ties a file to its node's share.
+/// Ties a file to its node's share.
 pub struct ShareHandle {
     share: Use,
-    /// Unique among the share's files, which a handle is not.
+    /// Identifies the file within the share. Unlike a handle, a serial number is never reused.
     serial: u64,
-    /// As the guest has opened it.
+    /// The flags with which the guest has opened the file.
     flags: OFlag,
     fair: Option<Arc<Fair>>,
-    /// For a descriptor that a driver has made. Its calls pass no gate.
+    /// Set for a descriptor that a driver has made. It keeps the turn, so its calls need no
+    /// admission.
     pin: Option<Pin>,
     _charge: Charge,
 }
@@ -123,7 +129,8 @@ impl Share {
         self.on_host
     }
 
-    /// No [`File`] may be dropped while the guard lives.
+    /// Locks the state. No [`File`] may be dropped while the guard lives, because that locks it
+    /// too.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.locked()
     }
@@ -132,7 +139,7 @@ impl Share {
         self.own.clone()
     }
 
-    /// Has the calls that wait for admission look at the state again.
+    /// Wakes the calls that are waiting for admission, so that they check the state again.
     pub fn wake_waiters(&self) {
         self.changed.notify_all();
     }
@@ -152,14 +159,15 @@ impl Share {
         matches!(self.policy.sharing, Sharing::Handoff | Sharing::Foreground)
     }
 
-    /// Otherwise a file stays on its device from open to close, and its calls pass no gate.
+    /// Whether calls must wait for admission. If not, a file stays on its device from open to
+    /// close.
     fn needs_admission(&self) -> bool {
         let has_queues =
             || self.policy.sharing != Sharing::Concurrent && self.interposer().is_some();
         self.changes_hands() || self.policy.reattach.is_some() || has_queues()
     }
 
-    /// Gives the share its node, at first or when that has come back.
+    /// Gives the share its node, for the first time or after a replug.
     pub fn attach(&self, key: NodeKey, node: Arc<Node>) -> Result<()> {
         let mut state = self.state.locked();
         if let Some(earlier) = &state.medium
@@ -190,13 +198,13 @@ impl Share {
         Ok(())
     }
 
-    /// `None` while the node is away.
+    /// The node's description, or `None` while the node is away.
     pub(super) fn description(&self) -> Option<Description> {
         let state = self.state.locked();
         state.node.as_ref().map(|node| node.description.clone())
     }
 
-    /// The node has gone, and may come back.
+    /// Marks the node as unplugged. It may come back through [`Self::attach`].
     pub fn lose(&self) {
         self.lose_in(&mut self.state.locked());
     }
@@ -210,7 +218,8 @@ impl Share {
         }
     }
 
-    /// The node will not come back. Files that are on it fail as their driver sees fit.
+    /// Marks the node as gone for good. Calls on files that are still attached fail as the driver
+    /// decides.
     pub fn end(&self) {
         let mut state = self.state.locked();
         state.has_ended = true;
@@ -220,8 +229,8 @@ impl Share {
         files.iter().for_each(|(_, file)| file.notify());
     }
 
-    /// Keeps others out, from the guest's first file on. A node that is away is claimed when it is
-    /// back.
+    /// Takes the class's lock and the arbiter's claim, which keep others off the device while the
+    /// guest has files. A node that is away is claimed when it comes back.
     fn claim(&self) -> Result<()> {
         let (node, only_reads) = (
             self.state.locked().node.clone(),
@@ -240,7 +249,7 @@ impl Share {
     fn unclaim(&self) {
         let lock = self.state.locked().node_lock.take();
         drop(lock);
-        // This fails only if there is no claim.
+        // The request fails only if there is no claim to release.
         let _ = self.ask_arbiter(Request::Unclaim, false);
     }
 
@@ -256,7 +265,8 @@ impl Share {
         Ok(())
     }
 
-    /// Opens a file through `open`, whose error is the kernel's result, and `wrap`.
+    /// Opens a file once the call is admitted. `open` opens the real file, and `wrap` makes a
+    /// [`File`] of it. An error is a negated errno.
     pub(super) fn open(
         self: &Arc<Self>,
         caller: &Caller,
@@ -293,7 +303,7 @@ impl Share {
         }
     }
 
-    /// Makes a new file a tenant, and returns once the guest's context is on it.
+    /// Adds a new file to the share's state, and waits until the guest's context is on the device.
     fn admit(&self, file: &Arc<File>, flags: OFlag, admission: Admission) {
         let Some(serial) = file.share_handle.as_ref().map(|it| it.serial) else {
             return;
@@ -310,7 +320,8 @@ impl Share {
             );
         }
         let mut state = self.state.locked();
-        // What has happened before the open is not for this file.
+        // Let the interposer read pending data first, so that the new file gets none from before
+        // its open.
         self.notify_interposer(&state, ShareEvent::CallArrived);
         state.files.insert(serial, file_state);
         self.state_changed(&mut state);
@@ -422,13 +433,13 @@ impl ShareHandle {
         self.pin.is_none() && self.share().needs_admission()
     }
 
-    /// Whether the next engine may make this call again, however far this one gets.
+    /// Whether the next engine may repeat the call after a crash, even if this engine has begun it.
     pub(crate) fn may_repeat(&self, call: Call) -> bool {
         let mut rules = self.share().policy.model.rules_for(call);
         self.needs_admission() && rules.any(|rule| rule.effect == Effect::Repeatable)
     }
 
-    /// For a descriptor that this file's driver may make.
+    /// Makes the share handle for a descriptor that an ioctl on this file may return.
     pub(crate) fn offspring(&self) -> Result<Self> {
         let share = self.share();
         let charge = share.quota.charge()?;
@@ -436,8 +447,8 @@ impl ShareHandle {
         Ok(Self::new(Use::new(share)?, charge, OFlag::empty(), pin))
     }
 
-    /// Waits until a real file is there to be locked. If it would be closed for the next guest, the
-    /// lock must keep the turn. The error is the call's result.
+    /// Waits until there is a real file to `flock`. If a handoff would close that file and so lose
+    /// the lock, returns a guard that keeps the turn. An error is the result to give the guest.
     pub(crate) fn pin_for_lock(
         &self,
         caller: &Caller,
@@ -446,7 +457,7 @@ impl ShareHandle {
     ) -> std::result::Result<Option<Pin>, i64> {
         let policy = &self.share().policy;
         let keeps = policy.sharing == Sharing::Handoff && policy.model.closes;
-        // No lock keeps the foreground, or waits for it.
+        // Under the foreground policy, a lock neither keeps the device nor waits for it.
         if !(keeps || is_closed) || policy.sharing == Sharing::Foreground || self.pin.is_some() {
             return Ok(None);
         }
@@ -463,7 +474,7 @@ impl ShareHandle {
         pin.transpose().map_err(negated)
     }
 
-    /// Waits for the turn, and keeps it for a mapping.
+    /// Waits for the turn, and returns a guard that keeps it for a mapping.
     pub(crate) fn pin(&self) -> Result<Pin> {
         let mut waiter = Waiter::to_map(self.serial);
         let admission = self
@@ -486,7 +497,7 @@ impl ShareHandle {
     }
 }
 
-/// This comes after the real file has been closed.
+/// A share handle is dropped after its real file has been closed.
 impl Drop for ShareHandle {
     fn drop(&mut self) {
         if self.needs_admission() {

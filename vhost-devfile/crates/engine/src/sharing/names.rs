@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Keeps a driver's global names, such as DRM's framebuffer ids, with the guest that made them.
+//! Keeps a guest from using global names, such as DRM's framebuffer ids, that another guest has
+//! made.
 //!
-//! A driver reuses a name as soon as it is free. So a name counts only while a handle of the
-//! guest's keeps it taken, and no such handle goes while a call that needs the name runs.
+//! A driver reuses a name as soon as it is free. So a guest owns a name only while one of its
+//! driver handles keeps the name allocated, and no such handle is released while a call that needs
+//! the name is running.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
@@ -17,12 +19,14 @@ use nix::errno::Errno;
 use super::Ioctl;
 use super::calls::holds;
 
-/// By space: each name, with a file and its handle.
+/// The names that one guest owns, by namespace. Each entry is a name, the serial number of a file,
+/// and that file's driver handle for the name.
 #[derive(Default)]
 pub struct OwnedNames(BTreeMap<String, BTreeSet<(u64, u64, u64)>>);
 
 impl OwnedNames {
-    /// Fails as for a name that does not exist. 0 stands for none.
+    /// Fails with `ENOENT`, as for a name that does not exist, unless the guest owns `name`. The
+    /// name 0 means "none", and always passes.
     pub fn check(&self, space: &str, name: u64) -> Result<()> {
         let own = (name, 0, 0)..=(name, u64::MAX, u64::MAX);
         let names = self.0.get(space);
@@ -33,10 +37,12 @@ impl OwnedNames {
     }
 }
 
+/// Keeps one guest's [`OwnedNames`] up to date, and checks its ioctls against them.
 #[derive(Default)]
 pub struct Names(RwLock<OwnedNames>);
 
-/// A field that the caller has cut short does not say what the driver has made.
+/// The name or handle that the driver has returned in `field`. Returns `None` if the caller's
+/// buffer ends within the field, as the value is then incomplete.
 fn made(ioctl: &dyn Ioctl, field: Field) -> Option<u64> {
     match ioctl.field(field) {
         (values, true) => values.first().copied().filter(|value| *value != 0),
@@ -83,7 +89,8 @@ impl Names {
 
         let mut owned = self.0.write().unwrap_or_else(PoisonError::into_inner);
         check(&owned, ioctl)?;
-        // Whatever the result: a call can fail after its effect.
+        // Disown before the call, whatever its result, because a call can fail after it has taken
+        // effect.
         for rule in rules.clone().filter(|rule| holds(rule, Some(ioctl))) {
             if let Effect::Disown { space, handle } = &rule.effect
                 && let Some(names) = owned.0.get_mut(space)
@@ -108,7 +115,7 @@ impl Names {
         Ok(result)
     }
 
-    /// Called before a file is closed.
+    /// Disowns all names of a file. Called before the file is closed.
     pub fn forget(&self, file: u64) {
         let mut owned = self.0.write().unwrap_or_else(PoisonError::into_inner);
         for names in owned.0.values_mut() {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Divides the worker's descriptors among its nodes, so that a program which leaks the files of
-//! one node fails neither another node nor the worker's own work.
+//! Divides the worker's descriptors among its nodes. A program that leaks files of one node then
+//! cannot starve another node, or the worker itself.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,10 +11,11 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
-/// The most that the worker keeps for itself: for rings, and for nodes that are plugged in.
+/// The most descriptors that the worker reserves for itself: for rings, and for hot-plugged nodes.
 const RESERVE: usize = 512;
 
-/// The files of all nodes. Those that an engine from before a reset still has count too.
+/// Counts the files of all nodes, including files that an engine from before a reset has yet to
+/// close.
 static ALL: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts one node's files.
@@ -24,7 +25,8 @@ pub struct Quota(Arc<AtomicUsize>);
 /// One file's part of a [`Quota`], from before it is opened until it has been closed.
 pub struct Charge(Arc<AtomicUsize>);
 
-/// A node gets at most two thirds of what the others have left, so some always remain.
+/// Whether a node with `own` files may open another. A node gets at most two thirds of what the
+/// other nodes have left, so some descriptors always remain.
 fn fits(own: usize, all: usize, limit: usize) -> bool {
     let capacity = limit - RESERVE.min(limit / 4);
     own < MAX_FILES && own < 2 * capacity.saturating_sub(all)
@@ -32,7 +34,7 @@ fn fits(own: usize, all: usize, limit: usize) -> bool {
 
 impl Quota {
     pub fn charge(&self) -> Result<Charge> {
-        // Asked each time, as an administrator can change it.
+        // Read the limit each time, as an administrator can change it.
         let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let limit = usize::try_from(limit).map_or(MAX_DESCRIPTORS, |it| it.min(MAX_DESCRIPTORS));
         let own = self.0.fetch_add(1, Ordering::Relaxed);
@@ -53,7 +55,7 @@ impl Drop for Charge {
 mod tests {
     use super::*;
 
-    /// What each of some nodes gets, if one after the other takes all that it can.
+    /// How many files each of `N` nodes gets, if each in turn opens as many as it can.
     fn takings<const N: usize>(limit: usize) -> [usize; N] {
         let mut all = 0;
         [(); N].map(|()| {

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Makes an ioctl of the engine's own. It is walked like a guest's, since its bytes may have come
-//! from one, from another worker or from an earlier driver VM.
+//! Makes the ioctls with which the engine itself reads and restores settings.
+//!
+//! Each is walked like a guest's ioctl, because its bytes may have come from a guest, from another
+//! worker or from an earlier driver VM.
 
 use std::os::fd::BorrowedFd;
 
@@ -19,7 +21,8 @@ use nix::errno::Errno;
 use crate::hooks::IoctlCopies;
 use crate::{BoundSpec, Scratch};
 
-/// A cancel that is meant for the guest's call repeats, but leaves gaps.
+/// How often an interrupted getter is tried. The signal that cancels a guest's call repeats, but a
+/// retry can fit between two signals.
 const ATTEMPTS: usize = 4;
 
 struct Walk<'a> {
@@ -27,13 +30,13 @@ struct Walk<'a> {
     scratch: Scratch,
     buffers: Vec<Buffer>,
     escape: Option<Escape>,
-    /// Only the guest has the file's variables.
+    /// The walk has read a spec variable, whose value only the guest driver knows.
     reads_variable: bool,
 }
 
 impl Source for Walk<'_> {
     fn fetch(&mut self, buffer: &Buffer) -> std::result::Result<(), i32> {
-        // An argument with a flexible array comes twice.
+        // Refuse an argument with a flexible array, which the walk fetches twice.
         if buffer.parent.is_none() && !self.buffers.is_empty() {
             return Err(libc::EINVAL);
         }
@@ -71,7 +74,7 @@ impl Source for Walk<'_> {
     }
 }
 
-/// Returns the call with its buffers as the driver has left them.
+/// Makes the ioctl `call` on `fd`. Returns the call with its buffers as the driver has left them.
 pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<SavedIoctl> {
     let mut walk = Walk {
         call,
@@ -91,7 +94,8 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
         .walk(&request, &mut walk)
         .map_err(|_| Errno::EINVAL)?;
     let (buffers, scratch) = (&walk.buffers, &mut walk.scratch);
-    // A variable may decide a refusal. A length that rests on one would be too short here.
+    // Variables read as 0 here. That is harmless if one only decides a refusal, but a nested buffer
+    // whose length depends on one would be too short.
     if walk.reads_variable && buffers.len() > 1 {
         return Err(Errno::EINVAL);
     }
@@ -110,8 +114,8 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
         Some(argument) if argument.address != 0 => scratch.address(0) as u64,
         _ => walked.wire_arg,
     };
-    // SAFETY: the spec vouches that the driver follows no pointer but those just set, and stays
-    // within their lengths. They lead to scratch memory, to which no reference is alive.
+    // SAFETY: according to the spec, the driver follows only the pointers just set, and stays
+    // within their lengths. They point to scratch memory, to which no Rust reference is alive.
     let result = unsafe { syscall(libc::SYS_ioctl, [fd_arg(fd), call.cmd.into(), arg, 0, 0]) };
     if result < 0 {
         return Err(errno_in(result));
@@ -122,7 +126,8 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
     })
 }
 
-/// Calls `get` with the argument of `like`, and returns the call that would set what it finds.
+/// Reads a setting: calls the getter `get` with the argument of the setter call `like`. Returns the
+/// setter call that would restore the value.
 pub fn read(bound: &BoundSpec, fd: BorrowedFd, get: u32, like: &SavedIoctl) -> Result<SavedIoctl> {
     let getter = SavedIoctl {
         cmd: get,

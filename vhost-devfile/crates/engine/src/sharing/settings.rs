@@ -2,9 +2,9 @@
 
 //! Makes the calls that restore a device's settings.
 //!
-//! A driver may refuse an optional setting because of another, as a camera refuses an exposure
-//! time while its exposure is automatic. So those are tried again after the others, and are
-//! dropped if the driver still refuses them.
+//! A driver may refuse an optional setting because of another setting, as a camera refuses an
+//! exposure time while its exposure is automatic. So refused optional settings are tried again
+//! after the others, and are skipped if the driver still refuses them.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use devfile_table::model::{Effect, Field, Model};
 use nix::Result;
 use nix::errno::Errno;
 
-/// Enough for a setting that depends on one which depends on a third.
+/// Enough for a chain of three settings, each of which depends on the next.
 const RETRIES: usize = 2;
 
 /// The fields of the setting's key, if it is optional.
@@ -24,8 +24,9 @@ fn optional_key<'a>(model: &'a Model, setting: &SavedIoctl) -> Option<&'a [Field
     })
 }
 
-/// A driver refuses a whole list for one element's sake, so this makes a call for each. The model
-/// does not say where the list's length is, so each call repeats its element to that length.
+/// Splits a call that sets a list into one call for each element, because a driver refuses the
+/// whole list if one element is bad. The model does not say where the list's length is stored, so
+/// each call repeats its element to fill the original length.
 fn split(setting: &SavedIoctl, key: &[Field]) -> Vec<SavedIoctl> {
     let (&[Field::Each { stride, .. }], [argument, list]) = (key, &setting.buffers[..]) else {
         return vec![setting.clone()];
@@ -41,7 +42,8 @@ fn split(setting: &SavedIoctl, key: &[Field]) -> Vec<SavedIoctl> {
     last_of_each.into_iter().map(alone).collect()
 }
 
-/// Stops at the first error of a setting that is not optional, or once the device has gone.
+/// Applies `settings` through `set`. Stops at the first error of a setting that is not optional, or
+/// once the device has gone.
 pub fn restore<'a>(
     model: &Model,
     settings: impl IntoIterator<Item = &'a SavedIoctl>,
@@ -53,7 +55,8 @@ pub fn restore<'a>(
             set(setting)?;
             continue;
         };
-        // An earlier value must not come back after this one.
+        // Drop refused earlier values for the same keys, as retrying them would overwrite this
+        // setting.
         refused.retain(|it| !matches!(it.key[..], [own] if setting.key.contains(&own)));
         match set(setting) {
             Ok(()) => {}

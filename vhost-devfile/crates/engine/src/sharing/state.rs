@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Where a guest's files are, and whether the device could change hands now.
+//! The mutable state of a share: whether the guest has the device, where its files are, and whether
+//! the device could change hands now.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -18,9 +19,11 @@ use crate::File;
 use crate::cancel::Nudger;
 use crate::hooks::NodeLock;
 
-/// The shortest turn. A program's calls to set a device up should not each cost a switch.
+/// The shortest turn. Without it, each of a program's calls to set a device up could cost a
+/// handoff.
 const SLICE: Duration = Duration::from_millis(50);
 
+/// Where the guest is in the cycle of getting the device and giving it up.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Out,
@@ -29,23 +32,26 @@ pub enum Phase {
     Leaving,
 }
 
-/// Where a file is.
+/// Whether a file is on the device.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Attachment {
     Attached,
     /// The real file is open, but neither used nor watched.
     Detached,
+    /// The real file is closed, and is reopened when the guest next has the device.
     Closed,
-    /// It could not be restored.
+    /// The file could not be restored, so its calls fail.
     Dead,
 }
 
+/// What a share knows of one of the guest's files.
 pub struct FileState {
     pub file: Weak<File>,
     pub flags: OFlag,
     pub attachment: Attachment,
-    /// In the model.
+    /// The index of the file's state in the state model.
     pub state: u32,
+    /// When the file entered that state.
     pub entered: Instant,
 }
 
@@ -68,55 +74,62 @@ impl FileState {
         matches!(self.attachment, Attachment::Detached | Attachment::Closed) && !self.is_closing()
     }
 
+    /// When the device can be taken from this file, or `None` if the file's state is not reusable.
     pub(super) fn reusable_at(&self, model: &Model) -> Option<Instant> {
         let delay = model.states.get(self.state as usize)?.reusable_after_ms?;
         Some(self.entered + Duration::from_millis(delay.into()))
     }
 }
 
-/// A call that has passed the gate.
+/// A call that has been admitted, and has not ended.
 pub struct Running {
     pub serial: u64,
     pub nudger: Option<Nudger>,
-    /// It can be interrupted, and made again.
+    /// The call may block for ever, and can be interrupted and repeated.
     pub waits: bool,
 }
 
 pub struct State {
-    /// `None` while it is away.
+    /// `None` while the node is away.
     pub node: Option<Arc<Node>>,
-    /// The medium of the last node, if it had one.
+    /// The medium that the node had when it was last attached, if any.
     pub medium: Option<Medium>,
     /// The class's lock on the device, while the guest has files.
     pub node_lock: Option<Arc<dyn NodeLock>>,
-    /// The steward has yet to close the files of a node that has gone.
+    /// The node has gone, and the handoff thread has yet to close its files.
     pub is_lost: bool,
+    /// The node has gone for good, or the guest has.
     pub has_ended: bool,
+    /// The share's registration with the arbiter.
     pub member: Option<Arc<Member>>,
     pub(super) fair: Option<Arc<Fair>>,
 
+    /// The arbiter's latest decision.
     pub ownership: Ownership,
-    /// The last grant that has been given back.
+    /// The number of the last turn that the guest has given back.
     pub(super) released: u64,
     pub(super) has_asked: bool,
-    /// When to ask again for calls that have been interrupted.
+    /// When to ask for another turn, on behalf of calls and polls that the last handoff
+    /// interrupted.
     pub(super) ask_at: Option<Instant>,
-    /// A poll has been turned away as the turn was ending, too early to ask for the next.
+    /// A poll was refused admission while the turn was ending, when it was too early to ask for the
+    /// next.
     pub(super) is_polled: bool,
     pub(super) last_progress: Instant,
 
     pub phase: Phase,
     pub(super) arrived: Instant,
-    /// A call has passed the gate in this turn.
+    /// A call has been admitted in this turn.
     pub(super) has_served: bool,
-    /// One has ended since the waiting guests were last told.
+    /// A call has ended since the waiting guests were last told of progress.
     pub(super) has_progressed: bool,
-    /// The device lacks the guest's settings.
+    /// The guest's settings have yet to be applied to the device.
     pub(super) is_unrestored: bool,
-    /// It may still have another guest's data.
+    /// The device may still hold another guest's data, so the `on arrival` calls are due.
     pub(super) is_unwiped: bool,
     pub(super) has_handoff_thread: bool,
 
+    /// The guest's files, by serial number.
     pub files: BTreeMap<u64, FileState>,
     pub(super) running: Vec<Running>,
     pub(super) waiters: usize,
@@ -124,6 +137,7 @@ pub struct State {
     pub(super) last_serial: u64,
 
     pub(super) context: Context,
+    /// The values that settings had before any guest changed them, as the arbiter has sent them.
     pub(super) originals: Vec<SavedIoctl>,
 }
 
@@ -178,7 +192,8 @@ impl State {
         }
     }
 
-    /// The caller must unlock the state before it drops these.
+    /// The open files that are `chosen`, with their serial numbers. The caller must unlock the
+    /// state before it drops them.
     pub(super) fn files(&self, chosen: impl Fn(&FileState) -> bool) -> Vec<(u64, Arc<File>)> {
         let files = self
             .files
@@ -189,7 +204,7 @@ impl State {
         files.collect()
     }
 
-    /// Whether the guest has no other way left to reach the device.
+    /// Whether the file `serial`, which is being closed, is the guest's last on the device.
     pub(super) fn is_last(&self, serial: u64) -> bool {
         let mut on = self
             .files
@@ -204,7 +219,8 @@ impl State {
         self.files.is_empty() && self.running.is_empty() && self.pins + self.waiters == 0
     }
 
-    /// From when the device could be handed over, if nothing else happens.
+    /// The earliest time at which the device could be handed over if nothing changes, or `None` if
+    /// it is in use.
     pub(super) fn reusable_at(&self, model: &Model) -> Option<Instant> {
         let is_owed_a_call = self.waiters > 0 && !self.has_served;
         if self.pins > 0 || is_owed_a_call || self.running.iter().any(|call| !call.waits) {
