@@ -15,7 +15,7 @@ use devfile_control::node_registry::NodeRegistry;
 use devfile_control::offer::Offer;
 use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_control::spec_registry::SpecRegistry;
-use devfile_engine::sharing::Pin;
+use devfile_engine::sharing::TurnGuard;
 use devfile_engine::{Engine, File};
 use devfile_protocol as wire;
 use devfile_virtio::pool::Pool;
@@ -48,14 +48,14 @@ struct Host {
     inventory: Arc<inventory::Client>,
     spec_registry: Arc<SpecRegistry>,
     notify: Notify,
-    windows: Arc<Windows<Option<Pin>>>,
+    windows: Arc<Windows<Option<TurnGuard>>>,
 }
 
 struct Session {
     pools: Vec<Pool>,
     provider: Arc<LocalNodes>,
     offer: Arc<Offer>,
-    windows: SessionWindows<Option<Pin>>,
+    windows: SessionWindows<Option<TurnGuard>>,
 }
 
 impl Device for Host {
@@ -147,7 +147,7 @@ fn denied(file: &File) -> Errno {
 /// Has QEMU map the device's own descriptor.
 struct DeviceMapper {
     engine: Arc<Engine>,
-    windows: SessionWindows<Option<Pin>>,
+    windows: SessionWindows<Option<TurnGuard>>,
 }
 
 impl Mapper for DeviceMapper {
@@ -156,7 +156,7 @@ impl Mapper for DeviceMapper {
     fn map(&self, handle: u32, mmap: &wire::Mmap, place: Place, _room: usize) -> Result<MapReply> {
         let file = self.engine.file(handle)?;
         file.check_mappable(mmap.offset)?;
-        let pin = file.pin()?;
+        let turn_guard = file.keep_turn()?;
         if let Some(copy) = file.substitute(mmap.offset)? {
             let run = Run {
                 fd: copy.as_fd(),
@@ -165,7 +165,7 @@ impl Mapper for DeviceMapper {
             };
             return self
                 .windows
-                .map(place, &[run], pin)
+                .map(place, &[run], turn_guard)
                 .map(|()| MapReply::default());
         }
         // QEMU always maps shared and readable, and reports no errno. So this process also tries
@@ -180,7 +180,7 @@ impl Mapper for DeviceMapper {
             offset: mmap.offset,
             len: mmap.len,
         };
-        match self.windows.map(place, &[run], pin) {
+        match self.windows.map(place, &[run], turn_guard) {
             Ok(()) => Ok(MapReply {
                 cache: file.spec().cache_type(mmap.offset),
                 has_pages: mmap.flags & wire::MAP_PAGES != 0

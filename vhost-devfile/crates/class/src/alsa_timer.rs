@@ -47,7 +47,7 @@ fn card_of(name: &str) -> Option<i32> {
     name.split(['C', 'D']).nth(1)?.parse().ok()
 }
 
-pub struct AlsaTimer;
+pub(crate) struct AlsaTimer;
 
 impl Class for AlsaTimer {
     fn hooks(&self, target: &Target) -> Option<Box<dyn Hooks>> {

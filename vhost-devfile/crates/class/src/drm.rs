@@ -12,7 +12,7 @@ use nix::errno::Errno;
 
 use crate::Class;
 
-pub struct Drm;
+pub(crate) struct Drm;
 
 impl Class for Drm {
     fn hooks(&self, target: &Target) -> Option<Box<dyn Hooks>> {

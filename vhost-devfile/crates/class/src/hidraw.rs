@@ -13,7 +13,7 @@ use crate::{Class, Properties, device_lock_name, evdev};
 /// The bits of the keys from Esc to S, by which udev recognises a keyboard.
 const KEYBOARD_KEYS: u64 = 0xffff_fffe;
 
-pub struct Hidraw;
+pub(crate) struct Hidraw;
 
 impl Class for Hidraw {
     fn properties(&self) -> Properties {

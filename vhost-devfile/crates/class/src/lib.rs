@@ -6,6 +6,8 @@
 //! the relay and the other core crates cannot import this crate, so they never ask which class
 //! they serve.
 
+#![warn(unreachable_pub)]
+
 mod alsa_timer;
 pub mod disk;
 mod drm;

@@ -6,7 +6,7 @@ use devfile_node::Node;
 
 use crate::{Class, Properties};
 
-pub struct Mem;
+pub(crate) struct Mem;
 
 impl Class for Mem {
     fn properties(&self) -> Properties {

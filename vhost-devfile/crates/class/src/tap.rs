@@ -22,7 +22,7 @@ use crate::{Class, Properties, Selector};
 pub const PREFIX: &str = "tap:";
 const SUBSYSTEM: &str = "net";
 
-pub struct Tap;
+pub(crate) struct Tap;
 
 impl Class for Tap {
     fn properties(&self) -> Properties {

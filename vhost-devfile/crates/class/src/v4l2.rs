@@ -12,7 +12,7 @@ use nix::errno::Errno;
 
 use crate::Class;
 
-pub struct V4l2;
+pub(crate) struct V4l2;
 
 impl Class for V4l2 {
     fn hooks(&self, target: &Target) -> Option<Box<dyn Hooks>> {

@@ -16,20 +16,20 @@ struct Slot {
     call: Option<u64>,
     cancelled: bool,
     /// The engine is interrupting the call for its own reasons, and will repeat the call.
-    nudged: bool,
+    preempted: bool,
     interrupter: Interrupter,
 }
 
 /// All threads that run one guest's calls.
 #[derive(Default)]
-pub struct Callers {
+pub(crate) struct Callers {
     slots: Mutex<Vec<Arc<Mutex<Slot>>>>,
     calls: AtomicU32,
 }
 
 impl Callers {
     /// Interrupts each call whose id is `chosen`. The signal repeats until the call returns.
-    pub fn cancel(&self, chosen: impl Fn(u64) -> bool) {
+    pub(crate) fn cancel(&self, chosen: impl Fn(u64) -> bool) {
         for slot in self.slots.locked().iter() {
             let mut slot = slot.locked();
             if slot.call.is_some_and(&chosen) && !slot.cancelled {
@@ -42,30 +42,30 @@ impl Callers {
 
 /// Interrupts a thread's call although the guest has not cancelled it, so that the guest's files
 /// can be taken off the device.
-pub struct Nudger(Arc<Mutex<Slot>>);
+pub(crate) struct Preempter(Arc<Mutex<Slot>>);
 
-impl Nudger {
-    pub fn nudge(&self) {
+impl Preempter {
+    pub(crate) fn preempt(&self) {
         let mut slot = self.0.locked();
-        slot.nudged = true;
+        slot.preempted = true;
         slot.interrupter.start();
     }
 }
 
 /// One thread's entry in [`Callers`].
-pub struct Caller {
+pub(crate) struct Caller {
     callers: Arc<Callers>,
     slot: Arc<Mutex<Slot>>,
     in_call: bool,
 }
 
 impl Caller {
-    pub fn for_this_thread(callers: &Arc<Callers>) -> Result<Self> {
+    pub(crate) fn for_this_thread(callers: &Arc<Callers>) -> Result<Self> {
         let interrupter = Interrupter::for_this_thread()?;
         let slot = Arc::new(Mutex::new(Slot {
             call: None,
             cancelled: false,
-            nudged: false,
+            preempted: false,
             interrupter,
         }));
         callers.slots.locked().push(slot.clone());
@@ -78,7 +78,7 @@ impl Caller {
 
     /// Registers the call `id` on this thread. If the guest already has `MAX_CALLS` calls running,
     /// nothing is registered and [`Self::in_call`] returns false.
-    pub fn begin(&mut self, id: u64) {
+    pub(crate) fn begin(&mut self, id: u64) {
         let below_limit = |calls| (calls < MAX_CALLS).then_some(calls + 1);
         self.in_call = self
             .callers
@@ -90,35 +90,39 @@ impl Caller {
         }
     }
 
-    pub fn in_call(&self) -> bool {
+    pub(crate) fn in_call(&self) -> bool {
         self.in_call
     }
 
-    pub fn is_cancelled(&self) -> bool {
+    pub(crate) fn is_cancelled(&self) -> bool {
         self.slot.locked().cancelled
     }
 
-    pub fn nudger(&self) -> Nudger {
-        Nudger(self.slot.clone())
+    pub(crate) fn preempter(&self) -> Preempter {
+        Preempter(self.slot.clone())
     }
 
-    pub fn is_only_nudged(&self) -> bool {
+    pub(crate) fn is_only_preempted(&self) -> bool {
         let slot = self.slot.locked();
-        slot.nudged && !slot.cancelled
+        slot.preempted && !slot.cancelled
     }
 
     /// Stops the signals that a preemption has started. Call this only once no other thread can
     /// still use this thread's [`Preempter`].
-    pub fn end_nudge(&self) {
+    pub(crate) fn end_preemption(&self) {
         let mut slot = self.slot.locked();
-        if std::mem::take(&mut slot.nudged) && !slot.cancelled {
+        if std::mem::take(&mut slot.preempted) && !slot.cancelled {
             slot.interrupter.stop();
         }
     }
 
     /// Runs `wait`, which waits for another thread. Meanwhile a cancel interrupts that thread,
     /// through `other`, instead of the calling thread.
-    pub fn on_behalf<T>(&self, other: &mut Interrupter, wait: impl FnOnce() -> T) -> T {
+    pub(crate) fn wait_for_thread<T>(
+        &self,
+        other: &mut Interrupter,
+        wait: impl FnOnce() -> T,
+    ) -> T {
         self.swap_interrupter(other);
         let result = wait();
         self.swap_interrupter(other);
@@ -128,7 +132,7 @@ impl Caller {
     fn swap_interrupter(&self, other: &mut Interrupter) {
         let mut slot = self.slot.locked();
         std::mem::swap(&mut slot.interrupter, other);
-        if slot.cancelled || slot.nudged {
+        if slot.cancelled || slot.preempted {
             other.stop();
             slot.interrupter.start();
         }
@@ -136,7 +140,7 @@ impl Caller {
 
     /// Unregisters the call and stops its cancel signal, which must not reach the thread's next
     /// call.
-    pub fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         let mut slot = self.slot.locked();
         slot.call = None;
         if std::mem::take(&mut slot.cancelled) {

@@ -19,21 +19,22 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::mman::ProtFlags;
 
+use crate::BoundSpec;
 use crate::cancel::Caller;
 use crate::hooks::FileHooks;
-use crate::kept::Regions;
+use crate::ioctl::foreign_fd;
+use crate::kept_memory::KeptRegions;
 use crate::opener::Opener;
-use crate::references::foreign_fd;
+use crate::readiness::Readiness;
 use crate::shadow::Shadows;
-use crate::sharing::{Attachment, Data, Pin, ShareHandle};
-use crate::spool::Spools;
-use crate::{BoundSpec, Readiness};
+use crate::sharing::{Attachment, Data, ShareHandle, TurnGuard};
+use crate::transfer::spool::Spools;
 
 /// The poll events of a file, without epoll's flags: POLLIN to POLLMSG, and POLLRDHUP.
 const POLL_EVENTS: u32 = 0x27ff;
 
 /// The bits that tell the guest which optional operations a file supports.
-pub const ABILITIES: u32 = wire::FILE_LSEEK | wire::FILE_PREAD | wire::FILE_POLL;
+pub(crate) const ABILITIES: u32 = wire::FILE_LSEEK | wire::FILE_PREAD | wire::FILE_POLL;
 
 const SEEK_CUR: u32 = libc::SEEK_CUR.cast_unsigned();
 const SEEK_SET: u32 = libc::SEEK_SET.cast_unsigned();
@@ -47,7 +48,7 @@ struct Armed {
 
 /// What the guest has set up on the file, and whether that applies to a real file at present.
 #[derive(Default)]
-struct Watch {
+struct Status {
     armed: Option<Armed>,
     /// The guest has turned `SIGIO` on.
     signals: bool,
@@ -64,22 +65,22 @@ struct Watch {
 /// One of the guest's open files. The order of the fields matters, as they are dropped in it.
 pub struct File {
     /// Dropped before `fd`, because a mapping keeps the real file open.
-    pub(super) shadows: Shadows,
+    pub(crate) shadows: Shadows,
     /// Dropped before `fd`, because the hooks may also keep the real file open.
-    pub(super) hooks: Option<Box<dyn FileHooks>>,
+    pub(crate) hooks: Option<Box<dyn FileHooks>>,
     fd: OwnedFd,
     handle: u32,
     /// Dropped after `fd`, because the driver may use this memory until the file is closed.
-    pub(super) regions: Regions,
+    pub(crate) regions: KeptRegions,
     /// Dropped after `fd`, so that no other guest gets the device before the file is closed.
-    pub(super) share_handle: Option<ShareHandle>,
+    pub(crate) share_handle: Option<ShareHandle>,
     /// Keeps the turn while the guest holds a `flock` that a handoff would lose by closing the real
     /// file.
-    lock_pin: Mutex<Option<Pin>>,
-    pub(super) spools: Spools,
-    pub(super) bound: Arc<BoundSpec>,
+    lock_turn_guard: Mutex<Option<TurnGuard>>,
+    pub(crate) spools: Spools,
+    pub(crate) bound_spec: Arc<BoundSpec>,
     /// The thread that opened the file, if the spec asks for [opener threads](crate::opener).
-    pub(super) opener: Option<Arc<Opener>>,
+    pub(crate) opener: Option<Arc<Opener>>,
     readiness: Arc<Readiness>,
     abilities: u32,
     nonblocking: AtomicBool,
@@ -87,17 +88,17 @@ pub struct File {
     /// offset.
     position: AtomicI64,
     /// This mutex also serialises changes to the real file's status flags.
-    watch: Mutex<Watch>,
+    status: Mutex<Status>,
 }
 
 /// The open flags that a guest can ask for.
-pub const OPEN_FLAGS: OFlag = OFlag::O_ACCMODE
+pub(crate) const OPEN_FLAGS: OFlag = OFlag::O_ACCMODE
     .union(OFlag::O_APPEND)
     .union(OFlag::O_EXCL)
     .union(OFlag::O_SYNC)
     .union(OFlag::O_NONBLOCK);
 
-pub fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
+pub(crate) fn open_flags(header: &wire::Request, flags: u32) -> OFlag {
     let has = |flag| flags & flag != 0;
     let mut open = match (has(wire::OPEN_READ), has(wire::OPEN_WRITE)) {
         (true, true) => OFlag::O_RDWR,
@@ -124,16 +125,16 @@ fn lock_operation(kind: u32) -> Result<libc::c_int> {
 
 impl File {
     /// Wraps a real file. Also returns its `MADE*` and `FILE_*` bits.
-    pub(super) fn new(
+    pub(crate) fn new(
         fd: OwnedFd,
         handle: u32,
-        bound: Arc<BoundSpec>,
+        bound_spec: Arc<BoundSpec>,
         readiness: &Arc<Readiness>,
     ) -> Result<(Self, u32)> {
         let status = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
         let mode = status & OFlag::O_ACCMODE;
         let nonblocking = status.contains(OFlag::O_NONBLOCK);
-        let facts = [
+        let bits = [
             (
                 wire::FILE_LSEEK,
                 sys::file::lseek(fd.as_fd(), 0, SEEK_CUR) != negated(Errno::ESPIPE),
@@ -154,90 +155,90 @@ impl File {
             ),
             (wire::MADE_NONBLOCK, nonblocking),
         ];
-        let made = facts
+        let made = bits
             .iter()
-            .filter(|(_, holds)| *holds)
+            .filter(|(_, is_set)| *is_set)
             .fold(wire::MADE, |all, (bit, _)| all | bit);
-        let hooks = (bound.hooks.iter()).find_map(|it| it.for_file(fd.as_fd()).transpose());
+        let hooks = (bound_spec.hooks.iter()).find_map(|it| it.for_file(fd.as_fd()).transpose());
         let file = Self {
             hooks: hooks.transpose()?,
             fd,
             handle,
             shadows: Shadows::default(),
-            regions: Regions::default(),
+            regions: KeptRegions::default(),
             share_handle: None,
-            lock_pin: Mutex::default(),
+            lock_turn_guard: Mutex::default(),
             spools: Spools::default(),
-            bound,
+            bound_spec,
             opener: None,
             readiness: readiness.clone(),
             abilities: made & ABILITIES,
             nonblocking: AtomicBool::new(nonblocking),
             position: AtomicI64::new(0),
-            watch: Mutex::default(),
+            status: Mutex::default(),
         };
         Ok((file, made))
     }
 
     /// Makes a file from a checkpoint, whose real file has yet to be reopened.
-    pub(super) fn closed(
+    pub(crate) fn closed(
         handle: u32,
-        bound: Arc<BoundSpec>,
+        bound_spec: Arc<BoundSpec>,
         readiness: &Arc<Readiness>,
         abilities: u32,
     ) -> Result<Self> {
         let fd = foreign_fd()?.try_clone_to_owned();
         let fd = fd.map_err(|error| sys::errno_of(&error))?;
-        let (mut file, _) = Self::new(fd, handle, bound, readiness)?;
+        let (mut file, _) = Self::new(fd, handle, bound_spec, readiness)?;
         file.abilities = abilities & ABILITIES;
-        *file.watch.locked() = Watch {
+        *file.status.locked() = Status {
             is_detached: true,
             is_closed: true,
-            ..Watch::default()
+            ..Status::default()
         };
         Ok(file)
     }
 
     pub fn spec(&self) -> &Table {
-        &self.bound.spec
+        &self.bound_spec.spec
     }
 
     /// The file's name in log messages.
     pub fn label(&self) -> &str {
-        &self.bound.label
+        &self.bound_spec.label
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 
-    pub(super) fn abilities(&self) -> u32 {
+    pub(crate) fn abilities(&self) -> u32 {
         self.abilities
     }
 
-    pub(super) fn is_nonblocking(&self) -> bool {
+    pub(crate) fn is_nonblocking(&self) -> bool {
         self.nonblocking.load(Ordering::Acquire)
     }
 
     /// Applies the changes that a request's header reports, and for which the guest sends no
     /// request of their own: `O_NONBLOCK` has changed, or nobody polls the file any more.
-    pub(super) fn follow(&self, header: &wire::Request) -> Result<()> {
+    pub(crate) fn apply_header(&self, header: &wire::Request) -> Result<()> {
         let nonblocking = header.flags & wire::REQ_NONBLOCK != 0;
         if self.is_nonblocking() != nonblocking {
-            let _order = self.watch.locked();
+            let _order = self.status.locked();
             sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, nonblocking)?;
             self.nonblocking.store(nonblocking, Ordering::Release);
         }
         if header.flags & wire::REQ_POLL_IDLE != 0 {
-            let mut watch = self.watch.locked();
-            let idle = watch.armed.take_if(|it| it.sequence == header.poll_idle);
+            let mut status = self.status.locked();
+            let idle = status.armed.take_if(|it| it.sequence == header.poll_idle);
             idle.inspect(|_| self.readiness.unwatch(self.fd()));
         }
         Ok(())
     }
 
     /// Runs a call other than an ioctl, once the sharing policy admits it.
-    pub(super) fn call(
+    pub(crate) fn call(
         &self,
         caller: &Caller,
         call: Call,
@@ -250,7 +251,7 @@ impl File {
         }
     }
 
-    pub(super) fn poll(&self, poll: &wire::Poll) -> Result<i64> {
+    pub(crate) fn poll(&self, poll: &wire::Poll) -> Result<i64> {
         let events = (poll.events & POLL_EVENTS) as u16;
         if poll.flags & wire::POLL_ARM != 0 && self.abilities & wire::FILE_POLL != 0 {
             self.arm(Armed {
@@ -267,28 +268,28 @@ impl File {
     }
 
     fn arm(&self, mut new: Armed) -> Result<()> {
-        let mut watch = self.watch.locked();
-        if let Some(old) = watch.armed {
+        let mut status = self.status.locked();
+        if let Some(old) = status.armed {
             new.events |= old.events;
             if old.sequence.wrapping_sub(new.sequence).cast_signed() > 0 {
                 new.sequence = old.sequence;
             }
-            if new.events != old.events && !watch.is_detached {
+            if new.events != old.events && !status.is_detached {
                 self.readiness.widen(self.fd(), self.handle, new.events)?;
             }
-        } else if !watch.is_detached {
+        } else if !status.is_detached {
             self.readiness.watch(self.fd(), self.handle, new.events)?;
         }
-        watch.armed = Some(new);
+        status.armed = Some(new);
         Ok(())
     }
 
-    pub(super) fn fasync(&self, fasync: &wire::Fasync) -> Result<i64> {
-        let mut watch = self.watch.locked();
-        if !watch.is_detached {
+    pub(crate) fn fasync(&self, fasync: &wire::Fasync) -> Result<i64> {
+        let mut status = self.status.locked();
+        if !status.is_detached {
             self.set_signals(fasync.on != 0)?;
         }
-        watch.signals = fasync.on != 0;
+        status.signals = fasync.on != 0;
         Ok(0)
     }
 
@@ -301,16 +302,16 @@ impl File {
 
     /// Whether the guest is waiting for a poll event on the file.
     pub fn is_armed(&self) -> bool {
-        self.watch.locked().armed.is_some()
+        self.status.locked().armed.is_some()
     }
 
-    pub(super) fn signals(&self) -> bool {
-        self.watch.locked().signals
+    pub(crate) fn signals(&self) -> bool {
+        self.status.locked().signals
     }
 
     /// Calls `run` while no other thread can change the real file's status flags.
     pub fn with_status_flags_fixed<T>(&self, run: impl FnOnce() -> T) -> T {
-        let _order = self.watch.locked();
+        let _order = self.status.locked();
         run()
     }
 
@@ -328,15 +329,15 @@ impl File {
 
     /// Takes the file off the device: stops watching the real file and, if `closes`, closes it. The
     /// descriptor number stays reserved for this file.
-    pub(super) fn detach(&self, closes: bool) -> Attachment {
-        let mut watch = self.watch.locked();
-        watch.is_detached = true;
+    pub(crate) fn detach(&self, closes: bool) -> Attachment {
+        let mut status = self.status.locked();
+        status.is_detached = true;
         self.readiness.unwatch(self.fd());
         // Clearing the flag fails only if the driver has gone.
         let _ = sys::file::set_status_flag(self.fd(), OFlag::O_ASYNC, false);
-        watch.is_closed |= closes;
-        watch.closings += u64::from(closes);
-        drop(watch);
+        status.is_closed |= closes;
+        status.closings += u64::from(closes);
+        drop(status);
         let close = || sys::file::redirect(self.fd(), foreign_fd()?);
         match closes && close().is_ok() {
             true => Attachment::Closed,
@@ -346,70 +347,71 @@ impl File {
 
     /// Puts the file back on the device, and applies the guest's `O_NONBLOCK`, poll, `SIGIO` and
     /// `flock` state to the real file.
-    pub(super) fn attach(&self) -> Result<()> {
-        let mut watch = self.watch.locked();
+    pub(crate) fn attach(&self) -> Result<()> {
+        let mut status = self.status.locked();
         sys::file::set_status_flag(self.fd(), OFlag::O_NONBLOCK, self.is_nonblocking())?;
-        if let Some(armed) = watch.armed {
+        if let Some(armed) = status.armed {
             self.readiness.watch(self.fd(), self.handle, armed.events)?;
         }
-        if watch.signals {
+        if status.signals {
             self.set_signals(true)?;
         }
-        if watch.is_closed && watch.lock != wire::FLOCK_UNLOCK {
+        if status.is_closed && status.lock != wire::FLOCK_UNLOCK {
             // Another program may have taken the lock meanwhile, and there is no way to tell the
             // guest.
-            if sys::file::flock(self.fd(), lock_operation(watch.lock)? | libc::LOCK_NB) != 0 {
+            if sys::file::flock(self.fd(), lock_operation(status.lock)? | libc::LOCK_NB) != 0 {
                 log::info!("{}: a file has lost its lock", self.label());
             }
         }
-        (watch.is_detached, watch.is_closed) = (false, false);
+        (status.is_detached, status.is_closed) = (false, false);
         Ok(())
     }
 
-    pub(super) fn flock(&self, caller: &Caller, flock: &wire::Flock) -> Result<i64> {
+    pub(crate) fn flock(&self, caller: &Caller, flock: &wire::Flock) -> Result<i64> {
         let waits = flock.wait != 0;
         let operation = lock_operation(flock.kind)? | if waits { 0 } else { libc::LOCK_NB };
-        let is_closed = self.watch.locked().is_closed;
+        let is_closed = self.status.locked().is_closed;
         let share_handle = self.share_handle.as_ref();
         let share_handle = share_handle.filter(|_| flock.kind != wire::FLOCK_UNLOCK);
-        let pin = match share_handle.map(|it| it.pin_for_lock(caller, waits, is_closed)) {
-            Some(Err(result)) => return Ok(result),
-            Some(Ok(pin)) => pin,
-            None => None,
-        };
-        let (mut watch, mut result) = (self.watch.locked(), 0);
-        while !watch.is_closed {
-            let closings = watch.closings;
-            drop(watch);
+        let turn_guard =
+            match share_handle.map(|it| it.keep_turn_for_lock(caller, waits, is_closed)) {
+                Some(Err(result)) => return Ok(result),
+                Some(Ok(turn_guard)) => turn_guard,
+                None => None,
+            };
+        let (mut status, mut result) = (self.status.locked(), 0);
+        while !status.is_closed {
+            let closings = status.closings;
+            drop(status);
             result = sys::file::flock(self.fd(), operation);
-            watch = self.watch.locked();
+            status = self.status.locked();
             // If the real file was closed during the call, the lock went with it, so try again.
-            if result != 0 || watch.closings == closings {
+            if result != 0 || status.closings == closings {
                 break;
             }
         }
         // A failure leaves no lock, as the kernel drops the old lock before it tries for the new
         // one.
-        watch.lock = match result {
+        status.lock = match result {
             0 => flock.kind,
             _ => wire::FLOCK_UNLOCK,
         };
-        drop(watch);
-        *self.lock_pin.locked() = pin.filter(|_| result == 0);
+        drop(status);
+        *self.lock_turn_guard.locked() = turn_guard.filter(|_| result == 0);
         Ok(result)
     }
 
     /// Records the lock to take when a [closed](Self::closed) file is reopened.
-    pub(super) fn restore_lock(&self, kind: u32) -> Result<()> {
-        lock_operation(kind).map(|_| self.watch.locked().lock = kind)
+    pub(crate) fn restore_lock(&self, kind: u32) -> Result<()> {
+        lock_operation(kind).map(|_| self.status.locked().lock = kind)
     }
 
     /// The `FLOCK_*` lock that the guest holds.
-    pub(super) fn lock(&self) -> u32 {
-        self.watch.locked().lock
+    pub(crate) fn lock(&self) -> u32 {
+        self.status.locked().lock
     }
 
-    pub(super) fn llseek(&self, seek: &wire::Llseek) -> i64 {
+    pub(crate) fn llseek(&self, seek: &wire::Llseek) -> i64 {
         if seek.whence == SEEK_CUR && seek.position != self.position.load(Ordering::Relaxed) {
             // Move to the guest's position first. A driver that refuses keeps no position, so
             // ignore errors.
@@ -420,7 +422,7 @@ impl File {
         result
     }
 
-    pub(super) fn fsync(&self, fsync: &wire::Fsync) -> i64 {
+    pub(crate) fn fsync(&self, fsync: &wire::Fsync) -> i64 {
         sys::file::fsync(self.fd(), fsync.datasync != 0)
     }
 
@@ -439,8 +441,11 @@ impl File {
     }
 
     /// Waits until the guest has the device. The guest keeps it until the guard is dropped.
-    pub fn pin(&self) -> Result<Option<Pin>> {
-        self.share_handle.as_ref().map(ShareHandle::pin).transpose()
+    pub fn keep_turn(&self) -> Result<Option<TurnGuard>> {
+        self.share_handle
+            .as_ref()
+            .map(ShareHandle::keep_turn)
+            .transpose()
     }
 
     /// Maps the file into this process, with the protection and sharing that the guest asked for.

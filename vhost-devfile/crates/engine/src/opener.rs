@@ -24,18 +24,18 @@ use crate::cancel::Caller;
 type Opened = std::result::Result<OwnedFd, i64>;
 
 /// The connection to an opener thread.
-struct Line {
-    orders: mpsc::Sender<(Arc<Node>, OFlag)>,
+struct Channel {
+    requests: mpsc::Sender<(Arc<Node>, OFlag)>,
     results: mpsc::Receiver<Opened>,
     interrupter: Interrupter,
 }
 
 /// An opener thread. The thread ends when the last file that it opened is closed.
-pub struct Opener(Mutex<Line>);
+pub(crate) struct Opener(Mutex<Channel>);
 
 impl Opener {
     fn start() -> Result<Self> {
-        let (orders, inbox) = mpsc::channel::<(Arc<Node>, OFlag)>();
+        let (requests, inbox) = mpsc::channel::<(Arc<Node>, OFlag)>();
         let (outbox, results) = mpsc::channel();
         let (started, start) = mpsc::channel();
         sys::spawn("opener", move || {
@@ -47,8 +47,8 @@ impl Opener {
         })
         .map_err(|error| sys::errno_of(&error))?;
         let interrupter = start.recv().map_err(|_| Errno::EIO)??;
-        Ok(Self(Mutex::new(Line {
-            orders,
+        Ok(Self(Mutex::new(Channel {
+            requests,
             results,
             interrupter,
         })))
@@ -56,15 +56,15 @@ impl Opener {
 
     /// Opens `node` on the opener thread. An error is a negated errno. A guest thread makes one
     /// call at a time, so the opener is busy only if the guest has abandoned an earlier open.
-    pub fn open(&self, node: Arc<Node>, flags: OFlag, caller: &Caller) -> Opened {
-        let mut line = self.0.try_lock().map_err(|_| negated(Errno::EBUSY))?;
-        let Line {
-            orders,
+    pub(crate) fn open(&self, node: Arc<Node>, flags: OFlag, caller: &Caller) -> Opened {
+        let mut channel = self.0.try_lock().map_err(|_| negated(Errno::EBUSY))?;
+        let Channel {
+            requests,
             results,
             interrupter,
-        } = &mut *line;
-        caller.on_behalf(interrupter, || {
-            let result = orders
+        } = &mut *channel;
+        caller.wait_for_thread(interrupter, || {
+            let result = requests
                 .send((node, flags))
                 .ok()
                 .and_then(|()| results.recv().ok());
@@ -75,10 +75,10 @@ impl Opener {
 
 /// The opener threads, by the token that identifies the guest's thread.
 #[derive(Default)]
-pub struct Openers(Mutex<BTreeMap<u32, Weak<Opener>>>);
+pub(crate) struct Openers(Mutex<BTreeMap<u32, Weak<Opener>>>);
 
 impl Openers {
-    pub fn get(&self, token: u32) -> Result<Arc<Opener>> {
+    pub(crate) fn get(&self, token: u32) -> Result<Arc<Opener>> {
         let mut openers = self.0.locked();
         if let Some(opener) = openers.get(&token).and_then(Weak::upgrade) {
             return Ok(opener);

@@ -65,7 +65,7 @@ struct State {
 }
 
 /// Watches one guest's files, and has a thread that sends their events to the guest.
-pub struct Readiness {
+pub(crate) struct Readiness {
     /// The armed files, edge-triggered. Read only with `state` locked.
     files: Epoll,
     signals: SignalFd,
@@ -82,7 +82,7 @@ fn interest(handle: u32, events: u16) -> EpollEvent {
 }
 
 impl Readiness {
-    pub fn start(mut sink: impl EventSink) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(mut sink: impl EventSink) -> io::Result<Arc<Self>> {
         let readiness = Arc::new(Self {
             files: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             signals: SignalFd::with_flags(
@@ -96,34 +96,34 @@ impl Readiness {
         readiness.waker.watch(&readiness.files.0)?;
         readiness.waker.watch(&readiness.signals)?;
         sink.wake_on_room(&readiness.waker)?;
-        let own = readiness.clone();
+        let this = readiness.clone();
         sys::spawn("readiness", move || {
-            while !own.stopped.load(Ordering::SeqCst) {
-                let mut state = own.state.locked();
-                own.collect_edges(&mut state, None);
-                own.collect_signals(&mut state);
+            while !this.stopped.load(Ordering::SeqCst) {
+                let mut state = this.state.locked();
+                this.collect_edges(&mut state, None);
+                this.collect_signals(&mut state);
                 state.flush(&mut sink);
                 drop(state);
-                own.waker.wait(None);
+                this.waker.wait(None);
             }
         })?;
         Ok(readiness)
     }
 
-    pub fn stop(&self) {
+    pub(crate) fn stop(&self) {
         self.stopped.store(true, Ordering::SeqCst);
         self.waker.wake();
     }
 
     /// Whether the file supports `poll`. `do_epoll_ctl()` checks this before it looks the file up,
     /// so deleting a file that was never added reveals the answer.
-    pub fn can_watch(&self, fd: BorrowedFd) -> bool {
+    pub(crate) fn can_watch(&self, fd: BorrowedFd) -> bool {
         self.files.delete(fd) != Err(Errno::EPERM)
     }
 
     /// Starts to report the file's edges. Events that are already pending are not reported, so the
     /// caller must poll the file afterwards.
-    pub fn watch(&self, fd: BorrowedFd, handle: u32, events: u16) -> Result<()> {
+    pub(crate) fn watch(&self, fd: BorrowedFd, handle: u32, events: u16) -> Result<()> {
         let mut state = self.state.locked();
         self.files.add(fd, interest(handle, events))?;
         // Discard the event that epoll reports for a file that is already ready. It is not an edge,
@@ -135,16 +135,16 @@ impl Readiness {
         Ok(())
     }
 
-    pub fn widen(&self, fd: BorrowedFd, handle: u32, events: u16) -> Result<()> {
+    pub(crate) fn widen(&self, fd: BorrowedFd, handle: u32, events: u16) -> Result<()> {
         self.files.modify(fd, &mut interest(handle, events))
     }
 
-    pub fn unwatch(&self, fd: BorrowedFd) {
+    pub(crate) fn unwatch(&self, fd: BorrowedFd) {
         // Deleting fails only if the file is not being watched.
         let _ = self.files.delete(fd);
     }
 
-    pub fn forward_sigio(&self, fd: BorrowedFd, handle: u32) -> Result<()> {
+    pub(crate) fn forward_sigio(&self, fd: BorrowedFd, handle: u32) -> Result<()> {
         self.state
             .locked()
             .asynchronous
@@ -153,7 +153,7 @@ impl Readiness {
     }
 
     /// Sends the guest poll events that come from the engine, and not from a driver.
-    pub fn notify(&self, handle: u32, events: u32) {
+    pub(crate) fn notify(&self, handle: u32, events: u32) {
         self.state
             .locked()
             .pending
@@ -164,14 +164,14 @@ impl Readiness {
     }
 
     /// Sends the guest a `SIGIO` for input that comes from the engine, and not from a driver.
-    pub fn signal(&self, handle: u32) {
+    pub(crate) fn signal(&self, handle: u32) {
         self.state.locked().pending.entry(handle).or_default().sigio |= 1 << SIGIO_CODES.start();
         self.waker.wake();
     }
 
     /// Call this before closing a file. Closing alone may not remove the file from epoll, because a
     /// mapping in QEMU can keep it open.
-    pub fn forget(&self, fd: BorrowedFd, handle: u32) {
+    pub(crate) fn forget(&self, fd: BorrowedFd, handle: u32) {
         let mut state = self.state.locked();
         self.unwatch(fd);
         state.asynchronous.remove(&fd.as_raw_fd());

@@ -19,7 +19,7 @@ const CAPACITY: usize = MAX_TRANSFER as usize;
 const PAGE: usize = 4096;
 
 /// Each isolated buffer costs two VMAs, so a call may have only a few.
-const MAX_APART: usize = 8;
+const MAX_ISOLATED: usize = 8;
 
 /// Between calls, any thread may keep this much of its area resident.
 const SMALL: usize = 32 << 10;
@@ -29,23 +29,23 @@ const SMALL: usize = 32 << 10;
 static WARM: Quota = Quota::new(8 << 20);
 
 /// An address at which every access faults, for buffers that have no valid byte.
-pub fn nowhere() -> Result<*mut u8> {
-    static NOWHERE: OnceLock<Reserved> = OnceLock::new();
-    if let Some(nowhere) = NOWHERE.get() {
-        return Ok(nowhere.as_ptr());
+pub(crate) fn fault_address() -> Result<*mut u8> {
+    static FAULTING: OnceLock<Reserved> = OnceLock::new();
+    if let Some(reserved) = FAULTING.get() {
+        return Ok(reserved.as_ptr());
     }
     let new = Reserved::new(&reserve::BUFFERS, 0)?;
-    Ok(NOWHERE.get_or_init(|| new).as_ptr())
+    Ok(FAULTING.get_or_init(|| new).as_ptr())
 }
 
 /// Zeroed bytes that end at a guard.
-pub struct Guarded {
+pub(crate) struct Guarded {
     memory: Reserved,
     len: usize,
 }
 
 impl Guarded {
-    pub fn new(len: usize) -> Result<Self> {
+    pub(crate) fn new(len: usize) -> Result<Self> {
         let mut memory = Reserved::new(&reserve::BUFFERS, len.next_multiple_of(PAGE))?;
         memory.fill_with_zeros()?;
         Ok(Self { memory, len })
@@ -56,7 +56,7 @@ impl Guarded {
         self.memory.as_ptr().wrapping_add(unused)
     }
 
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: `new` made these bytes accessible, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
     }
@@ -64,17 +64,17 @@ impl Guarded {
 
 /// The buffers of one call. They are kept off the heap, so that a driver's overrun meets a guard.
 #[derive(Default)]
-pub struct Scratch {
+pub(crate) struct Scratch {
     /// Mapped when a call first needs it.
     area: Option<Guarded>,
     used: usize,
     /// How many bytes at the start of the area may hold data from earlier calls.
     stale: usize,
     /// How many bytes of the area may be resident.
-    touched: usize,
-    /// The claim on [`WARM`] for `touched`, if that exceeds [`SMALL`].
+    resident: usize,
+    /// The claim on [`WARM`] for `resident`, if that exceeds [`SMALL`].
     warm: Option<Claim>,
-    apart: Vec<Guarded>,
+    isolated: Vec<Guarded>,
     /// Each buffer's start, and its valid length.
     buffers: Vec<(*mut u8, usize)>,
 }
@@ -91,17 +91,17 @@ impl Scratch {
 
     /// Adds a buffer of `len` bytes that faults after the first `valid`, and returns its index. The
     /// driver then faults at the same byte as it would in the caller's buffer.
-    pub fn add(&mut self, len: u32, valid: u32) -> Result<usize> {
+    pub(crate) fn add(&mut self, len: u32, valid: u32) -> Result<usize> {
         let (len, valid) = (len as usize, valid as usize);
         if valid > len || len > CAPACITY - self.used {
             return Err(Errno::EPROTO);
         }
         let start = if valid == 0 {
-            nowhere()?
+            fault_address()?
         } else if valid == len {
             self.area()?.wrapping_add(self.used)
         } else {
-            self.map_apart(valid)?
+            self.map_isolated(valid)?
         };
         self.used += padded(len);
         self.buffers.push((start, valid));
@@ -109,18 +109,18 @@ impl Scratch {
     }
 
     /// Adds `memory` as a buffer, all of which is valid, and returns its index.
-    pub fn adopt(&mut self, memory: Guarded) -> usize {
+    pub(crate) fn adopt(&mut self, memory: Guarded) -> usize {
         self.buffers.push((memory.as_ptr(), memory.len));
-        self.apart.push(memory);
+        self.isolated.push(memory);
         self.buffers.len() - 1
     }
 
     /// Returns memory that starts with the first `len` bytes of a buffer, and outlives the call.
     /// The buffer is empty afterwards.
-    pub fn detach(&mut self, index: usize, len: usize) -> Result<Guarded> {
+    pub(crate) fn detach(&mut self, index: usize, len: usize) -> Result<Guarded> {
         let start = self.address(index);
-        let memory = match self.apart.iter().position(|it| it.as_ptr() == start) {
-            Some(position) => self.apart.swap_remove(position),
+        let memory = match self.isolated.iter().position(|it| it.as_ptr() == start) {
+            Some(position) => self.isolated.swap_remove(position),
             None => {
                 let bytes = self.bytes(index).get(..len).ok_or(Errno::EPROTO)?;
                 let mut copy = Guarded::new(len)?;
@@ -133,22 +133,22 @@ impl Scratch {
     }
 
     /// Maps `len` new bytes that end at a guard, and returns their address.
-    fn map_apart(&mut self, len: usize) -> Result<*mut u8> {
-        if self.apart.len() == MAX_APART {
+    fn map_isolated(&mut self, len: usize) -> Result<*mut u8> {
+        if self.isolated.len() == MAX_ISOLATED {
             return Err(Errno::EFAULT);
         }
         let memory = Guarded::new(len)?;
         let start = memory.as_ptr();
-        self.apart.push(memory);
+        self.isolated.push(memory);
         Ok(start)
     }
 
     /// Moves a buffer out of the shared area, so that it ends at a guard of its own.
-    pub fn isolate(&mut self, index: usize) -> Result<()> {
+    pub(crate) fn isolate(&mut self, index: usize) -> Result<()> {
         let (start, valid) = self.buffers[index];
         let holds = |area: &Guarded| start.addr().wrapping_sub(area.as_ptr().addr()) < CAPACITY;
         if self.area.as_ref().is_some_and(holds) {
-            let moved = self.map_apart(valid)?;
+            let moved = self.map_isolated(valid)?;
             // SAFETY: the source and the destination each have `valid` accessible bytes, in
             // different mappings.
             unsafe { std::ptr::copy_nonoverlapping(start, moved, valid) };
@@ -159,25 +159,25 @@ impl Scratch {
 
     /// Zeroes the unused part of the area, so that a driver that runs past a buffer added from now
     /// on cannot read the data of earlier calls.
-    pub fn wipe_rest(&mut self) {
+    pub(crate) fn wipe_rest(&mut self) {
         let len = std::mem::take(&mut self.stale).saturating_sub(self.used);
         if let Some(area) = &mut self.area {
             area.bytes_mut()[self.used..][..len].fill(0);
         }
     }
 
-    pub fn address(&self, index: usize) -> *mut u8 {
+    pub(crate) fn address(&self, index: usize) -> *mut u8 {
         self.buffers[index].0
     }
 
     /// The buffer's valid bytes.
-    pub fn bytes(&self, index: usize) -> &[u8] {
+    pub(crate) fn bytes(&self, index: usize) -> &[u8] {
         let (start, valid) = self.buffers[index];
         // SAFETY: `add` made these bytes accessible, and they stay mapped until `clear`.
         unsafe { std::slice::from_raw_parts(start, valid) }
     }
 
-    pub fn bytes_mut(&mut self, index: usize) -> &mut [u8] {
+    pub(crate) fn bytes_mut(&mut self, index: usize) -> &mut [u8] {
         let (start, valid) = self.buffers[index];
         // SAFETY: as in `bytes`; and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(start, valid) }
@@ -185,7 +185,7 @@ impl Scratch {
 
     /// Writes each nested buffer's address, as `pointer` gives it, into the field of its parent. A
     /// pointer that the caller left NULL stays 0.
-    pub fn set_pointers(
+    pub(crate) fn set_pointers(
         &mut self,
         buffers: &[Buffer],
         pointer: fn(&Self, usize) -> u64,
@@ -209,7 +209,7 @@ impl Scratch {
     }
 
     /// Copies the buffers' valid bytes, with each pointer replaced by 1, or by 0 if it is NULL.
-    pub fn copies(&self, buffers: &[Buffer]) -> Vec<Vec<u8>> {
+    pub(crate) fn copies(&self, buffers: &[Buffer]) -> Vec<Vec<u8>> {
         let mut copies = Vec::from_iter((0..buffers.len()).map(|index| self.bytes(index).to_vec()));
         for buffer in buffers {
             let parent = buffer.parent.and_then(|it| copies.get_mut(it as usize));
@@ -221,28 +221,28 @@ impl Scratch {
         copies
     }
 
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.buffers.clear();
-        self.apart.clear();
+        self.isolated.clear();
         self.stale = self.stale.max(self.used);
         let used = std::mem::take(&mut self.used);
-        if used > self.touched {
+        if used > self.resident {
             self.keep_or_unmap(used);
         }
     }
 
-    pub fn is_warm(&self) -> bool {
+    pub(crate) fn is_warm(&self) -> bool {
         self.warm.is_some()
     }
 
-    fn keep_or_unmap(&mut self, touched: usize) {
-        self.touched = touched;
-        if touched > SMALL {
+    fn keep_or_unmap(&mut self, resident: usize) {
+        self.resident = resident;
+        if resident > SMALL {
             // Release the old claim first, as it would count against the new one.
             self.warm = None;
-            self.warm = WARM.claim(touched);
+            self.warm = WARM.claim(resident);
             if self.warm.is_none() {
-                (self.area, self.stale, self.touched) = (None, 0, 0);
+                (self.area, self.stale, self.resident) = (None, 0, 0);
             }
         }
     }
@@ -267,7 +267,7 @@ mod tests {
         let mut scratch = Scratch::default();
         let index = scratch.add(16, 16).unwrap();
         scratch.bytes_mut(index).fill(7);
-        (0..=MAX_APART).for_each(|_| scratch.isolate(index).unwrap());
+        (0..=MAX_ISOLATED).for_each(|_| scratch.isolate(index).unwrap());
         assert_eq!(scratch.bytes(index), [7; 16]);
         assert_eq!((scratch.address(index) as usize + 16) % PAGE, 0);
     }

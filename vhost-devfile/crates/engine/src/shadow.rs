@@ -17,26 +17,26 @@ use nix::Result;
 use nix::errno::Errno;
 
 use crate::File;
-use crate::sharing::Pin;
+use crate::sharing::TurnGuard;
 
 struct Shadow {
     memory: RevocableMapping,
-    _pin: Option<Pin>,
-    _place: Claim,
+    _turn_guard: Option<TurnGuard>,
+    _claim: Claim,
 }
 
 /// One file's shadows, by the id that the guest has given them.
 #[derive(Default)]
-pub struct Shadows(Mutex<BTreeMap<u32, Arc<Shadow>>>);
+pub(crate) struct Shadows(Mutex<BTreeMap<u32, Arc<Shadow>>>);
 
-pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
+pub(crate) fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     static SHADOWS: Quota = Quota::new(MAX_SHADOWS);
     file.check_mappable(request.offset)?;
     if file.spec().sync_points().is_empty() {
         return Err(Errno::ENODEV);
     }
-    let place = SHADOWS.claim(1).filter(|_| request.len <= MAX_MAPPED);
-    let (place, pin) = (place.ok_or(Errno::ENOMEM)?, file.pin()?);
+    let claim = SHADOWS.claim(1).filter(|_| request.len <= MAX_MAPPED);
+    let (claim, turn_guard) = (claim.ok_or(Errno::ENOMEM)?, file.keep_turn()?);
     let memory = file.map(&wire::Mmap {
         offset: request.offset,
         len: request.len,
@@ -52,8 +52,8 @@ pub fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
         Entry::Occupied(_) => return Err(Errno::EPROTO),
         Entry::Vacant(entry) => entry.insert(Arc::new(Shadow {
             memory: RevocableMapping(memory),
-            _pin: pin,
-            _place: place,
+            _turn_guard: turn_guard,
+            _claim: claim,
         })),
     };
     Ok(0)
@@ -86,14 +86,14 @@ impl Shadows {
         }
     }
 
-    pub fn read(&self, message: &mut Message) -> Result<i64> {
+    pub(crate) fn read(&self, message: &mut Message) -> Result<i64> {
         let (shadow, offset, len) = self.piece(message)?;
         let mut bytes = vec![0; len];
         shadow.memory.read(offset, &mut bytes)?;
         message.put(&bytes[..]).map(|()| 0)
     }
 
-    pub fn write(&self, message: &mut Message) -> Result<i64> {
+    pub(crate) fn write(&self, message: &mut Message) -> Result<i64> {
         let (shadow, offset, len) = self.piece(message)?;
         let mut bytes = vec![0; 2 * len];
         message.get_bytes(&mut bytes)?;
@@ -102,7 +102,7 @@ impl Shadows {
         written.map(|()| 0)
     }
 
-    pub fn close(&self, request: &wire::Shadow) -> Result<i64> {
+    pub(crate) fn close(&self, request: &wire::Shadow) -> Result<i64> {
         let shadow = self.0.locked().remove(&request.id);
         shadow.map(|_| 0).ok_or(Errno::ENOENT)
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use devfile_base::sys::{Locked, Mapping};
 use devfile_engine::File;
-use devfile_engine::sharing::Pin;
+use devfile_engine::sharing::TurnGuard;
 use devfile_protocol::{self as wire, link};
 use nix::Result;
 use nix::errno::Errno;
@@ -25,7 +25,7 @@ struct Mapped {
     flags: u32,
     /// The link module's id for the hold on the mapping's pages.
     hold: Option<u32>,
-    _pin: Option<Pin>,
+    _turn_guard: Option<TurnGuard>,
 }
 
 pub type Pages = (link::Held, Vec<link::Run>);
@@ -66,7 +66,7 @@ impl Holds {
     ) -> Result<Pages> {
         file.check_mappable(mmap.offset)?;
         let mut mapped = Mapped {
-            _pin: file.pin()?,
+            _turn_guard: file.keep_turn()?,
             mapping: file.map(mmap)?,
             mmap: *mmap,
             flags,

@@ -173,7 +173,7 @@ impl LinkControl {
             let events = EventRing::new(self.rings[wire::QUEUE_EVENT].clone());
             let engine = Engine::start(events, None, devfile_class::hooks)?;
             if reattaches {
-                engine.prepare_for_successor();
+                engine.enable_checkpoints();
             }
             let requests = &self.rings[wire::QUEUE_REQUEST..];
             (
@@ -318,7 +318,7 @@ impl LinkControl {
         };
         let file = session.provider.engine.file(message.header.handle)?;
         let (held, runs) = self.holds.map(&self.link, &file, &mmap, flags, token)?;
-        session.provider.engine.notifier.wait_until_kept();
+        session.provider.engine.notifier.wait_until_stored();
         message.put(&held)?;
         message.put(&runs[..])
     }

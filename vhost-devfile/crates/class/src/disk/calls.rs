@@ -16,14 +16,14 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::lock::DiskLock;
-use super::{is_behind, list_of, open_direct};
+use super::{disk_list_dir, has_medium, open_direct};
 
 // Missing from the `libc` crate.
 const BLKDISCARD: u32 = 0x1277;
 const BLKZEROOUT: u32 = 0x127f;
 const SG_IO: u32 = 0x2285;
 
-pub struct DiskHooks;
+pub(super) struct DiskHooks;
 
 impl Hooks for DiskHooks {
     fn lock_node(&self, node: &Arc<Node>, only_reads: bool) -> Result<Option<Arc<dyn NodeLock>>> {
@@ -81,13 +81,13 @@ fn prepare(handle: &ShareHandle, file: &File, call: Call) -> Result<bool> {
     let node = node.ok_or(Errno::ENODEV)?;
     // If a SCSI generic node's disk has appeared since the open, nothing locks that disk. The
     // inventory is about to replug the node.
-    let has_disk = || list_of(&node.description).is_some_and(|it| it.exists());
+    let has_disk = || disk_list_dir(&node.description).is_some_and(|it| it.exists());
     match lock {
         Some(lock) => _ = lock.renew()?,
         None if node.description.is_block() || has_disk() => return Err(Errno::ENODEV),
         None => {}
     }
-    if !is_behind(sequence, file.fd()) {
+    if !has_medium(sequence, file.fd()) {
         return Err(Errno::ENODEV);
     }
     let writes = node.description.is_block()

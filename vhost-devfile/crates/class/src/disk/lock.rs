@@ -33,10 +33,10 @@ const TAKEOVER_TICK: Duration = Duration::from_millis(200);
 /// lock.
 static LOCKS: Mutex<BTreeMap<(u64, u64), Weak<DiskLock>>> = Mutex::new(BTreeMap::new());
 
-pub struct DiskLock {
+pub(super) struct DiskLock {
     disk: Arc<Node>,
     /// For a read-only guest, the file through which to look for the mark.
-    lookout: Option<OwnedFd>,
+    mark_probe: Option<OwnedFd>,
     exclusive: Mutex<Option<OwnedFd>>,
 }
 
@@ -50,9 +50,9 @@ fn mark(kind: libc::c_int) -> libc::flock {
     }
 }
 
-fn is_marked(lookout: &OwnedFd) -> bool {
+fn is_marked(mark_probe: &OwnedFd) -> bool {
     let mut found = mark(libc::F_WRLCK);
-    let asked = fcntl(lookout, FcntlArg::F_OFD_GETLK(&mut found));
+    let asked = fcntl(mark_probe, FcntlArg::F_OFD_GETLK(&mut found));
     // Compare the whole lock, because another program's lock on the entire disk covers that byte
     // too.
     asked.is_ok()
@@ -71,16 +71,16 @@ fn open(disk: &Node, flags: OFlag) -> Result<OwnedFd> {
 
 impl DiskLock {
     /// Fails with `EBUSY` if the disk is in use.
-    pub fn take(disk: &Arc<Node>, only_reads: bool) -> Result<Arc<Self>> {
+    pub(super) fn take(disk: &Arc<Node>, only_reads: bool) -> Result<Arc<Self>> {
         let mut locks = LOCKS.locked();
         locks.retain(|_, lock| lock.strong_count() > 0);
         if let Some(lock) = locks.get(&disk.id()).and_then(Weak::upgrade) {
             return Ok(lock);
         }
-        let lookout = only_reads.then(|| open(disk, OFlag::O_RDONLY));
+        let mark_probe = only_reads.then(|| open(disk, OFlag::O_RDONLY));
         let lock = Arc::new(Self {
             disk: disk.clone(),
-            lookout: lookout.transpose()?,
+            mark_probe: mark_probe.transpose()?,
             exclusive: Mutex::new(None),
         });
         if !lock.renew()? {
@@ -90,7 +90,7 @@ impl DiskLock {
                     std::thread::sleep(TAKEOVER_TICK);
                 }
             };
-            sys::spawn("hold", take_over).map_err(|error| sys::errno_of(&error))?;
+            sys::spawn("disk-lock", take_over).map_err(|error| sys::errno_of(&error))?;
         }
         locks.insert(disk.id(), Arc::downgrade(&lock));
         Ok(lock)
@@ -103,15 +103,15 @@ impl NodeLock for DiskLock {
     fn renew(&self) -> Result<bool> {
         let mut exclusive = self.exclusive.locked();
         let mut attempts = 0;
-        while exclusive.is_none() && !self.lookout.as_ref().is_some_and(is_marked) {
+        while exclusive.is_none() && !self.mark_probe.as_ref().is_some_and(is_marked) {
             attempts += 1;
             match open(&self.disk, OFlag::O_EXCL) {
-                Err(Errno::EBUSY) if self.lookout.is_some() && attempts < ATTEMPTS => {
+                Err(Errno::EBUSY) if self.mark_probe.is_some() && attempts < ATTEMPTS => {
                     std::thread::sleep(ATTEMPT_PAUSE);
                 }
                 opened => {
                     let file = exclusive.insert(opened?);
-                    if self.lookout.is_some() {
+                    if self.mark_probe.is_some() {
                         // A failure is safe: without the mark, other readers get `EBUSY`.
                         let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&mark(libc::F_RDLCK)));
                     }

@@ -50,9 +50,9 @@ impl Class for Disk {
     }
 
     fn complete(&self, node: &mut Node) {
-        let backing = behind(&node.description).and_then(|path| crate::find(&path).ok());
+        let backing = backing_disk_path(&node.description).and_then(|path| crate::find(&path).ok());
         node.backing = backing.filter(|it| it.description.is_block()).map(Arc::new);
-        node.may_get_backing = list_of(&node.description).is_some();
+        node.may_get_backing = disk_list_dir(&node.description).is_some();
         if node.description.is_block() {
             node.medium = node.sysfs().map(medium_of);
         }
@@ -99,7 +99,7 @@ impl Class for Disk {
 /// out.
 fn open_direct(node: &Node, flags: OFlag) -> Result<OwnedFd, i64> {
     let file = node.open_plainly((flags | OFlag::O_DIRECT) - OFlag::O_EXCL)?;
-    match (node.medium.as_ref()).is_none_or(|it| is_behind(it.sequence, file.as_fd())) {
+    match (node.medium.as_ref()).is_none_or(|it| has_medium(it.sequence, file.as_fd())) {
         true => Ok(file),
         false => Err(negated(Errno::ENODEV)),
     }
@@ -118,7 +118,7 @@ fn medium_of(sysfs: &Path) -> Medium {
 
 /// Whether the medium with this sequence number is still in the drive. An open file is not tied to
 /// a medium: it reaches whichever one is in the drive.
-fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
+fn has_medium(sequence: u64, fd: BorrowedFd) -> bool {
     let mut now = 0u64;
     // SAFETY: the call writes one `u64`.
     let mut ask = || unsafe { libc::ioctl(fd.as_raw_fd(), BLKGETDISKSEQ, &raw mut now) };
@@ -126,13 +126,13 @@ fn is_behind(sequence: u64, fd: BorrowedFd) -> bool {
 }
 
 /// For a SCSI generic node, the sysfs directory that lists its disk if it has one.
-fn list_of(node: &Description) -> Option<PathBuf> {
+fn disk_list_dir(node: &Description) -> Option<PathBuf> {
     (node.subsystem == SCSI_GENERIC).then(|| node.numbered_link().join("device/block"))
 }
 
 /// The path of the disk that a SCSI generic node's commands reach.
-fn behind(node: &Description) -> Option<PathBuf> {
-    let entry = fs::read_dir(list_of(node)?).ok()?.next()?.ok()?;
+fn backing_disk_path(node: &Description) -> Option<PathBuf> {
+    let entry = fs::read_dir(disk_list_dir(node)?).ok()?.next()?.ok()?;
     Some(Path::new("/dev").join(entry.file_name()))
 }
 
@@ -147,7 +147,7 @@ fn overlapping(sysfs: &Path) -> Vec<PathBuf> {
 
 /// Whether the node leads to a disk that this machine is using. Nothing is opened.
 pub fn leads_to_disk_in_use(node: &Description) -> bool {
-    match behind(node) {
+    match backing_disk_path(node) {
         Some(path) => Node::look_up(&path).is_ok_and(|disk| is_in_use(disk.sysfs_link())),
         None => node.is_block() && is_in_use(&node.numbered_link()),
     }

@@ -21,7 +21,7 @@ use super::ioctls::{self, Codes, Event, NR_GRAB, NR_KEYCODE, NR_SET_MASK};
 use super::queue::{self, Queue};
 
 #[derive(Default)]
-pub struct EvdevHooks(Arc<Mutex<Input>>);
+pub(super) struct EvdevHooks(Arc<Mutex<Input>>);
 
 impl Hooks for EvdevHooks {
     fn interposer(&self) -> Option<&dyn Interposer> {
@@ -235,7 +235,7 @@ impl Interposer for EvdevHooks {
         self.locked(share, |it| {
             let input = &mut *it.input;
             if let Some(queue) = input.queues.get_mut(&serial) {
-                queue.come_to_front(&input.stale_keys, down);
+                queue.enter_foreground(&input.stale_keys, down);
                 queue.read_masks(fd);
             }
         });

@@ -24,7 +24,7 @@ use super::queue::{Keyboard, Queue};
 
 /// One guest's state for one input device. Its mutex is taken after the share's, never before.
 #[derive(Default)]
-pub struct Input {
+pub(super) struct Input {
     /// The queues, by the serial number of their file.
     pub queues: BTreeMap<u64, Queue>,
     pub capture: Option<Capture>,
@@ -36,7 +36,7 @@ pub struct Input {
 }
 
 /// An [`Input`] and its share, both locked.
-pub struct LockedInput<'a> {
+pub(super) struct LockedInput<'a> {
     pub share: &'a Share,
     pub state: &'a State,
     pub input: MutexGuard<'a, Input>,
@@ -44,14 +44,14 @@ pub struct LockedInput<'a> {
 }
 
 /// How a thread reaches an [`Input`] and its share, without keeping either alive.
-pub struct WeakInput {
+pub(super) struct WeakInput {
     pub share: Weak<Share>,
     pub input: Weak<Mutex<Input>>,
 }
 
 /// The engine's own file on the device, and the thread that reads it. Dropping a capture ends the
 /// grab and the thread.
-pub struct Capture {
+pub(super) struct Capture {
     fd: OwnedFd,
     waker: Arc<Waker>,
     keyboard: Keyboard,
@@ -79,10 +79,10 @@ impl Capture {
         ioctls::set_clock(fd.as_fd(), libc::CLOCK_MONOTONIC)?;
         let waker = Arc::new(Waker::new()?);
         waker.watch(&fd)?;
-        let own = waker.clone();
+        let thread_waker = waker.clone();
         let follow = move || {
-            while input.announce_events(&own) == Some(true) {
-                own.wait(None);
+            while input.wake_readers(&thread_waker) == Some(true) {
+                thread_waker.wait(None);
             }
         };
         sys::spawn("input", follow).map_err(|error| sys::errno_of(&error))?;
@@ -128,14 +128,14 @@ impl Capture {
 impl WeakInput {
     /// One iteration of a capture's thread: reads events, and wakes the guest's readers. Returns
     /// whether the capture with this waker is still the current one.
-    fn announce_events(&self, waker: &Arc<Waker>) -> Option<bool> {
+    fn wake_readers(&self, waker: &Arc<Waker>) -> Option<bool> {
         let (share, input) = (self.share.upgrade()?, self.input.upgrade()?);
         let state = share.lock();
         let mut locked = LockedInput::new(&share, &state, &input);
         locked.pump();
         let mut files = Vec::new();
         for (serial, queue) in &mut locked.input.queues {
-            if std::mem::take(&mut queue.has_news) {
+            if std::mem::take(&mut queue.needs_wakeup) {
                 files.extend(state.files.get(serial).and_then(|it| it.file.upgrade()));
             }
         }
@@ -154,7 +154,7 @@ impl WeakInput {
 }
 
 impl<'a> LockedInput<'a> {
-    pub fn new(share: &'a Share, state: &'a State, mutex: &'a Arc<Mutex<Input>>) -> Self {
+    pub(super) fn new(share: &'a Share, state: &'a State, mutex: &'a Arc<Mutex<Input>>) -> Self {
         Self {
             share,
             state,
@@ -163,7 +163,7 @@ impl<'a> LockedInput<'a> {
         }
     }
 
-    pub fn downgrade(&self) -> WeakInput {
+    pub(super) fn downgrade(&self) -> WeakInput {
         WeakInput {
             share: self.share.downgrade(),
             input: Arc::downgrade(self.mutex),
@@ -193,18 +193,18 @@ impl<'a> LockedInput<'a> {
         !self.is_yielded() && (keeps_keys || self.live_queues().any(|it| it.grabs))
     }
 
-    pub fn is_muted(&self) -> bool {
+    pub(super) fn is_muted(&self) -> bool {
         self.input.capture.as_ref().is_some_and(|it| it.is_muted)
     }
 
     /// Whether the chord has given an exclusive device to the host. Any other device stays grabbed
     /// until the switch, so that the keys after the chord reach nobody.
-    pub fn is_yielded(&self) -> bool {
+    pub(super) fn is_yielded(&self) -> bool {
         !self.share.changes_hands() && self.is_muted()
     }
 
     /// Starts or ends the capture and its grab, as the share's state requires.
-    pub fn adjust_capture(&mut self) {
+    pub(super) fn adjust_capture(&mut self) {
         let state = self.state;
         // A revoked file counts as open: it keeps the guest's key map on the device, so the host
         // must get no keys.
@@ -249,7 +249,7 @@ impl<'a> LockedInput<'a> {
 
     /// Moves the device's events to the files' queues. Each of the guest's calls does this too, so
     /// that the call sees every event that came before it.
-    pub fn pump(&mut self) {
+    pub(super) fn pump(&mut self) {
         let Some(capture) = &self.input.capture else {
             return;
         };
@@ -285,14 +285,14 @@ impl<'a> LockedInput<'a> {
         }
         if is_chord && toggles && capture.is_muted {
             self.unmute();
-            state.tell(|member| Request::Yield(member, false));
+            state.tell_arbiter(|member| Request::Yield(member, false));
         } else if is_chord && toggles {
             capture.is_muted = true;
-            state.tell(|member| Request::Yield(member, true));
+            state.tell_arbiter(|member| Request::Yield(member, true));
             self.live_queues().for_each(Queue::release_all);
         } else if let Some(round) = round.filter(|_| is_chord && !capture.is_muted) {
             capture.is_muted = true;
-            state.tell(|member| Request::Chord(member, round));
+            state.tell_arbiter(|member| Request::Chord(member, round));
         // An event that came while a wanted grab was missing has reached the host, and is dropped.
         } else if !capture.is_muted && (capture.is_grabbed || !wants_grab) {
             let queue_size = capture.queue_size;
@@ -305,16 +305,16 @@ impl<'a> LockedInput<'a> {
     }
 
     /// Lets events reach the guest again after a chord.
-    pub fn unmute(&mut self) {
+    pub(super) fn unmute(&mut self) {
         if let Some(capture) = self.input.capture.as_mut().filter(|it| it.is_muted) {
             capture.is_muted = false;
             let down = capture.keyboard.0;
-            (self.live_queues()).for_each(|queue| queue.come_to_front(&down, down));
+            (self.live_queues()).for_each(|queue| queue.enter_foreground(&down, down));
         }
     }
 
     /// Answers a file's `EVIOCGRAB`, as `evdev_grab()` and `evdev_ungrab()` do.
-    pub fn grab_for(&mut self, serial: u64, grabs: bool) -> Result<()> {
+    pub(super) fn grab_for(&mut self, serial: u64, grabs: bool) -> Result<()> {
         let is_taken = self.live_queues().any(|queue| queue.grabs);
         let queue = self.input.queues.get_mut(&serial).ok_or(Errno::ENODEV)?;
         match (grabs, queue.grabs) {

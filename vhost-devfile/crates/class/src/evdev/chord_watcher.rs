@@ -14,7 +14,7 @@ use super::ioctls::{self, Codes, EV_KEY};
 use super::queue::Keyboard;
 
 /// The handle of a thread that watches for the chord. Dropping the handle ends the thread.
-pub struct ChordWatcher {
+pub(super) struct ChordWatcher {
     round: u64,
     waker: Option<Arc<Waker>>,
 }
@@ -32,7 +32,7 @@ impl LockedInput<'_> {
         state.ownership.chord.filter(|_| has_chord && is_due)
     }
 
-    pub fn adjust_chord_watcher(&mut self) {
+    pub(super) fn adjust_chord_watcher(&mut self) {
         let round = self.round_to_watch();
         // The watcher is kept from one round to the next, so that it misses no chord in between.
         if let (Some(watcher), Some(round)) = (&mut self.input.chord_watcher, round) {
@@ -44,8 +44,8 @@ impl LockedInput<'_> {
             return;
         };
         let waker = open(node, &self.share.policy().chord).and_then(|(fd, keys, waker)| {
-            let (input, own) = (self.downgrade(), waker.clone());
-            let started = sys::spawn("chord", move || _ = watch(&input, &fd, keys, &own));
+            let (input, thread_waker) = (self.downgrade(), waker.clone());
+            let started = sys::spawn("chord", move || _ = watch(&input, &fd, keys, &thread_waker));
             started.ok().map(|()| waker)
         });
         self.input.chord_watcher = Some(ChordWatcher { round, waker });
@@ -75,11 +75,16 @@ fn watch(weak: &WeakInput, fd: &OwnedFd, mut keyboard: Keyboard, waker: &Arc<Wak
         {
             let (share, input) = (weak.share.upgrade()?, weak.input.upgrade()?);
             let state = share.lock();
-            let is_own =
+            let is_current =
                 |it: &&ChordWatcher| it.waker.as_ref().is_some_and(|it| Arc::ptr_eq(it, waker));
-            let round = input.locked().chord_watcher.as_ref().filter(is_own)?.round;
+            let round = input
+                .locked()
+                .chord_watcher
+                .as_ref()
+                .filter(is_current)?
+                .round;
             if is_pressed {
-                state.tell(|member| Request::Chord(member, round));
+                state.tell_arbiter(|member| Request::Chord(member, round));
             }
         }
         waker.wait(None);

@@ -12,39 +12,39 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-pub const EV_SYN: u16 = 0;
-pub const EV_KEY: u16 = 1;
-pub const EV_REL: u16 = 2;
-pub const EV_ABS: u16 = 3;
-pub const EV_MSC: u16 = 4;
-pub const EV_SW: u16 = 5;
-pub const EV_LED: u16 = 0x11;
-pub const EV_SND: u16 = 0x12;
-pub const EV_FF: u16 = 0x15;
-pub const SYN_REPORT: u16 = 0;
-pub const SYN_DROPPED: u16 = 3;
-pub const MSC_SCAN: u16 = 4;
-pub const ABS_MT_SLOT: u16 = 0x2f;
-pub const ABS_MT_POSITION_X: u16 = 0x35;
-pub const ABS_MT_TRACKING_ID: u16 = 0x39;
+pub(super) const EV_SYN: u16 = 0;
+pub(super) const EV_KEY: u16 = 1;
+pub(super) const EV_REL: u16 = 2;
+pub(super) const EV_ABS: u16 = 3;
+pub(super) const EV_MSC: u16 = 4;
+pub(super) const EV_SW: u16 = 5;
+pub(super) const EV_LED: u16 = 0x11;
+pub(super) const EV_SND: u16 = 0x12;
+pub(super) const EV_FF: u16 = 0x15;
+pub(super) const SYN_REPORT: u16 = 0;
+pub(super) const SYN_DROPPED: u16 = 3;
+pub(super) const MSC_SCAN: u16 = 4;
+pub(super) const ABS_MT_SLOT: u16 = 0x2f;
+pub(super) const ABS_MT_POSITION_X: u16 = 0x35;
+pub(super) const ABS_MT_TRACKING_ID: u16 = 0x39;
 /// Codes below this are keys, and the rest are buttons.
-pub const BTN_MISC: u16 = 0x100;
+pub(super) const BTN_MISC: u16 = 0x100;
 
 // The low bytes of the ioctls' numbers.
-pub const NR_REPEAT: u32 = 0x03;
-pub const NR_KEYCODE: u32 = 0x04;
-pub const NR_GET_SLOTS: u32 = 0x0a;
-pub const NR_GET_KEYS: u32 = 0x18;
-pub const NR_GET_LIGHTS: u32 = 0x19;
-pub const NR_GET_SOUNDS: u32 = 0x1a;
-pub const NR_GET_SWITCHES: u32 = 0x1b;
+pub(super) const NR_REPEAT: u32 = 0x03;
+pub(super) const NR_KEYCODE: u32 = 0x04;
+pub(super) const NR_GET_SLOTS: u32 = 0x0a;
+pub(super) const NR_GET_KEYS: u32 = 0x18;
+pub(super) const NR_GET_LIGHTS: u32 = 0x19;
+pub(super) const NR_GET_SOUNDS: u32 = 0x1a;
+pub(super) const NR_GET_SWITCHES: u32 = 0x1b;
 const NR_GET_CODES: u32 = 0x20;
-pub const NR_GET_AXES: std::ops::Range<u32> = 0x40..0x80;
-pub const NR_GRAB: u32 = 0x90;
-pub const NR_REVOKE: u32 = 0x91;
+pub(super) const NR_GET_AXES: std::ops::Range<u32> = 0x40..0x80;
+pub(super) const NR_GRAB: u32 = 0x90;
+pub(super) const NR_REVOKE: u32 = 0x91;
 const NR_GET_MASK: u32 = 0x92;
-pub const NR_SET_MASK: u32 = 0x93;
-pub const NR_SET_CLOCK: u32 = 0xa0;
+pub(super) const NR_SET_MASK: u32 = 0x93;
+pub(super) const NR_SET_CLOCK: u32 = 0xa0;
 const NR_SET_AXES: std::ops::Range<u32> = 0xc0..0x100;
 
 const IOC_WRITE: u32 = 1 << 30;
@@ -53,7 +53,7 @@ const KEYMAP_BY_INDEX: u8 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Event {
+pub(super) struct Event {
     pub seconds: i64,
     pub microseconds: i64,
     pub kind: u16,
@@ -62,9 +62,9 @@ pub struct Event {
 }
 
 impl Event {
-    pub const SIZE: usize = size_of::<Self>();
+    pub(super) const SIZE: usize = size_of::<Self>();
 
-    pub fn new(kind: u16, code: u16, value: i32) -> Self {
+    pub(super) fn new(kind: u16, code: u16, value: i32) -> Self {
         Self {
             kind,
             code,
@@ -73,14 +73,14 @@ impl Event {
         }
     }
 
-    pub fn is(&self, kind: u16, code: u16) -> bool {
+    pub(super) fn is(&self, kind: u16, code: u16) -> bool {
         (self.kind, self.code) == (kind, code)
     }
 }
 
 /// A set of codes of one kind of event.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
-pub struct Codes(pub [u8; libc::KEY_CNT / 8]);
+pub(super) struct Codes(pub [u8; libc::KEY_CNT / 8]);
 
 impl Default for Codes {
     fn default() -> Self {
@@ -90,19 +90,19 @@ impl Default for Codes {
 
 impl Codes {
     /// The codes of this kind of event that the device can send.
-    pub fn of(fd: BorrowedFd, kind: u16) -> Self {
+    pub(super) fn of(fd: BorrowedFd, kind: u16) -> Self {
         get(fd, NR_GET_CODES + u32::from(kind), Self::default()).unwrap_or_default()
     }
 
     /// The keys that are down. The driver drops the file's unread key events, as the answer
     /// includes their effect.
-    pub fn down_on(fd: BorrowedFd) -> Self {
+    pub(super) fn down_on(fd: BorrowedFd) -> Self {
         get(fd, NR_GET_KEYS, Self::default()).unwrap_or_default()
     }
 
     /// The codes that `EVIOCSMASK` lets through on this file. For `EV_SYN`, the set holds kinds of
     /// event.
-    pub fn unmasked(fd: BorrowedFd, kind: u16) -> Result<Self> {
+    pub(super) fn unmasked(fd: BorrowedFd, kind: u16) -> Result<Self> {
         let mut codes = Self::default();
         let sizes = u64::from(kind) | (size_of::<Self>() as u64) << 32;
         // The argument is a `struct input_mask`. The driver writes at most the given size through
@@ -115,26 +115,26 @@ impl Codes {
         .map(|_| codes)
     }
 
-    pub fn has(&self, code: u16) -> bool {
+    pub(super) fn has(&self, code: u16) -> bool {
         let byte = self.0.get(usize::from(code / 8));
         byte.is_some_and(|byte| byte >> (code % 8) & 1 != 0)
     }
 
-    pub fn set(&mut self, code: u16, is_in: bool) {
+    pub(super) fn set(&mut self, code: u16, is_in: bool) {
         if let Some(byte) = self.0.get_mut(usize::from(code / 8)) {
             *byte = *byte & !(1 << (code % 8)) | u8::from(is_in) << (code % 8);
         }
     }
 
-    pub fn iter(self) -> impl Iterator<Item = u16> {
+    pub(super) fn iter(self) -> impl Iterator<Item = u16> {
         (0..=libc::KEY_MAX).filter(move |code| self.has(*code))
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
-    pub fn retain(&mut self, others: &Self) {
+    pub(super) fn retain(&mut self, others: &Self) {
         let both = self.0.iter_mut().zip(others.0);
         both.for_each(|(own, other)| *own &= other);
     }
@@ -159,7 +159,7 @@ fn set<T: FromBytes + IntoBytes>(fd: BorrowedFd, number: u32, argument: T) -> Re
 
 /// Opens the node without blocking: for reading and writing if that is allowed, or else for
 /// reading.
-pub fn open(node: &Node) -> Result<OwnedFd> {
+pub(super) fn open(node: &Node) -> Result<OwnedFd> {
     let open = |mode| node.open(mode | OFlag::O_NONBLOCK);
     let opened = open(OFlag::O_RDWR).or_else(|_| open(OFlag::O_RDONLY));
     opened.map_err(errno_in)
@@ -167,14 +167,14 @@ pub fn open(node: &Node) -> Result<OwnedFd> {
 
 /// Takes or releases the grab. While a file has the grab, neither other files nor the console get
 /// events.
-pub fn grab(fd: BorrowedFd, grabs: bool) -> Result<()> {
+pub(super) fn grab(fd: BorrowedFd, grabs: bool) -> Result<()> {
     let number = u64::from(IOC_WRITE | NR_GRAB) | u64::from(b'E') << 8 | 4 << 16;
     // SAFETY: the argument is an integer, not a pointer.
     Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), number, usize::from(grabs)) }).map(drop)
 }
 
 /// Releases the grab and restores the lights, which the console overwrites when a grab ends.
-pub fn ungrab_keeping_lights(fd: BorrowedFd) -> Result<()> {
+pub(super) fn ungrab_keeping_lights(fd: BorrowedFd) -> Result<()> {
     let lit = get(fd, NR_GET_LIGHTS, Codes::default());
     grab(fd, false)?;
     let lit = lit?;
@@ -187,12 +187,12 @@ pub fn ungrab_keeping_lights(fd: BorrowedFd) -> Result<()> {
     Ok(())
 }
 
-pub fn set_clock(fd: BorrowedFd, clock: libc::clockid_t) -> Result<()> {
+pub(super) fn set_clock(fd: BorrowedFd, clock: libc::clockid_t) -> Result<()> {
     set(fd, NR_SET_CLOCK, clock)
 }
 
 /// Makes the kernel act as if the device had sent `events`, followed by `SYN_REPORT`.
-pub fn inject(fd: BorrowedFd, events: impl IntoIterator<Item = Event>) -> Result<()> {
+pub(super) fn inject(fd: BorrowedFd, events: impl IntoIterator<Item = Event>) -> Result<()> {
     let end = Event::new(EV_SYN, SYN_REPORT, 0);
     let packet = Vec::from_iter(events.into_iter().chain([end]));
     nix::unistd::write(fd, packet.as_bytes()).map(drop)
@@ -200,7 +200,7 @@ pub fn inject(fd: BorrowedFd, events: impl IntoIterator<Item = Event>) -> Result
 
 /// Reads all pending events from a file that [`open`] has opened. The limit is larger than any
 /// queue in the kernel.
-pub fn drain(fd: BorrowedFd) -> Result<Vec<Event>> {
+pub(super) fn drain(fd: BorrowedFd) -> Result<Vec<Event>> {
     let (mut events, mut batch) = (Vec::new(), [Event::default(); 64]);
     while events.len() < 1 << 16 {
         match nix::unistd::read(fd, batch.as_mut_bytes()) {
@@ -219,7 +219,7 @@ fn axis(fd: BorrowedFd, code: u16) -> Result<[i32; 6]> {
 
 /// How many events a file's queue has room for, as `input_estimate_events_per_packet()` and
 /// `evdev_compute_buffer_size()` work it out.
-pub fn queue_size(fd: BorrowedFd) -> usize {
+pub(super) fn queue_size(fd: BorrowedFd) -> usize {
     let axes = Codes::of(fd, EV_ABS);
     let range = |code| {
         let [_, least, greatest, ..] = axis(fd, code).ok().filter(|_| axes.has(code))?;
@@ -237,7 +237,7 @@ pub fn queue_size(fd: BorrowedFd) -> usize {
 /// `struct input_keymap_entry`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct KeymapEntry {
+pub(super) struct KeymapEntry {
     flags: u8,
     len: u8,
     index: u16,
@@ -246,7 +246,7 @@ pub struct KeymapEntry {
 }
 
 /// Whether the ioctl changes something that outlasts the caller's file.
-pub fn is_setter(cmd: u32) -> bool {
+pub(super) fn is_setter(cmd: u32) -> bool {
     let number = cmd & 0xff;
     cmd & (IOC_READ | IOC_WRITE) == IOC_WRITE
         && (number == NR_REPEAT || number == NR_KEYCODE || NR_SET_AXES.contains(&number))
@@ -254,7 +254,7 @@ pub fn is_setter(cmd: u32) -> bool {
 
 /// Takes the argument of either form of `EVIOCSKEYCODE`. Returns the key's present code and the
 /// requested one.
-pub fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
+pub(super) fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
     if let Ok(pair) = <[u32; 2]>::read_from_bytes(argument) {
         return Some((get(fd, NR_KEYCODE, pair).ok()?[1], pair[1]));
     }
@@ -264,7 +264,7 @@ pub fn remapping(fd: BorrowedFd, argument: &[u8]) -> Option<(u32, u32)> {
 
 /// A setting of a device, which outlasts the file through which it was set.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Setting {
+pub(super) enum Setting {
     /// An entry of the key map. Its `keycode` is 0 here, as the key code is the setting's value.
     Key(KeymapEntry),
     Repeat,
@@ -275,10 +275,10 @@ pub enum Setting {
 
 /// Settings and their values. A missing setting counts as all zeroes, which for a key means
 /// unmapped.
-pub type Settings = BTreeMap<Setting, [i32; 6]>;
+pub(super) type Settings = BTreeMap<Setting, [i32; 6]>;
 
 /// Reads the settings that determine which events the device sends: key map, repeat rate and axes.
-pub fn read_behaviour(fd: BorrowedFd) -> Settings {
+pub(super) fn read_behaviour(fd: BorrowedFd) -> Settings {
     let mut settings = Settings::new();
     for index in 0..=u16::MAX {
         let wanted = KeymapEntry {
@@ -318,7 +318,7 @@ pub fn read_behaviour(fd: BorrowedFd) -> Settings {
 }
 
 /// The lights and sounds that are on.
-pub fn read_outputs(fd: BorrowedFd) -> Settings {
+pub(super) fn read_outputs(fd: BorrowedFd) -> Settings {
     let on = |(kind, number)| {
         let codes = get(fd, number, Codes::default()).unwrap_or_default();
         (codes.iter()).map(move |code| (Setting::Output(kind, code), [1, 0, 0, 0, 0, 0]))
@@ -328,7 +328,7 @@ pub fn read_outputs(fd: BorrowedFd) -> Settings {
 }
 
 impl Setting {
-    pub fn write(&self, fd: BorrowedFd, mut numbers: [i32; 6]) -> Result<()> {
+    pub(super) fn write(&self, fd: BorrowedFd, mut numbers: [i32; 6]) -> Result<()> {
         match *self {
             Self::Key(entry) => {
                 let keycode = numbers[0].cast_unsigned();

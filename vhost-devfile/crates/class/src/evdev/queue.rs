@@ -17,16 +17,16 @@ const MAX_EVENTS: usize = 1 << 16;
 const MICROSECONDS: i64 = 1_000_000;
 
 /// The keys that are down.
-pub struct Keyboard(pub Codes);
+pub(super) struct Keyboard(pub Codes);
 
 impl Keyboard {
-    pub fn of(fd: BorrowedFd) -> Self {
+    pub(super) fn of(fd: BorrowedFd) -> Self {
         Self(Codes::down_on(fd))
     }
 
     /// Updates the keys for an event that was read from `fd`. Returns whether the event completes
     /// the chord.
-    pub fn follow(&mut self, fd: BorrowedFd, event: &Event, chord: &[u16]) -> bool {
+    pub(super) fn follow(&mut self, fd: BorrowedFd, event: &Event, chord: &[u16]) -> bool {
         let is_held = |keys: &Codes| chord.iter().all(|key| keys.has(*key));
         let was_held = is_held(&self.0);
         if event.kind == EV_KEY {
@@ -55,23 +55,23 @@ fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
         libc::CLOCK_REALTIME => (libc::CLOCK_MONOTONIC_COARSE, libc::CLOCK_REALTIME_COARSE),
         _ => (libc::CLOCK_MONOTONIC, clock),
     };
-    let [before, own, after] = [monotonic, clock, monotonic].map(now);
-    match (own - after - 1..=own - before + 1).contains(&last) {
+    let [before, reading, after] = [monotonic, clock, monotonic].map(now);
+    match (reading - after - 1..=reading - before + 1).contains(&last) {
         true => last,
-        false if before == after => own - before,
-        false if monotonic == libc::CLOCK_MONOTONIC => own - before.midpoint(after),
+        false if before == after => reading - before,
+        false if monotonic == libc::CLOCK_MONOTONIC => reading - before.midpoint(after),
         false => offset_of(libc::CLOCK_REALTIME, last),
     }
 }
 
 /// One file's unread events, and the state of the device as that file has seen it.
 #[derive(Default)]
-pub struct Queue {
+pub(super) struct Queue {
     events: VecDeque<Event>,
     /// How many of the events are in complete packets, and so can be read.
     readable: usize,
     /// There are new readable events, and the file's waiters have yet to be woken.
-    pub has_news: bool,
+    pub needs_wakeup: bool,
     /// The file gets no more events.
     pub has_ended: bool,
     pub is_revoked: bool,
@@ -95,20 +95,20 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn has_events(&self) -> bool {
+    pub(super) fn has_events(&self) -> bool {
         self.readable > 0
     }
 
     /// Resumes the queue when the guest gets the device. `before` holds the keys that were down at
     /// that moment, and `now` those that are down once the file is open.
-    pub fn come_to_front(&mut self, before: &Codes, now: Codes) {
+    pub(super) fn enter_foreground(&mut self, before: &Codes, now: Codes) {
         let mut still = *before;
         still.retain(&now);
         (self.stale, self.hides_scans) = (now, still != *before);
         self.has_ended = self.is_revoked;
     }
 
-    pub fn read_masks(&mut self, fd: BorrowedFd) {
+    pub(super) fn read_masks(&mut self, fd: BorrowedFd) {
         let kinds = [
             EV_SYN, EV_KEY, EV_REL, EV_ABS, EV_MSC, EV_SW, EV_LED, EV_SND, EV_FF,
         ];
@@ -168,7 +168,7 @@ impl Queue {
         }
         self.events.push_back(event);
         if event.is(EV_SYN, SYN_REPORT) {
-            (self.readable, self.has_news) = (self.events.len(), true);
+            (self.readable, self.needs_wakeup) = (self.events.len(), true);
         }
     }
 
@@ -184,7 +184,7 @@ impl Queue {
     }
 
     /// Adds an event that has a monotonic timestamp. `size` is the capacity of the kernel's queue.
-    pub fn push(&mut self, event: &Event, size: usize) {
+    pub(super) fn push(&mut self, event: &Event, size: usize) {
         if !self.admit(event) {
             return;
         }
@@ -193,7 +193,7 @@ impl Queue {
     }
 
     /// Moves readable events to `data`, and returns the number of bytes.
-    pub fn take(&mut self, data: &mut [u8]) -> usize {
+    pub(super) fn take(&mut self, data: &mut [u8]) -> usize {
         let count = self.readable.min(data.len() / Event::SIZE);
         for (place, event) in data.chunks_mut(Event::SIZE).zip(self.events.drain(..count)) {
             place.copy_from_slice(event.as_bytes());
@@ -203,7 +203,7 @@ impl Queue {
     }
 
     /// Queues a release for each key and each touch that the guest has seen go down.
-    pub fn release_all(&mut self) {
+    pub(super) fn release_all(&mut self) {
         let mut events = Vec::new();
         for slot in (0..64).filter(|slot| self.touches >> slot & 1 != 0) {
             events.push(Event::new(EV_ABS, ABS_MT_SLOT, slot));
@@ -223,7 +223,7 @@ impl Queue {
 
     /// Updates the queue after an ioctl that has changed a setting of the file. `is_on` says
     /// whether the argument, taken as an integer, is non-zero.
-    pub fn follow_setting(&mut self, number: u32, is_on: bool, argument: &[u8]) {
+    pub(super) fn follow_setting(&mut self, number: u32, is_on: bool, argument: &[u8]) {
         match number {
             NR_GRAB => self.grabs = is_on,
             NR_REVOKE => {
@@ -246,7 +246,7 @@ impl Queue {
 
     /// Updates the queue after an ioctl that has read the device's state. Drops the unread events
     /// whose effect the answer includes.
-    pub fn follow_query(&mut self, number: u32, answer: &mut [u8]) {
+    pub(super) fn follow_query(&mut self, number: u32, answer: &mut [u8]) {
         let covered = match number {
             NR_GET_KEYS => EV_KEY,
             NR_GET_LIGHTS => EV_LED,
@@ -290,7 +290,7 @@ fn word(bytes: &[u8], index: usize) -> i32 {
 }
 
 /// Rewrites the answer to a state query so that nothing is pressed, lit or touched.
-pub fn hide_state(number: u32, bytes: &mut [u8]) {
+pub(super) fn hide_state(number: u32, bytes: &mut [u8]) {
     let (value, skipped, len) = match number {
         NR_GET_KEYS..=NR_GET_SWITCHES => return bytes.fill(0),
         NR_GET_SLOTS if word(bytes, 0) == i32::from(ABS_MT_TRACKING_ID) => (-1, 1, usize::MAX),

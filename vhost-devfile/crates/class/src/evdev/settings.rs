@@ -12,7 +12,7 @@ use devfile_node::Node;
 use super::ioctls::{self, Settings};
 use crate::{Member, SettingsUndo};
 
-pub struct InputSettings {
+pub(super) struct InputSettings {
     /// The key map, the repeat rate and the axes' ranges.
     behaviour: Overlay,
     /// Lights and sounds.
@@ -20,7 +20,7 @@ pub struct InputSettings {
 }
 
 impl InputSettings {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             behaviour: Overlay::new(ioctls::read_behaviour),
             outputs: Overlay::new(ioctls::read_outputs),
@@ -41,8 +41,9 @@ impl SettingsUndo for InputSettings {
 
     /// While the holder has no file open, the host gets the keys, and so needs its own key map.
     fn apply(&mut self, node: &Node, holder: Option<Member>, has_open_files: bool) {
-        self.behaviour.show(node, holder.filter(|_| has_open_files));
-        self.outputs.show(node, holder);
+        self.behaviour
+            .apply(node, holder.filter(|_| has_open_files));
+        self.outputs.apply(node, holder);
     }
 }
 
@@ -81,31 +82,31 @@ impl Overlay {
     }
 
     /// Starts to track a member. The device is left alone for members that never change it.
-    fn expect_changes(&mut self, name: Member) {
-        self.changes.entry(name).or_default();
+    fn expect_changes(&mut self, member: Member) {
+        self.changes.entry(member).or_default();
     }
 
     fn forget(&mut self, has_left: impl Fn(Member) -> bool) {
-        self.changes.retain(|name, _| !has_left(*name));
+        self.changes.retain(|member, _| !has_left(*member));
     }
 
     /// Gives the device the settings of `user` or, with `None`, its original settings.
-    fn show(&mut self, node: &Node, user: Option<Member>) {
-        let user = user.filter(|name| self.changes.contains_key(name));
+    fn apply(&mut self, node: &Node, user: Option<Member>) {
+        let user = user.filter(|member| self.changes.contains_key(member));
         if user == self.applied.as_ref().map(|applied| applied.0) {
             return;
         }
         let last = self.applied.take();
         // If the device has gone, there is nothing to restore.
         let Ok(fd) = ioctls::open(node) else { return };
-        if let Some((name, before)) = last {
+        if let Some((member, before)) = last {
             let now = (self.read)(fd.as_fd());
             write(fd.as_fd(), &difference(&now, &before));
-            (self.changes.entry(name)).and_modify(|it| *it = difference(&before, &now));
+            (self.changes.entry(member)).and_modify(|it| *it = difference(&before, &now));
         }
-        if let Some(name) = user {
-            self.applied = Some((name, (self.read)(fd.as_fd())));
-            write(fd.as_fd(), &self.changes[&name]);
+        if let Some(member) = user {
+            self.applied = Some((member, (self.read)(fd.as_fd())));
+            write(fd.as_fd(), &self.changes[&member]);
         }
     }
 }

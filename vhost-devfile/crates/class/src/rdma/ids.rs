@@ -54,12 +54,12 @@ struct Group {
 }
 
 /// The guest's ids and groups, by the kernel's numbers, which are unique among all files.
-struct Books {
+struct IdTable {
     ids: BTreeMap<u32, Id>,
     groups: BTreeMap<u32, Group>,
 }
 
-static BOOKS: Mutex<Books> = Mutex::new(Books {
+static ID_TABLE: Mutex<IdTable> = Mutex::new(IdTable {
     ids: BTreeMap::new(),
     groups: BTreeMap::new(),
 });
@@ -82,7 +82,7 @@ fn subject(number: u32, request: &[u8]) -> Result<Option<u32>> {
     word(request, offset).map(Some).ok_or(Errno::EINVAL)
 }
 
-impl Books {
+impl IdTable {
     /// The limits are not exact: each call in flight can add one more object.
     fn has_room_for(&self, number: u32) -> bool {
         match number {
@@ -158,14 +158,14 @@ impl Books {
 }
 
 /// One open `rdma_cm` file, identified by a serial number.
-pub struct Ids(u64);
+pub(super) struct CmFile(u64);
 
-impl Ids {
-    pub fn new() -> Self {
+impl CmFile {
+    pub(super) fn new() -> Self {
         Self(next_serial())
     }
 
-    pub fn run(&self, command: &mut dyn Command) -> Result<i64> {
+    pub(super) fn run(&self, command: &mut dyn Command) -> Result<i64> {
         let number = word(command.request(), 0).ok_or(Errno::EINVAL)?;
         // The kernel acts on these commands before it finds that it cannot write their four-byte
         // response.
@@ -173,50 +173,50 @@ impl Ids {
             return Err(Errno::EFAULT);
         }
         let key = subject(number, command.request())?;
-        let serial = BOOKS.locked().begin(number, key)?;
+        let serial = ID_TABLE.locked().begin(number, key)?;
         let result = command.run();
         match result {
-            Ok(0..) => self.note(number, key, serial, command.response()),
-            _ => BOOKS.locked().undo(number, key, serial),
+            Ok(0..) => self.record(number, key, serial, command.response()),
+            _ => ID_TABLE.locked().undo(number, key, serial),
         };
         result
     }
 
-    fn note(&self, number: u32, key: Option<u32>, serial: u64, response: &[u8]) -> Option<()> {
-        let mut books = BOOKS.locked();
+    fn record(&self, number: u32, key: Option<u32>, serial: u64, response: &[u8]) -> Option<()> {
+        let mut table = ID_TABLE.locked();
         match number {
-            CREATE_ID => books.add_id(word(response, 0)?, self.0),
-            DESTROY_ID => books.remove_id(key?, serial),
+            CREATE_ID => table.add_id(word(response, 0)?, self.0),
+            DESTROY_ID => table.remove_id(key?, serial),
             GET_EVENT => match (word(response, 8)?, word(response, 12)?) {
-                (key, EVENT_CONNECT_REQUEST) => books.add_id(key, self.0),
+                (key, EVENT_CONNECT_REQUEST) => table.add_id(key, self.0),
                 (key, ..EVENT_CONNECT_REQUEST) => {
-                    let id = books.ids.get_mut(&key)?;
+                    let id = table.ids.get_mut(&key)?;
                     id.resolves = id.resolves.checked_sub(1)?;
                 }
                 _ => {}
             },
-            MIGRATE_ID => books.id(key, serial)?.file = self.0,
+            MIGRATE_ID => table.id(key, serial)?.file = self.0,
             JOIN_IP_MCAST | JOIN_MCAST => {
                 let group = Group {
                     serial: next_serial(),
-                    owner: books.id(key, serial)?.serial,
+                    owner: table.id(key, serial)?.serial,
                 };
-                books.groups.insert(word(response, 0)?, group);
+                table.groups.insert(word(response, 0)?, group);
             }
-            LEAVE_MCAST => books.groups.retain(|_, group| group.serial != serial),
+            LEAVE_MCAST => table.groups.retain(|_, group| group.serial != serial),
             _ => {}
         }
         Some(())
     }
 }
 
-impl Drop for Ids {
+impl Drop for CmFile {
     fn drop(&mut self) {
-        let books = &mut *BOOKS.locked();
-        let own = books.ids.values().filter(|id| id.file == self.0);
-        let serials = BTreeSet::from_iter(own.map(|id| id.serial));
-        books.ids.retain(|_, id| id.file != self.0);
-        (books.groups).retain(|_, group| !serials.contains(&group.owner));
+        let table = &mut *ID_TABLE.locked();
+        let of_file = table.ids.values().filter(|id| id.file == self.0);
+        let serials = BTreeSet::from_iter(of_file.map(|id| id.serial));
+        table.ids.retain(|_, id| id.file != self.0);
+        (table.groups).retain(|_, group| !serials.contains(&group.owner));
     }
 }
 
@@ -244,7 +244,7 @@ mod tests {
     }
 
     /// Runs a command with `key` in every field that could hold one. An event is an `ADDR_ERROR`.
-    fn run(file: &Ids, number: u32, key: u32) -> Result<i64> {
+    fn run(file: &CmFile, number: u32, key: u32) -> Result<i64> {
         let mut request = [key; 18];
         request[0] = number;
         file.run(&mut Accepted(request, [key, 0, key, 1]))
@@ -252,7 +252,7 @@ mod tests {
 
     #[test]
     fn an_id_cannot_pile_up_requests_or_events() {
-        let file = Ids::new();
+        let file = CmFile::new();
         assert_eq!(run(&file, LISTEN, 7), Err(Errno::ENOENT));
         run(&file, CREATE_ID, 7).unwrap();
         run(&file, LISTEN, 7).unwrap();
@@ -266,16 +266,16 @@ mod tests {
 
     #[test]
     fn groups_go_with_their_id_and_ids_with_their_file() {
-        let file = Ids::new();
+        let file = CmFile::new();
         for key in [8, 9] {
             run(&file, CREATE_ID, key).unwrap();
             run(&file, JOIN_MCAST, key).unwrap();
         }
         let known = |key| {
-            let books = BOOKS.locked();
+            let table = ID_TABLE.locked();
             [
-                books.ids.contains_key(&key),
-                books.groups.contains_key(&key),
+                table.ids.contains_key(&key),
+                table.groups.contains_key(&key),
             ]
         };
         run(&file, DESTROY_ID, 8).unwrap();

@@ -14,11 +14,11 @@ use devfile_table::format::Escape;
 use nix::Result;
 use nix::errno::Errno;
 
-use self::ids::Ids;
+use self::ids::CmFile;
 use self::rxe::Rxe;
 use crate::Class;
 
-pub struct Rdma;
+pub(crate) struct Rdma;
 
 impl Class for Rdma {
     fn hooks(&self, target: &Target) -> Option<Box<dyn Hooks>> {
@@ -50,7 +50,7 @@ impl Hooks for RdmaHooks {
     fn for_file(&self, fd: BorrowedFd) -> Result<Option<Box<dyn FileHooks>>> {
         Ok(match self {
             Self::Verbs => Some(Box::new(RdmaFile::Verbs(Rxe::new(fd)?))),
-            Self::ConnectionManager => Some(Box::new(RdmaFile::ConnectionManager(Ids::new()))),
+            Self::ConnectionManager => Some(Box::new(RdmaFile::ConnectionManager(CmFile::new()))),
             Self::Descriptor => None,
         })
     }
@@ -59,7 +59,7 @@ impl Hooks for RdmaHooks {
 /// The state of one open file.
 enum RdmaFile {
     Verbs(Arc<Rxe>),
-    ConnectionManager(Ids),
+    ConnectionManager(CmFile),
 }
 
 impl FileHooks for RdmaFile {
@@ -68,7 +68,7 @@ impl FileHooks for RdmaFile {
         rxe::forward_receives();
         match self {
             Self::Verbs(rxe) => rxe.run(command),
-            Self::ConnectionManager(ids) => ids.run(command),
+            Self::ConnectionManager(file) => file.run(command),
         }
     }
 

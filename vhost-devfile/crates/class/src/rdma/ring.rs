@@ -31,7 +31,7 @@ const SEND_FLAGS: usize = 16;
 const ADDRESS_HANDLE: usize = 36;
 /// The fields that only the driver may set: the request's status and state, its progress, and
 /// whether it counts as a read.
-const DRIVERS_OWN: [std::ops::Range<usize>; 3] = [144..152, 160..176, 180..184];
+const DRIVER_FIELDS: [std::ops::Range<usize>; 3] = [144..152, 160..176, 180..184];
 const SEND_DMA: usize = 184;
 
 /// An offset in `struct rxe_recv_wqe`.
@@ -50,7 +50,7 @@ const WR_FLUSH: u32 = 14;
 const WR_ATOMIC_WRITE: u32 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Direction {
+pub(super) enum Direction {
     Send,
     /// A send queue in which each request names its destination.
     SendDatagrams,
@@ -76,7 +76,7 @@ fn sanitize(entry: &mut [u8], direction: Direction) -> Option<()> {
             WR_ATOMIC_WRITE => length == 8,
             _ => false,
         };
-        DRIVERS_OWN
+        DRIVER_FIELDS
             .into_iter()
             .for_each(|range| entry[range].fill(0));
         if !is_valid {
@@ -115,7 +115,7 @@ impl Memory {
     }
 }
 
-pub struct Ring {
+pub(super) struct Ring {
     pub direction: Direction,
     real: Memory,
     copy: Memory,
@@ -126,7 +126,7 @@ pub struct Ring {
 
 impl Ring {
     /// Maps the ring at `offset` of `fd`. Also returns the file that holds the copy.
-    pub fn new(
+    pub(super) fn new(
         fd: BorrowedFd,
         offset: u64,
         len: u32,
@@ -154,7 +154,7 @@ impl Ring {
     ///
     /// The copy shows each entry as consumed at once. The guest learns of a completion without
     /// making a call, and must then find room for its next request.
-    pub fn forward(&mut self) -> bool {
+    pub(super) fn forward(&mut self) -> bool {
         let before = self.next;
         // Read the producer index once, so that the loop ends however fast the guest adds entries.
         if let Some((last, mask)) = self.copy.load(PRODUCER).zip(self.real.load(INDEX_MASK)) {
@@ -164,7 +164,7 @@ impl Ring {
     }
 
     /// Drops the entries for which the real ring has had no room.
-    pub fn discard(&mut self) -> Option<()> {
+    pub(super) fn discard(&mut self) -> Option<()> {
         self.next = self.copy.load(PRODUCER)? & self.real.load(INDEX_MASK)?;
         self.copy.store(CONSUMER, self.next)
     }

@@ -42,7 +42,7 @@ const QPT_GSI: u8 = 1;
 const QPT_UD: u8 = 4;
 
 /// The size of `struct mminfo`, which says where to map a ring.
-const PLACE_SIZE: usize = 16;
+const MMINFO_SIZE: usize = 16;
 
 /// How often the rings are polled while there are any, because posting a receive makes no system
 /// call.
@@ -72,7 +72,7 @@ struct Queues {
     work: BTreeMap<u32, Vec<WorkQueue>>,
 }
 
-pub struct Rxe {
+pub(super) struct Rxe {
     queues: Mutex<Queues>,
     /// Held across a command that creates or destroys a queue, because the kernel reuses handles.
     order: Mutex<()>,
@@ -83,7 +83,7 @@ fn active() -> Vec<Arc<Rxe>> {
     active.iter().flatten().filter_map(Weak::upgrade).collect()
 }
 
-pub fn forward_receives() {
+pub(super) fn forward_receives() {
     for file in active() {
         let mut queues = file.queues.locked();
         let rings = queues.work.values_mut().flatten().map(|it| &mut it.ring);
@@ -93,7 +93,7 @@ pub fn forward_receives() {
     }
 }
 
-fn tick() {
+fn poll_rings() {
     loop {
         std::thread::sleep(TICK);
         forward_receives();
@@ -110,13 +110,13 @@ fn tick() {
 }
 
 /// The offset and the size in a `struct mminfo`, if the driver has filled it in.
-fn place(response: &[u8], at: usize) -> Option<(u64, u32)> {
+fn read_mminfo(response: &[u8], at: usize) -> Option<(u64, u32)> {
     let offset = u64::from_ne_bytes(*response.get(at..)?.first_chunk()?);
     Some((offset, word(response, at + 8).filter(|size| *size > 0)?))
 }
 
 impl Rxe {
-    pub fn new(fd: BorrowedFd) -> Result<Arc<Self>> {
+    pub(super) fn new(fd: BorrowedFd) -> Result<Arc<Self>> {
         let fd = fd.try_clone_to_owned();
         let queues = Queues {
             fd: Some(fd.map_err(|error| sys::errno_of(&error))?),
@@ -131,13 +131,13 @@ impl Rxe {
     /// Releases the real file and its rings, even if another thread still has a reference to
     /// `self`. The driver must have finished with the guest's pages before the guest learns that
     /// the file is closed.
-    pub fn close(&self) {
+    pub(super) fn close(&self) {
         *self.queues.locked() = Queues::default();
     }
 
     /// Returns the file to map in place of the real one, if any. Each work queue can be mapped only
     /// once, as with the real driver.
-    pub fn substitute(&self, offset: u64) -> Result<Option<File>> {
+    pub(super) fn substitute(&self, offset: u64) -> Result<Option<File>> {
         let mut queues = self.queues.locked();
         if queues.completion.values().any(|known| *known == offset) {
             return Ok(None);
@@ -153,7 +153,7 @@ impl Rxe {
         Ok(Some(file))
     }
 
-    pub fn run(self: &Arc<Self>, command: &mut dyn Command) -> Result<i64> {
+    pub(super) fn run(self: &Arc<Self>, command: &mut dyn Command) -> Result<i64> {
         let number = word(command.request(), 0).ok_or(Errno::EINVAL)?;
         if number == POST_SEND {
             word(command.request(), 16).inspect(|handle| _ = self.forward_sends(*handle));
@@ -180,7 +180,7 @@ impl Rxe {
         if result >= 0 {
             // A failure to record the queue is safe: the program's `mmap` then fails, and it
             // destroys the queue.
-            self.note(number, command.request(), command.response());
+            self.record(number, command.request(), command.response());
         }
         Ok(result)
     }
@@ -196,7 +196,7 @@ impl Rxe {
         Some(())
     }
 
-    fn note(self: &Arc<Self>, number: u32, request: &[u8], response: &[u8]) -> Option<()> {
+    fn record(self: &Arc<Self>, number: u32, request: &[u8], response: &[u8]) -> Option<()> {
         // The driver's part of a response follows the part that the RDMA core writes.
         let after = |plain_size| match number & EXTENDED {
             0 => Some(plain_size),
@@ -206,7 +206,7 @@ impl Rxe {
         match number & !EXTENDED {
             number @ (CREATE_CQ | RESIZE_CQ) => {
                 let handle = if number == CREATE_CQ { made } else { named };
-                let (offset, _) = place(response, after(8)?)?;
+                let (offset, _) = read_mminfo(response, after(8)?)?;
                 self.queues.locked().completion.insert(handle?, offset);
             }
             DESTROY_CQ => _ = self.queues.locked().completion.remove(&named?),
@@ -217,22 +217,29 @@ impl Rxe {
                     QPT_GSI | QPT_UD => Direction::SendDatagrams,
                     _ => Direction::Send,
                 };
-                let places = [(at, Direction::Receive), (at + PLACE_SIZE, send)];
-                self.adopt(made?, response, &places);
+                let mminfos = [(at, Direction::Receive), (at + MMINFO_SIZE, send)];
+                self.add_work_queues(made?, response, &mminfos);
             }
-            CREATE_SRQ | CREATE_XSRQ => self.adopt(made?, response, &[(16, Direction::Receive)]),
+            CREATE_SRQ | CREATE_XSRQ => {
+                self.add_work_queues(made?, response, &[(16, Direction::Receive)])
+            }
             MODIFY_SRQ if word(request, 12)? & SRQ_MAX_WR != 0 => {
-                self.adopt(word(request, 8)?, response, &[(0, Direction::Receive)]);
+                self.add_work_queues(word(request, 8)?, response, &[(0, Direction::Receive)]);
             }
             _ => {}
         }
         Some(())
     }
 
-    fn adopt(self: &Arc<Self>, handle: u32, response: &[u8], places: &[(usize, Direction)]) {
+    fn add_work_queues(
+        self: &Arc<Self>,
+        handle: u32,
+        response: &[u8],
+        mminfos: &[(usize, Direction)],
+    ) {
         let mut queues = self.queues.locked();
         let queue = |&(at, direction): &(usize, Direction)| {
-            let (offset, size) = place(response, at)?;
+            let (offset, size) = read_mminfo(response, at)?;
             let (claim, unmapped) = (RINGS.claim(1)?, UNMAPPED.claim(1)?);
             let fd = queues.fd.as_ref()?.as_fd();
             let (ring, file) = Ring::new(fd, offset, size, direction).ok()?;
@@ -243,18 +250,18 @@ impl Rxe {
                 _claim: claim,
             })
         };
-        let work = places.iter().filter_map(queue).collect();
+        let work = mminfos.iter().filter_map(queue).collect();
         queues.work.insert(handle, work);
         drop(queues);
 
         let mut active = ACTIVE.locked();
-        if active.is_none() && sys::spawn("rings", tick).is_err() {
+        if active.is_none() && sys::spawn("rings", poll_rings).is_err() {
             self.queues.locked().work.remove(&handle);
             return;
         }
-        let (files, own) = (active.get_or_insert_default(), Arc::downgrade(self));
-        if !files.iter().any(|file| file.ptr_eq(&own)) {
-            files.push(own);
+        let (files, this) = (active.get_or_insert_default(), Arc::downgrade(self));
+        if !files.iter().any(|file| file.ptr_eq(&this)) {
+            files.push(this);
         }
     }
 

@@ -21,27 +21,27 @@ use crate::cancel::Caller;
 /// Many programs set `O_NONBLOCK`, yet expect no `EAGAIN` from an open or from most ioctls. So this
 /// timeout applies only to a call that would keep the device or wait on it. A non-blocking read or
 /// write does not wait at all.
-const NONBLOCKING_PATIENCE: Duration = Duration::from_secs(1);
+const NONBLOCKING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A driver hangs up its files before its node disappears. This is the longest expected gap.
-const UNPLUG_PATIENCE: Duration = Duration::from_secs(1);
+const UNPLUG_TIMEOUT: Duration = Duration::from_secs(1);
 const UNPLUG_TICK: Duration = Duration::from_millis(10);
 
 /// The result of an interrupted call that the guest may restart.
-pub const RESTART: i64 = -(ERESTART as i64);
+pub(super) const RESTART: i64 = -(ERESTART as i64);
 
-pub fn is_hung_up(fd: BorrowedFd) -> bool {
+pub(super) fn is_hung_up(fd: BorrowedFd) -> bool {
     sys::file::poll(fd, 0).is_ok_and(|events| events & libc::POLLHUP.cast_unsigned() != 0)
 }
 
 /// A call that is asking for admission.
-pub struct Waiter<'a> {
+pub(super) struct Waiter<'a> {
     caller: Option<&'a Caller>,
     /// The serial number of the call's file, or `None` for an open.
     file_state: Option<u64>,
     /// How long the call waits for another guest. With `None`, it waits as long as that guest makes
     /// progress.
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     /// The call may block for ever, and can be interrupted and repeated.
     waits: bool,
     /// The call can run while another guest has the turn.
@@ -53,11 +53,11 @@ pub struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    pub fn to_map(file_state: u64) -> Self {
+    pub(super) fn to_map(file_state: u64) -> Self {
         Self {
             caller: None,
             file_state: Some(file_state),
-            patience: None,
+            timeout: None,
             waits: false,
             is_free: false,
             reads_queue: false,
@@ -65,22 +65,22 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    pub fn to_poll(file_state: u64) -> Self {
+    pub(super) fn to_poll(file_state: u64) -> Self {
         Self {
             waits: true,
             ..Self::to_map(file_state)
         }
     }
 
-    pub fn to_lock(caller: &'a Caller, file_state: u64, waits: bool) -> Self {
+    pub(super) fn to_lock(caller: &'a Caller, file_state: u64, waits: bool) -> Self {
         Self {
             caller: Some(caller),
-            patience: (!waits).then_some(NONBLOCKING_PATIENCE),
+            timeout: (!waits).then_some(NONBLOCKING_TIMEOUT),
             ..Self::to_map(file_state)
         }
     }
 
-    pub fn to_open(share: &Share, caller: &'a Caller) -> Self {
+    pub(super) fn to_open(share: &Share, caller: &'a Caller) -> Self {
         Self {
             caller: Some(caller),
             file_state: None,
@@ -94,7 +94,7 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    pub fn to_call(
+    pub(super) fn to_call(
         share: &Share,
         caller: &'a Caller,
         file_state: u64,
@@ -111,13 +111,13 @@ impl<'a> Waiter<'a> {
             waits |= rule.effect == Effect::Waits;
             is_free |= matches!(rule.effect, Effect::Free | Effect::Defer);
         }
-        let patience = match call {
+        let timeout = match call {
             Call::Read | Call::Write => Some(Duration::ZERO),
-            _ => (keeps || waits).then_some(NONBLOCKING_PATIENCE),
+            _ => (keeps || waits).then_some(NONBLOCKING_TIMEOUT),
         };
         Self {
             caller: Some(caller),
-            patience: patience.filter(|_| nonblocking),
+            timeout: timeout.filter(|_| nonblocking),
             waits,
             is_free,
             ..Self::to_map(file_state)
@@ -127,7 +127,7 @@ impl<'a> Waiter<'a> {
 
 /// Proof that a call has been admitted. While it lives, the guest's files are neither taken off the
 /// device nor put back on it for a new turn.
-pub struct Admission<'a> {
+pub(super) struct Admission<'a> {
     share: &'a Share,
     caller: Option<&'a Caller>,
     serial: u64,
@@ -136,7 +136,7 @@ pub struct Admission<'a> {
 
 impl Share {
     /// Whether the node is present and assigned to this guest, whose files may not be attached yet.
-    pub(super) fn is_ours(&self, state: &State) -> bool {
+    pub(super) fn guest_has_device(&self, state: &State) -> bool {
         state.node.is_some() && !state.is_lost && (state.is_given_turn() || !self.changes_hands())
     }
 
@@ -151,17 +151,17 @@ impl Share {
 
     fn is_arriving(&self, state: &State, file_state: Option<u64>) -> bool {
         let file_state = file_state.and_then(|serial| state.files.get(&serial));
-        self.is_ours(state)
+        self.guest_has_device(state)
             && state.has_handoff_thread
             && match state.phase {
                 Phase::Out | Phase::Arriving => true,
-                Phase::In => file_state.is_some_and(|file_state| file_state.is_waiting()),
+                Phase::In => file_state.is_some_and(|file_state| file_state.awaits_attach()),
                 Phase::Leaving => false,
             }
     }
 
     /// Waits while the handoff thread is putting the file on the device. Returns the locked state.
-    pub(super) fn settled(&self, file_state: u64) -> MutexGuard<'_, State> {
+    pub(super) fn wait_until_attached(&self, file_state: u64) -> MutexGuard<'_, State> {
         let mut state = self.state.locked();
         while self.is_arriving(&state, Some(file_state)) {
             state = self.changed.wait(&self.state, state, None);
@@ -188,21 +188,22 @@ impl Share {
         let awaits_data = queue.is_some_and(|queue| !queue.has_ended);
         let has_turn = attachment == Attachment::Attached
             && state.phase == Phase::In
-            && self.is_ours(state)
+            && self.guest_has_device(state)
             && !self.must_leave(state)
             && !(has_data || awaits_data);
-        let is_beside = state.phase == Phase::Out && state.node.is_some() && !self.is_ours(state);
+        let is_off_device =
+            state.phase == Phase::Out && state.node.is_some() && !self.guest_has_device(state);
         if !(has_turn || has_data) && (attachment == Attachment::Dead || state.has_ended) {
             return Err(negated(Errno::ENODEV));
         }
-        if !(has_turn || has_data || (waiter.is_free && is_beside)) {
+        if !(has_turn || has_data || (waiter.is_free && is_off_device)) {
             return Ok(None);
         }
         state.has_served |= has_turn;
         state.last_serial += 1;
         state.running.push(Running {
             serial: state.last_serial,
-            nudger: waiter.caller.map(Caller::nudger),
+            preempter: waiter.caller.map(Caller::preempter),
             waits: waiter.waits,
         });
         Ok(Some(Admission {
@@ -228,7 +229,7 @@ impl Share {
             let is_handoff = self.policy.sharing == Sharing::Handoff;
             let is_passive = is_repeated && state.ask_at.is_some();
             if is_handoff && !waiter.is_free && !is_passive {
-                state.ask();
+                state.ask_for_turn();
             }
             // Do not call `state_changed` here: the waiters would keep waking each other.
             self.start_handoff_thread(&mut state);
@@ -254,12 +255,15 @@ impl Share {
             return None;
         }
         let is_here = state.node.is_some() && !state.is_lost;
-        let patience = waiter.patience.filter(|it| is_here || it.is_zero());
-        let own = patience.map(|patience| (began + patience, Errno::EAGAIN));
+        let timeout = waiter.timeout.filter(|it| is_here || it.is_zero());
+        let timed_out = timeout.map(|timeout| (began + timeout, Errno::EAGAIN));
         let idle = began.max(state.last_progress) + self.policy.handoff_timeout;
         let is_behind_another = is_here && self.policy.sharing == Sharing::Handoff;
-        let behind = is_behind_another.then_some((idle, Errno::EBUSY));
-        own.into_iter().chain(behind).min_by_key(|it| it.0)
+        let holder_idle = is_behind_another.then_some((idle, Errno::EBUSY));
+        timed_out
+            .into_iter()
+            .chain(holder_idle)
+            .min_by_key(|it| it.0)
     }
 
     /// Whether a call has failed because a node that can be reattached was unplugged. If so, marks
@@ -273,7 +277,7 @@ impl Share {
         if self.policy.reattach.is_none() || self.state.locked().has_ended {
             return false;
         }
-        let deadline = Instant::now() + UNPLUG_PATIENCE;
+        let deadline = Instant::now() + UNPLUG_TIMEOUT;
         while node.is_present() {
             let state = self.state.locked();
             let (is_lost, must_leave) = (state.is_lost, self.must_leave(&state));
@@ -285,23 +289,23 @@ impl Share {
         }
         let mut state = self.state.locked();
         if (state.node.as_ref()).is_some_and(|now| std::sync::Arc::ptr_eq(now, &node)) {
-            self.lose_in(&mut state);
+            self.lose_locked(&mut state);
         }
         true
     }
 }
 
 impl Admission<'_> {
-    pub fn has_turn(&self) -> bool {
+    pub(super) fn has_turn(&self) -> bool {
         self.has_turn
     }
 
     /// Whether the call has failed only because the engine preempted it, or because the node was
     /// unplugged. Such a call has had no effect, and is repeated.
-    pub fn must_repeat(&self, result: i64, fd: Option<BorrowedFd>) -> bool {
+    pub(super) fn must_repeat(&self, result: i64, fd: Option<BorrowedFd>) -> bool {
         let is = |errnos: &[Errno]| errnos.iter().any(|errno| result == negated(*errno));
         if result == RESTART || is(&[Errno::EINTR]) {
-            return self.caller.is_some_and(Caller::is_only_nudged);
+            return self.caller.is_some_and(Caller::is_only_preempted);
         }
         is(&[
             Errno::EIO,
@@ -320,7 +324,7 @@ impl Drop for Admission<'_> {
     fn drop(&mut self) {
         let mut state = self.share.state.locked();
         state.running.retain(|call| call.serial != self.serial);
-        self.caller.inspect(|caller| caller.end_nudge());
+        self.caller.inspect(|caller| caller.end_preemption());
         state.has_progressed |= self.has_turn;
         if state.has_handoff_thread || state.is_unused() {
             self.share.state_changed(&mut state);

@@ -16,9 +16,10 @@ use nix::fcntl::OFlag;
 
 use super::admission::{Admission, Waiter, is_hung_up};
 use super::state::Attachment;
-use super::{OwnedNames, ShareEvent, ShareHandle, Transfer, saved};
+use super::{OwnedNames, ShareEvent, ShareHandle, Transfer, saved_ioctl};
+use crate::File;
 use crate::cancel::Caller;
-use crate::{File, Scratch};
+use crate::scratch::Scratch;
 
 /// A guest's ioctl that has been walked.
 pub trait Ioctl {
@@ -42,10 +43,10 @@ pub trait Ioctl {
 
 /// A transfer's data: the scratch memory, the buffer's index in it, and the buffer's segments. This
 /// is not a slice, because no Rust reference to the buffer may be alive while the driver uses it.
-pub type Data<'a> = Option<(&'a mut Scratch, usize, &'a [libc::iovec])>;
+pub(crate) type Data<'a> = Option<(&'a mut Scratch, usize, &'a [libc::iovec])>;
 
 /// What a rule adds to the context if its call succeeds.
-enum Note {
+enum ContextEntry {
     /// A setting of the device: the getter's number, and the setter call whose data the getter
     /// fills in.
     Setting(u32, SavedIoctl),
@@ -57,7 +58,7 @@ fn key(ioctl: &dyn Ioctl, fields: &[Field]) -> Vec<u64> {
     fields.iter().flat_map(|it| ioctl.field(*it).0).collect()
 }
 
-pub(super) fn holds(rule: &Rule, ioctl: Option<&dyn Ioctl>) -> bool {
+pub(super) fn condition_holds(rule: &Rule, ioctl: Option<&dyn Ioctl>) -> bool {
     rule.condition.is_none_or(|(field, wanted)| {
         ioctl.is_some_and(|it| it.field(field).0.iter().any(|value| *value != 0) == wanted)
     })
@@ -73,24 +74,24 @@ impl ShareHandle {
             state
                 .files
                 .get(&self.serial)
-                .map(|file_state| file_state.state)
+                .map(|file_state| file_state.model_state)
         });
         let bit = 1u32.checked_shl(state.unwrap_or(0)).unwrap_or(0);
         rules.filter(move |rule| rule.states & bit != 0)
     }
 
-    fn refusal(&self, call: Call, ioctl: Option<&dyn Ioctl>) -> Result<()> {
+    fn check_refusal(&self, call: Call, ioctl: Option<&dyn Ioctl>) -> Result<()> {
         let mut rules = self.rules(call).filter(|_| self.share().changes_hands());
         rules.try_for_each(|rule| match rule.effect {
-            Effect::Refuse(errno) if holds(rule, ioctl) => Err(Errno::from_raw(errno)),
+            Effect::Refuse(errno) if condition_holds(rule, ioctl) => Err(Errno::from_raw(errno)),
             _ => Ok(()),
         })
     }
 
     /// Moves the file to its next state in the model, after a call that has succeeded.
-    fn advance(&self, call: Call, ioctl: Option<&dyn Ioctl>) {
+    fn advance_state(&self, call: Call, ioctl: Option<&dyn Ioctl>) {
         let entered = self.rules(call).filter_map(|rule| match rule.effect {
-            Effect::Enter(state) if holds(rule, ioctl) => Some(state),
+            Effect::Enter(state) if condition_holds(rule, ioctl) => Some(state),
             _ => None,
         });
         let (Some(next), share) = (entered.last(), self.share()) else {
@@ -99,34 +100,38 @@ impl ShareHandle {
         let model = &share.policy.model;
         if let Some(file_state) = share.state.locked().files.get_mut(&self.serial) {
             let was_reusable = file_state.reusable_at(model).is_some();
-            (file_state.state, file_state.entered) = (next, Instant::now());
+            (file_state.model_state, file_state.entered) = (next, Instant::now());
             if file_state.reusable_at(model).is_some() != was_reusable {
-                share.notifier.touch();
+                share.notifier.checkpoint_changed();
             }
         }
     }
 
     /// Runs a call. On a concurrent device that other guests use too, first waits in the fair
     /// queue.
-    fn fairly(
+    fn run_fairly(
         &self,
         caller: &Caller,
         call: Call,
         run: impl FnOnce() -> Result<i64>,
     ) -> Result<i64> {
-        let Some(fair) = self.fair.as_ref().filter(|fair| fair.is_shared()) else {
+        let Some(fair_queue) = self
+            .fair_queue
+            .as_ref()
+            .filter(|fair_queue| fair_queue.is_shared())
+        else {
             return run();
         };
         let mut rules = self.share().policy.model.rules_for(call);
         let waits = rules.any(|rule| rule.effect == Effect::Waits);
-        match fair.admit(caller, waits) {
+        match fair_queue.admit(caller, waits) {
             Ok(_admitted) => run(),
             Err(result) => Ok(result),
         }
     }
 
     /// Waits for admission and calls `attempt`, and repeats both until `attempt` returns a result.
-    fn admitted<'a>(
+    fn run_admitted<'a>(
         &'a self,
         mut waiter: Waiter<'a>,
         mut attempt: impl FnMut(&Admission) -> Result<Option<i64>>,
@@ -153,9 +158,9 @@ impl ShareHandle {
         run: impl Fn() -> i64,
     ) -> Result<i64> {
         let share = self.share();
-        let run = || self.with_hooks(&share.bound.hooks, file, call, &mut || Ok(run()));
+        let run = || self.with_hooks(&share.bound_spec.hooks, file, call, &mut || Ok(run()));
         if !self.needs_admission() {
-            return self.fairly(caller, call, run);
+            return self.run_fairly(caller, call, run);
         }
         let mut transfer = Transfer {
             serial: self.serial,
@@ -167,8 +172,8 @@ impl ShareHandle {
             waiter.reads_queue = interposer.reads_queue(&mut transfer);
             interposer.notify(share, &share.state.locked(), ShareEvent::CallArrived);
         }
-        self.admitted(waiter, |admission| {
-            self.refusal(call, None)?;
+        self.run_admitted(waiter, |admission| {
+            self.check_refusal(call, None)?;
             if let Some(interposer) = share.interposer()
                 && let Break(result) =
                     interposer.transfer(share, &mut transfer, admission.has_turn(), &run)?
@@ -178,7 +183,7 @@ impl ShareHandle {
             if !admission.has_turn() {
                 return Ok((call != Call::Read).then_some(negated(Errno::EBUSY)));
             }
-            let result = self.fairly(caller, call, run)?;
+            let result = self.run_fairly(caller, call, run)?;
             // A read of a hung-up file, such as a tty, may return 0 instead of an error.
             let is_empty = call == Call::Read && result == 0 && share.policy.reattach.is_some();
             if admission.must_repeat(result, Some(file.fd()))
@@ -187,7 +192,7 @@ impl ShareHandle {
                 return Ok(None);
             }
             if result > 0 || (result == 0 && call != Call::Read) {
-                self.advance(call, None);
+                self.advance_state(call, None);
             }
             Ok(Some(result))
         })
@@ -196,24 +201,29 @@ impl ShareHandle {
     pub(crate) fn ioctl(&self, file: &File, caller: &Caller, ioctl: &mut dyn Ioctl) -> Result<i64> {
         let (share, call) = (self.share(), Call::Ioctl(ioctl.cmd()));
         let issue = |ioctl: &mut dyn Ioctl| {
-            self.fairly(caller, call, || {
-                let has_model = file.spec().name() == share.bound.spec.name();
+            self.run_fairly(caller, call, || {
+                let has_model = file.spec().name() == share.bound_spec.spec.name();
                 let mut issue = || match share.policy.sharing == Sharing::Concurrent && has_model {
-                    true => (share.names).issue(&share.policy.model, self.serial, file.fd(), ioctl),
+                    true => (share.name_tracker).issue(
+                        &share.policy.model,
+                        self.serial,
+                        file.fd(),
+                        ioctl,
+                    ),
                     false => ioctl.issue(file.fd(), None),
                 };
-                self.with_hooks(&share.bound.hooks, file, call, &mut issue)
+                self.with_hooks(&share.bound_spec.hooks, file, call, &mut issue)
             })
         };
         if !self.needs_admission() {
             return issue(ioctl);
         }
         let waiter = Waiter::to_call(share, caller, self.serial, call, file.is_nonblocking());
-        self.admitted(waiter, |admission| {
-            self.refusal(call, Some(ioctl))?;
-            let notes = self.notes(ioctl)?;
+        self.run_admitted(waiter, |admission| {
+            self.check_refusal(call, Some(ioctl))?;
+            let entries = self.context_entries(ioctl)?;
             let result = if admission.has_turn() {
-                self.keep_originals(file, &notes);
+                self.report_originals(file, &entries);
                 let answer = share
                     .interposer()
                     .map(|it| it.before_ioctl(share, self.serial, file.fd(), ioctl));
@@ -236,8 +246,8 @@ impl ShareHandle {
                     interposer.after_ioctl(share, &state, self.serial, fd, ioctl);
                     share.state_changed(&mut state);
                 }
-                self.record(file, notes, ioctl);
-                self.advance(call, Some(ioctl));
+                self.record(file, entries, ioctl);
+                self.advance_state(call, Some(ioctl));
             }
             Ok(Some(result))
         })
@@ -271,8 +281,8 @@ impl ShareHandle {
 
     /// The entries that the ioctl would add to the context. Their keys are read now, before the
     /// driver can change the argument. Fails if the context is full.
-    fn notes(&self, ioctl: &dyn Ioctl) -> Result<Vec<(&Rule, Note)>> {
-        let mut notes = Vec::new();
+    fn context_entries(&self, ioctl: &dyn Ioctl) -> Result<Vec<(&Rule, ContextEntry)>> {
+        let mut entries = Vec::new();
         for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
             let saved = |cmd, fields| SavedIoctl {
                 cmd,
@@ -280,30 +290,33 @@ impl ShareHandle {
                 order: rule.order,
                 ..ioctl.save()
             };
-            let note = match &rule.effect {
-                Effect::Save { get, set, key } => Note::Setting(*get, saved(*set, key)),
-                Effect::Replay { key } => Note::Replay(saved(ioctl.cmd(), key)),
+            let entry = match &rule.effect {
+                Effect::Save { get, set, key } => ContextEntry::Setting(*get, saved(*set, key)),
+                Effect::Replay { key } => ContextEntry::Replay(saved(ioctl.cmd(), key)),
                 _ => continue,
             };
-            let (owner, call) = match &note {
-                Note::Setting(_, call) => (None, call),
-                Note::Replay(call) => (Some(self.serial), call),
+            let (owner, call) = match &entry {
+                ContextEntry::Setting(_, call) => (None, call),
+                ContextEntry::Replay(call) => (Some(self.serial), call),
             };
             if !self.share().state.locked().context.has_room(owner, call) {
-                log::warn!("{}: the guest's context is full", self.share().bound.label);
+                log::warn!(
+                    "{}: the guest's context is full",
+                    self.share().bound_spec.label
+                );
                 return Err(Errno::ENOMEM);
             }
-            notes.push((rule, note));
+            entries.push((rule, entry));
         }
-        Ok(notes)
+        Ok(entries)
     }
 
     /// Before a setting is first changed by any guest, reads its original value and sends that to
     /// the arbiter.
-    fn keep_originals(&self, file: &File, notes: &[(&Rule, Note)]) {
+    fn report_originals(&self, file: &File, entries: &[(&Rule, ContextEntry)]) {
         let share = self.share();
-        for (_, note) in notes.iter().filter(|_| share.changes_hands()) {
-            let Note::Setting(get, like) = note else {
+        for (_, entry) in entries.iter().filter(|_| share.changes_hands()) {
+            let ContextEntry::Setting(get, like) = entry else {
                 continue;
             };
             let state = share.state.locked();
@@ -311,43 +324,49 @@ impl ShareHandle {
                 continue;
             }
             drop(state);
-            if let Ok(original) = saved::read(&file.bound, file.fd(), *get, like) {
-                (share.state.locked()).tell(|member| Request::Original(member, original));
+            if let Ok(original) = saved_ioctl::read(&file.bound_spec, file.fd(), *get, like) {
+                (share.state.locked()).tell_arbiter(|member| Request::Original(member, original));
             }
         }
     }
 
     /// Updates the context after an ioctl that has succeeded.
-    fn record(&self, file: &File, notes: Vec<(&Rule, Note)>, ioctl: &dyn Ioctl) {
-        let (share, own) = (self.share(), Some(self.serial));
+    fn record(&self, file: &File, entries: Vec<(&Rule, ContextEntry)>, ioctl: &dyn Ioctl) {
+        let (share, this_file) = (self.share(), Some(self.serial));
         for rule in self.rules(Call::Ioctl(ioctl.cmd())) {
             if let Effect::Forget { cmd, key: fields } = &rule.effect
-                && holds(rule, Some(ioctl))
+                && condition_holds(rule, Some(ioctl))
             {
                 let key = (!fields.is_empty()).then(|| key(ioctl, fields));
                 share
                     .state
                     .locked()
                     .context
-                    .forget(own, *cmd, key.as_deref());
-                share.notifier.touch();
+                    .forget(this_file, *cmd, key.as_deref());
+                share.notifier.checkpoint_changed();
             }
         }
-        for (_, note) in notes.into_iter().filter(|it| holds(it.0, Some(ioctl))) {
+        for (_, entry) in entries
+            .into_iter()
+            .filter(|it| condition_holds(it.0, Some(ioctl)))
+        {
             // Without this lock, two concurrent calls could store their readings in the wrong
             // order.
             let _order = share.recording.locked();
-            let (owner, call) = match note {
-                Note::Setting(get, like) => (None, saved::read(&file.bound, file.fd(), get, &like)),
-                Note::Replay(sent) => {
+            let (owner, call) = match entry {
+                ContextEntry::Setting(get, like) => (
+                    None,
+                    saved_ioctl::read(&file.bound_spec, file.fd(), get, &like),
+                ),
+                ContextEntry::Replay(sent) => {
                     let buffers = ioctl.save().buffers;
-                    (own, Ok(SavedIoctl { buffers, ..sent }))
+                    (this_file, Ok(SavedIoctl { buffers, ..sent }))
                 }
             };
             // A value that cannot be read back, such as that of a button control, is not a setting.
             if let Ok(call) = call {
                 share.state.locked().context.set(owner, call);
-                share.notifier.touch();
+                share.notifier.checkpoint_changed();
             }
         }
     }
@@ -364,7 +383,7 @@ impl ShareHandle {
             return run();
         }
         let share = self.share();
-        let mut state = share.settled(self.serial);
+        let mut state = share.wait_until_attached(self.serial);
         share.notify_interposer(&state, ShareEvent::CallArrived);
         let interposer = share.interposer();
         let mut ready = 0;
@@ -381,7 +400,7 @@ impl ShareHandle {
             }
             state.is_polled |= state.is_given_turn();
             if share.policy.sharing == Sharing::Handoff && state.ask_at.is_none() {
-                state.ask();
+                state.ask_for_turn();
             }
         }
         drop(state);

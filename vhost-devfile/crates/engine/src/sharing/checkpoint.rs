@@ -18,7 +18,7 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::state::{Attachment, FileState};
-use super::{Share, ShareHandle, Use};
+use super::{ClaimRef, Share, ShareHandle};
 use crate::{Engine, File, file};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ fn describe(handle: u32, file: &File) -> Option<OpenFile> {
 impl Engine {
     /// Returns `None` while the guest has a file or a mapping that could not be restored.
     pub fn checkpoint(&self) -> Option<Checkpoint> {
-        if self.notifier.has_pins() {
+        if self.notifier.has_turn_guards() {
             return None;
         }
         let shares = Vec::from_iter(self.shares.locked().values().cloned());
@@ -96,7 +96,7 @@ impl Engine {
                 settings
                     .into_iter()
                     .for_each(|it| state.context.set(None, it));
-                state.is_unrestored = true;
+                state.needs_restore = true;
             }
         }
         for (node, medium) in checkpoint.media {
@@ -107,13 +107,14 @@ impl Engine {
         for saved in checkpoint.files {
             let share = self.share(saved.node)?;
             let flags = OFlag::from_bits_retain(saved.flags) & file::OPEN_FLAGS;
-            if share.policy.reattach.is_none() || !share.bound.allows(flags) {
+            if share.policy.reattach.is_none() || !share.bound_spec.allows(flags) {
                 return Err(Errno::EINVAL);
             }
             let share_handle =
-                ShareHandle::new(Use::new(&share)?, share.quota.charge()?, flags, None);
-            let (serial, bound) = (share_handle.serial, share.bound.clone());
-            let mut file = File::closed(saved.handle, bound, &self.readiness, saved.abilities)?;
+                ShareHandle::new(ClaimRef::new(&share)?, share.quota.charge()?, flags, None);
+            let (serial, bound_spec) = (share_handle.serial, share.bound_spec.clone());
+            let mut file =
+                File::closed(saved.handle, bound_spec, &self.readiness, saved.abilities)?;
             file.fasync(&wire::Fasync {
                 on: saved.signals.into(),
                 reserved: 0,

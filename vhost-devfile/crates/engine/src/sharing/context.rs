@@ -10,23 +10,23 @@ use devfile_ipc::arbiter::SavedIoctl;
 type Owner = Option<u64>;
 
 #[derive(Default)]
-pub struct Context(Vec<(Owner, SavedIoctl)>);
+pub(super) struct Context(Vec<(Owner, SavedIoctl)>);
 
 impl Context {
-    pub fn has(&self, owner: Owner, call: &SavedIoctl) -> bool {
+    pub(super) fn has(&self, owner: Owner, call: &SavedIoctl) -> bool {
         let mut calls = self.0.iter();
         calls.any(|(other, known)| *other == owner && known.replaces(call))
     }
 
-    pub fn has_room(&self, owner: Owner, call: &SavedIoctl) -> bool {
-        let kept = self
+    pub(super) fn has_room(&self, owner: Owner, call: &SavedIoctl) -> bool {
+        let others = self
             .0
             .iter()
             .filter(|it| it.0 != owner || !it.1.replaces(call));
-        kept.map(|it| it.1.cost()).sum::<usize>() + call.cost() <= MAX_CONTEXT
+        others.map(|it| it.1.cost()).sum::<usize>() + call.cost() <= MAX_CONTEXT
     }
 
-    pub fn set(&mut self, owner: Owner, call: SavedIoctl) {
+    pub(super) fn set(&mut self, owner: Owner, call: SavedIoctl) {
         // Check again: concurrent calls may each have seen room that is not enough for all of them.
         if self.has_room(owner, &call) {
             self.forget(owner, call.cmd, Some(&call.key));
@@ -36,24 +36,24 @@ impl Context {
 
     /// Removes the calls with the number `cmd` and this key or, without a key, all with that
     /// number.
-    pub fn forget(&mut self, owner: Owner, cmd: u32, key: Option<&[u64]>) {
+    pub(super) fn forget(&mut self, owner: Owner, cmd: u32, key: Option<&[u64]>) {
         self.0.retain(|(other, call)| {
             *other != owner || call.cmd != cmd || key.is_some_and(|key| key != call.key)
         });
     }
 
-    pub fn close(&mut self, file: u64) {
+    pub(super) fn close(&mut self, file: u64) {
         self.0.retain(|(owner, _)| *owner != Some(file));
     }
 
-    pub fn clear_settings(&mut self) {
+    pub(super) fn clear_settings(&mut self) {
         self.0.retain(|(owner, _)| owner.is_some());
     }
 
     /// The calls of `owner` in replay order: by their line in the state model, and then by age.
-    pub fn of(&self, owner: Owner) -> Vec<SavedIoctl> {
-        let own = self.0.iter().filter(|(other, _)| *other == owner);
-        let mut calls = Vec::from_iter(own.map(|(_, call)| call.clone()));
+    pub(super) fn of(&self, owner: Owner) -> Vec<SavedIoctl> {
+        let owned = self.0.iter().filter(|(other, _)| *other == owner);
+        let mut calls = Vec::from_iter(owned.map(|(_, call)| call.clone()));
         calls.sort_by_key(|call| call.order);
         calls
     }

@@ -20,7 +20,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::state::{Attachment, FileState, Phase, State};
-use super::{Share, ShareEvent, saved, settings};
+use super::{Share, ShareEvent, saved_ioctl, settings};
 use crate::File;
 
 /// How often the holder tells the waiting guests that it is not idle.
@@ -28,14 +28,14 @@ const PROGRESS_TICK: Duration = Duration::from_millis(100);
 
 /// How long a guest that was only waiting for input delays its request for the next turn. Two such
 /// guests would otherwise hand the device back and forth without pause.
-const PASSIVE_REST: Duration = Duration::from_secs(1);
+const PASSIVE_DELAY: Duration = Duration::from_secs(1);
 
 /// How long each `on departure` call may take when the user switches the foreground.
-const FOREGROUND_PATIENCE: Duration = Duration::from_secs(1);
+const FOREGROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long a reopen retries after `EBUSY`. When another guest's worker is killed, its QEMU keeps
 /// the mapped files open for a moment.
-const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 const BUSY_TICK: Duration = Duration::from_millis(20);
 
 enum Task {
@@ -58,7 +58,8 @@ impl Share {
             || (is_in && (self.must_leave(state) || (is_handoff && state.is_unused())))
         {
             Some(Task::Leave)
-        } else if self.is_ours(state) && (!is_in || state.files.values().any(FileState::is_waiting))
+        } else if self.guest_has_device(state)
+            && (!is_in || state.files.values().any(FileState::awaits_attach))
         {
             Some(Task::Arrive)
         } else if is_in && state.ownership.wanted {
@@ -84,11 +85,11 @@ impl Share {
     pub(super) fn start_handoff_thread(&self, state: &mut State) {
         if !state.has_handoff_thread
             && self.task(state).is_some()
-            && let Some(share) = self.own.upgrade()
+            && let Some(share) = self.weak_self.upgrade()
         {
-            let started = sys::spawn("steward", move || share.serve());
+            let started = sys::spawn("handoff", move || share.serve());
             if let Err(error) = &started {
-                log::warn!("{}: cannot start a thread: {error}", self.bound.label);
+                log::warn!("{}: cannot start a thread: {error}", self.bound_spec.label);
             }
             state.has_handoff_thread = started.is_ok();
         }
@@ -102,13 +103,13 @@ impl Share {
                 Task::Arrive => self.arrive(state),
                 Task::Leave => self.leave(state),
                 Task::Ask => {
-                    state.ask();
+                    state.ask_for_turn();
                     state
                 }
                 Task::Sleep(until) => {
                     let is_due = state.ownership.wanted && next_report <= Instant::now();
                     if is_due && std::mem::take(&mut state.has_progressed) {
-                        state.tell(Request::Progress);
+                        state.tell_arbiter(Request::Progress);
                         next_report = Instant::now() + PROGRESS_TICK;
                     }
                     state = self.changed.wait(&self.state, state, Some(until));
@@ -135,13 +136,13 @@ impl Share {
     fn leave<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         state.phase = Phase::Leaving;
         let was_interrupted = !state.running.is_empty();
-        let nudgers = state.running.iter().filter_map(|it| it.nudger.as_ref());
-        nudgers.for_each(|nudger| nudger.nudge());
+        let preempters = state.running.iter().filter_map(|it| it.preempter.as_ref());
+        preempters.for_each(|preempter| preempter.preempt());
         state = self.wait(state, |state| state.running.is_empty());
 
         let is_lost = state.is_lost;
         let is_handoff = self.policy.sharing == Sharing::Handoff;
-        let files = state.files(|it| {
+        let files = state.files_where(|it| {
             it.attachment == Attachment::Attached
                 || (is_lost && it.attachment == Attachment::Detached)
         });
@@ -157,7 +158,7 @@ impl Share {
         if stays {
             files.iter().for_each(|(_, file)| file.notify());
         } else {
-            self.take_off(&files, is_lost);
+            self.detach_files(&files, is_lost);
         }
         drop(files);
         if stays {
@@ -171,19 +172,19 @@ impl Share {
         state.phase = Phase::Out;
         self.notify_interposer(&state, ShareEvent::StateChanged);
         if is_lost {
-            (state.is_lost, state.is_unrestored) = (false, true);
+            (state.is_lost, state.needs_restore) = (false, true);
         } else if !state.is_lost {
             state.released = turn.unwrap_or(0);
-            state.tell(Request::Release);
+            state.tell_arbiter(Request::Release);
         }
         let is_polled = std::mem::take(&mut state.is_polled) || is_armed;
         let has_waiting_calls = is_handoff && (was_interrupted || is_polled);
-        state.ask_at = has_waiting_calls.then(|| Instant::now() + PASSIVE_REST);
+        state.ask_at = has_waiting_calls.then(|| Instant::now() + PASSIVE_DELAY);
         self.notifier.set_held(self.id, false);
         state
     }
 
-    fn take_off(&self, files: &Files, is_lost: bool) {
+    fn detach_files(&self, files: &Files, is_lost: bool) {
         if let Some((_, file)) = files.first().filter(|_| !is_lost) {
             self.depart(file);
         }
@@ -210,18 +211,19 @@ impl Share {
     /// Makes the model's `on departure` calls, which leave the device fit for another guest. Then
     /// reads this guest's settings back into its context.
     pub(super) fn depart(&self, file: &File) {
-        let patience = match self.policy.sharing {
-            Sharing::Foreground => FOREGROUND_PATIENCE,
+        let timeout = match self.policy.sharing {
+            Sharing::Foreground => FOREGROUND_TIMEOUT,
             _ => self.policy.handoff_timeout / 2,
         };
         for &(cmd, arg) in &self.policy.model.on_departure {
             let mut alarm = Interrupter::for_this_thread();
-            alarm.iter_mut().for_each(|it| it.start_after(patience));
-            self.make(file, cmd, arg);
+            alarm.iter_mut().for_each(|it| it.start_after(timeout));
+            self.run_model_call(file, cmd, arg);
         }
         let settings = self.state.locked().context.of(None);
         for setting in settings {
-            let now = saved::read_again(&file.bound, file.fd(), &self.policy.model, &setting);
+            let now =
+                saved_ioctl::read_again(&file.bound_spec, file.fd(), &self.policy.model, &setting);
             let context = &mut self.state.locked().context;
             match now {
                 Ok(now) => context.set(None, now),
@@ -234,13 +236,13 @@ impl Share {
 
     /// Makes an `on arrival` or `on departure` call. Errors are ignored, because not every driver
     /// of a class has every call.
-    fn make(&self, file: &File, cmd: u32, arg: u64) {
+    fn run_model_call(&self, file: &File, cmd: u32, arg: u64) {
         let call = SavedIoctl {
             cmd,
             arg,
             ..SavedIoctl::default()
         };
-        let _ = saved::run(&file.bound, file.fd(), &call);
+        let _ = saved_ioctl::run(&file.bound_spec, file.fd(), &call);
     }
 
     /// Puts the guest's waiting files on the device, and begins a turn if none is in progress.
@@ -249,21 +251,24 @@ impl Share {
         let began = Instant::now();
         if is_new_turn {
             state.phase = Phase::Arriving;
-            state.is_unwiped |= state.ownership.after_another && self.changes_hands();
-            state.is_unrestored |= state.is_unwiped;
+            state.needs_wipe |= state.ownership.after_another && self.changes_hands();
+            state.needs_restore |= state.needs_wipe;
             state = self.wait(state, |state| state.running.is_empty());
         }
-        let (node, files) = (state.node.clone(), state.files(FileState::is_waiting));
+        let (node, files) = (
+            state.node.clone(),
+            state.files_where(FileState::awaits_attach),
+        );
         drop(state);
 
         if let Some(node) = node {
             if is_new_turn && let Some(interposer) = self.interposer() {
                 interposer.begin_turn(&node);
             }
-            self.put_on(&node, &files);
+            self.attach_files(&node, &files);
         }
         if !files.is_empty() {
-            let (label, time) = (&self.bound.label, began.elapsed());
+            let (label, time) = (&self.bound_spec.label, began.elapsed());
             log::debug!("{label}: the guest's context is restored, in {time:?}");
         }
         drop(files);
@@ -275,14 +280,14 @@ impl Share {
             state.arrived = Instant::now();
             (state.has_served, state.ask_at) = (false, None);
             if self.changes_hands() && !state.is_lost {
-                state.tell(Request::Arrived);
+                state.tell_arbiter(Request::Arrived);
                 self.notifier.set_held(self.id, true);
             }
         }
         state
     }
 
-    fn put_on(&self, node: &Node, files: &Files) {
+    fn attach_files(&self, node: &Node, files: &Files) {
         let claimed = match *self.users.locked() {
             0 => Ok(()),
             _ => self.claim(),
@@ -304,12 +309,12 @@ impl Share {
                 Ok(()) => Attachment::Attached,
                 Err(_) if !is_back && self.has_been_unplugged(|| false) => file.detach(true),
                 Err(errno) => {
-                    let label = &self.bound.label;
+                    let label = &self.bound_spec.label;
                     log::warn!(
                         "{label}: cannot restore a file ({errno}): its calls fail from now on"
                     );
                     file.detach(true);
-                    self.notifier.touch();
+                    self.notifier.checkpoint_changed();
                     Attachment::Dead
                 }
             };
@@ -328,7 +333,7 @@ impl Share {
             .map(|it| it.flags);
         drop(state);
         let Some(flags) = closed else { return Ok(()) };
-        let deadline = Instant::now() + BUSY_PATIENCE;
+        let deadline = Instant::now() + BUSY_TIMEOUT;
         loop {
             match node.open(flags | OFlag::O_NONBLOCK) {
                 Ok(fd) => return sys::file::redirect(file.fd(), fd.as_fd()),
@@ -343,17 +348,21 @@ impl Share {
     /// Undoes other guests' settings in reverse order, and then applies this guest's.
     fn restore_settings(&self, file: &File) -> Result<()> {
         let state = self.state.locked();
-        if !state.is_unrestored {
+        if !state.needs_restore {
             return Ok(());
         }
-        let (own, mut originals) = (state.context.of(None), state.originals.clone());
-        let is_unwiped = state.is_unwiped;
+        let (guest_settings, mut originals) = (state.context.of(None), state.originals.clone());
+        let needs_wipe = state.needs_wipe;
         drop(state);
         // These settings come from other guests' workers, which may be compromised. Replay only the
         // spec's setters: any other ioctl could block for ever.
-        let is_setting = |it: &SavedIoctl| saved::getter(&self.policy.model, it.cmd).is_some();
-        originals.retain(|it| is_setting(it) && !own.iter().any(|own| own.replaces(it)));
-        let set = |setting: &SavedIoctl| saved::run(&file.bound, file.fd(), setting).map(drop);
+        let is_setting =
+            |it: &SavedIoctl| saved_ioctl::getter(&self.policy.model, it.cmd).is_some();
+        originals.retain(|it| {
+            is_setting(it) && !guest_settings.iter().any(|setting| setting.replaces(it))
+        });
+        let set =
+            |setting: &SavedIoctl| saved_ioctl::run(&file.bound_spec, file.fd(), setting).map(drop);
         // Try the failures a second time, because a setting may be valid only once another has been
         // undone.
         originals.reverse();
@@ -361,14 +370,14 @@ impl Share {
         for original in &originals {
             let _ = settings::restore(&self.policy.model, [original], set);
         }
-        let restored = settings::restore(&self.policy.model, &own, set);
-        for &(cmd, arg) in self.policy.model.on_arrival.iter().filter(|_| is_unwiped) {
-            self.make(file, cmd, arg);
+        let restored = settings::restore(&self.policy.model, &guest_settings, set);
+        for &(cmd, arg) in self.policy.model.on_arrival.iter().filter(|_| needs_wipe) {
+            self.run_model_call(file, cmd, arg);
         }
         // Clear the flags only now, because a file that is opened meanwhile must wait for the
         // restore.
         let mut state = self.state.locked();
-        (state.is_unrestored, state.is_unwiped) = (false, false);
+        (state.needs_restore, state.needs_wipe) = (false, false);
         // Drop settings that cannot be restored, or else every later open would fail too.
         restored.inspect_err(|_| state.context.clear_settings())
     }
@@ -382,11 +391,11 @@ impl Share {
             {
                 continue;
             }
-            match saved::run(&file.bound, file.fd(), call) {
+            match saved_ioctl::run(&file.bound_spec, file.fd(), call) {
                 // Do not fail the file: the program would have carried on if the deferred call had
                 // failed.
-                Err(errno) if saved::is_deferred(&self.policy.model, call) => {
-                    let label = &self.bound.label;
+                Err(errno) if saved_ioctl::is_deferred(&self.policy.model, call) => {
+                    let label = &self.bound_spec.label;
                     log::info!(
                         "{label}: a deferred ioctl {:#010x} fails: {errno}",
                         call.cmd

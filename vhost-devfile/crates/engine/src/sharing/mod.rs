@@ -10,12 +10,12 @@ mod admission;
 mod calls;
 mod checkpoint;
 mod context;
-mod fair;
+mod fair_queue;
+mod global_names;
 mod handoff;
 mod interposer;
-mod names;
 mod quota;
-mod saved;
+mod saved_ioctl;
 mod settings;
 mod state;
 
@@ -36,12 +36,12 @@ use nix::fcntl::OFlag;
 use self::admission::{Admission, Waiter};
 pub(crate) use self::calls::Data;
 pub use self::calls::Ioctl;
-use self::fair::Fair;
+use self::fair_queue::FairQueue;
+use self::global_names::NameTracker;
+pub use self::global_names::OwnedNames;
 pub use self::interposer::{Interposer, QueueState, ShareEvent, Transfer};
-use self::names::Names;
-pub use self::names::OwnedNames;
 use self::quota::{Charge, Quota};
-pub use self::saved::run as replay;
+pub use self::saved_ioctl::run as replay;
 pub use self::state::{Attachment, FileState, Phase, State};
 use crate::cancel::Caller;
 use crate::hooks::Hooks;
@@ -51,7 +51,7 @@ use crate::{BoundSpec, File, HostNotifier};
 pub struct Share {
     /// The guest's id for the node.
     id: u32,
-    pub(super) bound: Arc<BoundSpec>,
+    pub(crate) bound_spec: Arc<BoundSpec>,
     policy: SharePolicy,
     notifier: Arc<HostNotifier>,
     on_host: bool,
@@ -60,48 +60,48 @@ pub struct Share {
     users: Mutex<usize>,
     /// No [`File`] may be dropped while this is locked, because dropping a file locks it too.
     state: Mutex<State>,
-    changed: Bell,
+    changed: InterruptibleCondvar,
     /// Held from reading a setting back until it is stored in the context.
     recording: Mutex<()>,
-    names: Names,
+    name_tracker: NameTracker,
     quota: Quota,
-    own: Weak<Self>,
+    weak_self: Weak<Self>,
 }
 
 /// A counted reference to the guest's claim on the node. The first takes the claim, and the last
 /// releases it.
-struct Use(Arc<Share>);
+struct ClaimRef(Arc<Share>);
 
 /// Keeps the node from changing hands while the guest has a mapping, a lock, or a descriptor that
 /// the driver has made.
-pub struct Pin(Use);
+pub struct TurnGuard(ClaimRef);
 
 /// Ties a file to its node's share.
 pub struct ShareHandle {
-    share: Use,
+    claim: ClaimRef,
     /// Identifies the file within the share. Unlike a handle, a serial number is never reused.
     serial: u64,
     /// The flags with which the guest has opened the file.
     flags: OFlag,
-    fair: Option<Arc<Fair>>,
+    fair_queue: Option<Arc<FairQueue>>,
     /// Set for a descriptor that a driver has made. It keeps the turn, so its calls need no
     /// admission.
-    pin: Option<Pin>,
+    turn_guard: Option<TurnGuard>,
     _charge: Charge,
 }
 
 impl Share {
     /// The node is away until [`Self::attach`].
-    pub(super) fn new(
+    pub(crate) fn new(
         id: u32,
-        bound: Arc<BoundSpec>,
+        bound_spec: Arc<BoundSpec>,
         policy: SharePolicy,
         notifier: Arc<HostNotifier>,
         on_host: bool,
     ) -> Arc<Self> {
-        Arc::new_cyclic(|own| Self {
+        Arc::new_cyclic(|weak_self| Self {
             id,
-            bound,
+            bound_spec,
             policy,
             notifier,
             on_host,
@@ -109,15 +109,15 @@ impl Share {
             state: Mutex::new(State::new()),
             changed: InterruptibleCondvar::default(),
             recording: Mutex::new(()),
-            names: Names::default(),
+            name_tracker: NameTracker::default(),
             quota: Quota::default(),
-            own: own.clone(),
+            weak_self: weak_self.clone(),
         })
     }
 
     /// Names the node in the log.
     pub fn label(&self) -> &str {
-        &self.bound.label
+        &self.bound_spec.label
     }
 
     pub fn policy(&self) -> &SharePolicy {
@@ -136,7 +136,7 @@ impl Share {
     }
 
     pub fn downgrade(&self) -> Weak<Self> {
-        self.own.clone()
+        self.weak_self.clone()
     }
 
     /// Wakes the calls that are waiting for admission, so that they check the state again.
@@ -145,7 +145,7 @@ impl Share {
     }
 
     fn interposer(&self) -> Option<&dyn Interposer> {
-        self.bound.hooks.iter().find_map(|it| it.interposer())
+        self.bound_spec.hooks.iter().find_map(|it| it.interposer())
     }
 
     fn notify_interposer(&self, state: &State, event: ShareEvent) {
@@ -178,38 +178,39 @@ impl Share {
         {
             log::warn!(
                 "{}: not reattached: it may be another disk",
-                self.bound.label
+                self.bound_spec.label
             );
             return Err(Errno::ENODEV);
         }
         state.medium = node.medium.clone();
         if state.medium.is_some() {
-            self.notifier.touch();
+            self.notifier.checkpoint_changed();
         }
         self.notify_interposer(&state, ShareEvent::NodeAttached);
-        let member = Member::new(Some(self.own.clone()));
+        let member = Member::new(Some(self.weak_self.clone()));
         state.member = Some(member.clone());
         drop(state);
         let counters = member.join(key, self.policy.sharing)?;
         let mut state = self.state.locked();
-        state.fair = counters.map(|(counters, slot)| Arc::new(Fair::new(counters, slot)));
+        state.fair_queue =
+            counters.map(|(counters, slot)| Arc::new(FairQueue::new(counters, slot)));
         state.node = Some(node);
         self.state_changed(&mut state);
         Ok(())
     }
 
     /// The node's description, or `None` while the node is away.
-    pub(super) fn description(&self) -> Option<Description> {
+    pub(crate) fn description(&self) -> Option<Description> {
         let state = self.state.locked();
         state.node.as_ref().map(|node| node.description.clone())
     }
 
     /// Marks the node as unplugged. It may come back through [`Self::attach`].
     pub fn lose(&self) {
-        self.lose_in(&mut self.state.locked());
+        self.lose_locked(&mut self.state.locked());
     }
 
-    fn lose_in(&self, state: &mut State) {
+    fn lose_locked(&self, state: &mut State) {
         if state.node.take().is_some() {
             (state.is_lost, state.member) = (true, None);
             (state.ownership, state.released) = (Ownership::default(), 0);
@@ -224,7 +225,7 @@ impl Share {
         let mut state = self.state.locked();
         state.has_ended = true;
         self.state_changed(&mut state);
-        let files = state.files(|file_state| file_state.attachment != Attachment::Attached);
+        let files = state.files_where(|file_state| file_state.attachment != Attachment::Attached);
         drop(state);
         files.iter().for_each(|(_, file)| file.notify());
     }
@@ -234,10 +235,10 @@ impl Share {
     fn claim(&self) -> Result<()> {
         let (node, only_reads) = (
             self.state.locked().node.clone(),
-            !self.bound.allows(OFlag::O_RDWR),
+            !self.bound_spec.allows(OFlag::O_RDWR),
         );
         let lock = node.and_then(|node| {
-            let mut hooks = self.bound.hooks.iter();
+            let mut hooks = self.bound_spec.hooks.iter();
             hooks.find_map(|it| it.lock_node(&node, only_reads).transpose())
         });
         let lock = lock.transpose()?;
@@ -267,7 +268,7 @@ impl Share {
 
     /// Opens a file once the call is admitted. `open` opens the real file, and `wrap` makes a
     /// [`File`] of it. An error is a negated errno.
-    pub(super) fn open(
+    pub(crate) fn open(
         self: &Arc<Self>,
         caller: &Caller,
         flags: OFlag,
@@ -285,7 +286,7 @@ impl Share {
                 None => return Err(negated(Errno::ENODEV)),
             };
             let charge = self.quota.charge().map_err(negated)?;
-            let share = Use::new(self).map_err(negated)?;
+            let claim = ClaimRef::new(self).map_err(negated)?;
             let must_repeat = |result| {
                 admission
                     .as_ref()
@@ -295,21 +296,21 @@ impl Share {
                 Err(result) if must_repeat(result) => continue,
                 opened => opened?,
             };
-            let file = wrap(fd, ShareHandle::new(share, charge, flags, None)).map_err(negated)?;
+            let file = wrap(fd, ShareHandle::new(claim, charge, flags, None)).map_err(negated)?;
             if let Some(admission) = admission {
-                self.admit(&file, flags, admission);
+                self.register_file(&file, flags, admission);
             }
             return Ok(file);
         }
     }
 
     /// Adds a new file to the share's state, and waits until the guest's context is on the device.
-    fn admit(&self, file: &Arc<File>, flags: OFlag, admission: Admission) {
+    fn register_file(&self, file: &Arc<File>, flags: OFlag, admission: Admission) {
         let Some(serial) = file.share_handle.as_ref().map(|it| it.serial) else {
             return;
         };
         let mut file_state = FileState::new(file, flags, Attachment::Attached);
-        if !admission.has_turn() || self.state.locked().is_unrestored {
+        if !admission.has_turn() || self.state.locked().needs_restore {
             let closes = !admission.has_turn() && self.policy.model.closes;
             file_state.attachment = file.detach(closes);
         }
@@ -326,14 +327,14 @@ impl Share {
         state.files.insert(serial, file_state);
         self.state_changed(&mut state);
         drop((state, admission));
-        drop(self.settled(serial));
+        drop(self.wait_until_attached(serial));
     }
 }
 
 impl Listener for Share {
     fn on_ownership_change(&self, member: u32, ownership: Ownership, originals: Vec<SavedIoctl>) {
         let mut state = self.state.locked();
-        if state.member.as_ref().is_none_or(|own| own.id() != member) {
+        if state.member.as_ref().is_none_or(|it| it.id() != member) {
             return;
         }
         let before = std::mem::replace(&mut state.ownership, ownership);
@@ -348,7 +349,7 @@ impl Listener for Share {
     }
 }
 
-impl Use {
+impl ClaimRef {
     fn new(share: &Arc<Share>) -> Result<Self> {
         let mut users = share.users.locked();
         if *users == 0 {
@@ -359,7 +360,7 @@ impl Use {
     }
 }
 
-impl Drop for Use {
+impl Drop for ClaimRef {
     fn drop(&mut self) {
         let mut users = self.0.users.locked();
         *users -= 1;
@@ -369,43 +370,43 @@ impl Drop for Use {
     }
 }
 
-impl Pin {
+impl TurnGuard {
     fn new(share: &Arc<Share>) -> Result<Self> {
-        let pin = Use::new(share)?;
-        share.state.locked().pins += 1;
-        share.notifier.count_pins(1);
-        Ok(Self(pin))
+        let claim = ClaimRef::new(share)?;
+        share.state.locked().turn_guards += 1;
+        share.notifier.count_turn_guards(1);
+        Ok(Self(claim))
     }
 }
 
-impl Drop for Pin {
+impl Drop for TurnGuard {
     fn drop(&mut self) {
         let share = &self.0.0;
         let mut state = share.state.locked();
-        state.pins -= 1;
+        state.turn_guards -= 1;
         share.state_changed(&mut state);
-        share.notifier.count_pins(-1);
+        share.notifier.count_turn_guards(-1);
     }
 }
 
 impl ShareHandle {
-    fn new(share: Use, charge: Charge, flags: OFlag, pin: Option<Pin>) -> Self {
-        let mut state = share.0.state.locked();
+    fn new(claim: ClaimRef, charge: Charge, flags: OFlag, turn_guard: Option<TurnGuard>) -> Self {
+        let mut state = claim.0.state.locked();
         state.last_serial += 1;
-        let (serial, fair) = (state.last_serial, state.fair.clone());
+        let (serial, fair_queue) = (state.last_serial, state.fair_queue.clone());
         drop(state);
         Self {
-            share,
+            claim,
             serial,
             flags,
-            fair,
-            pin,
+            fair_queue,
+            turn_guard,
             _charge: charge,
         }
     }
 
     pub fn share(&self) -> &Arc<Share> {
-        &self.share.0
+        &self.claim.0
     }
 
     /// The flags with which the guest has opened the file.
@@ -430,7 +431,7 @@ impl ShareHandle {
     }
 
     fn needs_admission(&self) -> bool {
-        self.pin.is_none() && self.share().needs_admission()
+        self.turn_guard.is_none() && self.share().needs_admission()
     }
 
     /// Whether the next engine may repeat the call after a crash, even if this engine has begun it.
@@ -440,25 +441,33 @@ impl ShareHandle {
     }
 
     /// Makes the share handle for a descriptor that an ioctl on this file may return.
-    pub(crate) fn offspring(&self) -> Result<Self> {
+    pub(crate) fn for_new_descriptor(&self) -> Result<Self> {
         let share = self.share();
         let charge = share.quota.charge()?;
-        let pin = Some(Pin::new(share)?);
-        Ok(Self::new(Use::new(share)?, charge, OFlag::empty(), pin))
+        let turn_guard = Some(TurnGuard::new(share)?);
+        Ok(Self::new(
+            ClaimRef::new(share)?,
+            charge,
+            OFlag::empty(),
+            turn_guard,
+        ))
     }
 
     /// Waits until there is a real file to `flock`. If a handoff would close that file and so lose
     /// the lock, returns a guard that keeps the turn. An error is the result to give the guest.
-    pub(crate) fn pin_for_lock(
+    pub(crate) fn keep_turn_for_lock(
         &self,
         caller: &Caller,
         waits: bool,
         is_closed: bool,
-    ) -> std::result::Result<Option<Pin>, i64> {
+    ) -> std::result::Result<Option<TurnGuard>, i64> {
         let policy = &self.share().policy;
         let keeps = policy.sharing == Sharing::Handoff && policy.model.closes;
         // Under the foreground policy, a lock neither keeps the device nor waits for it.
-        if !(keeps || is_closed) || policy.sharing == Sharing::Foreground || self.pin.is_some() {
+        if !(keeps || is_closed)
+            || policy.sharing == Sharing::Foreground
+            || self.turn_guard.is_some()
+        {
             return Ok(None);
         }
         let _admission = loop {
@@ -470,24 +479,24 @@ impl ShareHandle {
                 entered => break entered?,
             }
         };
-        let pin = keeps.then(|| Pin::new(self.share()));
-        pin.transpose().map_err(negated)
+        let turn_guard = keeps.then(|| TurnGuard::new(self.share()));
+        turn_guard.transpose().map_err(negated)
     }
 
     /// Waits for the turn, and returns a guard that keeps it for a mapping.
-    pub(crate) fn pin(&self) -> Result<Pin> {
+    pub(crate) fn keep_turn(&self) -> Result<TurnGuard> {
         let mut waiter = Waiter::to_map(self.serial);
         let admission = self
             .needs_admission()
             .then(|| self.share().enter(&mut waiter));
         let _admission = admission.transpose().map_err(errno_in)?;
-        Pin::new(self.share())
+        TurnGuard::new(self.share())
     }
 
     /// Called before the real file is closed.
     pub(crate) fn closing(&self, file: &File) {
         let share = self.share();
-        share.names.forget(self.serial);
+        share.name_tracker.forget(self.serial);
         if self.needs_admission()
             && share.changes_hands()
             && share.state.locked().is_last(self.serial)

@@ -20,10 +20,10 @@ static ALL: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts one node's files.
 #[derive(Default)]
-pub struct Quota(Arc<AtomicUsize>);
+pub(super) struct Quota(Arc<AtomicUsize>);
 
 /// One file's part of a [`Quota`], from before it is opened until it has been closed.
-pub struct Charge(Arc<AtomicUsize>);
+pub(super) struct Charge(Arc<AtomicUsize>);
 
 /// Whether a node with `own` files may open another. A node gets at most two thirds of what the
 /// other nodes have left, so some descriptors always remain.
@@ -33,7 +33,7 @@ fn fits(own: usize, all: usize, limit: usize) -> bool {
 }
 
 impl Quota {
-    pub fn charge(&self) -> Result<Charge> {
+    pub(super) fn charge(&self) -> Result<Charge> {
         // Read the limit each time, as an administrator can change it.
         let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let limit = usize::try_from(limit).map_or(MAX_DESCRIPTORS, |it| it.min(MAX_DESCRIPTORS));
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     /// How many files each of `N` nodes gets, if each in turn opens as many as it can.
-    fn takings<const N: usize>(limit: usize) -> [usize; N] {
+    fn files_per_node<const N: usize>(limit: usize) -> [usize; N] {
         let mut all = 0;
         [(); N].map(|()| {
             let own = (0..).find(|own| !fits(*own, all + own, limit)).unwrap();
@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn greedy_nodes_leave_some_to_the_next() {
-        assert_eq!(takings(MAX_DESCRIPTORS), [4096, 2390, 796, 266, 88]);
-        assert_eq!(takings(256), [128, 43, 14]);
+        assert_eq!(files_per_node(MAX_DESCRIPTORS), [4096, 2390, 796, 266, 88]);
+        assert_eq!(files_per_node(256), [128, 43, 14]);
     }
 }

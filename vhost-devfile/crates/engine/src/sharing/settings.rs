@@ -44,7 +44,7 @@ fn split(setting: &SavedIoctl, key: &[Field]) -> Vec<SavedIoctl> {
 
 /// Applies `settings` through `set`. Stops at the first error of a setting that is not optional, or
 /// once the device has gone.
-pub fn restore<'a>(
+pub(super) fn restore<'a>(
     model: &Model,
     settings: impl IntoIterator<Item = &'a SavedIoctl>,
     mut set: impl FnMut(&SavedIoctl) -> Result<()>,
@@ -57,7 +57,7 @@ pub fn restore<'a>(
         };
         // Drop refused earlier values for the same keys, as retrying them would overwrite this
         // setting.
-        refused.retain(|it| !matches!(it.key[..], [own] if setting.key.contains(&own)));
+        refused.retain(|it| !matches!(it.key[..], [key] if setting.key.contains(&key)));
         match set(setting) {
             Ok(()) => {}
             Err(Errno::ENODEV) => return Err(Errno::ENODEV),

@@ -14,14 +14,14 @@ use devfile_table::model::Model;
 use nix::fcntl::OFlag;
 
 use super::context::Context;
-use super::fair::Fair;
+use super::fair_queue::FairQueue;
 use crate::File;
-use crate::cancel::Nudger;
+use crate::cancel::Preempter;
 use crate::hooks::NodeLock;
 
 /// The shortest turn. Without it, each of a program's calls to set a device up could cost a
 /// handoff.
-const SLICE: Duration = Duration::from_millis(50);
+const MIN_TURN: Duration = Duration::from_millis(50);
 
 /// Where the guest is in the cycle of getting the device and giving it up.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,12 +47,12 @@ pub enum Attachment {
 /// What a share knows of one of the guest's files.
 pub struct FileState {
     pub file: Weak<File>,
-    pub flags: OFlag,
+    pub(super) flags: OFlag,
     pub attachment: Attachment,
     /// The index of the file's state in the state model.
-    pub state: u32,
+    pub(super) model_state: u32,
     /// When the file entered that state.
-    pub entered: Instant,
+    pub(super) entered: Instant,
 }
 
 impl FileState {
@@ -61,7 +61,7 @@ impl FileState {
             file: Arc::downgrade(file),
             flags,
             attachment,
-            state: 0,
+            model_state: 0,
             entered: Instant::now(),
         }
     }
@@ -70,21 +70,24 @@ impl FileState {
         self.file.strong_count() == 0
     }
 
-    pub(super) fn is_waiting(&self) -> bool {
+    pub(super) fn awaits_attach(&self) -> bool {
         matches!(self.attachment, Attachment::Detached | Attachment::Closed) && !self.is_closing()
     }
 
     /// When the device can be taken from this file, or `None` if the file's state is not reusable.
     pub(super) fn reusable_at(&self, model: &Model) -> Option<Instant> {
-        let delay = model.states.get(self.state as usize)?.reusable_after_ms?;
+        let delay = model
+            .states
+            .get(self.model_state as usize)?
+            .reusable_after_ms?;
         Some(self.entered + Duration::from_millis(delay.into()))
     }
 }
 
 /// A call that has been admitted, and has not ended.
-pub struct Running {
+pub(super) struct Running {
     pub serial: u64,
-    pub nudger: Option<Nudger>,
+    pub preempter: Option<Preempter>,
     /// The call may block for ever, and can be interrupted and repeated.
     pub waits: bool,
 }
@@ -102,7 +105,7 @@ pub struct State {
     pub has_ended: bool,
     /// The share's registration with the arbiter.
     pub member: Option<Arc<Member>>,
-    pub(super) fair: Option<Arc<Fair>>,
+    pub(super) fair_queue: Option<Arc<FairQueue>>,
 
     /// The arbiter's latest decision.
     pub ownership: Ownership,
@@ -124,16 +127,16 @@ pub struct State {
     /// A call has ended since the waiting guests were last told of progress.
     pub(super) has_progressed: bool,
     /// The guest's settings have yet to be applied to the device.
-    pub(super) is_unrestored: bool,
+    pub(super) needs_restore: bool,
     /// The device may still hold another guest's data, so the `on arrival` calls are due.
-    pub(super) is_unwiped: bool,
+    pub(super) needs_wipe: bool,
     pub(super) has_handoff_thread: bool,
 
     /// The guest's files, by serial number.
     pub files: BTreeMap<u64, FileState>,
     pub(super) running: Vec<Running>,
     pub(super) waiters: usize,
-    pub(super) pins: usize,
+    pub(super) turn_guards: usize,
     pub(super) last_serial: u64,
 
     pub(super) context: Context,
@@ -150,7 +153,7 @@ impl State {
             is_lost: false,
             has_ended: false,
             member: None,
-            fair: None,
+            fair_queue: None,
             ownership: Ownership::default(),
             released: 0,
             has_asked: false,
@@ -161,20 +164,20 @@ impl State {
             arrived: Instant::now(),
             has_served: false,
             has_progressed: false,
-            is_unrestored: false,
-            is_unwiped: false,
+            needs_restore: false,
+            needs_wipe: false,
             has_handoff_thread: false,
             files: BTreeMap::new(),
             running: Vec::new(),
             waiters: 0,
-            pins: 0,
+            turn_guards: 0,
             last_serial: 0,
             context: Context::default(),
             originals: Vec::new(),
         }
     }
 
-    pub fn tell(&self, request: impl FnOnce(u32) -> Request) {
+    pub fn tell_arbiter(&self, request: impl FnOnce(u32) -> Request) {
         if let Some(member) = &self.member {
             client::send(&request(member.id()));
         }
@@ -184,17 +187,17 @@ impl State {
         self.ownership.turn > Some(self.released)
     }
 
-    pub(super) fn ask(&mut self) {
+    pub(super) fn ask_for_turn(&mut self) {
         self.ask_at = None;
         if !self.is_given_turn() && self.member.is_some() && !self.has_asked {
             self.has_asked = true;
-            self.tell(Request::Want);
+            self.tell_arbiter(Request::Want);
         }
     }
 
     /// The open files that are `chosen`, with their serial numbers. The caller must unlock the
     /// state before it drops them.
-    pub(super) fn files(&self, chosen: impl Fn(&FileState) -> bool) -> Vec<(u64, Arc<File>)> {
+    pub(super) fn files_where(&self, chosen: impl Fn(&FileState) -> bool) -> Vec<(u64, Arc<File>)> {
         let files = self
             .files
             .iter()
@@ -206,31 +209,32 @@ impl State {
 
     /// Whether the file `serial`, which is being closed, is the guest's last on the device.
     pub(super) fn is_last(&self, serial: u64) -> bool {
-        let mut on = self
+        let mut attached = self
             .files
             .values()
             .filter(|it| it.attachment == Attachment::Attached);
-        let own = self.files.get(&serial);
-        own.is_some_and(|own| own.attachment == Attachment::Attached)
-            && on.all(FileState::is_closing)
+        let file = self.files.get(&serial);
+        file.is_some_and(|file| file.attachment == Attachment::Attached)
+            && attached.all(FileState::is_closing)
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        self.files.is_empty() && self.running.is_empty() && self.pins + self.waiters == 0
+        self.files.is_empty() && self.running.is_empty() && self.turn_guards + self.waiters == 0
     }
 
     /// The earliest time at which the device could be handed over if nothing changes, or `None` if
     /// it is in use.
     pub(super) fn reusable_at(&self, model: &Model) -> Option<Instant> {
-        let is_owed_a_call = self.waiters > 0 && !self.has_served;
-        if self.pins > 0 || is_owed_a_call || self.running.iter().any(|call| !call.waits) {
+        let awaits_first_call = self.waiters > 0 && !self.has_served;
+        if self.turn_guards > 0 || awaits_first_call || self.running.iter().any(|call| !call.waits)
+        {
             return None;
         }
         let mut alive = self
             .files
             .values()
             .filter(|it| it.attachment != Attachment::Dead);
-        alive.try_fold(self.arrived + SLICE, |latest, file_state| {
+        alive.try_fold(self.arrived + MIN_TURN, |latest, file_state| {
             Some(latest.max(file_state.reusable_at(model)?))
         })
     }

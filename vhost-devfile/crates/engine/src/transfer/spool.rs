@@ -15,21 +15,21 @@ use devfile_virtio::message::Message;
 use nix::Result;
 use nix::errno::Errno;
 
+use super::MAX_COPIED;
 use crate::scratch::Guarded;
-use crate::transfer::MAX_COPIED;
 
 /// Every spool is charged at least this much, which bounds the number of spools.
 const LEAST_CHARGE: usize = 4 << 20;
 
 /// The length of the longest transfer. On a small machine it is a third of the memory, which leaves
 /// room for two buffers of that size in the driver.
-pub fn max_len() -> u32 {
+pub(crate) fn max_len() -> u32 {
     u32::try_from(*memory::TOTAL / 3).map_or(MAX_SPOOL, |third| third.min(MAX_SPOOL))
 }
 
 /// Reserves quota for a read's spool. A read does this before it calls the driver, because a
 /// failure after that would lose the data.
-pub fn charge(size: u32) -> Result<Claim> {
+pub(crate) fn charge(size: u32) -> Result<Claim> {
     static SPOOLED: Quota = Quota::new(MAX_SPOOLED);
     // Large reads have a separate quota, so that a few that block with huge buffers cannot make
     // ordinary reads of other nodes fail.
@@ -42,7 +42,7 @@ pub fn charge(size: u32) -> Result<Claim> {
     claim.ok_or(Errno::ENOMEM)
 }
 
-pub struct Spool {
+pub(crate) struct Spool {
     pub memory: Guarded,
     /// How many bytes of `memory` hold data.
     pub size: u32,
@@ -53,7 +53,7 @@ pub struct Spool {
 
 impl Spool {
     /// Makes a write's spool, which the guest has yet to fill.
-    pub fn empty(size: u32) -> Result<Self> {
+    pub(crate) fn empty(size: u32) -> Result<Self> {
         // Writes have a quota that depends on the machine's memory. Unlike a read's spool, a
         // write's becomes resident whatever the driver does.
         static WRITTEN: LazyLock<Quota> = LazyLock::new(|| {
@@ -89,20 +89,20 @@ impl Spool {
 /// use. So no mutex is held while the engine waits for a paused guest, and any failure frees the
 /// spool.
 #[derive(Default)]
-pub struct Spools(Mutex<BTreeMap<u64, Spool>>);
+pub(crate) struct Spools(Mutex<BTreeMap<u64, Spool>>);
 
 impl Spools {
-    pub fn insert(&self, id: u64, spool: Spool) {
+    pub(crate) fn insert(&self, id: u64, spool: Spool) {
         self.0.locked().insert(id, spool);
     }
 
     /// Fails with `EIO` for an unknown spool. A correct guest names one only after the engine that
     /// had the spool has crashed.
-    pub fn take(&self, id: u64) -> Result<Spool> {
+    pub(crate) fn take(&self, id: u64) -> Result<Spool> {
         self.0.locked().remove(&id).ok_or(Errno::EIO)
     }
 
-    pub fn write(&self, message: &mut Message) -> Result<i64> {
+    pub(crate) fn write(&self, message: &mut Message) -> Result<i64> {
         let piece: wire::Spool = message.get()?;
         let mut spool = match piece.offset {
             0 => Spool::empty(piece.size)?,
@@ -113,7 +113,7 @@ impl Spools {
         Ok(0)
     }
 
-    pub fn read(&self, message: &mut Message) -> Result<i64> {
+    pub(crate) fn read(&self, message: &mut Message) -> Result<i64> {
         let piece: wire::Spool = message.get()?;
         let mut spool = self.take(piece.id)?;
         message.put(&*spool.next_piece(&piece)?)?;
@@ -123,7 +123,7 @@ impl Spools {
         Ok(0)
     }
 
-    pub fn discard(&self, piece: &wire::Spool) -> i64 {
+    pub(crate) fn discard(&self, piece: &wire::Spool) -> i64 {
         drop(self.take(piece.id));
         0
     }

@@ -18,8 +18,9 @@ use devfile_table::{Buffer, DIR_IN, Reference, Source};
 use nix::Result;
 use nix::errno::Errno;
 
+use crate::BoundSpec;
 use crate::hooks::IoctlCopies;
-use crate::{BoundSpec, Scratch};
+use crate::scratch::Scratch;
 
 /// How often an interrupted getter is tried. The signal that cancels a guest's call repeats, but a
 /// retry can fit between two signals.
@@ -75,7 +76,7 @@ impl Source for Walk<'_> {
 }
 
 /// Makes the ioctl `call` on `fd`. Returns the call with its buffers as the driver has left them.
-pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<SavedIoctl> {
+pub fn run(bound_spec: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<SavedIoctl> {
     let mut walk = Walk {
         call,
         scratch: Scratch::default(),
@@ -89,7 +90,7 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
         compat: false,
         max_bytes: MAX_CONTEXT.try_into().unwrap_or(u32::MAX),
     };
-    let walked = bound
+    let walked = bound_spec
         .spec
         .walk(&request, &mut walk)
         .map_err(|_| Errno::EINVAL)?;
@@ -107,7 +108,7 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
             names: None,
             scratch,
         };
-        bound.run_escape(escape, &copies)?;
+        bound_spec.run_escape(escape, &copies)?;
     }
     scratch.set_pointers(buffers, |scratch, index| scratch.address(index) as u64)?;
     let arg = match buffers.first() {
@@ -128,13 +129,18 @@ pub fn run(bound: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<Saved
 
 /// Reads a setting: calls the getter `get` with the argument of the setter call `like`. Returns the
 /// setter call that would restore the value.
-pub fn read(bound: &BoundSpec, fd: BorrowedFd, get: u32, like: &SavedIoctl) -> Result<SavedIoctl> {
+pub(super) fn read(
+    bound_spec: &BoundSpec,
+    fd: BorrowedFd,
+    get: u32,
+    like: &SavedIoctl,
+) -> Result<SavedIoctl> {
     let getter = SavedIoctl {
         cmd: get,
         arg: 1,
         ..like.clone()
     };
-    let mut attempts = (0..ATTEMPTS).map(|_| run(bound, fd, &getter));
+    let mut attempts = (0..ATTEMPTS).map(|_| run(bound_spec, fd, &getter));
     let found = attempts.find(|result| *result != Err(Errno::EINTR));
     Ok(SavedIoctl {
         cmd: like.cmd,
@@ -142,24 +148,24 @@ pub fn read(bound: &BoundSpec, fd: BorrowedFd, get: u32, like: &SavedIoctl) -> R
     })
 }
 
-pub fn getter(model: &Model, setter: u32) -> Option<u32> {
+pub(super) fn getter(model: &Model, setter: u32) -> Option<u32> {
     model.rules.iter().find_map(|rule| match rule.effect {
         Effect::Save { get, set, .. } if set == setter => Some(get),
         _ => None,
     })
 }
 
-pub fn read_again(
-    bound: &BoundSpec,
+pub(super) fn read_again(
+    bound_spec: &BoundSpec,
     fd: BorrowedFd,
     model: &Model,
     setting: &SavedIoctl,
 ) -> Result<SavedIoctl> {
     let get = getter(model, setting.cmd).ok_or(Errno::EINVAL)?;
-    read(bound, fd, get, setting)
+    read(bound_spec, fd, get, setting)
 }
 
-pub fn is_deferred(model: &Model, call: &SavedIoctl) -> bool {
+pub(super) fn is_deferred(model: &Model, call: &SavedIoctl) -> bool {
     let mut rules = model.rules_for(Call::Ioctl(call.cmd));
     rules.any(|rule| rule.effect == Effect::Defer)
 }

@@ -34,7 +34,7 @@ const RECENT: Duration = Duration::from_secs(1);
 /// After a pause of this length, a guest loses its credit and starts level with the others.
 const IDLE: Duration = Duration::from_millis(100);
 
-const LOOK_AGAIN: Duration = Duration::from_micros(100);
+const RECHECK_INTERVAL: Duration = Duration::from_micros(100);
 
 /// One call is admitted at least this often, even if a call blocks in the driver or a compromised
 /// worker writes false counts.
@@ -58,7 +58,7 @@ struct Queue {
 }
 
 /// Where one guest's calls on one concurrent device wait for their share.
-pub struct Fair {
+pub(super) struct FairQueue {
     counters: FairCounters,
     slot: usize,
     queue: Mutex<Queue>,
@@ -67,8 +67,8 @@ pub struct Fair {
 }
 
 /// A call that the fair queue has admitted.
-pub struct Admitted<'a> {
-    fair: &'a Fair,
+pub(super) struct Admitted<'a> {
+    fair_queue: &'a FairQueue,
     occupies: bool,
 }
 
@@ -84,7 +84,7 @@ fn since(then: u64, now: u64) -> Duration {
 
 /// Decides whether the guest in slot `own` may make a call, and limits the credit that it has saved
 /// up.
-fn judge(slots: &[Slot], own: usize, cost: u64, now: u64) -> Verdict {
+fn decide(slots: &[Slot], own: usize, cost: u64, now: u64) -> Verdict {
     let Some(mine) = slots.get(own) else {
         return Verdict::Go;
     };
@@ -121,8 +121,8 @@ fn judge(slots: &[Slot], own: usize, cost: u64, now: u64) -> Verdict {
     }
 }
 
-impl Fair {
-    pub fn new(counters: FairCounters, slot: usize) -> Self {
+impl FairQueue {
+    pub(super) fn new(counters: FairCounters, slot: usize) -> Self {
         Self {
             counters,
             slot,
@@ -132,13 +132,13 @@ impl Fair {
         }
     }
 
-    pub fn is_shared(&self) -> bool {
+    pub(super) fn is_shared(&self) -> bool {
         !self.counters.slots().is_empty()
     }
 
     /// Waits until the guest may make a call. A call that `waits` for an event does not count as
     /// occupying the driver. An error is the result to give the guest.
-    pub fn admit(&self, caller: &Caller, waits: bool) -> Result<Admitted<'_>, i64> {
+    pub(super) fn admit(&self, caller: &Caller, waits: bool) -> Result<Admitted<'_>, i64> {
         let mut queue = self.queue.locked();
         let mut is_queued = queue.has_head || queue.behind > 0;
         while is_queued {
@@ -157,8 +157,8 @@ impl Fair {
         let mut time = began;
         while since(began.max(queue.last_admitted), time) < LONGEST_STALL && !caller.is_cancelled()
         {
-            let pause = match judge(self.counters.slots(), self.slot, cost, time) {
-                Verdict::Yield => LOOK_AGAIN,
+            let pause = match decide(self.counters.slots(), self.slot, cost, time) {
+                Verdict::Yield => RECHECK_INTERVAL,
                 Verdict::OneAtATime if queue.in_driver > 0 && !waits => {
                     match LONGEST_STALL.checked_sub(since(queue.last_admitted, time)) {
                         Some(left) => left,
@@ -180,7 +180,7 @@ impl Fair {
         drop(queue);
         self.for_others.notify_one();
         Ok(Admitted {
-            fair: self,
+            fair_queue: self,
             occupies: !waits,
         })
     }
@@ -188,16 +188,16 @@ impl Fair {
 
 impl Drop for Admitted<'_> {
     fn drop(&mut self) {
-        let fair = self.fair;
-        if let Some(mine) = fair.counters.slots().get(fair.slot) {
+        let fair_queue = self.fair_queue;
+        if let Some(mine) = fair_queue.counters.slots().get(fair_queue.slot) {
             mine.last_seen.store(now(), Relaxed);
         }
-        let mut queue = fair.queue.locked();
+        let mut queue = fair_queue.queue.locked();
         queue.in_driver -= usize::from(self.occupies);
         let is_empty = queue.in_driver == 0;
         drop(queue);
         if is_empty {
-            fair.for_head.notify_all();
+            fair_queue.for_head.notify_all();
         }
     }
 }
@@ -218,7 +218,7 @@ mod tests {
     }
 
     fn verdict(guests: [(u64, u64); 2]) -> Verdict {
-        judge(&slots(guests), 0, UNIT, NOW)
+        decide(&slots(guests), 0, UNIT, NOW)
     }
 
     #[test]
@@ -233,7 +233,7 @@ mod tests {
     fn a_guest_saves_up_nothing_while_idle_and_little_otherwise() {
         for (age, calls) in [(200_000, 10_000), (1, 10_000 - LAG)] {
             let slots = slots([(0, age), (10_000, 1)]);
-            assert_eq!(judge(&slots, 0, UNIT, NOW), Verdict::Go);
+            assert_eq!(decide(&slots, 0, UNIT, NOW), Verdict::Go);
             assert_eq!(slots[0].service.load(Relaxed), calls * UNIT);
         }
     }

@@ -17,7 +17,7 @@ fn check(batch: &Transfer) -> Result<usize> {
     is_plain.then_some(batch.len as usize).ok_or(Errno::EPROTO)
 }
 
-fn one(len: u32) -> Transfer {
+fn single_transfer(len: u32) -> Transfer {
     Transfer {
         len,
         valid: len,
@@ -32,7 +32,7 @@ fn is_readable(file: &File) -> bool {
 
 /// Waits for one message, then reads more while the file is readable and the reply has room for a
 /// message of the largest size.
-pub fn read(
+pub(super) fn read(
     file: &File,
     thread: &mut Thread,
     message: &mut Message,
@@ -44,7 +44,7 @@ pub fn read(
     let buffer = thread.scratch.add(MAX_BATCHED, MAX_BATCHED)?;
     let mut used = 0;
     while used == 0 || (used <= last_start && is_readable(file)) {
-        let result = transfer::read_into(file, thread, &one(MAX_BATCHED), buffer);
+        let result = transfer::read_into(file, thread, &single_transfer(MAX_BATCHED), buffer);
         let len = match result.map(u32::try_from) {
             // A driver may report the full length of a message that it has truncated, as a tap
             // does.
@@ -62,7 +62,7 @@ pub fn read(
 
 /// Writes each message in turn, and carries on past one that the driver refuses. Returns the number
 /// of bytes that the driver accepted or, if it accepted none, the last write's result.
-pub fn write(
+pub(super) fn write(
     file: &File,
     on_host: bool,
     thread: &mut Thread,
@@ -78,7 +78,7 @@ pub fn write(
         let buffer = thread.scratch.add(len, len)?;
         message.get_bytes(thread.scratch.bytes_mut(buffer))?;
         message.skip_padding();
-        last = transfer::write_from(file, on_host, thread, &one(len), buffer);
+        last = transfer::write_from(file, on_host, thread, &single_transfer(len), buffer);
         taken += last.unwrap_or(0).max(0);
         if thread.caller.is_cancelled() {
             break;

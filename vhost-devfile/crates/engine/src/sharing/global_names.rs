@@ -17,7 +17,7 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::Ioctl;
-use super::calls::holds;
+use super::calls::condition_holds;
 
 /// The names that one guest owns, by namespace. Each entry is a name, the serial number of a file,
 /// and that file's driver handle for the name.
@@ -28,9 +28,9 @@ impl OwnedNames {
     /// Fails with `ENOENT`, as for a name that does not exist, unless the guest owns `name`. The
     /// name 0 means "none", and always passes.
     pub fn check(&self, space: &str, name: u64) -> Result<()> {
-        let own = (name, 0, 0)..=(name, u64::MAX, u64::MAX);
+        let entries = (name, 0, 0)..=(name, u64::MAX, u64::MAX);
         let names = self.0.get(space);
-        match name == 0 || names.is_some_and(|names| names.range(own).next().is_some()) {
+        match name == 0 || names.is_some_and(|names| names.range(entries).next().is_some()) {
             true => Ok(()),
             false => Err(Errno::ENOENT),
         }
@@ -39,19 +39,19 @@ impl OwnedNames {
 
 /// Keeps one guest's [`OwnedNames`] up to date, and checks its ioctls against them.
 #[derive(Default)]
-pub struct Names(RwLock<OwnedNames>);
+pub(super) struct NameTracker(RwLock<OwnedNames>);
 
 /// The name or handle that the driver has returned in `field`. Returns `None` if the caller's
 /// buffer ends within the field, as the value is then incomplete.
-fn made(ioctl: &dyn Ioctl, field: Field) -> Option<u64> {
+fn returned_value(ioctl: &dyn Ioctl, field: Field) -> Option<u64> {
     match ioctl.field(field) {
         (values, true) => values.first().copied().filter(|value| *value != 0),
         (_, false) => None,
     }
 }
 
-impl Names {
-    pub fn issue(
+impl NameTracker {
+    pub(super) fn issue(
         &self,
         model: &Model,
         file: u64,
@@ -67,7 +67,7 @@ impl Names {
         }
         let check = |owned: &OwnedNames, ioctl: &dyn Ioctl| {
             rules.clone().try_for_each(|rule| match &rule.effect {
-                Effect::Need { space, name } if holds(rule, Some(ioctl)) => {
+                Effect::Need { space, name } if condition_holds(rule, Some(ioctl)) => {
                     let mut names = ioctl.field(*name).0.into_iter();
                     names.try_for_each(|name| owned.check(space, name))
                 }
@@ -91,7 +91,10 @@ impl Names {
         check(&owned, ioctl)?;
         // Disown before the call, whatever its result, because a call can fail after it has taken
         // effect.
-        for rule in rules.clone().filter(|rule| holds(rule, Some(ioctl))) {
+        for rule in rules
+            .clone()
+            .filter(|rule| condition_holds(rule, Some(ioctl)))
+        {
             if let Effect::Disown { space, handle } = &rule.effect
                 && let Some(names) = owned.0.get_mut(space)
             {
@@ -100,13 +103,14 @@ impl Names {
             }
         }
         let result = ioctl.issue(fd, Some(&owned))?;
-        for rule in rules.filter(|rule| result >= 0 && holds(rule, Some(ioctl))) {
+        for rule in rules.filter(|rule| result >= 0 && condition_holds(rule, Some(ioctl))) {
             if let Effect::Own {
                 space,
                 name,
                 handle,
             } = &rule.effect
-                && let Some((name, handle)) = made(ioctl, *name).zip(made(ioctl, *handle))
+                && let Some((name, handle)) =
+                    returned_value(ioctl, *name).zip(returned_value(ioctl, *handle))
             {
                 let names = owned.0.entry(space.clone()).or_default();
                 names.insert((name, file, handle));
@@ -116,7 +120,7 @@ impl Names {
     }
 
     /// Disowns all names of a file. Called before the file is closed.
-    pub fn forget(&self, file: u64) {
+    pub(super) fn forget(&self, file: u64) {
         let mut owned = self.0.write().unwrap_or_else(PoisonError::into_inner);
         for names in owned.0.values_mut() {
             names.retain(|(_, owner, _)| *owner != file);

@@ -12,12 +12,12 @@ use nix::errno::Errno;
 
 use crate::File;
 
-type Open = BTreeMap<u32, Arc<File>>;
+type OpenFiles = BTreeMap<u32, Arc<File>>;
 
 /// Holds `None` once the guest has gone.
-pub struct Files(Mutex<Option<Open>>);
+pub(crate) struct FileTable(Mutex<Option<OpenFiles>>);
 
-fn vacancy(files: &mut Option<Open>, handle: u32) -> Result<&mut Open> {
+fn if_vacant(files: &mut Option<OpenFiles>, handle: u32) -> Result<&mut OpenFiles> {
     match files {
         None => Err(Errno::ENODEV),
         Some(_) if handle == HANDLE_CLOSED || handle == HANDLE_FOREIGN => Err(Errno::EPROTO),
@@ -26,12 +26,12 @@ fn vacancy(files: &mut Option<Open>, handle: u32) -> Result<&mut Open> {
     }
 }
 
-impl Files {
-    pub fn new() -> Self {
-        Self(Mutex::new(Some(Open::new())))
+impl FileTable {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(Some(OpenFiles::new())))
     }
 
-    pub fn get(&self, handle: u32) -> Result<Arc<File>> {
+    pub(crate) fn get(&self, handle: u32) -> Result<Arc<File>> {
         self.0
             .locked()
             .as_ref()
@@ -42,18 +42,18 @@ impl Files {
 
     /// Checks that [`Self::insert`] would succeed now. Call this before opening a file, because an
     /// open has side effects.
-    pub fn check_vacant(&self, handle: u32) -> Result<()> {
-        vacancy(&mut self.0.locked(), handle).map(drop)
+    pub(crate) fn check_vacant(&self, handle: u32) -> Result<()> {
+        if_vacant(&mut self.0.locked(), handle).map(drop)
     }
 
-    pub fn insert(&self, handle: u32, file: Arc<File>) -> Result<()> {
+    pub(crate) fn insert(&self, handle: u32, file: Arc<File>) -> Result<()> {
         // Insert a clone, so that a refused file is closed only after the mutex has been unlocked.
-        vacancy(&mut self.0.locked(), handle)?.insert(handle, file.clone());
+        if_vacant(&mut self.0.locked(), handle)?.insert(handle, file.clone());
         Ok(())
     }
 
     /// Dropping the returned reference closes the file, unless a call is still running on it.
-    pub fn remove(&self, handle: u32) -> Result<Arc<File>> {
+    pub(crate) fn remove(&self, handle: u32) -> Result<Arc<File>> {
         self.0
             .locked()
             .as_mut()
@@ -61,12 +61,12 @@ impl Files {
             .ok_or(Errno::EBADF)
     }
 
-    pub fn all(&self) -> Open {
+    pub(crate) fn all(&self) -> OpenFiles {
         self.0.locked().clone().unwrap_or_default()
     }
 
     /// Removes all files, and makes every later insertion fail.
-    pub fn close(&self) -> Option<Open> {
+    pub(crate) fn close(&self) -> Option<OpenFiles> {
         self.0.locked().take()
     }
 }

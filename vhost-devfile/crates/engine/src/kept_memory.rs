@@ -18,7 +18,7 @@ use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-use crate::Scratch;
+use crate::scratch::Scratch;
 
 const PAGE: usize = 4096;
 
@@ -29,7 +29,7 @@ struct Cost {
 }
 
 /// Makes one guest's regions, and enforces the limits on their total size.
-pub struct Keeper {
+pub(crate) struct KeptMemory {
     /// `None` in a driver VM: only an engine on the host can map the guest's pages.
     pages: Option<Arc<dyn GuestPages>>,
     total: Mutex<Cost>,
@@ -37,7 +37,7 @@ pub struct Keeper {
 }
 
 /// One region's part of the total, which is given back on drop.
-struct Charge(Arc<Keeper>, Cost);
+struct Charge(Arc<KeptMemory>, Cost);
 
 impl Drop for Charge {
     fn drop(&mut self) {
@@ -48,8 +48,8 @@ impl Drop for Charge {
     }
 }
 
-impl Keeper {
-    pub fn new(pages: Option<Arc<dyn GuestPages>>) -> Arc<Self> {
+impl KeptMemory {
+    pub(crate) fn new(pages: Option<Arc<dyn GuestPages>>) -> Arc<Self> {
         Arc::new(Self {
             pages,
             total: Mutex::default(),
@@ -69,7 +69,7 @@ impl Keeper {
     }
 
     /// Waits until every file through which a driver can write the guest's pages is closed.
-    pub fn wait_for_guest_pages(&self, timeout: Duration) {
+    pub(crate) fn wait_for_guest_pages(&self, timeout: Duration) {
         if self.pages.is_some() {
             let wait = self
                 .shrunk
@@ -116,7 +116,7 @@ impl Keeper {
     }
 }
 
-pub struct Region {
+pub(crate) struct Region {
     memory: Reserved,
     page_offset: usize,
     pub len: u32,
@@ -126,7 +126,7 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn address(&self) -> u64 {
+    pub(crate) fn address(&self) -> u64 {
         (self.memory.address() + self.page_offset) as u64
     }
 
@@ -144,20 +144,20 @@ impl Region {
 
 /// One file's regions, by the number that the guest has given them.
 #[derive(Default)]
-pub struct Regions(Mutex<BTreeMap<u32, Arc<Region>>>);
+pub(crate) struct KeptRegions(Mutex<BTreeMap<u32, Arc<Region>>>);
 
-impl Regions {
-    pub fn get(&self, region: u32) -> Result<Arc<Region>> {
+impl KeptRegions {
+    pub(crate) fn get(&self, region: u32) -> Result<Arc<Region>> {
         self.0.locked().get(&region).cloned().ok_or(Errno::ENOENT)
     }
 
-    pub fn any(&self) -> bool {
+    pub(crate) fn has_any(&self) -> bool {
         !self.0.locked().is_empty()
     }
 
-    pub fn keep(&self, keeper: &Arc<Keeper>, message: &mut Message) -> Result<i64> {
+    pub(crate) fn keep(&self, kept_memory: &Arc<KeptMemory>, message: &mut Message) -> Result<i64> {
         let keep: wire::Keep = message.get()?;
-        let region = keeper.make_region(&keep, message)?;
+        let region = kept_memory.make_region(&keep, message)?;
         match self.0.locked().entry(keep.region) {
             Entry::Vacant(entry) => entry.insert(Arc::new(region)),
             Entry::Occupied(_) => return Err(Errno::EPROTO),
@@ -165,12 +165,12 @@ impl Regions {
         Ok(0)
     }
 
-    pub fn unkeep(&self, part: &wire::Region) -> Result<i64> {
+    pub(crate) fn unkeep(&self, part: &wire::Region) -> Result<i64> {
         let region = self.0.locked().remove(&part.region);
         region.map(|_| 0).ok_or(Errno::ENOENT)
     }
 
-    pub fn store(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
+    pub(crate) fn store(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
         let part: wire::Region = message.get()?;
         let region = self.get(part.region)?;
         let buffer = scratch.add(part.len, part.len)?;
@@ -179,7 +179,7 @@ impl Regions {
         Ok(0)
     }
 
-    pub fn fetch(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
+    pub(crate) fn fetch(&self, scratch: &mut Scratch, message: &mut Message) -> Result<i64> {
         let part: wire::Region = message.get()?;
         let buffer = scratch.add(part.len, part.len)?;
         self.get(part.region)?

@@ -3,6 +3,9 @@
 //! Replays reads and writes. The data travels with the request, unless the request is a [`batch`]
 //! or uses a [`spool`].
 
+mod batch;
+pub(crate) mod spool;
+
 use std::ffi::c_long;
 
 use devfile_base::sys::file::{fd_arg, fsync};
@@ -16,16 +19,16 @@ use devfile_virtio::message::Message;
 use nix::Result;
 use nix::errno::Errno;
 
+use self::spool::Spool;
 use crate::scratch::Guarded;
-use crate::spool::Spool;
-use crate::{File, Thread, batch, spool};
+use crate::{File, Thread};
 
 /// A spooled read up to this size uses the thread's scratch area. Most such reads return too little
 /// to need a spool, and copying the others is cheaper than making a mapping for each read.
-pub(super) const MAX_COPIED: u32 = 1 << 20;
+const MAX_COPIED: u32 = 1 << 20;
 
 /// The system calls for reading, or those for writing.
-struct Calls {
+struct Syscalls {
     call: Call,
     spec_flag: u32,
     plain: c_long,
@@ -34,7 +37,7 @@ struct Calls {
     vectored_positioned: c_long,
 }
 
-const READ: Calls = Calls {
+const READ: Syscalls = Syscalls {
     call: Call::Read,
     spec_flag: devfile_table::READ,
     plain: libc::SYS_read,
@@ -43,7 +46,7 @@ const READ: Calls = Calls {
     vectored_positioned: libc::SYS_preadv,
 };
 
-const WRITE: Calls = Calls {
+const WRITE: Syscalls = Syscalls {
     call: Call::Write,
     spec_flag: devfile_table::WRITE,
     plain: libc::SYS_write,
@@ -52,7 +55,7 @@ const WRITE: Calls = Calls {
     vectored_positioned: libc::SYS_pwritev,
 };
 
-pub fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i64> {
+pub(crate) fn read(file: &File, thread: &mut Thread, message: &mut Message) -> Result<i64> {
     let transfer = begin(&READ, file, thread, message)?;
     if transfer.flags & TRANSFER_BATCH != 0 {
         return batch::read(file, thread, message, &transfer);
@@ -76,8 +79,8 @@ fn read_to_spool(
     transfer: &Transfer,
 ) -> Result<i64> {
     let charge = spool::charge(transfer.len)?;
-    let own = (transfer.len > MAX_COPIED).then(|| Guarded::new(transfer.valid as usize));
-    let buffer = prepare(transfer, own.transpose()?, thread, message)?;
+    let dedicated = (transfer.len > MAX_COPIED).then(|| Guarded::new(transfer.valid as usize));
+    let buffer = prepare(transfer, dedicated.transpose()?, thread, message)?;
     let result = read_into(file, thread, transfer, buffer)?;
     let size = u32::try_from(result).unwrap_or(0).min(transfer.valid);
     let moved = size.min(message.room().try_into().unwrap_or(u32::MAX));
@@ -115,7 +118,7 @@ fn write_from_spool(
     write_from(file, on_host, thread, transfer, buffer)
 }
 
-pub fn write(
+pub(crate) fn write(
     file: &File,
     on_host: bool,
     thread: &mut Thread,
@@ -133,16 +136,11 @@ pub fn write(
     write_from(file, on_host, thread, &transfer, buffer)
 }
 
-pub(super) fn read_into(
-    file: &File,
-    thread: &mut Thread,
-    transfer: &Transfer,
-    buffer: usize,
-) -> Result<i64> {
+fn read_into(file: &File, thread: &mut Thread, transfer: &Transfer, buffer: usize) -> Result<i64> {
     replay(&READ, file, thread, transfer, buffer)
 }
 
-pub(super) fn write_from(
+fn write_from(
     file: &File,
     on_host: bool,
     thread: &mut Thread,
@@ -168,18 +166,18 @@ pub(super) fn write_from(
 
 /// Reads and validates the request's `Transfer`.
 fn begin(
-    calls: &Calls,
+    syscalls: &Syscalls,
     file: &File,
     thread: &mut Thread,
     message: &mut Message,
 ) -> Result<Transfer> {
-    if file.spec().flags() & calls.spec_flag == 0 {
+    if file.spec().flags() & syscalls.spec_flag == 0 {
         return Err(Errno::EINVAL);
     }
     let transfer: Transfer = message.get()?;
     let has_known_flags = match transfer.flags {
         0 | TRANSFER_BATCH | TRANSFER_SPOOL => true,
-        flags => flags == TRANSFER_SYNC && calls.call == Call::Write,
+        flags => flags == TRANSFER_SYNC && syscalls.call == Call::Write,
     };
     if !has_known_flags
         || transfer.valid > transfer.len
@@ -195,7 +193,7 @@ fn begin(
 /// is `dedicated` if that is given, and otherwise scratch memory.
 fn prepare(
     transfer: &Transfer,
-    own: Option<Guarded>,
+    dedicated: Option<Guarded>,
     thread: &mut Thread,
     message: &mut Message,
 ) -> Result<usize> {
@@ -204,7 +202,7 @@ fn prepare(
         // all.
         thread.scratch.wipe_rest();
     }
-    let buffer = match own {
+    let buffer = match dedicated {
         Some(memory) => thread.scratch.adopt(memory),
         None => thread.scratch.add(transfer.len, transfer.valid)?,
     };
@@ -223,7 +221,7 @@ fn prepare(
 }
 
 fn replay(
-    calls: &Calls,
+    syscalls: &Syscalls,
     file: &File,
     thread: &mut Thread,
     transfer: &Transfer,
@@ -232,16 +230,16 @@ fn replay(
     let positioned = file.abilities() & FILE_PREAD != 0;
     let (number, address, count) = if thread.segments.is_empty() {
         let number = if positioned {
-            calls.positioned
+            syscalls.positioned
         } else {
-            calls.plain
+            syscalls.plain
         };
         (number, thread.scratch.address(buffer) as u64, transfer.len)
     } else {
         let number = if positioned {
-            calls.vectored_positioned
+            syscalls.vectored_positioned
         } else {
-            calls.vectored
+            syscalls.vectored
         };
         (
             number,
@@ -264,5 +262,5 @@ fn replay(
         result => result,
     };
     let data = Some((&mut thread.scratch, buffer, &thread.segments[..]));
-    file.call(&thread.caller, calls.call, data, run)
+    file.call(&thread.caller, syscalls.call, data, run)
 }

@@ -3,6 +3,8 @@
 //! Replays an ioctl, or a command that the guest sends with `write`: walks the spec over a private
 //! copy of the argument, and replaces every pointer and descriptor in it.
 
+mod references;
+
 use std::os::fd::BorrowedFd;
 
 use devfile_base::limits::MAX_TRANSFER;
@@ -21,11 +23,13 @@ use nix::Result;
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
+use self::references::Resolved;
+pub(crate) use self::references::foreign_fd;
 use crate::cancel::Caller;
 use crate::hooks::{Command, IoctlCopies};
-use crate::references::Resolved;
+use crate::scratch::Scratch;
 use crate::sharing::{Ioctl, OwnedNames};
-use crate::{BoundSpec, Engine, File, Scratch, Thread};
+use crate::{BoundSpec, Engine, File, Thread};
 
 /// How many unknown ioctl numbers are remembered for each node, so that each is logged once.
 const MAX_REMEMBERED: usize = 256;
@@ -33,7 +37,7 @@ const MAX_REMEMBERED: usize = 256;
 /// The buffers and references that the guest has announced, and those that the engine's own walk
 /// has found. Each list is in the order of the walk, as are the scratch buffers.
 #[derive(Default)]
-pub struct Lists {
+pub(crate) struct WalkLists {
     announced: Vec<wire::Buffer>,
     /// The handle or region number that the guest has sent for each reference.
     words: Vec<u32>,
@@ -42,7 +46,7 @@ pub struct Lists {
     variables: [u64; wire::VARIABLES],
     /// The index of the first buffer whose length may depend on a spec variable. The guest supplies
     /// the variables, so lengths from here on may be false.
-    first_unsure: Option<u32>,
+    first_untrusted: Option<u32>,
     escape: Option<Escape>,
 }
 
@@ -50,15 +54,15 @@ pub struct Lists {
 struct Replay<'a, 'm> {
     engine: &'a Engine,
     file: &'a File,
-    lists: &'a mut Lists,
+    lists: &'a mut WalkLists,
     scratch: &'a mut Scratch,
     message: &'a mut Message<'m>,
 }
 
 /// A call that has been walked, and is ready for the driver.
-struct Ready<'a> {
-    bound: &'a BoundSpec,
-    lists: &'a Lists,
+struct WalkedCall<'a> {
+    bound_spec: &'a BoundSpec,
+    lists: &'a WalkLists,
     scratch: &'a mut Scratch,
     cmd: u32,
     wire_arg: u64,
@@ -66,20 +70,20 @@ struct Ready<'a> {
 }
 
 /// A [`WalkedCall`], with its file and its caller.
-struct Outgoing<'a> {
+struct OutgoingCall<'a> {
     file: &'a File,
     caller: &'a Caller,
-    ready: Ready<'a>,
+    ready: WalkedCall<'a>,
 }
 
-impl Outgoing<'_> {
+impl OutgoingCall<'_> {
     fn buffer(&self, index: usize) -> &[u8] {
         let buffer = self.ready.lists.buffers.get(index);
         buffer.map_or(&[], |_| self.ready.scratch.bytes(index))
     }
 }
 
-impl Command for Outgoing<'_> {
+impl Command for OutgoingCall<'_> {
     fn request(&self) -> &[u8] {
         self.buffer(0)
     }
@@ -97,7 +101,7 @@ impl Command for Outgoing<'_> {
 }
 
 /// Serves `OP_IOCTL` and `OP_COMMAND`.
-pub fn replay(
+pub(crate) fn replay(
     engine: &Engine,
     file: &File,
     thread: &mut Thread,
@@ -114,7 +118,7 @@ pub fn replay(
     .run(&thread.caller);
     lists.buffers.clear();
     lists.references.clear();
-    (lists.first_unsure, lists.escape) = (None, None);
+    (lists.first_untrusted, lists.escape) = (None, None);
     result
 }
 
@@ -127,18 +131,18 @@ impl Replay<'_, '_> {
             self.check_command(call.cmd)?;
         }
         self.check_room()?;
-        let mut ready = Ready {
-            bound: &self.file.bound,
+        let mut ready = WalkedCall {
+            bound_spec: &self.file.bound_spec,
             lists: self.lists,
             scratch: self.scratch,
             cmd: call.cmd,
             wire_arg: walked.wire_arg,
             is_command,
         };
-        for hooks in &self.file.bound.hooks {
+        for hooks in &self.file.bound_spec.hooks {
             hooks.check_ioctl(self.engine, self.file.fd(), call.cmd, ready.argument())?;
         }
-        let mut outgoing = Outgoing {
+        let mut outgoing = OutgoingCall {
             file: self.file,
             caller,
             ready,
@@ -205,7 +209,7 @@ impl Replay<'_, '_> {
                 unknown
             }
         })?;
-        let Lists {
+        let WalkLists {
             announced,
             words,
             buffers,
@@ -235,9 +239,9 @@ impl Replay<'_, '_> {
     /// A guest that lies about a length makes the driver run past the end of a buffer. That is
     /// harmless as long as only plain data lies between the buffer and a guard, and the driver
     /// takes none of that data for a pointer.
-    fn guard_holder(&mut self, parent: Option<u32>) -> Result<()> {
-        match (parent, self.lists.first_unsure) {
-            (Some(parent), Some(first_unsure)) if parent >= first_unsure => {
+    fn isolate_parent(&mut self, parent: Option<u32>) -> Result<()> {
+        match (parent, self.lists.first_untrusted) {
+            (Some(parent), Some(first_untrusted)) if parent >= first_untrusted => {
                 self.scratch.isolate(parent as usize)
             }
             _ => Ok(()),
@@ -246,12 +250,12 @@ impl Replay<'_, '_> {
 
     fn distrust_lengths(&mut self) {
         let next = self.lists.buffers.len().try_into().unwrap_or(0);
-        self.lists.first_unsure.get_or_insert(next);
+        self.lists.first_untrusted.get_or_insert(next);
         self.scratch.wipe_rest();
     }
 
     fn copy_in(&mut self, buffer: &Buffer) -> Result<()> {
-        self.guard_holder(buffer.parent)?;
+        self.isolate_parent(buffer.parent)?;
         let announced = self
             .lists
             .announced
@@ -269,7 +273,7 @@ impl Replay<'_, '_> {
         self.message.get_bytes(self.scratch.bytes_mut(index))?;
         self.message.skip_padding();
         if buffer.parent.is_none() && index > 0 {
-            self.keep_header(index)?;
+            self.copy_checked_header(index)?;
         }
         Ok(())
     }
@@ -279,7 +283,7 @@ impl Replay<'_, '_> {
     /// The guest sends an argument with a flexible array twice: first the header, then the whole
     /// argument. The walk took the length from the first copy, so the driver must see the same
     /// bytes in the second.
-    fn keep_header(&mut self, whole: usize) -> Result<()> {
+    fn copy_checked_header(&mut self, whole: usize) -> Result<()> {
         let header = self.scratch.bytes(0).to_vec();
         let whole = self.scratch.bytes_mut(whole);
         if header.len() < whole.len().min(self.lists.buffers[0].len as usize) {
@@ -293,7 +297,7 @@ impl Replay<'_, '_> {
     }
 
     fn resolve(&mut self, reference: &Reference) -> Result<()> {
-        self.guard_holder(Some(reference.parent).filter(|&parent| parent != BY_VALUE))?;
+        self.isolate_parent(Some(reference.parent).filter(|&parent| parent != BY_VALUE))?;
         let word = self
             .lists
             .words
@@ -301,7 +305,7 @@ impl Replay<'_, '_> {
             .ok_or(Errno::EPROTO)?;
         let resolved = Resolved::new(self.engine, self.file, reference, *word)?;
         let announced = &self.lists.announced;
-        if resolved.would_be_lost(|parent| announced[parent].valid < announced[parent].len) {
+        if resolved.could_leak(|parent| announced[parent].valid < announced[parent].len) {
             return Err(Errno::EFAULT);
         }
         self.lists.references.push(resolved);
@@ -310,7 +314,7 @@ impl Replay<'_, '_> {
 
     /// Checks that the reply has room for the results, before the driver is called.
     fn check_room(&self) -> Result<()> {
-        let Lists {
+        let WalkLists {
             announced,
             buffers,
             references,
@@ -363,7 +367,7 @@ impl Replay<'_, '_> {
     }
 }
 
-impl Ready<'_> {
+impl WalkedCall<'_> {
     /// The index of the buffer that the driver gets as the argument.
     fn outermost(&self) -> Option<usize> {
         let mut buffers = self.lists.buffers.iter();
@@ -396,7 +400,7 @@ fn integer(bytes: &[u8], offset: u32, width: u32) -> (u64, bool) {
     )
 }
 
-impl Ioctl for Ready<'_> {
+impl Ioctl for WalkedCall<'_> {
     fn cmd(&self) -> u32 {
         self.cmd
     }
@@ -415,7 +419,7 @@ impl Ioctl for Ready<'_> {
                 names,
                 scratch: self.scratch,
             };
-            self.bound.run_escape(escape, &copies)?;
+            self.bound_spec.run_escape(escape, &copies)?;
         }
         self.scratch
             .set_pointers(buffers, |scratch, index| scratch.address(index) as u64)?;
@@ -533,14 +537,14 @@ impl Results for Replay<'_, '_> {
 }
 
 fn log_unknown(file: &File, what: &str, cmd: u32, errno: Errno) {
-    let mut remembered = file.bound.unknown_ioctls.locked();
+    let mut remembered = file.bound_spec.unknown_ioctls.locked();
     if remembered.len() == MAX_REMEMBERED {
         remembered.clear();
     }
     if remembered.insert(cmd) {
         log::warn!(
             "{}: {what} {cmd:#010x} is not in the spec \"{}\": refused with {errno:?}",
-            file.bound.label,
+            file.bound_spec.label,
             file.spec().name()
         );
     }
