@@ -155,7 +155,7 @@ void devfile_call_post(struct devfile_call *call)
 int devfile_call_malformed(const struct devfile_call *call)
 {
 	dev_err_ratelimited(&call->dev->vdev->dev,
-			    "malformed reply to operation %u: the far side is faulty\n",
+			    "malformed reply to operation %u: the back end is faulty\n",
 			    le16_to_cpu(call->request->op));
 	return -EIO;
 }

@@ -132,7 +132,7 @@ fn events_after_quiet(rig: &Rig) -> Result<()> {
 fn same_intervals(guest: &str, device_side: &str) -> Result<()> {
     ensure!(
         !device_side.trim().is_empty() && guest.trim() == device_side.trim(),
-        "the guest's intervals are {guest:?}, and the far side's {device_side:?}"
+        "the guest's intervals are {guest:?}, and the device side's {device_side:?}"
     );
     Ok(())
 }

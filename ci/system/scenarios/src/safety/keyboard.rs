@@ -124,7 +124,10 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     tap(B)?;
     guest.expect("keys(board, 2)", "[116, -116]")?;
     let seen = device_side.say("keys(board, 0)")?;
-    ensure!(!seen.contains("116"), "the far side has seen {seen}");
+    ensure!(
+        !seen.contains("116"),
+        "the device's machine has seen {seen}"
+    );
 
     // Stopping the daemon kills the worker while the guest's files are open. The settings must
     // still be restored.
