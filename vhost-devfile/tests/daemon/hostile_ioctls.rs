@@ -89,6 +89,23 @@ fn raw_pointer_becomes_one_to_the_granted_bytes_and_never_comes_back() {
 }
 
 #[test]
+fn each_escape_of_an_ioctl_can_refuse_it() {
+    // On a pty, the DRM check fails and the V4L2 check finds nothing to object to.
+    let result = |escapes: &[&str]| {
+        let rules = String::from_iter(escapes.iter().map(|it| format!("escape {it}\n")));
+        let mut fixture = Fixture::new(&format!("in __u64 misdeclared {{\n{rules}}}"));
+        fixture.ioctl(&[(8, 8)], &[1u64.as_bytes()]).result
+    };
+    assert_eq!(result(&["v4l2_payloads"]), 0);
+    for both in [
+        ["drm_properties", "v4l2_payloads"],
+        ["v4l2_payloads", "drm_properties"],
+    ] {
+        assert_eq!(result(&both), error(libc::ENOTTY), "{both:?}");
+    }
+}
+
+#[test]
 fn lengths_that_differ_from_the_engines_walk_reach_no_driver() {
     let mut fixture = Fixture::new(POINTER);
     let processes = fixture.served.daemon.processes();

@@ -47,7 +47,7 @@ pub(crate) struct WalkLists {
     /// The index of the first buffer whose length may depend on a spec variable. The guest supplies
     /// the variables, so lengths from here on may be false.
     first_untrusted: Option<u32>,
-    escape: Option<Escape>,
+    escapes: Vec<Escape>,
 }
 
 /// One call, from reading its request to writing its reply.
@@ -118,7 +118,8 @@ pub(crate) fn replay(
     .run(&thread.caller);
     lists.buffers.clear();
     lists.references.clear();
-    (lists.first_untrusted, lists.escape) = (None, None);
+    lists.escapes.clear();
+    lists.first_untrusted = None;
     result
 }
 
@@ -406,12 +407,12 @@ impl Ioctl for WalkedCall<'_> {
     }
 
     fn has_escape(&self) -> bool {
-        self.lists.escape.is_some()
+        !self.lists.escapes.is_empty()
     }
 
     fn issue(&mut self, fd: BorrowedFd, names: Option<&OwnedNames>) -> Result<i64> {
         let buffers = &self.lists.buffers;
-        if let Some(escape) = self.lists.escape {
+        for &escape in &self.lists.escapes {
             let copies = IoctlCopies {
                 fd,
                 cmd: self.cmd,
@@ -500,8 +501,7 @@ impl Source for Replay<'_, '_> {
     }
 
     fn escape(&mut self, escape: Option<Escape>) -> std::result::Result<(), i32> {
-        self.lists.escape = Some(escape.ok_or(libc::ENOTTY)?);
-        Ok(())
+        note_escape(&mut self.lists.escapes, escape)
     }
 }
 
@@ -534,6 +534,19 @@ impl Results for Replay<'_, '_> {
         }
         Ok(())
     }
+}
+
+/// Adds a check that the walk has reached, unless it is listed already. `None` is a check that this
+/// engine is too old to know.
+pub(crate) fn note_escape(
+    escapes: &mut Vec<Escape>,
+    escape: Option<Escape>,
+) -> std::result::Result<(), i32> {
+    let escape = escape.ok_or(libc::ENOTTY)?;
+    if !escapes.contains(&escape) {
+        escapes.push(escape);
+    }
+    Ok(())
 }
 
 fn log_unknown(file: &File, what: &str, cmd: u32, errno: Errno) {

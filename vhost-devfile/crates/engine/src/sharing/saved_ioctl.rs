@@ -20,6 +20,7 @@ use nix::errno::Errno;
 
 use crate::BoundSpec;
 use crate::hooks::IoctlCopies;
+use crate::ioctl::note_escape;
 use crate::scratch::Scratch;
 
 /// How often an interrupted getter is tried. The signal that cancels a guest's call repeats, but a
@@ -30,7 +31,7 @@ struct Walk<'a> {
     call: &'a SavedIoctl,
     scratch: Scratch,
     buffers: Vec<Buffer>,
-    escape: Option<Escape>,
+    escapes: Vec<Escape>,
     /// The walk has read a spec variable, whose value only the guest driver knows.
     reads_variable: bool,
 }
@@ -70,8 +71,7 @@ impl Source for Walk<'_> {
     }
 
     fn escape(&mut self, escape: Option<Escape>) -> std::result::Result<(), i32> {
-        self.escape = Some(escape.ok_or(libc::ENOTTY)?);
-        Ok(())
+        note_escape(&mut self.escapes, escape)
     }
 }
 
@@ -81,7 +81,7 @@ pub fn run(bound_spec: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<
         call,
         scratch: Scratch::default(),
         buffers: Vec::new(),
-        escape: None,
+        escapes: Vec::new(),
         reads_variable: false,
     };
     let request = devfile_table::Call {
@@ -100,7 +100,7 @@ pub fn run(bound_spec: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<
     if walk.reads_variable && buffers.len() > 1 {
         return Err(Errno::EINVAL);
     }
-    if let Some(escape) = walk.escape {
+    for &escape in &walk.escapes {
         let copies = IoctlCopies {
             fd,
             cmd: call.cmd,
