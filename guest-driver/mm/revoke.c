@@ -134,8 +134,8 @@ void devfile_windows_revoke(struct devfile_windows *windows)
 	unmap_mapping_range(windows->inode->i_mapping, 0, 0, false);
 
 	/*
-	 * Stop tracking idle pages: any later reference to them belongs to a mapping of a later
-	 * epoch.
+	 * Stop tracking the pages that nobody has pinned. The next epoch reuses the same window
+	 * pages, and a pin that it takes must not count for this epoch's mappings.
 	 */
 	for (id = 0; id < ARRAY_SIZE(windows->window); id++)
 		xa_for_each(&windows->window[id].mappings, first, mapping)

@@ -257,7 +257,8 @@ pub enum Op {
     /// Like `Keep`, but the driver needs the caller's own pages and not a copy. The key comes
     /// later, from `Adopt`.
     Pin = 36,
-    /// In a program over results: gives the key `r[a]` to the next memory that the call pinned.
+    /// `keep as`, in a program over results: gives the key `r[a]` to the next memory that the call
+    /// pinned.
     Adopt = 37,
 }
 

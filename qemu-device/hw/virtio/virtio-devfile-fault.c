@@ -124,7 +124,8 @@ static bool awaits_guest(DevfileFaults *f)
 static bool handle_kvm_fault(RAMFaultHandler *handler)
 {
     /*
-     * Shared by all devices: each is called for every fault, and the faulty
+     * When a fault was last traced to a mapping.  All devices share this time,
+     * because every device's handler is called for every fault, and the faulty
      * mapping may belong to any of them.
      */
     static int64_t explained_ms = INT64_MIN / 2;

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
+//! Hooks: the points at which a class of device adds its own code to the engine's handling of a
+//! call. `devfile-class` implements these traits, and its `Class::hooks` attaches them to a node.
+//!
 //! Most nodes have no hooks, because their spec is all that the engine needs.
 
 use std::os::fd::BorrowedFd;
@@ -38,12 +41,14 @@ pub type FindHooks = fn(&Target) -> Vec<Box<dyn Hooks>>;
 
 /// One class's part in the calls on one [`Target`].
 pub trait Hooks: Send + Sync {
-    /// Can refuse an ioctl by its argument, before the call waits for the device.
+    /// Can refuse an ioctl by its outermost argument, in which each pointer is 0 or 1. This runs for
+    /// every ioctl, whatever the spec says, and before the call waits for the device.
     fn check_ioctl(&self, _: &Engine, _: BorrowedFd, _cmd: u32, _argument: &[u8]) -> Result<()> {
         Ok(())
     }
 
-    /// Runs a check that the spec names with `escape`, just before the driver gets the ioctl.
+    /// Runs a check that the spec names with `escape`, just before the driver gets the ioctl. The
+    /// check sees all of the ioctl's buffers, and may make calls of its own on the real file.
     /// Returns `None` for another class's check. An ioctl whose check no class runs is refused.
     fn run_escape(&self, _: Escape, _: &IoctlCopies) -> Option<Result<()>> {
         None

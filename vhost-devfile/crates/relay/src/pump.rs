@@ -23,7 +23,7 @@ use crate::{ProtocolViolation, monitor_hooks};
 /// While the engine has this many event buffers, the guest need not kick for each new one.
 const ENOUGH_EVENT_BUFFERS: usize = 16;
 
-/// The guest's chain of which a chain in the arena is a copy.
+/// Where a request in the arena was copied from, so that its reply can be copied back there.
 pub(crate) struct Origin {
     pub ring: usize,
     pub chain: Chain,

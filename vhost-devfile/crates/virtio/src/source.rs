@@ -45,7 +45,7 @@ pub trait Source: Send + Sync + 'static {
 
     fn write(&self, current: &Self::Current, offset: usize, data: &[u8]) -> Result<()>;
 
-    fn read_back(&self, _hand: &Self::Current, _offset: usize, _into: &mut [u8]) -> Result<()> {
+    fn read_back(&self, _current: &Self::Current, _offset: usize, _into: &mut [u8]) -> Result<()> {
         Err(Errno::ENOSYS)
     }
 

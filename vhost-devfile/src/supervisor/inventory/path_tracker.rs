@@ -28,8 +28,9 @@ struct Observation {
 impl Observation {
     fn accepts(&self, other: &Self) -> bool {
         let is_usb = |it: &Self| matches!(it.device, Fingerprint::Usb { .. });
-        // A link that was created since shows that its maker means the new device. A link that
-        // existed before the replug does not identify the new device.
+        // If udev or the user has created one of the path's symbolic links after the first
+        // observation, the path is meant to lead to the new device. A link that existed before the
+        // replug does not identify the new device.
         let has_new_link = other.links.iter().any(|link| !self.links.contains(link));
         self.device == other.device || (has_new_link && !is_usb(self))
     }

@@ -267,8 +267,8 @@ impl LinkControl {
         client::set_priority(priority)
     }
 
-    /// Counts a chord if the guest has come to the foreground without the relay asking for that:
-    /// nothing else can cause it.
+    /// If the guest comes to the foreground although the relay has not asked for that, the user
+    /// must have pressed the switch keys. This counts such switches, and tells the relay of each.
     fn note_foreground(&self, is_ours: bool) {
         let mut foreground = self.foreground.locked();
         if !std::mem::replace(&mut foreground.is_ours, is_ours) && is_ours {

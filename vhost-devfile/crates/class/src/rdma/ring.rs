@@ -152,8 +152,9 @@ impl Ring {
     /// Moves the guest's new entries to the real ring, as far as there is room. Returns whether any
     /// were moved.
     ///
-    /// The copy shows each entry as consumed at once. The guest learns of a completion without
-    /// making a call, and must then find room for its next request.
+    /// An entry is marked as consumed in the copy as soon as it is moved. A program sees a completion
+    /// in shared memory and posts its next request at once, with no call at which we could free
+    /// the slot.
     pub(super) fn forward(&mut self) -> bool {
         let before = self.next;
         // Read the producer index once, so that the loop ends however fast the guest adds entries.

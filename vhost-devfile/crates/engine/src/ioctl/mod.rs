@@ -234,8 +234,8 @@ impl Replay<'_, '_> {
         }
     }
 
-    /// Gives a buffer that holds a pointer or a descriptor a guard of its own, if lengths are no
-    /// longer trusted.
+    /// Gives a buffer that holds a pointer or a descriptor a guard page of its own, once the walk
+    /// has used a variable, whose value the guest could have made up.
     ///
     /// A guest that lies about a length makes the driver run past the end of a buffer. That is
     /// harmless as long as only plain data lies between the buffer and a guard, and the driver

@@ -316,15 +316,17 @@ impl ShareHandle {
     fn report_originals(&self, file: &File, entries: &[(&Rule, ContextEntry)]) {
         let share = self.share();
         for (_, entry) in entries.iter().filter(|_| share.changes_hands()) {
-            let ContextEntry::Setting(get, like) = entry else {
+            let ContextEntry::Setting(get, set_call) = entry else {
                 continue;
             };
             let state = share.state.locked();
-            if state.context.has(None, like) || state.originals.iter().any(|it| it.replaces(like)) {
+            if state.context.has(None, set_call)
+                || state.originals.iter().any(|it| it.replaces(set_call))
+            {
                 continue;
             }
             drop(state);
-            if let Ok(original) = saved_ioctl::read(&file.bound_spec, file.fd(), *get, like) {
+            if let Ok(original) = saved_ioctl::read(&file.bound_spec, file.fd(), *get, set_call) {
                 (share.state.locked()).tell_arbiter(|member| Request::Original(member, original));
             }
         }
@@ -354,9 +356,9 @@ impl ShareHandle {
             // order.
             let _order = share.recording.locked();
             let (owner, call) = match entry {
-                ContextEntry::Setting(get, like) => (
+                ContextEntry::Setting(get, set_call) => (
                     None,
-                    saved_ioctl::read(&file.bound_spec, file.fd(), get, &like),
+                    saved_ioctl::read(&file.bound_spec, file.fd(), get, &set_call),
                 ),
                 ContextEntry::Replay(sent) => {
                     let buffers = ioctl.save().buffers;

@@ -127,23 +127,23 @@ pub fn run(bound_spec: &BoundSpec, fd: BorrowedFd, call: &SavedIoctl) -> Result<
     })
 }
 
-/// Reads a setting: calls the getter `get` with the argument of the setter call `like`. Returns the
+/// Reads a setting: calls the getter `get` with the argument of the call `set_call`. Returns the
 /// setter call that would restore the value.
 pub(super) fn read(
     bound_spec: &BoundSpec,
     fd: BorrowedFd,
     get: u32,
-    like: &SavedIoctl,
+    set_call: &SavedIoctl,
 ) -> Result<SavedIoctl> {
     let getter = SavedIoctl {
         cmd: get,
         arg: 1,
-        ..like.clone()
+        ..set_call.clone()
     };
     let mut attempts = (0..ATTEMPTS).map(|_| run(bound_spec, fd, &getter));
     let found = attempts.find(|result| *result != Err(Errno::EINTR));
     Ok(SavedIoctl {
-        cmd: like.cmd,
+        cmd: set_call.cmd,
         ..found.unwrap_or(Err(Errno::EINTR))?
     })
 }
