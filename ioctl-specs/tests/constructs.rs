@@ -16,23 +16,15 @@ fn run(name: &str, contents: &[&[u32]]) -> Walk {
     walk(&CONSTRUCTS, name, &contents)
 }
 
-fn run_call(name: &str, change: impl FnOnce(Call) -> Call, contents: &[Vec<u8>]) -> Walk {
-    walk_call(
-        CONSTRUCTS.table(),
-        &change(call(number(&CONSTRUCTS, name))),
-        contents,
-    )
+fn run_call(name: &str, change: impl FnOnce(&mut Call), contents: &[Vec<u8>]) -> Walk {
+    let mut call = call(number(&CONSTRUCTS, name));
+    change(&mut call);
+    walk_call(CONSTRUCTS.table(), &call, contents)
 }
 
 fn run_sized(name: &str, size: u32, contents: &[u32]) -> Walk {
-    run_call(
-        name,
-        |call| Call {
-            cmd: with_size(call.cmd, size),
-            ..call
-        },
-        &[words(contents)],
-    )
+    let resize = |call: &mut Call| call.cmd = with_size(call.cmd, size);
+    run_call(name, resize, &[words(contents)])
 }
 
 /// The length that `T_CALCULATE` gives its second buffer.
@@ -70,7 +62,7 @@ fn the_spec_overrules_the_number() {
 
 #[test]
 fn only_a_value_goes_on_the_wire() {
-    let wire = |name, arg| run_call(name, |call| Call { arg, ..call }, &[]).result;
+    let wire = |name, arg| run_call(name, |call| call.arg = arg, &[]).result;
     assert_eq!(wire("T_VALUE", 3), Ok(3));
     assert_eq!(wire("T_VALUE", 4), errno(ERANGE));
     assert_eq!(wire("T_NOTHING", 3), Ok(0));
@@ -80,7 +72,7 @@ fn only_a_value_goes_on_the_wire() {
 
 #[test]
 fn a_null_argument_is_still_a_buffer() {
-    let walk = run_call("T_TRANSFER", |call| Call { arg: 0, ..call }, &[]);
+    let walk = run_call("T_TRANSFER", |call| call.arg = 0, &[]);
     assert_eq!(walk.shape(), Ok(vec![(16, IN)]));
 }
 
@@ -111,17 +103,7 @@ fn a_failure_writes_only_what_is_marked_always() {
 
 #[test]
 fn a_range_includes_both_ends_and_no_more() {
-    let axis = |n| {
-        run_call(
-            "T_AXIS",
-            |call| Call {
-                cmd: call.cmd + n,
-                ..call
-            },
-            &[],
-        )
-        .result
-    };
+    let axis = |n| run_call("T_AXIS", |call| call.cmd += n, &[]).result;
     assert_eq!([0, 4, 5].map(axis), [Ok(1), Ok(1), Err(Refusal::Unknown)]);
     assert_eq!(run_sized("T_AXIS", 8, &[]).result, Err(Refusal::Unknown));
 }
@@ -276,7 +258,7 @@ fn padded_lengths_are_limited_in_sum() {
     let fill = |max_bytes| {
         run_call(
             "T_FILL",
-            |call| Call { max_bytes, ..call },
+            |call| call.max_bytes = max_bytes,
             &[words(&[1, 0, 3, 0])],
         )
         .result
@@ -307,14 +289,7 @@ fn compat_callers_get_only_layouts_that_are_the_same_on_i386() {
     ];
     let compat = cases.map(|(target, _)| {
         let spec = compile(&format!("ioctl T_PLAIN: in {target}")).unwrap();
-        let call = Call {
-            compat: true,
-            ..call(number(&spec, "T_PLAIN"))
-        };
-        (
-            target,
-            walk_call(spec.table(), &call, &[]).result != Err(Refusal::NoCompat),
-        )
+        (target, allows_compat(&spec, "T_PLAIN"))
     });
     assert_eq!(compat, cases);
 }

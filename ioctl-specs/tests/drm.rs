@@ -18,12 +18,7 @@ fn walk_drm(cmd: u32, contents: &[Vec<u8>]) -> Walk {
 }
 
 fn monotonic(offset: u32, format: TimeFormat) -> Vec<Action> {
-    vec![Action::Timestamp {
-        buffer: 0,
-        offset,
-        format,
-        clock: 1,
-    }]
+    vec![time(offset, format, 1)]
 }
 
 #[test]

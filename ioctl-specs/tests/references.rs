@@ -24,13 +24,8 @@ fn returned(header: &[u32], parts: &[u8]) -> Result<Vec<Action>, i32> {
     )
 }
 
-fn recall(part: u32) -> Action {
-    Action::Recall {
-        buffer: 1,
-        offset: 16 * part,
-        width: 8,
-        key: key(3, part.into(), 0),
-    }
+fn recall_part(part: u32) -> Action {
+    recall(1, 16 * part, 8, key(3, part.into(), 0))
 }
 
 fn sync(part: u64, len: u64) -> Action {
@@ -122,7 +117,7 @@ fn results_steer_the_actions() {
     let parts = words(&[0, 0, 0, 10, 0, 0, 0, 20]);
     assert_eq!(
         returned(&[3, 1, 0, 0], &parts),
-        Ok(vec![recall(0), sync(0, 10)])
+        Ok(vec![recall_part(0), sync(0, 10)])
     );
 }
 
@@ -131,7 +126,12 @@ fn no_result_leads_past_what_came_back() {
     let parts = words(&[0, 0, 0, 10, 0, 0, 0, 20]);
     assert_eq!(
         returned(&[3, u32::MAX, 0, 0], &parts),
-        Ok(vec![recall(0), sync(0, 10), recall(1), sync(1, 20)])
+        Ok(vec![
+            recall_part(0),
+            sync(0, 10),
+            recall_part(1),
+            sync(1, 20)
+        ])
     );
     assert_eq!(returned(&[3, 2], &parts), Ok(vec![]));
     assert_eq!(returned(&[3, 2, 0, 0], &parts[..20]), Err(EFAULT));
@@ -155,22 +155,11 @@ fn forget_covers_all_keys_that_begin_alike() {
 
 #[test]
 fn a_fields_type_gives_the_format_of_its_time() {
-    let time = |offset, format, clock| Action::Timestamp {
-        buffer: 0,
-        offset,
-        format,
-        clock,
-    };
     let expected = vec![
         time(0, TimeFormat::Timeval, 0),
         time(16, TimeFormat::Timespec, 1),
         time(32, TimeFormat::Nanoseconds, 7),
-        Action::Recall {
-            buffer: 0,
-            offset: 40,
-            width: 8,
-            key: 1 << 63,
-        },
+        recall(0, 40, 8, 1 << 63),
     ];
     assert_eq!(
         actions(&CONSTRUCTS, "T_STAMPS", &[], &[vec![0; 48]]),
@@ -187,12 +176,7 @@ fn a_variable_carries_a_value_to_later_records() {
     };
     let variables = walk_after(table, &call, &walk_call(table, &call, &[]), [0; 4], &[]).variables;
     let read = |stamped| walk_read(table, variables, words(&[stamped, 0, 0, 0])).actions;
-    let time = Action::Timestamp {
-        buffer: 0,
-        offset: 8,
-        format: TimeFormat::Nanoseconds,
-        clock: 7,
-    };
+    let time = time(8, TimeFormat::Nanoseconds, 7);
     assert_eq!(
         (table.record_size(), read(0), read(1)),
         (16, vec![], vec![time])
@@ -220,12 +204,7 @@ fn numbers_and_split_times_are_translated() {
             buffer: 0,
             offset: 0,
         },
-        Action::Timestamp {
-            buffer: 0,
-            offset: 4,
-            format: TimeFormat::Timeval32,
-            clock: 1,
-        },
+        time(4, TimeFormat::Timeval32, 1),
     ];
     assert_eq!(actions(&CONSTRUCTS, "T_CARD", &card, &card), Ok(expected));
     assert_eq!(

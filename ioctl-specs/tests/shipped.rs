@@ -266,21 +266,9 @@ fn each_kind_is_shipped() {
 fn an_input_event_is_on_the_clock_that_the_file_chose() {
     let (evdev, boottime) = (shipped("evdev"), [words(&[7])]);
     let (table, call) = (evdev.table(), call(0x4004_45a0));
-    let chosen = walk_after(
-        table,
-        &call,
-        &walk_call(table, &call, &boottime),
-        [0; 4],
-        &boottime,
-    );
-    let time = |clock| {
-        [Action::Timestamp {
-            buffer: 0,
-            offset: 0,
-            format: TimeFormat::Timeval,
-            clock,
-        }]
-    };
+    let walk = walk_call(table, &call, &boottime);
+    let chosen = walk_after(table, &call, &walk, [0; 4], &boottime);
+    let time = |clock| [time(0, TimeFormat::Timeval, clock)];
     assert_eq!(walk_read(table, [0; 4], vec![0; 24]).actions, time(0));
     assert_eq!(
         walk_read(table, chosen.variables, vec![0; 24]).actions,
@@ -360,12 +348,7 @@ fn v4l2_results_name_only_the_callers_own_things() {
         let returned = [v4l2_buffer(kind, flags, memory, 1), sparse(512, &[(0, 70)])];
         actions(&v4l2, name, &sent, &returned).unwrap()
     };
-    let recall = |buffer, offset, width, key| Action::Recall {
-        buffer,
-        offset,
-        width,
-        key,
-    };
+
     let sync = |key, len| Action::Sync { key, len };
     let (single, multi) = (key(1, 5, 0), key(9, 5, 0));
     assert_eq!(
@@ -390,12 +373,7 @@ fn v4l2_results_name_only_the_callers_own_things() {
     );
 
     let (monotonic, copied) = (0x2000, 0x4000);
-    let time = Action::Timestamp {
-        buffer: 0,
-        offset: 24,
-        format: TimeFormat::Timeval,
-        clock: 1,
-    };
+    let time = time(24, TimeFormat::Timeval, 1);
     assert_eq!(
         results("VIDIOC_DQBUF", CAPTURE, monotonic, MEMORY_MMAP),
         [time]
@@ -460,18 +438,7 @@ fn compat_callers_get_what_is_the_same_for_them() {
         ("v4l2", "VIDIOC_ENUMINPUT", false),
         ("v4l2", "VIDIOC_DQEVENT", false),
     ];
-    let found = cases.map(|(spec_name, name, _)| {
-        let spec = shipped(spec_name);
-        let call = Call {
-            compat: true,
-            ..call(number(&spec, name))
-        };
-        (
-            spec_name,
-            name,
-            walk_call(spec.table(), &call, &[]).result != Err(Refusal::NoCompat),
-        )
-    });
+    let found = cases.map(|(spec, name, _)| (spec, name, allows_compat(&shipped(spec), name)));
     assert_eq!(found, cases);
 }
 

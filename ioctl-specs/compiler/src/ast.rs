@@ -16,6 +16,13 @@ pub struct CText {
     pub line: u32,
 }
 
+impl CText {
+    pub fn new(text: impl Into<String>, line: u32) -> CText {
+        let text = text.into();
+        CText { text, line }
+    }
+}
+
 /// A constant or type that must be looked up in the C headers.
 #[derive(Clone)]
 pub enum CName {
@@ -58,6 +65,12 @@ pub struct File {
 }
 
 impl File {
+    /// The index of the variable with this name.
+    pub fn variable(&self, name: &str) -> Option<u32> {
+        let index = self.variables.iter().position(|own| own == name)?;
+        index.try_into().ok()
+    }
+
     pub fn c_names(&self) -> impl Iterator<Item = &CName> {
         let of_data = self.data.iter().flat_map(|data| &data.c_names);
         let refusals = self.mmap.iter().chain(&self.cache).chain(&self.write);
@@ -127,6 +140,19 @@ pub struct Target {
     pub modifiers: Modifiers,
     /// The rules for each element.
     pub block: Vec<Statement>,
+}
+
+impl Target {
+    /// A pointer to one element, with no modifiers.
+    pub fn single(dir: u32, element: CText, block: Vec<Statement>) -> Target {
+        Target {
+            dir,
+            element,
+            count: None,
+            modifiers: Modifiers::default(),
+            block,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -204,14 +230,12 @@ pub struct Field {
 
 impl fmt::Display for Field {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.path
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, step)| match step {
-                PathStep::Member(name) if index == 0 => write!(f, "{name}"),
-                PathStep::Member(name) => write!(f, ".{name}"),
-                PathStep::Index(index) => write!(f, "[{index}]"),
-            })
+        let mut steps = self.path.iter().enumerate();
+        steps.try_for_each(|(index, step)| match step {
+            PathStep::Member(name) if index == 0 => write!(f, "{name}"),
+            PathStep::Member(name) => write!(f, ".{name}"),
+            PathStep::Index(index) => write!(f, "[{index}]"),
+        })
     }
 }
 

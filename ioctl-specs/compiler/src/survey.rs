@@ -148,13 +148,7 @@ impl Survey {
                 && let Ok(index) = index.trim_end_matches(['(', ' ']).parse::<u32>()
                 && let Some(it) = macros.get(index as usize)
             {
-                found.push((
-                    CText {
-                        text: it.call(),
-                        line: index + 1,
-                    },
-                    sized_type(size),
-                ));
+                found.push((CText::new(it.call(), index + 1), sized_type(size)));
             }
         }
 
@@ -183,10 +177,7 @@ impl Survey {
 
     /// The layout of a type, or `None` if the headers do not define it.
     pub fn layout(&self, name: &str) -> Option<Layout> {
-        let name = CText {
-            text: name.to_owned(),
-            line: 1,
-        };
+        let name = CText::new(name, 1);
         let mut probe = Probe::new(&self.includes);
         probe.ctype(&name);
         let ty = probe.run(self.directory()).ok()?.ctype(&name);

@@ -44,11 +44,7 @@ impl Table {
             let Some((record, rest)) = data.split_at_checked(len as usize) else {
                 return Ok(());
             };
-            *machine.view_mut(0) = View {
-                len,
-                valid: len,
-                ..View::default()
-            };
+            *machine.view_mut(0) = View::whole(0, len);
             if machine.advance(|_| record)?.is_some() {
                 return Err(ENOTTY);
             }

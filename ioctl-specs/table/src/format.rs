@@ -41,11 +41,23 @@ pub const REG_VALUE: u8 = 1;
 /// Starts as the size in the ioctl's number.
 pub const REG_SIZE: u8 = 2;
 
+/// The top two bits of an ioctl number are `_IOC_WRITE` and `_IOC_READ`, which equal `DIR_IN` and
+/// `DIR_OUT`.
+pub const IOC_DIR_SHIFT: u32 = 30;
 pub const IOC_SIZE_SHIFT: u32 = 16;
 pub const IOC_SIZE_MASK: u32 = 0x3fff << IOC_SIZE_SHIFT;
 
 pub fn ioc_size(cmd: u32) -> u32 {
     (cmd & IOC_SIZE_MASK) >> IOC_SIZE_SHIFT
+}
+
+/// The spec language's word for `DIR_IN`, `DIR_OUT` or both.
+pub fn direction_name(dir: u32) -> &'static str {
+    match dir {
+        crate::DIR_IN => "in",
+        crate::DIR_OUT => "out",
+        _ => "inout",
+    }
 }
 
 /// Whether `name` has only letters, digits, `_` and `-`, and fits a name field with its NUL.

@@ -25,6 +25,16 @@ pub struct View {
 }
 
 impl View {
+    /// A view in which all `len` bytes are valid.
+    pub fn whole(index: u32, len: u32) -> View {
+        View {
+            index,
+            len,
+            valid: len,
+            ..View::default()
+        }
+    }
+
     /// Bytes past the valid ones read as 0, as they do for a driver that extends a short struct.
     pub fn read<'m>(self, bytes: impl Fn(u32) -> &'m [u8], offset: u32, width: u8) -> u64 {
         if offset >= self.valid {
@@ -83,15 +93,11 @@ impl<'a> Machine<'a> {
                 Op::Const => self.set(insn.a, insn.imm.get().into()),
                 Op::Load => {
                     let value = self.view(insn.b).read(&bytes, self.offset(insn)?, insn.d);
-                    let signed = insn.mode & MODE_SIGNED != 0;
-                    self.set(
-                        insn.a,
-                        if signed {
-                            sign_extend(value, insn.d)
-                        } else {
-                            value
-                        },
-                    );
+                    let value = match insn.mode & MODE_SIGNED {
+                        0 => value,
+                        _ => sign_extend(value, insn.d),
+                    };
+                    self.set(insn.a, value);
                 }
                 Op::Length => self.set(insn.a, self.view(insn.b).len.into()),
                 op if (Op::Add as u8..=Op::LessSigned as u8).contains(&insn.op) => {

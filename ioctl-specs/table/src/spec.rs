@@ -153,17 +153,12 @@ impl Spec {
             .and_then(|(header, _)| file.split_at_checked(header.size.get() as usize))
             .unwrap_or((file, &[]));
         let table = Table::parse(table).map_err(|error| error.to_string())?;
+        let all_stay_below =
+            |paths: &[String], with_stars| paths.iter().all(|path| is_sysfs_path(path, with_stars));
         let metadata = serde_json::from_slice(metadata)
             .ok()
-            .filter(|metadata: &Metadata| {
-                metadata
-                    .attributes
-                    .iter()
-                    .all(|path| is_sysfs_path(path, false))
-                    && metadata
-                        .related
-                        .iter()
-                        .all(|path| is_sysfs_path(path, true))
+            .filter(|it: &Metadata| {
+                all_stay_below(&it.attributes, false) && all_stay_below(&it.related, true)
             });
         let metadata = metadata.ok_or("the file's end is damaged")?;
         Ok(Spec { table, metadata })

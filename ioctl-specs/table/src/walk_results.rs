@@ -75,11 +75,8 @@ impl Table {
         if self.record_size() == 0 {
             return Ok(());
         }
-        run(
-            Machine::new(self.code(), self.record_start(), 0, 0),
-            variables,
-            results,
-        )
+        let machine = Machine::new(self.code(), self.record_start(), 0, 0);
+        run(machine, variables, results)
     }
 }
 
@@ -112,12 +109,7 @@ fn find(machine: &Machine, insn: &Insn, results: &impl Results) -> Result<View, 
     };
     Ok(index.map_or(View::default(), |index| {
         let len = results.bytes(index).len().try_into().unwrap_or(u32::MAX);
-        View {
-            index,
-            len,
-            valid: len,
-            ..View::default()
-        }
+        View::whole(index, len)
     }))
 }
 

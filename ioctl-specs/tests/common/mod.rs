@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use devfile_spec::{Error, Spec};
-use devfile_table::format::{Entry, Escape, IOC_SIZE_MASK, IOC_SIZE_SHIFT};
+use devfile_table::format::{Entry, Escape, IOC_SIZE_MASK, IOC_SIZE_SHIFT, TimeFormat};
 use devfile_table::{
     Action, Buffer, Call, DIR_IN, Reference, Refusal, Results, Source, Table, Walked,
 };
@@ -173,6 +173,32 @@ pub fn errno<T>(errno: i32) -> Result<T, Refusal> {
     Err(Refusal::Errno(errno))
 }
 
+pub fn recall(buffer: u32, offset: u32, width: u32, key: u64) -> Action {
+    Action::Recall {
+        buffer,
+        offset,
+        width,
+        key,
+    }
+}
+
+/// The action for a time in the first buffer.
+pub fn time(offset: u32, format: TimeFormat, clock: u64) -> Action {
+    Action::Timestamp {
+        buffer: 0,
+        offset,
+        format,
+        clock,
+    }
+}
+
+/// Whether a 32-bit caller may make the named ioctl.
+pub fn allows_compat(spec: &Spec, name: &str) -> bool {
+    let mut call = call(number(spec, name));
+    call.compat = true;
+    walk_call(spec.table(), &call, &[]).result != Err(Refusal::NoCompat)
+}
+
 /// The outcome of a walk over results.
 pub struct After {
     pub result: Result<(), i32>,
@@ -251,13 +277,8 @@ pub fn actions(
     returned: &[Vec<u8>],
 ) -> Result<Vec<Action>, i32> {
     let call = call(number(spec, name));
-    let after = walk_after(
-        spec.table(),
-        &call,
-        &walk(spec, name, sent),
-        [0; 4],
-        returned,
-    );
+    let walk = walk(spec, name, sent);
+    let after = walk_after(spec.table(), &call, &walk, [0; 4], returned);
     after.result.map(|()| after.actions)
 }
 

@@ -96,16 +96,12 @@ impl<'a> Unit<'a> {
     fn read_type(&self, entry: &Entry<'a>) -> Result<Rc<Type>> {
         let name = self.name(entry)?.unwrap_or_default();
         let size = number(entry, gimli::DW_AT_byte_size)?.unwrap_or(0);
-        let plain = |size, kind| Type {
-            size,
-            kind,
-            varies_by_abi: false,
-        };
+
         Ok(Rc::new(match entry.tag() {
-            gimli::DW_TAG_pointer_type => plain(8, Kind::Pointer),
+            gimli::DW_TAG_pointer_type => Type::new(8, Kind::Pointer),
             gimli::DW_TAG_array_type => return self.array(entry),
             gimli::DW_TAG_structure_type | gimli::DW_TAG_union_type => {
-                plain(size, Kind::Record(self.members(entry)?))
+                Type::new(size, Kind::Record(self.members(entry)?))
             }
             gimli::DW_TAG_base_type => Type {
                 size,
@@ -123,11 +119,8 @@ impl<'a> Unit<'a> {
 
     fn array(&self, entry: &Entry<'a>) -> Result<Rc<Type>> {
         let mut element = self.type_of(entry)?;
-        for dimension in self
-            .children(Some(entry), gimli::DW_TAG_subrange_type)?
-            .iter()
-            .rev()
-        {
+        let dimensions = self.children(Some(entry), gimli::DW_TAG_subrange_type)?;
+        for dimension in dimensions.iter().rev() {
             let count = match number(dimension, gimli::DW_AT_upper_bound)? {
                 Some(last) => last.checked_add(1).ok_or("an array is too large")?,
                 None => number(dimension, gimli::DW_AT_count)?.unwrap_or(0),
@@ -136,11 +129,7 @@ impl<'a> Unit<'a> {
                 .size
                 .checked_mul(count)
                 .ok_or("an array is too large")?;
-            element = Rc::new(Type {
-                size,
-                kind: Kind::Array { element, count },
-                varies_by_abi: false,
-            });
+            element = Rc::new(Type::new(size, Kind::Array { element, count }));
         }
         Ok(element)
     }
@@ -148,11 +137,7 @@ impl<'a> Unit<'a> {
     fn members(&self, record: &Entry<'a>) -> Result<Vec<Member>> {
         let member = |entry: &Entry<'a>| {
             let ty = match entry.attr_value(gimli::DW_AT_bit_size) {
-                Some(_) => Rc::new(Type {
-                    size: 0,
-                    kind: Kind::Other,
-                    varies_by_abi: false,
-                }),
+                Some(_) => Rc::new(Type::new(0, Kind::Other)),
                 None => self.type_of(entry)?,
             };
             let offset = number(entry, gimli::DW_AT_data_member_location)?.unwrap_or(0);
@@ -162,10 +147,8 @@ impl<'a> Unit<'a> {
                 ty,
             })
         };
-        self.children(Some(record), gimli::DW_TAG_member)?
-            .iter()
-            .map(member)
-            .collect()
+        let members = self.children(Some(record), gimli::DW_TAG_member)?;
+        members.iter().map(member).collect()
     }
 }
 

@@ -180,12 +180,8 @@ impl Probe {
         let section = object
             .section_by_name(CONSTANTS_SECTION)
             .ok_or("no constants")?;
-        let mut words = section
-            .data()?
-            .as_chunks()
-            .0
-            .iter()
-            .map(|word| u64::from_le_bytes(*word));
+        let (words, _) = section.data()?.as_chunks();
+        let mut words = words.iter().map(|word| u64::from_le_bytes(*word));
         let mut headers = Headers::default();
         for text in self.constants {
             let (bits, negative) = words.next().zip(words.next()).ok_or("too few constants")?;
@@ -218,10 +214,7 @@ fn compile(source: &str, directory: &Path, options: &[&str]) -> Result<Vec<u8>> 
     let scratch_error =
         |error| Fault::general(format!("cannot use a temporary file ({error}): set TMPDIR"));
     let scratch = tempfile::tempdir().map_err(scratch_error)?;
-    let (input, output) = (
-        scratch.path().join("probe.c"),
-        scratch.path().join("probe.o"),
-    );
+    let [input, output] = ["probe.c", "probe.o"].map(|name| scratch.path().join(name));
     fs::write(&input, source).map_err(scratch_error)?;
 
     let command = env::var("CC").unwrap_or_default();

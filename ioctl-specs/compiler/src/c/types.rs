@@ -3,6 +3,8 @@
 
 use std::rc::Rc;
 
+use crate::ast::PathStep;
+
 #[derive(Clone)]
 pub struct Type {
     pub size: u32,
@@ -43,6 +45,37 @@ pub struct Hazard {
 }
 
 impl Type {
+    /// A type that does not itself vary by ABI, though its members may.
+    pub fn new(size: u32, kind: Kind) -> Type {
+        Type {
+            size,
+            kind,
+            varies_by_abi: false,
+        }
+    }
+
+    pub fn is_integer(&self) -> bool {
+        matches!(self.kind, Kind::Integer { .. })
+    }
+
+    /// The offset and type of the field at `path`. An integer has no members, so `self` names it.
+    pub fn descend(self: &Rc<Type>, path: &[PathStep]) -> Option<(u32, Rc<Type>)> {
+        path.iter()
+            .try_fold((0, self.clone()), |(start, ty), step| {
+                let (offset, inner) = match (step, &ty.kind) {
+                    (PathStep::Member(name), Kind::Integer { .. }) if name == "self" => {
+                        (0, ty.clone())
+                    }
+                    (PathStep::Member(name), _) => ty.member(name)?,
+                    (PathStep::Index(index), Kind::Array { element, count }) if index < count => {
+                        (index * element.size, element.clone())
+                    }
+                    (PathStep::Index(_), _) => return None,
+                };
+                Some((start + offset, inner))
+            })
+    }
+
     /// Builds a struct from `parts`, with no padding. A part's flexible array is dropped, because
     /// it stands for the parts that follow.
     pub fn joined(parts: &[Rc<Type>]) -> Type {
@@ -59,11 +92,7 @@ impl Type {
             });
             size = size.saturating_add(part.size);
         }
-        Type {
-            size,
-            kind: Kind::Record(members),
-            varies_by_abi: false,
-        }
+        Type::new(size, Kind::Record(members))
     }
 
     /// Finds a member's offset and type. Looks inside anonymous members too, as C does.
@@ -101,9 +130,8 @@ impl Type {
             Kind::Array { count: 0, .. } => return here(true),
             Kind::Array { element, count } => {
                 for hazard in element.hazards() {
-                    all.extend(
-                        (0..*count).map(|i| inside(&format!("[{i}]"), i * element.size, &hazard)),
-                    );
+                    let at = |i| inside(&format!("[{i}]"), i * element.size, &hazard);
+                    all.extend((0..*count).map(at));
                 }
             }
             Kind::Record(members) => {
@@ -111,11 +139,7 @@ impl Type {
                     let step = name
                         .as_ref()
                         .map_or(String::new(), |name| format!(".{name}"));
-                    all.extend(
-                        ty.hazards()
-                            .iter()
-                            .map(|hazard| inside(&step, *offset, hazard)),
-                    );
+                    all.extend(ty.hazards().iter().map(|it| inside(&step, *offset, it)));
                 }
             }
         }

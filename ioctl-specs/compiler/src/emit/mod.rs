@@ -93,15 +93,11 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
     .concat();
     let table = Table::parse(&bytes)
         .map_err(|error| Fault::general(format!("{error}: report this bug in the compiler")))?;
-    let ioctl_names = file
-        .ioctls
-        .iter()
-        .map(|ioctl| ioctl.number.name.text.clone())
-        .collect();
+    let ioctl_names = file.ioctls.iter().map(|it| it.number.name.text.clone());
     let defaults = file.model.defaults.iter();
     let metadata = Metadata {
         matchers: file.matchers.clone(),
-        ioctl_names,
+        ioctl_names: ioctl_names.collect(),
         host_only: file.host_only.clone(),
         attributes: file.attributes.clone(),
         related: file.related.clone(),
@@ -159,12 +155,7 @@ fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
         let value = headers.constant(text);
         // Some headers make the numbers negative ints.
         let cmd = u32::try_from(value).or_else(|_| i32::try_from(value).map(i32::cast_unsigned));
-        cmd.map_err(|_| {
-            Fault::at(
-                text.line,
-                format!("{} exceeds 32 bits: name an ioctl", text.text),
-            )
-        })
+        cmd.or_else(|_| bail!(text.line, "{} exceeds 32 bits: name an ioctl", text.text))
     };
     let (first, last) = (value(&number.first)?, value(&number.last)?);
     if first > last || first >> IOC_NR_BITS != last >> IOC_NR_BITS {
@@ -239,11 +230,7 @@ fn data_flags(file: &File, headers: &Headers) -> Result<u32> {
         return Ok(0);
     };
     let data = headers.ctype(name);
-    if data
-        .hazards()
-        .iter()
-        .any(|hazard| !hazard.is_flexible_array)
-    {
+    if data.hazards().iter().any(|it| !it.is_flexible_array) {
         bail!(
             name.line,
             "{} holds a pointer, which `read` and `write` cannot carry: allow neither",
@@ -290,20 +277,16 @@ struct Code {
 
 impl Code {
     fn add(&mut self, program: Vec<Insn>) -> u32 {
-        *self
-            .starts
-            .entry(program.as_bytes().to_vec())
-            .or_insert_with(|| {
-                let start = u32::try_from(self.insns.len()).expect("within MAX_SIZE");
-                self.insns
-                    .extend(program.into_iter().map(|insn| match insn.op() {
-                        Some(Op::JumpIfZero | Op::After) => Insn {
-                            imm: insn.imm + start,
-                            ..insn
-                        },
-                        _ => insn,
-                    }));
-                start
-            })
+        let known = self.starts.entry(program.as_bytes().to_vec());
+        *known.or_insert_with(|| {
+            let start = u32::try_from(self.insns.len()).expect("within MAX_SIZE");
+            for mut insn in program {
+                if matches!(insn.op(), Some(Op::JumpIfZero | Op::After)) {
+                    insn.imm += start;
+                }
+                self.insns.push(insn);
+            }
+            start
+        })
     }
 }

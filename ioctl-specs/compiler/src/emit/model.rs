@@ -9,7 +9,7 @@ use devfile_table::{DIR_IN, DIR_OUT, READ, WRITE};
 
 use crate::ast::{self, Argument, CText, File, Ioctl, PathStep, Statement, Target};
 use crate::c::headers::Headers;
-use crate::c::types::{Kind, Type};
+use crate::c::types::Type;
 use crate::parse::model::{self as parsed, EngineCall};
 use crate::{Result, bail};
 
@@ -76,24 +76,10 @@ fn target_of(ioctl: &Ioctl) -> Option<&Target> {
     }
 }
 
-fn descend(ty: Rc<Type>, path: &[PathStep]) -> Option<(u32, Rc<Type>)> {
-    path.iter().try_fold((0, ty), |(start, ty), step| {
-        let (offset, inner) = match (step, &ty.kind) {
-            (PathStep::Member(name), Kind::Integer { .. }) if name == "self" => (0, ty.clone()),
-            (PathStep::Member(name), _) => ty.member(name)?,
-            (PathStep::Index(index), Kind::Array { element, count }) if index < count => {
-                (index * element.size, element.clone())
-            }
-            (PathStep::Index(_), _) => return None,
-        };
-        Some((start + offset, inner))
-    })
-}
-
 /// The offset and width of the field at `path`, if it is an integer.
 fn integer(ty: Rc<Type>, path: &[PathStep]) -> Option<(u32, u32)> {
-    let (offset, ty) = descend(ty, path)?;
-    matches!(ty.kind, Kind::Integer { .. }).then_some((offset, ty.size))
+    let (offset, ty) = ty.descend(path)?;
+    ty.is_integer().then_some((offset, ty.size))
 }
 
 impl<'a> Resolver<'a> {
@@ -204,7 +190,7 @@ impl<'a> Resolver<'a> {
             let element = self.headers.ctype(&elements.element);
             let (offset, width) = integer(element.clone(), rest)?;
             Some(Field::Each {
-                slot: descend(ty.clone(), &pointer.path)?.0,
+                slot: ty.descend(&pointer.path)?.0,
                 stride: element.size,
                 offset,
                 width,
@@ -278,11 +264,8 @@ impl<'a> Resolver<'a> {
             }
             parsed::Effect::Replay(key) => Effect::Replay { key: fields(key)? },
             parsed::Effect::Forget(name, key) => {
-                let cmd = self.single(name)?.0;
-                Effect::Forget {
-                    cmd,
-                    key: fields(key)?,
-                }
+                let (cmd, key) = (self.single(name)?.0, fields(key)?);
+                Effect::Forget { cmd, key }
             }
             parsed::Effect::Own(space, name, handle) => Effect::Own {
                 space: space.clone(),

@@ -33,11 +33,8 @@ impl Lowering<'_> {
         } else {
             self.visit(&[0], Insn::default(), block)?;
         }
-        if self
-            .after
-            .take()
-            .is_some_and(|after| after.recalls && after.reads_variable)
-        {
+        let after = self.after.take();
+        if after.is_some_and(|after| after.recalls && after.reads_variable) {
             bail!(
                 self.name.line,
                 "only the guest has variables, but the engine runs `recall` and `clear` too: read none in this `after` block"
@@ -47,42 +44,30 @@ impl Lowering<'_> {
     }
 
     pub(super) fn check_placement(&self, statement: &Statement) -> Result<()> {
-        match (statement, self.after.is_some()) {
-            (Statement::Action(_, Action::Set(..)), false) => Ok(()),
+        let too_late = "the call has run by now: move this out of the `after` block";
+        let (line, problem) = match (statement, self.after.is_some()) {
+            (Statement::Action(_, Action::Set(..)), false) => return Ok(()),
             (Statement::Action(line, _), false) => {
-                bail!(*line, "this acts on results: move it to an `after` block")
+                (*line, "this acts on results: move it to an `after` block")
             }
             (
                 Statement::Follow(field, _)
                 | Statement::Opaque(field)
                 | Statement::Reference(field, _),
                 true,
-            ) => {
-                bail!(
-                    field.line,
-                    "this describes the argument: move it out of the `after` block"
-                )
-            }
-            (Statement::Action(line, Action::Adopt(_)), true) if !self.pins => {
-                bail!(
-                    *line,
-                    "there is nothing to keep: add a `pinned` rule for the argument"
-                )
-            }
-            (Statement::Escape(line, _), true) => {
-                bail!(
-                    *line,
-                    "the call has run by now: move this out of the `after` block"
-                )
-            }
-            (Statement::Refuse(refusal), true) => {
-                bail!(
-                    refusal.errno.line,
-                    "the call has run by now: move this out of the `after` block"
-                )
-            }
-            _ => Ok(()),
-        }
+            ) => (
+                field.line,
+                "this describes the argument: move it out of the `after` block",
+            ),
+            (Statement::Action(line, Action::Adopt(_)), true) if !self.pins => (
+                *line,
+                "there is nothing to keep: add a `pinned` rule for the argument",
+            ),
+            (Statement::Escape(line, _), true) => (*line, too_late),
+            (Statement::Refuse(refusal), true) => (refusal.errno.line, too_late),
+            _ => return Ok(()),
+        };
+        bail!(line, "{problem}")
     }
 
     /// Applies a block to the elements behind a pointer that the argument's rules follow.
@@ -140,7 +125,7 @@ impl Lowering<'_> {
             Some(_) => self.find_result(field)?,
             None => self.find_in_current(field)?,
         };
-        if place.ty.size != 4 || !matches!(place.ty.kind, Kind::Integer { .. }) {
+        if place.ty.size != 4 || !place.ty.is_integer() {
             bail!(
                 field.line,
                 "`{field}` cannot hold a number: name a 32-bit integer"
@@ -156,14 +141,7 @@ impl Lowering<'_> {
             after.reads_variable = true;
         }
         self.taint.reads += 1;
-        self.asm.emit(
-            Op::GetVariable,
-            Insn {
-                a: to,
-                imm: index.into(),
-                ..Insn::default()
-            },
-        );
+        self.asm.immediate(Op::GetVariable, to, 0, index);
     }
 
     pub(super) fn action(&mut self, action: &Action) -> Result<()> {
@@ -214,13 +192,18 @@ impl Lowering<'_> {
 
     fn find_result(&self, field: &Field) -> Result<Scope> {
         let place = self.find_in_current(field)?;
+        self.check_returned(&place, field)?;
+        Ok(place)
+    }
+
+    pub(super) fn check_returned(&self, place: &Scope, field: &Field) -> Result<()> {
         if self.buffers[place.buffer].dir & DIR_OUT == 0 {
             bail!(
                 field.line,
                 "`{field}` is in an `in` buffer, which never comes back: make that `inout`"
             );
         }
-        Ok(place)
+        Ok(())
     }
 
     fn recall(&mut self, field: &Field, key: Option<&Key>) -> Result<Insn> {

@@ -73,26 +73,20 @@ impl Assembler {
     }
 
     pub fn calculate(&mut self, op: Op, a: u8, b: u8, c: u8) {
-        self.emit(
-            op,
-            Insn {
-                a,
-                b,
-                c,
-                ..Insn::default()
-            },
-        );
+        let mut operands = Insn::default();
+        (operands.a, operands.b, operands.c) = (a, b, c);
+        self.emit(op, operands);
+    }
+
+    /// Emits an instruction whose only operands are `a`, `b` and `imm`.
+    pub fn immediate(&mut self, op: Op, a: u8, b: u8, imm: u32) {
+        let mut operands = Insn::default();
+        (operands.a, operands.b, operands.imm) = (a, b, imm.into());
+        self.emit(op, operands);
     }
 
     pub fn set(&mut self, a: u8, value: u32) {
-        self.emit(
-            Op::Const,
-            Insn {
-                a,
-                imm: value.into(),
-                ..Insn::default()
-            },
-        );
+        self.immediate(Op::Const, a, 0, value);
     }
 
     /// `r[a] = r[a] OP value`
@@ -105,23 +99,18 @@ impl Assembler {
     }
 
     pub fn refuse(&mut self, errno: u32) {
-        self.emit(
-            Op::Refuse,
-            Insn {
-                imm: errno.into(),
-                ..Insn::default()
-            },
-        );
+        self.immediate(Op::Refuse, 0, 0, errno);
+    }
+
+    /// Refuses the call unless the register `condition` is 0.
+    pub fn refuse_if(&mut self, condition: u8, errno: u32) {
+        let accepted = self.jump_if_zero(condition);
+        self.refuse(errno);
+        self.patch_jump(accepted);
     }
 
     pub fn jump_if_zero(&mut self, b: u8) -> Jump {
-        self.emit(
-            Op::JumpIfZero,
-            Insn {
-                b,
-                ..Insn::default()
-            },
-        );
+        self.immediate(Op::JumpIfZero, 0, b, 0);
         Jump(self.code.len() - 1)
     }
 
@@ -131,14 +120,7 @@ impl Assembler {
 
     /// Ends the walk over the argument. What follows runs over the results.
     pub fn begin_after(&mut self) {
-        let imm = self.here().saturating_add(2).into();
-        self.emit(
-            Op::After,
-            Insn {
-                imm,
-                ..Insn::default()
-            },
-        );
+        self.immediate(Op::After, 0, 0, self.here().saturating_add(2));
         self.emit(Op::End, Insn::default());
     }
 
@@ -150,14 +132,7 @@ impl Assembler {
         let (cursor, more) = (self.register()?, self.register()?);
         self.set(cursor, from);
         let top = self.here();
-        self.emit(
-            Op::Length,
-            Insn {
-                a: more,
-                b: view,
-                ..Insn::default()
-            },
-        );
+        self.calculate(Op::Length, more, view, 0);
         self.calculate(Op::Less, more, cursor, more);
         let exit = self.jump_if_zero(more);
         self.release(more);
@@ -169,14 +144,7 @@ impl Assembler {
         let step = cursor + 1;
         self.set(step, stride);
         self.calculate(Op::Add, cursor, cursor, step);
-        self.emit(
-            Op::JumpIfZero,
-            Insn {
-                b: REG_ZERO,
-                imm: top.into(),
-                ..Insn::default()
-            },
-        );
+        self.immediate(Op::JumpIfZero, 0, REG_ZERO, top);
         self.patch_jump(exit);
         self.release(cursor);
     }

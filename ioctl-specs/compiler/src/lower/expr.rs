@@ -130,10 +130,7 @@ impl Lowering<'_> {
             return Ok(local.top_bit);
         }
         if !self.is_field(field) {
-            if let Some((index, _)) = (0..)
-                .zip(&self.file.variables)
-                .find(|(_, own)| **own == name)
-            {
+            if let Some(index) = self.file.variable(&name) {
                 self.get_variable(index, to);
                 return Ok(TopBit::Magnitude);
             }
@@ -171,13 +168,10 @@ impl Lowering<'_> {
     }
 
     fn load(&mut self, place: &Scope, signed: bool, to: u8) {
+        let width = u8::try_from(place.ty.size);
         let operands = Insn {
             a: to,
-            d: place
-                .ty
-                .size
-                .try_into()
-                .expect("an integer has at most 8 bytes"),
+            d: width.expect("an integer has at most 8 bytes"),
             mode: if signed { MODE_SIGNED } else { 0 },
             ..self.field_operands(place)
         };
@@ -217,10 +211,8 @@ impl Lowering<'_> {
                 "`sum` does not know what `{field}` points to: put its rule earlier in this block or one around it"
             );
         };
-        let (view, ty) = (
-            self.buffers[buffer].view,
-            self.buffers[buffer].element.clone(),
-        );
+        let view = self.buffers[buffer].view;
+        let ty = self.buffers[buffer].element.clone();
 
         self.taint.reads += u32::from(self.taint.length);
         self.asm.set(to, 0);
@@ -238,7 +230,7 @@ impl Lowering<'_> {
                 self.expr(term, value)?;
                 self.scopes.pop();
             }
-            None if matches!(ty.kind, Kind::Integer { .. }) => {
+            None if ty.is_integer() => {
                 self.number(&element, field, value)?;
             }
             None => bail!(

@@ -21,10 +21,6 @@ use expr::Local;
 use scope::{Branches, Buffer, Position, Scope};
 use taint::Taint;
 
-/// The top two bits of an ioctl number are `_IOC_WRITE` and `_IOC_READ`, which equal `DIR_IN` and
-/// `DIR_OUT`.
-const IOC_DIR_SHIFT: u32 = 30;
-
 const EINVAL: u32 = 22;
 
 pub struct Program {
@@ -74,7 +70,7 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
         is_command: ioctl.form == Form::Command,
         ..Lowering::new(file, headers, &ioctl.number.name)
     };
-    let flags = match &ioctl.argument {
+    let mut flags = match &ioctl.argument {
         Argument::None => {
             lowering.check_no_argument(cmd)?;
             ENTRY_COMPAT
@@ -100,27 +96,17 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
         lowering.asm.begin_after();
         lowering.results(&ioctl.after)?;
     }
-    Ok(Program {
-        flags: flags
-            | if lowering.is_command {
-                ENTRY_COMMAND
-            } else {
-                0
-            },
-        code: lowering.asm.finish(),
-    })
+    if lowering.is_command {
+        flags |= ENTRY_COMMAND;
+    }
+    let code = lowering.asm.finish();
+    Ok(Program { code, flags })
 }
 
 /// The program for each record that is read.
 pub fn lower_record(file: &File, headers: &Headers, data: &Data) -> Result<Vec<Insn>> {
     let mut lowering = Lowering::new(file, headers, &data.element);
-    lowering.new_buffer(&Target {
-        dir: DIR_OUT,
-        element: data.element.clone(),
-        count: None,
-        modifiers: Default::default(),
-        block: Vec::new(),
-    })?;
+    lowering.new_buffer(&Target::single(DIR_OUT, data.element.clone(), Vec::new()))?;
     lowering.results(&data.after)?;
     Ok(lowering.asm.finish())
 }
@@ -141,13 +127,7 @@ pub fn lower_write(file: &File, headers: &Headers, write: &Refusals) -> Result<V
             "`write` rules judge records: add a `data` line with their type"
         );
     };
-    let record = Target {
-        dir: DIR_IN,
-        element: data.element.clone(),
-        count: None,
-        modifiers: Default::default(),
-        block: write.block.clone(),
-    };
+    let record = Target::single(DIR_IN, data.element.clone(), write.block.clone());
     let mut lowering = Lowering {
         value_name: Some("on_host"),
         ..Lowering::new(file, headers, &write.name)
@@ -232,9 +212,7 @@ impl<'a> Lowering<'a> {
         let differs = self.asm.register()?;
         self.asm.calculate(Op::Equal, differs, len, REG_SIZE);
         self.asm.calculate(Op::Equal, differs, differs, REG_ZERO);
-        let same = self.asm.jump_if_zero(differs);
-        self.asm.refuse(EINVAL);
-        self.asm.patch_jump(same);
+        self.asm.refuse_if(differs, EINVAL);
         self.asm.release(differs);
         Ok(())
     }
@@ -245,11 +223,7 @@ impl<'a> Lowering<'a> {
         let (name, line) = (&self.name.text, target.element.line);
         let dir = cmd >> IOC_DIR_SHIFT;
         if dir & !target.dir != 0 {
-            let said = match dir {
-                DIR_IN => "in",
-                DIR_OUT => "out",
-                _ => "inout",
-            };
+            let said = direction_name(dir);
             bail!(
                 line,
                 "the number of {name} says `{said}`: correct the direction, or add `misdeclared`"
@@ -280,18 +254,14 @@ impl<'a> Lowering<'a> {
         const E2BIG: u32 = 7;
         let each_byte = self.asm.begin_loop(0, known)?;
         let byte = self.asm.register()?;
-        self.asm.emit(
-            Op::Load,
-            Insn {
-                a: byte,
-                c: each_byte.cursor,
-                d: 1,
-                ..Insn::default()
-            },
-        );
-        let zero = self.asm.jump_if_zero(byte);
-        self.asm.refuse(E2BIG);
-        self.asm.patch_jump(zero);
+        let operands = Insn {
+            a: byte,
+            c: each_byte.cursor,
+            d: 1,
+            ..Insn::default()
+        };
+        self.asm.emit(Op::Load, operands);
+        self.asm.refuse_if(byte, E2BIG);
         self.asm.end_loop(each_byte, 1);
         Ok(())
     }

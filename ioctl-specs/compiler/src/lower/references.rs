@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Lowers the rules for descriptors and kept memory, and their keys.
 
-use devfile_table::DIR_OUT;
 use devfile_table::format::*;
 
 use super::scope::{Scope, Usage};
 use super::{EINVAL, Lowering};
 use crate::ast::{Expr, Field, KEY_BITS, Key, Modifiers, Reference, Target};
-use crate::c::types::Kind;
+
 use crate::{Result, bail};
 
 /// The value for the trailing parts that a key leaves out.
@@ -38,12 +37,7 @@ impl Lowering<'_> {
                 (Op::DescriptorIn, Usage::DescriptorIn)
             }
             Reference::DescriptorOut(kind) => {
-                if self.buffers[place.buffer].dir & DIR_OUT == 0 {
-                    bail!(
-                        field.line,
-                        "`{field}` is in an `in` buffer, which never comes back: make that `inout`"
-                    );
-                }
+                self.check_returned(&place, field)?;
                 insn.scale = (*kind).into();
                 (Op::DescriptorOut, Usage::DescriptorOut)
             }
@@ -83,9 +77,7 @@ impl Lowering<'_> {
         let short = self.asm.register()?;
         self.asm.set(short, place.offset + place.ty.size);
         self.asm.calculate(Op::Less, short, REG_SIZE, short);
-        let whole = self.asm.jump_if_zero(short);
-        self.asm.refuse(EINVAL);
-        self.asm.patch_jump(whole);
+        self.asm.refuse_if(short, EINVAL);
         self.asm.release(short);
         Ok(())
     }
@@ -96,7 +88,7 @@ impl Lowering<'_> {
         find: fn(&Self, &Field) -> Result<Scope>,
     ) -> Result<Scope> {
         let place = find(self, field)?;
-        if place.ty.size != 4 || !matches!(place.ty.kind, Kind::Integer { .. }) {
+        if place.ty.size != 4 || !place.ty.is_integer() {
             bail!(
                 field.line,
                 "`{field}` cannot hold a descriptor: name a 32-bit integer"

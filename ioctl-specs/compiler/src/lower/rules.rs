@@ -64,13 +64,7 @@ impl Lowering<'_> {
         match statement {
             Statement::Renumber(field) => self.renumber(field).map(|()| Covered::nothing()),
             Statement::Escape(_, escape) => {
-                self.asm.emit(
-                    Op::Escape,
-                    Insn {
-                        imm: (*escape as u32).into(),
-                        ..Insn::default()
-                    },
-                );
+                self.asm.immediate(Op::Escape, 0, 0, *escape as u32);
                 Ok(Covered::nothing())
             }
             Statement::Let(name, value) => self.bind(name, value).map(|()| Covered::nothing()),
@@ -172,32 +166,17 @@ impl Lowering<'_> {
         };
         let mut covered = Covered::nothing();
         for index in 0..*count {
-            let offset = array.offset + index * element.size;
+            let scope = array.part(index * element.size, element.clone());
             self.positions.push(Position::Fixed(index));
-            covered.0.extend(
-                self.within(
-                    Scope {
-                        offset,
-                        ty: element.clone(),
-                        ..array
-                    },
-                    block,
-                )?
-                .0,
-            );
+            covered.0.extend(self.within(scope, block)?.0);
             self.positions.pop();
         }
         Ok(covered)
     }
 
     fn follow(&mut self, field: &Field, target: &Target) -> Result<Covered> {
-        let Modifiers {
-            any_size,
-            misdeclared,
-            no_compat,
-            ..
-        } = target.modifiers;
-        if any_size || misdeclared || no_compat {
+        let modifiers = target.modifiers;
+        if modifiers.any_size || modifiers.misdeclared || modifiers.no_compat {
             bail!(
                 field.line,
                 "`any_size`, `misdeclared` and `no_compat` describe an ioctl: move it there"
@@ -231,15 +210,12 @@ impl Lowering<'_> {
             },
         );
         self.asm.release(len);
-        self.buffers[pointer.buffer]
-            .children
-            .push((pointer.offset, child));
+        let link = (pointer.offset, child);
+        self.buffers[pointer.buffer].children.push(link);
         self.elements(child, target)?;
 
         if self.file.summed.contains(&field.path) {
-            self.buffers[pointer.buffer]
-                .summable
-                .push((pointer.offset, child));
+            self.buffers[pointer.buffer].summable.push(link);
         } else {
             self.free_view = a;
         }
@@ -305,12 +281,7 @@ impl Lowering<'_> {
 
     /// The operands that `Argument` and `Follow` share.
     pub(super) fn fetch(&self, target: &Target, len: u8) -> Result<Insn> {
-        let line = target.element.line;
-        let Modifiers {
-            always,
-            up_to_result,
-            ..
-        } = target.modifiers;
+        let (line, always) = (target.element.line, target.modifiers.always);
         if always && target.dir != DIR_IN | DIR_OUT {
             bail!(
                 line,
@@ -318,7 +289,7 @@ impl Lowering<'_> {
             );
         }
         let mut scale = 0;
-        if up_to_result {
+        if target.modifiers.up_to_result {
             if target.dir & DIR_OUT == 0 || target.count.is_none() {
                 bail!(
                     line,
@@ -382,11 +353,8 @@ impl Lowering<'_> {
             offset: 0,
             ty,
         };
-        if !repeats
-            || block
-                .iter()
-                .all(|rule| matches!(rule, Statement::Opaque(_)))
-        {
+        let is_opaque = |rule| matches!(rule, &Statement::Opaque(_));
+        if !repeats || block.iter().all(is_opaque) {
             return self.within(scope, block);
         }
         let (each, stride) = (self.asm.begin_loop(view, 0)?, scope.ty.size);
@@ -405,12 +373,8 @@ impl Lowering<'_> {
     pub(super) fn elements(&mut self, buffer: usize, target: &Target) -> Result<()> {
         self.check_tainted_elements(&target.block, target.element.line)?;
         let covered = self.for_each_element(buffer, &target.block)?;
-        let ty = &self.buffers[buffer].element;
-        let Some(hazard) = ty
-            .hazards()
-            .into_iter()
-            .find(|hazard| !covered.contains(hazard.offset))
-        else {
+        let hazards = self.buffers[buffer].element.hazards();
+        let Some(hazard) = hazards.iter().find(|it| !covered.contains(it.offset)) else {
             return Ok(());
         };
         let CText { text: name, line } = &target.element;

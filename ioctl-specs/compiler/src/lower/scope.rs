@@ -12,8 +12,8 @@ use devfile_table::DIR_IN;
 use devfile_table::format::Insn;
 
 use super::Lowering;
-use crate::ast::{Field, PathStep};
-use crate::c::types::{Kind, Type};
+use crate::ast::Field;
+use crate::c::types::Type;
 use crate::{Result, bail};
 
 /// The buffer behind a pointer, as one rule describes it.
@@ -92,41 +92,28 @@ impl Branches {
 }
 
 impl Scope {
-    fn has(&self, field: &Field) -> bool {
-        matches!(&field.path[0], PathStep::Member(name) if self.member(name).is_some())
+    /// The part of this struct or array that lies at `offset` within it.
+    pub fn part(&self, offset: u32, ty: Rc<Type>) -> Scope {
+        let offset = self.offset + offset;
+        Scope {
+            offset,
+            ty,
+            ..*self
+        }
     }
 
-    /// An integer has no members, so `self` names it.
-    fn member(&self, name: &str) -> Option<(u32, Rc<Type>)> {
-        match self.ty.kind {
-            Kind::Integer { .. } if name == "self" => Some((0, self.ty.clone())),
-            _ => self.ty.member(name),
-        }
+    fn has(&self, field: &Field) -> bool {
+        self.ty.descend(&field.path[..1]).is_some()
     }
 
     fn descend(&self, field: &Field) -> Result<Scope> {
-        let mut place = self.clone();
-        for step in &field.path {
-            let found = match (step, &place.ty.kind) {
-                (PathStep::Member(name), _) => place.member(name),
-                (PathStep::Index(index), Kind::Array { element, count }) if index < count => {
-                    Some((index * element.size, element.clone()))
-                }
-                (PathStep::Index(_), _) => None,
-            };
-            let Some((offset, ty)) = found else {
-                bail!(
-                    field.line,
-                    "there is no field `{field}` here: compare with the header"
-                );
-            };
-            place = Scope {
-                offset: place.offset + offset,
-                ty,
-                ..place
-            };
+        match self.ty.descend(&field.path) {
+            Some((offset, ty)) => Ok(self.part(offset, ty)),
+            None => bail!(
+                field.line,
+                "there is no field `{field}` here: compare with the header"
+            ),
         }
-        Ok(place)
     }
 }
 

@@ -44,10 +44,7 @@ impl Parser<'_> {
         while self.cursor.eat_with_newlines("+") {
             parts.push(self.c_type()?.text);
         }
-        let element = CText {
-            text: parts.join(PART_SEPARATOR),
-            line,
-        };
+        let element = CText::new(parts.join(PART_SEPARATOR), line);
         self.c_names
             .extend([header, element.clone()].map(CName::Type));
         let modifiers = Modifiers {
@@ -57,12 +54,10 @@ impl Parser<'_> {
             no_compat: true,
             ..Modifiers::default()
         };
+        let target = Target::single(DIR_IN, element, self.optional_block()?);
         Ok(Target {
-            dir: DIR_IN,
-            element,
-            count: None,
             modifiers,
-            block: self.optional_block()?,
+            ..target
         })
     }
 }

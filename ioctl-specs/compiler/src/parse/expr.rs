@@ -161,12 +161,8 @@ impl Parser<'_> {
             "sum" => {
                 let pointer = self.field()?;
                 self.file.summed.insert(pointer.path.clone());
-                let term = self
-                    .cursor
-                    .eat(",")
-                    .then(|| self.inner_expr())
-                    .transpose()?;
-                Expr::Sum(pointer, term.map(Box::new))
+                let term = self.cursor.eat(",").then(|| self.inner_expr());
+                Expr::Sum(pointer, term.transpose()?.map(Box::new))
             }
             _ => bail!(
                 self.cursor.line,

@@ -180,10 +180,7 @@ impl Parser<'_> {
     /// Parses a list of ioctl names, in which `*` stands for any characters.
     fn patterns(&mut self) -> Vec<CText> {
         let line = self.cursor.line;
-        let pattern = |text: &str| CText {
-            text: text.trim().to_owned(),
-            line,
-        };
+        let pattern = |text: &str| CText::new(text.trim(), line);
         self.cursor.rest_of_line().split(',').map(pattern).collect()
     }
 
@@ -217,10 +214,7 @@ impl Parser<'_> {
         refusal: Refusal,
         place: fn(&mut File) -> &mut Option<Refusals>,
     ) -> Result<()> {
-        let name = CText {
-            text: operation.into(),
-            line: self.cursor.line,
-        };
+        let name = CText::new(operation, self.cursor.line);
         let refusal = self.with_condition(refusal)?;
         let rules = place(&mut self.file).get_or_insert(Refusals {
             name,
@@ -253,11 +247,8 @@ impl Parser<'_> {
     /// Parses the name of a new variable, `let`, state or name space. It must start in lower case,
     /// because a name in capitals is a C constant.
     fn new_name(&mut self) -> Result<String> {
-        if !self
-            .cursor
-            .peek_word()
-            .starts_with(|c: char| c.is_ascii_lowercase())
-        {
+        let word = self.cursor.peek_word();
+        if !word.starts_with(|c: char| c.is_ascii_lowercase()) {
             return self.cursor.expected("a name in lower case");
         }
         Ok(self.cursor.word("a name")?.to_owned())
@@ -293,10 +284,7 @@ impl Parser<'_> {
                 "bad header name: write `include <linux/NAME.h>` or `include \"NAME.h\"`"
             );
         }
-        self.file.includes.push(CText {
-            text: text.to_owned(),
-            line,
-        });
+        self.file.includes.push(CText::new(text, line));
         Ok(())
     }
 
@@ -444,19 +432,13 @@ impl Parser<'_> {
                 words.push(self.cursor.word("a C type")?);
             }
         }
-        let name = CText {
-            text: words.join(" "),
-            line,
-        };
+        let name = CText::new(words.join(" "), line);
         self.c_names.push(CName::Type(name.clone()));
         Ok(name)
     }
 
     fn constant(&mut self, text: String) -> CText {
-        let constant = CText {
-            text,
-            line: self.cursor.line,
-        };
+        let constant = CText::new(text, self.cursor.line);
         self.c_names.push(CName::Constant(constant.clone()));
         constant
     }

@@ -193,13 +193,11 @@ impl Parser<'_> {
         let line = self.cursor.line;
         let name = self.cursor.word("the name of the new file's spec")?;
         let kinds = &mut self.file.kinds;
-        let kind = kinds
-            .iter()
-            .position(|kind| kind == name)
-            .unwrap_or_else(|| {
-                kinds.push(name.to_owned());
-                kinds.len() - 1
-            });
+        let known = kinds.iter().position(|kind| kind == name);
+        let kind = known.unwrap_or_else(|| {
+            kinds.push(name.to_owned());
+            kinds.len() - 1
+        });
         match u16::try_from(kind) {
             Ok(kind) if is_name(name) => Ok(Reference::DescriptorOut(kind)),
             _ => bail!(
@@ -229,10 +227,7 @@ impl Parser<'_> {
             Action::Forget(first, last)
         } else if self.cursor.eat("set") {
             let name = self.cursor.word("a variable")?;
-            let Some((index, _)) = (0..)
-                .zip(&self.file.variables)
-                .find(|(_, own)| *own == name)
-            else {
+            let Some(index) = self.file.variable(name) else {
                 bail!(
                     line,
                     "there is no variable `{name}`: put `variable {name}` above this line"
