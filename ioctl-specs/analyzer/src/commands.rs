@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT};
 
 use crate::frontend::macros::{Macro, words};
 use crate::ir::{Location, Name, Type};
 use crate::logic::{ALWAYS, Cond, Logic, NEVER, Node, Test, on};
 use crate::program::Program;
-use crate::symex::Executor;
+use crate::symex::{AnalysisError, Executor};
 
 const NR_MASK: u32 = 0xff;
 
@@ -61,19 +61,12 @@ impl Selector {
         if !self.passes(logic, command) || siblings.all(|other| self.passes(logic, other)) {
             return false;
         }
-        let of_command = logic
-            .tests
-            .iter()
-            .filter(|(_, test)| logic.terms.depends(test.term()) == on::COMMAND);
-        let values = of_command.filter_map(|(variable, test)| {
-            Some((
-                *variable,
-                if test.evaluate(&logic.terms, command.into())? {
-                    ALWAYS
-                } else {
-                    NEVER
-                },
-            ))
+        let values = logic.tests.iter().filter_map(|(variable, test)| {
+            if logic.terms.depends(test.term()) != on::COMMAND {
+                return None;
+            }
+            let holds = test.evaluate(&logic.terms, command.into())?;
+            Some((*variable, if holds { ALWAYS } else { NEVER }))
         });
         let values = values.collect();
         logic.conds.project(self.path, &values) != NEVER
@@ -102,18 +95,10 @@ pub fn discover(program: &mut Program, handler: &Name, file: &str) -> Result<Dis
     let mut executor = Executor::new(program);
     let command = executor.logic.terms.intern(Node::Command);
     let ran = executor.run(handler, command, ALWAYS);
-    ran.map_err(|error| {
-        anyhow!(
-            "{}: cannot find the commands: {}",
-            error.location,
-            error.reason
-        )
-    })?;
-    let Executor {
-        mut logic,
-        findings,
-        ..
-    } = executor;
+    if let Err(AnalysisError { location, reason }) = ran {
+        bail!("{location}: cannot find the commands: {reason}");
+    }
+    let (mut logic, findings) = (executor.logic, executor.findings);
 
     let mut selectors: Vec<Selector> = Vec::new();
     for comparison in findings.comparisons {
@@ -122,22 +107,16 @@ pub fn discover(program: &mut Program, handler: &Name, file: &str) -> Result<Dis
         };
         match selectors.iter_mut().find(|known| known.test == test) {
             Some(known) => known.path = logic.conds.or(known.path, comparison.path),
-            None => {
-                let words = words_at(&comparison.location);
-                selectors.push(Selector {
-                    test,
-                    path: comparison.path,
-                    location: comparison.location,
-                    words,
-                });
-            }
+            None => selectors.push(Selector {
+                test,
+                path: comparison.path,
+                words: words_at(&comparison.location),
+                location: comparison.location,
+            }),
         }
     }
-    let mut files: BTreeSet<&str> = selectors
-        .iter()
-        .map(|selector| &*selector.location.file)
-        .collect();
-    files.retain(|file| file.ends_with(".c"));
+    let files = selectors.iter().map(|selector| &*selector.location.file);
+    let mut files: BTreeSet<_> = files.filter(|file| file.ends_with(".c")).collect();
     files.insert(file);
     let mentioned = selectors
         .iter()
@@ -145,10 +124,8 @@ pub fn discover(program: &mut Program, handler: &Name, file: &str) -> Result<Dis
         .collect();
     let mut macros = BTreeMap::new();
     for file in files {
-        let valued = program
-            .macros(file, &mentioned)?
-            .into_iter()
-            .filter(|each| each.value.is_some());
+        let found = program.macros(file, &mentioned)?.into_iter();
+        let valued = found.filter(|each| each.value.is_some());
         macros.extend(valued.map(|each| (each.name.clone(), each)));
     }
 

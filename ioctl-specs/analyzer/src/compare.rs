@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use devfile_spec_compiler::Spec;
-use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT};
-use devfile_table::{Buffer, Call, DIR_IN, DIR_OUT, Reference, Refusal, Source, Target};
+use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT, direction_name};
+use devfile_table::{Buffer, Call, Reference, Refusal, Source, Target};
 use fastrand::Rng;
 
 use crate::{Command, Outcome};
@@ -70,13 +70,9 @@ impl Source for RandomMemory<'_> {
         // A NULL or empty buffer passes nothing to the driver, so it is not compared.
         let len = if buffer.address == 0 { 0 } else { buffer.len };
         if len != 0 {
-            self.field_rules.insert(
-                path.clone(),
-                FieldRule::Memory {
-                    dir: buffer.dir,
-                    len,
-                },
-            );
+            let dir = buffer.dir;
+            let field_rule = FieldRule::Memory { dir, len };
+            self.field_rules.insert(path.clone(), field_rule);
         }
         self.buffers.push((path.clone(), self.contents(&path, len)));
         Ok(())
@@ -88,10 +84,8 @@ impl Source for RandomMemory<'_> {
             Target::DescriptorOut { .. } => "fd out",
             Target::Kept { .. } => "kept",
         });
-        self.field_rules.insert(
-            self.path(Some(reference.parent), reference.slot),
-            field_rule,
-        );
+        let path = self.path(Some(reference.parent), reference.slot);
+        self.field_rules.insert(path, field_rule);
         Ok(())
     }
 
@@ -143,9 +137,7 @@ fn describe(field_rule: Option<&FieldRule>, other: Option<&FieldRule>) -> &'stat
                 "longer"
             }
         }
-        (Some(FieldRule::Memory { dir: DIR_IN, .. }), _) => "in",
-        (Some(FieldRule::Memory { dir: DIR_OUT, .. }), _) => "out",
-        _ => "inout",
+        (Some(FieldRule::Memory { dir, .. }), _) => direction_name(*dir),
     }
 }
 
@@ -190,11 +182,8 @@ pub fn compare(command: &Command, draft: &Spec, other: &Spec) -> Option<Verdict>
                 _ => "an element".to_owned(),
             };
             if our != their {
-                differences.insert(format!(
-                    "{location}: draft {}, spec {}",
-                    describe(our, their),
-                    describe(their, our)
-                ));
+                let (our, their) = (describe(our, their), describe(their, our));
+                differences.insert(format!("{location}: draft {our}, spec {their}"));
             }
         }
     }

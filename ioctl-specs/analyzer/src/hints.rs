@@ -26,25 +26,21 @@ impl Hints {
         let mut hints = Hints::default();
         for (number, line) in (1..).zip(text.lines()) {
             let line = line.split('#').next().unwrap_or_default();
-            let words: Vec<_> = line
-                .split([' ', '\t', ',', ':'])
-                .filter(|word| !word.is_empty())
-                .collect();
-            let owned = |words: &[&str]| {
-                words
-                    .iter()
-                    .map(|word| (*word).to_owned())
-                    .collect::<Vec<_>>()
-            };
+            let words = line.split([' ', '\t', ',', ':']);
+            let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+            let owned = |word: &&str| (*word).to_owned();
+
             match &words[..] {
                 [] => {}
                 ["call", member, functions @ ..]
                     if member.contains('.') && !functions.is_empty() =>
                 {
                     let targets = hints.calls.entry((*member).to_owned()).or_default();
-                    targets.extend(owned(functions).into_iter().filter(|name| name != "none"));
+                    targets.extend(functions.iter().map(owned).filter(|name| name != "none"));
                 }
-                ["plain", names @ ..] if !names.is_empty() => hints.plain.extend(owned(names)),
+                ["plain", names @ ..] if !names.is_empty() => {
+                    hints.plain.extend(names.iter().map(owned))
+                }
                 ["source", files @ ..] if !files.is_empty() => {
                     hints.sources.extend(files.iter().map(PathBuf::from));
                 }

@@ -40,6 +40,10 @@ impl Int {
         }
     }
 
+    pub const fn signed(size: u8) -> Int {
+        Int { size, signed: true }
+    }
+
     pub fn mask(self) -> i128 {
         (1 << (8 * self.size)) - 1
     }
@@ -105,6 +109,10 @@ impl Record {
 }
 
 impl Type {
+    pub fn pointer_to(target: Rc<Type>, constant: bool) -> Type {
+        Type::Pointer { target, constant }
+    }
+
     pub fn size(&self) -> i128 {
         match self {
             Type::Void | Type::Bool => 1,
@@ -153,12 +161,10 @@ impl Type {
         match self {
             Type::Record(record) => {
                 for field in &record.fields {
-                    let dot = if path.is_empty() || field.name.is_empty() {
-                        ""
-                    } else {
-                        "."
+                    let path = match (path, field.name.as_str()) {
+                        ("", name) | (name, "") => name.to_owned(),
+                        (path, name) => format!("{path}.{name}"),
                     };
-                    let path = format!("{path}{dot}{}", field.name);
                     field.ty.add_leaves(&path, offset + field.offset, leaves);
                 }
             }
@@ -238,15 +244,11 @@ pub enum ExprKind {
     },
     /// An address through which only the given number of bytes can be accessed.
     Bounded(Box<Expr>, i128),
-    /// If the value is a function pointer in a record, `member` is its name as `record.field`.
-    Load {
-        address: Box<Expr>,
-        member: Option<Name>,
-    },
-    Store {
-        address: Box<Expr>,
-        value: Box<Expr>,
-    },
+    /// The address to load from and, if the value is a function pointer in a record, its name as
+    /// `record.field`.
+    Load(Box<Expr>, Option<Name>),
+    /// The address, and the value to store there.
+    Store(Box<[Expr; 2]>),
     /// A compound assignment, increment or decrement. With `postfix` the result is the old value.
     Update {
         address: Box<Expr>,

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use devfile_spec_compiler::input;
+use itertools::chain;
 use serde_json::Value;
 
 const CONFIGURATION: &str = "include/generated/autoconf.h";
@@ -106,10 +107,7 @@ impl Kernel {
             .map(|directory| format!("-I{}", directory.display()));
         let flags = FLAGS.iter().map(|flag| (*flag).to_owned());
         let paths = self.recorded.get(file).unwrap_or(&self.default_flags);
-        flags
-            .chain(paths.iter().chain(&self.extra).cloned())
-            .chain(own_directory)
-            .collect()
+        chain!(flags, paths.clone(), self.extra.clone(), own_directory).collect()
     }
 
     /// Makes the paths in `text` relative to the source tree.
@@ -119,10 +117,7 @@ impl Kernel {
 }
 
 fn default_flags(source: &Path, build: &Path) -> Vec<String> {
-    let mut flags: Vec<_> = KBUILD_MACROS
-        .iter()
-        .map(|flag| (*flag).to_owned())
-        .collect();
+    let mut flags: Vec<_> = KBUILD_MACROS.iter().map(ToString::to_string).collect();
     for (top, directory) in [
         (source, "arch/x86/include"),
         (build, "arch/x86/include/generated"),
@@ -148,11 +143,8 @@ fn default_flags(source: &Path, build: &Path) -> Vec<String> {
 fn version(source: &Path) -> Option<String> {
     let makefile = fs::read_to_string(source.join("Makefile")).ok()?;
     let value = |name| makefile.lines().find_map(|line| line.strip_prefix(name));
-    Some(format!(
-        "{}.{}.",
-        value("VERSION = ")?,
-        value("PATCHLEVEL = ")?
-    ))
+    let (major, minor) = (value("VERSION = ")?, value("PATCHLEVEL = ")?);
+    Some(format!("{major}.{minor}."))
 }
 
 fn default_build(source: Option<&Path>) -> Result<PathBuf> {
@@ -160,20 +152,14 @@ fn default_build(source: Option<&Path>) -> Result<PathBuf> {
         return Ok(source.to_owned());
     }
     let running = || {
-        Some(
-            fs::read_to_string("/proc/sys/kernel/osrelease")
-                .ok()?
-                .trim()
-                .to_owned(),
-        )
+        let release = fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+        Some(release.trim().to_owned())
     };
     let version = source.map_or_else(running, version).unwrap_or_default();
     let installed = fs::read_dir("/usr/src").into_iter().flatten().flatten();
+    let prefix = format!("linux-headers-{version}");
     let fitting = installed.filter(|entry| {
-        entry
-            .file_name()
-            .to_string_lossy()
-            .starts_with(&format!("linux-headers-{version}"))
+        entry.file_name().to_string_lossy().starts_with(&prefix)
             && entry.path().join(CONFIGURATION).exists()
     });
     match fitting.map(|entry| entry.path()).max() {
@@ -193,9 +179,7 @@ fn source_of(build: &Path) -> Option<PathBuf> {
     let common = name
         .rmatch_indices('-')
         .map(|(at, _)| build.with_file_name(format!("{}-common", &name[..at])));
-    let mut candidates = [build.to_owned(), build.join("source")]
-        .into_iter()
-        .chain(common);
+    let mut candidates = chain!([build.to_owned(), build.join("source")], common);
     absolute(&candidates.find(|directory| is_source_tree(directory))?).ok()
 }
 
@@ -203,11 +187,8 @@ fn read_commands(file: &Path) -> Result<HashMap<PathBuf, Vec<String>>> {
     let entries: Vec<Value> = serde_json::from_reader(BufReader::new(input::open(file)?))?;
     let mut commands = HashMap::new();
     for entry in &entries {
-        let directory = Path::new(
-            entry["directory"]
-                .as_str()
-                .context("an entry has no directory")?,
-        );
+        let directory = entry["directory"].as_str();
+        let directory = Path::new(directory.context("an entry has no directory")?);
         let source = directory.join(entry["file"].as_str().context("an entry has no file")?);
         let words = match (entry["arguments"].as_array(), entry["command"].as_str()) {
             (Some(words), _) => words
@@ -218,10 +199,8 @@ fn read_commands(file: &Path) -> Result<HashMap<PathBuf, Vec<String>>> {
             (_, Some(line)) => shlex::split(line).context("a command has an open quote")?,
             _ => bail!("an entry has no command"),
         };
-        commands.insert(
-            absolute(&source).unwrap_or(source),
-            preprocessor_flags(words, directory),
-        );
+        let flags = preprocessor_flags(words, directory);
+        commands.insert(absolute(&source).unwrap_or(source), flags);
     }
     Ok(commands)
 }
@@ -238,12 +217,8 @@ fn preprocessor_flags(words: Vec<String>, directory: &Path) -> Vec<String> {
             let value = Some(joined.to_owned()).filter(|joined| !joined.is_empty());
             let mut value = value.or_else(|| words.next()).unwrap_or_default();
             if !["-D", "-U"].contains(&option) {
-                value = directory
-                    .join(value)
-                    .components()
-                    .collect::<PathBuf>()
-                    .display()
-                    .to_string();
+                let path: PathBuf = directory.join(value).components().collect();
+                value = path.display().to_string();
             }
             flags.extend([option.to_owned(), value]);
         }

@@ -111,11 +111,8 @@ pub fn analyze(request: &Request) -> Result<Draft> {
 fn make_draft(request: &Request) -> Result<Draft> {
     let kernel = request.kernel;
     let mut program = Program::new(kernel, request.hints, request.progress)?;
-    let hinted = request
-        .hints
-        .sources
-        .iter()
-        .map(|file| kernel.source.join(file));
+    let hinted = request.hints.sources.iter();
+    let hinted = hinted.map(|file| kernel.source.join(file));
     let mut files = Vec::new();
     for file in request.files.iter().cloned().chain(hinted) {
         let file =
@@ -126,6 +123,8 @@ fn make_draft(request: &Request) -> Result<Draft> {
     let handler = find_handler(&mut program, variables, file, request.handler)?;
 
     let discovery = commands::discover(&mut program, &handler, file)?;
+    let relative = |texts: &[String]| texts.iter().map(|text| kernel.relative(text)).collect();
+    let gaps = relative(&discovery.gaps);
     let mut analysis = Analysis {
         handler: short(&handler).to_owned(),
         file: file.clone(),
@@ -138,38 +137,27 @@ fn make_draft(request: &Request) -> Result<Draft> {
             .commands
             .push(draft::command(&mut program, &handler, number));
     }
-    let unnamed = discovery.unnamed.iter().map(|(value, location)| Report {
-        name: format!("{value:#x}"),
-        outcome: Outcome::Unresolved(kernel.relative(&format!(
+    let mut unnamed = Vec::new();
+    for (value, location) in discovery.unnamed {
+        let why = kernel.relative(&format!(
             "{location}: no macro in a header names the command {value:#x}"
-        ))),
-        is_nested: false,
-        notes: Vec::new(),
-        verdict: None,
-    });
-    let unnamed: Vec<_> = unnamed.collect();
-    let gaps: Vec<_> = analysis
-        .gaps
-        .iter()
-        .map(|gap| kernel.relative(gap))
-        .collect();
-    analysis
-        .gaps
-        .extend(unnamed.iter().filter_map(|report| match &report.outcome {
-            Outcome::Unresolved(why) => Some(why.clone()),
-            _ => None,
-        }));
+        ));
+        analysis.gaps.push(why.clone());
+        unnamed.push(Report {
+            name: format!("{value:#x}"),
+            outcome: Outcome::Unresolved(why),
+            is_nested: false,
+            notes: Vec::new(),
+            verdict: None,
+        });
+    }
     let (text, spec) = draft::emit::draft(&mut analysis, request.name, request.path);
 
     let report = |command: Command| Report {
         verdict: request
             .compare_with
             .and_then(|other| compare::compare(&command, spec.as_ref().ok()?, other)),
-        notes: command
-            .notes
-            .iter()
-            .map(|note| kernel.relative(note))
-            .collect(),
+        notes: relative(&command.notes),
         outcome: match command.outcome {
             Outcome::Unresolved(why) => Outcome::Unresolved(kernel.relative(&why)),
             outcome => outcome,
@@ -177,21 +165,14 @@ fn make_draft(request: &Request) -> Result<Draft> {
         is_nested: command.is_nested,
         name: command.number.name,
     };
-    let shorten = |line: &str| {
-        if line.starts_with("include ") {
-            line.to_owned()
-        } else {
-            kernel.relative(line)
-        }
+    let shorten = |line: &str| match line.starts_with("include ") {
+        true => line.to_owned(),
+        false => kernel.relative(line),
     };
+    let reports = analysis.commands.into_iter().map(report);
     Ok(Draft {
         text: text.split_inclusive('\n').map(shorten).collect(),
-        commands: analysis
-            .commands
-            .into_iter()
-            .map(report)
-            .chain(unnamed)
-            .collect(),
+        commands: reports.chain(unnamed).collect(),
         gaps,
         problem: spec.err(),
     })
@@ -222,15 +203,12 @@ fn find_handler(
             "{file} has no file_operations with an unlocked_ioctl: name that file first, or the function with --handler"
         ),
     };
+    let short = short(&name);
     match program.function(&name, file) {
         Ok(function) if function.parameters.len() == 3 => Ok(name),
         Ok(_) => bail!(
-            "{}() is no ioctl handler: name one that takes a file, a command and an argument",
-            short(&name)
+            "{short}() is no ioctl handler: name one that takes a file, a command and an argument"
         ),
-        Err(reason) => bail!(
-            "the handler is {}(), {reason}: name its file too",
-            short(&name)
-        ),
+        Err(reason) => bail!("the handler is {short}(), {reason}: name its file too"),
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use tempfile::TempDir;
 
@@ -67,20 +68,16 @@ impl<'a> Program<'a> {
 
     fn flags(&self, file: &Path) -> Vec<String> {
         let mut flags = self.kernel.flags(file);
-        flags.extend([
-            "-include".to_owned(),
-            self.scratch.path().join("prelude.h").display().to_string(),
-        ]);
+        let prelude = self.scratch.path().join("prelude.h");
+        flags.extend(["-include".to_owned(), prelude.display().to_string()]);
         flags
     }
 
     /// Parses and lowers a file, and returns its variables. A file with an error is rejected,
     /// because clang silently drops the code that it cannot parse.
     pub fn read(&mut self, file: &Path) -> Result<Vec<Name>> {
-        (self.progress)(&format!(
-            "reading {}",
-            self.kernel.relative(&file.to_string_lossy())
-        ));
+        let name = file.to_string_lossy();
+        (self.progress)(&format!("reading {}", self.kernel.relative(&name)));
         let unit = self.clang.parse(file, &self.flags(file), false)?;
         let error = unit.first_error();
         self.files.insert(file.to_owned(), error.clone());
@@ -89,11 +86,7 @@ impl<'a> Program<'a> {
                 "{error}: check that --build fits this source, or add the driver's own flags with --cflag"
             );
         }
-        Ok(frontend::lower(
-            &unit,
-            &file.to_string_lossy(),
-            &mut self.definitions,
-        ))
+        Ok(frontend::lower(&unit, &name, &mut self.definitions))
     }
 
     pub fn macros(&mut self, file: &str, also: &BTreeSet<String>) -> Result<Vec<Macro>> {
@@ -101,11 +94,8 @@ impl<'a> Program<'a> {
         let mut found = macros::candidates(&self.clang.parse(Path::new(file), &flags, true)?, also);
         let probe = self.scratch.path().join("probe.c");
         fs::write(&probe, macros::probe(file, &found))?;
-        macros::read_probe(
-            &self.clang.parse(&probe, &flags, true)?,
-            &mut found,
-            &mut self.definitions,
-        );
+        let unit = self.clang.parse(&probe, &flags, true)?;
+        macros::read_probe(&unit, &mut found, &mut self.definitions);
         Ok(found)
     }
 
@@ -120,16 +110,9 @@ impl<'a> Program<'a> {
     pub fn function(&mut self, name: &Name, caller: &str) -> Result<Rc<Function>, String> {
         let mut reason = "whose source was not found".to_owned();
         if !self.definitions.functions.contains_key(name) {
-            let header = self
-                .definitions
-                .declared_in
-                .get(name)
-                .cloned()
-                .unwrap_or_default();
-            for found in self
-                .index
-                .find(name, Path::new(caller), Path::new(&*header))
-            {
+            let header = self.definitions.declared_in.get(name);
+            let header = Path::new(header.map_or("", |header| header));
+            for found in self.index.find(name, Path::new(caller), header) {
                 if !self.files.contains_key(&found.file)
                     && !self.definitions.functions.contains_key(name)
                 {
@@ -145,11 +128,8 @@ impl<'a> Program<'a> {
 
     /// Resolves a function name that the user gave, which may be that of a `static` function.
     pub fn named(&mut self, function: &str, near: &str) -> Option<Name> {
-        let known = self
-            .definitions
-            .functions
-            .keys()
-            .filter(|name| short(name) == function);
+        let known = self.definitions.functions.keys();
+        let known = known.filter(|name| short(name) == function);
         let name = known.min().cloned().unwrap_or(function.into());
         self.function(&name, near).ok().map(|_| name)
     }
@@ -161,11 +141,8 @@ impl<'a> Program<'a> {
             return *known;
         }
         self.own_effects.insert(name.clone(), false);
-        let is_action = |name: &str| {
-            ["_read", "_write", "_new_descriptor", "_pin"]
-                .iter()
-                .any(|action| name.strip_prefix("__devfile") == Some(action))
-        };
+        let action = name.strip_prefix("__devfile_");
+        let is_action = matches!(action, Some("read" | "write" | "new_descriptor" | "pin"));
         let mut function = self.model(name);
         if function.is_none() && name.contains(':') {
             function = self.definitions.functions.get(name).cloned();
@@ -179,11 +156,8 @@ impl<'a> Program<'a> {
         {
             function = self.function(name, caller).ok();
         }
-        let callees = function.iter().flat_map(|function| &function.callees);
-        let acts = is_action(name)
-            || callees
-                .into_iter()
-                .any(|callee| self.has_own_effects(callee, caller));
+        let mut callees = function.iter().flat_map(|function| &function.callees);
+        let acts = is_action || callees.any(|callee| self.has_own_effects(callee, caller));
         self.own_effects.insert(name.clone(), acts);
         acts
     }
@@ -218,10 +192,9 @@ impl<'a> Program<'a> {
                 found.entry(record.name.clone()).or_default().push(name.clone());
             }
         }
-        found.retain(|_, names| names.len() == 1);
-        self.driver_structs = found
+        let unique = found
             .into_iter()
-            .map(|(ty, mut names)| (ty, names.remove(0)))
-            .collect();
+            .filter_map(|(ty, names)| Some((ty, names.into_iter().exactly_one().ok()?)));
+        self.driver_structs = unique.collect();
     }
 }

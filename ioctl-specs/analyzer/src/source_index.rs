@@ -5,6 +5,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 /// The directories with the core functions that all drivers use.
@@ -22,6 +23,7 @@ pub struct Definition {
     pub makes_descriptors: bool,
 }
 
+#[derive(Default)]
 pub struct SourceIndex {
     source: PathBuf,
     /// For each directory scanned so far, the functions that its files define.
@@ -34,33 +36,24 @@ impl SourceIndex {
     pub fn new(source: &Path) -> SourceIndex {
         SourceIndex {
             source: source.to_owned(),
-            directories: FxHashMap::default(),
-            directories_by_name: None,
+            ..SourceIndex::default()
         }
     }
 
     /// Searches only `directory`.
     pub fn within(&mut self, directory: &Path, function: &str) -> Vec<Definition> {
-        let functions = self
-            .directories
-            .entry(directory.to_owned())
-            .or_insert_with(|| scan(directory));
+        let entry = self.directories.entry(directory.to_owned());
+        let functions = entry.or_insert_with(|| scan(directory));
         functions.get(function).cloned().unwrap_or_default()
     }
 
     /// Searches the directories around `caller`, then those named like the `header` that declares
     /// the function, and the kernel's core.
     pub fn find(&mut self, function: &str, caller: &Path, header: &Path) -> Vec<Definition> {
-        let mut directories: Vec<_> = [caller, header]
-            .iter()
-            .filter_map(|file| file.parent())
-            .map(Path::to_owned)
-            .collect();
-        let above = caller
-            .ancestors()
-            .skip(2)
-            .take_while(|directory| directory.starts_with(&self.source));
-        directories.extend(above.map(Path::to_owned));
+        let beside = [caller, header].into_iter().filter_map(Path::parent);
+        let above = caller.ancestors().skip(2);
+        let above = above.take_while(|directory| directory.starts_with(&self.source));
+        let directories = beside.chain(above).map(Path::to_owned).collect_vec();
         if let Some(found) = self.first_within(&directories, function) {
             return found;
         }
@@ -92,17 +85,12 @@ impl SourceIndex {
 
 fn entries(directory: &Path) -> Vec<(PathBuf, bool)> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut entries: Vec<_> = entries
-        .map(|entry| {
-            (
-                entry.path(),
-                entry.file_type().is_ok_and(|kind| kind.is_dir()),
-            )
-        })
-        .collect();
-    entries.retain(|(path, is_directory)| *is_directory || path.extension() == Some("c".as_ref()));
-    entries.sort();
+    let is_directory = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
     entries
+        .map(|entry| (entry.path(), is_directory(&entry)))
+        .filter(|(path, is_directory)| *is_directory || path.extension() == Some("c".as_ref()))
+        .sorted()
+        .collect()
 }
 
 fn directories_by_name(source: &Path) -> FxHashMap<String, Vec<PathBuf>> {
@@ -112,16 +100,9 @@ fn directories_by_name(source: &Path) -> FxHashMap<String, Vec<PathBuf>> {
     let mut queue: Vec<_> = SUBSYSTEMS.iter().map(|top| (source.join(top), 1)).collect();
     while let Some((directory, depth)) = queue.pop() {
         for (path, is_directory) in entries(&directory) {
-            let name = path
-                .file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned();
-            names.entry(name).or_default().push(if is_directory {
-                path.clone()
-            } else {
-                directory.clone()
-            });
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            let home = if is_directory { &path } else { &directory };
+            names.entry(name.into()).or_default().push(home.clone());
             if is_directory && depth <= DEPTH {
                 queue.push((path, depth + 1));
             }
@@ -139,14 +120,11 @@ fn scan(directory: &Path) -> FxHashMap<String, Vec<Definition>> {
             .iter()
             .any(|call| text.contains(call));
         for name in defined_functions(&text) {
-            let definition = Definition {
+            let definitions = functions.entry(name.to_owned()).or_default();
+            definitions.push(Definition {
                 file: file.clone(),
                 makes_descriptors,
-            };
-            functions
-                .entry(name.to_owned())
-                .or_default()
-                .push(definition);
+            });
         }
     }
     functions

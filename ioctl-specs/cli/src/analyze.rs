@@ -53,16 +53,9 @@ pub fn run(args: Args) -> Result<()> {
             output.display()
         );
     }
-    let beside = args
-        .output
-        .as_ref()
-        .map(|output| output.with_extension("hints"));
+    let beside = args.output.as_ref().map(|it| it.with_extension("hints"));
     let hints = args.hints.or(beside.filter(|hints| hints.exists()));
-    let hints = hints
-        .as_deref()
-        .map(Hints::load)
-        .transpose()?
-        .unwrap_or_default();
+    let hints = hints.map_or(Ok(Hints::default()), |path| Hints::load(&path))?;
     let other = args.compare.as_deref().map(crate::find).transpose()?;
     let kernel = Kernel::find(
         &args.files[0],
@@ -138,35 +131,23 @@ fn to_json(command: &Report) -> serde_json::Value {
 }
 
 fn summarize(draft: &Draft, is_compared: bool) {
-    for Report {
-        name,
-        outcome,
-        verdict,
-        ..
-    } in &draft.commands
-    {
-        match (outcome, verdict) {
+    for command in &draft.commands {
+        let name = &command.name;
+        match (&command.outcome, &command.verdict) {
             (Outcome::Unresolved(why), _) => eprintln!("{name} is refused: {why}"),
             (_, Some(Verdict::Differs(differences))) => {
-                differences
-                    .iter()
-                    .for_each(|difference| eprintln!("{name} differs: {difference}"));
+                for difference in differences {
+                    eprintln!("{name} differs: {difference}");
+                }
             }
             (_, Some(Verdict::Refused)) => eprintln!("{name} is refused by the other spec"),
             _ => {}
         }
     }
-    draft
-        .gaps
-        .iter()
-        .for_each(|gap| eprintln!("there may be more commands: {gap}"));
-    let count = |is_it: fn(&Report) -> bool| {
-        draft
-            .commands
-            .iter()
-            .filter(|command| is_it(command))
-            .count()
-    };
+    for gap in &draft.gaps {
+        eprintln!("there may be more commands: {gap}");
+    }
+    let count = |is_it: fn(&Report) -> bool| draft.commands.iter().filter(|it| is_it(it)).count();
     eprint!(
         "{} commands: {} resolved, {} refused, {} that always fail",
         draft.commands.len(),

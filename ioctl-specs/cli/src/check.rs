@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 use devfile_spec::Spec;
 use devfile_spec::input;
 use devfile_spec::survey::{Command, Survey};
-use devfile_table::format::{Op, ioc_size};
+use devfile_table::format::{Entry, Op, ioc_size};
+use itertools::Itertools;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -90,12 +91,7 @@ pub fn run(Args { mut specs, strict }: Args, out: &mut impl Write) -> Result<boo
 impl LoadedSpec {
     /// Returns whether the spec allows or refuses every ioctl in its headers.
     fn check(&self, known: &[&Spec], report: &mut String) -> Result<bool> {
-        let Self {
-            label,
-            path,
-            spec,
-            built_in,
-        } = self;
+        let (label, path, spec) = (&self.label, &self.path, &self.spec);
         let file = input::read(path, input::MAX_TEXT_SIZE)
             .with_context(|| format!("cannot read {label}"))?;
         let text = (!Spec::is_compiled(&file)).then(|| String::from_utf8_lossy(&file));
@@ -108,13 +104,9 @@ impl LoadedSpec {
             );
         }
 
-        let starts = table
-            .entries()
-            .iter()
-            .map(|entry| usize::from(entry.start.get()));
-        let refused = starts
-            .filter(|&start| table.code()[start].op() == Some(Op::Refuse))
-            .count();
+        let first_op = |entry: &Entry| table.code()[usize::from(entry.start.get())].op();
+        let first_ops = table.entries().iter().map(first_op);
+        let refused = first_ops.filter(|op| *op == Some(Op::Refuse)).count();
         let allowed = table.entries().len() - refused;
         *report += &format!("{label}: valid; ioctls: {allowed} allowed, {refused} refused");
         let Some(text) = text else {
@@ -131,9 +123,8 @@ impl LoadedSpec {
             *report +=
                 &format!("{header}:{line}: {name} is neither allowed nor refused by {label}\n");
         }
-        if let Some(built_in) = built_in
-            .as_ref()
-            .filter(|it| it.to_bytes() != spec.to_bytes())
+        if let Some(built_in) = &self.built_in
+            && built_in.to_bytes() != spec.to_bytes()
         {
             *report += &difference(label, built_in, spec);
         }
@@ -151,11 +142,11 @@ fn find<'a>(known: &[&'a Spec], name: &str) -> Option<&'a Spec> {
 fn line_that_makes(text: &str, kind: &str) -> Option<usize> {
     let makes = |line: &str| {
         let code = line.split('#').next().unwrap_or_default();
-        let words: Vec<_> = code
-            .split(|c: char| c.is_whitespace() || "{}:".contains(c))
-            .collect();
-        let words: Vec<_> = words.into_iter().filter(|word| !word.is_empty()).collect();
-        words.windows(3).any(|three| three == ["fd", "out", kind])
+        let words = code.split(|c: char| c.is_whitespace() || "{}:".contains(c));
+        let words = words.filter(|word| !word.is_empty());
+        words
+            .tuple_windows()
+            .any(|three: (_, _, _)| three == ("fd", "out", kind))
     };
     Some(text.lines().position(makes)? + 1)
 }
@@ -166,13 +157,10 @@ fn difference(label: &str, built_in: &Spec, fresh: &Spec) -> String {
         spec.ioctl_names().iter().cloned().zip(numbers).collect()
     };
     let (old, new) = (numbered(built_in), numbered(fresh));
-    let names: BTreeSet<_> = old
-        .symmetric_difference(&new)
-        .map(|(name, _)| name.as_str())
-        .collect();
-    let what = match names.is_empty() {
+    let names = old.symmetric_difference(&new).map(|(name, _)| name);
+    let what = match old == new {
         true => "a struct or a constant".to_owned(),
-        false => names.into_iter().collect::<Vec<_>>().join(", "),
+        false => names.dedup().join(", "),
     };
     format!(
         "{label}: the installed headers differ from those it was built with, in {what}: rebuild to follow them\n"
@@ -206,11 +194,7 @@ fn left_out(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Vec
         sibling_specs
             .iter()
             .any(|spec| spec.ioctl_names().contains(&command.name))
-            || spec
-                .table()
-                .entries()
-                .iter()
-                .any(|entry| entry.covers(command.number))
+            || spec.table().entry(command.number).is_some()
     };
     commands.retain(|command| belongs(command) && !is_covered(command));
     commands.sort_by(|a, b| (&a.header, a.line).cmp(&(&b.header, b.line)));
@@ -220,18 +204,9 @@ fn left_out(spec: &Spec, known: &[&Spec], text: &str, path: &Path) -> Result<Vec
 /// The specs that may share a header's ioctls with `spec`: itself, the specs that create
 /// descriptors with it, and the specs of all descriptors that any of these create.
 fn sibling_specs<'a>(spec: &'a Spec, known: &[&'a Spec]) -> Vec<&'a Spec> {
-    let makes_it = |other: &&Spec| {
-        other
-            .table()
-            .kinds()
-            .any(|kind| kind == spec.table().name())
-    };
-    let makers: Vec<_> = known
-        .iter()
-        .copied()
-        .filter(makes_it)
-        .chain([spec])
-        .collect();
+    let makes_it = |other: &&Spec| other.table().kinds().contains(&spec.table().name());
+    let makers = known.iter().copied().filter(makes_it);
+    let makers = makers.chain([spec]).collect_vec();
     let kinds = makers.iter().flat_map(|maker| maker.table().kinds());
     let kinds: Vec<_> = kinds.filter_map(|kind| find(known, kind)).collect();
     [makers, kinds].concat()

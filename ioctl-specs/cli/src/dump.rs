@@ -98,7 +98,7 @@ fn describe(insn: &Insn) -> String {
         imm,
     } = *insn;
     let target = || {
-        let dir = ["", "in", "out", "inout"][usize::from(mode & MODE_DIR)];
+        let dir = direction_name((mode & MODE_DIR).into());
         let per_result = format!("{scale} per result");
         let rules = words(&[
             (mode & MODE_ALWAYS != 0, "always"),

@@ -73,13 +73,8 @@ fn run(words: &[OsString], nodes: &[PathBuf], each: &mut dyn FnMut(Record)) -> R
 }
 
 /// Returns the traced program's exit code.
-pub fn trace(
-    TraceArgs {
-        device,
-        output,
-        command,
-    }: TraceArgs,
-) -> Result<ExitCode> {
+pub fn trace(args: TraceArgs) -> Result<ExitCode> {
+    let output = args.output;
     let unwritable = || format!("cannot write {}", output.display());
     ensure!(
         !fs::symlink_metadata(&output).is_ok_and(|old| !old.is_file()),
@@ -92,7 +87,7 @@ pub fn trace(
     let file = NamedTempFile::new_in(Path::new(".").join(directory)).with_context(unwritable)?;
     let mut writer = Writer::new(BufWriter::new(file.as_file()))?;
     let (mut failure, mut calls, mut lost) = (None, 0u64, 0);
-    let status = run(&command, &device, &mut |record| {
+    let status = run(&args.command, &args.device, &mut |record| {
         match record {
             Record::Ioctl(_) => calls += 1,
             Record::End { lost: count, .. } => lost = count,
@@ -122,63 +117,43 @@ pub fn trace(
         .into())
 }
 
-pub fn verify(
-    VerifyArgs {
-        spec,
-        device,
-        trace,
-        command,
-    }: VerifyArgs,
-    out: &mut impl Write,
-) -> Result<bool> {
-    let own = spec
-        .iter()
-        .map(|name| crate::find(name))
-        .collect::<Result<_>>()?;
-    let mut verifier = Verifier::new(own);
-    for (index, path) in spec.iter().enumerate() {
+pub fn verify(args: VerifyArgs, out: &mut impl Write) -> Result<bool> {
+    let own = args.spec.iter().map(|name| crate::find(name));
+    let mut verifier = Verifier::new(own.collect::<Result<_>>()?);
+    for (index, path) in args.spec.iter().enumerate() {
         let text = input::read(path, input::MAX_TEXT_SIZE).unwrap_or_default();
         let survey = Survey::new(&String::from_utf8_lossy(&text), path);
         // Without headers, as for a compiled spec, the report shows ioctl numbers in place of
         // names.
-        for command in survey
-            .and_then(|survey| survey.commands())
-            .unwrap_or_default()
-        {
+        let commands = survey.and_then(|survey| survey.commands());
+        for command in commands.unwrap_or_default() {
             verifier.name(index, command.number, command.name);
         }
     }
-    for path in &trace {
+    for path in &args.trace {
         trace::read(path, &mut |record| verifier.take(&record))?;
     }
-    if !command.is_empty() {
-        run(&command, &device, &mut |record| verifier.take(&record))?;
+    if !args.command.is_empty() {
+        run(&args.command, &args.device, &mut |record| {
+            verifier.take(&record)
+        })?;
     }
     write!(out, "{verifier}")?;
     Ok(verifier.passed())
 }
 
-pub fn learn(
-    LearnArgs {
-        trace,
-        include,
-        device,
-        output,
-        force,
-    }: LearnArgs,
-    out: &mut impl Write,
-) -> Result<()> {
-    let name = device.as_deref().and_then(Path::file_name);
+pub fn learn(args: LearnArgs, out: &mut impl Write) -> Result<()> {
+    let name = args.device.as_deref().and_then(Path::file_name);
     let mut learner = Learner::new(name.map(|name| name.to_string_lossy().into_owned()));
-    for path in &trace {
+    for path in &args.trace {
         trace::read(path, &mut |record| learner.take(record))?;
     }
-    let files = learner.draft(&include, &output)?;
+    let files = learner.draft(&args.include, &args.output)?;
     for file in &files {
         let is_absent =
             fs::symlink_metadata(&file.path).is_err_and(|e| e.kind() == ErrorKind::NotFound);
         ensure!(
-            is_absent || force,
+            is_absent || args.force,
             "{} exists: name another output, or add --force",
             file.path.display()
         );

@@ -22,10 +22,6 @@ const ARG: u64 = 0x7ffd_0000_1000;
 const ITEMS: u64 = ARG + 16;
 const SOUND: &str = "inout struct toy_list { items: inout bytes[count * 12] }";
 
-fn access(kind: Kind, address: u64, len: u64) -> Access {
-    Access { kind, address, len }
-}
-
 fn argument(count: u32, fd: i32) -> Vec<Chunk> {
     let bytes = [
         &count.to_le_bytes()[..],
@@ -41,11 +37,11 @@ fn argument(count: u32, fd: i32) -> Vec<Chunk> {
 
 /// A call in which the driver fills `used` of `room` items, one at a time, and returns their count.
 fn list(room: u32, used: u32) -> Call {
-    let items = (0..used.into()).map(|index: u64| access(Kind::Write, ITEMS + 12 * index, 12));
-    let accesses = [access(Kind::Read, ARG, 16)]
+    let items = (0..used.into()).map(|index: u64| Access::new(Kind::Write, ITEMS + 12 * index, 12));
+    let accesses = [Access::new(Kind::Read, ARG, 16)]
         .into_iter()
         .chain(items)
-        .chain([access(Kind::Write, ARG, 16)]);
+        .chain([Access::new(Kind::Write, ARG, 16)]);
     Call {
         cmd: TOY_LIST,
         arg: ARG,
@@ -182,8 +178,8 @@ fn a_descriptor_that_is_made_gets_a_spec() {
 #[test]
 fn what_the_trace_does_not_explain_is_refused() {
     for stray in [
-        access(Kind::Read, 0x5555_0000, 4),
-        access(Kind::PinToWrite, ARG, 4096),
+        Access::new(Kind::Read, 0x5555_0000, 4),
+        Access::new(Kind::PinToWrite, ARG, 4096),
     ] {
         let mut call = list(2, 2);
         call.accesses.push(stray);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use devfile_spec::input;
+use devfile_spec::{Spec, input};
 use serde::{Deserialize, Serialize};
 
 use crate::ranges::span;
@@ -44,6 +44,12 @@ pub struct Node {
     pub minor: u32,
     /// The user named this node with `--device`.
     pub named: bool,
+}
+
+impl Node {
+    pub fn matches(&self, spec: &Spec) -> bool {
+        spec.matches(&self.subsystem, &self.name, self.major, self.minor)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -104,6 +110,10 @@ pub enum Kind {
 }
 
 impl Access {
+    pub fn new(kind: Kind, address: u64, len: u64) -> Self {
+        Self { kind, address, len }
+    }
+
     pub fn range(&self) -> Range<u64> {
         span(self.address, self.len)
     }
@@ -166,6 +176,11 @@ impl Call {
         memory
     }
 
+    /// The `len` bytes at `address`, at entry and at exit.
+    pub fn before_and_after(&self, address: u64, len: u32) -> [Vec<u8>; 2] {
+        [Self::bytes_before, Self::bytes_after].map(|bytes| bytes(self, address, len))
+    }
+
     /// Whether the byte at `address` was captured as it was at entry.
     pub fn has_byte_before(&self, address: u64) -> bool {
         self.before.iter().any(|c| c.range().contains(&address))
@@ -200,11 +215,9 @@ pub fn read(path: &Path, each: &mut dyn FnMut(Record)) -> Result<()> {
     start
         .read_until(b'\n', &mut first)
         .with_context(unreadable)?;
+    let first = String::from_utf8_lossy(&first);
     ensure!(
-        String::from_utf8_lossy(&first)
-            .trim_start_matches('\u{feff}')
-            .trim()
-            == FIRST_LINE,
+        first.trim_start_matches('\u{feff}').trim() == FIRST_LINE,
         "{name}: not a trace of this release: make one with `devfile-spec trace`"
     );
 

@@ -4,9 +4,11 @@
 
 use std::collections::BTreeMap;
 
+use devfile_table::{DIR_IN, DIR_OUT};
+
 use crate::ir::{Location, Type};
 use crate::logic::{Assumptions, Cond, Node, Term};
-use crate::symex::{AnalysisError, Executor, Result};
+use crate::symex::{Executor, Result, fail};
 
 /// The element of a buffer that holds the pointer to the next buffer.
 #[derive(Clone, Copy)]
@@ -45,6 +47,12 @@ impl Buffer {
         !self.pointers.is_empty() || !self.descriptors.is_empty()
     }
 
+    /// The offsets and sizes of the fields that hold pointers and descriptors.
+    pub fn slots(&self) -> impl Iterator<Item = (i128, i128)> {
+        let pointers = self.pointers.keys().map(|offset| (*offset, 8));
+        pointers.chain(self.descriptors.keys().map(|offset| (*offset, 4)))
+    }
+
     /// The uses of all nested buffers and descriptors, at any depth.
     pub fn inner_uses(&self) -> Vec<&Use> {
         let behind = self
@@ -67,11 +75,7 @@ fn locate_field<'b>(
     let terms = &mut executor.logic.terms;
     let within = terms.sub(address, base);
     let (constant, stride) = (terms.parts(within).0, terms.stride(within));
-    let offset = if stride == 0 {
-        constant
-    } else {
-        constant.rem_euclid(stride)
-    };
+    let offset = constant.checked_rem_euclid(stride).unwrap_or(constant);
     elements.push(Element {
         start: terms.plus(address, -offset),
         stride,
@@ -96,16 +100,13 @@ fn locate<'b>(
 /// descriptor.
 pub fn build(executor: &mut Executor) -> Result<(Buffer, Vec<Cond>)> {
     let (mut root, mut by_value) = (Buffer::default(), Vec::new());
-    let lost = |location: &Location| AnalysisError {
-        location: location.clone(),
-        reason: "the address comes neither from the argument nor from an earlier copy".to_owned(),
-    };
+    let lost = "the address comes neither from the argument nor from an earlier copy";
     for access in executor.findings.accesses.clone() {
-        let base = executor
-            .caller_base(access.address)
-            .ok_or_else(|| lost(&access.location))?;
-        let (buffer, elements) =
-            locate(executor, &mut root, base).ok_or_else(|| lost(&access.location))?;
+        let base = executor.caller_base(access.address);
+        let place = base.and_then(|base| locate(executor, &mut root, base));
+        let Some((base, (buffer, elements))) = base.zip(place) else {
+            return fail(&access.location, lost);
+        };
         let offset = executor.logic.terms.sub(access.address, base);
         if let Some((object, start)) = access
             .object
@@ -114,15 +115,10 @@ pub fn build(executor: &mut Executor) -> Result<(Buffer, Vec<Cond>)> {
             let views = executor.views(object).iter().filter(|(at, _)| *at == start);
             buffer.types.extend(views.map(|(_, ty)| ty.clone()));
         }
-        buffer.types.extend(
-            executor
-                .findings
-                .pointers
-                .get(&base)
-                .into_iter()
-                .flatten()
-                .cloned(),
-        );
+        let pointed_to = executor.findings.pointers.get(&base);
+        buffer
+            .types
+            .extend(pointed_to.into_iter().flatten().cloned());
         let assumptions = Assumptions {
             path: access.path,
             non_negative: access.room,
@@ -142,20 +138,15 @@ pub fn build(executor: &mut Executor) -> Result<(Buffer, Vec<Cond>)> {
             by_value.push(transfer.path);
             continue;
         };
-        let (buffer, elements, offset) =
-            locate_field(executor, &mut root, address).ok_or_else(|| lost(&transfer.location))?;
-        let dir = if transfer.is_new {
-            devfile_table::DIR_OUT
-        } else {
-            devfile_table::DIR_IN
+        let Some((buffer, elements, offset)) = locate_field(executor, &mut root, address) else {
+            return fail(&transfer.location, lost);
         };
-        let (assumptions, zero) = (
-            Assumptions {
-                path: transfer.path,
-                non_negative: None,
-            },
-            executor.logic.terms.constant(0),
-        );
+        let dir = if transfer.is_new { DIR_OUT } else { DIR_IN };
+        let assumptions = Assumptions {
+            path: transfer.path,
+            non_negative: None,
+        };
+        let zero = executor.logic.terms.constant(0);
         let passing = Use {
             base: address,
             offset: zero,

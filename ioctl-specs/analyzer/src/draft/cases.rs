@@ -2,6 +2,7 @@
 //! Splits a field's rule into `if` cases, by the tag and flag fields that decide how the driver
 //! uses the field.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::Drafter;
@@ -9,7 +10,7 @@ use super::buffer_tree::Use;
 use super::scope::{Scope, number, to_fields};
 use crate::ir::Op;
 use crate::logic::{ALWAYS, Cond, NEVER, Node, Term, Test, Variable};
-use crate::symex::{AnalysisError, Result};
+use crate::symex::{Result, fail};
 
 const MAX_CASES: usize = 400;
 
@@ -41,7 +42,7 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
             return false;
         };
         let (field, limit) = match *terms.node(tested) {
-            Node::Op(Op::And, field, mask) if terms.as_constant(mask).is_some() => {
+            Node::Op(Op::And, field, mask) if terms.is_constant(mask) => {
                 (field, terms.range(mask).1)
             }
             _ => (tested, terms.range(tested).1 / 2),
@@ -75,11 +76,8 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
     }
 
     fn tested(&self, variable: Variable) -> (Term, i128) {
-        let (constant, parts) = self
-            .executor
-            .logic
-            .terms
-            .parts(self.executor.logic.tests[&variable].term());
+        let logic = &self.executor.logic;
+        let (constant, parts) = logic.terms.parts(logic.tests[&variable].term());
         (parts[0].0, -constant)
     }
 
@@ -108,21 +106,15 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
     ) -> Result<Lines> {
         let (mut whens, mut care) = (Vec::new(), NEVER);
         for each in uses {
-            let (when, continues) = (
-                self.project_to_tags(each.assumptions.path, each, scope),
-                self.continues(each),
-            );
+            let when = self.project_to_tags(each.assumptions.path, each, scope);
+            let continues = self.continues(each);
             let continues = self.project_to_tags(continues, each, scope);
             care = self.executor.logic.conds.any([care, when, continues]);
             whens.push(when);
         }
-        let all = whens
-            .iter()
-            .chain([&care])
-            .flat_map(|cond| self.executor.logic.conds.variables(*cond));
-        let mut variables: Vec<_> = all.collect();
-        variables.sort_unstable();
-        variables.dedup();
+        let all = whens.iter().chain([&care]);
+        let all = all.flat_map(|cond| self.executor.logic.conds.variables(*cond));
+        let variables = all.sorted_unstable().dedup().collect_vec();
         let possible = self.possible(&variables);
         care = self.executor.logic.conds.and(care, possible);
 
@@ -147,10 +139,7 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
         let mut budget = MAX_CASES;
         match self.split(&needed, &whens, care, &mut budget, describe)? {
             Some(cases) => Ok(self.lines(cases, scope)),
-            None => Err(AnalysisError {
-                location: uses[0].location.clone(),
-                reason: "a field's use has too many cases".to_owned(),
-            }),
+            None => fail(&uses[0].location, "a field's use has too many cases"),
         }
     }
 
@@ -174,22 +163,19 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
             return Ok(Some(Cases::Always(describe(self, &active, case)?)).filter(|_| *budget > 0));
         };
         let test = conds.variable(variable);
-        let arms = [conds.and(case, test), conds.without(case, test)];
+        let arms = conds.split(case, test);
         if arms.contains(&NEVER) {
             return self.split(rest, whens, case, budget, describe);
         }
         let Some(then) = self.split(rest, whens, arms[0], budget, describe)? else {
             return Ok(None);
         };
-        Ok(self
-            .split(rest, whens, arms[1], budget, describe)?
-            .map(|otherwise| match then == otherwise {
-                true => then,
-                false => Cases::If(
-                    self.executor.logic.tests[&variable].term(),
-                    [then, otherwise].into(),
-                ),
-            }))
+        let otherwise = self.split(rest, whens, arms[1], budget, describe)?;
+        let term = self.executor.logic.tests[&variable].term();
+        Ok(otherwise.map(|otherwise| match then == otherwise {
+            true => then,
+            false => Cases::If(term, [then, otherwise].into()),
+        }))
     }
 
     fn lines(&self, mut cases: Cases, scope: &Scope) -> Lines {
@@ -220,10 +206,8 @@ impl<'m, 'p, 'a> Drafter<'m, 'p, 'a> {
                 [value] => format!("{field} == {value}"),
                 _ => format!("{field} in ({})", values.join(", ")),
             };
-            lines.push(format!(
-                "{}if {test} {{",
-                if lines.is_empty() { "" } else { "} else " }
-            ));
+            let start = if lines.is_empty() { "if" } else { "} else if" };
+            lines.push(format!("{start} {test} {{"));
             lines.extend(indented(self.lines(then, scope)));
         }
         lines.push("} else {".to_owned());

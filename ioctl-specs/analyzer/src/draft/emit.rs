@@ -7,6 +7,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use devfile_spec_compiler::{Spec, compile};
+use itertools::Itertools;
 
 use crate::{Analysis, Command, Outcome};
 
@@ -42,24 +43,17 @@ fn include(header: &str) -> String {
 }
 
 fn rule(command: &Command, is_optional: bool) -> String {
-    let head = format!(
-        "{}ioctl {}:",
-        if is_optional { "optional " } else { "" },
-        command.number.name
-    );
+    let optional = if is_optional { "optional " } else { "" };
+    let head = format!("{optional}ioctl {}:", command.number.name);
     match &command.outcome {
         Outcome::Resolved(rule) => {
-            let notes = command
-                .notes
-                .iter()
-                .map(|note| format!("# Check: {note}.\n"));
-            format!("{}{head} {rule}", String::from_iter(notes))
+            let notes = command.notes.iter();
+            let notes = notes.map(|note| format!("# Check: {note}.\n")).join("");
+            format!("{notes}{head} {rule}")
         }
         Outcome::Unresolved(why) => {
-            format!(
-                "{head}\n    refuse ENOTTY \"{}\"",
-                why.replace(['"', '\\', '\n'], "'")
-            )
+            let why = why.replace(['"', '\\', '\n'], "'");
+            format!("{head}\n    refuse ENOTTY \"{why}\"")
         }
         Outcome::AlwaysFails => format!("{head} refuse EINVAL \"the driver always fails it\""),
     }
@@ -77,12 +71,7 @@ struct Workarounds {
 }
 
 fn write(analysis: &Analysis, name: &str, workarounds: &Workarounds) -> Text {
-    let Analysis {
-        handler,
-        file,
-        commands,
-        gaps,
-    } = analysis;
+    let Analysis { handler, file, .. } = analysis;
     let mut text = Text::default();
     let opening = format!(
         "# Drafted by `devfile-spec analyze` from {handler}() in {file}.\n\
@@ -97,24 +86,21 @@ fn write(analysis: &Analysis, name: &str, workarounds: &Workarounds) -> Text {
             &Origin::Nothing,
         );
     }
-    let headers = commands
-        .iter()
-        .flat_map(|command| [&command.number.header].into_iter().chain(&command.headers));
-    let mut includes = BTreeSet::new();
-    for header in headers.map(|header| include(header)) {
-        if includes.insert(header.clone()) {
-            text.add(&format!("include {header}"), &Origin::Header(header));
-        }
+    let headers = analysis.commands.iter();
+    let headers =
+        headers.flat_map(|command| [&command.number.header].into_iter().chain(&command.headers));
+    for header in headers.map(|header| include(header)).unique() {
+        text.add(&format!("include {header}"), &Origin::Header(header));
     }
     text.add("", &Origin::Nothing);
-    for (index, command) in commands.iter().enumerate() {
+    for (index, command) in analysis.commands.iter().enumerate() {
         let mut rule = rule(command, workarounds.optional.contains(&index));
         if workarounds.left_out.contains(&index) {
             rule = format!("# {}", rule.replace('\n', "\n# "));
         }
         text.add(&rule, &Origin::Command(index));
     }
-    for gap in gaps {
+    for gap in &analysis.gaps {
         text.add(&format!("# Not in this spec: {gap}."), &Origin::Nothing);
     }
     text
@@ -139,24 +125,19 @@ pub fn draft(analysis: &mut Analysis, name: &str, path: &Path) -> (String, Resul
             .and_then(|line| lines.get((line as usize).checked_sub(1)?))
         {
             Some(&Origin::Command(index)) if !workarounds.left_out.contains(&index) => {
-                let Command {
-                    number,
-                    outcome,
-                    headers,
-                    ..
-                } = &mut analysis.commands[index];
-                let macro_name = number.name.split('(').next().unwrap_or_default();
+                let command = &mut analysis.commands[index];
+                let macro_name = command.number.name.split('(').next().unwrap_or_default();
                 if cause.contains(macro_name) && workarounds.optional.insert(index) {
                     continue;
                 }
-                if let Outcome::Resolved(_) = outcome {
-                    headers.clear();
+                if let Outcome::Resolved(_) = command.outcome {
+                    command.headers.clear();
                     workarounds.optional.remove(&index);
                     let why = format!(
                         "{}: its rule does not compile with the installed headers ({cause})",
-                        number.location
+                        command.number.location
                     );
-                    *outcome = Outcome::Unresolved(why);
+                    command.outcome = Outcome::Unresolved(why);
                 } else {
                     workarounds.left_out.insert(index);
                 }
@@ -170,10 +151,8 @@ pub fn draft(analysis: &mut Analysis, name: &str, path: &Path) -> (String, Resul
                 return (text, Err(why));
             }
             _ => {
-                return (
-                    text,
-                    Err(format!("the draft does not compile: {}", error.message)),
-                );
+                let why = format!("the draft does not compile: {}", error.message);
+                return (text, Err(why));
             }
         }
     }

@@ -2,13 +2,14 @@
 //! Works out a buffer's length and direction from the copies that use it.
 
 use devfile_table::{DIR_IN, DIR_OUT};
+use itertools::Itertools;
 
 use super::Drafter;
 use super::buffer_tree::Use;
 use super::scope::{Scope, from_fields, to_fields};
 use crate::ir::Op;
 use crate::logic::{Cond, NEVER, Term};
-use crate::symex::{AnalysisError, Result};
+use crate::symex::{Result, fail};
 
 /// How the driver fills a buffer that it writes.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,19 +23,14 @@ impl Drafter<'_, '_, '_> {
     /// The provable upper bounds on the end of a copy, in terms of the fields in `scope`. The best
     /// comes first.
     pub(super) fn bounds(&mut self, copy: &Use, scope: &Scope) -> Result<Vec<Term>> {
-        let fail = |reason: &str| {
-            Err(AnalysisError {
-                location: copy.location.clone(),
-                reason: reason.to_owned(),
-            })
-        };
         let logic = &mut self.executor.logic;
-        let (zero, end) = (
-            logic.terms.constant(0),
-            logic.terms.add(copy.offset, copy.len),
-        );
+        let zero = logic.terms.constant(0);
+        let end = logic.terms.add(copy.offset, copy.len);
         if !logic.is_at_most(zero, copy.offset, copy.assumptions) {
-            return fail("the copy may start before the caller's address");
+            return fail(
+                &copy.location,
+                "the copy may start before the caller's address",
+            );
         }
         let found = logic.upper_bounds(end, copy.assumptions, &|terms, part| {
             let part = to_fields(terms, part, &copy.elements);
@@ -50,17 +46,18 @@ impl Drafter<'_, '_, '_> {
         bounds.sort_by_key(|bound| logic.terms.as_constant(*bound));
         bounds.retain(|bound| logic.terms.range(*bound).0 <= i32::MAX.into());
         if bounds.is_empty() {
-            return fail("no limit to the length of the copy can be proved: try `learn`");
+            return fail(
+                &copy.location,
+                "no limit to the length of the copy can be proved: try `learn`",
+            );
         }
         Ok(bounds)
     }
 
     fn holds(&mut self, len: Term, copy: &Use) -> bool {
         let logic = &mut self.executor.logic;
-        let (len, end) = (
-            from_fields(&mut logic.terms, len, &copy.elements),
-            logic.terms.add(copy.offset, copy.len),
-        );
+        let len = from_fields(&mut logic.terms, len, &copy.elements);
+        let end = logic.terms.add(copy.offset, copy.len);
         logic.is_at_most(end, len, copy.assumptions)
     }
 
@@ -71,31 +68,19 @@ impl Drafter<'_, '_, '_> {
         for copy in copies {
             candidates.push(self.bounds(copy, scope)?);
         }
+        let terms = &self.executor.logic.terms;
         let mut all: Vec<_> = candidates.concat();
-        all.sort_by_key(|bound| self.executor.logic.terms.as_constant(*bound));
-        let has_variable = all
-            .first()
-            .is_some_and(|bound| self.executor.logic.terms.as_constant(*bound).is_none());
-        all.retain(|bound| self.executor.logic.terms.as_constant(*bound).is_none() == has_variable);
-        all.dedup();
-        if let Some(only) = all
-            .into_iter()
-            .find(|len| copies.iter().all(|copy| self.holds(*len, copy)))
-        {
-            return Ok(vec![only]);
+        all.sort_by_key(|bound| terms.as_constant(*bound));
+        let has_variable = all.first().is_some_and(|bound| !terms.is_constant(*bound));
+        all.retain(|bound| terms.is_constant(*bound) != has_variable);
+        for len in all.into_iter().dedup() {
+            if copies.iter().all(|copy| self.holds(len, copy)) {
+                return Ok(vec![len]);
+            }
         }
-        let mut best: Vec<_> = copies
-            .iter()
-            .zip(&candidates)
-            .map(|(copy, bounds)| (*copy, bounds[0]))
-            .collect();
-        best.sort_by_key(|(_, bound)| {
-            self.executor
-                .logic
-                .terms
-                .as_constant(*bound)
-                .map(|known| -known)
-        });
+        let terms = &self.executor.logic.terms;
+        let best = copies.iter().zip(candidates.iter().map(|bounds| bounds[0]));
+        let best = best.sorted_by_key(|(_, bound)| terms.as_constant(*bound).map(|known| -known));
         let mut lengths = Vec::new();
         for (copy, bound) in best {
             if !lengths.contains(&bound) && !lengths.iter().any(|len| self.holds(*len, copy)) {
@@ -126,11 +111,8 @@ impl Drafter<'_, '_, '_> {
     /// whether or not it makes the copy. In a loop that means another iteration, and otherwise that
     /// the call succeeds.
     pub(super) fn continues(&mut self, copy: &Use) -> Cond {
-        let parts = copy
-            .elements
-            .iter()
-            .rev()
-            .flat_map(|element| self.executor.logic.terms.parts(element.start).1);
+        let elements = copy.elements.iter().rev();
+        let parts = elements.flat_map(|element| self.executor.logic.terms.parts(element.start).1);
         let mut loops = parts.filter_map(|(part, _)| self.executor.findings.loops.get(&part));
         match loops.next() {
             Some(conditions) => conditions.completed,
@@ -146,32 +128,22 @@ impl Drafter<'_, '_, '_> {
         let continues = self.continues(first);
         // Within a loop over an array, every successful call that reads the array must also reach
         // the loop.
-        let array = first
-            .elements
-            .last()
-            .and_then(|element| self.executor.caller_base(element.start));
+        let element = first.elements.last();
+        let array = element.and_then(|element| self.executor.caller_base(element.start));
         let logic = &mut self.executor.logic;
         let reads = self.executor.findings.accesses.iter().filter(|access| {
             array.is_some_and(|array| logic.terms.factor(access.address, array) == 1)
         });
         let was_read = logic.conds.any(reads.map(|access| access.path));
         let due = logic.conds.and(was_read, self.success);
-        let mut loops = self
-            .executor
-            .findings
-            .loops
-            .values()
-            .filter(|conditions| conditions.completed == continues);
+        let loops = self.executor.findings.loops.values();
+        let mut loops = loops.filter(|conditions| conditions.completed == continues);
         if loops.any(|conditions| !logic.conds.implies(due, conditions.entered)) {
             return false;
         }
         let needless = [logic.zero(first.base), logic.zero(first.len)];
-        let made = logic.conds.any(
-            copies
-                .iter()
-                .map(|copy| copy.assumptions.path)
-                .chain(needless),
-        );
+        let paths = copies.iter().map(|copy| copy.assumptions.path);
+        let made = logic.conds.any(paths.chain(needless));
         let missed = logic.conds.without(continues, made);
         let missed = self.project_to_tags(missed, first, scope);
         self.executor.logic.conds.and(missed, case) == NEVER
@@ -184,24 +156,14 @@ impl Drafter<'_, '_, '_> {
         case: Cond,
         scope: &Scope,
     ) -> Filling {
-        let writes: Vec<_> = copies
-            .iter()
-            .copied()
-            .filter(|copy| copy.dir == DIR_OUT)
-            .collect();
+        let mut writes = copies.to_vec();
+        writes.retain(|copy| copy.dir == DIR_OUT);
         let mut filled = self.executor.logic.terms.constant(0);
         for _ in 0..writes.len() {
-            let next: Vec<_> = writes
-                .iter()
-                .copied()
-                .filter(|write| write.offset == filled)
-                .collect();
-            let Some(first) = next.first() else { break };
-            let same: Vec<_> = next
-                .iter()
-                .copied()
-                .filter(|write| write.len == first.len)
-                .collect();
+            let mut same = writes.clone();
+            same.retain(|write| write.offset == filled);
+            let Some(&first) = same.first() else { break };
+            same.retain(|write| write.len == first.len);
             if !self.is_certain(&same, case, scope) {
                 break;
             }
@@ -225,17 +187,12 @@ impl Drafter<'_, '_, '_> {
     fn is_result(&mut self, write: &Use) -> bool {
         let logic = &mut self.executor.logic;
         let when = logic.conds.and(write.assumptions.path, self.success);
+        let mut results = self.executor.findings.result.0.iter();
         logic.terms.as_constant(write.offset) == Some(0)
-            && self
-                .executor
-                .findings
-                .result
-                .0
-                .iter()
-                .all(|&(guard, result)| {
-                    logic.conds.and(guard, when) == NEVER
-                        || logic.terms.strip_wraps(result) == write.len
-                })
+            && results.all(|&(guard, result)| {
+                logic.conds.and(guard, when) == NEVER
+                    || logic.terms.strip_wraps(result) == write.len
+            })
     }
 
     /// Returns the buffer's direction, and the modifier that follows its type. `out` overwrites the

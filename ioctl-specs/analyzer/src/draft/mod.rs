@@ -11,16 +11,15 @@ mod scope;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use devfile_table::format::{IOC_SIZE_MASK, IOC_SIZE_SHIFT};
+use devfile_table::format::{IOC_DIR_SHIFT, IOC_SIZE_MASK, IOC_SIZE_SHIFT};
+use itertools::Itertools;
 
 use crate::commands::IoctlNumber;
 use crate::ir::Name;
 use crate::logic::{ALWAYS, Cond, NEVER, Node, on};
 use crate::program::Program;
-use crate::symex::{AnalysisError, Executor, Result};
+use crate::symex::{Executor, Result, fail};
 use crate::{Command, Outcome};
-
-const IOC_DIR_SHIFT: u32 = 30;
 
 struct Drafter<'m, 'p, 'a> {
     executor: &'m mut Executor<'p, 'a>,
@@ -35,14 +34,8 @@ struct Drafter<'m, 'p, 'a> {
 pub fn command(program: &mut Program, handler: &Name, number: IoctlNumber) -> Command {
     let mut executor = Executor::new(program);
     let ran = run(&mut executor, handler, &number);
-    let addresses: Vec<_> = executor
-        .findings
-        .accesses
-        .iter()
-        .map(|access| access.address)
-        .collect();
-    let is_nested = addresses.into_iter().any(|address| {
-        let base = executor.caller_base(address);
+    let is_nested = executor.findings.accesses.clone().iter().any(|access| {
+        let base = executor.caller_base(access.address);
         base.is_some_and(|base| *executor.logic.terms.node(base) != Node::Argument)
     });
     let mut drafter = Drafter {
@@ -53,9 +46,8 @@ pub fn command(program: &mut Program, handler: &Name, number: IoctlNumber) -> Co
         headers: BTreeSet::new(),
         notes: Vec::new(),
     };
-    let outcome = ran.and_then(|()| drafter.outcome()).unwrap_or_else(
-        |AnalysisError { location, reason }| Outcome::Unresolved(format!("{location}: {reason}")),
-    );
+    let outcome = ran.and_then(|()| drafter.outcome());
+    let outcome = outcome.unwrap_or_else(|error| Outcome::Unresolved(error.to_string()));
     let Drafter { headers, notes, .. } = drafter;
     Command {
         number,
@@ -74,19 +66,11 @@ fn run(executor: &mut Executor, handler: &Name, number: &IoctlNumber) -> Result<
         let logic = &mut executor.logic;
         let mut command = logic.terms.constant(value.into());
         if number.any_size {
-            let (fixed, size) = (
-                logic.terms.constant((value & !IOC_SIZE_MASK).into()),
-                logic.terms.intern(Node::Size),
-            );
+            let fixed = logic.terms.constant((value & !IOC_SIZE_MASK).into());
+            let size = logic.terms.intern(Node::Size);
             command = logic.terms.add_scaled(fixed, size, 1 << IOC_SIZE_SHIFT);
         }
-        let chosen = if value == number.last {
-            ALWAYS
-        } else {
-            logic.conds.fresh()
-        };
-        let path = logic.conds.and(rest, chosen);
-        rest = logic.conds.without(rest, chosen);
+        let path = logic.conds.alternative(&mut rest, value == number.last);
         executor.run(handler, command, path)?;
     }
     Ok(())
@@ -105,10 +89,7 @@ impl Drafter<'_, '_, '_> {
             {
                 negative = ALWAYS;
             }
-            let (fails, succeeds) = (
-                logic.conds.and(guard, negative),
-                logic.conds.without(guard, negative),
-            );
+            let [fails, succeeds] = logic.conds.split(guard, negative);
             let fails = logic.conds.without(fails, zero);
             self.failure = logic.conds.or(self.failure, fails);
             self.success = logic.conds.or(self.success, succeeds);
@@ -126,33 +107,26 @@ impl Drafter<'_, '_, '_> {
         });
         self.notes.extend(kept);
         if !findings.opaque_calls.is_empty() {
-            let names = Vec::from_iter(findings.opaque_calls.iter().cloned()).join(", ");
+            let names = findings.opaque_calls.iter().join(", ");
             self.notes.push(format!(
                 "numbers go to code that was not seen, and are taken for no descriptors: {names}"
             ));
         }
 
         let (root, by_value) = buffer_tree::build(self.executor)?;
-        let word = |word: &str| vec![word.to_owned()];
-        let lines = match (root.uses.first(), by_value.is_empty()) {
-            (Some(_), true) => self.argument(&root)?,
+        let is_used =
+            self.executor.findings.uses_argument || self.number.first >> IOC_DIR_SHIFT != 0;
+        let rule = match (root.uses.first(), by_value.is_empty()) {
+            (Some(_), true) => self.argument(&root)?.join("\n"),
             (Some(copy), false) => {
-                let reason = "the argument is both a pointer and a descriptor".to_owned();
-                return Err(AnalysisError {
-                    location: copy.location.clone(),
-                    reason,
-                });
+                let reason = "the argument is both a pointer and a descriptor";
+                return fail(&copy.location, reason);
             }
-            (None, false) => word("value { arg: fd in }"),
-            (None, true)
-                if self.executor.findings.uses_argument
-                    || self.number.first >> IOC_DIR_SHIFT != 0 =>
-            {
-                word("value")
-            }
-            (None, true) => word("none"),
+            (None, false) => "value { arg: fd in }".to_owned(),
+            (None, true) if is_used => "value".to_owned(),
+            (None, true) => "none".to_owned(),
         };
         self.executor.check_budget()?;
-        Ok(Outcome::Resolved(lines.join("\n")))
+        Ok(Outcome::Resolved(rule))
     }
 }

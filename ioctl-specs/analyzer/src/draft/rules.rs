@@ -1,34 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Chooses a C type for each buffer, and writes the buffer's rule and those of its fields.
 
-use devfile_table::format::ioc_size;
+use devfile_table::format::{IOC_DIR_SHIFT, direction_name, ioc_size};
 use devfile_table::{DIR_IN, DIR_OUT};
+use itertools::chain;
 
+use super::Drafter;
 use super::buffer_tree::{Buffer, Element, Use};
 use super::cases::{Lines, indented};
 use super::length::Filling;
 use super::scope::{Level, Scope, field_name};
-use super::{Drafter, IOC_DIR_SHIFT};
 use crate::ir::{Field, Int, Type};
 use crate::logic::{ALWAYS, Cond, Term};
-use crate::symex::{AnalysisError, Result};
+use crate::symex::{Result, fail};
 
 const BYTE: Type = Type::Int(Int::unsigned(1));
-
-fn fail<T>(copy: &Use, reason: &str) -> Result<T> {
-    Err(AnalysisError {
-        location: copy.location.clone(),
-        reason: reason.to_owned(),
-    })
-}
-
-fn word(dir: u32) -> &'static str {
-    match dir {
-        DIR_IN => "in",
-        DIR_OUT => "out",
-        _ => "inout",
-    }
-}
 
 /// The element type of an array, as a spec would name it.
 fn element(ty: &Type) -> Type {
@@ -42,10 +28,8 @@ fn element(ty: &Type) -> Type {
 
 /// The field with this offset and size. Among the members of a union, prefers a pointer.
 fn field_at(ty: &Type, offset: i128, size: i128) -> Option<Field> {
-    let fitting = ty
-        .leaves()
-        .into_iter()
-        .filter(|leaf| leaf.offset == offset && leaf.ty.size() == size);
+    let leaves = ty.leaves().into_iter();
+    let fitting = leaves.filter(|leaf| leaf.offset == offset && leaf.ty.size() == size);
     fitting.min_by_key(|leaf| !leaf.ty.is_pointer())
 }
 
@@ -88,34 +72,18 @@ impl Drafter<'_, '_, '_> {
     fn fitting_types(&self, buffer: &Buffer, depth: usize, preferred: Option<&Type>) -> Vec<Type> {
         let mut seen: Vec<_> = buffer.types.iter().map(element).collect();
         seen.sort_by_key(|ty| (!matches!(ty, Type::Record(_)), -ty.size()));
-        let plain = [
-            BYTE,
-            Type::Int(Int {
-                size: 4,
-                signed: true,
-            }),
-            Type::Int(Int::ADDRESS),
-        ];
+        let plain = [BYTE, Type::Int(Int::signed(4)), Type::Int(Int::ADDRESS)];
         let inner = buffer.inner_uses();
         let fits = |ty: &Type| {
             self.is_exported(ty)
                 && buffer
-                    .pointers
-                    .keys()
-                    .all(|offset| field_at(ty, *offset, 8).is_some())
-                && buffer
-                    .descriptors
-                    .keys()
-                    .all(|offset| field_at(ty, *offset, 4).is_some())
+                    .slots()
+                    .all(|(offset, size)| field_at(ty, offset, size).is_some())
                 && inner
                     .iter()
                     .all(|each| [0, ty.size()].contains(&each.elements[depth].stride))
         };
-        preferred
-            .map(element)
-            .into_iter()
-            .chain(seen)
-            .chain(plain)
+        chain!(preferred.map(element), seen, plain)
             .filter(fits)
             .collect()
     }
@@ -140,7 +108,7 @@ impl Drafter<'_, '_, '_> {
         };
         let Some(mut ty) = types.iter().find(divides).cloned() else {
             return fail(
-                copies[0],
+                &copies[0].location,
                 "no struct in the kernel's uapi headers has the pointers and descriptors that are used",
             );
         };
@@ -165,7 +133,10 @@ impl Drafter<'_, '_, '_> {
         let Some(count) = rendered
             .and_then(|rendered| rendered.into_iter().reduce(|a, b| format!("max({a}, {b})")))
         else {
-            return fail(copies[0], "a spec cannot say the length of the copy");
+            return fail(
+                &copies[0].location,
+                "a spec cannot say the length of the copy",
+            );
         };
         let is_array = known != Some(1) || filling == Filling::UpToResult;
         let mut strides = buffer
@@ -174,40 +145,25 @@ impl Drafter<'_, '_, '_> {
             .map(|each| each.elements[scope.0.len()].stride);
         if strides.any(|stride| (stride != 0) != is_array) {
             return fail(
-                copies[0],
+                &copies[0].location,
                 "the driver does not treat all elements of this copy alike",
             );
         }
-        let count = if is_array {
-            format!("[{count}]")
-        } else {
-            String::new()
+        let name = match (is_array, ty.size()) {
+            (true, 1) => format!("bytes[{count}]"),
+            (true, _) => format!("{}[{count}]", self.name_of(&ty)),
+            (false, _) => self.name_of(&ty),
         };
-        let name = if is_array && ty.size() == 1 {
-            "bytes".to_owned()
-        } else {
-            self.name_of(&ty)
-        };
-        let text = format!("{} {name}{count}{modifier}", word(dir));
-        Ok((
-            Head {
-                dir,
-                text,
-                len: known.map(|count| count * ty.size()),
-            },
-            ty,
-        ))
+        let text = format!("{} {name}{modifier}", direction_name(dir));
+        let len = known.map(|count| count * ty.size());
+        Ok((Head { dir, text, len }, ty))
     }
 
     pub(super) fn argument(&mut self, root: &Buffer) -> Result<Lines> {
         let (copies, scope) = (Vec::from_iter(&root.uses), Scope::default());
         let types = self.fitting_types(root, 0, self.number.ty.as_ref());
-        let declared = self
-            .number
-            .ty
-            .as_ref()
-            .filter(|ty| self.is_exported(ty))
-            .map(Type::size);
+        let declared = self.number.ty.as_ref();
+        let declared = declared.filter(|ty| self.is_exported(ty)).map(Type::size);
         let flexible = self.flexible(root, &types);
         let mut lengths = match &flexible {
             Some((ty, ..)) => vec![self.executor.logic.terms.constant(ty.size())],
@@ -235,7 +191,11 @@ impl Drafter<'_, '_, '_> {
         let Some((_, field, len)) = flexible else {
             return Ok(with_block(text, self.block(root, &ty, &scope)?));
         };
-        let rule = format!("{}: {} bytes[{len}]", field_name(&field), word(dir));
+        let rule = format!(
+            "{}: {} bytes[{len}]",
+            field_name(&field),
+            direction_name(dir)
+        );
         Ok(with_block(text.replace(" always", ""), vec![rule]))
     }
 
@@ -273,10 +233,7 @@ impl Drafter<'_, '_, '_> {
 
     /// The rules for the fields of one element.
     fn block(&mut self, buffer: &Buffer, ty: &Type, outer: &Scope) -> Result<Lines> {
-        let pointers = buffer.pointers.keys().map(|offset| (*offset, 8));
-        let hidden: Vec<_> = pointers
-            .chain(buffer.descriptors.keys().map(|offset| (*offset, 4)))
-            .collect();
+        let hidden: Vec<_> = buffer.slots().collect();
         let mut scope = outer.clone();
         scope.0.push(Level {
             ty: ty.clone(),
@@ -288,13 +245,11 @@ impl Drafter<'_, '_, '_> {
             let name = field_at(ty, offset, size)
                 .map(|field| field_name(&field))
                 .unwrap_or_default();
-            rules.push((
-                offset,
-                match size {
-                    8 => self.pointer(&name, &buffer.pointers[&offset], &scope)?,
-                    _ => self.descriptor(&name, &buffer.descriptors[&offset], &scope)?,
-                },
-            ));
+            let lines = match size {
+                8 => self.pointer(&name, &buffer.pointers[&offset], &scope)?,
+                _ => self.descriptor(&name, &buffer.descriptors[&offset], &scope)?,
+            };
+            rules.push((offset, lines));
         }
         for leaf in ty.leaves() {
             let needs_rule =
@@ -310,54 +265,46 @@ impl Drafter<'_, '_, '_> {
     fn pointer(&mut self, name: &str, buffer: &Buffer, scope: &Scope) -> Result<Lines> {
         if buffer.uses.is_empty() {
             return fail(
-                buffer.inner_uses()[0],
+                &buffer.inner_uses()[0].location,
                 "the address comes from memory that was not copied",
             );
         }
         let mut counts = Vec::new();
         for copy in &buffer.uses {
             let best = self.bounds(copy, scope)?[0];
-            if let (0, parts) = self.executor.logic.terms.parts(best) {
-                counts.extend(
-                    parts
-                        .first()
-                        .filter(|_| parts.len() == 1)
-                        .map(|(field, _)| *field),
-                );
+            if let (0, parts) = self.executor.logic.terms.parts(best)
+                && let [(field, _)] = parts[..]
+            {
+                counts.push(field);
             }
         }
         let types = self.fitting_types(buffer, scope.0.len(), None);
-        self.cases(
-            &buffer.uses,
-            scope,
-            &counts,
-            &mut |drafter, active, case| {
-                let copies: Vec<_> = active.iter().map(|at| &buffer.uses[*at]).collect();
-                if copies.is_empty() {
-                    return Ok(vec![format!("{name}: opaque")]);
-                }
-                let lengths = drafter.lengths(&copies, scope)?;
-                let (head, ty) = drafter.head(buffer, &copies, &types, &lengths, case, scope)?;
-                Ok(with_block(
-                    format!("{name}: {}", head.text),
-                    drafter.block(buffer, &ty, scope)?,
-                ))
-            },
-        )
+        self.cases(&buffer.uses, scope, &counts, &mut |this, active, case| {
+            let copies: Vec<_> = active.iter().map(|at| &buffer.uses[*at]).collect();
+            if copies.is_empty() {
+                return Ok(vec![format!("{name}: opaque")]);
+            }
+            let lengths = this.lengths(&copies, scope)?;
+            let (head, ty) = this.head(buffer, &copies, &types, &lengths, case, scope)?;
+            let block = this.block(buffer, &ty, scope)?;
+            Ok(with_block(format!("{name}: {}", head.text), block))
+        })
     }
 
     fn descriptor(&mut self, name: &str, uses: &[Use], scope: &Scope) -> Result<Lines> {
         let lines = self.cases(uses, scope, &[], &mut |_, active, _| {
-            Ok(vec![
-                match active.iter().fold(0, |all, at| all | uses[*at].dir) {
-                    0 => format!("{name}: opaque"),
-                    DIR_IN => format!("{name}: fd in"),
-                    DIR_OUT => format!("{name}: fd out stream"),
-                    _ => {
-                        return fail(&uses[0], "one field both takes and returns a descriptor");
-                    }
-                },
-            ])
+            let rule = match active.iter().fold(0, |all, at| all | uses[*at].dir) {
+                0 => "opaque",
+                DIR_IN => "fd in",
+                DIR_OUT => "fd out stream",
+                _ => {
+                    return fail(
+                        &uses[0].location,
+                        "one field both takes and returns a descriptor",
+                    );
+                }
+            };
+            Ok(vec![format!("{name}: {rule}")])
         })?;
         if uses.iter().any(|each| each.dir == DIR_OUT) {
             self.notes.push(format!(
@@ -372,9 +319,5 @@ fn with_block(head: String, block: Lines) -> Lines {
     if block.is_empty() {
         return vec![head];
     }
-    [format!("{head} {{")]
-        .into_iter()
-        .chain(indented(block))
-        .chain(["}".to_owned()])
-        .collect()
+    chain!([format!("{head} {{")], indented(block), ["}".to_owned()]).collect()
 }

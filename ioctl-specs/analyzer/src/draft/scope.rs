@@ -73,10 +73,8 @@ pub fn number(value: i128) -> String {
 impl Scope {
     fn field(&self, depth: usize, offset: i128, size: i128) -> Option<String> {
         let Level { ty, hidden } = self.0.get(depth)?;
-        if hidden
-            .iter()
-            .any(|(start, len)| offset < start + len && *start < offset + size)
-        {
+        let overlaps = |&(start, len): &(i128, i128)| offset < start + len && start < offset + size;
+        if hidden.iter().any(overlaps) {
             return None;
         }
         let is_it = |leaf: &Field| {
@@ -127,7 +125,7 @@ impl Scope {
             Node::Op(op, a, b) => {
                 let sign = match op {
                     Op::Mul => "*",
-                    Op::Div if terms.as_constant(b).is_some() => "/",
+                    Op::Div if terms.is_constant(b) => "/",
                     Op::And => "&",
                     Op::Or => "|",
                     Op::Shl => "<<",

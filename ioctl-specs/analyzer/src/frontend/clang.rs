@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clang_sys::*;
 
 /// The first release of libclang that reports where a token from a macro is spelled.
@@ -76,12 +76,11 @@ impl Clang {
             0,
             options
         ));
-        if unit.is_null() {
-            bail!(
-                "libclang cannot read {}: check the path and the flags",
-                file.display()
-            );
-        }
+        ensure!(
+            !unit.is_null(),
+            "libclang cannot read {}: check the path and the flags",
+            file.display()
+        );
         Ok(Unit(unit, PhantomData))
     }
 }

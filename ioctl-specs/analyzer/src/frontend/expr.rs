@@ -1,16 +1,25 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Lowers expressions.
 
-use std::rc::Rc;
-
 use clang_sys::*;
+use itertools::Itertools;
 
 use super::clang::Cursor;
 use super::member_name;
 use super::statement::BodyLowering;
-use crate::ir::{Expr, ExprKind, Int, Op, Statement, Type};
+use crate::ir::{Expr, ExprKind, Initializer, Int, Op, Statement, Type};
 
 pub const ADDRESS: Type = Type::Int(Int::ADDRESS);
+
+/// The expressions that are evaluated as a whole, if at all. `UnaryExpr` is `sizeof` or `_Alignof`.
+const LITERALS: [CXCursorKind; 6] = [
+    CXCursor_IntegerLiteral,
+    CXCursor_CharacterLiteral,
+    CXCursor_UnaryExpr,
+    CXCursor_FloatingLiteral,
+    CXCursor_StringLiteral,
+    CXCursor_AddrLabelExpr,
+];
 
 pub fn constant(value: i128, ty: Type) -> Expr {
     Expr::new(ExprKind::Const(ty.int().wrap(value)), ty)
@@ -31,14 +40,19 @@ pub fn load(address: Expr, ty: Type) -> Expr {
         // Arrays of 0 or 1 elements are often really flexible, so only longer arrays are bounded.
         Type::Array(_, 2..) => Expr::new(ExprKind::Bounded(address.into(), ty.size()), ty),
         Type::Array(..) | Type::Record(_) => Expr::new(ExprKind::Cast(address.into()), ty),
-        _ => Expr::new(
-            ExprKind::Load {
-                address: address.into(),
-                member: None,
-            },
-            ty,
-        ),
+        _ => Expr::new(ExprKind::Load(address.into(), None), ty),
     }
+}
+
+/// Declares the temporary `local`, and then evaluates `value`.
+fn with_temporary(local: usize, ty: Type, values: Initializer, value: Expr) -> Expr {
+    let declare = Statement::Declare {
+        local,
+        ty,
+        initializer: Some(values),
+    };
+    let ty = value.ty.clone();
+    Expr::new(ExprKind::Block(vec![declare], value.into()), ty)
 }
 
 impl<'u> BodyLowering<'_, '_, 'u> {
@@ -54,14 +68,8 @@ impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn variable_type(&mut self, declaration: Cursor<'u>) -> Type {
         match self.unit.ty(declaration.ty()) {
             _ if declaration.kind() != CXCursor_ParmDecl => self.unit.ty(declaration.ty()),
-            Type::Array(target, _) => Type::Pointer {
-                target,
-                constant: false,
-            },
-            Type::Void => Type::Pointer {
-                target: Rc::new(Type::Void),
-                constant: false,
-            },
+            Type::Array(target, _) => Type::pointer_to(target, false),
+            Type::Void => Type::pointer_to(Type::Void.into(), false),
             ty => ty,
         }
     }
@@ -70,7 +78,7 @@ impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn lvalue(&mut self, cursor: Cursor<'u>) -> (Expr, Type) {
         let value = self.value(cursor);
         let address = match value.kind {
-            ExprKind::Load { address, .. } => *address,
+            ExprKind::Load(address, _) => *address,
             // A bit-field or a string literal, neither of which is modelled.
             ExprKind::Unknown => Expr::new(ExprKind::Unknown, ADDRESS),
             kind => Expr::new(kind, ADDRESS),
@@ -81,15 +89,7 @@ impl<'u> BodyLowering<'_, '_, 'u> {
     pub(super) fn value(&mut self, cursor: Cursor<'u>) -> Expr {
         let ty = self.unit.ty(cursor.ty());
         let kind = cursor.kind();
-        if matches!(
-            kind,
-            CXCursor_IntegerLiteral
-                | CXCursor_CharacterLiteral
-                | CXCursor_UnaryExpr
-                | CXCursor_FloatingLiteral
-                | CXCursor_StringLiteral
-                | CXCursor_AddrLabelExpr
-        ) {
+        if LITERALS.contains(&kind) {
             return Self::constant_or_unknown(cursor, ty);
         }
         match (kind, &cursor.operands()[..]) {
@@ -123,17 +123,9 @@ impl<'u> BodyLowering<'_, '_, 'u> {
                 None => self.unsupported("an empty block", cursor),
             },
             (CXCursor_CompoundLiteralExpr, [.., list]) => {
-                let (local, initializer) = (self.temporary(), Some(self.initializer(*list, &ty)));
-                let declare = vec![Statement::Declare {
-                    local,
-                    ty: ty.clone(),
-                    initializer,
-                }];
+                let (local, values) = (self.temporary(), self.initializer(*list, &ty));
                 let address = Expr::new(ExprKind::Local(local), ADDRESS);
-                load(
-                    Expr::new(ExprKind::Block(declare, address.into()), ADDRESS),
-                    ty,
-                )
+                load(with_temporary(local, ty.clone(), values, address), ty)
             }
             (CXCursor_GenericSelectionExpr, [_, arms @ ..]) => self.generic(cursor, arms, ty),
             _ => self.unsupported("this kind of expression", cursor),
@@ -178,25 +170,18 @@ impl<'u> BodyLowering<'_, '_, 'u> {
             // function's type, which is lowered to `Void`.
             [inner] if matches!(ty, Type::Void) => self.value(*inner),
             [inner] => cast(self.value(*inner), ty),
-            [condition, then, otherwise] if source.starts_with(b"__builtin_choose_expr") => self
-                .value(if condition.evaluate() == Some(0) {
-                    *otherwise
-                } else {
-                    *then
-                }),
+            [condition, then, otherwise] if source.starts_with(b"__builtin_choose_expr") => {
+                let is_false = condition.evaluate() == Some(0);
+                self.value(if is_false { *otherwise } else { *then })
+            }
             // `first ?: otherwise`
             [first, _, _, otherwise] => {
                 let (local, first) = (self.temporary(), self.value(*first));
                 let kept = load(Expr::new(ExprKind::Local(local), ADDRESS), first.ty.clone());
-                let (kept_type, initializer) = (first.ty.clone(), Some(vec![(0, first)]));
-                let declare = vec![Statement::Declare {
-                    local,
-                    ty: kept_type,
-                    initializer,
-                }];
+
                 let arms = [kept.clone(), cast(kept, ty.clone()), self.value(*otherwise)];
-                let choice = Expr::new(ExprKind::Choose(arms.into()), ty.clone());
-                Expr::new(ExprKind::Block(declare, choice.into()), ty)
+                let choice = Expr::new(ExprKind::Choose(arms.into()), ty);
+                with_temporary(local, first.ty.clone(), vec![(0, first)], choice)
             }
             _ => self.unsupported("this kind of expression", cursor),
         }
@@ -206,11 +191,8 @@ impl<'u> BodyLowering<'_, '_, 'u> {
     /// among those of the right type.
     fn generic(&mut self, cursor: Cursor<'u>, arms: &[Cursor<'u>], ty: Type) -> Expr {
         let fits = |arm: &&Cursor| arm.ty().identity() == cursor.ty().identity();
-        let arms: Vec<_> = arms
-            .iter()
-            .filter(fits)
-            .map(|arm| self.value(*arm))
-            .collect();
+        let fitting = arms.iter().filter(fits);
+        let arms = fitting.map(|arm| self.value(*arm)).collect_vec();
         if arms.iter().all(|arm| arm.constant().is_some()) {
             return Self::constant_or_unknown(cursor, ty);
         }
@@ -250,7 +232,7 @@ impl<'u> BodyLowering<'_, '_, 'u> {
             offset,
         };
         let mut value = load(Expr::new(address, ADDRESS), ty);
-        if let ExprKind::Load { member, .. } = &mut value.kind {
+        if let ExprKind::Load(_, member) = &mut value.kind {
             *member = callable;
         }
         value
@@ -279,19 +261,12 @@ impl<'u> BodyLowering<'_, '_, 'u> {
                 _ => {}
             }
         }
-        let arguments = arguments
-            .iter()
-            .map(|argument| self.value(*argument))
-            .collect();
-        let location = self.unit.location(cursor);
-        Expr::new(
-            ExprKind::Call {
-                callee: callee.into(),
-                arguments,
-                named,
-                location,
-            },
-            ty,
-        )
+        let call = ExprKind::Call {
+            callee: callee.into(),
+            arguments: arguments.iter().map(|each| self.value(*each)).collect(),
+            named,
+            location: self.unit.location(cursor),
+        };
+        Expr::new(call, ty)
     }
 }

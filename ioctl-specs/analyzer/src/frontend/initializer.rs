@@ -98,11 +98,8 @@ fn designate(ty: &Type, designators: &[Cursor]) -> Vec<(i128, Type)> {
     match ty {
         Type::Record(_) if member_name(*first).is_empty() => steps.push((0, ty.clone())),
         Type::Record(record) => {
-            steps.extend(
-                record
-                    .field(&first.name())
-                    .map(|(offset, ty)| (offset, ty.clone())),
-            );
+            let field = record.field(&first.name());
+            steps.extend(field.map(|(offset, ty)| (offset, ty.clone())));
         }
         Type::Array(element, _) => {
             let (low, mut high) = (first.evaluate().unwrap_or(0), None);

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::rc::Rc;
 
 use clang_sys::{CXCursor_EnumDecl, CXCursor_MacroDefinition, CXCursor_VarDecl};
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
 
 use super::clang::Unit;
 use super::{Definitions, Lowering};
@@ -37,10 +37,8 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
 /// The text of a macro definition, starting at its name.
 fn definition(source: &[u8]) -> String {
     let is_end = |pair: &[u8]| pair[1] == b'\n' && pair[0] != b'\\';
-    let end = source
-        .windows(2)
-        .position(is_end)
-        .map_or(source.len(), |at| at + 1);
+    let last = source.windows(2).position(is_end);
+    let end = last.map_or(source.len(), |at| at + 1);
     let text = String::from_utf8_lossy(&source[..end]);
     text.split("/*").next().unwrap_or_default().to_owned()
 }
@@ -53,40 +51,28 @@ pub fn candidates(unit: &Unit, also: &BTreeSet<String>) -> Vec<Macro> {
         if cursor.kind() == CXCursor_MacroDefinition {
             all.insert(cursor.name(), (cursor, definition(cursor.source())));
         } else if cursor.kind() == CXCursor_EnumDecl {
-            let named = cursor
-                .children()
-                .into_iter()
-                .map(|constant| (constant.name(), (constant, String::new())));
-            all.extend(named.filter(|(name, _)| also.contains(name)));
+            for constant in cursor.children() {
+                if also.contains(&constant.name()) {
+                    all.insert(constant.name(), (constant, String::new()));
+                }
+            }
         }
     }
-    let mut users: FxHashMap<&str, Vec<&str>> = FxHashMap::default();
-    for (name, (_, text)) in &all {
-        words(text)
-            .skip(1)
-            .for_each(|word| users.entry(word).or_default().push(name));
-    }
+    let uses = all
+        .iter()
+        .flat_map(|(name, (_, text))| words(text).skip(1).map(|word| (word, name.as_str())));
+    let users = uses.into_group_map();
     let (mut encoded, mut queue) = (BTreeSet::new(), vec!["_IOC"]);
     while let Some(name) = queue.pop() {
-        queue.extend(
-            users
-                .get(name)
-                .into_iter()
-                .flatten()
-                .filter(|user| encoded.insert(**user)),
-        );
+        let direct = users.get(name).into_iter().flatten();
+        queue.extend(direct.filter(|user| encoded.insert(**user)));
     }
 
     let mut macros = Vec::new();
     for (name, (cursor, text)) in &all {
         let is_encoded = encoded.contains(name.as_str());
         let parameters = match cursor.is_function_like_macro() {
-            true => text
-                .split(')')
-                .next()
-                .unwrap_or_default()
-                .split(',')
-                .count(),
+            true => 1 + text.split(')').next().unwrap_or("").matches(',').count(),
             false => 0,
         };
         // A function-like macro that other macros use is a helper, like `_IO()` itself, and not a
@@ -111,14 +97,11 @@ pub fn candidates(unit: &Unit, also: &BTreeSet<String>) -> Vec<Macro> {
 impl Macro {
     /// An invocation of the macro, with 1 for the parameter at index `one` and 0 for the others.
     fn usage(&self, one: Option<usize>) -> String {
-        let arguments = (0..self.variants.len()).map(|at| if Some(at) == one { "1" } else { "0" });
+        let mut arguments =
+            (0..self.variants.len()).map(|at| if Some(at) == one { "1" } else { "0" });
         match self.variants.len() {
             0 => self.name.clone(),
-            _ => format!(
-                "{}({})",
-                self.name,
-                arguments.collect::<Vec<_>>().join(", ")
-            ),
+            _ => format!("{}({})", self.name, arguments.join(", ")),
         }
     }
 }
@@ -127,17 +110,11 @@ impl Macro {
 pub fn probe(file: &str, macros: &[Macro]) -> String {
     let mut text = format!("#include \"{file}\"\n");
     for (index, each) in macros.iter().enumerate() {
-        _ = writeln!(
-            text,
-            "unsigned int {PROBE}{index}_value = {};",
-            each.usage(None)
-        );
+        let usage = each.usage(None);
+        _ = writeln!(text, "unsigned int {PROBE}{index}_value = {usage};");
         for one in 0..each.variants.len() {
-            _ = writeln!(
-                text,
-                "unsigned int {PROBE}{index}_{one} = {};",
-                each.usage(Some(one))
-            );
+            let usage = each.usage(Some(one));
+            _ = writeln!(text, "unsigned int {PROBE}{index}_{one} = {usage};");
         }
     }
     for name in ["_IOR", "_IOW", "_IOWR"] {
@@ -147,13 +124,16 @@ pub fn probe(file: &str, macros: &[Macro]) -> String {
         );
     }
     for (index, each) in macros.iter().enumerate() {
-        _ = writeln!(
-            text,
-            "extern __typeof__({}) {PROBE}{index}_type;",
-            each.usage(None)
-        );
+        let usage = each.usage(None);
+        _ = writeln!(text, "extern __typeof__({usage}) {PROBE}{index}_type;");
     }
     text
+}
+
+/// The macro that a variable of the probe belongs to, and the last part of the variable's name.
+fn probed<'a>(name: &'a str, macros: &'a mut [Macro]) -> Option<(&'a mut Macro, &'a str)> {
+    let (index, what) = name.strip_prefix(PROBE)?.split_once('_')?;
+    Some((macros.get_mut(index.parse::<usize>().ok()?)?, what))
 }
 
 /// Fills in the macros' values and types. A macro that is not a number, or names a missing type,
@@ -165,24 +145,10 @@ pub fn read_probe(unit: &Unit, macros: &mut [Macro], definitions: &mut Definitio
             continue;
         }
         let name = cursor.name();
-        let Some((index, what)) = name
-            .strip_prefix(PROBE)
-            .and_then(|name| name.split_once('_'))
-        else {
+        let Some((each, what)) = probed(&name, macros) else {
             continue;
         };
-        let Some(each) = index
-            .parse()
-            .ok()
-            .and_then(|index: usize| macros.get_mut(index))
-        else {
-            continue;
-        };
-        let value = || {
-            cursor
-                .evaluate()
-                .and_then(|value| u32::try_from(value).ok())
-        };
+        let value = || u32::try_from(cursor.evaluate()?).ok();
         match what.parse::<usize>() {
             Ok(one) => each.variants[one] = value(),
             _ if what == "value" => each.value = value(),

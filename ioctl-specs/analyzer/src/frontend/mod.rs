@@ -49,11 +49,8 @@ pub fn lower(unit: &Unit, file: &str, definitions: &mut Definitions) -> Vec<Name
     }
     while let Some((name, definition)) = lowering.queue.pop() {
         if definition.kind() == CXCursor_FunctionDecl {
-            let function = BodyLowering::new(&mut lowering).function(definition);
-            lowering
-                .definitions
-                .functions
-                .insert(name, Rc::new(function));
+            let function = Rc::new(BodyLowering::new(&mut lowering).function(definition));
+            lowering.definitions.functions.insert(name, function);
         } else if let Some(global) = BodyLowering::new(&mut lowering).global(definition) {
             lowering.definitions.globals.insert(name, Rc::new(global));
         }
@@ -104,15 +101,11 @@ impl<'a, 'u> Lowering<'a, 'u> {
             _ => format!("{file}:{}", declaration.name()).into(),
         };
         self.names.insert(declaration.identity(), name.clone());
-        let Definitions {
-            functions,
-            globals,
-            declared_in,
-            ..
-        } = &mut *self.definitions;
+        let known = &mut *self.definitions;
         match definition {
-            None => _ = declared_in.insert(name.clone(), file),
-            Some(_) if functions.contains_key(&name) || globals.contains_key(&name) => {}
+            None => _ = known.declared_in.insert(name.clone(), file),
+            Some(_) if known.functions.contains_key(&name) || known.globals.contains_key(&name) => {
+            }
             Some(definition) => {
                 if self.queued.insert(name.clone()) {
                     self.queue.push((name.clone(), definition));
@@ -127,10 +120,9 @@ impl<'a, 'u> Lowering<'a, 'u> {
             return known.clone();
         }
         let lowered = match ty.kind() {
-            CXType_Pointer => Type::Pointer {
-                target: Rc::new(self.ty(ty.pointee())),
-                constant: ty.pointee().is_const(),
-            },
+            CXType_Pointer => {
+                Type::pointer_to(self.ty(ty.pointee()).into(), ty.pointee().is_const())
+            }
             CXType_ConstantArray | CXType_IncompleteArray | CXType_VariableArray => {
                 Type::Array(Rc::new(self.ty(ty.element())), ty.count())
             }
@@ -142,21 +134,13 @@ impl<'a, 'u> Lowering<'a, 'u> {
 
     fn field_type(&mut self, ty: CType<'u>) -> Type {
         // 128-bit integers are treated as 64-bit, since they are never used for addresses.
-        let int = |signed| {
-            Type::Int(Int {
-                size: ty.size().clamp(1, 8).try_into().unwrap_or(8),
-                signed,
-            })
-        };
+        let size = || ty.size().clamp(1, 8).try_into().unwrap_or(8);
         match ty.kind() {
             CXType_Bool => Type::Bool,
-            CXType_Char_U..=CXType_UInt128 => int(false),
-            CXType_Char_S..=CXType_Int128 => int(true),
+            CXType_Char_U..=CXType_UInt128 => Type::Int(Int::unsigned(size())),
+            CXType_Char_S..=CXType_Int128 => Type::Int(Int::signed(size())),
             CXType_Enum => self.field_type(ty.enum_integer()),
-            CXType_Pointer => Type::Pointer {
-                target: Rc::new(Type::Void),
-                constant: false,
-            },
+            CXType_Pointer => Type::pointer_to(Type::Void.into(), false),
             CXType_ConstantArray | CXType_IncompleteArray => {
                 Type::Array(Rc::new(self.field_type(ty.element())), ty.count())
             }

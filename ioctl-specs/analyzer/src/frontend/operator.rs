@@ -8,17 +8,14 @@ use super::expr::{ADDRESS, cast, constant, load};
 use super::statement::BodyLowering;
 use crate::ir::{Expr, ExprKind, Int, Op, Statement, Type};
 
-const LONG: Type = Type::Int(Int {
-    size: 8,
-    signed: true,
-});
+const LONG: Type = Type::Int(Int::signed(8));
+
+fn constants(left: &Expr, right: &Expr) -> Option<(i128, i128)> {
+    left.constant().zip(right.constant())
+}
 
 fn binary(op: Op, left: Expr, right: Expr, ty: Type) -> Expr {
-    match left
-        .constant()
-        .zip(right.constant())
-        .and_then(|(a, b)| op.apply(a, b))
-    {
+    match constants(&left, &right).and_then(|(a, b)| op.apply(a, b)) {
         Some(value) => constant(value, ty),
         None => Expr::new(ExprKind::Binary(op, [left, right].into()), ty),
     }
@@ -32,7 +29,7 @@ fn not(value: Expr) -> Expr {
 }
 
 fn less(left: Expr, right: Expr) -> Expr {
-    match left.constant().zip(right.constant()) {
+    match constants(&left, &right) {
         Some((a, b)) => constant((a < b).into(), Type::Bool),
         None => Expr::new(ExprKind::Less([left, right].into()), Type::Bool),
     }
@@ -96,16 +93,13 @@ impl<'u> BodyLowering<'_, '_, 'u> {
 
     fn update(&mut self, target: Cursor<'u>, op: Op, operand: Expr, postfix: bool) -> Expr {
         let (address, ty) = self.lvalue(target);
-        let (address, operand) = (address.into(), scaled(operand, &ty).into());
-        Expr::new(
-            ExprKind::Update {
-                address,
-                op,
-                operand,
-                postfix,
-            },
-            ty,
-        )
+        let update = ExprKind::Update {
+            address: address.into(),
+            op,
+            operand: scaled(operand, &ty).into(),
+            postfix,
+        };
+        Expr::new(update, ty)
     }
 
     pub(super) fn calculate(op: Op, left: Expr, right: Expr, ty: Type) -> Expr {
@@ -144,13 +138,7 @@ impl<'u> BodyLowering<'_, '_, 'u> {
         let operator = cursor.binary_operator();
         if operator == CXBinaryOperator_Assign {
             let (address, ty) = self.lvalue(left);
-            return Expr::new(
-                ExprKind::Store {
-                    address: address.into(),
-                    value: self.value(right).into(),
-                },
-                ty,
-            );
+            return Expr::new(ExprKind::Store([address, self.value(right)].into()), ty);
         }
         if let (CXCursor_CompoundAssignOperator, Some(op)) = (cursor.kind(), arithmetic(operator)) {
             let operand = self.value(right);
@@ -185,7 +173,7 @@ impl<'u> BodyLowering<'_, '_, 'u> {
     }
 
     fn equal(&mut self, cursor: Cursor<'u>, left: Expr, right: Expr) -> Expr {
-        match left.constant().zip(right.constant()) {
+        match constants(&left, &right) {
             Some((a, b)) => constant((a == b).into(), Type::Bool),
             None => Expr::new(
                 ExprKind::Equal([left, right].into(), self.unit.location(cursor)),

@@ -124,26 +124,21 @@ impl<'l, 'a, 'u> BodyLowering<'l, 'a, 'u> {
 
     /// Collects the statements that `fill` emits into a separate list, and nests its loops.
     fn list<T>(&mut self, fill: impl FnOnce(&mut Self) -> T) -> (Vec<Statement>, T) {
-        let outer = (
-            std::mem::take(&mut self.code),
-            std::mem::take(&mut self.jumps),
-        );
+        let outer_code = std::mem::take(&mut self.code);
+        let outer_jumps = std::mem::take(&mut self.jumps);
         let result = fill(self);
-        let code = std::mem::replace(&mut self.code, outer.0);
-        let jumps = std::mem::replace(&mut self.jumps, outer.1);
+        let code = std::mem::replace(&mut self.code, outer_code);
+        let jumps = std::mem::replace(&mut self.jumps, outer_jumps);
         let here = self.code.len();
         self.jumps
             .extend(jumps.iter().map(|(_, label)| (here, *label)));
 
         let last_jumps: FxHashMap<_, _> = jumps.iter().map(|&(at, label)| (label, at)).collect();
-        let loop_ends = code
-            .iter()
-            .enumerate()
-            .map(|(at, statement)| match statement {
-                Statement::Label(label) => last_jumps.get(label).copied().filter(|last| *last > at),
-                _ => None,
-            });
-        let loop_ends: Vec<_> = loop_ends.collect();
+        let loop_end = |(at, statement): (usize, &Statement)| match statement {
+            Statement::Label(label) => last_jumps.get(label).copied().filter(|last| *last > at),
+            _ => None,
+        };
+        let loop_ends: Vec<_> = code.iter().enumerate().map(loop_end).collect();
         self.has_loop |= loop_ends.iter().any(Option::is_some);
         let mut numbered = code.into_iter().enumerate();
         (nest(&mut numbered, &loop_ends, usize::MAX).0, result)
@@ -359,21 +354,19 @@ impl<'l, 'a, 'u> BodyLowering<'l, 'a, 'u> {
             // An input is converted to an rvalue, which libclang shows as an unexposed node. An
             // output is not.
             match value.kind {
-                ExprKind::Load { .. } if operand.kind() != CXCursor_UnexposedExpr => {
+                ExprKind::Load(..) if operand.kind() != CXCursor_UnexposedExpr => {
                     outputs.push(value)
                 }
                 _ => inputs.push(value),
             }
         }
         let location = self.unit.location(cursor);
-        let assembly = Expr::new(
-            ExprKind::Assembly {
-                outputs,
-                inputs,
-                location,
-            },
-            Type::Void,
-        );
+        let assembly = ExprKind::Assembly {
+            outputs,
+            inputs,
+            location,
+        };
+        let assembly = Expr::new(assembly, Type::Void);
         self.code.push(Statement::Evaluate(assembly));
         for target in targets {
             let label = self.named_label(target);

@@ -2,6 +2,7 @@
 //! Boolean conditions, as binary decision diagrams (BDDs). The newest variable is at the root, so
 //! adding a branch to a path condition adds one node.
 
+use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,12 +14,8 @@ pub const ALWAYS: Cond = Cond(1);
 /// Variables are numbered from 1. The two leaves have the number 0.
 pub type Variable = u32;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Decision {
-    variable: Variable,
-    then: Cond,
-    otherwise: Cond,
-}
+/// A variable, and the conditions that remain if it is true and if it is false.
+type Decision = (Variable, Cond, Cond);
 
 pub struct Conds {
     decisions: Vec<Decision>,
@@ -31,13 +28,8 @@ pub struct Conds {
 
 impl Default for Conds {
     fn default() -> Conds {
-        let leaf = |value| Decision {
-            variable: 0,
-            then: value,
-            otherwise: value,
-        };
         Conds {
-            decisions: vec![leaf(NEVER), leaf(ALWAYS)],
+            decisions: vec![(0, NEVER, NEVER), (0, ALWAYS, ALWAYS)],
             numbers: FxHashMap::default(),
             recent: vec![[NEVER; 4]; 1 << 18],
             variables: 0,
@@ -57,11 +49,7 @@ impl Conds {
         if then == otherwise {
             return then;
         }
-        let decision = Decision {
-            variable,
-            then,
-            otherwise,
-        };
+        let decision = (variable, then, otherwise);
         *self.numbers.entry(decision).or_insert_with(|| {
             self.decisions.push(decision);
             Cond(u32::try_from(self.decisions.len() - 1).unwrap_or(0))
@@ -83,15 +71,14 @@ impl Conds {
     }
 
     pub fn top(&self, cond: Cond) -> Variable {
-        self.decisions[cond.0 as usize].variable
+        let (variable, ..) = self.decisions[cond.0 as usize];
+        variable
     }
 
     fn branches(&self, cond: Cond, variable: Variable) -> (Cond, Cond) {
-        let decision = self.decisions[cond.0 as usize];
-        if decision.variable == variable {
-            (decision.then, decision.otherwise)
-        } else {
-            (cond, cond)
+        match self.decisions[cond.0 as usize] {
+            (top, then, otherwise) if top == variable => (then, otherwise),
+            _ => (cond, cond),
         }
     }
 
@@ -117,11 +104,7 @@ impl Conds {
             return NEVER;
         }
         let top = self.top(test).max(self.top(then)).max(self.top(otherwise));
-        let (a, b, c) = (
-            self.branches(test, top),
-            self.branches(then, top),
-            self.branches(otherwise, top),
-        );
+        let [a, b, c] = [test, then, otherwise].map(|cond| self.branches(cond, top));
         let (high, low) = (self.choose(a.0, b.0, c.0), self.choose(a.1, b.1, c.1));
         let result = self.decide(top, high, low);
         self.recent[slot] = [test, then, otherwise, result];
@@ -145,6 +128,19 @@ impl Conds {
         self.choose(b, NEVER, a)
     }
 
+    /// The parts of `cond` in which `test` holds, and in which it does not.
+    pub fn split(&mut self, cond: Cond, test: Cond) -> [Cond; 2] {
+        [self.and(cond, test), self.without(cond, test)]
+    }
+
+    /// Splits the condition for one more alternative off `rest`. The last one takes all of `rest`.
+    pub fn alternative(&mut self, rest: &mut Cond, is_last: bool) -> Cond {
+        let chosen = if is_last { ALWAYS } else { self.fresh() };
+        let taken;
+        [taken, *rest] = self.split(*rest, chosen);
+        taken
+    }
+
     pub fn implies(&mut self, a: Cond, b: Cond) -> bool {
         self.without(a, b) == NEVER
     }
@@ -163,19 +159,13 @@ impl Conds {
     pub fn variables(&self, cond: Cond) -> Vec<Variable> {
         let (mut seen, mut queue, mut variables) = (FxHashSet::default(), vec![cond], Vec::new());
         while let Some(cond) = queue.pop() {
-            let Decision {
-                variable,
-                then,
-                otherwise,
-            } = self.decisions[cond.0 as usize];
+            let (variable, then, otherwise) = self.decisions[cond.0 as usize];
             if variable != 0 && seen.insert(cond) {
                 variables.push(variable);
                 queue.extend([then, otherwise]);
             }
         }
-        variables.sort_unstable();
-        variables.dedup();
-        variables
+        variables.into_iter().sorted_unstable().dedup().collect()
     }
 
     /// Substitutes conditions for variables. Variables that are not in `with` are existentially
@@ -190,20 +180,14 @@ impl Conds {
         with: &FxHashMap<Variable, Cond>,
         done: &mut FxHashMap<Cond, Cond>,
     ) -> Cond {
-        let Decision {
-            variable,
-            then,
-            otherwise,
-        } = self.decisions[cond.0 as usize];
+        let (variable, then, otherwise) = self.decisions[cond.0 as usize];
         if variable == 0 {
             return cond;
         } else if let Some(result) = done.get(&cond) {
             return *result;
         }
-        let (then, otherwise) = (
-            self.project_once(then, with, done),
-            self.project_once(otherwise, with, done),
-        );
+        let then = self.project_once(then, with, done);
+        let otherwise = self.project_once(otherwise, with, done);
         let result = match with.get(&variable) {
             Some(test) => self.choose(*test, then, otherwise),
             None => self.or(then, otherwise),
@@ -214,10 +198,8 @@ impl Conds {
 
     /// Substitutes `value` for one variable, or with `None` quantifies that variable existentially.
     pub fn assume(&mut self, cond: Cond, variable: Variable, value: Option<Cond>) -> Cond {
-        let others = self
-            .variables(cond)
-            .into_iter()
-            .filter(|other| *other != variable);
+        let others = self.variables(cond).into_iter();
+        let others = others.filter(|other| *other != variable);
         let mut with: FxHashMap<_, _> = others.map(|other| (other, self.variable(other))).collect();
         with.extend(value.map(|value| (variable, value)));
         self.project(cond, &with)

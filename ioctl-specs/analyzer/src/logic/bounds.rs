@@ -5,6 +5,8 @@
 //! This assumes that a driver's arithmetic does not overflow, and that its lengths are not
 //! negative.
 
+use itertools::Itertools;
+
 use super::{Cond, Logic, NEVER, Node, Term, Terms, Test};
 use crate::ir::Op;
 
@@ -46,14 +48,8 @@ impl Logic {
         };
         let term = self.terms.strip_wraps(term);
         self.eliminate(term, &mut search);
-        search.found.sort_unstable();
-        let mut bounds = Vec::new();
-        for (_, bound) in search.found {
-            if !bounds.contains(&bound) {
-                bounds.push(bound);
-            }
-        }
-        bounds
+        let found = search.found.into_iter().sorted_unstable();
+        found.map(|(_, bound)| bound).unique().collect()
     }
 
     pub fn is_at_most(&mut self, a: Term, b: Term, assumptions: Assumptions) -> bool {

@@ -27,11 +27,9 @@ impl Test {
     /// Evaluates a test that depends only on the command or only on the size, which has the value
     /// `given`.
     pub fn evaluate(self, terms: &Terms, given: i128) -> Option<bool> {
-        let value = terms.evaluate(self.term(), given)?;
-        Some(if matches!(self, Test::Zero(_)) {
-            value == 0
-        } else {
-            value < 0
+        Some(match self {
+            Test::Zero(term) => terms.evaluate(term, given)? == 0,
+            Test::Negative(term) => terms.evaluate(term, given)? < 0,
         })
     }
 }
@@ -80,24 +78,19 @@ impl Logic {
     }
 
     fn leading_sign(&self, term: Term) -> i128 {
-        self.terms
-            .parts(term)
-            .1
-            .first()
-            .map_or(1, |(_, factor)| factor.signum())
+        let (_, parts) = self.terms.parts(term);
+        parts.first().map_or(1, |(_, factor)| factor.signum())
     }
 
     pub fn zero(&mut self, term: Term) -> Cond {
         match self.terms.range(term) {
             (0, 0) => ALWAYS,
             (1.., _) | (_, ..0) => NEVER,
-            _ => match self
-                .terms
-                .divide_exactly(term, self.terms.stride(term) * self.leading_sign(term))
-            {
-                Some(reduced) => self.test(Test::Zero(reduced)),
-                None => NEVER,
-            },
+            _ => {
+                let divisor = self.terms.stride(term) * self.leading_sign(term);
+                let reduced = self.terms.divide_exactly(term, divisor);
+                reduced.map_or(NEVER, |reduced| self.test(Test::Zero(reduced)))
+            }
         }
     }
 

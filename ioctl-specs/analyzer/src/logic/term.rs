@@ -108,6 +108,22 @@ impl Terms {
         (low == high).then_some(low)
     }
 
+    pub fn is_constant(&self, term: Term) -> bool {
+        self.as_constant(term).is_some()
+    }
+
+    /// Whether `term` depends on a 64-bit value from the caller.
+    pub fn is_wide(&self, term: Term) -> bool {
+        self.depends(term) & on::WIDE != 0
+    }
+
+    /// Whether `sum` contains the address of a kernel object.
+    pub fn has_address(&self, sum: Term) -> bool {
+        let is_address =
+            |(part, _): &(Term, i128)| matches!(self.node(*part), Node::Address { .. });
+        self.parts(sum).1.iter().any(is_address)
+    }
+
     pub fn intern(&mut self, node: Node) -> Term {
         if let Some(term) = self.numbers.get(&node) {
             return *term;
@@ -176,16 +192,14 @@ impl Terms {
         const ANY: Range = (i128::MIN / 2, i128::MAX / 2);
         match *node {
             Node::Sum(constant, ref parts) => {
-                parts
-                    .iter()
-                    .fold((constant, constant), |sum, &(part, factor)| {
-                        let (low, high) = self.range(part);
-                        let (a, b) = (low.saturating_mul(factor), high.saturating_mul(factor));
-                        (
-                            sum.0.saturating_add(a.min(b)),
-                            sum.1.saturating_add(a.max(b)),
-                        )
-                    })
+                let (mut least, mut most) = (constant, constant);
+                for &(part, factor) in parts {
+                    let (low, high) = self.range(part);
+                    let (a, b) = (low.saturating_mul(factor), high.saturating_mul(factor));
+                    least = least.saturating_add(a.min(b));
+                    most = most.saturating_add(a.max(b));
+                }
+                (least, most)
             }
             Node::Argument => Int::ADDRESS.range(),
             Node::Command => Int::unsigned(4).range(),
@@ -290,24 +304,15 @@ impl Terms {
         fn gcd(a: i128, b: i128) -> i128 {
             if b == 0 { a.abs() } else { gcd(b, a % b) }
         }
-        self.parts(term)
-            .1
-            .iter()
-            .fold(0, |all, (_, factor)| gcd(all, *factor))
+        let (_, parts) = self.parts(term);
+        parts.iter().fold(0, |all, (_, factor)| gcd(all, *factor))
     }
 
     pub fn divide_exactly(&mut self, term: Term, divisor: i128) -> Option<Term> {
         let (constant, parts) = self.parts(term);
         let divides = divisor != 0 && constant % divisor == 0 && self.stride(term) % divisor == 0;
-        divides.then(|| {
-            self.sum(
-                constant / divisor,
-                parts
-                    .iter()
-                    .map(|&(part, own)| (part, own / divisor))
-                    .collect(),
-            )
-        })
+        let quotients = parts.iter().map(|&(part, own)| (part, own / divisor));
+        divides.then(|| self.sum(constant / divisor, quotients.collect()))
     }
 
     pub fn op(&mut self, op: Op, a: Term, b: Term) -> Term {
@@ -375,7 +380,8 @@ impl Terms {
 
     /// Rebuilds a term with `change` applied to each of its operands.
     fn rebuild(&mut self, term: Term, change: &mut dyn FnMut(&mut Self, Term) -> Term) -> Term {
-        let node = match self.node(term).clone() {
+        let mut node = self.node(term).clone();
+        match node {
             Node::Sum(constant, parts) => {
                 let start = self.constant(constant);
                 return parts.into_iter().fold(start, |sum, (part, factor)| {
@@ -391,27 +397,13 @@ impl Terms {
                 let inner = change(self, inner);
                 return self.wrap(inner, int);
             }
-            Node::Input { address, size } => Node::Input {
-                address: change(self, address),
-                size,
-            },
-            Node::Content {
-                object,
-                offset,
-                size,
-                created_at,
-            } => Node::Content {
-                object,
-                offset: change(self, offset),
-                size,
-                created_at,
-            },
-            Node::Address { object, end } => Node::Address {
-                object,
-                end: end.map(|end| change(self, end)),
-            },
+            Node::Input {
+                ref mut address, ..
+            } => *address = change(self, *address),
+            Node::Content { ref mut offset, .. } => *offset = change(self, *offset),
+            Node::Address { ref mut end, .. } => *end = end.map(|end| change(self, end)),
             _ => return term,
-        };
+        }
         self.intern(node)
     }
 
@@ -437,10 +429,8 @@ impl Node {
             Node::Op(_, a, b) => vec![*a, *b],
             Node::Input { address: inner, .. }
             | Node::Content { offset: inner, .. }
-            | Node::Address {
-                end: Some(inner), ..
-            }
             | Node::Wrap(_, inner) => vec![*inner],
+            Node::Address { end, .. } => Vec::from_iter(*end),
             _ => Vec::new(),
         }
     }

@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use super::memory::{Data, Source, Storage, UNBOUNDED, Write};
+use super::memory::{Data, Source, Storage, Write};
 use super::{Executor, Result, Value};
 use crate::ir::{Function, Name, Type};
 use crate::logic::{Cond, NEVER, Variable, on};
@@ -44,24 +44,18 @@ impl Executor<'_, '_> {
             tests: self.logic.conds.variable_count(),
             findings: self.findings.counts(),
         };
-        let (work, outer) = (
-            self.logic.conds.work(),
-            (self.iteration, self.narrow_depth, self.in_model),
-        );
-        let call_budget = std::mem::replace(
-            &mut self.call_budget,
-            may_abandon.then_some((work + CALL_BUDGET, entry.findings)),
-        );
+        let outer = (self.iteration, self.narrow_depth, self.in_model);
+        let work = self.logic.conds.work();
+        let own_budget = may_abandon.then_some((work + CALL_BUDGET, entry.findings));
+        let call_budget = std::mem::replace(&mut self.call_budget, own_budget);
         let result = self.enter(name, function, values);
         let was_abandoned = result.is_err() && self.is_over_call_budget();
         let spent = self.logic.conds.work() - work;
         self.call_budget = call_budget.map(|(limit, findings)| (limit + spent / 2, findings));
         if was_abandoned {
             self.roll_back(entry.journal, entry.clock);
-            (
-                self.path,
-                (self.iteration, self.narrow_depth, self.in_model),
-            ) = (entry.path, outer);
+            self.path = entry.path;
+            (self.iteration, self.narrow_depth, self.in_model) = outer;
             return Ok(None);
         }
         Ok(Some(self.summarize_call(&entry, result?, ty)))
@@ -93,24 +87,16 @@ impl Executor<'_, '_> {
                     self.logic.conds.fresh()
                 };
                 write.path = self.logic.conds.and(entry.path, maybe);
-                if let Data::Scalar { value, .. } = &mut write.data {
+                if let Data::Scalar(_, value) = &mut write.data {
                     *value = self.any_of(&Vec::from_iter(value.terms()));
                 }
-                self.memory.objects[object].log.push(write);
-                self.memory.journal.push(object);
+                self.memory.record(object, write);
                 havocked.retain(|(other, _)| *other != object);
                 continue;
             }
             let (low, high) = self.logic.terms.range(write.offset);
-            let len = match write.data {
-                Data::Scalar { size, .. } => size.into(),
-                Data::Bytes { len, .. } => self.logic.terms.range(len).1,
-                Data::Strided { .. } => UNBOUNDED,
-            };
-            let part = (
-                object,
-                (low.max(0), write.end.min(high.saturating_add(len))),
-            );
+            let end = high.saturating_add(write.data.max_len(&self.logic.terms));
+            let part = (object, (low.max(0), write.end.min(end)));
             if !havocked.contains(&part) {
                 self.havoc(object, part.1, entry.path);
                 havocked.push(part);
@@ -128,23 +114,17 @@ impl Executor<'_, '_> {
 
     /// Whether a write may affect a later copy, and so must be kept in the summary.
     fn may_affect_copy(&mut self, object: usize, write: &Write) -> bool {
-        let is_kernels = self.memory.objects[object].storage == Storage::Kernel;
+        let is_kernels = self.storage(object) == Storage::Kernel;
         match &write.data {
-            Data::Scalar { value, .. } if is_kernels => {
+            Data::Scalar(_, value) if is_kernels => {
                 value.terms().any(|term| self.caller_base(term).is_some())
             }
-            Data::Scalar { value, .. } => value.terms().any(|term| {
+            Data::Scalar(_, value) => value.terms().any(|term| {
                 self.may_be_reference(term) || self.logic.terms.depends(term) == on::CALLER
             }),
-            Data::Bytes {
-                source: Source::Unknown { .. },
-                ..
-            } => false,
+            Data::Bytes(_, Source::Unknown(_)) => false,
             // `free` is modelled as zeroing, so this case includes it.
-            Data::Bytes {
-                source: Source::Zero,
-                ..
-            } => !is_kernels,
+            Data::Bytes(_, Source::Zero) => !is_kernels,
             _ => true,
         }
     }

@@ -49,7 +49,7 @@ impl Executor<'_, '_> {
             self.path = self.logic.conds.and(reached, guard);
             self.move_to(location);
             let value = match self.logic.terms.node(target).clone() {
-                _ if self.path == NEVER || self.logic.terms.as_constant(target).is_some() => {
+                _ if self.path == NEVER || self.logic.terms.is_constant(target) => {
                     continue;
                 }
                 Node::Function(name) => self.call_function(&name, &values, is_looked_up, ty)?,
@@ -66,26 +66,20 @@ impl Executor<'_, '_> {
 
     fn call_pointer(&mut self, callee: &Expr, arguments: &[Argument], ty: &Type) -> Result<Value> {
         let member = match &callee.without_casts().kind {
-            ExprKind::Load { member, .. } => member.as_deref(),
+            ExprKind::Load(_, member) => member.as_deref(),
             _ => None,
         };
-        match member {
+        let (name, why) = match member {
             Some(member) if self.program.hints.plain.contains(member) => {
-                self.skip_call(arguments, ty)
+                return self.skip_call(arguments, ty);
             }
-            Some(member) => self.call_opaque(
+            Some(member) => (
                 member,
                 "a function pointer: add a `call` hint, or a `plain` one",
-                arguments,
-                ty,
             ),
-            None => self.call_opaque(
-                "a function pointer",
-                "whose target is not known",
-                arguments,
-                ty,
-            ),
-        }
+            None => ("a function pointer", "whose target is not known"),
+        };
+        self.call_opaque(name, why, arguments, ty)
     }
 
     /// `is_looked_up` means that the callee, or a function passed to it, came from a function
@@ -98,10 +92,7 @@ impl Executor<'_, '_> {
         is_looked_up: bool,
         ty: &Type,
     ) -> Result<Value> {
-        let values: Vec<_> = arguments
-            .iter()
-            .map(|argument| argument.value.clone())
-            .collect();
+        let values: Vec<_> = arguments.iter().map(|each| each.value.clone()).collect();
         if let Some(result) = self.intrinsic(name, &values, ty)? {
             return Ok(result);
         }
@@ -136,20 +127,17 @@ impl Executor<'_, '_> {
         {
             return self.call_opaque(short(name), "which is too many calls away", arguments, ty);
         }
-        match self.program.function(name, &caller) {
-            Ok(function) => {
-                self.narrow_depth += usize::from(is_narrow);
-                let may_abandon = taint != Taint::Wide && !has_own_effects;
-                let result = self.inline_call(name, &function, &values, may_abandon, ty)?;
-                self.narrow_depth -= usize::from(is_narrow);
-                match result {
-                    Some(result) => Ok(result),
-                    None => {
-                        self.call_opaque(short(name), "which has too many paths", arguments, ty)
-                    }
-                }
-            }
-            Err(reason) => self.call_opaque(short(name), &reason, arguments, ty),
+        let function = match self.program.function(name, &caller) {
+            Ok(function) => function,
+            Err(reason) => return self.call_opaque(short(name), &reason, arguments, ty),
+        };
+        self.narrow_depth += usize::from(is_narrow);
+        let may_abandon = taint != Taint::Wide && !has_own_effects;
+        let result = self.inline_call(name, &function, &values, may_abandon, ty)?;
+        self.narrow_depth -= usize::from(is_narrow);
+        match result {
+            Some(result) => Ok(result),
+            None => self.call_opaque(short(name), "which has too many paths", arguments, ty),
         }
     }
 
@@ -162,14 +150,11 @@ impl Executor<'_, '_> {
             .fold(0, |all, term| all | self.logic.terms.depends(term));
         let is_of_call =
             depends & (on::CALLER | on::SIZE) != 0 || (depends == 0 && !values.is_empty());
-        self.program
-            .definitions
-            .functions
-            .get(name)
-            .is_some_and(|function| {
-                !function.has_loop
-                    && (function.callees.is_empty() || (is_of_call && !self.is_discovering))
-            })
+        let function = self.program.definitions.functions.get(name);
+        function.is_some_and(|function| {
+            !function.has_loop
+                && (function.callees.is_empty() || (is_of_call && !self.is_discovering))
+        })
     }
 
     pub(super) fn enter(
@@ -194,19 +179,14 @@ impl Executor<'_, '_> {
         self.stack.pop();
         let nothing = self.number(0);
         self.return_value(&nothing);
-        let Frame {
-            result, to_free, ..
-        } = std::mem::replace(&mut self.frame, caller);
+        let frame = std::mem::replace(&mut self.frame, caller);
         ran?;
-        self.path = self
-            .logic
-            .conds
-            .any(result.0.iter().map(|(guard, _)| *guard));
-        for object in to_free {
+        self.path = frame.result.guard(&mut self.logic.conds);
+        for object in frame.to_free {
             let local = self.address_of(object);
             let pointer = self.load(&local, Int::ADDRESS)?;
             self.free(&pointer);
         }
-        Ok(result)
+        Ok(frame.result)
     }
 }

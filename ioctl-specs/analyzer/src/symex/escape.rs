@@ -34,7 +34,7 @@ impl Executor<'_, '_> {
         let Some(start) = self.logic.terms.as_constant(pointer.offset) else {
             return (0, self.end_of(pointer));
         };
-        let is_part = start != 0 || self.memory.objects[pointer.object].storage == Storage::Kernel;
+        let is_part = start != 0 || self.storage(pointer.object) == Storage::Kernel;
         match ty.target().unwrap_or(ty) {
             Type::Record(record) if is_part && pointer.end.is_none() => {
                 (start, start + record.size)
@@ -48,11 +48,7 @@ impl Executor<'_, '_> {
     fn writes_in(&self, object: usize, (start, end): Range) -> impl Iterator<Item = &Write> {
         self.memory.objects[object].log.iter().filter(move |write| {
             let (low, high) = self.logic.terms.range(write.offset);
-            let reach = match write.data {
-                Data::Scalar { size, .. } => size.into(),
-                Data::Bytes { len, .. } => self.logic.terms.range(len).1,
-                Data::Strided { .. } => UNBOUNDED,
-            };
+            let reach = write.data.max_len(&self.logic.terms);
             low < end && high.saturating_add(reach).min(write.end) > start
         })
     }
@@ -74,43 +70,31 @@ impl Executor<'_, '_> {
         let mut next = 0;
         while let Some(&(object, extent)) = parts.get(next) {
             next += 1;
-            let storage = self.memory.objects[object].storage;
+            let storage = self.storage(object);
             if storage == Storage::Constant {
                 continue;
             }
             let (mut terms, mut linked, mut own) = (Vec::new(), Vec::new(), Taint::None);
             for write in self.writes_in(object, extent) {
                 match &write.data {
-                    Data::Scalar { value, .. } => terms.extend(value.terms()),
+                    Data::Scalar(_, value) => terms.extend(value.terms()),
                     Data::Strided { terms: each, .. } => terms.extend(each),
-                    Data::Bytes {
-                        source: Source::Caller(_),
-                        len,
-                    } if !self.is_discovering => {
+                    Data::Bytes(len, Source::Caller(_)) if !self.is_discovering => {
                         own = own.max(self.taint_of_copy(object, write.offset, *len));
                     }
-                    Data::Bytes {
-                        source: Source::Object { object, .. },
-                        ..
-                    } => linked.push((*object, (0, UNBOUNDED))),
-                    Data::Bytes { .. } => {}
+                    Data::Bytes(_, Source::Object(from, _)) => {
+                        linked.push((from.object, (0, UNBOUNDED)))
+                    }
+                    Data::Bytes(..) => {}
                 }
             }
             for term in terms {
                 own = own.max(self.taint_of(term));
-                let parts = self.logic.terms.parts(term).1;
-                if parts
-                    .iter()
-                    .any(|(part, _)| matches!(self.logic.terms.node(*part), Node::Address { .. }))
+                if self.logic.terms.has_address(term)
                     && let Some(pointer) = self.pointer(term)
                 {
-                    linked.push((
-                        pointer.object,
-                        (
-                            self.logic.terms.as_constant(pointer.offset).unwrap_or(0),
-                            self.end_of(pointer),
-                        ),
-                    ));
+                    let start = self.logic.terms.as_constant(pointer.offset).unwrap_or(0);
+                    linked.push((pointer.object, (start, self.end_of(pointer))));
                 }
             }
             // Almost everything is reachable from a long-lived kernel object, so do not follow its
@@ -141,8 +125,7 @@ impl Executor<'_, '_> {
             ty.leaves()
                 .iter()
                 .map(|leaf| leaf.ty.size())
-                .max()
-                .unwrap_or(0)
+                .fold(0, i128::max)
         });
         match widest.max() {
             Some(..4) => Taint::None,
@@ -152,22 +135,18 @@ impl Executor<'_, '_> {
     }
 
     fn taint_of(&mut self, term: Term) -> Taint {
-        let depends = self.logic.terms.depends(term);
         if self.is_discovering {
             // Only terms that vary with the command's `nr` matter. Its size and direction do not
             // tell commands apart.
             let values = [0, 1, 0x22, 0xff].map(|nr| self.logic.terms.evaluate(term, nr));
-            return if values.iter().any(|value| *value != values[0]) {
-                Taint::Wide
-            } else {
-                Taint::None
-            };
+            let varies = values.iter().any(|value| *value != values[0]);
+            return if varies { Taint::Wide } else { Taint::None };
         }
         let is_descriptor = matches!(self.logic.terms.node(term), Node::Descriptor { .. });
+        let is_wide = self.logic.terms.is_wide(term);
         if self.caller_base(term).is_some() {
             Taint::Wide
-        } else if is_descriptor || depends & on::WIDE != 0 || self.descriptor_input(term).is_some()
-        {
+        } else if is_descriptor || is_wide || self.descriptor_input(term).is_some() {
             Taint::Narrow
         } else {
             Taint::None
@@ -183,9 +162,9 @@ impl Executor<'_, '_> {
     pub(super) fn held_addresses(&mut self, object: usize, extent: Range) -> Vec<HeldAddress> {
         let (mut places, mut copied) = (Vec::new(), None);
         for write in self.writes_in(object, extent) {
-            let is_wide = |term: Term| self.logic.terms.depends(term) & on::WIDE != 0;
+            let is_wide = |term: Term| self.logic.terms.is_wide(term);
             match &write.data {
-                Data::Scalar { size: 8, value } if value.terms().any(is_wide) => {
+                Data::Scalar(8, value) if value.terms().any(is_wide) => {
                     places.push((write.offset, None, write.location.clone()))
                 }
                 Data::Strided {
@@ -195,10 +174,7 @@ impl Executor<'_, '_> {
                 } if terms.iter().copied().any(is_wide) => {
                     places.push((write.offset, None, write.location.clone()))
                 }
-                Data::Bytes {
-                    source: Source::Caller(_) | Source::Object { .. },
-                    ..
-                }
+                Data::Bytes(_, Source::Caller(_) | Source::Object(..))
                 | Data::Strided { copied: true, .. } => {
                     copied = Some(write.location.clone());
                 }
@@ -207,11 +183,8 @@ impl Executor<'_, '_> {
         }
         // Copied bytes count as addresses only where the driver has accessed them through a type
         // with a 64-bit field.
-        for (start, ty) in if copied.is_some() {
-            self.views(object).to_vec()
-        } else {
-            Vec::new()
-        } {
+        let views = copied.as_ref().map(|_| self.views(object).to_vec());
+        for (start, ty) in views.unwrap_or_default() {
             for leaf in ty.leaves().into_iter().filter(|leaf| leaf.ty.size() == 8) {
                 let offset = self.logic.terms.plus(start, leaf.offset);
                 let (low, high) = self.logic.terms.range(offset);
@@ -222,26 +195,16 @@ impl Executor<'_, '_> {
         }
         let mut held = Vec::new();
         for (offset, leaf, location) in places {
-            let mut value = Value::default();
-            self.read(
-                Pointer::unbounded(object, offset),
-                8,
-                usize::MAX,
-                self.path,
-                &mut value,
-            );
+            let value = self.value_at(Pointer::unbounded(object, offset), 8, self.path);
             for term in value.terms() {
                 if let Some(base) = self.caller_base(term) {
                     let is_pointer = self.findings.pointers.contains_key(&base)
                         || leaf.as_ref().is_some_and(|leaf| leaf.ty.is_pointer());
-                    let name = leaf
-                        .as_ref()
-                        .map(|leaf| leaf.name.clone())
-                        .filter(|name| !name.is_empty());
+                    let name = leaf.as_ref().map(|leaf| leaf.name.clone());
                     held.push(HeldAddress {
                         base,
                         is_pointer,
-                        name,
+                        name: name.filter(|name| !name.is_empty()),
                         location: location.clone(),
                     });
                 }
@@ -284,14 +247,14 @@ impl Executor<'_, '_> {
                     ty.is_pointer() && self.logic.terms.depends(*term) == on::CALLER | on::WIDE;
                 let is_address =
                     is_made_of_callers || (self.caller_base(*term).is_some() && ty.int().size == 8);
-                if is_address && self.logic.conds.and(self.path, *guard) != NEVER {
+                if is_address && self.path_where(*guard) != NEVER {
                     return self.fail(escapes(ty.is_pointer(), None));
                 }
             }
         }
         let (parts, taint) = self.reachable(arguments);
         for (object, extent) in parts {
-            if self.memory.objects[object].storage != Storage::Constant
+            if self.storage(object) != Storage::Constant
                 && let Some(held) = self.held_addresses(object, extent).into_iter().next()
             {
                 return self.fail(escapes(held.is_pointer, held.name));
@@ -308,26 +271,18 @@ impl Executor<'_, '_> {
     pub(super) fn skip_call(&mut self, arguments: &[Argument], ty: &Type) -> Result<Value> {
         for Argument { value, ty } in arguments {
             self.note_use(value);
-            if !matches!(
-                ty,
-                Type::Pointer {
-                    constant: false,
-                    ..
-                } | Type::Array(..)
-            ) {
-                continue;
+            match ty {
+                Type::Pointer { constant, .. } if !constant => {}
+                Type::Array(..) => {}
+                _ => continue,
             }
             for (guard, term) in &value.0 {
                 let Some(pointer) = self.pointer(*term) else {
                     continue;
                 };
-                let (path, (start, end)) = (
-                    self.logic.conds.and(self.path, *guard),
-                    self.extent(pointer, ty),
-                );
-                if path != NEVER && self.memory.objects[pointer.object].storage != Storage::Constant
-                {
-                    self.havoc(pointer.object, (start, end), path);
+                let path = self.path_where(*guard);
+                if path != NEVER && self.storage(pointer.object) != Storage::Constant {
+                    self.havoc(pointer.object, self.extent(pointer, ty), path);
                 }
             }
         }
@@ -336,17 +291,9 @@ impl Executor<'_, '_> {
 
     /// Makes a range of an object unknown, under the condition `path`.
     pub(super) fn havoc(&mut self, object: usize, (start, end): Range, path: Cond) {
-        let (offset, len) = (
-            self.logic.terms.constant(start),
-            self.logic.terms.constant(end - start),
-        );
-        let source = Source::Unknown {
-            created_at: self.tick(),
-        };
-        self.write(
-            Pointer::unbounded(object, offset),
-            path,
-            Data::Bytes { len, source },
-        );
+        let pointer = Pointer::unbounded(object, self.logic.terms.constant(start));
+        let len = self.logic.terms.constant(end - start);
+        let source = Source::Unknown(self.tick());
+        self.write(pointer, path, Data::Bytes(len, source));
     }
 }

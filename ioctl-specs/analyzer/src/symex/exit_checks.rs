@@ -2,20 +2,12 @@
 //! Checks the state when the handler returns. No pointer from the caller may have escaped into
 //! long-lived kernel memory, and each new descriptor must have been returned in a field.
 
-use super::escape::HeldAddress;
 use super::memory::{Data, Source, Storage, UNBOUNDED};
-use super::{AnalysisError, Executor, Result};
+use super::{Executor, Result, fail};
 use crate::ir::Location;
 use crate::logic::{NEVER, Range, Term};
 
 const WHOLE: Range = (-UNBOUNDED, UNBOUNDED);
-
-fn fail(location: &Location, reason: &str) -> Result<()> {
-    Err(AnalysisError {
-        location: location.clone(),
-        reason: reason.to_owned(),
-    })
-}
 
 impl Executor<'_, '_> {
     pub(super) fn check_exit_state(&mut self) -> Result<()> {
@@ -34,7 +26,7 @@ impl Executor<'_, '_> {
 
     fn ignore_writes(&mut self, object: usize, is_ignored: fn(&Source) -> bool) {
         for write in &mut self.memory.objects[object].log {
-            if matches!(&write.data, Data::Bytes { source, .. } if is_ignored(source)) {
+            if matches!(&write.data, Data::Bytes(_, source) if is_ignored(source)) {
                 write.path = NEVER;
             }
         }
@@ -42,25 +34,17 @@ impl Executor<'_, '_> {
 
     fn check_kept(&mut self) -> Result<()> {
         for object in 0..self.memory.objects.len() {
-            if matches!(
-                self.memory.objects[object].storage,
-                Storage::Heap | Storage::Kernel
-            ) {
+            if matches!(self.storage(object), Storage::Heap | Storage::Kernel) {
                 // Unanalysed code may have overwritten a pointer, but assume that it has not.
-                self.ignore_writes(object, |source| matches!(source, Source::Unknown { .. }));
-                for HeldAddress {
-                    is_pointer,
-                    location,
-                    ..
-                } in self.held_addresses(object, WHOLE)
-                {
-                    if is_pointer {
+                self.ignore_writes(object, |source| matches!(source, Source::Unknown(_)));
+                for held in self.held_addresses(object, WHOLE) {
+                    if held.is_pointer {
                         return fail(
-                            &location,
+                            &held.location,
                             "the driver keeps a pointer of the caller's after the call",
                         );
                     }
-                    self.findings.kept.insert(location);
+                    self.findings.kept.insert(held.location);
                 }
             }
         }
@@ -71,14 +55,11 @@ impl Executor<'_, '_> {
     /// if only for part of the call. Accept such a pointer only if the analysed code also copies
     /// through it.
     fn check_published_pointers(&mut self) -> Result<()> {
-        let objects = self
-            .memory
-            .objects
-            .iter()
-            .filter(|object| object.storage == Storage::Kernel);
+        let objects = self.memory.objects.iter();
+        let objects = objects.filter(|object| object.storage == Storage::Kernel);
         let mut stored: Vec<(Term, Location)> = Vec::new();
         for write in objects.flat_map(|object| &object.log) {
-            if let Data::Scalar { size: 8, value } = &write.data {
+            if let Data::Scalar(8, value) = &write.data {
                 stored.extend(value.terms().map(|term| (term, write.location.clone())));
             }
         }
@@ -87,10 +68,7 @@ impl Executor<'_, '_> {
             let mut published =
                 Vec::from_iter(base.filter(|base| self.findings.pointers.contains_key(base)));
             if let Some(pointer) = self.pointer(term)
-                && matches!(
-                    self.memory.objects[pointer.object].storage,
-                    Storage::Stack | Storage::Heap
-                )
+                && matches!(self.storage(pointer.object), Storage::Stack | Storage::Heap)
             {
                 self.ignore_writes(pointer.object, |source| matches!(source, Source::Zero));
                 let held = self.held_addresses(pointer.object, WHOLE).into_iter();

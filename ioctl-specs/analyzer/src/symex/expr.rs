@@ -58,9 +58,9 @@ impl Executor<'_, '_> {
                 let address = self.evaluate(address)?;
                 self.bound(&address, *size)
             }
-            ExprKind::Load { address, member } => self.fetch(address, member.as_ref(), ty)?,
-            ExprKind::Store { address, value } => {
-                let (value, address) = (self.evaluate(value)?, self.evaluate(address)?);
+            ExprKind::Load(address, member) => self.fetch(address, member.as_ref(), ty)?,
+            ExprKind::Store(operands) => {
+                let (value, address) = (self.evaluate(&operands[1])?, self.evaluate(&operands[0])?);
                 self.store(&address, &value, ty)?;
                 value
             }
@@ -132,10 +132,9 @@ impl Executor<'_, '_> {
                 };
                 terms.push(self.logic.terms.intern(Node::Function(name)));
             }
-            return Ok(if terms.is_empty() {
-                self.number(0)
-            } else {
-                self.any_of(&terms)
+            return Ok(match terms[..] {
+                [] => self.number(0),
+                _ => self.any_of(&terms),
             });
         }
         if let Some(Type::Record(record)) = ty.target()
@@ -157,19 +156,15 @@ impl Executor<'_, '_> {
         if to.size < from.size {
             self.note_use(&value);
         }
-        Ok(if from == to {
-            value
-        } else {
-            self.map(&value, |terms, term| terms.convert(term, from, to))
-        })
+        if from == to {
+            return Ok(value);
+        }
+        Ok(self.map(&value, |terms, term| terms.convert(term, from, to)))
     }
 
     fn choose(&mut self, [condition, then, otherwise]: &[Expr; 3], ty: &Type) -> Result<Value> {
         let holds = self.condition(condition)?;
-        let paths = [
-            self.logic.conds.and(self.path, holds),
-            self.logic.conds.without(self.path, holds),
-        ];
+        let paths = self.logic.conds.split(self.path, holds);
         let (mut result, mut after) = (Value::default(), NEVER);
         for (path, arm) in paths.into_iter().zip([then, otherwise]) {
             self.path = path;
@@ -190,7 +185,7 @@ impl Executor<'_, '_> {
             }
         }
         for output in outputs {
-            if let ExprKind::Load { address, .. } = &output.kind {
+            if let ExprKind::Load(address, _) = &output.kind {
                 let (address, value) = (self.evaluate(address)?, self.unknown(&output.ty));
                 self.store(&address, &value, &output.ty)?;
             }

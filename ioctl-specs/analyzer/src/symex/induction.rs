@@ -2,6 +2,8 @@
 //! Computes the value of each cell that a loop changes, after an arbitrary number of iterations.
 //! Induction variables get a closed form, and other cells are widened.
 
+use itertools::Itertools;
+
 use super::memory::{Data, Pointer};
 use super::{Executor, Value};
 use crate::ir::Int;
@@ -43,8 +45,7 @@ impl CellUpdate {
 
 impl Executor<'_, '_> {
     pub(super) fn cell_update(&mut self, cell: Cell, old: Term, completed: Cond) -> CellUpdate {
-        let mut new = Value::default();
-        self.read(cell.pointer(), cell.size, usize::MAX, completed, &mut new);
+        let new = self.value_at(cell.pointer(), cell.size, completed);
         let new = self.map(&new, |terms, term| terms.strip_wraps(term));
         let only_adds = new
             .terms()
@@ -66,37 +67,23 @@ impl Executor<'_, '_> {
         // Cells with equal or opposite steps, such as a pointer and the remaining length, share one
         // total. That keeps the relation between them.
         let mut totals = Vec::new();
-        let mut counters: Vec<_> = changes
-            .iter()
-            .filter(|change| change.values.is_none())
-            .collect();
-        counters.sort_by_key(|change| {
-            change
-                .steps
-                .terms()
-                .any(|step| self.logic.terms.range(step).0 < 0)
-        });
+        let counters = changes.iter().filter(|change| change.values.is_none());
+        let may_fall = |step| self.logic.terms.range(step).0 < 0;
+        let counters = counters.sorted_by_key(|change| change.steps.terms().any(may_fall));
         for CellUpdate { steps, .. } in counters {
             if self.shared_total(steps, &totals).is_none() {
                 totals.push((steps, self.total(steps, iteration)));
             }
         }
         for (cell, CellUpdate { steps, values }) in cells.iter().zip(changes) {
-            let (mut first, int) = (Value::default(), Int::unsigned(cell.size));
-            self.read(cell.pointer(), cell.size, usize::MAX, entered, &mut first);
+            let int = Int::unsigned(cell.size);
+            let first = self.value_at(cell.pointer(), cell.size, entered);
             let value = match self.shared_total(steps, &totals) {
                 Some(total) => self.map(&first, |terms, term| terms.add(term, total)),
                 None => self.first_or_any(&first, values.as_deref().unwrap_or_default(), int),
             };
             let value = self.simplify(value, int);
-            self.write(
-                cell.pointer(),
-                entered,
-                Data::Scalar {
-                    size: cell.size,
-                    value,
-                },
-            );
+            self.write(cell.pointer(), entered, Data::Scalar(cell.size, value));
         }
     }
 
@@ -140,10 +127,7 @@ impl Executor<'_, '_> {
         }
         let low = if least < 0 { -COUNT.1 } else { 0 };
         let total = self.unknown_in((low, if most > 0 { COUNT.1 } else { 0 }));
-        if steps
-            .terms()
-            .all(|step| self.logic.terms.as_constant(step).is_some())
-        {
+        if steps.terms().all(|step| self.logic.terms.is_constant(step)) {
             let limit = self.logic.terms.times(iteration, most);
             let slack = self.logic.terms.sub(limit, total);
             self.logic.invariants.insert(total, vec![slack]);

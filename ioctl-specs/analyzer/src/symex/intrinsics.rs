@@ -2,6 +2,7 @@
 //! The intrinsics on which `c/models.c` and `c/prelude.h` are built, and the compiler's builtins.
 
 use devfile_table::{DIR_IN, DIR_OUT};
+use itertools::Itertools;
 
 use super::memory::{Data, Pointer, Source, Storage, UNBOUNDED};
 use super::{Access, DescriptorTransfer, Executor, Result, Value};
@@ -20,13 +21,9 @@ impl Executor<'_, '_> {
             ("__devfile_write", [to, from, len]) => self.transfer(to, from, len, DIR_OUT)?,
             ("__devfile_move", [to, from, len]) => self.copy(to, from, len)?,
             ("__devfile_fill", [to, byte, len]) => {
-                let is_zero = *byte == self.number(0);
-                let source = if is_zero {
-                    Source::Zero
-                } else {
-                    Source::Unknown {
-                        created_at: self.tick(),
-                    }
+                let source = match *byte == self.number(0) {
+                    true => Source::Zero,
+                    false => Source::Unknown(self.tick()),
                 };
                 self.fill(to, len, source)?;
             }
@@ -73,21 +70,10 @@ impl Executor<'_, '_> {
                 Type::Int(int) if *offset == pointer.offset => Some(*int),
                 _ => None,
             };
-            let int = self
-                .views(pointer.object)
-                .iter()
-                .rev()
-                .find_map(is_here)
-                .unwrap_or(Int::ADDRESS);
+            let mut views = self.views(pointer.object).iter().rev();
+            let int = views.find_map(is_here).unwrap_or(Int::ADDRESS);
             let value = self.calculate(op, a, b, int);
-            self.write(
-                pointer,
-                path,
-                Data::Scalar {
-                    size: int.size,
-                    value,
-                },
-            );
+            self.write(pointer, path, Data::Scalar(int.size, value));
         }
         Ok(())
     }
@@ -96,23 +82,14 @@ impl Executor<'_, '_> {
     pub(super) fn free(&mut self, address: &Value) {
         for (guard, term) in &address.0 {
             if let Some(pointer) = self.pointer(*term)
-                && self.memory.objects[pointer.object].storage == Storage::Heap
+                && self.storage(pointer.object) == Storage::Heap
             {
                 let (path, len) = (
-                    self.logic.conds.and(self.path, *guard),
+                    self.path_where(*guard),
                     self.logic.terms.constant(UNBOUNDED),
                 );
-                self.write(
-                    Pointer {
-                        end: None,
-                        ..pointer
-                    },
-                    path,
-                    Data::Bytes {
-                        len,
-                        source: Source::Zero,
-                    },
-                );
+                let whole = Pointer::unbounded(pointer.object, pointer.offset);
+                self.write(whole, path, Data::Bytes(len, Source::Zero));
             }
         }
     }
@@ -122,10 +99,8 @@ impl Executor<'_, '_> {
         for (path, pointer) in self.targets(kernel)? {
             for &(guard, address, len) in &pairs {
                 let path = self.logic.conds.and(path, guard);
-                let (address, len) = (
-                    self.logic.terms.strip_wraps(address),
-                    self.logic.terms.strip_wraps(len),
-                );
+                let address = self.logic.terms.strip_wraps(address);
+                let len = self.logic.terms.strip_wraps(len);
                 // Skip a copy that must fail at once: its address is NULL, or its length is an
                 // errno.
                 let is_void = self.logic.terms.as_constant(address) == Some(0)
@@ -137,10 +112,7 @@ impl Executor<'_, '_> {
                     let used = self.logic.terms.add(offset, len);
                     Some(self.logic.terms.sub(end?, used))
                 });
-                let (object, location) = (
-                    pointer.map(|at| (at.object, at.offset)),
-                    self.location.clone(),
-                );
+
                 let end = self.logic.terms.add(address, len);
                 for path in self.split_path(end, path) {
                     self.findings.accesses.push(Access {
@@ -148,20 +120,15 @@ impl Executor<'_, '_> {
                         len,
                         dir,
                         path,
-                        location: location.clone(),
-                        object,
+                        location: self.location.clone(),
+                        object: pointer.map(|at| (at.object, at.offset)),
                         room,
                     });
                 }
                 match pointer {
-                    Some(to) if dir == DIR_IN => self.write(
-                        to,
-                        path,
-                        Data::Bytes {
-                            len,
-                            source: Source::Caller(address),
-                        },
-                    ),
+                    Some(to) if dir == DIR_IN => {
+                        self.write(to, path, Data::Bytes(len, Source::Caller(address)))
+                    }
                     Some(from) => self.return_descriptors(from, address, len, path),
                     None => {}
                 }
@@ -176,19 +143,14 @@ impl Executor<'_, '_> {
         const MAX_CASES: usize = 8;
         let mut cases = vec![path];
         for (part, _) in self.logic.terms.parts(end).1 {
-            let is_kernels = self.logic.terms.depends(part) & on::KERNEL != 0;
-            for test in if is_kernels {
-                self.logic.tests_of(part)
-            } else {
-                Vec::new()
-            } {
+            if self.logic.terms.depends(part) & on::KERNEL == 0 {
+                continue;
+            }
+            for test in self.logic.tests_of(part) {
                 if cases.len() < MAX_CASES {
                     let conds = &mut self.logic.conds;
-                    cases = cases
-                        .iter()
-                        .flat_map(|case| [conds.and(*case, test), conds.without(*case, test)])
-                        .collect();
-                    cases.retain(|case| *case != NEVER);
+                    let halves = cases.iter().flat_map(|case| conds.split(*case, test));
+                    cases = halves.filter(|case| *case != NEVER).collect();
                 }
             }
         }
@@ -202,25 +164,17 @@ impl Executor<'_, '_> {
             return;
         }
         let log = &self.memory.objects[from.object].log;
-        let mut offsets: Vec<_> = log
+        let words = log
             .iter()
-            .filter(|write| matches!(write.data, Data::Scalar { size: 4, .. }))
-            .map(|write| write.offset)
-            .collect();
-        offsets.sort();
-        offsets.dedup();
-        for offset in offsets {
+            .filter(|write| matches!(write.data, Data::Scalar(4, _)));
+        for offset in words.map(|write| write.offset).sorted().dedup() {
             let within = self.logic.terms.sub(offset, from.offset);
-            if !self
-                .logic
-                .terms
-                .as_constant(within)
-                .is_some_and(|within| (0..self.logic.terms.range(len).1).contains(&within))
-            {
+            let terms = &self.logic.terms;
+            let is_copied = |within| (0..terms.range(len).1).contains(&within);
+            if !terms.as_constant(within).is_some_and(is_copied) {
                 continue;
             }
-            let mut value = Value::default();
-            self.read(Pointer { offset, ..from }, 4, usize::MAX, path, &mut value);
+            let value = self.value_at(Pointer { offset, ..from }, 4, path);
             for (path, term) in value.0 {
                 if let Node::Descriptor { .. } = self.logic.terms.node(term) {
                     let address = Some(self.logic.terms.add(address, within));
@@ -238,20 +192,17 @@ impl Executor<'_, '_> {
 
     fn take_descriptor(&mut self, descriptor: &Value) -> Result<()> {
         for (guard, term) in &descriptor.0 {
-            let path = self.logic.conds.and(self.path, *guard);
+            let path = self.path_where(*guard);
             let is_own = matches!(self.logic.terms.node(*term), Node::Descriptor { .. });
-            if path == NEVER || is_own || self.logic.terms.as_constant(*term).is_some() {
+            if path == NEVER || is_own || self.logic.terms.is_constant(*term) {
                 continue;
             }
-            let address = match self
-                .descriptor_input(*term)
-                .map(|given| self.logic.terms.node(given))
-            {
-                Some(Node::Input { address, .. }) => Some(*address),
-                Some(_) => None,
-                None => {
-                    return self.fail("the driver looks up a descriptor whose origin is not known");
-                }
+            let Some(given) = self.descriptor_input(*term) else {
+                return self.fail("the driver looks up a descriptor whose origin is not known");
+            };
+            let address = match self.logic.terms.node(given) {
+                Node::Input { address, .. } => Some(*address),
+                _ => None,
             };
             self.findings.descriptor_transfers.push(DescriptorTransfer {
                 address,

@@ -22,22 +22,18 @@ struct LoopEffects {
     extents: Vec<(usize, Range)>,
 }
 
+/// Appends the `items` that `list` lacks, and returns whether there were any.
+fn add_new<T: Copy + PartialEq>(list: &mut Vec<T>, items: &[T]) -> bool {
+    let known = list.len();
+    let new: Vec<_> = items.iter().filter(|item| !list.contains(item)).collect();
+    list.extend(new);
+    list.len() > known
+}
+
 impl LoopEffects {
     /// Returns whether anything was added.
     fn add(&mut self, more: &LoopEffects) -> bool {
-        let cells: Vec<_> = more
-            .cells
-            .iter()
-            .filter(|cell| !self.cells.contains(cell))
-            .collect();
-        let extents: Vec<_> = more
-            .extents
-            .iter()
-            .filter(|extent| !self.extents.contains(extent))
-            .collect();
-        self.cells.extend(cells.iter().copied());
-        self.extents.extend(extents.iter().copied());
-        !cells.is_empty() || !extents.is_empty()
+        add_new(&mut self.cells, &more.cells) | add_new(&mut self.extents, &more.extents)
     }
 }
 
@@ -125,17 +121,10 @@ impl Executor<'_, '_> {
     }
 
     fn remember_effects(&mut self, body: &[Statement], effects: &LoopEffects) {
-        let whole = effects
-            .cells
-            .iter()
-            .filter(|cell| self.logic.terms.as_constant(cell.offset) == Some(0));
-        let locals = whole.filter_map(|cell| {
-            let (local, _) = self
-                .frame
-                .locals
-                .iter()
-                .find(|(_, object)| **object == cell.object)?;
-            Some((*local, cell.size))
+        let locals = effects.cells.iter().filter_map(|cell| {
+            let mut locals = self.frame.locals.iter();
+            let (local, _) = locals.find(|(_, object)| **object == cell.object)?;
+            (self.logic.terms.as_constant(cell.offset) == Some(0)).then_some((*local, cell.size))
         });
         self.loop_locals.insert(body.as_ptr(), locals.collect());
     }
@@ -144,11 +133,10 @@ impl Executor<'_, '_> {
         self.roll_back(start.journal, start.clock);
         (self.path, self.frame.pending, self.frame.result) =
             (start.path, start.pending.clone(), start.result.clone());
-        self.findings.accesses.truncate(start.findings[0]);
-        self.findings
-            .descriptor_transfers
-            .truncate(start.findings[1]);
-        self.findings.new_descriptors.truncate(start.findings[2]);
+        let [accesses, transfers, descriptors] = start.findings;
+        self.findings.accesses.truncate(accesses);
+        self.findings.descriptor_transfers.truncate(transfers);
+        self.findings.new_descriptors.truncate(descriptors);
     }
 
     /// Executes the body once. Returns the condition under which the loop continues, and the writes
@@ -169,10 +157,8 @@ impl Executor<'_, '_> {
         let (mut writes, mut later) = (Vec::new(), FxHashMap::<usize, usize>::default());
         for &object in self.memory.journal[first..].iter().rev() {
             if self.is_older(object, start.clock) {
-                let (log, later) = (
-                    &self.memory.objects[object].log,
-                    later.entry(object).or_default(),
-                );
+                let log = &self.memory.objects[object].log;
+                let later = later.entry(object).or_default();
                 *later += 1;
                 let write = &log[log.len() - *later];
                 if self.logic.conds.and(write.path, completed) != NEVER {
@@ -185,46 +171,27 @@ impl Executor<'_, '_> {
 
     fn effects_of(&self, writes: &[(usize, Write)]) -> LoopEffects {
         let mut effects = LoopEffects::default();
-        for &(
-            object,
-            Write {
-                offset,
-                end,
-                ref data,
-                ..
-            },
-        ) in writes
-        {
+        for &(object, ref write) in writes {
+            let Write { offset, end, .. } = *write;
             let start = self.logic.terms.as_constant(offset);
-            let end = match (data, start) {
-                (&Data::Scalar { size, .. }, Some(_)) => {
+            let end = match (&write.data, start) {
+                (&Data::Scalar(size, _), Some(_)) => {
                     let cell = Cell {
                         object,
                         offset,
                         size,
                     };
-                    effects
-                        .cells
-                        .extend(Some(cell).filter(|cell| !effects.cells.contains(cell)));
+                    add_new(&mut effects.cells, &[cell]);
                     continue;
                 }
-                (
-                    Data::Scalar { .. }
-                    | Data::Bytes {
-                        source: Source::Caller(_),
-                        ..
-                    },
-                    None,
-                ) => continue,
-                (Data::Bytes { len, .. }, Some(start)) => {
+                (Data::Scalar(..) | Data::Bytes(_, Source::Caller(_)), None) => continue,
+                (Data::Bytes(len, _), Some(start)) => {
                     end.min(start.saturating_add(self.logic.terms.range(*len).1))
                 }
                 _ => end,
             };
             let extent = (object, (start.unwrap_or(0), end.min(UNBOUNDED)));
-            effects
-                .extents
-                .extend(Some(extent).filter(|extent| !effects.extents.contains(extent)));
+            add_new(&mut effects.extents, &[extent]);
         }
         effects
     }
@@ -245,10 +212,7 @@ impl Executor<'_, '_> {
             self.write(
                 cell.pointer(),
                 start.entered,
-                Data::Scalar {
-                    size: cell.size,
-                    value: old.into(),
-                },
+                Data::Scalar(cell.size, old.into()),
             );
             olds.push(old);
         }
@@ -256,12 +220,9 @@ impl Executor<'_, '_> {
         // While a counter still has its initial value, a write to `a[i]` looks like a write to
         // `a[0]`. So add newly found locals first, and find the other effects in the next trial.
         let mut seen = self.effects_of(&writes);
-        let is_local = |cell: &Cell| self.memory.objects[cell.object].storage == Storage::Stack;
-        if seen
-            .cells
-            .iter()
-            .any(|cell| is_local(cell) && !effects.cells.contains(cell))
-        {
+        let is_local = |cell: &Cell| self.storage(cell.object) == Storage::Stack;
+        let is_new_local = |cell| is_local(cell) && !effects.cells.contains(cell);
+        if seen.cells.iter().any(is_new_local) {
             seen.cells.retain(is_local);
             seen.extents.clear();
         }
@@ -295,41 +256,31 @@ impl Executor<'_, '_> {
     ) {
         self.findings.loops.insert(iteration, conditions);
         self.logic.note_loop(iteration, conditions.completed);
-        let mut summaries: Vec<(usize, Term, Write)> = Vec::new();
+        let mut summaries: Vec<((usize, Term), Write)> = Vec::new();
         for &(object, ref write) in writes.iter().rev() {
             let at = Pointer::unbounded(object, write.offset);
+            let place = (object, at.offset);
             let (size, terms, copied) = match write.data {
-                _ if self.logic.terms.as_constant(at.offset).is_some() => continue,
-                _ if summaries
-                    .iter()
-                    .any(|known| (known.0, known.1) == (object, at.offset)) =>
-                {
-                    continue;
-                }
-                Data::Scalar { size, .. } => {
-                    let mut value = Value::default();
-                    self.read(at, size, usize::MAX, conditions.completed, &mut value);
+                _ if self.logic.terms.is_constant(at.offset) => continue,
+                _ if summaries.iter().any(|(known, _)| *known == place) => continue,
+                Data::Scalar(size, _) => {
+                    let value = self.value_at(at, size, conditions.completed);
                     (size.into(), value.terms().collect(), false)
                 }
-                Data::Bytes {
-                    len,
-                    source: Source::Caller(address),
-                } => (self.logic.terms.range(len).1, vec![address], true),
+                Data::Bytes(len, Source::Caller(address)) => {
+                    (self.logic.terms.range(len).1, vec![address], true)
+                }
                 _ => continue,
             };
             // If the index is not linear in the iteration count, any element may or may not be
             // written.
-            let (mut stride, mut path) = (
-                self.logic.terms.factor(at.offset, iteration),
-                conditions.entered,
-            );
+            let mut stride = self.logic.terms.factor(at.offset, iteration);
+            let mut path = conditions.entered;
             let mut offset = self.logic.terms.add_scaled(at.offset, iteration, -stride);
             if stride == 0 {
                 let maybe = self.logic.conds.fresh();
-                (stride, path) = (
-                    self.logic.terms.stride(offset),
-                    self.logic.conds.and(path, maybe),
-                );
+                stride = self.logic.terms.stride(offset);
+                path = self.logic.conds.and(path, maybe);
                 offset = self.logic.terms.constant(self.logic.terms.parts(offset).0);
             }
             let data = Data::Strided {
@@ -339,20 +290,16 @@ impl Executor<'_, '_> {
                 terms,
                 copied,
             };
-            summaries.push((
-                object,
-                at.offset,
-                Write {
-                    path,
-                    offset,
-                    data,
-                    ..write.clone()
-                },
-            ));
+            let summary = Write {
+                path,
+                offset,
+                data,
+                ..write.clone()
+            };
+            summaries.push((place, summary));
         }
-        for (object, _, write) in summaries {
-            self.memory.objects[object].log.push(write);
-            self.memory.journal.push(object);
+        for ((object, _), write) in summaries {
+            self.memory.record(object, write);
         }
     }
 }

@@ -4,11 +4,12 @@
 //! The target of each unknown pointer is a separate object, which is assumed not to alias any
 //! other.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{Executor, Result, Value};
 use crate::ir::{Int, Location, Name, Type};
-use crate::logic::{ALWAYS, Cond, NEVER, Node, Term};
+use crate::logic::{ALWAYS, Cond, NEVER, Node, Term, Terms};
 
 /// A length that covers any object.
 pub const UNBOUNDED: i128 = 1 << 62;
@@ -42,14 +43,10 @@ pub struct Write {
 
 #[derive(Clone)]
 pub enum Data {
-    Scalar {
-        size: u8,
-        value: Value,
-    },
-    Bytes {
-        len: Term,
-        source: Source,
-    },
+    /// The size in bytes, and the value.
+    Scalar(u8, Value),
+    /// The length, and where the bytes come from.
+    Bytes(Term, Source),
     /// A summary of a loop's writes at `offset + stride * iteration`. Each element is one of
     /// `terms`, or, if `copied`, a copy of the caller's memory at that address.
     Strided {
@@ -61,21 +58,26 @@ pub enum Data {
     },
 }
 
+impl Data {
+    /// The greatest number of bytes that the write may cover.
+    pub fn max_len(&self, terms: &Terms) -> i128 {
+        match *self {
+            Data::Scalar(size, _) => size.into(),
+            Data::Bytes(len, _) => terms.range(len).1,
+            Data::Strided { .. } => UNBOUNDED,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Source {
     Zero,
-    /// Bytes that unanalysed code may have changed. Addresses among them are assumed to be
-    /// unchanged.
-    Unknown {
-        created_at: usize,
-    },
+    /// Bytes that unanalysed code may have changed, at the given time. Addresses among them are
+    /// assumed to be unchanged.
+    Unknown(usize),
     Caller(Term),
-    /// A copy of another object, as it was after the first `writes` entries of its log.
-    Object {
-        object: usize,
-        offset: Term,
-        writes: usize,
-    },
+    /// A copy from another object, as that was when its log had the given length.
+    Object(Pointer, usize),
 }
 
 #[derive(Default)]
@@ -87,6 +89,13 @@ pub struct Memory {
     behind: FxHashMap<Term, usize>,
 }
 
+impl Memory {
+    pub fn record(&mut self, object: usize, write: Write) {
+        self.objects[object].log.push(write);
+        self.journal.push(object);
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Pointer {
     pub object: usize,
@@ -95,13 +104,16 @@ pub struct Pointer {
 }
 
 impl Pointer {
-    pub fn unbounded(object: usize, offset: Term) -> Pointer {
-        let end = None;
+    pub fn new(object: usize, offset: Term, end: Option<Term>) -> Pointer {
         Pointer {
             object,
             offset,
             end,
         }
+    }
+
+    pub fn unbounded(object: usize, offset: Term) -> Pointer {
+        Pointer::new(object, offset, None)
     }
 }
 
@@ -118,27 +130,19 @@ impl Executor<'_, '_> {
     }
 
     pub(super) fn address_of(&mut self, object: usize) -> Value {
-        self.logic
-            .terms
-            .intern(Node::Address { object, end: None })
-            .into()
+        let address = Node::Address { object, end: None };
+        self.logic.terms.intern(address).into()
     }
 
     pub(super) fn global(&mut self, name: &Name) -> Result<Value> {
         if let Some(object) = self.memory.globals.get(name) {
             return Ok(self.address_of(*object));
         }
-        let global = self
-            .program
-            .definitions
-            .globals
-            .get(name)
-            .filter(|global| global.constant)
-            .cloned();
-        let object = self.new_object(if global.is_some() {
-            Storage::Constant
-        } else {
-            Storage::Kernel
+        let global = self.program.definitions.globals.get(name);
+        let global = global.filter(|global| global.constant).cloned();
+        let object = self.new_object(match global {
+            Some(_) => Storage::Constant,
+            None => Storage::Kernel,
         });
         self.memory.globals.insert(name.clone(), object);
         match global {
@@ -158,11 +162,8 @@ impl Executor<'_, '_> {
     pub(super) fn pointer(&mut self, address: Term) -> Option<Pointer> {
         let address = self.logic.terms.strip_wraps(address);
         let terms = &self.logic.terms;
-        let bases = terms
-            .parts(address)
-            .1
-            .into_iter()
-            .filter(|(_, factor)| *factor == 1);
+        let (_, parts) = terms.parts(address);
+        let bases = parts.into_iter().filter(|(_, factor)| *factor == 1);
         let rank = |part: &Term| match terms.node(*part) {
             Node::Address { .. } => 0,
             Node::Content { size: 8, .. } => 1,
@@ -172,13 +173,7 @@ impl Executor<'_, '_> {
         let base = bases.map(|(part, _)| part).min_by_key(rank)?;
         let offset = self.logic.terms.sub(address, base);
         let object = match *self.logic.terms.node(base) {
-            Node::Address { object, end } => {
-                return Some(Pointer {
-                    object,
-                    offset,
-                    end,
-                });
-            }
+            Node::Address { object, end } => return Some(Pointer::new(object, offset, end)),
             Node::Argument | Node::Input { .. } | Node::Function(_) => return None,
             _ => self.memory.behind.get(&base).copied(),
         };
@@ -195,7 +190,7 @@ impl Executor<'_, '_> {
     pub(super) fn targets(&mut self, address: &Value) -> Result<Vec<(Cond, Option<Pointer>)>> {
         let mut targets = Vec::new();
         for (guard, term) in &address.0 {
-            let path = self.logic.conds.and(self.path, *guard);
+            let path = self.path_where(*guard);
             if path != NEVER {
                 let pointer = self.pointer(*term);
                 if pointer.is_none() && self.caller_base(*term).is_some() {
@@ -249,22 +244,23 @@ impl Executor<'_, '_> {
     }
 
     pub(super) fn end_of(&self, pointer: Pointer) -> i128 {
-        pointer
-            .end
-            .and_then(|end| self.logic.terms.as_constant(end))
-            .unwrap_or(UNBOUNDED)
+        let constant = |end| self.logic.terms.as_constant(end);
+        pointer.end.and_then(constant).unwrap_or(UNBOUNDED)
     }
 
     pub(super) fn write(&mut self, pointer: Pointer, path: Cond, data: Data) {
-        let (offset, end, location) = (pointer.offset, self.end_of(pointer), self.location.clone());
-        self.memory.objects[pointer.object].log.push(Write {
+        let write = Write {
             path,
-            offset,
-            end,
+            offset: pointer.offset,
+            end: self.end_of(pointer),
             data,
-            location,
-        });
-        self.memory.journal.push(pointer.object);
+            location: self.location.clone(),
+        };
+        self.memory.record(pointer.object, write);
+    }
+
+    pub(super) fn storage(&self, object: usize) -> Storage {
+        self.memory.objects[object].storage
     }
 
     pub(super) fn is_older(&self, object: usize, clock: usize) -> bool {
@@ -279,37 +275,22 @@ impl Executor<'_, '_> {
         let mut younger = self.memory.journal.split_off(journal);
         for &object in younger.iter().rev() {
             if self.is_older(object, clock) {
-                writes.extend(
-                    self.memory.objects[object]
-                        .log
-                        .pop()
-                        .map(|write| (object, write)),
-                );
+                let write = self.memory.objects[object].log.pop();
+                writes.extend(write.map(|write| (object, write)));
             }
         }
         writes.reverse();
         younger.retain(|object| !self.is_older(*object, clock));
-        younger.sort_unstable();
-        younger.dedup();
-        for object in younger {
+        for object in younger.into_iter().sorted_unstable().dedup() {
             for index in 0..self.memory.objects[object].log.len() {
                 // This copy refers to writes that were just removed, so its contents become
                 // unknown.
-                if let Data::Bytes {
-                    len,
-                    source:
-                        Source::Object {
-                            object: from,
-                            writes,
-                            ..
-                        },
-                } = self.memory.objects[object].log[index].data
-                    && writes > self.memory.objects[from].log.len()
+                if let Data::Bytes(len, Source::Object(from, writes)) =
+                    self.memory.objects[object].log[index].data
+                    && writes > self.memory.objects[from.object].log.len()
                 {
-                    self.memory.objects[object].log[index].data = Data::Bytes {
-                        len,
-                        source: Source::Unknown { created_at },
-                    };
+                    self.memory.objects[object].log[index].data =
+                        Data::Bytes(len, Source::Unknown(created_at));
                 }
             }
         }
@@ -325,17 +306,10 @@ impl Executor<'_, '_> {
         }
         for (path, pointer) in self.targets(address)? {
             if let Some(pointer) = pointer {
-                if self.memory.objects[pointer.object].storage != Storage::Stack {
+                if self.storage(pointer.object) != Storage::Stack {
                     self.note_use(value);
                 }
-                self.write(
-                    pointer,
-                    path,
-                    Data::Scalar {
-                        size: ty.int().size,
-                        value: value.clone(),
-                    },
-                );
+                self.write(pointer, path, Data::Scalar(ty.int().size, value.clone()));
             }
         }
         Ok(())
@@ -344,14 +318,11 @@ impl Executor<'_, '_> {
     pub(super) fn fill(&mut self, address: &Value, len: &Value, source: Source) -> Result<()> {
         for (path, pointer) in self.targets(address)? {
             for (guard, len) in &len.0 {
-                let (path, len) = (
-                    self.logic.conds.and(path, *guard),
-                    self.logic.terms.strip_wraps(*len),
-                );
-                if let Some(pointer) = pointer
-                    .filter(|_| path != NEVER && self.logic.terms.as_constant(len) != Some(0))
-                {
-                    self.write(pointer, path, Data::Bytes { len, source });
+                let path = self.logic.conds.and(path, *guard);
+                let len = self.logic.terms.strip_wraps(*len);
+                let is_empty = path == NEVER || self.logic.terms.as_constant(len) == Some(0);
+                if let Some(pointer) = pointer.filter(|_| !is_empty) {
+                    self.write(pointer, path, Data::Bytes(len, source));
                 }
             }
         }
@@ -362,14 +333,8 @@ impl Executor<'_, '_> {
         let outer = self.path;
         for (path, pointer) in self.targets(from)? {
             let source = match pointer {
-                Some(Pointer { object, offset, .. }) => Source::Object {
-                    object,
-                    offset,
-                    writes: self.memory.objects[object].log.len(),
-                },
-                None => Source::Unknown {
-                    created_at: self.tick(),
-                },
+                Some(from) => Source::Object(from, self.memory.objects[from.object].log.len()),
+                None => Source::Unknown(self.tick()),
             };
             self.path = path;
             self.fill(to, len, source)?;

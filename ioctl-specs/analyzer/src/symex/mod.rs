@@ -32,13 +32,19 @@ pub use value::Value;
 const MAX_STEPS: usize = 3_000_000;
 
 /// Why no rule can be derived for a command.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{location}: {reason}")]
 pub struct AnalysisError {
     pub location: Location,
     pub reason: String,
 }
 
 pub type Result<T> = std::result::Result<T, AnalysisError>;
+
+pub fn fail<T>(location: &Location, reason: impl Into<String>) -> Result<T> {
+    let (location, reason) = (location.clone(), reason.into());
+    Err(AnalysisError { location, reason })
+}
 
 /// A copy from or to the caller's memory.
 #[derive(Clone)]
@@ -213,10 +219,7 @@ impl<'p, 'a> Executor<'p, 'a> {
     }
 
     fn fail<T>(&self, reason: impl Into<String>) -> Result<T> {
-        Err(AnalysisError {
-            location: self.location.clone(),
-            reason: reason.into(),
-        })
+        fail(&self.location, reason)
     }
 
     pub fn check_budget(&self) -> Result<()> {
@@ -229,6 +232,11 @@ impl<'p, 'a> Executor<'p, 'a> {
         }
     }
 
+    /// The part of the current path on which `guard` holds.
+    fn path_where(&mut self, guard: Cond) -> Cond {
+        self.logic.conds.and(self.path, guard)
+    }
+
     fn move_to(&mut self, location: &Location) {
         if !self.in_model {
             self.location = location.clone();
@@ -236,13 +244,10 @@ impl<'p, 'a> Executor<'p, 'a> {
     }
 
     fn jump(&mut self, label: Label, when: Cond) {
-        let label = self
-            .frame
-            .function
-            .as_ref()
-            .map_or(label, |function| function.labels[label]);
-        let taken = self.logic.conds.and(self.path, when);
-        self.path = self.logic.conds.without(self.path, when);
+        let function = self.frame.function.as_ref();
+        let label = function.map_or(label, |function| function.labels[label]);
+        let taken;
+        [taken, self.path] = self.logic.conds.split(self.path, when);
         if taken != NEVER {
             let pending = self.frame.pending.entry(label).or_insert(NEVER);
             *pending = self.logic.conds.or(*pending, taken);
@@ -333,7 +338,7 @@ impl<'p, 'a> Executor<'p, 'a> {
 
     fn return_value(&mut self, value: &Value) {
         for (guard, term) in &value.0 {
-            let guard = self.logic.conds.and(self.path, *guard);
+            let guard = self.path_where(*guard);
             self.frame.result.add(&mut self.logic.conds, guard, *term);
         }
         self.path = NEVER;

@@ -5,9 +5,16 @@
 use super::memory::{Data, Pointer, Source, Storage, Write};
 use super::{Executor, Value};
 use crate::ir::Int;
-use crate::logic::{ALWAYS, Cond, NEVER, Node, Term, on};
+use crate::logic::{ALWAYS, Cond, NEVER, Node, Term};
 
 impl Executor<'_, '_> {
+    /// The value of the `size` bytes at `at`, under the condition `path`.
+    pub(super) fn value_at(&mut self, at: Pointer, size: u8, path: Cond) -> Value {
+        let mut value = Value::default();
+        self.read(at, size, usize::MAX, path, &mut value);
+        value
+    }
+
     /// Adds to `found` the value at `at`, under the condition `path`. Only the first `writes`
     /// entries of the log count.
     pub(super) fn read(
@@ -20,14 +27,8 @@ impl Executor<'_, '_> {
     ) {
         let mut havocked = Value::default();
         self.search(at, size, writes, path, found, Some(&mut havocked));
-        let mut changed = self
-            .logic
-            .conds
-            .any(havocked.0.iter().map(|(guard, _)| *guard));
-        if changed != NEVER
-            && size == 8
-            && self.memory.objects[at.object].storage != Storage::Kernel
-        {
+        let mut changed = havocked.guard(&mut self.logic.conds);
+        if changed != NEVER && size == 8 && self.storage(at.object) != Storage::Kernel {
             let mut before = Value::default();
             self.search(at, size, writes, changed, &mut before, None);
             for (guard, term) in before.0 {
@@ -53,14 +54,8 @@ impl Executor<'_, '_> {
     ) {
         for index in (0..writes.min(self.memory.objects[at.object].log.len())).rev() {
             let unknown_since = match self.memory.objects[at.object].log[index].data {
-                Data::Bytes {
-                    source: Source::Unknown { .. },
-                    ..
-                } if havocked.is_none() => continue,
-                Data::Bytes {
-                    source: Source::Unknown { created_at },
-                    ..
-                } => Some(created_at),
+                Data::Bytes(_, Source::Unknown(_)) if havocked.is_none() => continue,
+                Data::Bytes(_, Source::Unknown(created_at)) => Some(created_at),
                 _ => None,
             };
             let Some((covers, within)) = self.overlap(at, size, index) else {
@@ -76,9 +71,7 @@ impl Executor<'_, '_> {
                     havocked.add(&mut self.logic.conds, hit, content);
                     // The value is unknown whether this write or an earlier one reaches the read,
                     // so stop searching.
-                    if self.memory.objects[at.object].storage == Storage::Kernel
-                        && !self.is_wide_in(at.object)
-                    {
+                    if self.storage(at.object) == Storage::Kernel && !self.is_wide_in(at.object) {
                         return havocked.add(&mut self.logic.conds, path, content);
                     }
                 }
@@ -94,18 +87,14 @@ impl Executor<'_, '_> {
     }
 
     fn is_wide_in(&self, object: usize) -> bool {
-        let is_wide = |term| self.logic.terms.depends(term) & on::WIDE != 0;
+        let is_wide = |term| self.logic.terms.is_wide(term);
         self.memory.objects[object].log.iter().any(
-            |write| matches!(&write.data, Data::Scalar { value, .. } if value.terms().any(is_wide)),
+            |write| matches!(&write.data, Data::Scalar(_, value) if value.terms().any(is_wide)),
         )
     }
 
-    fn content(
-        &mut self,
-        Pointer { object, offset, .. }: Pointer,
-        size: u8,
-        created_at: usize,
-    ) -> Term {
+    fn content(&mut self, at: Pointer, size: u8, created_at: usize) -> Term {
+        let Pointer { object, offset, .. } = at;
         let created_at = created_at.max(self.memory.objects[object].created_at);
         self.logic.terms.intern(Node::Content {
             object,
@@ -123,8 +112,8 @@ impl Executor<'_, '_> {
         let terms = &mut self.logic.terms;
         let (own, its) = (terms.range(at.offset), terms.range(write.offset));
         let most = match write.data {
-            Data::Scalar { size, .. } => size.into(),
-            Data::Bytes { len, .. } => terms.range(len).1,
+            Data::Scalar(size, _) => size.into(),
+            Data::Bytes(len, _) => terms.range(len).1,
             Data::Strided { stride: ..0, .. } => {
                 return Some((ALWAYS, terms.sub(at.offset, write.offset)))
                     .filter(|hit| Self::is_in_element(terms, write, hit.1));
@@ -140,12 +129,12 @@ impl Executor<'_, '_> {
         let covers = match write.data {
             Data::Strided { .. } if !Self::is_in_element(terms, write, within) => NEVER,
             Data::Strided { .. } => ALWAYS,
-            Data::Scalar { size: written, .. } => match terms.as_constant(within) {
+            Data::Scalar(written, _) => match terms.as_constant(within) {
                 Some(within) if within <= -size || within >= written.into() => NEVER,
                 Some(_) => ALWAYS,
                 None => self.equal(at.offset, start, self.path),
             },
-            Data::Bytes { len, source } => {
+            Data::Bytes(len, source) => {
                 // Assume that a driver reads only as much of a copy as it has made.
                 let is_open =
                     matches!(source, Source::Caller(_)) && terms.as_constant(len).is_none();
@@ -174,46 +163,21 @@ impl Executor<'_, '_> {
 
     fn read_from(&mut self, write: &Write, within: Term, size: u8, path: Cond, found: &mut Value) {
         let value = match &write.data {
-            Data::Scalar {
-                size: written,
-                value,
-            } => {
+            Data::Scalar(written, value) => {
                 let within = self.logic.terms.as_constant(within).unwrap_or(0);
                 self.part_of(value, (*written).into(), within, size)
             }
-            Data::Bytes {
-                source: Source::Zero,
-                ..
-            } => self.number(0),
-            Data::Bytes {
-                source: Source::Caller(start),
-                ..
-            } => {
+            Data::Bytes(_, Source::Zero) => self.number(0),
+            Data::Bytes(_, Source::Caller(start)) => {
                 let address = self.logic.terms.add(*start, within);
-                self.logic
-                    .terms
-                    .intern(Node::Input { address, size })
-                    .into()
+                let input = Node::Input { address, size };
+                self.logic.terms.intern(input).into()
             }
-            &Data::Bytes {
-                source:
-                    Source::Object {
-                        object,
-                        offset,
-                        writes,
-                    },
-                ..
-            } => {
-                let offset = self.logic.terms.add(offset, within);
-                return self.read(
-                    Pointer::unbounded(object, offset),
-                    size,
-                    writes,
-                    path,
-                    found,
-                );
+            &Data::Bytes(_, Source::Object(from, writes)) => {
+                let at = Pointer::unbounded(from.object, self.logic.terms.add(from.offset, within));
+                return self.read(at, size, writes, path, found);
             }
-            Data::Bytes { .. } => self.unknown_in(Int::unsigned(size).range()).into(),
+            Data::Bytes(..) => self.unknown_in(Int::unsigned(size).range()).into(),
             Data::Strided {
                 iteration,
                 stride,
@@ -248,10 +212,8 @@ impl Executor<'_, '_> {
             return value.clone();
         }
         let int = Int::unsigned(size);
-        let (unknown, is_inside) = (
-            self.unknown_in(int.range()),
-            offset >= 0 && offset + i128::from(size) <= whole,
-        );
+        let unknown = self.unknown_in(int.range());
+        let is_inside = offset >= 0 && offset + i128::from(size) <= whole;
         self.map(value, |terms, term| match terms.as_constant(term) {
             Some(bits) if is_inside => terms.constant(int.wrap(bits >> (8 * offset))),
             _ if is_inside && offset == 0 => terms.convert(term, Int::ADDRESS, int),

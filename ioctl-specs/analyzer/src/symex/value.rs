@@ -33,6 +33,11 @@ impl Value {
         }
     }
 
+    /// The condition under which the value has any term.
+    pub fn guard(&self, conds: &mut Conds) -> Cond {
+        conds.any(self.0.iter().map(|(guard, _)| *guard))
+    }
+
     pub fn terms(&self) -> impl Iterator<Item = Term> {
         self.0.iter().map(|(_, term)| *term)
     }
@@ -49,10 +54,9 @@ impl Executor<'_, '_> {
     }
 
     pub(super) fn unknown(&mut self, ty: &Type) -> Value {
-        let range = if matches!(ty, Type::Bool) {
-            (0, 1)
-        } else {
-            ty.int().range()
+        let range = match ty {
+            Type::Bool => (0, 1),
+            _ => ty.int().range(),
         };
         self.unknown_in(range).into()
     }
@@ -61,13 +65,8 @@ impl Executor<'_, '_> {
     pub(super) fn any_of(&mut self, terms: &[Term]) -> Value {
         let (mut value, mut rest) = (Value::default(), ALWAYS);
         for (index, term) in terms.iter().enumerate() {
-            let chosen = if index + 1 == terms.len() {
-                ALWAYS
-            } else {
-                self.logic.conds.fresh()
-            };
-            let guard = self.logic.conds.and(rest, chosen);
-            rest = self.logic.conds.without(rest, chosen);
+            let is_last = index + 1 == terms.len();
+            let guard = self.logic.conds.alternative(&mut rest, is_last);
             value.add(&mut self.logic.conds, guard, *term);
         }
         value
@@ -91,13 +90,10 @@ impl Executor<'_, '_> {
             if value.0.len() > most {
                 let (unknown, mut rest) = (self.unknown_in(int.range()), Value::default());
                 for (guard, term) in value.0 {
-                    let is_constant = self.logic.terms.as_constant(term).is_some();
+                    let is_constant = self.logic.terms.is_constant(term);
                     let keep = self.may_be_reference(term) || (keep_constants && is_constant);
-                    rest.add(
-                        &mut self.logic.conds,
-                        guard,
-                        if keep { term } else { unknown },
-                    );
+                    let term = if keep { term } else { unknown };
+                    rest.add(&mut self.logic.conds, guard, term);
                 }
                 value = rest;
             }
@@ -150,13 +146,9 @@ impl Executor<'_, '_> {
     /// Widens a value of many constants to one unknown in their range. Otherwise each constant
     /// would give a different term, and so its own BDD variable in every later test.
     fn widen_constants(&mut self, value: &Value, other: &Value) -> Value {
-        let is_folded = other
-            .terms()
-            .all(|term| self.logic.terms.as_constant(term).is_some());
-        let known: Option<Vec<_>> = value
-            .terms()
-            .map(|term| self.logic.terms.as_constant(term))
-            .collect();
+        let terms = &self.logic.terms;
+        let is_folded = other.terms().all(|term| terms.is_constant(term));
+        let known: Option<Vec<_>> = value.terms().map(|term| terms.as_constant(term)).collect();
         let Some(mut known) = known.filter(|known| known.len() > MAX_OPERANDS && !is_folded) else {
             return value.clone();
         };
@@ -171,11 +163,8 @@ impl Executor<'_, '_> {
     pub(super) fn calculate(&mut self, op: Op, a: &Value, b: &Value, int: Int) -> Value {
         self.note_use(a);
         self.note_use(b);
-        let (mut result, a, b) = (
-            Value::default(),
-            self.widen_constants(a, b),
-            self.widen_constants(b, a),
-        );
+        let (a, b) = (self.widen_constants(a, b), self.widen_constants(b, a));
+        let mut result = Value::default();
         for (guard, a, b) in self.pairs(&a, &b) {
             let term = self.logic.terms.op(op, a, b);
             let term = self.logic.terms.wrap(term, int);
@@ -279,24 +268,22 @@ impl Executor<'_, '_> {
     /// If `term` may be an address in the caller's memory, returns its base: the 64-bit value from
     /// the caller to which offsets were added.
     pub fn caller_base(&mut self, term: Term) -> Option<Term> {
-        if self.logic.terms.depends(term) & on::WIDE == 0 {
+        if !self.logic.terms.is_wide(term) {
             return None;
         }
         let plain = self.logic.terms.strip_wraps(term);
-        let parts = self.logic.terms.parts(plain).1;
-        if parts
-            .iter()
-            .any(|(part, _)| matches!(self.logic.terms.node(*part), Node::Address { .. }))
-        {
+        let terms = &self.logic.terms;
+        if terms.has_address(plain) {
             return None;
         }
-        let bases = parts.into_iter().filter(|&(part, factor)| {
-            factor == 1
-                && matches!(
-                    self.logic.terms.node(part),
-                    Node::Argument | Node::Input { size: 8, .. }
-                )
-        });
+        let is_base = |part| {
+            matches!(
+                terms.node(part),
+                Node::Argument | Node::Input { size: 8, .. }
+            )
+        };
+        let parts = terms.parts(plain).1.into_iter();
+        let bases = parts.filter(|&(part, factor)| factor == 1 && is_base(part));
         // Given a base and a 64-bit offset, the base is the value that was used as a pointer.
         bases
             .map(|(part, _)| part)

@@ -20,6 +20,14 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    fn new(address: u64, parent: Option<(usize, u64)>) -> Self {
+        Self {
+            address,
+            parent,
+            accesses: Vec::new(),
+        }
+    }
+
     /// The buffer's length, up to the last byte that was accessed.
     pub fn extent(&self) -> u64 {
         let ends = self.accesses.iter().map(|access| access.range().end);
@@ -31,34 +39,22 @@ impl Buffer {
     }
 
     pub fn is_filled(&self, len: u64) -> bool {
-        let writes = self
-            .accesses
-            .iter()
-            .filter(|access| access.kind == Kind::Write);
-        writes
-            .map(Access::range)
-            .collect::<Ranges>()
-            .covers(span(self.address, len))
+        let writes = self.accesses.iter().filter(|it| it.kind == Kind::Write);
+        Ranges::from_iter(writes.map(Access::range)).covers(span(self.address, len))
     }
 }
 
 /// Returns the call's buffers, starting with the argument, or `None` if no pointer leads to some
 /// access.
 pub fn buffers(call: &Call) -> Option<Vec<Buffer>> {
-    let mut buffers = vec![Buffer {
-        address: call.arg,
-        parent: None,
-        accesses: Vec::new(),
-    }];
+    let mut buffers = vec![Buffer::new(call.arg, None)];
     // Candidate buffers: words that the driver has read and not yet followed.
     let mut words: Vec<Buffer> = Vec::new();
     let stated = span(call.arg, ioc_size(call.cmd).into());
     for access in &call.accesses {
         let reaches = |it: &&Buffer, slack: u64| {
-            access
-                .address
-                .checked_sub(it.address)
-                .is_some_and(|offset| offset < it.extent().saturating_add(slack))
+            let offset = access.address.checked_sub(it.address);
+            offset.is_some_and(|offset| offset < it.extent().saturating_add(slack))
         };
         let nearest = |slack| {
             let all = buffers.iter().chain(&words);
@@ -91,19 +87,15 @@ pub fn buffers(call: &Call) -> Option<Vec<Buffer>> {
 }
 
 fn words_in(call: &Call, read: &Access, parent: usize, base: u64) -> Vec<Buffer> {
-    let bytes = call.bytes_before(
-        read.address,
-        u16::try_from(read.len).unwrap_or(u16::MAX).into(),
-    );
+    let len = u16::try_from(read.len).unwrap_or(u16::MAX);
+    let bytes = call.bytes_before(read.address, len.into());
     let words = bytes.windows(8).zip(read.address - base..).step_by(4);
     let pointer = |(word, slot): (&[u8], u64)| {
         let address = u64::from_le_bytes(word.try_into().ok()?);
         let parent = Some((parent, slot));
-        (4096..1 << 56).contains(&address).then(|| Buffer {
-            address,
-            parent,
-            accesses: Vec::new(),
-        })
+        (4096..1 << 56)
+            .contains(&address)
+            .then(|| Buffer::new(address, parent))
     };
     words.filter_map(pointer).collect()
 }

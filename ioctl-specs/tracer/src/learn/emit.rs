@@ -7,6 +7,7 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, anyhow};
 use devfile_spec::survey::{Command, Survey};
 use devfile_table::format::NAME_SIZE;
+use itertools::Itertools;
 
 use super::ioctl::{self, Ioctl, Reason};
 use super::{Draft, Usage};
@@ -39,27 +40,17 @@ fn include_line(header: &str, output: &Path) -> Result<String> {
         return Ok(format!("include <{header}>\n"));
     }
     let (header, output) = (path::absolute(header)?, path::absolute(output)?);
-    let beside = output
-        .parent()
-        .and_then(|directory| header.strip_prefix(directory).ok());
-    Ok(format!(
-        "include \"{}\"\n",
-        beside.unwrap_or(&header).display()
-    ))
+    let directory = output.parent();
+    let beside = directory.and_then(|directory| header.strip_prefix(directory).ok());
+    let header = beside.unwrap_or(&header).display();
+    Ok(format!("include \"{header}\"\n"))
 }
 
-fn match_line(
-    Node {
-        name,
-        subsystem,
-        major,
-        minor,
-        ..
-    }: &Node,
-) -> String {
+fn match_line(node: &Node) -> String {
+    let (name, subsystem) = (&node.name, &node.subsystem);
     let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
     match (subsystem.is_empty(), stem == name) {
-        (true, _) => format!("match major {major} minor {minor}\n"),
+        (true, _) => format!("match major {} minor {}\n", node.major, node.minor),
         (false, true) => format!("match subsystem {subsystem} name {name}\n"),
         (false, false) => format!("match subsystem {subsystem} name {stem}[0-9]*\n"),
     }
@@ -80,10 +71,8 @@ fn allow_lines(usage: &Usage) -> String {
 /// The errno for a refused ioctl. A program that probes for the ioctl should get the errno that the
 /// driver gave.
 fn errno(calls: &[Call]) -> &'static str {
-    match calls
-        .iter()
-        .all(|call| call.result == -i64::from(libc::EINVAL))
-    {
+    let is_einval = |call: &Call| call.result == -i64::from(libc::EINVAL);
+    match calls.iter().all(is_einval) {
         true => "EINVAL",
         false => "ENOTTY",
     }
@@ -96,10 +85,8 @@ impl<'a> DraftWriter<'a> {
         output: &'a Path,
         name: &'a str,
     ) -> Result<Self> {
-        let includes: String = headers
-            .iter()
-            .map(|it| include_line(it, output))
-            .collect::<Result<_>>()?;
+        let includes = headers.iter().map(|it| include_line(it, output));
+        let includes: String = includes.try_collect()?;
         let of_includes = |error: devfile_spec::Error| anyhow!("--include: {}", error.message);
         let survey =
             Survey::new(&format!("spec {name}\n{includes}"), output).map_err(of_includes)?;
@@ -155,25 +142,18 @@ impl<'a> DraftWriter<'a> {
             let (macro_name, drafted) = self.ioctl(cmd, calls, &stem)?;
             body += "\n";
             match drafted {
-                Ok(Ioctl {
-                    argument,
-                    checks,
-                    definitions,
-                }) => {
-                    self.header += &definitions;
-                    body.extend(checks.iter().map(|check| format!("# CHECK: {check}\n")));
-                    body += &format!("ioctl {macro_name}: {argument}\n");
+                Ok(ioctl) => {
+                    self.header += &ioctl.definitions;
+                    body.extend(ioctl.checks.iter().map(|it| format!("# CHECK: {it}\n")));
+                    body += &format!("ioctl {macro_name}: {}\n", ioctl.argument);
                     if let Some(&made) = usage.makes.get(&cmd) {
                         self.spec(&stem, "", made)?;
                     }
                 }
                 Err(reason) => {
                     refused += 1;
-                    let reason = reason.replace('"', "'");
-                    body += &format!(
-                        "ioctl {macro_name}:\n    refuse {} \"{reason}\"\n",
-                        errno(calls)
-                    );
+                    let (errno, reason) = (errno(calls), reason.replace('"', "'"));
+                    body += &format!("ioctl {macro_name}:\n    refuse {errno} \"{reason}\"\n");
                 }
             }
         }
@@ -182,10 +162,8 @@ impl<'a> DraftWriter<'a> {
         if !self.header.is_empty() {
             includes += &format!("include \"{}\"\n", self.header_name());
         }
-        let rest = format!(
-            "spec {name}\n{includes}\n{matches}{}{body}",
-            allow_lines(usage)
-        );
+        let allow = allow_lines(usage);
+        let rest = format!("spec {name}\n{includes}\n{matches}{allow}{body}");
         let summary = format!(
             "{} drafted, {refused} refused, {} to settle",
             plural(usage.calls.len() - refused, "ioctl", "ioctls"),
@@ -210,19 +188,14 @@ impl<'a> DraftWriter<'a> {
         calls: &[Call],
         stem: &str,
     ) -> Result<(String, Result<Ioctl, Reason>)> {
-        let command = self
-            .commands
-            .iter()
-            .find(|it| it.number == cmd && !it.has_parameters)
-            .cloned();
-        let name = command
-            .as_ref()
-            .map_or_else(|| stem.to_uppercase(), |it| it.name.clone());
+        let mut commands = self.commands.iter();
+        let command = commands.find(|it| it.number == cmd && !it.has_parameters);
+        let name = command.map_or_else(|| stem.to_uppercase(), |it| it.name.clone());
         let define = format!("\n#define {name} {}\n", format_ioctl_number(cmd));
         if command.is_none() && !self.header.contains(&define) {
             self.header += &define;
         }
-        let declared = command.as_ref().and_then(|it| it.argument.as_deref());
+        let declared = command.and_then(|it| it.argument.as_deref());
         let declared = declared.and_then(|name| Some((name, self.survey.layout(name)?)));
         let mut drafted = ioctl::draft(calls, declared, stem);
         if let Ok(ioctl) = &mut drafted {

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use devfile_spec::survey::{Class, Field, Layout};
-use devfile_table::format::ioc_size;
+use devfile_table::format::{IOC_DIR_SHIFT, direction_name, ioc_size};
 use devfile_table::{DIR_IN, DIR_OUT};
+use itertools::Itertools;
 
 use super::buffer_tree::{self, Buffer};
 use super::length::{self, Length, Sample};
@@ -84,11 +85,8 @@ pub fn draft(
     if good.is_empty() {
         return Err("no traced call succeeded".into());
     }
-    if calls
-        .iter()
-        .flat_map(|call| &call.accesses)
-        .any(|access| access.is_pin())
-    {
+    let mut accesses = calls.iter().flat_map(|call| &call.accesses);
+    if accesses.any(|access| access.is_pin()) {
         return Err(
             "the driver pins the caller's memory: write a rule, with `kept` if it goes on using it"
                 .into(),
@@ -126,7 +124,7 @@ pub fn draft(
             && call.bytes_before(call.arg, size) != call.bytes_after(call.arg, size)
     });
     drafter.ioctl.argument =
-        if is_followed || (good[0].cmd >> 30 != 0 && good.iter().any(is_address)) {
+        if is_followed || (good[0].cmd >> IOC_DIR_SHIFT != 0 && good.iter().any(is_address)) {
             drafter.argument(&uses.collect::<Vec<_>>(), declared, writes_on_failure)?
         } else {
             by_value(&good, good.iter().any(is_address))?.to_owned()
@@ -172,10 +170,6 @@ fn direction(uses: &[Use], is_filled: impl Fn(&Buffer) -> bool) -> u32 {
     }
 }
 
-fn word(dir: u32) -> &'static str {
-    ["", "in", "out", "inout"][dir as usize]
-}
-
 fn extents(uses: &[Use]) -> Result<(u32, bool), Reason> {
     let all: BTreeSet<_> = uses.iter().map(|it| it.buffer().extent()).collect();
     let longest =
@@ -185,12 +179,10 @@ fn extents(uses: &[Use]) -> Result<(u32, bool), Reason> {
 
 fn braces(rules: BTreeMap<u32, String>) -> String {
     let lines = rules.values().flat_map(|rule| rule.lines());
-    match lines
-        .map(|line| format!("    {line}\n"))
-        .collect::<String>()
-    {
-        lines if lines.is_empty() => lines,
-        lines => format!(" {{\n{lines}}}"),
+    let lines = lines.map(|line| format!("    {line}\n")).join("");
+    match lines.is_empty() {
+        true => lines,
+        false => format!(" {{\n{lines}}}"),
     }
 }
 
@@ -201,11 +193,8 @@ impl Drafter<'_> {
 
     fn synthesize(&mut self, size: u32) -> Struct {
         self.synthesized_count += 1;
-        Struct::synthesized(
-            &format!("{}_{}", self.stem, self.synthesized_count),
-            size,
-            self.scopes.len(),
-        )
+        let tag = format!("{}_{}", self.stem, self.synthesized_count);
+        Struct::synthesized(&tag, size, self.scopes.len())
     }
 
     /// Pops the innermost struct, and returns the type to write for it in the rule.
@@ -229,11 +218,8 @@ impl Drafter<'_> {
     ) -> Result<String, Reason> {
         let cmd = uses[0].call.cmd;
         let (stated, (longest, varies)) = (ioc_size(cmd), extents(uses)?);
-        let tail = declared
-            .iter()
-            .flat_map(|it| &it.1.fields)
-            .find(|it| it.class == Class::FlexibleArray)
-            .cloned();
+        let mut fields = declared.iter().flat_map(|it| &it.1.fields);
+        let tail = fields.find(|it| it.class == Class::FlexibleArray).cloned();
         let overruns = longest > stated && tail.is_none();
         if overruns && varies {
             self.add_check(format!(
@@ -247,7 +233,7 @@ impl Drafter<'_> {
         let (size, is_synthesized) = (own.size, own.is_synthesized());
         self.scopes.push(own);
 
-        let mut dir = direction(uses, |it| it.is_filled(size.into())) | cmd >> 30;
+        let mut dir = direction(uses, |it| it.is_filled(size.into())) | cmd >> IOC_DIR_SHIFT;
         let mut rules = self.pointers(uses, None)?;
         let descriptors = self.descriptors(uses)?;
         if uses.iter().any(|it| !it.call.made.is_empty()) || always {
@@ -265,14 +251,18 @@ impl Drafter<'_> {
 
         let modifiers = [
             (always, " always"),
-            (overruns && cmd >> 30 != 0, " misdeclared"),
+            (overruns && cmd >> IOC_DIR_SHIFT != 0, " misdeclared"),
             // The struct may contain a `long`, and with no size in the number, a 32-bit layout
             // would go unnoticed.
             (is_synthesized && stated == 0, " no_compat"),
         ];
         let modifiers: String = modifiers.iter().filter(|it| it.0).map(|it| it.1).collect();
         let ty = self.pop_struct(!rules.is_empty());
-        Ok(format!("{} {ty}{modifiers}{}", word(dir), braces(rules)))
+        Ok(format!(
+            "{} {ty}{modifiers}{}",
+            direction_name(dir),
+            braces(rules)
+        ))
     }
 
     fn flexible_array(&mut self, uses: &[Use], tail: &Field, dir: u32) -> Result<String, Reason> {
@@ -284,18 +274,11 @@ impl Drafter<'_> {
             scopes: std::slice::from_ref(&it.call.arg),
             extent: it.buffer().extent() - u64::from(tail.offset),
         });
-        let length = length::find(
-            &samples.collect::<Vec<_>>(),
-            &[&self.scopes[0].fields],
-            dir == DIR_IN,
-        );
+        let fields = &self.scopes[0].fields;
+        let length = length::find(&samples.collect_vec(), &[fields], dir == DIR_IN);
         let length = length.ok_or(format!("no field gives the length of {}", tail.path))?;
-        Ok(format!(
-            "{}: {} bytes[{}]",
-            tail.path,
-            word(dir),
-            self.bytes(&tail.path, &length)
-        ))
+        let (bytes, dir) = (self.bytes(&tail.path, &length), direction_name(dir));
+        Ok(format!("{}: {dir} bytes[{bytes}]", tail.path))
     }
 
     /// Adds rules for the pointers in a header's struct that no call followed, since the spec
@@ -352,10 +335,7 @@ impl Drafter<'_> {
             let (address, extent) = (it.buffer().address, it.buffer().extent());
             for index in 0..stride.map_or(1, |stride| extent / stride) {
                 let start = address + index * u64::from(size);
-                let (before, after) = (
-                    it.call.bytes_before(start, size),
-                    it.call.bytes_after(start, size),
-                );
+                let [before, after] = it.call.before_and_after(start, size);
                 let words = before.chunks_exact(8).zip(after.chunks_exact(8));
                 for ((before, after), offset) in words.zip((0u32..).step_by(8)) {
                     if USUAL_ADDRESSES.contains(&length::value(before)) {
@@ -365,14 +345,10 @@ impl Drafter<'_> {
             }
         }
         for (offset, _) in suspects.into_iter().filter(|it| it.1) {
-            if rules
-                .range(offset.saturating_sub(7)..offset + 8)
-                .next()
-                .is_none()
-                && let Some(name) = self
-                    .scopes
-                    .last_mut()
-                    .and_then(|scope| scope.name_if_free(offset))
+            let mut near = rules.range(offset.saturating_sub(7)..offset + 8);
+            if near.next().is_none()
+                && let Some(scope) = self.scopes.last_mut()
+                && let Some(name) = scope.name_if_free(offset)
             {
                 self.add_check(format!("{name} held an address that was never followed, so the driver gets an empty buffer."));
                 rules.insert(offset, format!("{name}: in bytes[0]"));
@@ -443,28 +419,21 @@ impl Drafter<'_> {
                 ));
             }
             let bytes = length.map_or(longest.to_string(), |length| self.bytes(name, &length));
-            return Ok(format!("{} bytes[{bytes}]", word(dir)));
+            return Ok(format!("{} bytes[{bytes}]", direction_name(dir)));
         }
 
-        let count = length
-            .as_ref()
-            .map(|length| format!("[{}]", self.count(name, length)));
+        let count = match &length {
+            Some(length) => format!("[{}]", self.count(name, length)),
+            None => String::new(),
+        };
         let stride = length.map(|length| length.unit);
-        let element = self.synthesize(
-            stride
-                .and_then(|unit| unit.try_into().ok())
-                .unwrap_or(longest),
-        );
+        let size = stride.and_then(|unit| unit.try_into().ok());
+        let element = self.synthesize(size.unwrap_or(longest));
         self.scopes.push(element);
         let mut rules = self.pointers(uses, stride)?;
         self.unfollowed_addresses(uses, stride, &mut rules);
-        Ok(format!(
-            "{} {}{}{}",
-            word(dir),
-            self.pop_struct(true),
-            count.unwrap_or_default(),
-            braces(rules)
-        ))
+        let (dir, ty) = (direction_name(dir), self.pop_struct(true));
+        Ok(format!("{dir} {ty}{count}{}", braces(rules)))
     }
 
     fn count(&mut self, name: &str, length: &Length) -> String {
@@ -486,35 +455,26 @@ impl Drafter<'_> {
 
     fn descriptors(&mut self, uses: &[Use]) -> Result<BTreeMap<u32, String>, Reason> {
         let size = self.scopes[0].size;
-        let taken = uses.iter().map(|it| {
-            (
-                it.call.taken.clone(),
-                it.call.bytes_before(it.call.arg, size),
-            )
-        });
-        let made = uses.iter().map(|it| {
-            (
-                it.call.made.iter().map(|made| made.0).collect(),
-                it.call.bytes_after(it.call.arg, size),
-            )
-        });
+        let (mut taken, mut made) = (Vec::new(), Vec::new());
+        for Use { call, .. } in uses {
+            let [before, after] = call.before_and_after(call.arg, size);
+            taken.push((call.taken.clone(), before));
+            made.push((call.made.iter().map(|made| made.0).collect(), after));
+        }
         let kinds = [
-            (taken.collect::<Vec<_>>(), "fd in".to_owned()),
-            (made.collect(), format!("fd out {}", self.stem)),
+            (taken, "fd in".to_owned()),
+            (made, format!("fd out {}", self.stem)),
         ];
         let mut rules = BTreeMap::new();
         for (mut calls, rule) in kinds {
-            if calls.iter().any(|it| it.0.is_empty()) && calls.iter().any(|it| !it.0.is_empty()) {
+            if !calls.iter().map(|(fds, _)| fds.is_empty()).all_equal() {
                 self.add_check(format!(
                     "Only some calls used the `{rule}`: put it under an `if`."
                 ));
             }
             calls.retain(|(fds, _)| !fds.is_empty());
-            let most = calls
-                .iter()
-                .map(|(fds, _)| fds.iter().collect::<BTreeSet<_>>().len())
-                .max();
-            let Some(most) = most else { continue };
+            let counts = calls.iter().map(|(fds, _)| fds.iter().unique().count());
+            let Some(most) = counts.max() else { continue };
             let has_one = |offset: &u32| {
                 let at = |bytes: &[u8], fd: &i32| {
                     bytes[*offset as usize..].starts_with(&fd.to_le_bytes())

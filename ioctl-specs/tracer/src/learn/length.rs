@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Finds the field that gives a buffer's length.
 
-use std::collections::BTreeSet;
-
 use devfile_spec::survey::{Class, Field};
+use itertools::Itertools;
 
 use crate::trace::Call;
 
@@ -26,6 +25,8 @@ pub struct Length {
     pub unit: u64,
     /// The field matched several different lengths, so the match is not a coincidence.
     pub is_proven: bool,
+    /// The driver used the whole length in every call.
+    is_exact: bool,
 }
 
 pub fn value(bytes: &[u8]) -> u64 {
@@ -46,39 +47,27 @@ pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Le
     let fits = fits.filter_map(|(scope, field)| fit(samples, scope, field, is_read));
     // Among equal candidates the last field wins, as it is nearest to where lengths are usually
     // put.
-    let best = fits.max_by_key(|(is_exact, it)| {
-        let Length {
-            scope,
-            field,
-            unit,
-            is_proven,
-        } = it;
+    fits.max_by_key(|it| {
         (
-            *is_exact,
-            *is_proven,
-            is_named_like_length(field),
-            *scope,
-            u64::MAX - unit,
-            field.size == 4,
-            field.size,
+            it.is_exact,
+            it.is_proven,
+            is_named_like_length(&it.field),
+            it.scope,
+            u64::MAX - it.unit,
+            it.field.size == 4,
+            it.field.size,
         )
-    });
-    best.map(|(_, length)| length)
+    })
 }
 
 fn is_named_like_length(field: &Field) -> bool {
-    let name = field
-        .path
-        .rsplit('.')
-        .next()
-        .unwrap_or_default()
-        .to_lowercase();
+    let name = field.path.rsplit('.').next().unwrap_or_default();
+    let name = name.to_lowercase();
     LENGTH_WORDS.iter().any(|word| name.contains(word)) || name.starts_with('n')
 }
 
-/// Tests whether `field` explains the samples' lengths. The flag in the result says whether the
-/// driver used the whole length in every call.
-fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option<(bool, Length)> {
+/// Tests whether `field` explains the samples' lengths.
+fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option<Length> {
     let counts = samples.iter().map(|sample| {
         let address = sample.scopes[scope].saturating_add(field.offset.into());
         let given = value(&sample.call.bytes_before(address, field.size));
@@ -100,7 +89,7 @@ fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option
         .into_iter()
         .filter_map(|count| extent.checked_div(count))
         .find(is_unit);
-    let is_proven = counts.iter().map(|it| it.2).collect::<BTreeSet<_>>().len() > 1;
+    let is_proven = !counts.iter().map(|it| it.2).all_equal();
     let is_room = !is_read && is_named_like_length(field) && counts.iter().all(|it| it.2 <= it.0);
     let unit = match exact {
         // A field that is always 1 fits any constant length, so require more evidence.
@@ -109,13 +98,11 @@ fn fit(samples: &[Sample], scope: usize, field: &Field, is_read: bool) -> Option
         _ => return None,
     };
     let is_exact = exact == Some(unit);
-    Some((
+    Some(Length {
+        scope,
+        field: field.clone(),
+        unit,
+        is_proven: is_proven && is_exact,
         is_exact,
-        Length {
-            scope,
-            field: field.clone(),
-            unit,
-            is_proven: is_proven && is_exact,
-        },
-    ))
+    })
 }

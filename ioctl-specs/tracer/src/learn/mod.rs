@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use devfile_table::format::is_name;
+use itertools::Itertools;
 
 use crate::trace::{Call, FileId, Node, Operation, Record};
 use emit::DraftWriter;
@@ -60,11 +61,8 @@ impl Learner {
         let next = self.usages.len();
         match record {
             Record::Open(file, node) => {
-                let usage = self
-                    .nodes
-                    .entry(node.name.clone())
-                    .or_insert((node, next))
-                    .1;
+                let entry = self.nodes.entry(node.name.clone());
+                let usage = entry.or_insert((node, next)).1;
                 self.assign(file, usage);
             }
             Record::Use(file, operation) => {
@@ -83,11 +81,8 @@ impl Learner {
                     let made = *self.usages[usage].makes.entry(call.cmd).or_insert(next);
                     self.assign(*file, made);
                 }
-                self.usages[usage]
-                    .calls
-                    .entry(call.cmd)
-                    .or_default()
-                    .push(call);
+                let calls = &mut self.usages[usage].calls;
+                calls.entry(call.cmd).or_default().push(call);
             }
             Record::End { lost, .. } => {
                 self.lost += lost;
@@ -124,14 +119,9 @@ impl Learner {
     }
 
     fn node(&self) -> Result<&(Node, usize)> {
-        let all: Vec<_> = self.nodes.values().collect();
-        let names = all
-            .iter()
-            .map(|it| it.0.name.as_str())
-            .collect::<Vec<_>>()
-            .join(", ");
+        let names = self.nodes.keys().join(", ");
         ensure!(
-            !all.is_empty(),
+            !self.nodes.is_empty(),
             "the program used no node while it was traced: check --device"
         );
         if let Some(wanted) = &self.wanted {
@@ -139,13 +129,9 @@ impl Learner {
             return found.with_context(|| format!("the traces have no node {wanted}, but {names}"));
         }
         let shipped = devfile_spec::builtin();
-        let is_wanted = |(it, _): &&(Node, usize)| {
-            it.named
-                || !shipped
-                    .iter()
-                    .any(|spec| spec.matches(&it.subsystem, &it.name, it.major, it.minor))
-        };
-        match all.into_iter().filter(is_wanted).collect::<Vec<_>>()[..] {
+        let is_wanted =
+            |(it, _): &&(Node, usize)| it.named || !shipped.iter().any(|spec| it.matches(spec));
+        match self.nodes.values().filter(is_wanted).collect_vec()[..] {
             [only] => Ok(only),
             _ => bail!("name one of the traces' nodes with --device: {names}"),
         }

@@ -50,14 +50,8 @@ impl Assembler {
 
     pub fn take(&mut self, bytes: &[u8]) -> Option<Record> {
         let (event, payload) = Event::try_read_from_prefix(bytes).ok()?;
-        let Event {
-            kind,
-            thread,
-            a,
-            b,
-            c,
-        } = event;
-        match kind {
+        let Event { thread, a, b, .. } = event;
+        match event.kind {
             EventKind::Node => {
                 let (major, minor) = (low_half(b) >> MINOR_BITS, low_half(b) % (1 << MINOR_BITS));
                 let named = self.wanted.contains(&(major, minor));
@@ -74,7 +68,7 @@ impl Assembler {
             EventKind::Enter if !ANSWERED_BY_THE_VFS.contains(&low_half(b)) => {
                 let mut pending = PendingCall::default();
                 let call = &mut pending.call;
-                (call.file, call.arg) = (*self.files.get(&a)?, c);
+                (call.file, call.arg) = (*self.files.get(&a)?, event.c);
                 (call.cmd, call.compat) = (low_half(b), b >> 32 != 0);
                 self.by_thread.insert(thread, pending);
             }
@@ -101,11 +95,7 @@ impl Assembler {
 
 impl PendingCall {
     fn add(&mut self, Event { kind, a, b, c, .. }: Event, payload: &[u8]) {
-        let access = |kind, len| Access {
-            kind,
-            address: a,
-            len,
-        };
+        let access = |kind, len| Access::new(kind, a, len);
         let bytes = &payload[..payload.len().min(low_half(b) as usize)];
         let call = &mut self.call;
         match kind {
@@ -162,10 +152,7 @@ fn append(chunks: &mut Vec<Chunk>, address: u64, bytes: &[u8]) {
 /// the memory beyond it.
 fn add_unprobed_writes(call: &mut Call) {
     let size = ioc_size(call.cmd);
-    let (before, after) = (
-        call.bytes_before(call.arg, size),
-        call.bytes_after(call.arg, size),
-    );
+    let [before, after] = call.before_and_after(call.arg, size);
     let written: Ranges = call.ranges(Kind::Write).collect();
     for gap in written.gaps(span(call.arg, size.into())) {
         let differs = |address: &u64| {
@@ -174,11 +161,7 @@ fn add_unprobed_writes(call: &mut Call) {
         };
         if let Some((first, last)) = gap.clone().find(differs).zip(gap.clone().rfind(differs)) {
             let len = last + 1 - first;
-            call.accesses.push(Access {
-                kind: Kind::Write,
-                address: first,
-                len,
-            });
+            call.accesses.push(Access::new(Kind::Write, first, len));
         }
     }
 }

@@ -5,16 +5,13 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::ptr;
 
 use libbpf_sys::perf_event_attr;
 use libc::c_long;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 const HW_BREAKPOINT_X: u32 = 4;
-const FSOPEN_CLOEXEC: c_long = 1;
-const FSMOUNT_CLOEXEC: c_long = 1;
-const FSCONFIG_CMD_CREATE: c_long = 6;
-const ZERO: c_long = 0;
 
 fn check(result: c_long) -> io::Result<c_long> {
     match result {
@@ -23,29 +20,24 @@ fn check(result: c_long) -> io::Result<c_long> {
     }
 }
 
-/// # Safety
-/// `result` must be the result of a system call that returns a new descriptor.
-unsafe fn descriptor(result: c_long) -> io::Result<OwnedFd> {
-    let fd = RawFd::try_from(check(result)?).map_err(|_| io::ErrorKind::InvalidData)?;
-    // SAFETY: the descriptor is new, so it has no other owner.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
 fn perf_event(mut attr: perf_event_attr, pid: c_long, cpu: c_long) -> io::Result<OwnedFd> {
     attr.size = libbpf_sys::PERF_ATTR_SIZE_VER5;
     attr.__bindgen_anon_1.sample_period = 1;
     let (group, flags): (c_long, c_long) = (-1, libbpf_sys::PERF_FLAG_FD_CLOEXEC.into());
     // SAFETY: `attr` is at least as large as it says, and outlives the call.
-    unsafe {
-        descriptor(libc::syscall(
+    let fd = unsafe {
+        libc::syscall(
             libc::SYS_perf_event_open,
             &raw mut attr,
             pid,
             cpu,
             group,
             flags,
-        ))
-    }
+        )
+    };
+    let fd = RawFd::try_from(check(fd)?).map_err(|_| io::ErrorKind::InvalidData)?;
+    // SAFETY: the descriptor is new, so it has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// A hardware breakpoint that fires when this thread, or a task descended from it, executes the
@@ -75,35 +67,20 @@ pub fn trace_event(id: u64) -> io::Result<OwnedFd> {
 /// Makes a detached mount of tracefs. The system then need not have tracefs mounted, and no mount
 /// is left behind.
 pub fn mount_tracefs() -> io::Result<OwnedFd> {
-    // SAFETY: the name is a C string, and the other arguments are numbers or NULL.
-    unsafe {
-        let context = descriptor(libc::syscall(
-            libc::SYS_fsopen,
-            c"tracefs".as_ptr(),
-            FSOPEN_CLOEXEC,
-        ))?;
-        let (fd, null) = (c_long::from(context.as_raw_fd()), ptr::null::<u8>());
-        check(libc::syscall(
-            libc::SYS_fsconfig,
-            fd,
-            FSCONFIG_CMD_CREATE,
-            null,
-            null,
-            ZERO,
-        ))?;
-        descriptor(libc::syscall(libc::SYS_fsmount, fd, FSMOUNT_CLOEXEC, ZERO))
-    }
+    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    let (flags, attributes) = (FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty());
+    Ok(fsmount(&context, flags, attributes)?)
 }
 
 /// Makes the child that `command` starts insert `value` for itself into the task storage `map`,
 /// before it calls `exec`. That entry marks the child as traced.
 pub fn mark_on_start(command: &mut Command, map: OwnedFd, value: Vec<u8>) {
     let mark = move || {
+        let task = pidfd_open(getpid(), PidfdFlags::empty())?;
+        let key = task.as_raw_fd();
         // SAFETY: the key is a descriptor, as the map's are, and the caller has sized the value.
         let result = unsafe {
-            let pid = c_long::from(libc::getpid());
-            let task = descriptor(libc::syscall(libc::SYS_pidfd_open, pid, ZERO))?;
-            let key = task.as_raw_fd();
             libbpf_sys::bpf_map_update_elem(
                 map.as_raw_fd(),
                 (&raw const key).cast(),

@@ -33,11 +33,7 @@ pub struct CallReport {
 
 impl CallReport {
     fn add(&mut self, level: Level, problem: &'static str, detail: impl FnOnce() -> String) {
-        if self
-            .findings
-            .iter()
-            .all(|finding| finding.problem != problem)
-        {
+        if self.findings.iter().all(|it| it.problem != problem) {
             self.findings.push(Finding {
                 level,
                 problem,
@@ -162,16 +158,11 @@ impl CallChecker<'_> {
         let accesses = self.call.accesses.iter().enumerate();
         for (index, read) in accesses.filter(|(_, access)| access.kind == Kind::Read) {
             for gap in readable.gaps(read.range()) {
-                let earlier = self.call.accesses[..index]
-                    .iter()
-                    .filter(|it| it.kind == Kind::Write);
+                let earlier = self.call.accesses[..index].iter();
+                let written = earlier.filter(|it| it.kind == Kind::Write);
                 if let Some(outside) = any.gaps(gap.clone()).first() {
                     self.report(Level::Error, "the driver read undeclared memory", outside);
-                } else if !earlier
-                    .map(Access::range)
-                    .collect::<Ranges>()
-                    .covers(gap.clone())
-                {
+                } else if !Ranges::from_iter(written.map(Access::range)).covers(gap.clone()) {
                     self.report(Level::Error, "the driver read what is only `out`", &gap);
                 }
             }
@@ -199,11 +190,8 @@ impl CallChecker<'_> {
             } else if call.succeeded() {
                 self.report(Level::Error, "the driver wrote past its result", &gap);
             } else {
-                self.report(
-                    Level::Warning,
-                    "a failed call wrote what is not `always`",
-                    &gap,
-                );
+                let problem = "a failed call wrote what is not `always`";
+                self.report(Level::Warning, problem, &gap);
             }
         }
 
@@ -217,11 +205,8 @@ impl CallChecker<'_> {
         {
             let returned = span(buffer.address, buffer.written(call.result).into());
             if let Some(gap) = filled.gaps(returned).first() {
-                self.report(
-                    Level::Warning,
-                    "a guest gets zeroes where the driver left `out` unfilled",
-                    gap,
-                );
+                let problem = "a guest gets zeroes where the driver left `out` unfilled";
+                self.report(Level::Warning, problem, gap);
             }
         }
     }
@@ -312,10 +297,8 @@ fn name(buffers: &[Buffer], buffer: &Buffer) -> String {
 fn locate(call: &Call, buffers: &[Buffer], range: &Range<u64>) -> String {
     let mut bases = vec![(call.arg, 0, "arg".to_owned())];
     for buffer in buffers {
-        let (own_name, bytes) = (
-            name(buffers, buffer),
-            call.bytes_before(buffer.address, buffer.len),
-        );
+        let own_name = name(buffers, buffer);
+        let bytes = call.bytes_before(buffer.address, buffer.len);
         for (word, slot) in bytes.windows(8).zip(0..).step_by(4) {
             let word = u64::from_le_bytes(word.try_into().unwrap_or_default());
             if word != 0 && word.abs_diff(range.start) < NEAR {
@@ -325,10 +308,8 @@ fn locate(call: &Call, buffers: &[Buffer], range: &Range<u64>) -> String {
         bases.push((buffer.address, buffer.len, own_name));
     }
     let is_near = |base: &&(u64, u32, String)| {
-        range
-            .start
-            .checked_sub(base.0)
-            .is_some_and(|offset| offset < u64::from(base.1) + NEAR)
+        let offset = range.start.checked_sub(base.0);
+        offset.is_some_and(|offset| offset < u64::from(base.1) + NEAR)
     };
     let len = plural(range.end - range.start, "byte", "bytes");
     match bases.iter().filter(is_near).max_by_key(|base| base.0) {
@@ -341,11 +322,8 @@ fn locate_descriptor(call: &Call, buffers: &[Buffer], fd: i32) -> String {
     let in_buffer = buffers.iter().find_map(|buffer| {
         let bytes = call.bytes_after(buffer.address, buffer.len);
         let index = bytes.chunks(4).position(|word| word == fd.to_le_bytes())?;
-        Some(format!(
-            "it may be the one at {} + {}",
-            name(buffers, buffer),
-            4 * index
-        ))
+        let name = name(buffers, buffer);
+        Some(format!("it may be the one at {name} + {}", 4 * index))
     });
     in_buffer.unwrap_or_else(|| match i64::from(fd) {
         fd if fd.cast_unsigned() == call.arg => "it is the argument".to_owned(),

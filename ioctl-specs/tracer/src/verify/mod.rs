@@ -33,6 +33,7 @@ struct Finding {
 /// A finding's level, spec, operation and problem.
 type FindingKey = (Level, String, String, &'static str);
 
+#[derive(Default)]
 pub struct Verifier {
     /// The user's specs, followed by the shipped specs.
     specs: Vec<Spec>,
@@ -83,13 +84,7 @@ impl Verifier {
                 .map(|&id| own[id].table().name().into())
                 .collect(),
             specs: [own, devfile_spec::builtin()].concat(),
-            names: HashMap::new(),
-            files: HashMap::new(),
-            findings: BTreeMap::new(),
-            stats: BTreeMap::new(),
-            unmatched: BTreeMap::new(),
-            lost: 0,
-            program_failed: false,
+            ..Self::default()
         }
     }
 
@@ -117,7 +112,8 @@ impl Verifier {
     pub fn passed(&self) -> bool {
         let is_whole = self.lost == 0 && !self.program_failed;
         let exercised_all = !self.stats.is_empty() && self.unexercised().next().is_none();
-        self.errors() == 0 && is_whole && exercised_all
+        let has_errors = self.findings.keys().any(|key| key.0 == Level::Error);
+        !has_errors && is_whole && exercised_all
     }
 
     fn unexercised(&self) -> impl Iterator<Item = &String> {
@@ -125,32 +121,11 @@ impl Verifier {
         wanted.filter(|name| !self.stats.contains_key(*name))
     }
 
-    fn errors(&self) -> usize {
-        self.findings
-            .keys()
-            .filter(|key| key.0 == Level::Error)
-            .count()
-    }
-
-    fn open(
-        &self,
-        Node {
-            name,
-            subsystem,
-            major,
-            minor,
-            named,
-        }: &Node,
-    ) -> File {
-        let matches = |spec: &Spec| spec.matches(subsystem, name, *major, *minor);
-        match self
-            .specs
-            .iter()
-            .position(matches)
-            .or(self.fallback.filter(|_| *named))
-        {
+    fn open(&self, node: &Node) -> File {
+        let matching = self.specs.iter().position(|spec| node.matches(spec));
+        match matching.or(self.fallback.filter(|_| node.named)) {
             Some(spec) => File::Known(spec, FileState::default()),
-            None => File::Unmatched(name.clone()),
+            None => File::Unmatched(node.name.clone()),
         }
     }
 
@@ -190,48 +165,26 @@ impl Verifier {
 
         let outcome = check::check_call(&table, state, call);
         for (file, kind) in outcome.made {
-            let made = match self
-                .specs
-                .iter()
-                .position(|spec| spec.table().name() == kind)
-            {
+            let is_kind = |spec: &Spec| spec.table().name() == kind;
+            let made = match self.specs.iter().position(is_kind) {
                 Some(spec) => File::Known(spec, FileState::default()),
                 None => File::Unmatched(format!("a descriptor of kind {kind}")),
             };
             self.files.entry(file).or_insert(made);
         }
         for finding in outcome.findings {
-            let entry = table
-                .entries()
-                .iter()
-                .position(|entry| entry.covers(call.cmd));
+            let entry = table.entries().iter().position(|it| it.covers(call.cmd));
             let name = entry.and_then(|entry| self.specs[id].ioctl_names().get(entry));
             let name = name.or(self.names.get(&(id, call.cmd))).cloned();
-            self.report(
-                id,
-                name.unwrap_or_else(|| format_ioctl_number(call.cmd)),
-                finding,
-            );
+            let name = name.unwrap_or_else(|| format_ioctl_number(call.cmd));
+            self.report(id, name, finding);
         }
     }
 
-    fn report(
-        &mut self,
-        spec: usize,
-        operation: String,
-        Finding {
-            level,
-            problem,
-            detail,
-        }: Finding,
-    ) {
-        let key = (
-            level,
-            self.specs[spec].table().name().into(),
-            operation,
-            problem,
-        );
-        self.findings.entry(key).or_insert((detail, 0)).1 += 1;
+    fn report(&mut self, spec: usize, operation: String, finding: Finding) {
+        let spec = self.specs[spec].table().name().into();
+        let key = (finding.level, spec, operation, finding.problem);
+        self.findings.entry(key).or_insert((finding.detail, 0)).1 += 1;
     }
 }
 
@@ -280,22 +233,14 @@ impl fmt::Display for Verifier {
                 "note: {name}: no spec matches it, so not verified: {count}"
             )?;
         }
-        for (
-            spec,
-            SpecStats {
-                calls,
-                accesses,
-                descriptors,
-            },
-        ) in &self.stats
-        {
+        for (spec, stats) in &self.stats {
             writeln!(
                 f,
                 "{spec}: {} of {}, with {} and {}",
-                plural(calls.values().sum::<u64>(), "call", "calls"),
-                plural(calls.len(), "ioctl", "ioctls"),
-                plural(*accesses, "access", "accesses"),
-                plural(*descriptors, "descriptor", "descriptors"),
+                plural(stats.calls.values().sum::<u64>(), "call", "calls"),
+                plural(stats.calls.len(), "ioctl", "ioctls"),
+                plural(stats.accesses, "access", "accesses"),
+                plural(stats.descriptors, "descriptor", "descriptors"),
             )?;
         }
         if self.lost != 0 {

@@ -69,11 +69,8 @@ pub fn walk<'a>(
 
 impl Source for Declared<'_> {
     fn fetch(&mut self, buffer: &Buffer) -> Result<(), i32> {
-        let len = if buffer.dir & DIR_IN != 0 {
-            buffer.len
-        } else {
-            0
-        };
+        let is_read = buffer.dir & DIR_IN != 0;
+        let len = if is_read { buffer.len } else { 0 };
         self.contents
             .push(self.call.bytes_before(buffer.address, len));
         self.buffers.push(*buffer);
