@@ -1,10 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // The benchmark's program. "bench_calls WORK PATH" prints the microseconds that one piece of WORK
 // takes. "bench_calls peer LINK" makes a pty that discards zeroes, and echoes other bytes.
-#include <sys/stat.h>
-#include <termios.h>
-#include <time.h>
-
 #include "capture.h"
 
 #define PAGE 4096
@@ -15,23 +11,10 @@
 
 static char block[64 << 10];
 
-static double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
-}
-
 static int serve_pty(const char *link)
 {
-    int master = posix_openpt(O_RDWR | O_NOCTTY);
-    struct termios modes;
+    int master = make_lasting_pty(link);
 
-    // Keeping the slave open here lets the pty outlive the programs that use it.
-    REQUIRE(!unlockpt(master) && open(ptsname(master), O_RDWR | O_NOCTTY) >= 0);
-    REQUIRE(!tcgetattr(master, &modes));
-    cfmakeraw(&modes);
-    REQUIRE(!tcsetattr(master, TCSANOW, &modes) && !symlink(ptsname(master), link));
     for (;;) {
         ssize_t len = read(master, block, sizeof(block));
         REQUIRE(len > 0);
@@ -74,9 +57,9 @@ static double repeat(void (*work)(int), int fd)
     double start, spent;
 
     work(fd);
-    start = now();
+    start = microseconds();
     // Reading the clock can cause a VM exit, so the batches between two readings grow.
-    while ((spent = now() - start) < PASS_US)
+    while ((spent = microseconds() - start) < PASS_US)
         for (unsigned batch = 1 + done / 8; batch--; done++)
             work(fd);
     return spent / done;
@@ -84,13 +67,13 @@ static double repeat(void (*work)(int), int fd)
 
 static double map_and_touch(int fd, size_t pages)
 {
-    double start = now();
+    double start = microseconds();
     volatile char *bytes = mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
     REQUIRE(bytes != MAP_FAILED);
     for (size_t page = 0; page < pages; page++)
         bytes[page * PAGE] = 1;
-    double spent = now() - start;
+    double spent = microseconds() - start;
     REQUIRE(!munmap((void *)bytes, pages * PAGE));
     return spent;
 }
@@ -121,9 +104,9 @@ static double capture(int fd)
             frames[buffer.head.index][at];
         REQUIRE(!on_buffer(&queue, VIDIOC_QBUF, &buffer));
         if (!frame)
-            start = now();
+            start = microseconds();
     }
-    return (now() - start) / FRAMES;
+    return (microseconds() - start) / FRAMES;
 }
 
 static double measure(const char *work, int fd)

@@ -1,9 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Blocks more reads than the request ring has slots, and prints which other calls still work.
 // Devices: as in fault.h.
-#include <poll.h>
-#include <pthread.h>
-#include <signal.h>
 #include <sys/syscall.h>
 
 #include "fault.h"
@@ -41,11 +38,6 @@ static bool blocks(struct reader *reader)
 static void show(const char *label, long result)
 {
     printf("%s: %s\n", label, result < 0 ? strerrorname_np(errno) : "ok");
-}
-
-static void ignore(int signal)
-{
-    (void)signal;
 }
 
 int main(void)

@@ -1,17 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Helpers for the C test programs that capture from vivid.
-#include <errno.h>
-#include <fcntl.h>
 #include <linux/videodev2.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
+
+#include "test.h"
 
 #define WIDTH 640
 #define HEIGHT 360
@@ -21,11 +12,6 @@
 #define VIVID_CID(offset) (0x00f0f000 + (offset))
 #define VIVID_TEST_PATTERN VIVID_CID(0)
 #define VIVID_OSD_TEXT_MODE VIVID_CID(1)
-
-// Ends the program unless the condition holds. Prints nothing on success.
-#define REQUIRE(condition) \
-    ((condition) ? (void)0 \
-                 : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #condition), exit(1)))
 
 // Like REQUIRE, but prints `label` on success, for the comparison of the two runs.
 #define CHECK(label, condition) (REQUIRE(condition), printf("%s\n", label))
@@ -49,12 +35,8 @@ struct buffer {
 
 static inline int open_device(int index, int flags)
 {
-    char *paths = strdup(getenv("DEVICES")), *path = strtok(paths, " ");
-    while (index--)
-        path = strtok(NULL, " ");
-    int fd = open(path, flags);
+    int fd = try_open_device(index, flags);
     REQUIRE(fd >= 0);
-    free(paths);
     return fd;
 }
 

@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 DEVICES = os.environ["DEVICES"].split()
@@ -77,6 +78,17 @@ def in_child(function):
         sys.stdout.flush()
         os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.05)
+
+
+def sleeps_in(thread, name):
+    """Whether a thread of this process is blocked in the system call `name`."""
+    call = Path(f"/proc/self/task/{thread.native_id}/syscall").read_text(encoding="ascii")
+    return call.startswith(f"{SYSCALLS[name]} ")
 
 
 def check(label, seen, expected):

@@ -3,10 +3,8 @@
 // single-planar and a multi-planar capture node.
 #include <linux/dma-buf.h>
 #include <linux/sync_file.h>
-#include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include "capture.h"
 

@@ -5,7 +5,6 @@
 #include <drm/vgem_drm.h>
 #include <linux/dma-buf.h>
 #include <linux/sync_file.h>
-#include <pthread.h>
 
 #define RESIZED(cmd, size)	_IOC(_IOC_DIR(cmd), _IOC_TYPE(cmd), _IOC_NR(cmd), size)
 

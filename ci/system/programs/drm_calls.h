@@ -1,34 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /* Helpers for the DRM test programs. Each program is run as PROGRAM CASE NODE. */
 #include <drm/drm.h>
-#include <err.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <glob.h>
-#include <poll.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <time.h>
-#include <unistd.h>
 
-#define COUNT(array)	(sizeof(array) / sizeof(*(array)))
+#include "test.h"
+
 #define ADDRESS(p)	((uintptr_t)(p))
 #define PATIENCE_MS	60000
-
-/* Returns the result of a set-up call, or ends the program if the call fails. */
-#define MUST(call) ({							\
-	__auto_type result_ = (call);					\
-	if ((long)result_ == -1)					\
-		err(1, "line %d: %s", __LINE__, #call);			\
-	result_;							\
-})
 
 #define CHECK(condition) do {						\
 	if (!(condition))						\
@@ -95,10 +74,7 @@ static inline bool readable(int fd, int timeout_ms)
 
 static inline int64_t now_ns(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000000000LL + now.tv_nsec;
+	return clock_ns(CLOCK_MONOTONIC);
 }
 
 /*

@@ -3,7 +3,6 @@
 #include "drm_calls.h"
 
 #include <linux/dma-buf.h>
-#include <sys/stat.h>
 
 #define MAX_ITEMS	64
 #define UNTOUCHED	0xeeeeeeee

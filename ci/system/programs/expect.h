@@ -1,12 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /* expect() prints the outcome of a call, and ends the program if it is not the expected one. */
-#ifndef EXPECT_H
-#define EXPECT_H
-
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "test.h"
 
 /* For a call that must fail, `expected` is the negative errno. */
 static inline void expect(const char *label, long result, long expected)
@@ -22,5 +16,3 @@ static inline void expect(const char *label, long result, long expected)
 		exit(1);
 	}
 }
-
-#endif

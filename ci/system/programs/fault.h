@@ -1,18 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Helpers for the programs of the recovery tests.
-#include <errno.h>
-#include <fcntl.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#define REQUIRE(condition) \
-    ((condition) ? (void)0 \
-                 : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #condition), exit(1)))
+#include "test.h"
 
 // The only byte that fault_peer sends on the quiet pty.
 #define AWAITED 'x'
@@ -34,16 +22,12 @@ static inline void nap(void)
 // Opens a device, and waits for it if its node has not yet come back after a fault.
 static inline int open_device(enum device device)
 {
-    char *paths = strdup(getenv("DEVICES")), *path = strtok(paths, " ");
     int fd;
 
-    for (enum device skipped = QUIET; skipped < device; skipped++)
-        path = strtok(NULL, " ");
-    while ((fd = open(path, O_RDWR | O_NOCTTY)) < 0) {
+    while ((fd = try_open_device(device, O_RDWR | O_NOCTTY)) < 0) {
         REQUIRE(errno == ENOENT || errno == ENODEV || errno == ENXIO);
         usleep(50000);
     }
-    free(paths);
     return fd;
 }
 

@@ -6,11 +6,6 @@
 // DIR/quiet is a pty on which this program sends one byte for each "send" command. DIR/stream is a
 // pty from which it reads numbered records. Each line written to DIR/commands gets one line in
 // DIR/answers.
-#include <poll.h>
-#include <sys/ioctl.h>
-#include <sys/stat.h>
-#include <termios.h>
-
 #include "fault.h"
 
 static int quiet, stream;

@@ -5,10 +5,8 @@
 //   fault_victim run NUMBER    Blocks a read, maps a buffer and starts a load, each in a process of
 //                              its own. Prints "ready", and then a line for each line of input.
 //   fault_victim probe BYTES   Waits until the nodes work, and a mapping of this size is possible.
-#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
 #include "fault.h"
 

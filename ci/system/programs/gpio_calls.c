@@ -1,12 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /* Every call of both GPIO ABIs, with gpio_wire.py as the peer. Usage: gpio_calls CHIP CASE... */
-#include <fcntl.h>
 #include <linux/gpio.h>
-#include <poll.h>
-#include <stdint.h>
-#include <sys/ioctl.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "expect.h"
 
@@ -23,17 +17,9 @@ struct span {
 	int64_t first, last;
 };
 
-static int64_t now(clockid_t clock)
-{
-	struct timespec time;
-
-	clock_gettime(clock, &time);
-	return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 static struct span begin(clockid_t clock)
 {
-	return (struct span){ .clock = clock, .first = now(clock) };
+	return (struct span){ .clock = clock, .first = clock_ns(clock) };
 }
 
 /*
@@ -48,11 +34,11 @@ static long read_events(int fd, void *events, size_t size, struct span *span)
 	long result;
 
 	expect("poll", poll(&readable, 1, -1), 1);
-	span->last = now(span->clock);
+	span->last = clock_ns(span->clock);
 	usleep(150000);
-	taken = -now(span->clock);
+	taken = -clock_ns(span->clock);
 	result = read(fd, events, size);
-	taken += now(span->clock);
+	taken += clock_ns(span->clock);
 	span->first -= taken;
 	span->last += taken;
 	return result;
@@ -229,7 +215,7 @@ int main(int argc, char **argv)
 		size_t i = 0;
 
 		while (strcmp(cases[i].name, argv[arg]))
-			if (++i == sizeof(cases) / sizeof(*cases))
+			if (++i == COUNT(cases))
 				return 2;
 		chip = open(argv[1], O_RDWR);
 		expect(argv[arg], chip >= 0, 1);

@@ -2,7 +2,6 @@
 // One guest's side of a handoff test. It keeps a camera or a PCM open, with settings that depend on
 // $GUEST, and prints one line for each command on its standard input.
 #include <sound/asound.h>
-#include <time.h>
 
 #include "capture.h"
 
@@ -14,14 +13,6 @@ static struct queue queue = {.type = V4L2_BUF_TYPE_VIDEO_CAPTURE, .planes = 1};
 static bool is_blank(const uint8_t *bytes, size_t size)
 {
     return !bytes[0] && !memcmp(bytes, bytes + 1, size - 1);
-}
-
-static double microseconds(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
 // The first guest sets the brightness with S_CTRL, and the second flips the picture with

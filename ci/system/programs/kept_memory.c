@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Tests kept memory, with V4L2's USERPTR buffers on vivid. Devices: a single-planar and a
 // multi-planar capture node, then an HDMI input and the output that is connected to it.
-#include <pthread.h>
-#include <signal.h>
 #include <sys/time.h>
 
 #include "capture.h"
@@ -205,11 +203,6 @@ static void forked(void)
     REQUIRE(wait_for(child) == 0);
     CHECK("the parent has the frame", !memcmp(memory, expected, size));
     CHECK("a buffer outlives its process", dequeue(&queue).head.index == 2);
-}
-
-static void ignore(int signal)
-{
-    (void)signal;
 }
 
 struct worker {

@@ -6,18 +6,7 @@
  *   use PTY ZERO   opens both, and for each line "NAME COUNT" of its input repeats that
  *                  operation of carry_out() COUNT times
  */
-#include <err.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <termios.h>
-#include <unistd.h>
+#include "test.h"
 
 #define PAGE 4096
 
@@ -26,25 +15,12 @@ static volatile char *page;
 
 static int echo(const char *link)
 {
-	int master = posix_openpt(O_RDWR | O_NOCTTY);
-	struct termios modes;
+	int master = make_lasting_pty(link);
 	char byte;
 
-	/* Keeping the slave open here lets the pty outlive the programs that use it. */
-	if (master < 0 || unlockpt(master) || open(ptsname(master), O_RDWR | O_NOCTTY) < 0 ||
-	    tcgetattr(master, &modes))
-		err(1, "pty");
-	cfmakeraw(&modes);
-	if (tcsetattr(master, TCSANOW, &modes) || symlink(ptsname(master), link))
-		err(1, "%s", link);
 	while (read(master, &byte, 1) == 1 && write(master, &byte, 1) == 1)
 		;
 	return 1;
-}
-
-static void ignore(int signal)
-{
-	(void)signal;
 }
 
 static bool carry_out(const char *order, char turn)

@@ -18,7 +18,6 @@ from pathlib import Path
 from common import (
     DEVICES,
     PAGE,
-    SYSCALLS,
     ask_peer,
     buffer,
     check,
@@ -26,6 +25,7 @@ from common import (
     outcome,
     peek,
     run_case,
+    sleeps_in,
     syscall,
 )
 
@@ -33,11 +33,6 @@ EVIOCGRAB = 0x40044590
 EV_KEY, BTN_SOUTH = 1, 0x130
 
 threading.stack_size(256 << 10)
-
-
-def sleeps_in(thread, name):
-    call = Path(f"/proc/self/task/{thread.native_id}/syscall").read_text(encoding="ascii")
-    return call.startswith(f"{SYSCALLS[name]} ")
 
 
 class Callers:

@@ -1,12 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Threads on four CPUs race on one file, while signals interrupt them. Devices: a vivid capture
 // node, and a pty that echoes.
-#include <poll.h>
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <termios.h>
 
 #include "capture.h"
 
@@ -42,11 +38,6 @@ static void start(void *(*run)(void *), int count)
     }
 }
 
-static void ignore(int signal)
-{
-    (void)signal;
-}
-
 static void interrupt_until(atomic_int *progress, int goal)
 {
     for (int turn = 0; *progress < goal; turn++) {
@@ -71,14 +62,9 @@ static void finish(void)
 
 static int open_again(int device)
 {
-    char *paths = strdup(getenv("DEVICES")), *rest = paths, *path;
     int fd;
 
-    do
-        path = strsep(&rest, " ");
-    while (device--);
-    RETRY(fd = open(path, O_RDWR | O_NOCTTY));
-    free(paths);
+    RETRY(fd = try_open_device(device, O_RDWR | O_NOCTTY));
     return fd;
 }
 

@@ -8,9 +8,8 @@ import os
 import sys
 import termios
 import threading
-import time
 
-from common import DEVICES, check, holding, syscall
+from common import DEVICES, check, holding, sleeps_in, syscall, wait_until
 
 SECRET = os.urandom(8)
 fd = os.open(DEVICES[0], os.O_RDWR | os.O_NOCTTY)
@@ -40,11 +39,7 @@ for size in (64, 200000):
     leave_in_flight("read", between_secrets(SECRET * (size // 8)), size)
 
 for thread in threading.enumerate()[1:]:
-    while True:
-        with open(f"/proc/self/task/{thread.native_id}/syscall") as call:
-            if call.read().split()[0] in ("0", "1"):
-                break
-        time.sleep(0.05)
+    wait_until(lambda thread=thread: sleeps_in(thread, "read") or sleeps_in(thread, "write"))
 # Requests pass the relay in order. So once this call returns, all the others have reached the
 # driver VM.
 result = syscall("ioctl", fd, termios.TIOCGWINSZ, holding(bytes(8)))

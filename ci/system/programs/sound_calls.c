@@ -3,32 +3,15 @@
  * Makes the ALSA calls that the stock tools do not. The argument is the number of an snd-aloop
  * card.
  */
-#include <errno.h>
-#include <fcntl.h>
-#include <poll.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <time.h>
-#include <unistd.h>
-
 #include <sound/asound.h>
+
+#include "test.h"
 
 #define RATE	48000
 #define PERIOD	(RATE / 4)
 
 #define CHECK(condition) check(condition, #condition)
 #define SHOW(call) printf("%s: %s\n", #call, (call) < 0 ? strerrorname_np(errno) : "ok")
-#define MUST(call) ({ \
-	int result_ = (call); \
-	if (result_ < 0) { \
-		perror(#call); \
-		exit(1); \
-	} \
-	result_; \
-})
 
 static int card, control;
 

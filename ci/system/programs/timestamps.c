@@ -2,7 +2,6 @@
 // Checks the timestamps of events and frames against the caller's own clocks. Devices: a vivid
 // capture node, and an input device with ABS_X.
 #include <linux/input.h>
-#include <time.h>
 
 #include "capture.h"
 
@@ -10,7 +9,6 @@
 // is needed because a translated time can be off by half a round trip.
 #define MARGIN 30000
 #define BUFFERS 4
-#define LENGTH(array) (sizeof(array) / sizeof(*(array)))
 
 static const int clocks[] = {CLOCK_REALTIME, CLOCK_MONOTONIC, CLOCK_BOOTTIME};
 
@@ -21,9 +19,7 @@ static long long micros(long long seconds, long long microseconds)
 
 static long long now(int clock)
 {
-    struct timespec time;
-    REQUIRE(!clock_gettime(clock, &time));
-    return micros(time.tv_sec, time.tv_nsec / 1000);
+    return clock_ns(clock) / 1000;
 }
 
 static void require_between(long long before, long long time, long long after)
@@ -66,17 +62,17 @@ static void read_moves(int fd, long long *times, size_t count)
 
 static void input(void)
 {
-    long long before[LENGTH(clocks)], time;
-    int fds[LENGTH(clocks)];
+    long long before[COUNT(clocks)], time;
+    int fds[COUNT(clocks)];
 
-    for (size_t i = 0; i < LENGTH(clocks); i++)
+    for (size_t i = 0; i < COUNT(clocks); i++)
         fds[i] = open_input(clocks[i]);
     for (int round = 0; round < 5; round++) {
-        for (size_t i = 0; i < LENGTH(clocks); i++)
+        for (size_t i = 0; i < COUNT(clocks); i++)
             before[i] = now(clocks[i]);
         usleep(MARGIN);
         move(fds[0]);
-        for (size_t i = 0; i < LENGTH(clocks); i++) {
+        for (size_t i = 0; i < COUNT(clocks); i++) {
             read_moves(fds[i], &time, 1);
             require_between(before[i], time, now(clocks[i]));
         }
@@ -149,19 +145,19 @@ static void print_intervals(const long long *times, size_t count)
 static void intervals(bool moves)
 {
     long long times[4];
-    int fds[LENGTH(clocks)];
+    int fds[COUNT(clocks)];
 
-    for (size_t i = 0; i < LENGTH(clocks); i++)
+    for (size_t i = 0; i < COUNT(clocks); i++)
         fds[i] = open_input(clocks[i]);
-    for (size_t i = 0; i < LENGTH(times); i++) {
-        if (i == LENGTH(times) / 2)
+    for (size_t i = 0; i < COUNT(times); i++) {
+        if (i == COUNT(times) / 2)
             pause_here();
         if (moves)
             move(fds[0]);
     }
-    for (size_t i = 0; i < LENGTH(clocks); i++) {
-        read_moves(fds[i], times, LENGTH(times));
-        print_intervals(times, LENGTH(times));
+    for (size_t i = 0; i < COUNT(clocks); i++) {
+        read_moves(fds[i], times, COUNT(times));
+        print_intervals(times, COUNT(times));
     }
 }
 

@@ -6,28 +6,16 @@ import os
 import select
 import termios
 import threading
-import time
 import tty
 
-from common import DEVICES, outcome
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.05)
-
-
-def is_reading(thread):
-    with open(f"/proc/self/task/{thread.native_id}/syscall") as call:
-        return call.read().startswith("0 ")
-
+from common import DEVICES, outcome, sleeps_in, wait_until
 
 fd = os.open(DEVICES[0], os.O_RDWR | os.O_NOCTTY)
 tty.setraw(fd)
 results = []
 reader = threading.Thread(target=lambda: results.append(outcome(os.read, fd, 1)))
 reader.start()
-wait_until(lambda: is_reading(reader))
+wait_until(lambda: sleeps_in(reader, "read"))
 poller = select.epoll()
 poller.register(fd, select.EPOLLIN)
 print("before:", poller.poll(0), flush=True)
