@@ -11,6 +11,18 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 
+pub use xshell;
+
+/// Makes a `Command` from a line in the syntax of `xshell::cmd!`. No shell is involved: `{name}`
+/// stands for a variable and never splits a word, and `{names...}` gives a word for each item.
+#[macro_export]
+macro_rules! command {
+    ($line:literal) => {{
+        let shell = $crate::cmd::xshell::Shell::new().expect("there is a working directory");
+        std::process::Command::from($crate::cmd::xshell::cmd!(shell, $line))
+    }};
+}
+
 pub trait Run {
     /// Runs the command with all its output on standard error.
     fn run(&mut self) -> Result<()>;
@@ -72,6 +84,11 @@ impl Run for Command {
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe { self.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) }
     }
+}
+
+/// Splits a command line that has no quoting into its words.
+pub fn words(line: &str) -> Vec<String> {
+    line.split_whitespace().map(str::to_owned).collect()
 }
 
 /// A command line that can be pasted into a shell.

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use xtask::checkout;
 use xtask::cmd::Run;
+use xtask::command;
 use xtask::setup::root::Root;
 use xtask::setup::{linux, packages};
 
@@ -136,22 +136,18 @@ pub fn run(args: Args) -> Result<()> {
 
 fn analyze(driver: &Driver, root: &Root, source: &Path, drafts: &Path) -> Result<Vec<Found>> {
     let output = |extension| drafts.join(&driver.name).with_extension(extension);
-    let mut command = Command::new(checkout::target_dir()?.join("debug/devfile-spec"));
-    command.arg("analyze").arg(source.join(&driver.file));
-    command.arg("--build").arg(
-        root.tree
-            .join(format!("usr/src/linux-headers-{}", root.release)),
-    );
     let specs = checkout::top().join("ioctl-specs/specs");
-    let hints = driver
-        .hints
-        .as_ref()
-        .map(|name| specs.join(name).with_extension("hints"));
-    command
-        .arg("--hints")
-        .arg(hints.unwrap_or("/dev/null".into()));
-    command.args(["--force", "--output"]).arg(output("spec"));
-    command.arg("--json").arg(output("json"));
+    let hints = match &driver.hints {
+        Some(name) => specs.join(name).with_extension("hints"),
+        None => "/dev/null".into(),
+    };
+    let (target, file) = (checkout::target_dir()?, source.join(&driver.file));
+    let (tree, release) = (&root.tree, &root.release);
+    let (draft, json) = (output("spec"), output("json"));
+    let mut command = command!(
+        "{target}/debug/devfile-spec analyze {file} --build {tree}/usr/src/linux-headers-{release}
+            --hints {hints} --force --output {draft} --json {json}"
+    );
     if let Some(handler) = &driver.handler {
         command.args(["--handler", handler]);
     }
@@ -167,7 +163,7 @@ fn analyze(driver: &Driver, root: &Root, source: &Path, drafts: &Path) -> Result
         format!("cc -I{0} -I{0}/x86_64-linux-gnu", headers.display()),
     );
     command.run_logged(&output("log"))?;
-    let mut found: Vec<Found> = serde_json::from_slice(&fs::read(output("json"))?)?;
+    let mut found: Vec<Found> = serde_json::from_slice(&fs::read(json)?)?;
     found.retain(|each| each.name.starts_with(&driver.prefix));
     Ok(found)
 }

@@ -147,8 +147,7 @@ impl Fixture<'_> {
             eprintln!("xtask: {mib} MiB {}", if worked { "work" } else { "fail" });
             *(if worked { &mut works } else { &mut fails }) = mib;
             for process in [&user, &launcher.process] {
-                process.signal(nix::sys::signal::Signal::SIGTERM)?;
-                process.wait()?;
+                process.end_with(nix::sys::signal::Signal::SIGTERM)?;
             }
         }
         Ok(works)

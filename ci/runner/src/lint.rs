@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use xtask::checkout;
 use xtask::cmd::Run;
+use xtask::command;
 use xtask::setup::root::Root;
 use xtask::setup::{kvm, linux, modules, packages, qemu, test_modules, tools};
 
@@ -36,6 +37,13 @@ pub fn run(runner: &mut Runner) {
     runner.run_queue();
 }
 
+/// Runs the kernel's or QEMU's checkpatch.pl, so that it prints only its findings.
+fn checkpatch(script: &Path) -> Command {
+    let mut perl = command!("perl {script} --no-tree --quiet --terse --no-summary");
+    perl.current_dir(checkout::top());
+    perl
+}
+
 fn rustfmt() -> Result<()> {
     tools::cargo_component("fmt", "rustfmt")?
         .args(["--all", "--check"])
@@ -49,15 +57,8 @@ fn clippy() -> Result<()> {
 }
 
 fn kernel_checkpatch() -> Result<()> {
-    perl(&linux::checkpatch(&Root::get()?)?)
-        .args([
-            "--no-tree",
-            "--quiet",
-            "--terse",
-            "--no-summary",
-            "--show-types",
-            "--file",
-        ])
+    checkpatch(&linux::checkpatch(&Root::get()?)?)
+        .args(["--show-types", "--file"])
         .args(files("guest-driver", &["c", "h"])?)
         .args(files("ci/modules", &["c", "h"])?)
         .run()
@@ -72,14 +73,8 @@ fn kernel_w1_sparse() -> Result<()> {
 
 fn kvm_checkpatch() -> Result<()> {
     let (root, series) = (Root::get()?, tempfile::tempdir()?);
-    perl(&linux::checkpatch(&root)?)
-        .args([
-            "--no-tree",
-            "--quiet",
-            "--terse",
-            "--no-summary",
-            "--show-types",
-        ])
+    checkpatch(&linux::checkpatch(&root)?)
+        .arg("--show-types")
         // Whoever submits the series signs it, and MAINTAINERS covers its new files by patterns.
         .args(["--no-signoff", "--ignore=FILE_PATH_CHANGES"])
         .args(kvm::export(&root, series.path())?)
@@ -88,34 +83,22 @@ fn kvm_checkpatch() -> Result<()> {
 
 fn qemu_checkpatch() -> Result<()> {
     let script = qemu::Source::get()?.tree.join("scripts/checkpatch.pl");
-    let checkpatch = || {
-        let mut command = perl(&script);
-        command.args([
-            "--no-tree",
-            "--quiet",
-            "--terse",
-            "--no-summary",
-            "--no-signoff",
-        ]);
-        command
-    };
-    checkpatch()
-        .arg("--file")
+
+    checkpatch(&script)
+        .args(["--no-signoff", "--file"])
         .args(files("qemu-device", &["c", "h"])?)
         .run()?;
-    checkpatch()
-        .arg("--patch")
+    checkpatch(&script)
+        .args(["--no-signoff", "--patch"])
         .args(files("qemu-device", &["patch"])?)
         .run()
 }
 
 fn shellcheck() -> Result<()> {
-    let mut shellcheck = Command::new("shellcheck");
-    shellcheck
+    command!("shellcheck --external-sources .ci/run ci/packaging/debian/vhost-devfile.postinst")
         .current_dir(checkout::top())
-        .arg("--external-sources");
-    shellcheck.args([".ci/run", "ci/packaging/debian/vhost-devfile.postinst"]);
-    shellcheck.args(files("", &["sh"])?).run()
+        .args(files("", &["sh"])?)
+        .run()
 }
 
 fn ruff() -> Result<()> {
@@ -138,12 +121,6 @@ fn mypy() -> Result<()> {
                 .filter(|path| !is_test(path)),
         )
         .run()
-}
-
-fn perl(script: &Path) -> Command {
-    let mut perl = Command::new("perl");
-    perl.current_dir(checkout::top()).arg(script);
-    perl
 }
 
 /// The files below `dir` that have one of the `extensions`, relative to the checkout.

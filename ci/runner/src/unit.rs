@@ -62,15 +62,10 @@ fn cargo_test(runner: &mut Runner, libtest_args: &[String]) -> Result<()> {
     packages::install(packages::WORKSPACE)?;
     packages::install(&[packages::LIBCLANG])?;
     let mut cargo = checkout::cargo();
-    cargo.args([
-        "test",
-        "--workspace",
-        "--no-fail-fast",
-        "--config",
-        TIME_LIMIT,
-        "--",
-    ]);
-    cargo.args(libtest_args);
+    cargo.args(["test", "--workspace", "--no-fail-fast"]);
+    cargo
+        .args(["--config", TIME_LIMIT, "--"])
+        .args(libtest_args);
     let mut child = cargo.die_with_parent().stdout(Stdio::piped()).spawn()?;
     let failed_before = runner.results().failed.len();
     for line in BufReader::new(child.stdout.take().context("no pipe")?).split(b'\n') {

@@ -25,6 +25,7 @@ use super::wire::{self, Kind};
 /// The running executable. This path works even after a build has replaced the file.
 pub const SELF: &str = "/proc/self/exe";
 
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(60);
 const STRICT: &str = include_str!("../../scripts/strict.sh");
 
 /// Makes `script` end at its first failure. The result is for bash, as Debian 12's sh has no
@@ -223,6 +224,39 @@ impl Agent {
     pub fn sh(&self, script: &str) -> Result<String> {
         let stdout = self.run(Job::shell(script))?.success()?;
         Ok(String::from_utf8_lossy(stdout.strip_suffix(b"\n").unwrap_or(&stdout)).into_owned())
+    }
+
+    /// Starts a script in the background, with its standard input left open.
+    pub fn start(&self, script: &str) -> Result<Process> {
+        self.spawn(Job::shell(script).keep_stdin())
+    }
+
+    /// Runs a script, which must succeed and print `expected`.
+    pub fn expect(&self, script: &str, expected: &str) -> Result<()> {
+        let seen = self.sh(script)?;
+        ensure!(
+            seen == expected,
+            "`{script}` gives {seen:?}, not {expected:?}"
+        );
+        Ok(())
+    }
+
+    /// Runs a script again and again, until it prints `expected`.
+    pub fn await_output(&self, script: &str, expected: &str) -> Result<()> {
+        let mut last = String::new();
+        let what = format!("{expected:?} from: {script}");
+        let outcome = self.deadline.until(&what, OUTPUT_TIMEOUT, || {
+            last = self.sh(script)?;
+            Ok(last == expected)
+        });
+        outcome.with_context(|| format!("got {last:?}"))
+    }
+
+    /// Runs the shell command `condition` again and again, until it exits with 0.
+    pub fn await_true(&self, condition: &str, timeout: Duration) -> Result<()> {
+        let script = format!("if ({condition}) >/dev/null 2>&1; then echo yes; fi");
+        let holds = || Ok(self.sh(&script)? == "yes");
+        self.deadline.until(condition, timeout, holds)
     }
 }
 

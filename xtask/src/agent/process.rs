@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
+use smart_default::SmartDefault;
 
 use super::client::Channel;
 use super::wire::{Kind, Message};
@@ -16,16 +17,11 @@ use crate::cmd;
 const TICK: Duration = Duration::from_millis(50);
 
 /// The time limit that every wait on a rig obeys. Clones share one limit, which is unset at first.
-#[derive(Clone)]
+#[derive(Clone, SmartDefault)]
 pub struct Deadline {
     limit: Arc<Mutex<Option<(Instant, Duration)>>>,
+    #[default(1)]
     factor: u32,
-}
-
-impl Default for Deadline {
-    fn default() -> Self {
-        Self::stretched(1)
-    }
 }
 
 impl Deadline {
@@ -78,6 +74,16 @@ impl Deadline {
             );
             thread::sleep(TICK);
         }
+    }
+
+    /// Calls `holds` until it gives true or an error, for at most `timeout`.
+    pub fn until(
+        &self,
+        what: &str,
+        timeout: Duration,
+        mut holds: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        self.retry(what, timeout, || Ok(holds()?.then_some(())))
     }
 }
 
@@ -234,6 +240,49 @@ impl Process {
     /// Sends a signal to the process's group, unless the process has ended.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         self.channel.send(Kind::Signal, self.id, &[signal as u8])
+    }
+
+    /// Sends a signal, and waits for the process to end.
+    pub fn end_with(&self, signal: Signal) -> Result<Output> {
+        self.signal(signal)?;
+        self.wait()
+    }
+
+    /// Closes standard input, and waits for the process to exit with 0.
+    pub fn finish(&self) -> Result<()> {
+        self.close_stdin();
+        self.wait()?.success().map(drop)
+    }
+
+    /// Fails if the process, which the error calls `name`, has ended.
+    pub fn check_running(&self, name: &str) -> Result<()> {
+        self.ended()
+            .map_or(Ok(()), |output| bail!(output.describe(name)))
+    }
+
+    /// Writes one line to standard input.
+    pub fn send(&self, line: &str) -> Result<()> {
+        self.write(format!("{line}\n").as_bytes())
+    }
+
+    /// Sends a line, and returns the line that answers it.
+    pub fn say(&self, line: &str) -> Result<String> {
+        self.send(line)?;
+        self.line()
+    }
+
+    /// Sends a line, and fails unless the answer is `expected`.
+    pub fn expect(&self, line: &str, expected: &str) -> Result<()> {
+        let seen = self.say(line)?;
+        ensure!(seen == expected, "{line} gives {seen}, not {expected}");
+        Ok(())
+    }
+
+    /// Fails unless the next line of standard output is `expected`.
+    pub fn expect_line(&self, expected: &str) -> Result<()> {
+        let seen = self.line()?;
+        ensure!(seen == expected, "expected {expected:?}, not {seen:?}");
+        Ok(())
     }
 
     fn output(&self, state: &State) -> Option<Output> {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 /// The largest capacity of a pipe, so one read of this size empties any pipe.
 pub const MAX_PAYLOAD: usize = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::FromRepr)]
 pub enum Kind {
     /// To the agent: `NAME=value` strings, an empty one, and the arguments, each ended by NUL.
     Spawn,
@@ -26,13 +26,6 @@ pub enum Kind {
     Exit,
 }
 
-const KINDS: [Kind; 9] = {
-    use Kind::*;
-    [
-        Spawn, Input, Signal, Ready, Started, Taken, Stdout, Stderr, Exit,
-    ]
-};
-
 pub struct Message {
     pub kind: Kind,
     pub process: u32,
@@ -49,10 +42,8 @@ pub fn receive(mut from: impl Read) -> io::Result<Message> {
     let mut header = [[0; 4]; 3];
     from.read_exact(header.as_flattened_mut())?;
     let [kind, process, length] = header.map(u32::from_le_bytes);
-    let kind = KINDS
-        .get(kind as usize)
-        .filter(|_| length as usize <= MAX_PAYLOAD);
-    let kind = *kind.ok_or(io::ErrorKind::InvalidData)?;
+    let kind = Kind::from_repr(kind as usize).filter(|_| length as usize <= MAX_PAYLOAD);
+    let kind = kind.ok_or(io::ErrorKind::InvalidData)?;
     let mut payload = vec![0; length as usize];
     from.read_exact(&mut payload)?;
     Ok(Message {

@@ -40,16 +40,11 @@ pub fn before_complaint(console: &str) -> &str {
 /// negative timeout if they are delayed in between. That also happens with nothing forwarded.
 fn is_late_vivid(report: &str) -> bool {
     let mut frames = report.lines().take(8).filter(|line| !line.contains(" ? "));
-    frames
-        .next()
-        .is_some_and(|line| line.contains("Call Trace:"))
+    let is = |frame: Option<&str>, text| frame.is_some_and(|line| line.contains(text));
+    is(frames.next(), "Call Trace:")
         && frames.any(|line| line.contains(" dump_stack_lvl+"))
-        && frames
-            .next()
-            .is_some_and(|line| line.contains(" schedule_timeout+"))
-        && frames
-            .next()
-            .is_some_and(|line| line.contains(" vivid_thread_"))
+        && is(frames.next(), " schedule_timeout+")
+        && is(frames.next(), " vivid_thread_")
 }
 
 fn is_complaint(line: &str) -> bool {

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
 use super::{Rig, Vm, daemon_args, numbered, vm};
@@ -46,11 +46,23 @@ impl Rig<'_> {
         }
         self.resources
             .deadline
-            .retry("the guest's nodes to go", TIMEOUT, || {
+            .until("the guest's nodes to go", TIMEOUT, || {
                 let running = self.guests().iter().filter(|it| !it.is_off());
                 let lists: Result<String> = running.map(|it| it.sh(LIST_NODES)).collect();
-                Ok(lists?.is_empty().then_some(()))
+                Ok(lists?.is_empty())
             })
+    }
+
+    /// Stops the daemon, and starts it again with other arguments.
+    pub fn restart_daemon(&mut self, args: &[String]) -> Result<()> {
+        self.stop_daemon()?;
+        self.start_daemon(args)
+    }
+
+    /// Ends the daemon on this machine, and returns its standard error.
+    pub fn end_daemon_for_log(&mut self) -> Result<String> {
+        let output = self.take_daemon()?.end_with(Signal::SIGTERM)?;
+        Ok(String::from_utf8(output.stderr)?)
     }
 
     /// Runs one of the daemon's commands on the host, with a guest's socket as its last argument.
@@ -184,9 +196,7 @@ impl Rig<'_> {
             "the relay"
         };
         for (name, process) in [(host, &self.daemon), ("the engine", &self.engine)] {
-            if let Some(output) = process.as_ref().and_then(Process::ended) {
-                bail!(output.describe(name));
-            }
+            process.iter().try_for_each(|it| it.check_running(name))?;
         }
         Ok(())
     }
@@ -198,10 +208,7 @@ impl Rig<'_> {
         id: &str,
         name: &str,
     ) -> Result<Vec<String>> {
-        ensure!(
-            self.resources.artifacts.product.is_some(),
-            "the product has not been built"
-        );
+        self.resources.artifacts.product()?;
         let path = vm::option_value(&self.socket(name));
         // QEMU's generic vhost-user device must be connected from the start, so only ours
         // reconnect.

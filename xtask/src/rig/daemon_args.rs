@@ -46,10 +46,7 @@ fn name(arg: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn words(line: &str) -> Vec<String> {
-        line.split(' ').map(str::to_owned).collect()
-    }
+    use crate::cmd::words;
 
     #[test]
     fn values_follow_their_options() {

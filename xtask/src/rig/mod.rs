@@ -17,6 +17,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use crate::agent::{Agent, Deadline, Job, Process};
 use crate::setup::Artifacts;
@@ -40,8 +43,9 @@ const CPUS: RangeInclusive<u32> = 1..=64;
 /// With less, the VMs' system does not boot.
 const MEMORY_MIB: RangeInclusive<u32> = 256..=65536;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     /// The devices are in a driver VM
     #[default]
@@ -67,9 +71,10 @@ impl Mode {
     }
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, SmartDefault)]
 pub struct Config {
     pub mode: Mode,
+    #[default(1)]
     pub guests: usize,
     /// A shell script that runs where the devices live, before the daemon opens them.
     pub setup: Option<String>,
@@ -80,6 +85,7 @@ pub struct Config {
     pub qemu_args: Vec<String>,
     pub guest_qemu_args: Vec<String>,
     /// The guest's QEMU device, with any properties.
+    #[default("virtio-devfile")]
     pub guest_device: &'static str,
     pub outer_qemu_args: Vec<String>,
     /// Directories for the outer VM's /srv.
@@ -94,6 +100,7 @@ pub struct Config {
     /// The virtual CPUs of each VM. The default is 2 with KVM, and otherwise 1.
     pub cpus: Option<u32>,
     /// The memory of each VM. An outer VM has room for the VMs within it, and 1 GiB more.
+    #[default(1024)]
     pub memory_mib: u32,
     /// Environment variables for commands on this machine.
     pub host_env: Vec<(String, String)>,
@@ -103,33 +110,43 @@ pub struct Config {
     pub logs: Option<PathBuf>,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            mode: Mode::default(),
-            guests: 1,
-            setup: None,
-            devices: Vec::new(),
-            share: None,
-            qemu_args: Vec::new(),
-            guest_qemu_args: Vec::new(),
-            guest_device: "virtio-devfile",
-            outer_qemu_args: Vec::new(),
-            outer_extras: Vec::new(),
-            outer_only: false,
-            outer_setup: None,
-            daemon_args: Vec::new(),
-            outer_kernel: None,
-            cpus: None,
-            memory_mib: 1024,
-            host_env: Vec::new(),
-            vm_env: Vec::new(),
-            logs: None,
-        }
-    }
+fn strings(words: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
+    words.into_iter().map(Into::into).collect()
 }
 
 impl Config {
+    pub fn new(mode: Mode) -> Self {
+        Self {
+            mode,
+            ..Self::default()
+        }
+    }
+
+    pub fn setup(mut self, script: impl Into<String>) -> Self {
+        self.setup = Some(script.into());
+        self
+    }
+
+    pub fn devices(mut self, paths: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.devices = strings(paths);
+        self
+    }
+
+    pub fn qemu_args(mut self, args: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.qemu_args = strings(args);
+        self
+    }
+
+    pub fn guest_qemu_args(mut self, args: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.guest_qemu_args = strings(args);
+        self
+    }
+
+    pub fn daemon_args(mut self, args: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.daemon_args = strings(args);
+        self
+    }
+
     /// Fails if no VM can be booted with these settings.
     pub fn check(&self) -> Result<()> {
         let within = |value: u32, range: RangeInclusive<u32>, unit| {
@@ -336,6 +353,13 @@ impl<'a> Rig<'a> {
         args.extend_from_slice(qemu_args);
         self.driver = Some(Vm::launch(&self.resources, "driver-vm", &args)?);
         Ok(())
+    }
+
+    /// Kills the driver VM, after checking that no kernel has complained so far.
+    pub fn kill_driver_vm(&mut self) -> Result<()> {
+        self.check_kernels()?;
+        self.take_engine()?;
+        self.driver_mut().kill()
     }
 
     /// Replaces a driver VM that has been killed, and whose engine has been taken.

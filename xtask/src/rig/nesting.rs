@@ -11,6 +11,7 @@ use anyhow::Result;
 use super::vm::{EMULATED_CPU, has_kvm, option_value};
 use crate::checkout;
 use crate::cmd::Run;
+use crate::command;
 use crate::setup::Artifacts;
 
 /// The paths, within the hosting VM, of the kernel and the initramfs for its inner VMs.
@@ -60,11 +61,10 @@ pub fn make(artifacts: &Artifacts, work: &Path, extras: &[(&str, PathBuf)]) -> R
         fs::copy(file, tree.join(file.file_name().unwrap_or_default()))?;
     }
     for (name, extra) in extras {
-        let mut copy = Command::new("cp");
-        copy.arg("-r").arg(extra).arg(tree.join(name)).run()?;
+        command!("cp -r {extra} {tree}/{name}").run()?;
     }
     fs::write(tree.join("wrapper"), QEMU_WRAPPER)?;
-    Command::new("chmod").args(["-R", "755"]).arg(tree).run()?;
+    command!("chmod -R 755 {tree}").run()?;
     let file = option_value(&artifacts.root.make_image(tree, work, "nesting.img")?);
 
     let mut args = vec![

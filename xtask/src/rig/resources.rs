@@ -9,7 +9,6 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
@@ -18,6 +17,7 @@ use super::{Config, Vm, option_value};
 use crate::agent::{self, Agent, Deadline, Job, Process, Sink};
 use crate::checkout;
 use crate::cmd::Run;
+use crate::command;
 use crate::setup::Artifacts;
 
 const INIT: &str = include_str!("../../scripts/init.sh");
@@ -187,14 +187,11 @@ fn payload(artifacts: &Artifacts, scratch: &Path) -> Result<PathBuf> {
     }
     let products = [artifacts, artifacts.of_driver_vm()].map(|artifacts| &artifacts.product);
     for product in products.into_iter().flatten() {
-        Command::new("cp")
-            .arg("-r")
-            .arg(product.modules.join("usr"))
-            .arg(&dir)
-            .run()?;
+        let modules = &product.modules;
+        command!("cp -r {modules}/usr {dir}").run()?;
     }
     // In the overlay, these directories' modes replace those of the root's, so they must not depend
     // on the user's umask.
-    Command::new("chmod").args(["-R", "755"]).arg(&dir).run()?;
+    command!("chmod -R 755 {dir}").run()?;
     artifacts.root.make_image(&dir, scratch, "payload.img")
 }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{Resources, console, nesting, outer, qmp};
 use crate::agent::{Agent, Deadline, Job, Process};
-use crate::cmd;
+use crate::cmd::{self, words};
 use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
 
@@ -23,6 +23,7 @@ use crate::setup::kernel::Kernel;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(60);
 
+const MACHINE: &str = "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,vmport=off";
 const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic \
                            cryptomgr.notests mitigations=off no_timer_check";
 /// Makes kmemleak print its findings on the console, as the other checks do.
@@ -104,12 +105,8 @@ impl Vm {
         let job = machine(resources, artifacts, id, &kernel_args)
             .args(["-name", id])
             .args(channels.iter().flat_map(|channel| ["-chardev", channel]))
-            .args([
-                "-serial",
-                "chardev:xtask-console",
-                "-qmp",
-                "chardev:xtask-qmp",
-            ])
+            .args(["-serial", "chardev:xtask-console"])
+            .args(["-qmp", "chardev:xtask-qmp"])
             .args(["-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", "virtserialport,chardev=xtask-agent,name=xtask"])
             .args(extra_args);
@@ -136,9 +133,9 @@ impl Vm {
 
     pub(super) fn wait_ready(&self) -> Result<()> {
         self.deadline
-            .retry(&format!("{} to boot", self.name), BOOT_TIMEOUT, || {
+            .until(&format!("{} to boot", self.name), BOOT_TIMEOUT, || {
                 self.check_running()?;
-                Ok(self.agent.is_ready().then_some(()))
+                Ok(self.agent.is_ready())
             })
     }
 
@@ -151,17 +148,37 @@ impl Vm {
         .with_context(|| self.name.clone())
     }
 
+    pub fn pause(&self) -> Result<()> {
+        self.qmp("stop", json!({})).map(drop)
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        self.qmp("cont", json!({})).map(drop)
+    }
+
+    /// Crashes the kernel, and waits for its report. The VM then reboots.
+    pub fn panic(&self, timeout: Duration) -> Result<()> {
+        self.qmp("set-action", json!({ "reboot": "reset" }))?;
+        let earlier = self.console().len();
+        self.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
+        self.deadline.until("the panic", timeout, || {
+            let console = self.console();
+            let news = console.get(earlier..).unwrap_or_default();
+            Ok(news.contains("Kernel panic"))
+        })
+    }
+
     /// Presses the reset button and waits for the next boot, in which nothing has been set up.
     pub fn reset(&mut self) -> Result<()> {
         ensure!(self.outer.is_none(), "an inner VM's agent cannot reconnect");
-        self.qmp("stop", json!({}))?;
+        self.pause()?;
         self.qmp("set-action", json!({ "reboot": "reset" }))?;
         self.qmp("system_reset", json!({}))?;
         // A new connection, as the reset may have cut a message short.
         self.agent.disconnect();
         let next = accept(&self.name, &self.listener, &self.qemu, &self.deadline)?;
         self.agent.replace_connection(next);
-        self.qmp("cont", json!({}))?;
+        self.resume()?;
         self.wait_ready()?;
         // This must wait for the boot, because the firmware resets the machine once more.
         self.qmp("set-action", json!({ "reboot": "shutdown" }))
@@ -290,29 +307,19 @@ fn take_kernel_args(qemu_args: &[String]) -> (Vec<&String>, String) {
 /// QEMU's command line for the processor, the memory, the kernel and the disks.
 fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_args: &str) -> Job {
     let is_inner = resources.outer.is_some();
+    let cpus = resources.config.cpus;
     let (accel, cpu, cpus) = if has_kvm() {
-        (
-            "kvm",
-            "host",
-            resources.config.cpus.unwrap_or(2).to_string(),
-        )
+        ("kvm", "host", cpus.unwrap_or(2).to_string())
     } else if is_inner {
-        (
-            "kvm",
-            EMULATED_CPU,
-            resources.config.cpus.unwrap_or(1).to_string(),
-        )
+        ("kvm", EMULATED_CPU, cpus.unwrap_or(1).to_string())
     } else {
         // Default to one CPU: with two emulated CPUs, the stock kernel can oops while it patches
         // its own text. But always allow a second with `maxcpus`. Otherwise QEMU turns locked
         // instructions into plain ones, which loses a memory barrier that the daemon's view of a
         // ring depends on.
-        let cpus = resources.config.cpus.unwrap_or(1);
-        (
-            "tcg,thread=multi",
-            EMULATED_CPU,
-            format!("{cpus},maxcpus={}", cpus.max(2)),
-        )
+        let cpus = cpus.unwrap_or(1);
+        let smp = format!("{cpus},maxcpus={}", cpus.max(2));
+        ("tcg,thread=multi", EMULATED_CPU, smp)
     };
     let (mut memory_mib, mut kernel_args) = (resources.config.memory_mib, KERNEL_ARGS.to_owned());
     if id == "outer-vm" {
@@ -353,17 +360,10 @@ fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_
     }
     let [qemu, kernel, initramfs] = files;
     let mut job = Job::new([qemu])
-        .args([
-            "-nodefaults",
-            "-no-user-config",
-            "-no-reboot",
-            "-display",
-            "none",
-        ])
-        .args([
-            "-machine",
-            "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,vmport=off",
-        ])
+        .args(words(
+            "-nodefaults -no-user-config -no-reboot -display none",
+        ))
+        .args(["-machine", MACHINE])
         .args(["-accel", accel, "-cpu", cpu, "-smp", &cpus, "-m", &memory])
         .args([
             "-object",
@@ -407,8 +407,5 @@ fn accept(
 }
 
 fn check_qemu(name: &str, qemu: &Process) -> Result<()> {
-    match qemu.ended() {
-        Some(output) => bail!(output.describe(&format!("{name} has died: QEMU"))),
-        None => Ok(()),
-    }
+    qemu.check_running(&format!("{name} has died: QEMU"))
 }

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::packages::{self, KEYRING};
 use crate::cmd::Run;
+use crate::command;
 
 /// The release of Debian that the VMs run.
 pub const SUITE: &str = "trixie";
@@ -45,9 +46,7 @@ fn mirror() -> Result<String> {
 
 /// The system's settings for proxies, in the syntax of apt.conf.
 pub fn proxy_settings() -> Result<Vec<String>> {
-    let dump = Command::new("apt-config")
-        .args(["dump", "Acquire"])
-        .read()?;
+    let dump = command!("apt-config dump Acquire").read()?;
     let proxies = dump.lines().filter(|line| line.contains("::Proxy"));
     Ok(proxies.map(str::to_owned).collect())
 }

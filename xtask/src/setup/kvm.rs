@@ -12,6 +12,7 @@ use super::{linux, overlay, packages};
 use crate::cache::{CacheDir, Key};
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
+use crate::command;
 
 const BUILD: &str = include_str!("../../scripts/build-kvm.sh");
 const BUILD_SELFTESTS: &str = include_str!("../../scripts/build-kvm-selftests.sh");
@@ -65,10 +66,7 @@ fn in_tree(root: &Root, source: &Snapshot, build: impl FnOnce(&Path) -> Result<(
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
-    Command::new("cp")
-        .arg("-a")
-        .args([&from.join("."), to])
-        .run()
+    command!("cp -a {from}/. {to}").run()
 }
 
 /// Returns a directory with kvm.ko, kvm-amd.ko and kvm-intel.ko.

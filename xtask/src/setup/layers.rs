@@ -16,6 +16,7 @@ use super::root::{PATH, Root};
 use crate::cache::{CacheDir, Key};
 use crate::checkout;
 use crate::cmd::Run;
+use crate::command;
 
 const ENTER: &str = include_str!("../../scripts/enter-layers.sh");
 const INSTALL: &str = "apt-get install --yes --no-install-recommends -o Dpkg::Use-Pty=0 \
@@ -89,10 +90,7 @@ impl Layers {
     pub fn with(mut self, packages: &[&str], debs: &[&Path]) -> Result<Self> {
         self.key = self.key.with(packages.join(" "));
         for deb in debs {
-            let mut field = Command::new("dpkg-deb");
-            self.key = self
-                .key
-                .with(field.arg("-f").arg(deb).arg("Depends").read()?);
+            self.key = self.key.with(command!("dpkg-deb -f {deb} Depends").read()?);
         }
         let dir =
             CacheDir::open("layer")?.get(&self.key, "installing packages in a layer", |dir| {
@@ -118,12 +116,8 @@ impl Layers {
         }
         let own = dir.display();
         apt.get(dir)
-            .args([
-                "install",
-                "--yes",
-                "--download-only",
-                "--no-install-recommends",
-            ])
+            .args(["install", "--yes"])
+            .args(["--download-only", "--no-install-recommends"])
             .arg(format!("-oDir::State::Status={own}/status"))
             .arg(format!("-oDir::State::extended_states={own}/states"))
             .arg(format!("-oDir::Cache::Archives={own}"))

@@ -11,6 +11,7 @@ use super::root::Root;
 use crate::cache::{CacheDir, Key};
 use crate::checkout::Snapshot;
 use crate::cmd::Run;
+use crate::command;
 
 const CHECKPATCH: [&str; 3] = [
     "scripts/checkpatch.pl",
@@ -95,10 +96,8 @@ pub fn fetch(root: &Root, members: &[String], dir: &Path) -> Result<()> {
         .args(["-c", "dpkg-deb --extract ./*.deb ."])
         .current_dir(&download)
         .run()?;
-    Command::new("tar")
-        .args(["--strip-components=1", "-xf"])
-        .arg(download.path().join(format!("usr/src/{package}.tar.xz")))
-        .args(members)
+    let download = download.path();
+    command!("tar --strip-components=1 -xf {download}/usr/src/{package}.tar.xz {members...}")
         .current_dir(dir)
         .run()
 }

@@ -19,7 +19,7 @@ pub mod virtiofsd;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::agent::Deadline;
 use crate::checkout;
@@ -94,6 +94,12 @@ impl Artifacts {
         Ok(artifacts)
     }
 
+    pub fn product(&self) -> Result<&Product> {
+        self.product
+            .as_ref()
+            .context("the product has not been built")
+    }
+
     pub fn of_driver_vm(&self) -> &Self {
         self.driver_vm.as_deref().unwrap_or(self)
     }
@@ -116,19 +122,12 @@ impl Artifacts {
     }
 
     fn with_kernel(kernel: Kernel) -> Result<Self> {
-        let root = kernel.root()?;
-        Ok(Self {
-            boot: Boot::get(&root)?,
-            product: Some(Product {
-                modules: modules::installed(&root)?,
-                daemon: release_binary("vhost-devfile")?,
-            }),
-            driver_vm: None,
-            outer_vm: None,
-            is_nested: false,
-            qemu: qemu::get()?,
-            root,
-        })
+        let mut artifacts = Self::native(kernel)?;
+        artifacts.product = Some(Product {
+            modules: modules::installed(&artifacts.root)?,
+            daemon: release_binary("vhost-devfile")?,
+        });
+        Ok(artifacts)
     }
 }
 

@@ -10,6 +10,7 @@ use super::root::Root;
 use crate::cache::CacheDir;
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
+use crate::command;
 
 const INDEX_MODULES: &str = include_str!("../../scripts/index-modules.sh");
 const UDEV_RULES: &str = "10-virtio-devfile.rules";
@@ -97,11 +98,7 @@ fn index(root: &Root, updates: &Path) -> Result<PathBuf> {
     let key = root.key.clone().with(INDEX_MODULES).with(facts);
     CacheDir::open("module-index")?.get(&key, "indexing the kernel modules", |out| {
         let copy = out.join("updates");
-        std::process::Command::new("cp")
-            .arg("-r")
-            .arg(updates)
-            .arg(&copy)
-            .run()?;
+        command!("cp -r {updates} {copy}").run()?;
         root.command(out, "sh")
             .args(["-c", INDEX_MODULES, "sh", &root.release])
             .run()?;

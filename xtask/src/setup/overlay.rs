@@ -5,12 +5,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use crate::checkout::{self, Snapshot};
 use crate::cmd::Run;
+use crate::command;
 
 /// Makes `tree` equal to `pristine` with `overlay` applied. The file `journal` lists every path
 /// that an overlay has ever changed in `tree`, so that those changes can be undone.
@@ -60,15 +60,7 @@ fn changed_files(overlay: &Snapshot, pristine: &Path) -> Result<Snapshot> {
         }
         let file = patch_dir.path().join(name);
         checkout::write(&file, patch)?;
-        Command::new("patch")
-            .args([
-                "-p1",
-                "--force",
-                "--silent",
-                "--no-backup-if-mismatch",
-                "--input",
-            ])
-            .arg(file)
+        command!("patch -p1 --force --silent --no-backup-if-mismatch --input {file}")
             .current_dir(stage.path())
             .run()
             .with_context(|| format!("{} does not apply to this tree", name.display()))?;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::geteuid;
 
 use crate::cmd::Run;
+use crate::command;
 
 /// A Debian package's name, and how to detect its equivalent on another distribution.
 pub struct Package(&'static str, Probe);
@@ -170,9 +171,7 @@ fn not_found(packages: &[Package]) -> Vec<&'static str> {
         Program(name) => env::split_paths(&path).any(|dir| dir.join(name).exists()),
         Library(name) => Command::new("pkg-config").arg(name).succeeds(),
         File(name) => Path::new(name).exists(),
-        PythonModule(name) => Command::new(PYTHON)
-            .arg(format!("-cimport {name}"))
-            .succeeds(),
+        PythonModule(name) => command!("{PYTHON} '-cimport '{name}").succeeds(),
     };
     packages
         .iter()

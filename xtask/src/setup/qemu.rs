@@ -13,6 +13,7 @@ use super::{overlay, packages, tools};
 use crate::cache::{CacheDir, Key};
 use crate::checkout::{self, Snapshot};
 use crate::cmd::{self, Run};
+use crate::command;
 
 const OLDEST: (u32, u32) = (11, 1);
 const BINARY: &str = "qemu-system-x86_64";
@@ -141,8 +142,7 @@ pub fn get() -> Result<PathBuf> {
             fs::write(configured, "")?;
         }
         let jobs = format!("-j{}", cmd::jobs());
-        Command::new("ninja")
-            .args([&jobs, BINARY])
+        command!("ninja {jobs} {BINARY}")
             .current_dir(&build)
             .run()?;
         checkout::copy(&build.join(BINARY), &out.join(BINARY))
@@ -154,10 +154,7 @@ pub fn get() -> Result<PathBuf> {
 fn unpack(source: &Source, dir: &Path) -> Result<()> {
     fs::remove_dir_all(dir)?;
     fs::create_dir_all(dir.join("build"))?;
-    let mut copy = Command::new("cp");
-    copy.arg("-a")
-        .arg(source.tree.join("."))
-        .arg(dir.join("source"))
-        .run()?;
+    let tree = &source.tree;
+    command!("cp -a {tree}/. {dir}/source").run()?;
     tools::make_venv(&dir.join("venv"), PYTHON_PACKAGES)
 }

@@ -13,6 +13,7 @@ use super::kernel::Kernel;
 use super::{apt, packages};
 use crate::cache::{CacheDir, Key};
 use crate::cmd::Run;
+use crate::command;
 
 const PACKAGES: &[&str] = &[
     // To boot.
@@ -139,18 +140,11 @@ fn release(tree: &Path) -> Result<String> {
 }
 
 fn sandbox(tree: &Path, work: &Path) -> Command {
-    let mut bwrap = Command::new("bwrap");
-    bwrap
-        .args(["--die-with-parent", "--unshare-pid", "--ro-bind"])
-        .arg(tree)
-        .arg("/");
-    bwrap.args(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]);
-    bwrap
-        .arg("--bind")
-        .arg(work)
-        .args(["/mnt", "--chdir", "/mnt"]);
-    bwrap.args(["--clearenv", "--setenv", "PATH", PATH]);
-    bwrap
+    command!(
+        "bwrap --die-with-parent --unshare-pid --ro-bind {tree} /
+            --dev /dev --proc /proc --tmpfs /tmp --bind {work} /mnt --chdir /mnt
+            --clearenv --setenv PATH {PATH}"
+    )
 }
 
 fn build(dir: &Path) -> Result<()> {
@@ -172,14 +166,7 @@ fn build(dir: &Path) -> Result<()> {
 
     let tree = dir.join("tree");
     fs::create_dir(&tree)?;
-    Command::new("tar")
-        .args([
-            "--no-same-owner",
-            "--no-same-permissions",
-            "--exclude=./dev/*",
-            "-xf",
-        ])
-        .arg(&archive)
+    command!("tar --no-same-owner --no-same-permissions --exclude=./dev/* -xf {archive}")
         .current_dir(&tree)
         .run()?;
     sandbox(&tree, dir)
@@ -189,12 +176,8 @@ fn build(dir: &Path) -> Result<()> {
 }
 
 fn mmdebstrap() -> Command {
-    let mut unshare = Command::new("unshare");
-    unshare.args(["--map-auto", "--map-root-user", "true"]);
-    if !geteuid().is_root() && unshare.succeeds() {
-        let mut command = Command::new("mmdebstrap");
-        command.arg("--mode=unshare");
-        command
+    if !geteuid().is_root() && command!("unshare --map-auto --map-root-user true").succeeds() {
+        command!("mmdebstrap --mode=unshare")
     } else {
         packages::as_root("mmdebstrap")
     }

@@ -10,16 +10,14 @@ use super::packages::PYTHON;
 use crate::cache::{CacheDir, Key};
 use crate::checkout;
 use crate::cmd::Run;
+use crate::command;
 
 /// Pinned, so that a new release of a linter cannot fail an old commit.
 const PYTHON_LINTERS: &[&str] = &["mypy==1.18.2", "ruff==0.14.0"];
 
 pub fn make_venv(dir: &Path, packages: &[&str]) -> Result<()> {
-    Command::new(PYTHON).args(["-m", "venv"]).arg(dir).run()?;
-    Command::new(dir.join("bin/python3"))
-        .args(["-m", "pip", "install", "--quiet"])
-        .args(packages)
-        .run()
+    command!("{PYTHON} -m venv {dir}").run()?;
+    command!("{dir}/bin/python3 -m pip install --quiet {packages...}").run()
 }
 
 /// Runs ruff or mypy.
@@ -31,17 +29,13 @@ pub fn python_linter(module: &str) -> Result<Command> {
     })?;
     // The cache renames the venv after building it, which breaks its scripts but not its
     // interpreter.
-    let mut command = Command::new(venv.join("bin/python3"));
-    command.args(["-m", module]);
-    Ok(command)
+    Ok(command!("{venv}/bin/python3 -m {module}"))
 }
 
 /// Runs `cargo SUBCOMMAND`, which comes in rustup's `component`.
 pub fn cargo_component(subcommand: &str, component: &str) -> Result<Command> {
     if !checkout::cargo().args([subcommand, "--version"]).succeeds() {
-        Command::new("rustup")
-            .args(["component", "add", component])
-            .run()?;
+        command!("rustup component add {component}").run()?;
     }
     let mut cargo = checkout::cargo();
     cargo.arg(subcommand);

@@ -79,8 +79,7 @@ impl<'a> SharedRig<'a> {
         if self.notify != run.notify {
             self.notify = run.notify;
             harness.within(RIG_LIMIT, || {
-                rig.stop_daemon()?;
-                rig.start_daemon(&daemon_args(harness, group, run.notify))
+                rig.restart_daemon(&daemon_args(harness, group, run.notify))
             })?;
         }
         let test = run.test;
@@ -133,8 +132,7 @@ fn daemon_args(harness: &Harness, group: &Group, notify: Notify) -> Vec<String> 
     let programs = programs.to_string_lossy();
     let args = expand(&group.suite.daemon_args, work);
     let args = args.iter().map(|arg| arg.replace("$PROGRAMS", &programs));
-    args.chain([format!("--notify={}", notify.name())])
-        .collect()
+    args.chain([format!("--notify={notify}")]).collect()
 }
 
 fn expand(words: &[String], work: &Path) -> Vec<String> {

@@ -11,7 +11,7 @@ use nix::sys::stat::Mode as Permissions;
 use nix::unistd::{Pid, mkfifo};
 use xtask::agent::{Agent, Job, Process};
 use xtask::rig::{Config, Mode, option_value};
-use xtask::setup::{Artifacts, Product};
+use xtask::setup::Artifacts;
 
 /// The modules for QEMU's `usb-serial` and `usb-kbd`, and the `--device` of each.
 pub const SERIAL_MODULES: &[&str] = &["ftdi_sio"];
@@ -31,20 +31,15 @@ head -c 1024 /dev/urandom >/tmp/sent
 cat /tmp/sent >&3
 head -c 1024 <&3 | cmp - /tmp/sent"#;
 
-pub fn product(artifacts: &Artifacts) -> Result<&Product> {
-    let product = artifacts.product.as_ref();
-    product.context("the product has not been built")
-}
-
 pub fn link_module(artifacts: &Artifacts) -> Result<PathBuf> {
-    let modules = product(artifacts)?.modules.join("usr/lib/modules");
+    let modules = artifacts.product()?.modules.join("usr/lib/modules");
     let updates = modules.join(&artifacts.root.release).join("updates");
     Ok(updates.join("virtio_devfile_link.ko"))
 }
 
 /// Makes an image from the VMs' Debian system.
 pub fn build(host: &Agent, artifacts: &Artifacts, image: &Path, modules: &[&str]) -> Result<()> {
-    let job = Job::new([&product(artifacts)?.daemon])
+    let job = Job::new([&artifacts.product()?.daemon])
         .args(["driver-vm", "build", "--root"])
         .args([&artifacts.root.tree, image])
         .args(modules)
@@ -63,11 +58,7 @@ pub fn guest_of(sockets: &[&Path]) -> Config {
             format!("virtio-devfile,chardev=vm{index}"),
         ]
     };
-    Config {
-        mode: Mode::Host,
-        guest_qemu_args: sockets.iter().enumerate().flat_map(device).collect(),
-        ..Config::default()
-    }
+    Config::new(Mode::Host).guest_qemu_args(sockets.iter().enumerate().flat_map(device))
 }
 
 /// QEMU's arguments for a USB controller and a serial port that receives what it sends.
@@ -82,7 +73,7 @@ pub fn looped_port(fifo: &Path) -> Result<Vec<String>> {
 /// The start of a `driver-vm run` whose log goes to its standard output.
 pub fn command(artifacts: &Artifacts, image: &Path) -> Result<Job> {
     Ok(Job::shell(r#"exec "$0" "$@" 2>&1"#)
-        .args([&product(artifacts)?.daemon])
+        .args([&artifacts.product()?.daemon])
         .args(["driver-vm", "run", "--qemu"])
         .args([&artifacts.qemu, image]))
 }

@@ -21,7 +21,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use xtask::agent::{Agent, Deadline};
 use xtask::checkout;
 use xtask::rig::{self, Config, Rig};
@@ -33,7 +33,6 @@ pub const VM_WORK: &str = "/tmp";
 pub const VM_PROGRAMS: &str = "/mnt";
 /// How long past its limit a test may take to notice. One QMP command can take this long.
 const OVERTIME: Duration = Duration::from_secs(150);
-const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A system test that is written in Rust, because comparing one program's output cannot express it.
 pub struct Scenario {
@@ -46,6 +45,11 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    pub const fn new(name: &'static str, seconds: u64, run: fn(&Harness) -> Result<()>) -> Self {
+        let limit = Duration::from_secs(seconds);
+        Self { name, limit, run }
+    }
+
     pub fn is_in(&self, lists: &[&[Self]]) -> bool {
         let mut all = lists.iter().copied().flatten();
         all.any(|other| other.name == self.name)
@@ -176,17 +180,6 @@ impl<'a> Harness<'a> {
             }
         });
         body()
-    }
-
-    /// Runs a script again and again, until it prints `expected`.
-    pub fn await_output(&self, machine: &Agent, script: &str, expected: &str) -> Result<()> {
-        let mut last = String::new();
-        let what = format!("{expected:?} from: {script}");
-        let outcome = self.deadline.retry(&what, TIMEOUT, || {
-            last = machine.sh(script)?;
-            Ok((last == expected).then_some(()))
-        });
-        outcome.with_context(|| format!("got {last:?}"))
     }
 
     /// Adds a file to the logs.

@@ -58,22 +58,13 @@ pub struct Test {
     pub limit: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Notify {
     Adaptive,
     Interrupt,
     Poll,
-}
-
-impl Notify {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Adaptive => "adaptive",
-            Self::Interrupt => "interrupt",
-            Self::Poll => "poll",
-        }
-    }
 }
 
 fn default_modes() -> Vec<Mode> {
@@ -187,25 +178,19 @@ impl Suite {
             }
             None => self.name.clone(),
         };
-        let modes = [
-            (Mode::DriverVm, "driver-vm"),
-            (Mode::Host, "host"),
-            (Mode::Kvm, "kvm"),
-            (Mode::NestedHost, "nested-host"),
-        ];
+        let modes = [Mode::DriverVm, Mode::Host, Mode::Kvm, Mode::NestedHost];
         let is_slow = kernels.is_some_and(|it| self.slow_kernels.contains(&it));
-        modes.into_iter().map(move |(mode, mode_name)| {
+        modes.into_iter().map(move |mode| {
             // Order the runs by `--notify` first, because changing it restarts the daemon.
             let mut runs = Vec::new();
             for notify in [Notify::Adaptive, Notify::Interrupt, Notify::Poll] {
                 for test in &self.tests {
                     if test.notify.contains(&notify) && self.modes_of(test).contains(&mode) {
-                        let path = ["system", &suite, &test.name, mode_name, notify.name()];
                         let is_extra = !self.is_default(test, mode);
                         runs.push(Run {
                             needs_slow: is_slow || test.slow || (is_extra && !mode.is_nested()),
                             needs_nested: is_extra && mode.is_nested(),
-                            name: path.join("/"),
+                            name: format!("system/{suite}/{}/{mode}/{notify}", test.name),
                             test,
                             notify,
                         });

@@ -11,11 +11,7 @@ use xtask::rig::{Config, Mode, Rig};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "hotplug/device-add",
-    limit: Duration::from_secs(300),
-    run,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("hotplug/device-add", 300, run)];
 
 /// A hotplug slot. The firmware must reserve room behind it for the two windows and the device's
 /// other BARs.
@@ -36,23 +32,20 @@ print(outcome(os.read, fd, 1), page[:2])
 "#;
 
 fn run(harness: &Harness) -> Result<()> {
-    let product = harness.artifacts.product.as_ref().context("no daemon")?;
+    let product = harness.artifacts.product()?;
     let socket = harness.work.join("added.sock");
     let job = Job::new([&product.daemon]).args(["--device", "/dev/zero", "--socket-path"]);
     let _daemon = harness.host.spawn(job.args([&socket]))?;
-    let config = Config {
-        mode: Mode::Host,
-        devices: vec!["/dev/null".into()],
-        guest_qemu_args: vec!["-device".into(), SLOT.into()],
-        ..Config::default()
-    };
+    let config = Config::new(Mode::Host)
+        .devices(["/dev/null"])
+        .guest_qemu_args(["-device", SLOT]);
     harness.with_rig(config, |rig| {
         let address = json!({ "type": "unix", "data": { "path": socket } });
         let backend = json!({ "type": "socket", "data": { "addr": address, "server": false } });
         for round in 0..3 {
             let chardev = json!({ "id": "added", "backend": backend });
             rig.guest().qmp("chardev-add", chardev)?;
-            add_use_and_delete(harness, rig).with_context(|| format!("round {round}"))?;
+            add_use_and_delete(rig).with_context(|| format!("round {round}"))?;
             // QEMU releases the chardev a moment after the guest has released the device.
             harness.deadline.retry("the chardev", TIMEOUT, || {
                 Ok(rig
@@ -67,13 +60,9 @@ fn run(harness: &Harness) -> Result<()> {
     })
 }
 
-fn add_use_and_delete(harness: &Harness, rig: &Rig) -> Result<()> {
+fn add_use_and_delete(rig: &Rig) -> Result<()> {
     let guest = rig.guest();
-    let await_test = |test: &str| {
-        harness.deadline.retry(test, TIMEOUT, || {
-            Ok((guest.run(Job::shell(test))?.status == 0).then_some(()))
-        })
-    };
+    let await_test = |test: &str| guest.await_true(test, TIMEOUT);
     let device = json!({
         "driver": "virtio-devfile", "id": "added", "chardev": "added", "bus": "spare",
     });

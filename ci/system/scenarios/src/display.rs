@@ -9,14 +9,14 @@ use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use serde_json::json;
-use xtask::agent::{Job, Process};
+use xtask::agent::Process;
 use xtask::rig::{Config, Rig, Vm};
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "display/pictures-and-refusals",
-    limit: Duration::from_secs(600),
-    run: pictures_and_refusals,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new(
+    "display/pictures-and-refusals",
+    600,
+    pictures_and_refusals,
+)];
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -93,8 +93,8 @@ impl Screen<'_> {
     ) -> Result<Picture> {
         let path = self.harness.work.join("screen.ppm");
         self.harness.deadline.retry(what, TIMEOUT, || {
-            if let Some(output) = program.and_then(Process::ended) {
-                anyhow::bail!(output.describe(&format!("before {what}, the program")));
+            if let Some(program) = program {
+                program.check_running(&format!("before {what}, the program"))?;
             }
             let arguments = json!({ "filename": path, "device": DRIVER });
             self.rig.driver().qmp("screendump", arguments)?;
@@ -115,10 +115,9 @@ impl Screen<'_> {
         // Wait for the console to return, so that the previous program's picture is not taken for
         // this program's.
         self.wait_for("the console", None, |picture| picture.width != 640)?;
-        let program = vm.spawn(Job::shell(script).keep_stdin())?;
+        let program = vm.start(script)?;
         let seen = watch(&program).with_context(|| script.to_owned())?;
-        program.signal(Signal::SIGTERM)?;
-        program.wait()?;
+        program.end_with(Signal::SIGTERM)?;
         Ok(seen)
     }
 
@@ -153,15 +152,10 @@ impl Screen<'_> {
 }
 
 fn pictures_and_refusals(harness: &Harness) -> Result<()> {
-    let config = Config {
-        qemu_args: vec![
-            "-device".into(),
-            format!("virtio-gpu-pci,id={DRIVER},addr=10"),
-        ],
-        setup: Some("insmod $PROGRAMS/modules/vkms.ko".into()),
-        devices: vec![CARD.into(), VKMS.into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .qemu_args(["-device", &format!("virtio-gpu-pci,id={DRIVER},addr=10")])
+        .setup("insmod $PROGRAMS/modules/vkms.ko")
+        .devices([CARD, VKMS]);
     harness.with_rig(config, |rig| {
         refusals(rig)?;
         times_are_on_the_guests_clock(rig)?;
@@ -191,9 +185,9 @@ fn refusals(rig: &Rig) -> Result<()> {
 
 /// The two VMs booted together, so their clocks nearly agree. Pausing the guest sets them apart.
 fn times_are_on_the_guests_clock(rig: &Rig) -> Result<()> {
-    rig.guest().qmp("stop", json!({}))?;
+    rig.guest().pause()?;
     sleep(Duration::from_secs(2));
-    rig.guest().qmp("cont", json!({}))?;
+    rig.guest().resume()?;
     let script =
         "for case in legacy-flip vblanks; do $PROGRAMS/drm_display $case ${DEVICES#* }; done";
     rig.guest().sh(script).map(drop)

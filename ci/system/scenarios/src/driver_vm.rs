@@ -16,45 +16,38 @@ use xtask::checkout::{self, Snapshot};
 use xtask::rig::{Rig, option_value, qmp};
 use xtask::setup::modules;
 
-const LIMIT: Duration = Duration::from_secs(400);
+const TIMEOUT: Duration = Duration::from_secs(400);
 const GUARANTEED_TIME: Duration = Duration::from_secs(5);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "driver-vm/port-returns-after-a-panic",
-    limit: LIMIT,
-    run: panic,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new(
+    "driver-vm/port-returns-after-a-panic",
+    400,
+    panic,
+)];
 
 pub const SLOW: &[Scenario] = &[
-    Scenario {
-        name: "driver-vm/shared-vm-returns-after-a-hang-and-a-kill",
-        limit: LIMIT,
-        run: hang_and_kill,
-    },
-    Scenario {
-        name: "driver-vm/a-vm-each-within-its-classes",
-        limit: LIMIT,
-        run: a_vm_each,
-    },
-    Scenario {
-        name: "driver-vm/stuck-driver-is-replaced",
-        limit: LIMIT,
-        run: stuck_driver,
-    },
-    Scenario {
-        name: "driver-vm/guests-share-a-port-that-outlasts-a-panic",
-        limit: LIMIT,
-        run: shared_and_reattached,
-    },
-    Scenario {
-        name: "driver-vm/disk-and-nic-outlast-a-panic",
-        limit: LIMIT,
-        run: disk_and_nic,
-    },
+    Scenario::new(
+        "driver-vm/shared-vm-returns-after-a-hang-and-a-kill",
+        400,
+        hang_and_kill,
+    ),
+    Scenario::new("driver-vm/a-vm-each-within-its-classes", 400, a_vm_each),
+    Scenario::new("driver-vm/stuck-driver-is-replaced", 400, stuck_driver),
+    Scenario::new(
+        "driver-vm/guests-share-a-port-that-outlasts-a-panic",
+        400,
+        shared_and_reattached,
+    ),
+    Scenario::new("driver-vm/disk-and-nic-outlast-a-panic", 400, disk_and_nic),
 ];
 
 /// Lets QMP's `inject-nmi` panic the kernel.
 const NMI_PANICS: &str = "--kernel-arg=unknown_nmi_panic";
+
+const REATTACH: [&str; 2] = [
+    "--relay-arg=--reattach",
+    "--relay-arg=--reattach-timeout=300",
+];
 
 /// Makes 16 reads of 8 MiB at once, which together are as large as the driver VM's memory.
 const LARGE_READS: &str = "until [ -e /dev/devfile/zero ]; do sleep 0.1; done
@@ -123,11 +116,11 @@ fn blocked_reader(harness: &Harness, rig: &Rig) -> Result<Process> {
     let reader = Job::shell("echo $$; exec cat /dev/ttyUSB0");
     let reader = rig.guest().spawn(reader)?;
     let pid = reader.line()?;
-    harness.deadline.retry("the read to block", LIMIT, || {
+    harness.deadline.until("the read to block", TIMEOUT, || {
         // The file starts with the number of the blocked system call (0, read) and its descriptor
         // (3).
         let call = rig.guest().sh(&format!("cat /proc/{pid}/syscall"))?;
-        Ok(call.starts_with("0 0x3 ").then_some(()))
+        Ok(call.starts_with("0 0x3 "))
     })?;
     Ok(reader)
 }
@@ -184,14 +177,11 @@ fn hang_and_kill(harness: &Harness) -> Result<()> {
     let modules = [SERIAL_MODULES, KEYBOARD_MODULES].concat();
     let files = Files::build(harness, "shared", &modules)?;
     let guest_socket = harness.work.join("guest.sock");
-    let relay = Job::new([&launcher::product(harness.artifacts)?.daemon])
+    let relay = Job::new([&harness.artifacts.product()?.daemon])
         .args([Path::new("--socket-path"), &guest_socket])
         .args([Path::new("--link-socket"), &files.socket])
-        .args([
-            "--heartbeat-timeout=60",
-            "--allow-class=tty",
-            "--allow-class=evdev",
-        ]);
+        .args(["--heartbeat-timeout=60"])
+        .args(["--allow-class=tty", "--allow-class=evdev"]);
     harness.host.spawn(relay)?;
     // With this option, a kernel that has panicked spins for ever instead of rebooting.
     let hangs = "--kernel-arg=panic=0";
@@ -305,12 +295,9 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
         option("link-socket", "second.link"),
         option("link-socket", "spare.link"),
     ];
-    let reattach = [
-        "--relay-arg=--reattach",
-        "--relay-arg=--reattach-timeout=300",
-    ];
+
     let own = own.each_ref().map(String::as_str);
-    let options = [&[SERIAL, NMI_PANICS][..], &own, &reattach, &LONG_TIMEOUTS].concat();
+    let options = [&[SERIAL, NMI_PANICS][..], &own, &REATTACH, &LONG_TIMEOUTS].concat();
     let mut launcher = files.start(harness, "--socket-path", &options)?;
     let config = launcher::guest_of(&[&files.socket, &path("second.sock"), &path("late.sock")]);
     harness.with_rig(config, |rig| {
@@ -321,20 +308,15 @@ fn shared_and_reattached(harness: &Harness) -> Result<()> {
         };
         launcher.up()?;
         await_ports(2)?;
-        let holder = rig.guest().spawn(Job::shell(ECHO_LINES).keep_stdin())?;
+        let holder = rig.guest().start(ECHO_LINES)?;
         let echo = |word: &str| {
-            holder.write(format!("{word}\n").as_bytes())?;
-            let line = holder.line()?;
-            ensure!(
-                line == format!("{word} at 57600"),
-                "{word} came back as {line}"
-            );
+            holder.expect(word, &format!("{word} at 57600"))?;
             let open = "for port in /dev/ttyUSB*; do (: <$port) 2>&1 || true; done | grep -c busy";
             rig.guest().sh(open)
         };
         ensure!(echo("before")? == "1", "the port is not exclusive");
 
-        let add = Job::new([&launcher::product(harness.artifacts)?.daemon])
+        let add = Job::new([&harness.artifacts.product()?.daemon])
             .args([Path::new("guest"), Path::new("add"), &files.socket])
             .args([
                 option("socket-path", "late.sock"),
@@ -378,18 +360,10 @@ fn disk_and_nic(harness: &Harness) -> Result<()> {
     let job = launcher::command(harness.artifacts, &files.image)?
         .args([Path::new("--socket-path"), &files.socket])
         .args(["--device=/dev/nvme0n1", "--nic=eth0", NMI_PANICS])
-        .args([
-            "--relay-arg=--reattach",
-            "--relay-arg=--reattach-timeout=300",
-        ])
+        .args(REATTACH)
         .args(LONG_TIMEOUTS)
-        .args([
-            "--",
-            "-qmp",
-            &monitor,
-            "-device",
-            "nvme,drive=disk,serial=ours",
-        ])
+        .args(["--", "-qmp", &monitor])
+        .args(["-device", "nvme,drive=disk,serial=ours"])
         .args([
             "-drive",
             &format!("if=none,id=disk,format=raw,file={}", option_value(&disk)),

@@ -2,17 +2,15 @@
 //! Input and hidraw through the generic vhost-user device of an unpatched QEMU. The host is a VM,
 //! because this machine may have neither uinput nor uhid.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::{Config, Mode};
 
-pub const NESTED: &[Scenario] = &[Scenario {
-    name: "generic-device/input-and-hidraw",
-    limit: Duration::from_secs(300),
-    run: input_and_hidraw,
-}];
+pub const NESTED: &[Scenario] = &[Scenario::new(
+    "generic-device/input-and-hidraw",
+    300,
+    input_and_hidraw,
+)];
 
 /// The `-device` option that docs/user/installing.md gives.
 pub const DEVICE: &str =

@@ -8,28 +8,28 @@ use devfile_harness::VM_WORK;
 use devfile_harness::{Harness, Scenario};
 use serde_json::json;
 use xtask::agent::Job;
+use xtask::cmd::words;
 use xtask::rig::{Config, Rig};
 
-const LIMIT: Duration = Duration::from_secs(400);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "identity/beside-own-input-hidraw-and-camera",
-    limit: LIMIT,
-    run: beside_other_classes,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new(
+    "identity/beside-own-input-hidraw-and-camera",
+    400,
+    beside_other_classes,
+)];
 
 pub const SLOW: &[Scenario] = &[
-    Scenario {
-        name: "identity/port-stays-closed-beside-own-usb-serial",
-        limit: LIMIT,
-        run: beside_own_usb_serial,
-    },
-    Scenario {
-        name: "identity/port-makes-way-for-a-new-usb-bus",
-        limit: LIMIT,
-        run: new_usb_bus,
-    },
+    Scenario::new(
+        "identity/port-stays-closed-beside-own-usb-serial",
+        400,
+        beside_own_usb_serial,
+    ),
+    Scenario::new(
+        "identity/port-makes-way-for-a-new-usb-bus",
+        400,
+        new_usb_bus,
+    ),
 ];
 
 const WATCH_PORT: &str = r#"modprobe usbmon
@@ -48,12 +48,10 @@ termios.tcgetattr(fd)
 "#;
 
 fn usb_serial(serial: &str) -> Vec<String> {
-    let port = format!("usb-serial,id=port,chardev=line,always-plugged=on,serial={serial}");
-    let args = ["-chardev", "null,id=line", "-device", "qemu-xhci"];
-    args.into_iter()
-        .chain(["-device", &port])
-        .map(String::from)
-        .collect()
+    words(&format!(
+        "-chardev null,id=line -device qemu-xhci \
+         -device usb-serial,id=port,chardev=line,always-plugged=on,serial={serial}"
+    ))
 }
 
 fn acm_port(serial: &str) -> String {
@@ -65,55 +63,42 @@ fn check(rig: &Rig, case: &str) -> Result<()> {
     rig.guest().sh(&script).map(drop)
 }
 
-fn wait_until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
-    harness.deadline.retry(condition, TIMEOUT, || {
-        let test = Job::shell(&format!("test {condition}"));
-        Ok((rig.guest().run(test)?.status == 0).then_some(()))
-    })
-}
-
 fn beside_own_usb_serial(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(WATCH_PORT.into()),
-        devices: vec!["/dev/ttyUSB0".into()],
-        qemu_args: usb_serial("FAR"),
-        guest_qemu_args: usb_serial("OWN"),
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(WATCH_PORT)
+        .devices(["/dev/ttyUSB0"])
+        .qemu_args(usb_serial("FAR"))
+        .guest_qemu_args(usb_serial("OWN"));
     harness.with_rig(config, |rig| {
         let both = "ports ttyUSB0=OWN ttyUSB512=FAR";
-        wait_until(harness, rig, "-e /dev/ttyUSB0")?;
-        rig.stop_daemon()?;
-        rig.start_daemon(&[])?;
+        rig.guest().await_true("test -e /dev/ttyUSB0", TIMEOUT)?;
+        rig.restart_daemon(&[])?;
         check(rig, both).context("the guest's own first")?;
 
         rig.guest().qmp("device_del", json!({ "id": "port" }))?;
-        wait_until(harness, rig, "! -e /dev/ttyUSB0")?;
-        rig.stop_daemon()?;
-        rig.start_daemon(&[])?;
+        rig.guest().await_true("test ! -e /dev/ttyUSB0", TIMEOUT)?;
+        rig.restart_daemon(&[])?;
         let port = json!({
             "driver": "usb-serial", "chardev": "line", "always-plugged": true, "serial": "OWN"
         });
         rig.guest().qmp("device_add", port)?;
-        wait_until(harness, rig, "-e /dev/ttyUSB0")?;
+        rig.guest().await_true("test -e /dev/ttyUSB0", TIMEOUT)?;
         check(rig, both).context("the forwarded one first")?;
 
         let requests = || rig.driver().sh("sed 1d $WORK/requests");
         let early = requests()?;
         ensure!(early.is_empty(), "the port has been opened:\n{early}");
         check(rig, "open_ports")?;
-        harness.deadline.retry("an open to show", TIMEOUT, || {
-            Ok((!requests()?.is_empty()).then_some(()))
-        })
+        harness
+            .deadline
+            .until("an open to show", TIMEOUT, || Ok(!requests()?.is_empty()))
     })
 }
 
 fn new_usb_bus(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(acm_port("FAR")),
-        devices: vec!["/dev/ttyACM0".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(acm_port("FAR"))
+        .devices(["/dev/ttyACM0"]);
     harness.with_rig(config, |rig| {
         check(rig, "ports ttyACM0=FAR")?;
         let holder = Job::new(["python3", "-c", HOLDER]).keep_stdin();
@@ -121,11 +106,10 @@ fn new_usb_bus(harness: &Harness) -> Result<()> {
         holder.line()?;
 
         rig.guest().sh(&acm_port("OWN"))?;
-        wait_until(harness, rig, "-e /dev/ttyACM0")?;
+        rig.guest().await_true("test -e /dev/ttyACM0", TIMEOUT)?;
         check(rig, "ports ttyACM0=OWN ttyACM512=FAR")?;
         check(rig, "open_ports")?;
-        holder.close_stdin();
-        holder.wait()?.success().map(drop)
+        holder.finish()
     })
 }
 
@@ -140,13 +124,11 @@ fn make_devices(name: &str, vivid_nodes: &str) -> String {
 fn beside_other_classes(harness: &Harness) -> Result<()> {
     let name = "far \nMODALIAS=loop\nDEVMODE=0666\nREST=";
     let made = ["pad", "token"].map(|link| format!("{VM_WORK}/{link}"));
-    let config = Config {
-        setup: Some(make_devices(name, "0x101")),
-        devices: [made, ["/dev/zero".into(), "/dev/video1".into()]].concat(),
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(make_devices(name, "0x101"))
+        .devices([made, ["/dev/zero".into(), "/dev/video1".into()]].concat());
     harness.with_rig(config, |rig| {
-        wait_until(harness, rig, "-e /dev/media0")?;
+        rig.guest().await_true("test -e /dev/media0", TIMEOUT)?;
         check(rig, "nothing_injected")?;
         rig.guest().sh(&make_devices("own", "0x1"))?;
         check(rig, "others").context("the forwarded ones first")?;
@@ -156,7 +138,8 @@ fn beside_other_classes(harness: &Harness) -> Result<()> {
         let left = rig.guest().sh(left)?;
         ensure!(left.is_empty(), "parents outlive their nodes:\n{left}");
         rig.start_daemon(&[])?;
-        wait_until(harness, rig, "-e /dev/devfile/media0")?;
+        rig.guest()
+            .await_true("test -e /dev/devfile/media0", TIMEOUT)?;
         check(rig, "others").context("the guest's own first")?;
 
         let shims = "devfile_input devfile_hidraw devfile_v4l2 devfile_media";

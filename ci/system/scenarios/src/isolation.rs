@@ -2,27 +2,16 @@
 //! Searches all the memory that a driver VM can reach for bytes of the guest's.
 
 use std::fs;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use serde_json::json;
-use xtask::agent::{Job, Process};
+use xtask::agent::Process;
 use xtask::rig::{Config, Rig, Vm};
 
-const LIMIT: Duration = Duration::from_secs(400);
-
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "isolation/only-grants-reach-the-driver-vm",
-        limit: LIMIT,
-        run: secret,
-    },
-    Scenario {
-        name: "isolation/frames-are-shared-not-copied",
-        limit: LIMIT,
-        run: frame,
-    },
+    Scenario::new("isolation/only-grants-reach-the-driver-vm", 400, secret),
+    Scenario::new("isolation/frames-are-shared-not-copied", 400, frame),
 ];
 
 /// How `info mtree` labels guest RAM, and memory that a device maps in, such as a window.
@@ -78,7 +67,7 @@ fn search(
 ) -> Result<Vec<Vec<String>>> {
     let dump = harness.work.join("dump");
     let mut found = vec![Vec::new(); needles.len()];
-    vm.qmp("stop", json!({}))?;
+    vm.pause()?;
     for range in memory_ranges(vm)?
         .into_iter()
         .filter(|range| wanted(&range.kind))
@@ -96,15 +85,16 @@ fn search(
             }
         }
     }
-    vm.qmp("cont", json!({}))?;
+    vm.resume()?;
     Ok(found)
 }
 
 /// Starts a program that prints the byte strings to search for, and then waits for its input to
 /// end.
 fn start(rig: &Rig, program: &str) -> Result<(Process, Vec<Vec<u8>>)> {
-    let job = Job::shell(&format!("exec python3 $PROGRAMS/{program}")).keep_stdin();
-    let process = rig.guest().spawn(job)?;
+    let process = rig
+        .guest()
+        .start(&format!("exec python3 $PROGRAMS/{program}"))?;
     let needles = process
         .line()?
         .split(' ')
@@ -145,8 +135,7 @@ fn secret(harness: &Harness) -> Result<()> {
                 all_found && in_arena,
                 "the search misses granted bytes: {granted:?}"
             );
-            program.close_stdin();
-            program.wait()?.success().map(drop)
+            program.finish()
         },
     )
 }
@@ -161,7 +150,6 @@ fn frame(harness: &Harness) -> Result<()> {
             found == [&[RAM][..], &[RAM], &[]],
             "the frame, the guest's mark and its secret are in {found:?}"
         );
-        program.close_stdin();
-        program.wait()?.success().map(drop)
+        program.finish()
     })
 }

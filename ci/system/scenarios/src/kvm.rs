@@ -8,37 +8,22 @@ use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use xtask::agent::{Job, Process};
+use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig, option_value};
 
-const LIMIT: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub const STOPPED_RELAY: Scenario = Scenario {
-    name: "kvm/stopped-relay",
-    limit: LIMIT,
-    run: stopped_relay,
-};
+pub const STOPPED_RELAY: Scenario = Scenario::new("kvm/stopped-relay", 300, stopped_relay);
 
 pub const NESTED: &[Scenario] = &[
-    Scenario {
-        name: "kvm/lifecycle",
-        limit: LIMIT,
-        run: lifecycle,
-    },
-    Scenario {
-        name: "kvm/assigned-devices",
-        limit: LIMIT,
-        run: assigned_devices,
-    },
+    Scenario::new("kvm/lifecycle", 300, lifecycle),
+    Scenario::new("kvm/assigned-devices", 300, assigned_devices),
 ];
 
 pub(super) fn with_pty_and_zero() -> Config {
-    Config {
-        mode: Mode::Kvm,
-        setup: Some("$PROGRAMS/kvm_calls echo /tmp/pty &".into()),
-        devices: vec!["/tmp/pty".into(), "/dev/zero".into()],
-        ..Config::default()
-    }
+    Config::new(Mode::Kvm)
+        .setup("$PROGRAMS/kvm_calls echo /tmp/pty &")
+        .devices(["/tmp/pty", "/dev/zero"])
 }
 
 /// KVM's counters, as `vhost-devfile status` has them; null if the calls go through the relay.
@@ -48,53 +33,33 @@ pub(super) fn counters(rig: &Rig) -> Result<Value> {
     Ok(status[0]["guests"][0]["kvm"].clone())
 }
 
-/// A running ci/system/programs/kvm_calls.c, which has its files open and one page mapped.
-pub(super) struct Caller(Process);
+/// Starts ci/system/programs/kvm_calls.c, and waits until it has its files open and one page mapped.
+pub(super) fn start_caller(rig: &Rig) -> Result<Process> {
+    let caller = rig.guest().start("exec $PROGRAMS/kvm_calls use $DEVICES")?;
+    caller.expect_line("open").map(|()| caller)
+}
 
-impl Caller {
-    pub(super) fn start(rig: &Rig) -> Result<Self> {
-        let job = Job::shell("exec $PROGRAMS/kvm_calls use $DEVICES").keep_stdin();
-        let caller = Self(rig.guest().spawn(job)?);
-        caller.expect("open").map(|()| caller)
-    }
-
-    fn send(&self, order: &str) -> Result<()> {
-        self.0.write(format!("{order}\n").as_bytes())
-    }
-
-    fn expect(&self, wanted: &str) -> Result<()> {
-        let line = self.0.line()?;
-        ensure!(line == wanted, "wanted \"{wanted}\", got \"{line}\"");
-        Ok(())
-    }
-
-    pub(super) fn ask(&self, order: &str, wanted: &str) -> Result<()> {
-        self.send(order)?;
-        self.expect(wanted).with_context(|| order.to_owned())
-    }
-
-    fn make_all_calls(&self) -> Result<()> {
-        let mut orders = ["echo 3", "ioctl 3", "poll 3", "byte 3", "megabyte 1"].iter();
-        orders.try_for_each(|order| self.ask(order, "done"))
-    }
+fn make_all_calls(caller: &Process) -> Result<()> {
+    let mut orders = ["echo 3", "ioctl 3", "poll 3", "byte 3", "megabyte 1"].iter();
+    orders.try_for_each(|order| caller.expect(order, "done"))
 }
 
 fn await_mapped_pages(harness: &Harness, rig: &Rig, pages: u64) -> Result<()> {
     let what = format!("KVM to have {pages} pages mapped");
-    harness.deadline.retry(&what, TIMEOUT, || {
-        Ok((counters(rig)?["mapped_pages"] == pages).then_some(()))
+    harness.deadline.until(&what, TIMEOUT, || {
+        Ok(counters(rig)?["mapped_pages"] == pages)
     })
 }
 
 fn stopped_relay(harness: &Harness) -> Result<()> {
     harness.with_rig(with_pty_and_zero(), |rig| {
-        let caller = Caller::start(rig)?;
+        let caller = start_caller(rig)?;
         await_mapped_pages(harness, rig, 1)?;
 
         // Stop both the supervisor and its worker, which is in a session of its own.
         let relay = format!("{0} $(pgrep -P {0})", rig.daemon()?.pid()?);
         rig.host().sh(&format!("kill -STOP {relay}"))?;
-        caller.make_all_calls()?;
+        make_all_calls(&caller)?;
         let states = rig.host().sh(&format!("ps -o state= {relay}"))?;
         ensure!(
             states == "T\nT",
@@ -102,8 +67,7 @@ fn stopped_relay(harness: &Harness) -> Result<()> {
         );
         rig.host().sh(&format!("kill -CONT {relay}"))?;
 
-        caller.0.close_stdin();
-        caller.0.wait()?.success()?;
+        caller.finish()?;
         await_mapped_pages(harness, rig, 0)?;
         let doctor = rig.host().run(Job::new(["vhost-devfile", "doctor"]))?;
         let doctor = String::from_utf8_lossy(&doctor.stdout);
@@ -116,58 +80,56 @@ fn lifecycle(harness: &Harness) -> Result<()> {
     let mut config = with_pty_and_zero();
     config.daemon_args = vec!["--heartbeat-timeout=20".into()];
     harness.with_rig(config, |rig| {
-        let caller = Caller::start(rig)?;
+        let caller = start_caller(rig)?;
         for vm in [rig.guest(), rig.driver()] {
             caller.send("echo 300")?;
             for _ in 0..3 {
-                vm.qmp("stop", json!({}))?;
-                vm.qmp("cont", json!({}))?;
+                vm.pause()?;
+                vm.resume()?;
             }
-            caller.expect("done").context("across pauses")?;
+            caller.expect_line("done").context("across pauses")?;
         }
-        caller.ask("interrupt 1", "done")?;
-        caller.0.close_stdin();
-        caller.0.wait()?;
+        caller.expect("interrupt 1", "done")?;
+        caller.close_stdin();
+        caller.wait()?;
 
         let shims = "$(ls /sys/module/virtio_devfile/holders)";
         let reload =
             format!("udevadm settle; rmmod {shims} virtio_devfile; modprobe virtio_devfile");
         rig.guest().sh(&reload)?;
         rig.wait_for_nodes()?;
-        let caller = Caller::start(rig)?;
-        caller.make_all_calls().context("after a reset")?;
+        let caller = start_caller(rig)?;
+        make_all_calls(&caller).context("after a reset")?;
         await_mapped_pages(harness, rig, 1)?;
 
-        let relay = rig.take_daemon()?;
-        relay.signal(Signal::SIGKILL)?;
-        relay.wait()?;
+        rig.take_daemon()?.end_with(Signal::SIGKILL)?;
         // KVM goes on carrying calls until the worker has died too.
         let failure = harness.deadline.retry("a call to fail", TIMEOUT, || {
             caller.send("ioctl 1")?;
-            Ok(Some(caller.0.line()?).filter(|line| line != "done"))
+            Ok(Some(caller.line()?).filter(|line| line != "done"))
         })?;
         ensure!(failure == "No such device", "without a relay: {failure}");
         rig.start_daemon(&["--heartbeat-timeout=20".into()])?;
-        let caller = Caller::start(rig)?;
-        caller.make_all_calls().context("under a new relay")?;
+        let caller = start_caller(rig)?;
+        make_all_calls(&caller).context("under a new relay")?;
         await_mapped_pages(harness, rig, 1)?;
 
         // The relay can notice a stopped engine only by its missing heartbeat.
         let engine = format!("$(pgrep -P {})", rig.engine()?.pid()?);
         rig.driver().sh(&format!("kill -STOP {engine}"))?;
         caller
-            .ask("ioctl 1", "No such device")
+            .expect("ioctl 1", "No such device")
             .context("with a hung engine")?;
         rig.driver().sh(&format!("kill -CONT {engine}"))?;
         rig.wait_for_nodes()?;
 
-        let caller = Caller::start(rig)?;
+        let caller = start_caller(rig)?;
         rig.take_engine()?;
         rig.driver_mut().kill()?;
-        caller.ask("ioctl 1", "No such device")?;
-        caller.ask("touch 1", "done")?;
-        caller.0.close_stdin();
-        caller.0.wait()?;
+        caller.expect("ioctl 1", "No such device")?;
+        caller.expect("touch 1", "done")?;
+        caller.close_stdin();
+        caller.wait()?;
         rig.guest_mut().power_off()
     })
 }
@@ -190,7 +152,7 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
         harness.work.join("sound.wav"),
         harness.work.join("picture.ppm"),
     );
-    let words = |line: &str| line.split(' ').map(String::from).collect::<Vec<_>>();
+
     let mut outer = words(
         "-machine kernel-irqchip=split -device intel-iommu,intremap=on,caching-mode=on \
          -device intel-hda,addr=10.0 -device hda-output,audiodev=file,mixer=off \
@@ -210,8 +172,8 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
         ..Config::default()
     };
     harness.with_rig(config, |rig| {
-        let paint = Job::shell("set -- $DEVICES; exec $PROGRAMS/drm_paint paint $1");
-        let painter = rig.guest().spawn(paint.keep_stdin())?;
+        let script = "set -- $DEVICES; exec $PROGRAMS/drm_paint paint $1";
+        let painter = rig.guest().start(script)?;
         painter.line()?;
         let arguments = json!({ "filename": picture, "device": "screen" });
         rig.outer().qmp("screendump", arguments)?;
@@ -223,8 +185,7 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
             "the display shows another picture"
         );
         await_mapped_pages(harness, rig, 640 * 480 * 4 / 4096)?;
-        painter.close_stdin();
-        painter.wait()?.success()?;
+        painter.finish()?;
 
         // Play one second of a constant sample ("a\n"), which neither silence nor noise would give.
         rig.guest()

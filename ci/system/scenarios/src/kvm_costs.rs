@@ -1,19 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Counts what each operation costs through KVM and through the relay. It times nothing.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::Rig;
 
-use super::kvm::{Caller, counters, with_pty_and_zero};
+use super::kvm::{counters, start_caller, with_pty_and_zero};
 
-pub const NESTED: &[Scenario] = &[Scenario {
-    name: "kvm/costs",
-    limit: Duration::from_secs(400),
-    run: costs,
-}];
+pub const NESTED: &[Scenario] = &[Scenario::new("kvm/costs", 400, costs)];
 
 /// Commands for ci/system/programs/kvm_calls.c, and how often each is repeated.
 const OPERATIONS: [(&str, u32); 3] = [("byte", 500), ("ioctl", 500), ("megabyte", 20)];
@@ -53,12 +47,12 @@ fn totals(rig: &Rig) -> Result<[f64; 5]> {
 }
 
 fn measure(rig: &Rig, path: &str) -> Result<Vec<[f64; 5]>> {
-    let caller = Caller::start(rig)?;
+    let caller = start_caller(rig)?;
     let mut rows = Vec::new();
     for (name, count) in OPERATIONS {
-        caller.ask(&format!("{name} 2"), "done")?;
+        caller.expect(&format!("{name} 2"), "done")?;
         let before = totals(rig)?;
-        caller.ask(&format!("{name} {count}"), "done")?;
+        caller.expect(&format!("{name} {count}"), "done")?;
         let after = totals(rig)?;
         let row = std::array::from_fn(|i| (after[i] - before[i]) / f64::from(count));
         let cells = row.map(|value: f64| format!("{value:.1}")).join(" | ");
@@ -78,8 +72,7 @@ fn costs(harness: &Harness) -> Result<()> {
         ensure!(hypercalls >= 2.0, "a call needs a take and a completion");
         ensure!(wake_ups < 0.5, "the relay is woken for calls through KVM");
 
-        rig.stop_daemon()?;
-        rig.start_daemon(&[interrupt, "--no-kvm-extension".into()])?;
+        rig.restart_daemon(&[interrupt, "--no-kvm-extension".into()])?;
         let [_, _, hypercalls, _, bytes] = measure(rig, "relay")?[0];
         ensure!(
             hypercalls == 0.0 && bytes == 0.0,

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
@@ -13,23 +12,11 @@ use xtask::checkout;
 use xtask::rig::{Config, Mode, Rig, nesting};
 use xtask::setup::kvm;
 
-pub const OURS: Scenario = Scenario {
-    name: "kvm/selftests",
-    limit: Duration::from_secs(300),
-    run: ours,
-};
+pub const OURS: Scenario = Scenario::new("kvm/selftests", 300, ours);
 
 pub const NESTED: &[Scenario] = &[
-    Scenario {
-        name: "kvm/upstream-selftests",
-        limit: Duration::from_secs(600),
-        run: upstream,
-    },
-    Scenario {
-        name: "kvm/mutants",
-        limit: Duration::from_secs(900),
-        run: mutants,
-    },
+    Scenario::new("kvm/upstream-selftests", 600, upstream),
+    Scenario::new("kvm/mutants", 900, mutants),
 ];
 
 const OUR_TESTS: &[&str] = &["x86_64/link_call_test", "x86_64/link_map_test"];

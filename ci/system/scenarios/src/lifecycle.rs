@@ -1,35 +1,21 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! The daemon and the nodes survive a pause, a reload of the guest's module, and a reboot.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use devfile_harness::process_tree::ProcessTree;
 use devfile_harness::{Harness, Scenario};
-use serde_json::json;
 use xtask::agent::Job;
+use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig};
 
-const LIMIT: Duration = Duration::from_secs(400);
-
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "lifecycle/host",
-        limit: LIMIT,
-        run: |harness| live(harness, Mode::Host),
-    },
-    Scenario {
-        name: "lifecycle/private-ram-is-refused",
-        limit: LIMIT,
-        run: private_ram,
-    },
+    Scenario::new("lifecycle/host", 400, |harness| live(harness, Mode::Host)),
+    Scenario::new("lifecycle/private-ram-is-refused", 400, private_ram),
 ];
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "lifecycle/driver-vm",
-    limit: LIMIT,
-    run: |harness| live(harness, Mode::DriverVm),
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("lifecycle/driver-vm", 400, |harness| {
+    live(harness, Mode::DriverVm)
+})];
 
 const READ_ONE_BYTE: &str =
     "set -- $DEVICES; exec 3<$1; echo open; exec dd bs=1 count=1 status=none <&3";
@@ -42,12 +28,9 @@ fn live(harness: &Harness, mode: Mode) -> Result<()> {
         Mode::Host => harness.work.join("far").display().to_string(),
         _ => "/tmp/far".into(),
     };
-    let config = Config {
-        mode,
-        setup: Some(format!("python3 $PROGRAMS/device_peer.py {far}")),
-        devices: vec![format!("{far}/data"), format!("{far}/control")],
-        ..Config::default()
-    };
+    let config = Config::new(mode)
+        .setup(format!("python3 $PROGRAMS/device_peer.py {far}"))
+        .devices([format!("{far}/data"), format!("{far}/control")]);
     harness.with_rig(config, |rig| {
         let send = SEND.replace("$DEVICES", &format!("{far}/data {far}/control"));
         read_survives(rig, &send, true).context("across a pause")?;
@@ -91,11 +74,11 @@ fn read_survives(rig: &Rig, send: &str, pause: bool) -> Result<()> {
     if pause {
         rig.guest()
             .sh("until grep -qs '^0 ' /proc/$(pgrep -x dd)/syscall; do sleep 0.1; done")?;
-        rig.guest().qmp("stop", json!({}))?;
+        rig.guest().pause()?;
     }
     rig.device_side().sh(send)?;
     if pause {
-        rig.guest().qmp("cont", json!({}))?;
+        rig.guest().resume()?;
     }
     let output = reader.wait()?.success()?;
     ensure!(output == b"x", "read {}", output.escape_ascii());
@@ -106,15 +89,7 @@ fn private_ram(harness: &Harness) -> Result<()> {
     let socket = harness.work.join("socket");
     let chardev = format!("socket,id=c,path={},reconnect-ms=500", socket.display());
     let job = Job::new([&harness.artifacts.qemu])
-        .args([
-            "-nodefaults",
-            "-display",
-            "none",
-            "-accel",
-            "tcg",
-            "-m",
-            "128M",
-        ])
+        .args(words("-nodefaults -display none -accel tcg -m 128M"))
         .args(["-chardev", &chardev, "-device", "virtio-devfile,chardev=c"]);
     let output = harness.host.run(job)?;
     let error = String::from_utf8_lossy(&output.stderr);

@@ -2,46 +2,25 @@
 //! Tests of mappings that cannot be comparisons, because they have no native run or need a device
 //! without windows.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use devfile_harness::VM_PROGRAMS;
 use devfile_harness::{Harness, Scenario};
-use serde_json::json;
-use xtask::agent::Job;
 use xtask::rig::{Config, Mode};
 
 use super::generic_device;
 
-const LIMIT: Duration = Duration::from_secs(400);
-
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "mappings/shadows",
-    limit: LIMIT,
-    run: shadows,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("mappings/shadows", 400, shadows)];
 
 pub const NESTED: &[Scenario] = &[
-    Scenario {
-        name: "mappings/what-kvm-refuses",
-        limit: LIMIT,
-        run: what_kvm_refuses,
-    },
-    Scenario {
-        name: "mappings/moved-during-a-pause",
-        limit: LIMIT,
-        run: moved_during_a_pause,
-    },
+    Scenario::new("mappings/what-kvm-refuses", 400, what_kvm_refuses),
+    Scenario::new("mappings/moved-during-a-pause", 400, moved_during_a_pause),
 ];
 
 fn with_test_buffers(mode: Mode) -> Config {
-    Config {
-        mode,
-        setup: Some("insmod $PROGRAMS/modules/test_buffers.ko".into()),
-        devices: vec!["/dev/test_buffers".into()],
-        daemon_args: vec![format!("--spec={VM_PROGRAMS}/test_buffers.spec")],
-        ..Config::default()
-    }
+    Config::new(mode)
+        .setup("insmod $PROGRAMS/modules/test_buffers.ko")
+        .devices(["/dev/test_buffers"])
+        .daemon_args([format!("--spec={VM_PROGRAMS}/test_buffers.spec")])
 }
 
 fn what_kvm_refuses(harness: &Harness) -> Result<()> {
@@ -58,15 +37,14 @@ const MOVE: &str =
 
 fn moved_during_a_pause(harness: &Harness) -> Result<()> {
     harness.with_rig(with_test_buffers(Mode::Kvm), |rig| {
-        let job = Job::shell("exec python3 $PROGRAMS/mappings.py written_across_a_pause");
-        let writer = rig.guest().spawn(job.keep_stdin())?;
+        let script = "exec python3 $PROGRAMS/mappings.py written_across_a_pause";
+        let writer = rig.guest().start(script)?;
         writer.line()?;
-        rig.guest().qmp("stop", json!({}))?;
+        rig.guest().pause()?;
         rig.driver().sh(MOVE)?;
-        rig.guest().qmp("cont", json!({}))?;
+        rig.guest().resume()?;
         rig.driver().sh(MOVE)?;
-        writer.close_stdin();
-        writer.wait()?.success().map(drop)
+        writer.finish()
     })
 }
 

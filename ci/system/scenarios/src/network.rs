@@ -10,17 +10,9 @@ use serde_json::Value;
 use xtask::agent::{Agent, Job, Process};
 use xtask::rig::{Config, Rig, option_value};
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "network/tap",
-    limit: Duration::from_secs(300),
-    run: on_a_tap,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("network/tap", 300, on_a_tap)];
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "network/nics",
-    limit: Duration::from_secs(900),
-    run: on_nics,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("network/nics", 900, on_nics)];
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -40,35 +32,20 @@ ip address add 10.0.9.1/24 dev cable";
 const BY_ADDRESS: &str =
     r#"named() { basename "$(dirname "$(grep -l "$1$" /sys/class/net/*/address)")"; }"#;
 
-fn until(harness: &Harness, machine: &Agent, condition: &str) -> Result<()> {
-    let script = format!("if ({condition}) >/dev/null 2>&1; then echo yes; fi");
-    harness.deadline.retry(condition, TIMEOUT, || {
-        Ok((machine.sh(&script)? == "yes").then_some(()))
-    })
-}
-
 fn serve_echo(machine: &Agent) -> Result<()> {
     let server = machine.spawn(Job::shell("exec python3 $PROGRAMS/tcp_echo.py"))?;
     server.line().map(drop)
 }
 
-/// One TCP connection of the guest's.
-struct Connection(Process);
+/// Opens a TCP connection from the guest. Each line of input to the process is a number of bytes to
+/// have echoed, and a line of output follows once they have come back.
+fn connect(rig: &Rig, address: &str) -> Result<Process> {
+    let script = format!("exec python3 $PROGRAMS/tcp_echo.py {address}");
+    rig.guest().start(&script)
+}
 
-impl Connection {
-    fn to(rig: &Rig, address: &str) -> Result<Self> {
-        let job = Job::shell(&format!("exec python3 $PROGRAMS/tcp_echo.py {address}"));
-        rig.guest().spawn(job.keep_stdin()).map(Self)
-    }
-
-    fn send(&self, bytes: usize) -> Result<()> {
-        self.0.write(format!("{bytes}\n").as_bytes())
-    }
-
-    fn echo(&self, bytes: usize) -> Result<()> {
-        self.send(bytes)?;
-        self.0.line().map(drop)
-    }
+fn echo(connection: &Process, bytes: usize) -> Result<()> {
+    connection.say(&bytes.to_string()).map(drop)
 }
 
 fn counter(rig: &Rig, name: &str) -> Result<u64> {
@@ -90,26 +67,22 @@ fn traffic(rig: &Rig, direction: &str, operation: &str) -> Result<[u64; 2]> {
     ])
 }
 
-fn bring_up_tap(harness: &Harness, rig: &Rig) -> Result<()> {
+fn bring_up_tap(rig: &Rig) -> Result<()> {
     let script = "ip link set fwd0 up && ip address replace 10.0.9.2/24 dev fwd0";
-    until(harness, rig.guest(), script)?;
-    until(harness, rig.guest(), "ping -c 1 -W 1 10.0.9.1")
+    rig.guest().await_true(script, TIMEOUT)?;
+    rig.guest().await_true("ping -c 1 -W 1 10.0.9.1", TIMEOUT)
 }
 
 fn on_a_tap(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(TAP_SETUP.into()),
-        devices: vec!["tap:cable".into()],
-        ..Config::default()
-    };
+    let config = Config::default().setup(TAP_SETUP).devices(["tap:cable"]);
     harness.with_rig(config, |rig| {
         let (guest, driver) = (rig.guest(), rig.driver());
         let facts = guest.sh("cd /sys/class/net/$DEVICES; cat address mtu | xargs")?;
         ensure!(facts == "06:00:00:00:00:01 1400", "the guest has {facts}");
-        bring_up_tap(harness, rig)?;
+        bring_up_tap(rig)?;
 
         serve_echo(driver)?;
-        Connection::to(rig, "10.0.9.1")?.echo(8 << 20)?;
+        echo(&connect(rig, "10.0.9.1")?, 8 << 20)?;
         for direction in ["tx", "rx"] {
             let bytes = counter(rig, &format!("{direction}_bytes"))?;
             let frames = counter(rig, &format!("{direction}_packets"))?;
@@ -127,19 +100,19 @@ fn on_a_tap(harness: &Harness) -> Result<()> {
         ensure!(errors == 0, "{errors} frames were refused");
 
         guest.sh("ip link set fwd0 down")?;
-        until(harness, driver, "grep 0 /sys/class/net/cable/carrier")?;
-        bring_up_tap(harness, rig)?;
+        driver.await_true("grep 0 /sys/class/net/cable/carrier", TIMEOUT)?;
+        bring_up_tap(rig)?;
         driver.sh("ip link delete cable")?;
-        until(harness, guest, "[ ! -e /sys/class/net/fwd0 ]")?;
+        guest.await_true("[ ! -e /sys/class/net/fwd0 ]", TIMEOUT)?;
         driver.sh(TAP_SETUP)?;
-        bring_up_tap(harness, rig)?;
+        bring_up_tap(rig)?;
 
         // Unloading the shim must not wait for a back end that does not answer.
-        driver.qmp("stop", serde_json::json!({}))?;
+        driver.pause()?;
         guest.sh("rmmod devfile_net")?;
-        driver.qmp("cont", serde_json::json!({}))?;
+        driver.resume()?;
         guest.sh("modprobe devfile_net")?;
-        bring_up_tap(harness, rig)
+        bring_up_tap(rig)
     })
 }
 
@@ -174,13 +147,11 @@ pub fn with_nics(harness: &Harness, daemon_args: &[&str]) -> Config {
             ip link set vm{index} up\n"
         );
     }
-    Config {
-        setup: Some(setup),
-        devices: Vec::from_iter((0..NICS.len()).map(|index| format!("tap:vm{index}"))),
-        qemu_args: cables(harness, false),
-        daemon_args: daemon_args.iter().copied().map(String::from).collect(),
-        ..Config::default()
-    }
+    Config::default()
+        .setup(setup)
+        .devices((0..NICS.len()).map(|index| format!("tap:vm{index}")))
+        .qemu_args(cables(harness, false))
+        .daemon_args(daemon_args.iter().copied())
 }
 
 /// Boots the peer as 10.0.`N`.1, and returns once the guest, as 10.0.`N`.2, reaches it.
@@ -194,11 +165,8 @@ pub fn connect_peer(harness: &Harness, rig: &mut Rig) -> Result<()> {
                 ip link set $nic up; ip address add 10.0.{index}.{side}/24 dev $nic"
             ))?;
         }
-        until(
-            harness,
-            rig.guest(),
-            &format!("ping -c 1 -W 1 10.0.{index}.1"),
-        )?;
+        rig.guest()
+            .await_true(&format!("ping -c 1 -W 1 10.0.{index}.1"), TIMEOUT)?;
     }
     Ok(())
 }
@@ -211,28 +179,26 @@ fn on_nics(harness: &Harness) -> Result<()> {
         serve_echo(rig.peer())?;
         let mut connections = Vec::new();
         for (index, (model, _)) in NICS.iter().enumerate() {
-            let connection = Connection::to(rig, &format!("10.0.{index}.1"))?;
-            connection.echo(4 << 20).context(*model)?;
+            let connection = connect(rig, &format!("10.0.{index}.1"))?;
+            echo(&connection, 4 << 20).context(*model)?;
             connections.push(connection);
         }
 
-        rig.check_kernels()?;
-        rig.take_engine()?;
-        rig.driver_mut().kill()?;
-        connections.iter().try_for_each(|it| it.send(1 << 20))?;
+        rig.kill_driver_vm()?;
+        let mebibyte = (1 << 20).to_string();
+        connections.iter().try_for_each(|it| it.send(&mebibyte))?;
         rig.relaunch_driver_vm(&cables)?;
         for (connection, (model, _)) in connections.iter().zip(NICS) {
-            connection.0.line().context(model)?;
-            connection.echo(1 << 20).context(model)?;
+            connection.line().context(model)?;
+            echo(connection, 1 << 20).context(model)?;
         }
 
         // Without --reattach, a new driver VM is a replug.
-        rig.stop_daemon()?;
-        rig.start_daemon(&[])?;
+        rig.restart_daemon(&[])?;
         rig.guest().sh(&format!(
             "{BY_ADDRESS}; nic=$(named :00:02)
             ip link set $nic up; ip address add 10.0.0.2/24 dev $nic"
         ))?;
-        connections[0].echo(1 << 20)
+        echo(&connections[0], 1 << 20)
     })
 }

@@ -3,26 +3,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use devfile_harness::{Harness, Scenario};
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use xtask::agent::Job;
 use xtask::rig::{Config, Mode, Rig};
 
-const LIMIT: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "operating/host",
-    limit: LIMIT,
-    run: host,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("operating/host", 300, host)];
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "operating/driver-vm",
-    limit: LIMIT,
-    run: driver_vm,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("operating/driver-vm", 300, driver_vm)];
 
 /// Makes a call that the guest's driver itself refuses, and keeps a file and a mapping.
 const HOLD_ZERO: &str = r#"
@@ -71,7 +62,7 @@ fn expect(output: &str, texts: &[&str]) -> Result<()> {
 }
 
 fn on_host(harness: &Harness, arguments: &[&str]) -> Result<String> {
-    let product = harness.artifacts.product.as_ref().context("no daemon")?;
+    let product = harness.artifacts.product()?;
     let job = Job::new([&product.daemon]).args(arguments);
     Ok(String::from_utf8(harness.host.run(job)?.success()?)?)
 }
@@ -105,7 +96,7 @@ fn check_status(
     };
     let holder = Job::new(["python3", "-c", program]).keep_stdin();
     let holder = rig.guest().spawn(holder)?;
-    ensure!(holder.line()? == "holding");
+    holder.expect_line("holding")?;
     let during = status(harness)?;
     ensure!(held(&during) == [files, 1, 8192].map(Some), "{during:#}");
     ensure!(during["refusals"][0] == refusal, "{during:#}");
@@ -116,18 +107,10 @@ fn check_status(
         &[&format!("open files: {files}; mappings: 1 (8 KiB)")],
     )?;
 
-    holder.close_stdin();
-    holder.wait()?.success()?;
-    harness.deadline.retry("all to be let go", LIMIT, || {
-        Ok((held(&status(harness)?) == [Some(0); 3]).then_some(()))
+    holder.finish()?;
+    harness.deadline.until("all to be let go", TIMEOUT, || {
+        Ok(held(&status(harness)?) == [Some(0); 3])
     })
-}
-
-/// Ends the daemon, and returns its standard error, which has the trace.
-fn trace(rig: &mut Rig) -> Result<String> {
-    let daemon = rig.take_daemon()?;
-    daemon.signal(Signal::SIGTERM)?;
-    Ok(String::from_utf8(daemon.wait()?.stderr)?)
 }
 
 fn host(harness: &Harness) -> Result<()> {
@@ -135,12 +118,9 @@ fn host(harness: &Harness) -> Result<()> {
     let findings = on_host(harness, &["doctor", &qemu, "--device=/dev/zero"])?;
     expect(&findings, &["ok QEMU's device it has virtio-devfile"])?;
 
-    let config = Config {
-        mode: Mode::Host,
-        devices: vec!["/dev/zero".into()],
-        daemon_args: with_status_socket(harness, "--trace-payload=8"),
-        ..Config::default()
-    };
+    let config = Config::new(Mode::Host)
+        .devices(["/dev/zero"])
+        .daemon_args(with_status_socket(harness, "--trace-payload=8"));
     harness.with_rig(config, |rig| {
         let call = "ioctl RNDZAPENTCNT";
         let refusal = json!({ "node": "zero", "call": call, "error": "EPERM", "count": 1 });
@@ -155,7 +135,7 @@ fn host(harness: &Harness) -> Result<()> {
             ],
         )?;
         expect(
-            &trace(rig)?,
+            &rig.end_daemon_for_log()?,
             &[
                 "open(\"zero\", O_RDWR) = ",
                 "<zero>, \"hi\\n\", 3) = 3",
@@ -169,13 +149,11 @@ fn driver_vm(harness: &Harness) -> Result<()> {
     let tablet = ["-device", "qemu-xhci", "-device", "usb-tablet,serial=T1"];
     let mut daemon_args = with_status_socket(harness, "--trace");
     daemon_args.push("--deny-ioctl=VIDIOC_S_INPUT".into());
-    let config = Config {
-        setup: Some("modprobe vivid; udevadm settle".into()),
-        devices: vec!["/dev/video0".into()],
-        qemu_args: tablet.map(String::from).into(),
-        daemon_args,
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup("modprobe vivid; udevadm settle")
+        .devices(["/dev/video0"])
+        .qemu_args(tablet)
+        .daemon_args(daemon_args);
     harness.with_rig(config, |rig| {
         let call = "ioctl VIDIOC_S_INPUT";
         let refusal = json!({ "node": "video0", "call": call, "error": "EPERM", "count": 1 });
@@ -195,7 +173,7 @@ fn driver_vm(harness: &Harness) -> Result<()> {
         // The engine loses its link, and may end.
         rig.take_engine()?;
         expect(
-            &trace(rig)?,
+            &rig.end_daemon_for_log()?,
             &[
                 "<video0>, VIDIOC_EXPBUF, ...) = 0 (made ",
                 "<video0>, 8192, PROT_READ|PROT_WRITE, MAP_SHARED, 0x0) = rw:",

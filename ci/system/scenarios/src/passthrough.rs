@@ -2,19 +2,17 @@
 //! `driver-vm run --pci` and `--usb`. The host is a VM with an IOMMU, nested virtualization and
 //! devices to spare, and the user there is not root.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use devfile_harness::launcher::{self, Launcher};
 use devfile_harness::{Harness, Scenario};
 use xtask::agent::Job;
 use xtask::rig::{Config, Mode, Vm, nesting};
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "driver-vm/vfio-and-usb-host",
-    limit: Duration::from_secs(900),
-    run: passthrough,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new(
+    "driver-vm/vfio-and-usb-host",
+    900,
+    passthrough,
+)];
 
 /// The USB controller that VFIO passes through. Its keyboard appears only if DMA and interrupts
 /// work.
@@ -88,15 +86,8 @@ fn passthrough(harness: &Harness) -> Result<()> {
     let mut args = vec!["-machine", "kernel-irqchip=split"];
     args.extend(["-chardev", "null,id=line"]);
     args.extend(DEVICES.iter().flat_map(|device| ["-device", device]));
-    let config = Config {
-        mode: Mode::Native,
-        qemu_args: args
-            .into_iter()
-            .map(String::from)
-            .chain(nesting_args)
-            .collect(),
-        ..Config::default()
-    };
+    let config =
+        Config::new(Mode::Native).qemu_args(args.into_iter().map(String::from).chain(nesting_args));
     harness.with_rig(config, |rig| {
         let host = rig.driver();
         for script in [nesting::INSTALL, nesting::LOAD_STOCK_KVM, SET_UP] {
@@ -133,6 +124,6 @@ fn passthrough(harness: &Harness) -> Result<()> {
         let bindings = host.sh(BINDINGS)?;
         ensure!(bindings == "1", "the host has had the port between two VMs");
         launcher.stop()?;
-        harness.await_output(host, BINDINGS, "2")
+        host.await_output(BINDINGS, "2")
     })
 }

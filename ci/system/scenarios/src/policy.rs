@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::{Config, Rig};
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "policy/classes-read-only-and-sandbox-of-a-driver-vm",
-    limit: Duration::from_secs(300),
+pub const ALL: &[Scenario] = &[Scenario::new(
+    "policy/classes-read-only-and-sandbox-of-a-driver-vm",
+    300,
     run,
-}];
+)];
 
 const KEYBOARD: &str = "--device=/tmp/keyboard";
 
@@ -48,16 +48,11 @@ fn has_keyboard(rig: &Rig) -> Result<bool> {
 }
 
 fn run(harness: &Harness) -> Result<()> {
-    let options = |options: [&str; 3]| options.map(String::from).to_vec();
-    let config = Config {
-        setup: Some(SETUP.into()),
-        qemu_args: ["-device", "qemu-xhci", "-device", "usb-kbd,serial=K1"]
-            .map(String::from)
-            .into(),
-        devices: vec!["/dev/video0".into()],
-        daemon_args: options([KEYBOARD, "--allow-class=v4l2", "--read-only"]),
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(SETUP)
+        .qemu_args(["-device", "qemu-xhci", "-device", "usb-kbd,serial=K1"])
+        .devices(["/dev/video0"])
+        .daemon_args([KEYBOARD, "--allow-class=v4l2", "--read-only"]);
     harness.with_rig(config, |rig| {
         let status = words(&rig.driver().sh(WORKER_STATUS)?);
         let confined = format!("{0:016x} {0:016x} 2", 0);
@@ -66,13 +61,12 @@ fn run(harness: &Harness) -> Result<()> {
         let read_only = words(&rig.guest().sh(ATTEMPTS)?);
         ensure!(read_only == "EACCES ok EPERM", "--read-only: {read_only}");
 
-        rig.stop_daemon()?;
         let deny = "--deny-ioctl=VIDIOC_G_*";
-        rig.start_daemon(&options([KEYBOARD, deny, "--notify=adaptive"]))?;
-        harness.deadline.retry(
+        rig.restart_daemon(&[KEYBOARD, deny, "--notify=adaptive"].map(String::from))?;
+        harness.deadline.until(
             "the keyboard, once allowed",
             Duration::from_secs(60),
-            || Ok(has_keyboard(rig)?.then_some(())),
+            || has_keyboard(rig),
         )?;
         let denied = words(&rig.guest().sh(ATTEMPTS)?);
         ensure!(denied == "ok EPERM ok", "{deny}: {denied}");

@@ -2,20 +2,18 @@
 //! RDMA on rxe: what bypasses the daemon, and what a guest is refused.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
-use nix::sys::signal::Signal;
 use serde_json::Value;
-use xtask::agent::{Job, Process};
+use xtask::agent::Process;
 use xtask::rig::{Config, Mode, Rig};
 
-pub const NESTED: &[Scenario] = &[Scenario {
-    name: "rdma/bypass-and-limits",
-    limit: Duration::from_secs(400),
-    run: bypass_and_limits,
-}];
+pub const NESTED: &[Scenario] = &[Scenario::new(
+    "rdma/bypass-and-limits",
+    400,
+    bypass_and_limits,
+)];
 
 const CALLS: &str = "exec python3 $PROGRAMS/rdma_calls.py";
 
@@ -24,12 +22,9 @@ const MESSAGES: u64 = 256;
 
 pub fn config() -> Config {
     let nodes = ["uverbs0", "rdma_cm"];
-    Config {
-        mode: Mode::NestedHost,
-        setup: Some("$PROGRAMS/rdma_setup.sh".into()),
-        devices: nodes.map(|it| format!("/dev/infiniband/{it}")).into(),
-        ..Config::default()
-    }
+    Config::new(Mode::NestedHost)
+        .setup("$PROGRAMS/rdma_setup.sh")
+        .devices(nodes.map(|it| format!("/dev/infiniband/{it}")))
 }
 
 /// Returns the daemon's count of calls for each operation that has had any.
@@ -46,11 +41,9 @@ fn counters(rig: &Rig) -> Result<BTreeMap<String, u64>> {
 /// Checks that posting work makes no call to the daemon, and that no data is copied. Returns the
 /// program, which still has its queues and memory.
 fn check_bypass(rig: &Rig) -> Result<Process> {
-    let job = Job::shell(&format!("{CALLS} in_steps")).keep_stdin();
-    let program = rig.guest().spawn(job)?;
+    let program = rig.guest().start(&format!("{CALLS} in_steps"))?;
     let after = |done: &str| {
-        let line = program.line()?;
-        ensure!(line == done, "expected `{done}`, but got `{line}`");
+        program.expect_line(done)?;
         counters(rig)
     };
     let mut expected = after("ready")?;
@@ -76,12 +69,9 @@ fn check_bypass(rig: &Rig) -> Result<Process> {
 /// driver's `max_kept_mib`.
 fn check_limits(rig: &Rig) -> Result<()> {
     let fill = |halves: u32| {
-        let seen = rig.guest().sh(&format!("{CALLS} fill_limit"))?;
-        ensure!(
-            seen == format!("{halves} ENOMEM\n{halves} ENOMEM"),
-            "{seen}"
-        );
-        Ok(())
+        let expected = format!("{halves} ENOMEM\n{halves} ENOMEM");
+        rig.guest()
+            .expect(&format!("{CALLS} fill_limit"), &expected)
     };
     let limit = "echo 1 > /sys/module/virtio_devfile/parameters/max_kept_mib";
     let worker = rig
@@ -111,9 +101,7 @@ fn check_other_driver(rig: &mut Rig) -> Result<()> {
     let arrival = "until [ -e /sys/class/infiniband/rxe_in_name ]; do sleep 0.2; done";
     let seen = rig.guest().sh(&format!("{arrival}; {contexts}"))?;
     ensure!(seen == "16\nENOTSUP", "{seen}");
-    let daemon = rig.take_daemon()?;
-    daemon.signal(Signal::SIGTERM)?;
-    let log = String::from_utf8(daemon.wait()?.stderr)?;
+    let log = rig.end_daemon_for_log()?;
     ensure!(log.contains("whose driver is not rxe"), "{log}");
     Ok(())
 }
@@ -123,7 +111,7 @@ fn bypass_and_limits(harness: &Harness) -> Result<()> {
         let program = check_bypass(rig)?;
         rig.stop_daemon()?;
         program.write(b"\n")?;
-        ensure!(program.line()? == "ENODEV");
+        program.expect_line("ENODEV")?;
         program.wait()?.success()?;
         let left = rig.host().sh("rdma resource show mr")?;
         ensure!(left.is_empty(), "the host still has {left}");

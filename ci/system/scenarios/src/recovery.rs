@@ -1,43 +1,27 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Inflicts every fault in each placement. Many faults share one boot.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use devfile_harness::recovery::faults::{self, Fault};
 use devfile_harness::recovery::{DEFAULT_HEARTBEAT, Fixture, LONG_HEARTBEAT};
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::Mode;
 
-const LIMIT: Duration = Duration::from_secs(900);
-
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "recovery/quick/driver-vm",
-    limit: LIMIT,
-    run: |harness| quick(harness, Mode::DriverVm),
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("recovery/quick/driver-vm", 900, |harness| {
+    quick(harness, Mode::DriverVm)
+})];
 
 pub const SLOW: &[Scenario] = &[
-    Scenario {
-        name: "recovery/quick/host",
-        limit: LIMIT,
-        run: |harness| quick(harness, Mode::Host),
-    },
-    Scenario {
-        name: "recovery/slow/host",
-        limit: LIMIT,
-        run: |harness| slow(harness, Mode::Host),
-    },
-    Scenario {
-        name: "recovery/slow/driver-vm",
-        limit: LIMIT,
-        run: |harness| slow(harness, Mode::DriverVm),
-    },
-    Scenario {
-        name: "recovery/hung-driver-vm",
-        limit: LIMIT,
-        run: hung,
-    },
+    Scenario::new("recovery/quick/host", 900, |harness| {
+        quick(harness, Mode::Host)
+    }),
+    Scenario::new("recovery/slow/host", 900, |harness| {
+        slow(harness, Mode::Host)
+    }),
+    Scenario::new("recovery/slow/driver-vm", 900, |harness| {
+        slow(harness, Mode::DriverVm)
+    }),
+    Scenario::new("recovery/hung-driver-vm", 900, hung),
 ];
 
 const QUICK_FAULTS: &[Fault] = &[

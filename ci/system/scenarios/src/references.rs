@@ -3,21 +3,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
-use serde_json::json;
-use xtask::agent::{Job, Process};
+use xtask::agent::Process;
 use xtask::rig::{Config, Rig, Vm};
 
-const LIMIT: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "references/lifetimes",
-    limit: LIMIT,
-    run: lifetimes,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("references/lifetimes", 300, lifetimes)];
 
 const SETUP: &str = "
 modprobe vivid node_types=0x1 num_inputs=1 input_types=0
@@ -28,11 +22,7 @@ awk '/pin_acquired/ { n += $2 } /pin_released/ { n -= $2 } END { print n }' /pro
 const DMA_BUFS: &str = "awk '/^Total.*objects/ { print $2 }' /sys/kernel/debug/dma_buf/bufinfo";
 
 fn lifetimes(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(SETUP.into()),
-        devices: vec!["/dev/video0".into()],
-        ..Config::default()
-    };
+    let config = Config::default().setup(SETUP).devices(["/dev/video0"]);
     harness.with_rig(config, |rig| {
         rig.guest().sh("
             limit=/sys/module/virtio_devfile/parameters/max_kept_mib
@@ -46,10 +36,9 @@ fn lifetimes(harness: &Harness) -> Result<()> {
 fn killed_in_a_call(harness: &Harness, rig: &Rig) -> Result<()> {
     for program in ["kept_memory churn", "descriptors churn"] {
         let caller = start(rig, program)?;
-        rig.driver().qmp("stop", json!({}))?;
-        caller.signal(Signal::SIGKILL)?;
-        caller.wait()?;
-        rig.driver().qmp("cont", json!({}))?;
+        rig.driver().pause()?;
+        caller.end_with(Signal::SIGKILL)?;
+        rig.driver().resume()?;
         expect(harness, rig.guest(), PINNED_PAGES, "0")?;
         expect(harness, rig.driver(), DMA_BUFS, "0")?;
     }
@@ -66,23 +55,19 @@ fn last_holder(harness: &Harness, rig: &Rig) -> Result<()> {
         rmmod $(ls /sys/module/virtio_devfile/holders)
         test ! -e $DEVICES
         if rmmod virtio_devfile; then exit 1; fi")?;
-    holder.close_stdin();
-    holder.wait()?.success()?;
+    holder.finish()?;
     expect(harness, rig.driver(), DMA_BUFS, "0")?;
     rig.guest().sh("rmmod virtio_devfile").map(drop)
 }
 
 fn start(rig: &Rig, program: &str) -> Result<Process> {
-    let job = Job::shell(&format!("exec $PROGRAMS/{program}")).keep_stdin();
-    let process = rig.guest().spawn(job)?;
-    let line = process.line()?;
-    ensure!(line == "ready", "{program} said {line:?}");
-    Ok(process)
+    let process = rig.guest().start(&format!("exec $PROGRAMS/{program}"))?;
+    process.expect_line("ready").map(|()| process)
 }
 
 fn expect(harness: &Harness, vm: &Vm, script: &str, output: &str) -> Result<()> {
     let what = format!("`{script}` to print {output}");
-    harness.deadline.retry(&what, TIMEOUT, || {
-        Ok((vm.sh(script)?.trim() == output).then_some(()))
-    })
+    harness
+        .deadline
+        .until(&what, TIMEOUT, || Ok(vm.sh(script)?.trim() == output))
 }

@@ -16,72 +16,31 @@ use xtask::checkout::{self, Snapshot};
 use xtask::rig::{self, Config, Mode, Rig};
 use xtask::setup::modules;
 
-const LIMIT: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "harness/scripts-are-strict",
-        limit: LIMIT,
-        run: |harness| scripts_are_strict(&harness.host),
-    },
-    Scenario {
-        name: "harness/kernel-warning-fails",
-        limit: LIMIT,
-        run: kernel_warning_fails,
-    },
-    Scenario {
-        name: "harness/time-limit-fails",
-        limit: LIMIT,
-        run: time_limit_fails,
-    },
-    Scenario {
-        name: "harness/vm-is-transparent",
-        limit: LIMIT,
-        run: vm_is_transparent,
-    },
+    Scenario::new("harness/scripts-are-strict", 300, |harness| {
+        scripts_are_strict(&harness.host)
+    }),
+    Scenario::new("harness/kernel-warning-fails", 300, kernel_warning_fails),
+    Scenario::new("harness/time-limit-fails", 300, time_limit_fails),
+    Scenario::new("harness/vm-is-transparent", 300, vm_is_transparent),
 ];
 
 pub const SLOW: &[Scenario] = &[
-    Scenario {
-        name: "harness/reset-and-kill",
-        limit: LIMIT,
-        run: reset_and_kill,
-    },
-    Scenario {
-        name: "harness/vm-reports-a-panic",
-        limit: LIMIT,
-        run: vm_reports_a_panic,
-    },
-    Scenario {
-        name: "harness/vm-leaves-nothing",
-        limit: LIMIT,
-        run: vm_leaves_nothing,
-    },
-    Scenario {
-        name: "harness/vm-runs-in-each-guest",
-        limit: LIMIT,
-        run: vm_runs_in_each_guest,
-    },
+    Scenario::new("harness/reset-and-kill", 300, reset_and_kill),
+    Scenario::new("harness/vm-reports-a-panic", 300, vm_reports_a_panic),
+    Scenario::new("harness/vm-leaves-nothing", 300, vm_leaves_nothing),
+    Scenario::new("harness/vm-runs-in-each-guest", 300, vm_runs_in_each_guest),
 ];
 
 pub const ON_DEBUG_KERNEL: &[Scenario] = &[
-    Scenario {
-        name: "harness/debug/kernel-faults-fail",
-        limit: LIMIT,
-        run: kernel_faults_fail,
-    },
-    Scenario {
-        name: "harness/debug/kernel-leak-fails",
-        limit: LIMIT,
-        run: kernel_leak_fails,
-    },
+    Scenario::new("harness/debug/kernel-faults-fail", 300, kernel_faults_fail),
+    Scenario::new("harness/debug/kernel-leak-fails", 300, kernel_leak_fails),
 ];
 
 fn native() -> Config {
-    Config {
-        mode: Mode::Native,
-        ..Config::default()
-    }
+    Config::new(Mode::Native)
 }
 
 fn fails_with(result: Result<()>, expected: &str) -> Result<()> {
@@ -123,11 +82,9 @@ fn install_fixture(harness: &Harness, rig: &Rig, name: &str) -> Result<()> {
     let source = Snapshot::take(&fixture, |_| true)?;
     let root = &harness.artifacts.of_driver_vm().root;
     modules::make(root, &source, &harness.work, &[])?;
-    let copy = Job::shell(&format!("cat >/tmp/{name}.ko")).keep_stdin();
-    let copy = rig.driver().spawn(copy)?;
+    let copy = rig.driver().start(&format!("cat >/tmp/{name}.ko"))?;
     copy.write(&fs::read(harness.work.join(format!("{name}.ko")))?)?;
-    copy.close_stdin();
-    copy.wait()?.success().map(drop)
+    copy.finish()
 }
 
 fn kernel_warning_fails(harness: &Harness) -> Result<()> {
@@ -269,9 +226,9 @@ fn vm_leaves_nothing(harness: &Harness) -> Result<()> {
     xtask.signal(Signal::SIGKILL)?;
     harness
         .deadline
-        .retry("xtask's processes and files to go", LIMIT, || {
+        .until("xtask's processes and files to go", TIMEOUT, || {
             let files = fs::read_dir(&harness.work)?.count();
-            Ok((count_inheritors(&harness.work) + files == 0).then_some(()))
+            Ok(count_inheritors(&harness.work) + files == 0)
         })
 }
 

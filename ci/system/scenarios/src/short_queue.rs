@@ -1,17 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Large calls through a queue of 16 entries. The guest's kernel warns of a chain that is longer.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::Config;
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "short-queue/large-calls",
-    limit: Duration::from_secs(300),
-    run: large_calls,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("short-queue/large-calls", 300, large_calls)];
 
 const SETUP: &str = "modprobe vivid node_types=0x1 num_inputs=1 input_types=0
 modprobe brd rd_nr=1 rd_size=4096
@@ -40,14 +34,9 @@ cmp /tmp/data /tmp/back
 DEVICES="$4 $5" python3 $PROGRAMS/file_operations.py blocked_calls_delay_no_other"#;
 
 fn large_calls(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(SETUP.into()),
-        devices: DEVICES.map(String::from).into(),
-        guest_qemu_args: vec![
-            "-global".into(),
-            "virtio-devfile-device.queue-size=16".into(),
-        ],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(SETUP)
+        .devices(DEVICES)
+        .guest_qemu_args(["-global", "virtio-devfile-device.queue-size=16"]);
     harness.with_rig(config, |rig| rig.guest().sh(CALLS).map(drop))
 }

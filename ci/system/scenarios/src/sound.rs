@@ -3,21 +3,15 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use xtask::agent::Job;
+use xtask::cmd::words;
 use xtask::rig::{Config, Rig, option_value};
 
-const LIMIT: Duration = Duration::from_secs(400);
-
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "sound/beside-own-card",
-    limit: LIMIT,
-    run: beside_own_card,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("sound/beside-own-card", 400, beside_own_card)];
 
 const SETUP: &str = "until [ -e /dev/snd/controlC0 ]; do sleep 0.1; done
 modprobe snd_aloop pcm_substreams=4";
@@ -44,17 +38,11 @@ const MIN_FRAMES: usize = 1000;
 fn card_writing(wav: &Path) -> Vec<String> {
     let path = option_value(wav);
     let audiodev = format!("wav,id=sound,out.frequency=48000,path={path}");
-    let codec = "hda-output,audiodev=sound,mixer=off";
-    [
-        "-audiodev",
-        &audiodev,
-        "-device",
-        "intel-hda",
-        "-device",
-        codec,
-    ]
-    .map(String::from)
-    .into()
+    let mut args = vec!["-audiodev".into(), audiodev];
+    args.extend(words(
+        "-device intel-hda -device hda-output,audiodev=sound,mixer=off",
+    ));
+    args
 }
 
 /// Plays on a card's `default` device, which also uses the card's timer, and checks what its codec
@@ -80,13 +68,11 @@ fn play(rig: &Rig, card: u32, wav: &Path) -> Result<()> {
 
 fn beside_own_card(harness: &Harness) -> Result<()> {
     let (own, forwarded_wav) = (harness.work.join("own.wav"), harness.work.join("far.wav"));
-    let config = Config {
-        setup: Some(SETUP.into()),
-        devices: vec!["/dev/snd/controlC0".into(), "/dev/snd/controlC1".into()],
-        qemu_args: card_writing(&forwarded_wav),
-        guest_qemu_args: card_writing(&own),
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(SETUP)
+        .devices(["/dev/snd/controlC0", "/dev/snd/controlC1"])
+        .qemu_args(card_writing(&forwarded_wav))
+        .guest_qemu_args(card_writing(&own));
     harness.with_rig(config, |rig| {
         rig.stop_daemon()?;
         rig.guest().sh(RELOAD_OWN_CARD)?;

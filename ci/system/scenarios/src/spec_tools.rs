@@ -17,15 +17,10 @@ use xtask::rig::{Config, Mode, option_value};
 use xtask::setup::packages;
 
 const RUN_IN_TURN: &str = include_str!("run-in-turn.sh");
-/// The limit is long because the first of these scenarios to run compiles libbpf.
-const LIMIT: Duration = Duration::from_secs(1200);
 
+/// The limit is long because the first of these scenarios to run compiles libbpf.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
-    Scenario {
-        name,
-        limit: LIMIT,
-        run,
-    }
+    Scenario::new(name, 1200, run)
 }
 
 pub const ALL: &[Scenario] = &[scenario("spec-tools/adding-a-device", adding_a_device)];
@@ -171,10 +166,7 @@ fn install_tool(harness: &Harness, config: &mut Config) -> Result<PathBuf> {
 /// A VM for the comparisons named `SUITE` or `SUITE/TEST`, and a command that runs them natively.
 fn native_runs(harness: &Harness, wanted: &[&str]) -> Result<(Config, Vec<String>)> {
     let suites = suite::load_all()?;
-    let mut config = Config {
-        mode: Mode::Native,
-        ..Config::default()
-    };
+    let mut config = Config::new(Mode::Native);
     let mut command = ["sh", "-c", RUN_IN_TURN, "sh"].map(str::to_owned).to_vec();
     let mut set_up = Vec::new();
     for wanted in wanted {
@@ -310,10 +302,7 @@ fn adding_a_device(harness: &Harness) -> Result<()> {
     let page = fs::read_to_string(checkout::top().join("docs/user/adding-a-device.md"))?;
     let script = |comment| format!("cd {VM_WORK}{}", blocks(&page, comment).collect::<String>());
     // A date that the guest's own clock cannot have.
-    let mut config = Config {
-        qemu_args: vec!["-rtc".into(), "base=2001-02-03T04:00:00".into()],
-        ..Config::default()
-    };
+    let mut config = Config::default().qemu_args(["-rtc", "base=2001-02-03T04:00:00"]);
     install_tool(harness, &mut config)?;
     harness.with_rig(config, |rig| {
         let said = rig.driver().sh(&script("# Where the device is"))?;
@@ -353,14 +342,9 @@ fn adding_a_device(harness: &Harness) -> Result<()> {
         let args: Vec<_> = args
             .map(|word| word.replace("./rtc.spec", &path.to_string_lossy()))
             .collect();
-        rig.stop_daemon()?;
-        rig.start_daemon(&args)?;
+        rig.restart_daemon(&args)?;
         let guest = rig.guest();
-        harness
-            .deadline
-            .retry("the guest's node", Duration::from_secs(60), || {
-                Ok(guest.sh("test -e /dev/devfile/rtc0").ok())
-            })?;
+        guest.await_true("test -e /dev/devfile/rtc0", Duration::from_secs(60))?;
         let forwarded = guest.sh(&script("# In the guest"))?;
         ensure!(
             hour(&forwarded) == hour(&said),

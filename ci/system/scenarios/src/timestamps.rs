@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
-use serde_json::json;
-use xtask::agent::{Job, Process};
+use xtask::agent::Process;
 use xtask::rig::{Config, Rig, Vm};
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "timestamps/pauses-and-steps",
-    limit: Duration::from_secs(400),
-    run: pauses_and_steps,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new(
+    "timestamps/pauses-and-steps",
+    400,
+    pauses_and_steps,
+)];
 
 const SETUP: &str = "
 modprobe -a evdev uinput
@@ -37,11 +36,11 @@ const DISTURBANCES: &[(&str, Disturbance)] = &[
 ];
 
 fn pauses_and_steps(harness: &Harness) -> Result<()> {
-    let config = |daemon_args| Config {
-        setup: Some(SETUP.into()),
-        devices: vec!["/dev/video0".into(), "/tmp/far/event".into()],
-        daemon_args,
-        ..Config::default()
+    let config = |daemon_args: Vec<String>| {
+        Config::default()
+            .setup(SETUP)
+            .devices(["/dev/video0", "/tmp/far/event"])
+            .daemon_args(daemon_args)
     };
     // Under any other policy, the driver VM's own reader would not get the events that the guest
     // gets.
@@ -61,7 +60,7 @@ fn pauses_and_steps(harness: &Harness) -> Result<()> {
         events_after_quiet(rig)?;
 
         let reader = start(rig.guest(), "never_ahead")?;
-        await_ready(&reader)?;
+        reader.expect_line("ready")?;
         pause(rig.guest())?;
         sleep(Duration::from_millis(500));
         finish(&reader).context("reading across a pause").map(drop)
@@ -70,9 +69,9 @@ fn pauses_and_steps(harness: &Harness) -> Result<()> {
 
 /// A paused VM's clocks stand still, while the other VM's go on.
 fn pause_for(vm: &Vm, time: Duration) -> Result<()> {
-    vm.qmp("stop", json!({}))?;
+    vm.pause()?;
     sleep(time);
-    vm.qmp("cont", json!({})).map(drop)
+    vm.resume()
 }
 
 fn pause(vm: &Vm) -> Result<()> {
@@ -80,13 +79,7 @@ fn pause(vm: &Vm) -> Result<()> {
 }
 
 fn start(vm: &Vm, case: &str) -> Result<Process> {
-    vm.spawn(Job::shell(&format!("exec $PROGRAMS/timestamps {case}")).keep_stdin())
-}
-
-fn await_ready(process: &Process) -> Result<()> {
-    let line = process.line()?;
-    ensure!(line == "ready", "expected \"ready\", not {line:?}");
-    Ok(())
+    vm.start(&format!("exec $PROGRAMS/timestamps {case}"))
 }
 
 fn finish(process: &Process) -> Result<String> {
@@ -103,9 +96,9 @@ fn on_time(rig: &Rig) -> Result<()> {
 /// middle.
 fn intervals_match(rig: &Rig, disturbance: Disturbance) -> Result<()> {
     let watcher = start(rig.driver(), "watch_moves")?;
-    await_ready(&watcher)?;
+    watcher.expect_line("ready")?;
     let mover = start(rig.guest(), "make_moves")?;
-    await_ready(&mover)?;
+    mover.expect_line("ready")?;
     disturbance(rig)?;
     same_intervals(&finish(&mover)?, &finish(&watcher)?)
 }
@@ -113,7 +106,7 @@ fn intervals_match(rig: &Rig, disturbance: Disturbance) -> Result<()> {
 fn frame_intervals_match(rig: &Rig) -> Result<()> {
     let camera = start(rig.guest(), "make_frames")?;
     let intervals = camera.line()?;
-    await_ready(&camera)?;
+    camera.expect_line("ready")?;
     same_intervals(&intervals, &finish(&start(rig.driver(), "watch_frames")?)?)?;
     finish(&camera).map(drop)
 }
@@ -121,9 +114,8 @@ fn frame_intervals_match(rig: &Rig) -> Result<()> {
 fn events_after_quiet(rig: &Rig) -> Result<()> {
     let script = |case| format!("exec python3 $PROGRAMS/event_after_idle.py {case}");
     rig.guest().sh(&script("one-trip"))?;
-    let job = Job::shell(&script("one-time")).keep_stdin();
-    let reader = rig.guest().spawn(job)?;
-    await_ready(&reader)?;
+    let reader = rig.guest().start(&script("one-time"))?;
+    reader.expect_line("ready")?;
     // The pause is so short that the event's converted time still falls within the read.
     pause_for(rig.driver(), Duration::from_millis(30))?;
     finish(&reader).context("after a short pause").map(drop)

@@ -64,17 +64,14 @@ pub const HOST: &str = "guest-disk-host";
 
 /// Compares the values of `--notify`, on a ramdisk in a driver VM.
 pub fn by_notification(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
-    let config = Config {
-        setup: Some(format!("modprobe brd rd_nr=1 rd_size={}", DISK_MIB << 10)),
-        devices: vec!["/dev/ram0".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(format!("modprobe brd rd_nr=1 rd_size={}", DISK_MIB << 10))
+        .devices(["/dev/ram0"]);
     let (mut adaptive, mut poll) = (Vec::new(), Vec::new());
     harness.with_rig(config, |rig| {
         for _ in 0..runs {
             let mut with = |notify| {
-                rig.stop_daemon()?;
-                rig.start_daemon(&[format!("--notify={notify}")])?;
+                rig.restart_daemon(&[format!("--notify={notify}")])?;
                 sweep(harness, rig, "$DEVICES")
             };
             let (slept, chosen, spun) = (with("interrupt")?, with("adaptive")?, with("poll")?);
@@ -102,12 +99,9 @@ pub fn beside_virtio_blk(harness: &Harness, runs: u16) -> Result<Vec<Row>> {
         "-device",
         "virtio-blk-pci,drive=peer,serial=peer",
     ];
-    let config = Config {
-        mode: Mode::Host,
-        devices: vec![ours.0.clone()],
-        guest_qemu_args: arguments.map(String::from).into(),
-        ..Config::default()
-    };
+    let config = Config::new(Mode::Host)
+        .devices([ours.0.clone()])
+        .guest_qemu_args(arguments);
     let mut pairs = Vec::new();
     harness.with_rig(config, |rig| {
         let find = "grep -lx peer /sys/block/*/serial | cut -d / -f 4 | grep .";

@@ -142,9 +142,9 @@ fn beside_peers(harness: &Harness) -> Result<Config> {
         let peer = Job::new([harness.programs.join("bench_calls")]);
         harness.host.spawn(peer.args(["peer"]).args([link]))?;
     }
-    harness.deadline.retry("the peers", STEP_LIMIT / 10, || {
+    harness.deadline.until("the peers", STEP_LIMIT / 10, || {
         let ready = [&socket, &ours, &theirs].iter().all(|path| path.exists());
-        Ok(ready.then_some(()))
+        Ok(ready)
     })?;
     let arguments = [
         "-chardev",
@@ -158,20 +158,15 @@ fn beside_peers(harness: &Harness) -> Result<Config> {
         "-device",
         "virtserialport,bus=ports.0,chardev=peer,name=peer",
     ];
-    Ok(Config {
-        mode: Mode::Host,
-        devices: vec!["/dev/zero".into(), ours.display().to_string()],
-        guest_qemu_args: arguments.map(String::from).into(),
-        ..Config::default()
-    })
+    Ok(Config::new(Mode::Host)
+        .devices(["/dev/zero", &ours.display().to_string()])
+        .guest_qemu_args(arguments))
 }
 
 fn with_camera(_: &Harness) -> Result<Config> {
-    Ok(Config {
-        setup: Some("modprobe vivid n_devs=1 node_types=0x1 num_inputs=1 input_types=0".into()),
-        devices: vec!["/dev/zero".into(), "/dev/video0".into()],
-        ..Config::default()
-    })
+    Ok(Config::default()
+        .setup("modprobe vivid n_devs=1 node_types=0x1 num_inputs=1 input_types=0")
+        .devices(["/dev/zero", "/dev/video0"]))
 }
 
 /// Comparisons that share a boot.

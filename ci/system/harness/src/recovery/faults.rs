@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal::{self, SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use serde_json::{Value, json};
 use xtask::agent::Job;
@@ -122,15 +122,12 @@ fn worker_keeps_failing(fixture: &mut Fixture) -> Result<()> {
     for failures in 0..5 {
         let before = Instant::now();
         let killed = kill_workers(&daemon)?;
-        fixture.deadline.retry("another worker", TIMEOUT, || {
+        fixture.deadline.until("another worker", TIMEOUT, || {
             // Meanwhile QEMU reconnects to a socket on which nobody accepts, which must not block
             // it.
             fixture.monitor_answers()?;
             let workers = daemon.workers()?;
-            Ok(workers
-                .iter()
-                .any(|pid| !killed.contains(pid))
-                .then_some(()))
+            Ok(workers.iter().any(|pid| !killed.contains(pid)))
         })?;
         let (waited, least) = (before.elapsed(), Duration::from_millis(100 << failures));
         ensure!(waited >= least, "waited {waited:?}, not {least:?}");
@@ -238,11 +235,11 @@ fn driver_vm_hung(fixture: &mut Fixture) -> Result<()> {
 
 fn driver_vm_paused(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.rig.driver();
-    driver.qmp("stop", json!({}))?;
+    driver.pause()?;
     fixture.monitor_answers()?;
     fixture.expect_victim("kill", "gone")?;
     fixture.expect_victim("touch", "ok")?;
-    driver.qmp("cont", json!({}))?;
+    driver.resume()?;
     fixture.carries_on()
 }
 
@@ -250,15 +247,7 @@ fn driver_vm_panicked(fixture: &mut Fixture) -> Result<()> {
     fixture.rig.check_kernels()?;
     fixture.check_writes()?;
     fixture.rig.take_engine()?;
-    let driver = fixture.rig.driver();
-    allow_reboot(driver)?;
-    let earlier = driver.console().len();
-    driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
-    fixture.deadline.retry("the panic", TIMEOUT, || {
-        let console = driver.console();
-        let news = console.get(earlier..).unwrap_or_default();
-        Ok(news.contains("Kernel panic").then_some(()))
-    })?;
+    fixture.rig.driver().panic(TIMEOUT)?;
     fixture.calls_fail(Instant::now(), CALLS_FAIL)?;
     fixture.rig.driver_mut().excuse_console();
     fixture.restart_driver_vm()
@@ -305,11 +294,9 @@ fn guest_suspended(fixture: &mut Fixture) -> Result<()> {
     let sleeper = fixture.rig.guest().spawn(suspend)?;
     fixture
         .deadline
-        .retry("the guest to suspend", TIMEOUT, || {
-            if let Some(output) = sleeper.ended() {
-                bail!(output.describe("the suspend"));
-            }
-            Ok(is_powered_down(fixture)?.then_some(()))
+        .until("the guest to suspend", TIMEOUT, || {
+            sleeper.check_running("the suspend")?;
+            is_powered_down(fixture)
         })?;
     fixture.monitor_answers()?;
     fixture.answer_read()?;

@@ -65,11 +65,6 @@ fn reach_peer(rig: &Rig, dir: &str) -> Result<Process> {
     rig.device_side().spawn(bridge.keep_stdin())
 }
 
-fn ask(process: &Process, command: &str) -> Result<String> {
-    process.write(format!("{command}\n").as_bytes())?;
-    process.line()
-}
-
 pub fn check_time(what: &str, since: Instant, limit: Duration) -> Result<()> {
     let took = since.elapsed();
     ensure!(took <= limit, "{what} took {took:.1?}, not {limit:?}");
@@ -92,18 +87,15 @@ impl Fixture<'_, '_> {
         if mode == Mode::DriverVm {
             setup = format!("{NO_HUGE_PAGES}\n{setup}");
         }
-        let config = Config {
-            mode,
-            setup: Some(setup),
-            devices: vec![
-                format!("{peer_dir}/quiet"),
-                format!("{peer_dir}/stream"),
-                "/dev/zero".into(),
-            ],
-            guest_qemu_args: vec!["-global".into(), window],
-            daemon_args: daemon_args(mode, heartbeat),
-            ..Config::default()
-        };
+        let config = Config::new(mode)
+            .setup(setup)
+            .devices([
+                &format!("{peer_dir}/quiet"),
+                &format!("{peer_dir}/stream"),
+                "/dev/zero",
+            ])
+            .guest_qemu_args(["-global", &window])
+            .daemon_args(daemon_args(mode, heartbeat));
         harness.with_rig(config, |rig| {
             let mut fixture = Fixture {
                 peer: reach_peer(rig, &peer_dir)?,
@@ -143,20 +135,16 @@ impl Fixture<'_, '_> {
 
     pub fn start_victim(&mut self) -> Result<()> {
         self.runs += 1;
-        let job = Job::shell(&format!("exec $PROGRAMS/fault_victim run {}", self.runs));
-        let victim = self.rig.guest().spawn(job.keep_stdin())?;
-        ensure!(victim.line()? == "ready");
+        let script = format!("exec $PROGRAMS/fault_victim run {}", self.runs);
+        let victim = self.rig.guest().start(&script)?;
+        victim.expect_line("ready")?;
         self.victim = Some(victim);
-        self.expect_peer("state", "open")
+        self.peer.expect("state", "open")
     }
 
     /// Has the victim kill its processes and close its files.
     pub fn dismiss_victim(&mut self) -> Result<()> {
-        if let Some(victim) = self.victim.take() {
-            victim.close_stdin();
-            victim.wait()?.success()?;
-        }
-        Ok(())
+        self.victim.take().map_or(Ok(()), |victim| victim.finish())
     }
 
     /// Drops the handle of a victim that has died with its guest.
@@ -179,7 +167,7 @@ impl Fixture<'_, '_> {
     }
 
     pub fn check_writes(&mut self) -> Result<()> {
-        let counts = ask(&self.peer, "tally")?;
+        let counts = self.peer.say("tally")?;
         let records = counts.strip_suffix(" records, 0 repeated, 0 missing");
         let records = records.with_context(|| format!("the device got {counts}"))?;
         self.records += records.parse::<u64>()?;
@@ -187,26 +175,18 @@ impl Fixture<'_, '_> {
     }
 
     pub fn expect_victim(&self, command: &str, expected: &str) -> Result<()> {
-        let answer = ask(self.victim.as_ref().context("there is no victim")?, command)?;
-        ensure!(answer == expected, "{command}: {answer}, not {expected}");
-        Ok(())
-    }
-
-    pub fn expect_peer(&self, command: &str, expected: &str) -> Result<()> {
-        let answer = ask(&self.peer, command)?;
-        ensure!(answer == expected, "{command}: {answer}, not {expected}");
-        Ok(())
+        let victim = self.victim.as_ref().context("there is no victim")?;
+        victim.expect(command, expected)
     }
 
     fn await_peer(&self, command: &str, expected: &str) -> Result<()> {
         let what = format!("the device's {command} to be {expected}");
-        self.deadline.retry(&what, TIMEOUT, || {
-            Ok((ask(&self.peer, command)? == expected).then_some(()))
-        })
+        self.deadline
+            .until(&what, TIMEOUT, || Ok(self.peer.say(command)? == expected))
     }
 
     fn send(&self) -> Result<()> {
-        self.expect_peer("send", "sent")
+        self.peer.expect("send", "sent")
     }
 
     /// Sends the byte that the victim's read waits for, and waits until it is consumed. That shows
@@ -310,7 +290,7 @@ impl Fixture<'_, '_> {
     /// Waits until the `chosen` measurements are back at their values from before the first fault.
     pub fn await_snapshot(&self, chosen: fn(&Measurement) -> bool) -> Result<()> {
         let mut off = String::new();
-        let restored = self.deadline.retry("the census", TIMEOUT / 3, || {
+        let restored = self.deadline.until("the census", TIMEOUT / 3, || {
             let now = resource_snapshot::take(self.rig, self.mode)?;
             let pairs = now.iter().zip(&self.start);
             let lines: Vec<_> = pairs
@@ -318,7 +298,7 @@ impl Fixture<'_, '_> {
                 .map(|(now, start)| format!("{} {} to {}", now.name, start.value, now.value))
                 .collect();
             off = lines.join("; ");
-            Ok(off.is_empty().then_some(()))
+            Ok(off.is_empty())
         });
         restored.with_context(|| format!("not back at the start: {off}"))
     }

@@ -9,7 +9,7 @@ use devfile_harness::Harness;
 use xtask::agent::Job;
 use xtask::rig::{Config, Rig, option_value};
 
-use super::{TIMEOUT, until};
+use super::TIMEOUT;
 
 /// The quick and the slow scenario together kill the driver VM twenty times.
 const FEW_KILLS: usize = 2;
@@ -45,8 +45,8 @@ fn durable(rig: &Rig) -> Result<u64> {
 
 fn await_progress(harness: &Harness, rig: &Rig) -> Result<()> {
     let before = durable(rig)?;
-    harness.deadline.retry("the ledger to grow", TIMEOUT, || {
-        Ok((durable(rig)? > before + 64).then_some(()))
+    harness.deadline.until("the ledger to grow", TIMEOUT, || {
+        Ok(durable(rig)? > before + 64)
     })
 }
 
@@ -70,17 +70,11 @@ fn check_ledger(image: &Path, durable: u64) -> Result<()> {
     Ok(())
 }
 
-fn kill(rig: &mut Rig) -> Result<()> {
-    rig.check_kernels()?;
-    rig.take_engine()?;
-    rig.driver_mut().kill()
-}
-
 /// Kills the driver VM, and makes a write that must wait for the next one. The load alone might
 /// have no write waiting, because the crash can catch fio in its reads and the ledger in a flush.
 fn crash(harness: &Harness, rig: &mut Rig, image: &Path, round: usize) -> Result<()> {
     await_progress(harness, rig)?;
-    kill(rig)?;
+    rig.kill_driver_vm()?;
     let mark = format!("round {round}\n");
     let write = Job::shell(&format!(
         "dd of=$DEVICES bs={BLOCK} seek={FILE_SYSTEM_BLOCKS} conv=sync oflag=direct status=none"
@@ -88,11 +82,8 @@ fn crash(harness: &Harness, rig: &mut Rig, image: &Path, round: usize) -> Result
     let writer = rig.guest().spawn(write.keep_stdin())?;
     writer.write(mark.as_bytes())?;
     writer.close_stdin();
-    until(
-        harness,
-        rig,
-        "awk '{ exit !$2 }' /sys/block/vdfwda/inflight",
-    )?;
+    rig.guest()
+        .await_true("awk '{ exit !$2 }' /sys/block/vdfwda/inflight", TIMEOUT)?;
     check_ledger(image, durable(rig)?)?;
     ensure!(writer.ended().is_none(), "a write has not waited");
 
@@ -109,14 +100,14 @@ fn swap_disks(harness: &Harness, rig: &mut Rig, image: &Path) -> Result<()> {
     let stranger = harness.work.join("stranger");
     File::create(&stranger)?.set_len(DISK_BYTES)?;
     await_progress(harness, rig)?;
-    kill(rig)?;
+    rig.kill_driver_vm()?;
     rig.relaunch_driver_vm(&nvme(&stranger, "stranger"))?;
-    until(harness, rig, "[ -e /dev/vdfwdb ]")?;
+    rig.guest().await_true("[ -e /dev/vdfwdb ]", TIMEOUT)?;
     rig.guest()
         .sh("dd if=/dev/vdfwdb of=/dev/null count=1; udevadm settle")?;
     let is_blank = fs::read(&stranger)?.iter().all(|byte| *byte == 0);
     ensure!(is_blank, "another disk has been written to");
-    kill(rig)?;
+    rig.kill_driver_vm()?;
     rig.relaunch_driver_vm(&nvme(image, "ours"))
 }
 
@@ -137,27 +128,24 @@ pub fn many(harness: &Harness) -> Result<()> {
 fn under_load(harness: &Harness, faults: impl FnOnce(&mut Rig, &Path) -> Result<()>) -> Result<()> {
     let image = harness.work.join("image");
     File::create(&image)?.set_len(DISK_BYTES)?;
-    let config = Config {
-        setup: Some("modprobe nvme".into()),
-        devices: vec!["/dev/nvme0n1".into()],
-        qemu_args: nvme(&image, "ours"),
-        daemon_args: vec!["--reattach".into(), "--reattach-timeout=900".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup("modprobe nvme")
+        .devices(["/dev/nvme0n1"])
+        .qemu_args(nvme(&image, "ours"))
+        .daemon_args(["--reattach", "--reattach-timeout=900"]);
     harness.with_rig(config, |rig| {
         // Under emulation, a driver VM can take longer to boot than the guest's hung-task timeout.
         rig.guest()
             .sh(&format!("echo 0 >/proc/sys/kernel/hung_task_timeout_secs
             mkfs.ext4 -q -b {BLOCK} $DEVICES {FILE_SYSTEM_BLOCKS}; mkdir /tmp/fs; mount $DEVICES /tmp/fs"))?;
-        let ledger = Job::shell("exec python3 $PROGRAMS/durable_writer.py /tmp/fs/ledger /tmp/durable");
-        let ledger = rig.guest().spawn(ledger.keep_stdin())?;
+        let script = "exec python3 $PROGRAMS/durable_writer.py /tmp/fs/ledger /tmp/durable";
+let ledger = rig.guest().start(script)?;
         let load = rig.guest().spawn(Job::shell(LOAD))?;
         faults(rig, &image)?;
         await_progress(harness, rig)?;
 
         rig.guest().sh("touch /tmp/enough")?;
-        ledger.close_stdin();
-        ledger.wait()?.success()?;
+        ledger.finish()?;
         load.wait()?.success()?;
         check_ledger(&image, durable(rig)?)?;
         rig.guest().sh("umount /tmp/fs; e2fsck -f -n $DEVICES")?;

@@ -15,38 +15,14 @@ use xtask::cmd::Run;
 use xtask::rig::{Config, Mode, Rig};
 use xtask::setup::packages;
 
-pub const ALL: &[Scenario] = &[Scenario {
-    name: "disks/crashes/few",
-    limit: Duration::from_secs(400),
-    run: crashes::few,
-}];
+pub const ALL: &[Scenario] = &[Scenario::new("disks/crashes/few", 400, crashes::few)];
 
 pub const SLOW: &[Scenario] = &[
-    Scenario {
-        name: "disks/lifetimes",
-        limit: Duration::from_secs(400),
-        run: lifetimes,
-    },
-    Scenario {
-        name: "disks/open-file-stays-with-its-medium",
-        limit: Duration::from_secs(300),
-        run: medium_change,
-    },
-    Scenario {
-        name: "disks/readers-of-two-daemons",
-        limit: Duration::from_secs(300),
-        run: readers::run,
-    },
-    Scenario {
-        name: "disks/host",
-        limit: Duration::from_secs(300),
-        run: on_host,
-    },
-    Scenario {
-        name: "disks/crashes/many",
-        limit: Duration::from_secs(2400),
-        run: crashes::many,
-    },
+    Scenario::new("disks/lifetimes", 400, lifetimes),
+    Scenario::new("disks/open-file-stays-with-its-medium", 300, medium_change),
+    Scenario::new("disks/readers-of-two-daemons", 300, readers::run),
+    Scenario::new("disks/host", 300, on_host),
+    Scenario::new("disks/crashes/many", 2400, crashes::many),
 ];
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -75,22 +51,10 @@ impl Drop for Loop {
     }
 }
 
-/// Waits until `condition` holds in the guest.
-fn until(harness: &Harness, rig: &Rig, condition: &str) -> Result<()> {
-    let script = format!("if {condition}; then echo yes; fi");
-    harness.deadline.retry(condition, TIMEOUT, || {
-        Ok((rig.guest().sh(&script)? == "yes").then_some(()))
-    })
-}
-
 fn on_host(harness: &Harness) -> Result<()> {
     let image = harness.work.join("image");
     let disk = Loop::new(&image, 32 << 20)?;
-    let config = Config {
-        mode: Mode::Host,
-        devices: vec![disk.0.clone()],
-        ..Config::default()
-    };
+    let config = Config::new(Mode::Host).devices([disk.0.clone()]);
     harness.with_rig(config, |rig| {
         rig.guest().sh("$PROGRAMS/ext4.sh $DEVICES")?;
         rig.guest().sh("mkdir /tmp/fs; mount $DEVICES /tmp/fs")?;
@@ -99,11 +63,11 @@ fn on_host(harness: &Harness) -> Result<()> {
             .open(&image)?
             .set_len(64 << 20)?;
         packages::as_root("losetup").args(["-c", &disk.0]).run()?;
-        until(harness, rig, "lsblk -no SIZE $DEVICES | grep -q 64M")?;
+        rig.guest()
+            .await_true("lsblk -no SIZE $DEVICES | grep -q 64M", TIMEOUT)?;
         rig.guest()
             .sh("resize2fs $DEVICES; umount /tmp/fs; e2fsck -f -n $DEVICES")?;
-        rig.stop_daemon()?;
-        rig.start_daemon(&["--read-only".into()])?;
+        rig.restart_daemon(&["--read-only".into()])?;
         let is_read_only = rig.guest().sh("blockdev --getro $DEVICES")?;
         ensure!(is_read_only == "1", "--read-only gives a writable disk");
         rig.guest()
@@ -188,21 +152,18 @@ done";
 /// An open file must not reach a new medium. Without the block shim the guest gets a plain node,
 /// whose open files outlast the node, as a hostile guest's would.
 fn medium_change(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some("$PROGRAMS/disks_setup.sh".into()),
-        devices: vec!["/dev/loop1".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup("$PROGRAMS/disks_setup.sh")
+        .devices(["/dev/loop1"]);
     harness.with_rig(config, |rig| {
         rig.stop_daemon()?;
-        until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
+        rig.guest()
+            .await_true("rmmod devfile_block 2>/dev/null", TIMEOUT)?;
         let ban = "echo install devfile_block false >/etc/modprobe.d/plain.conf";
         rig.guest().sh(ban)?;
         rig.start_daemon(&[])?;
-        let reader = rig
-            .guest()
-            .spawn(Job::shell(READ_FOR_EACH_LINE).keep_stdin())?;
-        let read = || reader.write(b"\n").and_then(|()| reader.line());
+        let reader = rig.guest().start(READ_FOR_EACH_LINE)?;
+        let read = || reader.say("");
         let before = read()?;
         rig.driver().sh(CHANGE_MEDIUM)?;
         let outcomes = [before, read()?];
@@ -212,14 +173,10 @@ fn medium_change(harness: &Harness) -> Result<()> {
 }
 
 fn lifetimes(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some(SETUP.into()),
-        devices: ["/dev/sda", "/dev/loop0", "/dev/ram0p1"]
-            .map(String::from)
-            .into(),
-        daemon_args: vec!["--reattach".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup(SETUP)
+        .devices(["/dev/sda", "/dev/loop0", "/dev/ram0p1"])
+        .daemon_args(["--reattach"]);
     harness.with_rig(config, |rig| {
         rig.guest().sh("mkdir /tmp/fs; ls /dev/disk/by-uuid/*")?;
         let size = rig.guest().sh("blockdev --getsz /dev/vdfwdc")?;
@@ -228,13 +185,14 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         writes_are_flushed_unasked(rig)?;
         a_failure_is_passed_on(rig)?;
         rig.guest().sh("udevadm settle")?;
-        until(harness, rig, "rmmod devfile_block 2>/dev/null")?;
+        rig.guest()
+            .await_true("rmmod devfile_block 2>/dev/null", TIMEOUT)?;
         rig.guest().sh("modprobe devfile_block; udevadm settle")?;
 
         // The guest must not see another file that is put behind the same loop device.
         let swap = "losetup -d /dev/loop0; udevadm settle; losetup /dev/loop0 $WORK/fixed";
         rig.driver().sh(swap)?;
-        until(harness, rig, "[ ! -e /dev/vdfwdb ]")?;
+        rig.guest().await_true("[ ! -e /dev/vdfwdb ]", TIMEOUT)?;
 
         // A disk that is deleted goes despite --reattach, because it may have lost what was in its
         // cache.
@@ -243,7 +201,7 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         writer.line()?;
         rig.driver().sh("echo 1 >/sys/block/sda/device/delete")?;
         writer.wait()?;
-        until(harness, rig, "[ ! -e /dev/sdfwda ]")?;
+        rig.guest().await_true("[ ! -e /dev/sdfwda ]", TIMEOUT)?;
         rig.guest().sh("umount /tmp/fs")?;
         let left = rig.guest().sh("ls /sys/block | grep fwd")?;
         ensure!(left == "vdfwdc", "the guest has {left}");
@@ -255,6 +213,7 @@ fn lifetimes(harness: &Harness) -> Result<()> {
         rig.stop_daemon()?;
         writer.wait()?;
         rig.guest().sh("umount /tmp/fs")?;
-        until(harness, rig, "rmmod devfile_block 2>/dev/null")
+        rig.guest()
+            .await_true("rmmod devfile_block 2>/dev/null", TIMEOUT)
     })
 }

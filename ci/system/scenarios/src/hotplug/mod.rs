@@ -10,30 +10,18 @@ use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use xtask::agent::{Agent, Job, Process};
+use xtask::cmd::words;
 use xtask::rig::{Config, Rig};
 
-const LIMIT: Duration = Duration::from_secs(600);
 const TIMEOUT: Duration = Duration::from_secs(60);
 const GUARANTEED_TIME: Duration = Duration::from_secs(2);
 
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "hotplug/replug",
-        limit: LIMIT,
-        run: replug,
-    },
-    Scenario {
-        name: "hotplug/mishaps",
-        limit: LIMIT,
-        run: mishaps::run,
-    },
+    Scenario::new("hotplug/replug", 600, replug),
+    Scenario::new("hotplug/mishaps", 600, mishaps::run),
 ];
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "hotplug/choice",
-    limit: LIMIT,
-    run: choice,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("hotplug/choice", 600, choice)];
 
 /// The serial numbers of two otherwise identical ports. They are also the ports' ids in QEMU.
 const OURS: &str = "ours";
@@ -71,19 +59,13 @@ pad.device.close()
 signal.pause()
 "#;
 
-fn words(line: &str) -> Vec<String> {
-    line.split_whitespace().map(str::to_owned).collect()
-}
-
 fn config(daemon_args: &str) -> Config {
-    Config {
-        setup: Some("modprobe -a xhci_pci ftdi_sio uinput".into()),
-        qemu_args: words(&format!(
+    Config::default()
+        .setup("modprobe -a xhci_pci ftdi_sio uinput")
+        .qemu_args(words(&format!(
             "-device qemu-xhci -chardev ringbuf,id={OURS} -chardev ringbuf,id={STRANGER}"
-        )),
-        daemon_args: words(daemon_args),
-        ..Config::default()
-    }
+        )))
+        .daemon_args(words(daemon_args))
 }
 
 fn plug(rig: &Rig, port: &str) -> Result<()> {
@@ -100,13 +82,13 @@ fn unplug(rig: &Rig, port: &str) -> Result<()> {
 }
 
 /// Waits until the guest's nodes are those that have these names in the driver VM.
-fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
-    harness.await_output(rig.guest(), SOURCES, names)
+fn await_nodes(rig: &Rig, names: &str) -> Result<()> {
+    rig.guest().await_output(SOURCES, names)
 }
 
-fn await_ports(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
+fn await_ports(rig: &Rig, names: &str) -> Result<()> {
     let script = "ls /dev | sed -n /ttyUSB/p | xargs";
-    harness.await_output(rig.driver(), script, names)
+    rig.driver().await_output(script, names)
 }
 
 fn only_node(rig: &Rig) -> Result<String> {
@@ -116,23 +98,22 @@ fn only_node(rig: &Rig) -> Result<String> {
 
 fn check_leads_to_ours(harness: &Harness, rig: &Rig) -> Result<()> {
     rig.guest().sh(&format!("printf x >{}", only_node(rig)?))?;
-    harness.deadline.retry("the port's output", TIMEOUT, || {
+    harness.deadline.until("the port's output", TIMEOUT, || {
         let arguments = json!({ "device": OURS, "size": 16 });
-        Ok((rig.driver().qmp("ringbuf-read", arguments)? == "x").then_some(()))
+        Ok(rig.driver().qmp("ringbuf-read", arguments)? == "x")
     })
 }
 
 /// Checks that the driver VM, as it is now, gives the guest no node.
-fn check_nothing_offered(harness: &Harness, rig: &Rig) -> Result<()> {
+fn check_nothing_offered(rig: &Rig) -> Result<()> {
     rig.driver().sh(&format!("ln -s /dev/null {MARKER_LINK}"))?;
-    await_nodes(harness, rig, "null")?;
+    await_nodes(rig, "null")?;
     rig.driver().sh(&format!("rm {MARKER_LINK}"))?;
-    await_nodes(harness, rig, "")
+    await_nodes(rig, "")
 }
 
 fn restart(rig: &mut Rig, arguments: &str) -> Result<()> {
-    rig.stop_daemon()?;
-    rig.start_daemon(&words(arguments))
+    rig.restart_daemon(&words(arguments))
 }
 
 /// Reports a machine's ttys as they come and go.
@@ -156,13 +137,10 @@ fn replug(harness: &Harness) -> Result<()> {
     harness.with_rig(config(&format!("--hotplug --device {BY_ID}")), |rig| {
         // Wait for the engine's supervisor and worker, which start without the port and without
         // /dev/serial.
-        harness.await_output(
-            rig.driver(),
-            "{ pidof vhost-devfile || true; } | wc -w",
-            "2",
-        )?;
-        let native = unplug_under_program(harness, rig, rig.driver(), |_| Ok(BY_ID.into()))?;
-        let forwarded = unplug_under_program(harness, rig, rig.guest(), only_node)?;
+        rig.driver()
+            .await_output("{ pidof vhost-devfile || true; } | wc -w", "2")?;
+        let native = unplug_under_program(rig, rig.driver(), |_| Ok(BY_ID.into()))?;
+        let forwarded = unplug_under_program(rig, rig.guest(), only_node)?;
         ensure!(
             native == forwarded,
             "native:\n{native}\nforwarded:\n{forwarded}"
@@ -174,19 +152,18 @@ fn replug(harness: &Harness) -> Result<()> {
 }
 
 fn unplug_under_program(
-    harness: &Harness,
     rig: &Rig,
     machine: &Agent,
     node: fn(&Rig) -> Result<String>,
 ) -> Result<String> {
     plug(rig, OURS)?;
-    await_nodes(harness, rig, "ttyUSB0")?;
+    await_nodes(rig, "ttyUSB0")?;
     let job = Job::shell("exec python3 $PROGRAMS/unplug.py").env("DEVICES", node(rig)?);
     let program = machine.spawn(job)?;
     let first = program.line()?;
     unplug(rig, OURS)?;
     let rest = program.wait()?.success()?;
-    await_nodes(harness, rig, "")?;
+    await_nodes(rig, "")?;
     Ok(format!("{first}\n{}", String::from_utf8_lossy(&rest)))
 }
 
@@ -200,7 +177,7 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
     let mut cycle = || -> Result<String> {
         plug(rig, OURS)?;
         delays[0].push(delay(" add ")?);
-        await_nodes(harness, rig, "ttyUSB0")?;
+        await_nodes(rig, "ttyUSB0")?;
         check_leads_to_ours(harness, rig)?;
         let node = rig
             .guest()
@@ -210,7 +187,7 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
         Ok(node)
     };
     let settle = || {
-        await_nodes(harness, rig, "")?;
+        await_nodes(rig, "")?;
         rig.driver().sh("udevadm settle")
     };
 
@@ -223,8 +200,8 @@ fn twenty_replugs(harness: &Harness, rig: &Rig) -> Result<()> {
         ensure!(node == first, "{first} came back as {node}");
     }
     settle()?;
-    harness.await_output(rig.guest(), GUEST_RESOURCES, &in_guest)?;
-    harness.await_output(rig.driver(), ENGINE_RESOURCES, &in_engine)?;
+    rig.guest().await_output(GUEST_RESOURCES, &in_guest)?;
+    rig.driver().await_output(ENGINE_RESOURCES, &in_engine)?;
 
     // Check the median, because a busy machine can stall an emulated VM at any time.
     for mut delays in delays {
@@ -242,8 +219,8 @@ fn choice(harness: &Harness) -> Result<()> {
     harness.with_rig(config(&arguments), |rig| {
         bare_path(harness, rig).context("a bare path")?;
         usb_ids(harness, rig).context("a USB device's ids")?;
-        virtual_device(harness, rig).context("a virtual device")?;
-        camera(harness, rig).context("a camera")?;
+        virtual_device(rig).context("a virtual device")?;
+        camera(rig).context("a camera")?;
         rig.stop_daemon()?;
         rig.guest_mut().power_off()
     })
@@ -251,12 +228,12 @@ fn choice(harness: &Harness) -> Result<()> {
 
 fn bare_path(harness: &Harness, rig: &Rig) -> Result<()> {
     plug(rig, OURS)?;
-    await_nodes(harness, rig, "ttyUSB0")?;
+    await_nodes(rig, "ttyUSB0")?;
     unplug(rig, OURS)?;
-    await_ports(harness, rig, "")?;
+    await_ports(rig, "")?;
     plug(rig, STRANGER)?;
-    await_ports(harness, rig, "ttyUSB0")?;
-    check_nothing_offered(harness, rig)?;
+    await_ports(rig, "ttyUSB0")?;
+    check_nothing_offered(rig)?;
 
     // Resetting the guest's device ends the engine's worker. The next worker must refuse the other
     // port too.
@@ -264,15 +241,15 @@ fn bare_path(harness: &Harness, rig: &Rig) -> Result<()> {
         "cd /sys/bus/virtio/drivers/virtio_devfile; device=$(echo virtio[0-9]*)
         echo $device >unbind && echo $device >bind",
     )?;
-    check_nothing_offered(harness, rig)?;
+    check_nothing_offered(rig)?;
 
     unplug(rig, STRANGER)?;
-    await_ports(harness, rig, "")?;
+    await_ports(rig, "")?;
     plug(rig, OURS)?;
-    await_nodes(harness, rig, "ttyUSB0")?;
+    await_nodes(rig, "ttyUSB0")?;
     check_leads_to_ours(harness, rig)?;
     unplug(rig, OURS)?;
-    await_ports(harness, rig, "")
+    await_ports(rig, "")
 }
 
 fn usb_ids(harness: &Harness, rig: &mut Rig) -> Result<()> {
@@ -280,21 +257,21 @@ fn usb_ids(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let device = format!("usb:0403:6001:{OURS}");
     restart(rig, &format!("--device {device} --spec {device}=tty"))?;
     plug(rig, STRANGER)?;
-    await_ports(harness, rig, "ttyUSB0")?;
+    await_ports(rig, "ttyUSB0")?;
     for _ in 0..2 {
         plug(rig, OURS)?;
-        await_nodes(harness, rig, "ttyUSB1")?;
+        await_nodes(rig, "ttyUSB1")?;
         check_leads_to_ours(harness, rig)?;
         unplug(rig, OURS)?;
-        await_nodes(harness, rig, "")?;
+        await_nodes(rig, "")?;
     }
     plug(rig, OURS)?;
     restart(rig, "--device usb:0403:6001")?;
-    await_nodes(harness, rig, "ttyUSB0 ttyUSB1")
+    await_nodes(rig, "ttyUSB0 ttyUSB1")
 }
 
 /// A uinput device has no USB ids, and gets a new path in sysfs each time that it is made.
-fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
+fn virtual_device(rig: &mut Rig) -> Result<()> {
     let make = |rig: &Rig, name| -> Result<(Process, String)> {
         let pad = rig.driver().spawn(Job::new(["python3", "-c", PAD, name]))?;
         let path = pad.line()?;
@@ -303,8 +280,7 @@ fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let (pad, path) = make(rig, OURS)?;
     let name = path.trim_start_matches("/dev/input/");
     let replace = |rig: &Rig, pad: Process, name| -> Result<Process> {
-        pad.signal(Signal::SIGKILL)?;
-        pad.wait()?;
+        pad.end_with(Signal::SIGKILL)?;
         rig.driver().sh("udevadm settle")?;
         let (pad, again) = make(rig, name)?;
         ensure!(again == path, "{again} has not taken the place of {path}");
@@ -314,23 +290,23 @@ fn virtual_device(harness: &Harness, rig: &mut Rig) -> Result<()> {
         rig,
         &format!("--hotplug --device {path} --device {MARKER_LINK}"),
     )?;
-    await_nodes(harness, rig, name)?;
+    await_nodes(rig, name)?;
     let pad = replace(rig, pad, STRANGER)?;
-    check_nothing_offered(harness, rig)?;
+    check_nothing_offered(rig)?;
     let _pad = replace(rig, pad, OURS)?;
-    await_nodes(harness, rig, name)
+    await_nodes(rig, name)
 }
 
 /// A camera's media node comes and goes with its video node.
-fn camera(harness: &Harness, rig: &mut Rig) -> Result<()> {
+fn camera(rig: &mut Rig) -> Result<()> {
     restart(rig, "--hotplug --device /dev/video0")?;
     for _ in 0..2 {
         rig.driver().sh("modprobe vivid node_types=0x1")?;
-        await_nodes(harness, rig, "media0 video0")?;
+        await_nodes(rig, "media0 video0")?;
         rig.guest().sh("udevadm settle")?;
         rig.driver()
             .sh("udevadm settle; echo vivid.0 >/sys/bus/platform/drivers/vivid/unbind")?;
-        await_nodes(harness, rig, "")?;
+        await_nodes(rig, "")?;
         rig.driver().sh("modprobe -r vivid")?;
     }
     Ok(())

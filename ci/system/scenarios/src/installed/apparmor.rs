@@ -4,7 +4,6 @@
 
 use anyhow::{Result, ensure};
 use devfile_harness::Harness;
-use nix::sys::signal::Signal;
 use xtask::agent::{Agent, Job};
 use xtask::package::Packages;
 use xtask::rig::{Config, Mode};
@@ -114,9 +113,7 @@ pub fn run(harness: &Harness) -> Result<()> {
             "with the manual's rule, mmap gives {allowed}"
         );
 
-        let daemon = rig.take_daemon()?;
-        daemon.signal(Signal::SIGTERM)?;
-        let log = String::from_utf8(daemon.wait()?.stderr)?;
+        let log = rig.end_daemon_for_log()?;
         ensure!(log.contains("QEMU may not map it"), "{log}");
         check_hook(rig.host())
     })

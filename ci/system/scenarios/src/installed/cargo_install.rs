@@ -22,11 +22,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         ("zero", vec!["--path".into(), "vhost-devfile".into()]),
         ("urandom", vec!["--git".into(), url, "vhost-devfile".into()]),
     ];
-    let mut config = Config {
-        mode: Mode::Host,
-        devices: vec!["/dev/null".into()],
-        ..Config::default()
-    };
+    let mut config = Config::new(Mode::Host).devices(["/dev/null"]);
     for (node, source) in &sources {
         let prefix = harness.work.join(node);
         checkout::cargo()
@@ -46,11 +42,9 @@ pub fn run(harness: &Harness) -> Result<()> {
             "--socket-path",
         ]);
         let daemon = harness.host.spawn(job.args([&socket]))?;
-        harness.deadline.retry("the socket", TIMEOUT, || {
-            if let Some(output) = daemon.ended() {
-                anyhow::bail!(output.describe("the installed daemon"));
-            }
-            Ok(socket.exists().then_some(()))
+        harness.deadline.until("the socket", TIMEOUT, || {
+            daemon.check_running("the installed daemon")?;
+            Ok(socket.exists())
         })?;
         config.guest_qemu_args.extend([
             "-chardev".into(),

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use devfile_harness::Harness;
 use xtask::checkout;
 use xtask::cmd::Run;
@@ -159,7 +159,7 @@ fn with_domain(
     machine: &str,
     body: impl FnOnce(&Container, &Port) -> Result<()>,
 ) -> Result<()> {
-    let product = harness.artifacts.product.as_ref().context("no modules")?;
+    let product = harness.artifacts.product()?;
     let payload = harness.work.join("payload");
     let mut copy = Command::new("cp");
     copy.arg("-r").args([&product.modules, &payload]).run()?;
@@ -179,9 +179,9 @@ fn with_domain(
 
         host.sh("virsh destroy guest")?;
         host.expect("ls /run/virtio-devfile | sed -nE '/sock|pid/p'", "")?;
-        harness.deadline.retry("the daemon to end", TIMEOUT, || {
+        harness.deadline.until("the daemon to end", TIMEOUT, || {
             let processes = host.sh("ps -e -o comm=")?;
-            Ok((!processes.contains("vhost-devfile")).then_some(()))
+            Ok(!processes.contains("vhost-devfile"))
         })?;
         host.sh("vhost-devfile libvirt detach guest")?;
         host.expect(DEFINITION, &original)

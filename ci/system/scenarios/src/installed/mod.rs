@@ -9,8 +9,6 @@ mod packages;
 mod port;
 mod readme;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use devfile_harness::{Harness, Scenario};
 
@@ -27,6 +25,5 @@ pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, REA
 
 /// The time limit is long because a first run must build the containers' layers.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
-    let limit = Duration::from_secs(1200);
-    Scenario { name, limit, run }
+    Scenario::new(name, 1200, run)
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use devfile_harness::Harness;
 use xtask::agent::{Job, Process};
 use xtask::checkout;
@@ -67,17 +67,11 @@ impl Port {
 
     /// Sends a command without waiting for an answer, which may never come.
     pub fn send(&self, command: &str) -> Result<()> {
-        self.0.write(format!("{command}\n").as_bytes())
+        self.0.send(command)
     }
 
     /// Runs a command that must succeed and print `expected`, with its lines joined by spaces.
     pub fn expect(&self, command: &str, expected: &str) -> Result<()> {
-        self.send(command)?;
-        let answer = self.0.line()?;
-        ensure!(
-            answer.strip_prefix("0 ") == Some(expected),
-            "`{command}` in the guest gave {answer:?}, not 0 and {expected:?}"
-        );
-        Ok(())
+        self.0.expect(command, &format!("0 {expected}"))
     }
 }

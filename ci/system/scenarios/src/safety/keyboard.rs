@@ -3,11 +3,11 @@
 
 use anyhow::{Result, ensure};
 use devfile_harness::Harness;
-use xtask::agent::{Agent, Job};
+use xtask::agent::{Agent, Job, Process};
 use xtask::rig::Rig;
 
 use super::restart;
-use crate::sharing::{Repl, await_status};
+use crate::sharing::{REPL, await_status};
 
 // Usages of a USB keyboard, and the bits of its Ctrl keys.
 const A: u32 = 4;
@@ -15,9 +15,9 @@ const B: u32 = 5;
 const LEFT_CTRL: u32 = 0xe0;
 const BOTH_CTRLS: u32 = 0x11;
 
-fn repl(machine: &Agent, devices: &str) -> Result<Repl> {
-    let job = Job::shell("exec python3 $PROGRAMS/device_repl.py");
-    Repl::of(machine, job.env("DEVICES", devices))
+fn repl(machine: &Agent, devices: &str) -> Result<Process> {
+    let job = Job::shell(REPL);
+    machine.spawn(job.env("DEVICES", devices).keep_stdin())
 }
 
 /// The daemon must refuse a keyboard's hidraw node if it cannot open the event node. Without a grab
@@ -41,9 +41,10 @@ fn check_needs_event_node(machine: &Agent, event: &str, raw: &str) -> Result<()>
 
 pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.device_side().sh("modprobe -a evdev uhid hid_generic")?;
-    let job = Job::shell("exec python3 $PROGRAMS/hid_keyboard.py");
-    let keyboard = Repl::of(rig.device_side(), job)?;
-    let nodes = keyboard.answer()?;
+    let keyboard = rig
+        .device_side()
+        .start("exec python3 $PROGRAMS/hid_keyboard.py")?;
+    let nodes = keyboard.line()?;
     let [event, raw] = [0, 1].map(|index| nodes.split(' ').nth(index).unwrap_or_default());
     let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
     let report = |modifiers: u32, key: u32| keyboard.expect(&format!("{modifiers} {key}"), "sent");
@@ -51,7 +52,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
 
     let names = format!("{} {}", name(event), name(raw));
     check_needs_event_node(rig.device_side(), event, raw)?;
-    restart(harness, rig, &format!("--device {raw}"), &names)?;
+    restart(rig, &format!("--device {raw}"), &names)?;
     let device_side = repl(rig.device_side(), &nodes)?;
     let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
     let guest = repl(rig.guest(), &in_guest)?;
@@ -134,13 +135,13 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     rig.stop_daemon()?;
     device_side.expect(&settings, "(48, 0)")?;
     reaches_device_side()?;
-    guest.end()?;
+    guest.finish()?;
 
     // Once the chord has given an exclusive keyboard to the host, the guest can neither take it
     // back nor inject keys.
     if !rig.is_relayed() {
         let arguments = format!("--device {event} --sharing exclusive");
-        restart(harness, rig, &arguments, &name(event))?;
+        restart(rig, &arguments, &name(event))?;
         let guest = repl(rig.guest(), &in_guest)?;
         guest.say("(board := node(0))")?;
         guest.expect(&format!("remap(board, {B}, 116)"), "None")?;
@@ -152,8 +153,8 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
         let seen = device_side.say("keys(board, 0)")?;
         ensure!(!seen.contains("32"), "the host has seen {seen}");
         reaches_device_side()?;
-        guest.end()?;
+        guest.finish()?;
     }
-    device_side.end()?;
-    keyboard.end()
+    device_side.finish()?;
+    keyboard.finish()
 }

@@ -8,91 +8,52 @@ mod socket;
 mod sound;
 mod storage;
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use devfile_harness::{Harness, Scenario};
-use xtask::agent::Agent;
+use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig};
 
-const LIMIT: Duration = Duration::from_secs(900);
-
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "safety/driver-vm",
-        limit: LIMIT,
-        run: |harness| run(harness, Mode::DriverVm),
-    },
-    Scenario {
-        name: "safety/enlightened-vmcs",
-        limit: LIMIT,
-        run: pages::enlightened_vmcs,
-    },
+    Scenario::new("safety/driver-vm", 900, |harness| {
+        run(harness, Mode::DriverVm)
+    }),
+    Scenario::new("safety/enlightened-vmcs", 900, pages::enlightened_vmcs),
 ];
 
-pub const SLOW: &[Scenario] = &[Scenario {
-    name: "safety/dead-relay",
-    limit: LIMIT,
-    run: pages::dead_relay,
-}];
+pub const SLOW: &[Scenario] = &[Scenario::new("safety/dead-relay", 900, pages::dead_relay)];
 
 pub const NESTED: &[Scenario] = &[
-    Scenario {
-        name: "safety/nested-host",
-        limit: LIMIT,
-        run: |harness| run(harness, Mode::NestedHost),
-    },
-    Scenario {
-        name: "safety/guests-own-vm",
-        limit: LIMIT,
-        run: pages::nested_vm,
-    },
+    Scenario::new("safety/nested-host", 900, |harness| {
+        run(harness, Mode::NestedHost)
+    }),
+    Scenario::new("safety/guests-own-vm", 900, pages::nested_vm),
 ];
 
-fn words(line: &str) -> Vec<String> {
-    line.split_whitespace().map(str::to_owned).collect()
-}
-
-#[track_caller]
-fn expect(machine: &Agent, script: &str, expected: &str) -> Result<()> {
-    let seen = machine.sh(script)?;
-    ensure!(
-        seen == expected,
-        "`{script}` gives {seen:?}, not {expected:?}"
-    );
-    Ok(())
-}
-
 /// Waits until the guest's nodes are those that have these names on the device's machine.
-fn await_nodes(harness: &Harness, rig: &Rig, names: &str) -> Result<()> {
+fn await_nodes(rig: &Rig, names: &str) -> Result<()> {
     let script = r#"for node in /sys/class/devfile/*; do
         [ -z "$(cat "$node/devname")" ] || cat "$node/source" || true
     done 2>/dev/null | LC_ALL=C sort | xargs"#;
-    harness.await_output(rig.guest(), script, names)?;
+    rig.guest().await_output(script, names)?;
     rig.guest().sh("udevadm settle").map(drop)
 }
 
-fn restart(harness: &Harness, rig: &mut Rig, arguments: &str, nodes: &str) -> Result<()> {
-    rig.stop_daemon()?;
-    rig.start_daemon(&words(arguments))?;
-    await_nodes(harness, rig, nodes)
+fn restart(rig: &mut Rig, arguments: &str, nodes: &str) -> Result<()> {
+    rig.restart_daemon(&words(arguments))?;
+    await_nodes(rig, nodes)
 }
 
 fn run(harness: &Harness, mode: Mode) -> Result<()> {
-    let config = Config {
-        mode,
-        qemu_args: words(storage::USB_STICK),
-        ..Config::default()
-    };
+    let config = Config::new(mode).qemu_args(words(storage::USB_STICK));
     harness.with_rig(config, |rig| {
         if mode == Mode::NestedHost {
             socket::run(rig).context("another user's socket")?;
         }
         keyboard::run(harness, rig).context("a keyboard")?;
-        storage::run(harness, rig).context("storage")?;
-        sound::run(harness, rig).context("a sound card")?;
-        names::twins(harness, rig).context("twin boards")?;
-        names::records(harness, rig).context("records")?;
+        storage::run(rig).context("storage")?;
+        sound::run(rig).context("a sound card")?;
+        names::twins(rig).context("twin boards")?;
+        names::records(rig).context("records")?;
         rig.stop_daemon()
     })
 }

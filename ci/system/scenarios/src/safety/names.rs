@@ -2,10 +2,9 @@
 //! A name in the guest, or one that is stored, never passes to another device.
 
 use anyhow::{Result, ensure};
-use devfile_harness::Harness;
 use xtask::rig::Rig;
 
-use super::{await_nodes, expect, restart};
+use super::{await_nodes, restart};
 
 /// Shell functions. `board N` plugs a board without a serial number into port N, with N as its
 /// product name. `unplug` removes all boards.
@@ -48,7 +47,7 @@ fn replug(rig: &Rig, order: &str) -> Result<()> {
     rig.device_side().sh(&script).map(drop)
 }
 
-pub fn twins(harness: &Harness, rig: &mut Rig) -> Result<()> {
+pub fn twins(rig: &mut Rig) -> Result<()> {
     let first = format!("{GADGETS}\n{BOARDS} board 0; board 1");
     rig.device_side().sh(&first)?;
     let port = |n| format!("--device /dev/serial/by-path/platform-dummy_hcd.{n}-usb-0:1:1.0");
@@ -56,18 +55,18 @@ pub fn twins(harness: &Harness, rig: &mut Rig) -> Result<()> {
         format!("{} {}", port(0), port(1)),
         "--device usb:1209:0002".into(),
     ] {
-        restart(harness, rig, &arguments, BOTH)?;
+        restart(rig, &arguments, BOTH)?;
         let links = rig.guest().sh(LINKS)?;
         ensure!(links.lines().count() == 4, "the links are:\n{links}");
 
         rig.device_side().sh(&format!("{BOARDS} unplug"))?;
-        await_nodes(harness, rig, "")?;
+        await_nodes(rig, "")?;
         rig.device_side()
             .sh(&format!("{BOARDS} board 1; board 0"))?;
-        await_nodes(harness, rig, BOTH)?;
-        expect(rig.guest(), LINKS, &links)?;
-        restart(harness, rig, &arguments, BOTH)?;
-        expect(rig.guest(), LINKS, &links)?;
+        await_nodes(rig, BOTH)?;
+        rig.guest().expect(LINKS, &links)?;
+        restart(rig, &arguments, BOTH)?;
+        rig.guest().expect(LINKS, &links)?;
         replug(rig, "0 1")?;
     }
     Ok(())
@@ -75,7 +74,7 @@ pub fn twins(harness: &Harness, rig: &mut Rig) -> Result<()> {
 
 /// The devices' names change while the daemon is stopped, as across a reboot. The record file must
 /// lead the daemon to the same devices.
-pub fn records(harness: &Harness, rig: &mut Rig) -> Result<()> {
+pub fn records(rig: &mut Rig) -> Result<()> {
     let disks = |order: &str| {
         format!(
             "modprobe loop; losetup -D; udevadm settle; cd /tmp; echo ours >ours; echo other >other
@@ -87,29 +86,26 @@ pub fn records(harness: &Harness, rig: &mut Rig) -> Result<()> {
     let contents = "head -c 4 /dev/devfile/loop0
         udevadm info --query=property --property=ID_MODEL --value /dev/devfile/ttyACM0";
     rig.device_side().sh(&disks("ours other"))?;
-    restart(harness, rig, arguments, "loop0 null ttyACM0")?;
-    expect(rig.guest(), contents, "ours0")?;
+    restart(rig, arguments, "loop0 null ttyACM0")?;
+    rig.guest().expect(contents, "ours0")?;
 
     rig.stop_daemon()?;
     replug(rig, "1 0")?;
     rig.device_side().sh(&disks("other ours"))?;
-    restart(harness, rig, arguments, "loop1 null ttyACM1")?;
-    expect(rig.guest(), contents, "ours0")?;
+    restart(rig, arguments, "loop1 null ttyACM1")?;
+    rig.guest().expect(contents, "ours0")?;
 
     rig.stop_daemon()?;
     replug(rig, "1")?;
     rig.device_side().sh(&disks("other"))?;
-    restart(harness, rig, arguments, "null")?;
+    restart(rig, arguments, "null")?;
 
     // The same for a disk whose name has no number. The stick is `sda`, and comes back as `sdb`.
     let arguments = "--record-file /tmp/records --device /dev/sda";
-    restart(harness, rig, arguments, "sda")?;
+    restart(rig, arguments, "sda")?;
     rig.stop_daemon()?;
     rig.device_side().sh(ANOTHER_DISK_FIRST)?;
-    restart(harness, rig, arguments, "sdb")?;
-    expect(
-        rig.guest(),
-        "blockdev --getsize64 /dev/devfile/sda",
-        "16777216",
-    )
+    restart(rig, arguments, "sdb")?;
+    rig.guest()
+        .expect("blockdev --getsize64 /dev/devfile/sda", "16777216")
 }

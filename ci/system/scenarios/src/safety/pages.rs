@@ -8,9 +8,8 @@ use devfile_harness::Harness;
 use nix::sys::signal::Signal;
 use serde_json::json;
 use xtask::agent::Job;
+use xtask::cmd::words;
 use xtask::rig::{Config, EMULATED_CPU, Mode};
-
-use super::expect;
 
 const HOLD: &str = r#"exec python3 -c 'import mmap, os, sys
 pages = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 64 << 12)
@@ -28,30 +27,23 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const TIME_TO_FREE: Duration = Duration::from_secs(4);
 
 fn with_zero(mode: Mode) -> Config {
-    Config {
-        mode,
-        devices: vec!["/dev/zero".into()],
-        ..Config::default()
-    }
+    Config::new(mode).devices(["/dev/zero"])
 }
 
 /// The guest's QEMU is stopped, and so cannot empty its window when the relay dies.
 pub fn dead_relay(harness: &Harness) -> Result<()> {
     harness.with_rig(with_zero(Mode::DriverVm), |rig| {
-        let holder = rig.guest().spawn(Job::shell(HOLD).keep_stdin())?;
+        let holder = rig.guest().start(HOLD)?;
         holder.line()?;
-        expect(rig.driver(), PINNED, "64")?;
+        rig.driver().expect(PINNED, "64")?;
         rig.guest().qemu().signal(Signal::SIGSTOP)?;
-        let relay = rig.take_daemon()?;
-        relay.signal(Signal::SIGKILL)?;
-        relay.wait()?;
+        rig.take_daemon()?.end_with(Signal::SIGKILL)?;
         std::thread::sleep(TIME_TO_FREE);
-        expect(rig.driver(), PINNED, "64")?;
+        rig.driver().expect(PINNED, "64")?;
 
         rig.guest().qemu().signal(Signal::SIGCONT)?;
-        harness.await_output(rig.driver(), PINNED, "0")?;
-        holder.close_stdin();
-        holder.wait()?.success()?;
+        rig.driver().await_output(PINNED, "0")?;
+        holder.finish()?;
         rig.start_daemon(&[])?;
         rig.guest()
             .sh("head -c 1 $DEVICES | cmp -n 1 - /dev/zero")
@@ -110,30 +102,19 @@ pub fn nested_vm(harness: &Harness) -> Result<()> {
 
         unmap(format!("0x80 0x200000 {no_ram} {ram}"))?;
         // With the rig's -no-reboot, a reset is a shutdown.
-        harness.deadline.retry("the guest's reset", TIMEOUT, || {
+        harness.deadline.until("the guest's reset", TIMEOUT, || {
             let status = rig.guest().qmp("query-status", json!({}))?;
-            Ok((status["status"] == "shutdown").then_some(()))
+            Ok(status["status"] == "shutdown")
         })?;
         rig.guest_mut().kill()
     })
 }
 
 pub fn enlightened_vmcs(harness: &Harness) -> Result<()> {
-    let job = Job::new([&harness.artifacts.qemu])
-        .args([
-            "-nodefaults",
-            "-display",
-            "none",
-            "-cpu",
-            "qemu64,+vmx,x-force-features=on,hv-evmcs=on",
-        ])
-        .args(["-object", "memory-backend-memfd,id=mem,size=128M,share=on"])
-        .args(["-machine", "memory-backend=mem", "-chardev"])
-        .args([
-            "socket,id=c,path=absent,reconnect-ms=500",
-            "-device",
-            "virtio-devfile,chardev=c",
-        ]);
+    let args = "-nodefaults -display none -cpu qemu64,+vmx,x-force-features=on,hv-evmcs=on \
+        -object memory-backend-memfd,id=mem,size=128M,share=on -machine memory-backend=mem \
+        -chardev socket,id=c,path=absent,reconnect-ms=500 -device virtio-devfile,chardev=c";
+    let job = Job::new([&harness.artifacts.qemu]).args(words(args));
     let output = harness.host.run(job)?;
     let text = output.describe("QEMU");
     ensure!(output.status == 1 && text.contains("hv-evmcs=off"), text);

@@ -3,10 +3,9 @@
 //! leaves the mixer alone.
 
 use anyhow::Result;
-use devfile_harness::Harness;
 use xtask::rig::Rig;
 
-use super::{expect, restart};
+use super::restart;
 
 const CONTROL: &str = "name='PCM Rate Shift 100000'";
 
@@ -24,24 +23,24 @@ def select(subdevice):
         return errno.errorcode[error.errno]
 print(select(0), select(1))'"#;
 
-pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
+pub fn run(rig: &mut Rig) -> Result<()> {
     let set = |value| format!("amixer -q -c 0 cset iface=PCM,{CONTROL} {value}");
     let get = format!("amixer -c 0 cget iface=PCM,{CONTROL} | sed -n 's/.*: values=//p'");
     let card = "modprobe snd_aloop pcm_substreams=1; udevadm settle";
     rig.device_side().sh(card)?;
     let whole = "controlC0 pcmC0D0c pcmC0D0p pcmC0D1c pcmC0D1p timer";
-    restart(harness, rig, "--device /dev/snd/controlC0", whole)?;
+    restart(rig, "--device /dev/snd/controlC0", whole)?;
     let store = "mkdir -p /var/lib/alsa $(realpath -m /var/lock); alsactl store";
     rig.guest().sh(&format!("{}; {store}", set(90000)))?;
     rig.device_side().sh(&set(110_000))?;
 
     let playback = "controlC0 pcmC0D0p pcmC0D1p timer";
-    restart(harness, rig, "--device /dev/snd/pcmC0D0p", playback)?;
+    restart(rig, "--device /dev/snd/pcmC0D0p", playback)?;
     rig.guest().sh(SERVICE)?;
-    expect(rig.device_side(), &get, "110000")?;
+    rig.device_side().expect(&get, "110000")?;
     rig.guest().sh("aplay -q -f dat -s 4800 /dev/zero")?;
-    expect(rig.guest(), SELECT_TIMERS, "ok ENODEV")?;
+    rig.guest().expect(SELECT_TIMERS, "ok ENODEV")?;
     // An `alsactl restore` that the user runs does change the mixer.
     rig.guest().sh("alsactl restore || true")?;
-    expect(rig.device_side(), &get, "90000")
+    rig.device_side().expect(&get, "90000")
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use devfile_harness::Harness;
 use serde_json::Value;
+use xtask::agent::Process;
 use xtask::rig::Rig;
 
-use super::{KEYBOARD, Repl};
+use super::KEYBOARD;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -23,14 +24,19 @@ pub fn await_status(
 ) -> Result<()> {
     let value = value.into();
     let what = format!("{pointer} to be {value} in the status");
-    harness.deadline.retry(&what, TIMEOUT, || {
+    harness.deadline.until(&what, TIMEOUT, || {
         let text = rig.command(&["status", "--json", "--interval=0.01"], 0)?;
         let daemons: Value = serde_json::from_slice(&text)?;
-        Ok((daemons[0].pointer(pointer) == Some(&value)).then_some(()))
+        Ok(daemons[0].pointer(pointer) == Some(&value))
     })
 }
 
-pub fn run(harness: &Harness, rig: &Rig, device_side: &Repl, guests: &[Repl; 2]) -> Result<()> {
+pub fn run(
+    harness: &Harness,
+    rig: &Rig,
+    device_side: &Process,
+    guests: &[Process; 2],
+) -> Result<()> {
     let [first, second] = guests;
     for repl in [device_side, first, second] {
         repl.expect(&format!("name(board := node({KEYBOARD}))"), "shared")?;
@@ -91,7 +97,7 @@ pub fn run(harness: &Harness, rig: &Rig, device_side: &Repl, guests: &[Repl; 2])
     first.send("keys(board, 2)")?;
     press(&format!("{CHORD}, 35, -35, -29, -97"))?;
     await_holder(1)?;
-    let seen = first.answer()?;
+    let seen = first.line()?;
     anyhow::ensure!(seen == "[29, -29]", "the first guest has seen {seen}");
     second.expect("set(keys(board, 0)) <= {35, -35}", "True")?;
     press("36, -36")?;

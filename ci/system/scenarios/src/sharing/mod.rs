@@ -3,47 +3,34 @@
 
 mod foreground;
 mod reattach;
-mod repl;
-mod turns;
 
-use std::time::Duration;
+mod turns;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub use self::foreground::await_status;
-pub use self::repl::Repl;
 pub use self::turns::switch_and_stay;
 use devfile_harness::{Harness, Scenario};
+use xtask::agent::Process;
 use xtask::rig::{Config, Mode, Rig};
 
-const LIMIT: Duration = Duration::from_secs(900);
-
 pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "sharing/driver-vm",
-        limit: LIMIT,
-        run: |harness| share(harness, Mode::DriverVm),
-    },
-    Scenario {
-        name: "sharing/reattach",
-        limit: LIMIT,
-        run: reattach::run,
-    },
+    Scenario::new("sharing/driver-vm", 900, |harness| {
+        share(harness, Mode::DriverVm)
+    }),
+    Scenario::new("sharing/reattach", 900, reattach::run),
 ];
 
 pub const NESTED: &[Scenario] = &[
-    Scenario {
-        name: "sharing/nested-host",
-        limit: LIMIT,
-        run: |harness| share(harness, Mode::NestedHost),
-    },
-    Scenario {
-        name: "sharing/kvm",
-        limit: LIMIT,
-        run: share_through_kvm,
-    },
+    Scenario::new("sharing/nested-host", 900, |harness| {
+        share(harness, Mode::NestedHost)
+    }),
+    Scenario::new("sharing/kvm", 900, share_through_kvm),
 ];
+
+/// Evaluates each line of its input as Python, and prints the value.
+pub const REPL: &str = "exec python3 $PROGRAMS/device_repl.py";
 
 /// Indices into `$DEVICES`.
 const KEYBOARD: usize = 0;
@@ -86,9 +73,9 @@ pub fn config(mode: Mode) -> Config {
     }
 }
 
-fn repls(rig: &Rig) -> Result<(Repl, [Repl; 2])> {
-    let guest = |index: usize| Repl::start(&rig.guests()[index]);
-    Ok((Repl::start(rig.device_side())?, [guest(0)?, guest(1)?]))
+fn repls(rig: &Rig) -> Result<(Process, [Process; 2])> {
+    let guest = |index: usize| rig.guests()[index].start(REPL);
+    Ok((rig.device_side().start(REPL)?, [guest(0)?, guest(1)?]))
 }
 
 fn share(harness: &Harness, mode: Mode) -> Result<()> {
@@ -127,7 +114,7 @@ fn share_through_kvm(harness: &Harness) -> Result<()> {
 
 /// A guest reaches only those of a card's global names and ids that it has made itself. The first
 /// guest opens the card first, and so is its master.
-fn global_names(device_side: &Repl, [first, second]: &[Repl; 2]) -> Result<()> {
+fn global_names(device_side: &Process, [first, second]: &[Process; 2]) -> Result<()> {
     const ALIEN: &str = "['ENOENT', 'ENOENT']";
     const OWN: &str = "['ok', 'ok']";
     for repl in [first, second, device_side] {
@@ -159,7 +146,7 @@ fn outlives_a_guest(harness: &Harness, rig: &mut Rig) -> Result<()> {
     first.say("hold")?;
     second.send("hold")?;
     rig.guest_mut().kill()?;
-    let seen = second.answer()?;
+    let seen = second.line()?;
     ensure!(seen == expected, "{seen} after the kill, not {expected}");
     foreground::await_status(harness, rig, "/seats/1/holds/0", "video0")
 }

@@ -7,10 +7,9 @@ use anyhow::{Context, Result, ensure};
 use devfile_harness::Harness;
 use nix::sys::signal::Signal;
 use serde_json::json;
-use xtask::agent::Job;
 use xtask::rig::{Config, Rig};
 
-use super::Repl;
+use super::REPL;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -42,20 +41,16 @@ impl Wire {
 
     fn await_more(&mut self, harness: &Harness, rig: &Rig) -> Result<()> {
         let before = self.drain(rig)?;
-        harness.deadline.retry("the port's output", TIMEOUT, || {
-            Ok((self.drain(rig)? > before + 3).then_some(()))
+        harness.deadline.until("the port's output", TIMEOUT, || {
+            Ok(self.drain(rig)? > before + 3)
         })
     }
 }
 
 fn replug(harness: &Harness, rig: &Rig) -> Result<()> {
     rig.driver().qmp("device_del", json!({ "id": "port" }))?;
-    harness.deadline.retry("the port to go", TIMEOUT, || {
-        Ok(rig
-            .driver()
-            .sh("ls /dev | sed -n /ttyUSB/p")?
-            .is_empty()
-            .then_some(()))
+    harness.deadline.until("the port to go", TIMEOUT, || {
+        Ok(rig.driver().sh("ls /dev | sed -n /ttyUSB/p")?.is_empty())
     })?;
     let device = json!({
         "driver": "usb-serial", "id": "port", "chardev": "line", "serial": "ours",
@@ -64,17 +59,10 @@ fn replug(harness: &Harness, rig: &Rig) -> Result<()> {
     rig.driver().qmp("device_add", device).map(drop)
 }
 
-fn crash(harness: &Harness, rig: &mut Rig) -> Result<()> {
+fn crash(rig: &mut Rig) -> Result<()> {
     rig.check_kernels()?;
     rig.take_engine()?;
-    let (driver, earlier) = (rig.driver(), rig.driver().console().len());
-    driver.qmp("set-action", json!({ "reboot": "reset" }))?;
-    driver.spawn(Job::shell("echo c >/proc/sysrq-trigger"))?;
-    harness.deadline.retry("the panic", TIMEOUT, || {
-        let console = driver.console();
-        let news = console.get(earlier..).unwrap_or_default();
-        Ok(news.contains("Kernel panic").then_some(()))
-    })?;
+    rig.driver().panic(TIMEOUT)?;
     rig.driver_mut().reset()?;
     rig.driver_mut().excuse_console();
     rig.set_up_driver_vm()?;
@@ -82,21 +70,17 @@ fn crash(harness: &Harness, rig: &mut Rig) -> Result<()> {
 }
 
 fn kill_engine(rig: &mut Rig) -> Result<()> {
-    let engine = rig.take_engine()?;
-    engine.signal(Signal::SIGKILL)?;
-    engine.wait().map(drop)
+    rig.take_engine()?.end_with(Signal::SIGKILL).map(drop)
 }
 
 pub fn run(harness: &Harness) -> Result<()> {
-    let config = Config {
-        setup: Some("modprobe -a xhci_pci ftdi_sio".into()),
-        devices: vec!["/dev/ttyUSB0".into(), "/dev/zero".into()],
-        qemu_args: QEMU_ARGS.split(' ').map(String::from).collect(),
-        daemon_args: vec!["--reattach".into(), "--reattach-timeout=900".into()],
-        ..Config::default()
-    };
+    let config = Config::default()
+        .setup("modprobe -a xhci_pci ftdi_sio")
+        .devices(["/dev/ttyUSB0", "/dev/zero"])
+        .qemu_args(QEMU_ARGS.split(' '))
+        .daemon_args(["--reattach", "--reattach-timeout=900"]);
     harness.with_rig(config, |rig| {
-        let (guest, mut wire) = (Repl::start(rig.guest())?, Wire(String::new()));
+        let (guest, mut wire) = (rig.guest().start(REPL)?, Wire(String::new()));
         guest.expect("line(port := node(0))", "(False, True, True)")?;
         guest.expect("set_line(port) or line(port)", LINE)?;
         guest.say("(counter := Counter(port))")?;
@@ -109,7 +93,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         }
         guest.expect("counter.errors", "[]")?;
 
-        crash(harness, rig)?;
+        crash(rig)?;
         wire.await_more(harness, rig)?;
         guest.expect("line(port)", LINE).context("after a crash")?;
         guest.send("os.read(port, 64)")?;
@@ -124,15 +108,12 @@ pub fn run(harness: &Harness) -> Result<()> {
 
         // While a file is open whose spec has no state model, a crash cannot be hidden, and is an
         // unplug.
-        let second = Repl::start(rig.guest())?;
-        harness.deadline.retry("the other node", TIMEOUT, || {
-            Ok((second.say("len(os.read(zero := node(1), 1))")? == "1").then_some(()))
+        let second = rig.guest().start(REPL)?;
+        harness.deadline.until("the other node", TIMEOUT, || {
+            Ok(second.say("len(os.read(zero := node(1), 1))")? == "1")
         })?;
         kill_engine(rig)?;
-        ensure!(
-            guest.answer()? == "ENODEV",
-            "the blocked read has not failed"
-        );
+        ensure!(guest.line()? == "ENODEV", "the blocked read has not failed");
         // Before the unplug, a write may have failed only if an engine died after starting it.
         let errors = guest.say("counter.stop()")?;
         let begun = errors.split(' ').filter(|it| *it == "EIO").count();

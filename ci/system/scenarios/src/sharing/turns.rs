@@ -4,10 +4,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use xtask::agent::{Agent, Job};
+use xtask::agent::{Agent, Job, Process};
 use xtask::rig::Rig;
 
-use super::{CAMERA, PCM, Repl};
+use super::{CAMERA, PCM};
 
 /// How long to watch for something that must not happen.
 const A_WHILE: Duration = Duration::from_millis(500);
@@ -17,14 +17,14 @@ const ROUNDS: usize = 5;
 const RESET_CAMERA: &str = "v4l2-ctl -c brightness=128,horizontal_flip=0";
 const PCM_RATE: &str = "awk '/^rate/ { print $2 }' /proc/asound/card0/pcm0p/sub0/hw_params";
 
-fn start(machine: &Agent, guest: usize, kind: &str, node: usize) -> Result<Repl> {
+fn start(machine: &Agent, guest: usize, kind: &str, node: usize) -> Result<Process> {
     let job = Job::shell(&format!("exec $PROGRAMS/handoff_client {kind} {node}"));
-    let repl = Repl::of(machine, job.env("GUEST", guest.to_string()))?;
-    ensure!(repl.answer()? == "ready", "handoff_client has not started");
+    let repl = machine.spawn(job.env("GUEST", guest.to_string()).keep_stdin())?;
+    repl.expect_line("ready")?;
     Ok(repl)
 }
 
-pub fn start_both(rig: &Rig, kind: &str, node: usize) -> Result<[Repl; 2]> {
+pub fn start_both(rig: &Rig, kind: &str, node: usize) -> Result<[Process; 2]> {
     let start = |guest: usize| start(&rig.guests()[guest], guest, kind, node);
     Ok([start(0)?, start(1)?])
 }
@@ -41,7 +41,7 @@ fn alternate(
     for guest in 0..2 {
         let alone = start(rig.device_side(), guest, kind, node)?;
         native.push(alone.say("hold")?);
-        alone.end()?;
+        alone.finish()?;
         rig.device_side().sh(reset)?;
     }
     ensure!(
@@ -51,7 +51,7 @@ fn alternate(
     );
     let repls = start_both(rig, kind, node)?;
     let check = |guest: usize| {
-        let (seen, expected) = (repls[guest].answer()?, &native[guest]);
+        let (seen, expected) = (repls[guest].line()?, &native[guest]);
         ensure!(
             seen == *expected,
             "guest {guest} sees {seen}, not {expected}"
@@ -64,7 +64,7 @@ fn alternate(
         check(holder)?;
         repls[next].send("hold")?;
         ensure!(
-            repls[next].0.wait_for(A_WHILE)?.is_none(),
+            repls[next].wait_for(A_WHILE)?.is_none(),
             "guest {next} has failed, not waited"
         );
         while_held(holder)?;
@@ -78,9 +78,9 @@ fn alternate(
     }
     for guest in [0, 1].repeat(ROUNDS) {
         check(guest)?;
-        repls[guest].answer()?;
+        repls[guest].line()?;
     }
-    repls.into_iter().try_for_each(Repl::end)
+    repls.iter().try_for_each(Process::finish)
 }
 
 /// Runs an unmodified program in both guests at once, and returns the outputs.
@@ -132,5 +132,5 @@ pub fn pcm(rig: &Rig) -> Result<()> {
 pub fn switch_and_stay(rig: &Rig, kind: &str) -> Result<[f64; 2]> {
     let [first, second] = start_both(rig, kind, if kind == "pcm" { PCM } else { CAMERA })?;
     let times = [first.say("time")?.parse()?, first.say("time")?.parse()?];
-    first.end().and(second.end()).map(|()| times)
+    first.finish().and(second.finish()).map(|()| times)
 }
