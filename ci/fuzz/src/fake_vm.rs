@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use devfile_testkit::ring::{self, Descriptor, Layout, Used};
@@ -168,12 +168,8 @@ impl ChainAllocator {
                     ram.write(address, &readable[done..][..len]);
                 }
                 done += len;
-                chain.push(Descriptor {
-                    address,
-                    len: len.try_into().ok()?,
-                    flags: flags | ring::NEXT,
-                    next: u16::try_from(chain.len() + 1).ok()?,
-                });
+                let (len, next) = (len.try_into().ok()?, u16::try_from(chain.len() + 1).ok()?);
+                chain.push(Descriptor::new(address, len, flags | ring::NEXT, next));
             }
         }
         chain.last_mut()?.flags &= !ring::NEXT;
@@ -184,12 +180,8 @@ impl ChainAllocator {
     pub fn indirect(&mut self, ram: &Ram, chain: &[Descriptor]) -> Option<Descriptor> {
         let address = self.take(size_of_val(chain), 16)?;
         ram.write(address, chain);
-        Some(Descriptor {
-            address,
-            len: size_of_val(chain).try_into().ok()?,
-            flags: ring::INDIRECT,
-            next: 0,
-        })
+        let len = size_of_val(chain).try_into().ok()?;
+        Some(Descriptor::new(address, len, ring::INDIRECT, 0))
     }
 }
 
@@ -221,26 +213,14 @@ impl RingDriver {
 
     pub fn queue(&self) -> (Queue, OwnedFd) {
         let mut queue = Queue::new(RING_SIZE).unwrap();
-        let Layout {
-            descriptors,
-            available,
-            used,
-            ..
-        } = self.layout;
-        queue
-            .try_set_desc_table_address(GuestAddress(descriptors))
-            .unwrap();
-        queue
-            .try_set_avail_ring_address(GuestAddress(available))
-            .unwrap();
-        queue.try_set_used_ring_address(GuestAddress(used)).unwrap();
+        let layout = self.layout;
+        let [table, available, used] =
+            [layout.descriptors, layout.available, layout.used].map(GuestAddress);
+        queue.try_set_desc_table_address(table).unwrap();
+        queue.try_set_avail_ring_address(available).unwrap();
+        queue.try_set_used_ring_address(used).unwrap();
         queue.set_ready(true);
-        (
-            queue,
-            std::os::fd::AsFd::as_fd(&self.kick)
-                .try_clone_to_owned()
-                .unwrap(),
-        )
+        (queue, self.kick.as_fd().try_clone_to_owned().unwrap())
     }
 
     /// Starts the daemon's side of the ring, with interrupts that do nothing.
@@ -255,10 +235,8 @@ impl RingDriver {
     }
 
     pub fn set_descriptors(&self, first: u16, descriptors: &[Descriptor]) {
-        self.ram.write(
-            ring::descriptor(self.layout.descriptors, first),
-            descriptors,
-        );
+        let address = ring::descriptor(self.layout.descriptors, first);
+        self.ram.write(address, descriptors);
     }
 
     pub fn offer(&mut self, head: u16) {

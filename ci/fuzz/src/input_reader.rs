@@ -56,6 +56,11 @@ impl<'a> InputReader<'a> {
         usize::from(self.get::<u8>()) % limit
     }
 
+    /// Takes one byte, and returns one of `items` unless there are none.
+    pub fn choose<'i, T>(&mut self, items: &'i [T]) -> Option<&'i T> {
+        items.get(self.below(items.len().max(1)))
+    }
+
     /// Takes one byte, and returns true for one value in eight.
     pub fn rarely(&mut self) -> bool {
         self.below(8) == 7

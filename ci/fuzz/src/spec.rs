@@ -66,6 +66,13 @@ pub fn all_constructs() -> Spec {
     devfile_spec::compile(text, &path_in(directory)).expect("the spec compiles")
 }
 
+/// The shipped specs, and then [`all_constructs`].
+pub fn all_specs() -> impl Iterator<Item = Spec> {
+    devfile_spec::builtin()
+        .into_iter()
+        .chain([all_constructs()])
+}
+
 /// The seeds include each text whole, its head alone, and each of its ioctls alone after the text's
 /// variables.
 fn seeds() -> Vec<Vec<u8>> {
@@ -99,32 +106,18 @@ impl WireRequest {
         let mut blank = |parent: u32, slot: u32, with: &[u8]| {
             contents[parent as usize][slot as usize..][..with.len()].copy_from_slice(with);
         };
-        for Buffer {
-            address,
-            parent,
-            slot,
-            ..
-        } in &guest.found.buffers
-        {
-            if let Some(parent) = parent {
-                blank(*parent, *slot, &u64::from(*address != 0).to_le_bytes());
+        for buffer in &guest.found.buffers {
+            if let Some(parent) = buffer.parent {
+                let pointer = u64::from(buffer.address != 0);
+                blank(parent, buffer.slot, &pointer.to_le_bytes());
             }
         }
-        for &Reference {
-            parent,
-            slot,
-            value,
-            target,
-            ..
-        } in &guest.found.references
-        {
-            match target {
+        for reference in &guest.found.references {
+            let (parent, slot, value) = (reference.parent, reference.slot, reference.value);
+            match reference.target {
                 Referent::DescriptorIn if parent != BY_VALUE => {
-                    blank(
-                        parent,
-                        slot,
-                        &(value.cast_signed() >> 63).to_le_bytes()[..4],
-                    );
+                    let sign = value.cast_signed() >> 63;
+                    blank(parent, slot, &sign.to_le_bytes()[..4]);
                 }
                 Referent::Kept { .. } => blank(parent, slot, &u64::from(value != 0).to_le_bytes()),
                 _ => {}
@@ -172,15 +165,10 @@ fn check_call(table: &Table, call: &Call, reader: InputReader) {
         ..*call
     };
     let mut honest = WireRequest::new(&guest, guest.variables);
-    assert_eq!(
-        walk::ioctl_or_command(table, &call, &mut honest),
-        Ok(walked)
-    );
-    let slots = guest
-        .found
-        .buffers
-        .iter()
-        .map(|b| (b.parent, b.slot, b.len));
+    let in_engine = walk::ioctl_or_command(table, &call, &mut honest);
+    assert_eq!(in_engine, Ok(walked));
+    let buffers = &guest.found.buffers;
+    let slots = buffers.iter().map(|b| (b.parent, b.slot, b.len));
     assert_eq!(honest.slots, Vec::from_iter(slots));
     assert_eq!(honest.references.len(), guest.found.references.len());
 

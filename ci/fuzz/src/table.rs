@@ -48,26 +48,23 @@ fn extract(table: &Table, entry: &Entry) -> Vec<u8> {
         nr_kinds: extras.nr_kinds,
         ..Extras::default()
     };
-    [
-        header.as_bytes(),
-        extras.as_bytes(),
-        entry.as_bytes(),
-        code.as_bytes(),
-        kinds,
-    ]
-    .concat()
+    let head = [header.as_bytes(), extras.as_bytes(), entry.as_bytes()].concat();
+    [&head, code.as_bytes(), kinds].concat()
+}
+
+/// Of the entries that share a program, keeps only the first.
+pub(crate) fn one_entry_per_program(table: &Table) -> Vec<Entry> {
+    let mut entries = table.entries().to_vec();
+    entries.sort_by_key(|entry| entry.start.get());
+    entries.dedup_by_key(|entry| entry.start);
+    entries
 }
 
 fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
-    for spec in devfile_spec::builtin()
-        .into_iter()
-        .chain([spec::all_constructs()])
-    {
+    for spec in spec::all_specs() {
         let table = spec.table();
-        let mut entries = table.entries().to_vec();
-        entries.sort_by_key(|entry| entry.start.get());
-        entries.dedup_by_key(|entry| entry.start);
+        let entries = one_entry_per_program(table);
         seeds.extend(entries.iter().map(|entry| extract(table, entry)));
         seeds.push(table.as_bytes().to_vec());
     }
@@ -106,11 +103,8 @@ fn compare_call(table: &Table, c_spec: &ffi::Spec, call: &Call, reader: &mut Inp
         check_errno(errno);
     }
     use_first_of_equal_kinds(table, &mut rust.found);
-    assert_eq!(
-        c_spec.walk(table, call, &mut c),
-        outcome,
-        "C is on the left"
-    );
+    let in_c = c_spec.walk(table, call, &mut c);
+    assert_eq!(in_c, outcome, "C is on the left");
     assert_eq!((c.found, c.variables), (rust.found, rust.variables));
     *reader = rust.reader;
 }
@@ -148,9 +142,7 @@ pub(crate) fn compare(bytes: &[u8], mut reader: InputReader) -> bool {
         .filter_map(Result::err)
         .for_each(check_errno);
     for index in 0..MAX_CALLS {
-        let entry = table
-            .entries()
-            .get(reader.below(table.entries().len().max(1)));
+        let entry = reader.choose(table.entries());
         let call = walk::call(entry.unwrap_or(&Entry::new_zeroed()), &mut reader);
         if index == 0 {
             compare_record(&table, &c_spec, &call, &reader);

@@ -30,18 +30,13 @@ const LONGER_THAN_A_TURN: Duration = Duration::from_millis(80);
 fn read_chain(guest: &mut Guest, file: u32, len: u32) -> Result<[Segment; 2]> {
     let transfer = whole_transfer(len);
     let request = [guest.request(OP_READ, file).as_bytes(), transfer.as_bytes()].concat();
-    let segment = |len: usize, writable| {
-        anyhow::Ok(Segment {
-            address: guest.device.memory.allocate(len as u64),
-            len: len.try_into()?,
-            writable,
-        })
-    };
+    let (memory, reply_len) = (&guest.device.memory, size_of::<Reply>() + len as usize);
+    let allocate = |len: usize| memory.allocate(len as u64);
     let chain = [
-        segment(request.len(), false)?,
-        segment(size_of::<Reply>() + len as usize, true)?,
+        Segment::readable(allocate(request.len()), request.len().try_into()?),
+        Segment::writable(allocate(reply_len), reply_len.try_into()?),
     ];
-    guest.device.memory.write(chain[0].address, &request[..]);
+    memory.write(chain[0].address, &request[..]);
     Ok(chain)
 }
 
@@ -192,10 +187,6 @@ pub fn handoff(bench: &Bench, name: &str) -> Result<Row> {
     };
     let run = |_| time(1).and_then(|_| Ok((Sample::of(time(0)?), time(0)?)));
     let runs: Result<Vec<_>> = (0..bench.runs).map(run).collect();
-    Ok(Row::compare(
-        name,
-        "the holder's call",
-        Target::None,
-        &runs?,
-    ))
+    let beside = "the holder's call";
+    Ok(Row::compare(name, beside, Target::None, &runs?))
 }

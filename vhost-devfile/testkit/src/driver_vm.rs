@@ -155,8 +155,8 @@ impl DriverVm {
     }
 
     /// Puts an entry, valid or not, in a used ring, and notifies the relay.
-    pub fn push_used(&mut self, ring: usize, used: Used) {
-        self.push_used_silently(ring, used);
+    pub fn push_used(&mut self, ring: usize, id: u32, len: u32) {
+        self.push_used_silently(ring, Used { id, len });
         self.device.queues[QUEUE_DOORBELL + ring].kick().unwrap();
     }
 
@@ -166,13 +166,7 @@ impl DriverVm {
 
     pub fn complete(&mut self, chain: &Chain, bytes: &[u8]) {
         self.arena().write(chain.writable.address, bytes);
-        self.push_used(
-            chain.ring,
-            Used {
-                id: chain.head,
-                len: bytes.len().try_into().unwrap(),
-            },
-        );
+        self.push_used(chain.ring, chain.head, bytes.len().try_into().unwrap());
     }
 
     pub fn answer(&mut self, chain: &Chain, result: i64, data: &[u8]) {
@@ -185,11 +179,8 @@ impl DriverVm {
     }
 
     fn try_expect(&mut self, op: u16) -> Option<Chain> {
-        if let Some(index) = self
-            .long_polls
-            .iter()
-            .position(|it| it.request().0.op == op)
-        {
+        let has_op = |chain: &Chain| chain.request().0.op == op;
+        if let Some(index) = self.long_polls.iter().position(has_op) {
             return Some(self.long_polls.remove(index));
         }
         loop {
@@ -204,6 +195,13 @@ impl DriverVm {
                 other => panic!("expected operation {op}, not {other}"),
             }
         }
+    }
+
+    /// Waits for a control request `op`, answers it with success, and returns it.
+    pub fn ack(&mut self, op: u16) -> Chain {
+        let chain = self.expect(op);
+        self.answer(&chain, 0, &[]);
+        chain
     }
 
     /// Answers a control request `op` with success, if one has come.
@@ -232,8 +230,7 @@ impl DriverVm {
             .map(|(key, &node)| Description { key, ..node });
         self.describe(&Vec::from_iter(keyed));
         for _ in 0..bound {
-            let bind = self.expect(link::OP_BIND);
-            self.answer(&bind, 0, &[]);
+            self.ack(link::OP_BIND);
         }
     }
 
@@ -250,10 +247,7 @@ impl DriverVm {
             nr_runs: runs.len().try_into().unwrap(),
             ..Held::default()
         };
-        let runs: Vec<_> = runs
-            .iter()
-            .map(|&(address, len)| Run { address, len })
-            .collect();
+        let runs = Vec::from_iter(runs.iter().map(|&(address, len)| Run { address, len }));
         self.answer(&chain, 0, &[held.as_bytes(), runs.as_bytes()].concat());
     }
 }

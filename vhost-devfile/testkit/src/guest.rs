@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use devfile_protocol::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Device, Role, TIMEOUT, Ticket, WaitMode, connect};
+use crate::{Device, Queue, Role, TIMEOUT, Ticket, WaitMode, connect};
 
 /// Flags for [`Guest::open`].
 pub const READ_WRITE: u32 = OPEN_READ | OPEN_WRITE;
@@ -117,6 +117,10 @@ impl Guest {
         (0..EVENT_BUFFERS).try_for_each(|_| self.offer_event_buffer())
     }
 
+    pub fn request_queue(&mut self) -> &mut Queue {
+        &mut self.device.queues[QUEUE_REQUEST]
+    }
+
     /// Makes the header of a new request.
     pub fn request(&mut self, op: u16, handle: u32) -> Request {
         self.last_id += 1;
@@ -201,25 +205,22 @@ impl Guest {
     }
 
     pub fn start_watch(&mut self, generation: u32) -> Result<Call> {
-        self.start(
-            OP_WATCH,
-            0,
-            &[Watch {
-                generation,
-                reserved: 0,
-            }
-            .as_bytes()],
-            0,
-        )
+        let watch = Watch {
+            generation,
+            reserved: 0,
+        };
+        self.start(OP_WATCH, 0, &[watch.as_bytes()], 0)
+    }
+
+    /// Tries to open `node` as `handle`.
+    pub fn open_as(&mut self, handle: u32, node: u32, flags: u32) -> Result<Answer> {
+        self.call(OP_OPEN, handle, &[Open { node, flags }.as_bytes()], 0)
     }
 
     /// Returns the new file's handle.
     pub fn open(&mut self, node: u32, flags: u32) -> Result<u32> {
         self.last_handle += 1;
-        let open = Open { node, flags };
-        let result = self
-            .call(OP_OPEN, self.last_handle, &[open.as_bytes()], 0)?
-            .result;
+        let result = self.open_as(self.last_handle, node, flags)?.result;
         ensure!(result >= 0, "OPEN of node {node} failed with {result}");
         Ok(self.last_handle)
     }

@@ -30,6 +30,24 @@ pub struct Segment {
     pub writable: bool,
 }
 
+impl Segment {
+    pub fn readable(address: u64, len: u32) -> Self {
+        Self {
+            address,
+            len,
+            writable: false,
+        }
+    }
+
+    pub fn writable(address: u64, len: u32) -> Self {
+        Self {
+            address,
+            len,
+            writable: true,
+        }
+    }
+}
+
 /// A chain in flight, and where its writable part starts.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
@@ -137,16 +155,8 @@ impl Queue {
     pub fn send(&mut self, readable: &[&[u8]], writable: usize) -> Result<Ticket> {
         let len = readable.iter().map(|bytes| bytes.len()).sum();
         let segments = [
-            Segment {
-                address: self.room(1, len)?,
-                len: len.try_into()?,
-                writable: false,
-            },
-            Segment {
-                address: self.room(2, writable)?,
-                len: writable.try_into()?,
-                writable: true,
-            },
+            Segment::readable(self.room(1, len)?, len.try_into()?),
+            Segment::writable(self.room(2, writable)?, writable.try_into()?),
         ];
         let mut address = segments[0].address;
         for bytes in readable {
@@ -180,12 +190,7 @@ impl Queue {
                 self.memory
                     .write(ring::descriptor(table, index), &describe(segment, next));
             }
-            Descriptor {
-                address: table,
-                len: table_len.try_into()?,
-                flags: ring::INDIRECT,
-                next: 0,
-            }
+            Descriptor::new(table, table_len.try_into()?, ring::INDIRECT, 0)
         };
 
         let writable = || segments.iter().filter(|segment| segment.writable);

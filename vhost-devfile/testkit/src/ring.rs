@@ -28,6 +28,17 @@ pub struct Descriptor {
     pub next: u16,
 }
 
+impl Descriptor {
+    pub fn new(address: u64, len: u32, flags: u16, next: u16) -> Self {
+        Self {
+            address,
+            len,
+            flags,
+            next,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Used {

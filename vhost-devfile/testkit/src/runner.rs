@@ -53,6 +53,13 @@ impl DaemonBuilder {
         })
     }
 
+    /// Offers `node`, under the spec in the file `spec` if there is one.
+    fn device(&mut self, node: &str, spec: Option<PathBuf>) {
+        self.command.args(["--device", node]);
+        let choice = spec.map(|spec| format!("--spec={node}={}", spec.display()));
+        self.command.args(choice);
+    }
+
     /// If there is a `link` socket, a [`FakeEngine`] connects to it.
     fn start(mut self, workload: Workload, link: Option<&Path>) -> Result<Runner> {
         let mut daemon = Daemon::spawn(&mut self.command)?;
@@ -80,11 +87,8 @@ impl Runner {
     /// Starts `program` in host placement, with this value for `--notify`.
     pub fn start(program: &Path, mode: &str, workload: Workload) -> Result<Self> {
         let mut builder = DaemonBuilder::new(program, mode)?;
-        builder.command.args(["--device", workload.node()]);
-        if let Some(spec) = workload.write_spec(builder.directory.path())? {
-            let choice = format!("--spec={}={}", workload.node(), spec.display());
-            builder.command.arg(choice);
-        }
+        let spec = workload.write_spec(builder.directory.path())?;
+        builder.device(workload.node(), spec);
         builder.start(workload, None)
     }
 
@@ -95,10 +99,7 @@ impl Runner {
         let text = "spec turns\nallow read, write\nsharing handoff
             state idle reusable\nstate busy\non write: enter busy";
         std::fs::write(&spec, text)?;
-        builder.command.args(["--device", node]);
-        builder
-            .command
-            .arg(format!("--spec={node}={}", spec.display()));
+        builder.device(node, Some(spec));
         builder.start(Workload::Byte, None)
     }
 
@@ -118,7 +119,7 @@ impl Runner {
     pub fn crowded(program: &Path, mode: &str, files: u32, blocked: u32) -> Result<Self> {
         let pty = nix::pty::openpty(None, None)?;
         let mut builder = DaemonBuilder::new(program, mode)?;
-        builder.command.args(["--device", Workload::Byte.node()]);
+        builder.device(Workload::Byte.node(), None);
         builder.command.arg("--device").arg(ttyname(&pty.slave)?);
         let mut runner = builder.start(Workload::Byte, None)?;
         runner._pty = Some(pty.master);
@@ -138,9 +139,7 @@ impl Runner {
 
     /// The thread that plays the driver VM, if there is one.
     pub fn fake_engine(&self) -> Option<Pid> {
-        self.fake_engine
-            .as_ref()
-            .map(|fake_engine| fake_engine.thread_id)
+        Some(self.fake_engine.as_ref()?.thread_id)
     }
 
     /// Attaches ptrace to the worker, which makes it too slow to be timed afterwards.

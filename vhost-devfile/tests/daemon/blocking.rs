@@ -60,11 +60,8 @@ fn cancel_right_behind_its_target_is_never_lost() {
         for _ in 0..200 {
             let read = guest.start_read(file, 1).unwrap();
             guest.cancel(read).unwrap();
-            assert_eq!(
-                guest.finish(read).unwrap(),
-                Answer::error(ERESTART),
-                "{mode}"
-            );
+            let answer = guest.finish(read).unwrap();
+            assert_eq!(answer, Answer::error(ERESTART), "{mode}");
         }
     }
 }

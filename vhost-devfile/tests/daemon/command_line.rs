@@ -15,9 +15,15 @@ use tempfile::TempDir;
 
 use crate::support::{Pty, Served, command};
 
-/// Runs the daemon in `directory`, and checks that it fails with one line that has all `words`.
+/// Runs the daemon in `directory` with `arguments`, which spaces separate, and checks that it fails
+/// with one line that has all `words`.
 #[track_caller]
-pub fn assert_refused(directory: &TempDir, arguments: &[&str], words: &[&str]) {
+pub fn assert_refused(directory: &TempDir, arguments: &str, words: &[&str]) {
+    assert_arguments_refused(directory, &Vec::from_iter(arguments.split(' ')), words);
+}
+
+#[track_caller]
+fn assert_arguments_refused(directory: &TempDir, arguments: &[&str], words: &[&str]) {
     let mut daemon = Daemon::spawn(command().current_dir(directory).args(arguments)).unwrap();
     let code = daemon.wait_for_exit().unwrap().code();
     assert!(code.is_some_and(|code| code != 0), "exit code {code:?}");
@@ -43,23 +49,17 @@ fn assert_serves_zero(mut guest: Guest) {
 #[test]
 fn missing_node_is_refused_and_leaves_no_socket() {
     let directory = TempDir::new().unwrap();
-    let arguments = ["--socket-path", "s", "--device", "unplugged"];
-    assert_refused(
-        &directory,
-        &arguments,
-        &["unplugged", "no such device", "--hotplug"],
-    );
+    let arguments = "--socket-path s --device unplugged";
+    let words = ["unplugged", "no such device", "--hotplug"];
+    assert_refused(&directory, arguments, &words);
     assert!(!directory.path().join("s").exists());
 }
 
 #[test]
 fn node_that_is_no_device_is_refused() {
-    let arguments = ["--socket-path", "s", "--device", "plain"];
-    assert_refused(
-        &directory_with("plain", ""),
-        &arguments,
-        &["plain", "not a device"],
-    );
+    let arguments = "--socket-path s --device plain";
+    let directory = directory_with("plain", "");
+    assert_refused(&directory, arguments, &["plain", "not a device"]);
 }
 
 #[test]
@@ -67,76 +67,50 @@ fn socket_in_use_is_refused_and_its_owner_serves_on() {
     let first = Served::start(["--device", "/dev/zero"]);
     let socket = first.socket.to_str().unwrap();
     let arguments = ["--socket-path", socket, "--device", "/dev/null"];
-    assert_refused(&TempDir::new().unwrap(), &arguments, &[socket, "in use"]);
+    let directory = TempDir::new().unwrap();
+    assert_arguments_refused(&directory, &arguments, &[socket, "in use"]);
     assert_serves_zero(first.guest());
 }
 
 #[test]
 fn bad_spec_is_refused_with_its_place() {
     let directory = directory_with("bad.spec", "spec bad\nfrobnicate all\n");
-    let arguments = [
-        "--socket-path",
-        "s",
-        "--device",
-        "/dev/zero",
-        "--spec",
-        "bad.spec",
-    ];
-    assert_refused(&directory, &arguments, &["bad.spec:2", "frobnicate"]);
+    let arguments = "--socket-path s --device /dev/zero --spec bad.spec";
+    assert_refused(&directory, arguments, &["bad.spec:2", "frobnicate"]);
 }
 
 #[test]
 fn missing_spec_is_refused() {
-    let arguments = [
-        "--socket-path",
-        "s",
-        "--device",
-        "/dev/zero",
-        "--spec",
-        "absent",
-    ];
-    assert_refused(&TempDir::new().unwrap(), &arguments, &["absent", "stream"]);
+    let arguments = "--socket-path s --device /dev/zero --spec absent";
+    assert_refused(&TempDir::new().unwrap(), arguments, &["absent", "stream"]);
 }
 
 /// No spec matches the pty multiplexer. The daemon only inspects the node, and does not open it.
 #[test]
 fn node_of_unknown_class_is_refused() {
-    let arguments = ["--socket-path", "s", "--device", "/dev/ptmx"];
-    assert_refused(
-        &TempDir::new().unwrap(),
-        &arguments,
-        &["/dev/ptmx", "unknown class", "--spec"],
-    );
+    let arguments = "--socket-path s --device /dev/ptmx";
+    let words = ["/dev/ptmx", "unknown class", "--spec"];
+    assert_refused(&TempDir::new().unwrap(), arguments, &words);
 }
 
 #[test]
 fn class_that_is_not_allowed_is_refused() {
-    let arguments = [
-        "--socket-path",
-        "s",
-        "--device",
-        "/dev/zero",
-        "--allow-class",
-        "tty",
-    ];
-    assert_refused(
-        &TempDir::new().unwrap(),
-        &arguments,
-        &["/dev/zero", "--allow-class mem"],
-    );
+    let arguments = "--socket-path s --device /dev/zero --allow-class tty";
+    let words = ["/dev/zero", "--allow-class mem"];
+    assert_refused(&TempDir::new().unwrap(), arguments, &words);
 }
 
 #[test]
 fn descriptor_that_is_not_open_is_refused() {
-    let arguments = ["--fd", "999", "--device", "/dev/zero"];
-    assert_refused(&TempDir::new().unwrap(), &arguments, &["--fd 999"]);
+    let arguments = "--fd 999 --device /dev/zero";
+    assert_refused(&TempDir::new().unwrap(), arguments, &["--fd 999"]);
 }
 
 #[test]
 fn regular_file_at_the_socket_path_is_kept() {
     let directory = directory_with("notes", "precious");
-    let arguments = ["--socket-path", "notes", "--device", "/dev/zero"];
-    assert_refused(&directory, &arguments, &["notes", "not a socket"]);
+    let arguments = "--socket-path notes --device /dev/zero";
+    assert_refused(&directory, arguments, &["notes", "not a socket"]);
     assert_eq!(
         fs::read(directory.path().join("notes")).unwrap(),
         b"precious"
@@ -150,12 +124,9 @@ fn stale_socket_is_replaced() {
     // Make the socket file with `mknod`. A listener that this test closed could stay open for a
     // moment in a child that another test has forked.
     mknod(&socket, SFlag::S_IFSOCK, Mode::S_IRWXU, 0).unwrap();
-    let _daemon = Daemon::spawn(
-        command()
-            .args(["--device", "/dev/zero", "--socket-path"])
-            .arg(&socket),
-    )
-    .unwrap();
+    let mut command = command();
+    command.args(["--device", "/dev/zero", "--socket-path"]);
+    let _daemon = Daemon::spawn(command.arg(&socket)).unwrap();
     let stream = devfile_testkit::wait_for("the new socket", || UnixStream::connect(&socket).ok());
     assert_serves_zero(Guest::new(stream.unwrap()).unwrap());
 }
@@ -163,19 +134,10 @@ fn stale_socket_is_replaced() {
 #[test]
 fn print_capabilities_ignores_other_options() {
     let directory = TempDir::new().unwrap();
-    let arguments = [
-        "--socket-path",
-        "s",
-        "--no-such-option",
-        "--print-capabilities",
-        "--device",
-        "absent",
-    ];
-    let output = command()
-        .current_dir(&directory)
-        .args(arguments)
-        .output()
-        .unwrap();
+    let arguments = "--socket-path s --no-such-option --print-capabilities --device absent";
+    let mut daemon = command();
+    daemon.current_dir(&directory).args(arguments.split(' '));
+    let output = daemon.output().unwrap();
     assert!(output.status.success());
     assert_eq!(output.stderr, b"");
     let capabilities: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -184,12 +146,9 @@ fn print_capabilities_ignores_other_options() {
 }
 
 fn serve_descriptor(socket: impl Into<OwnedFd>) -> Daemon {
-    Daemon::spawn(
-        command()
-            .args(["--fd", "0", "--device", "/dev/zero"])
-            .stdin(socket.into()),
-    )
-    .unwrap()
+    let mut command = command();
+    command.args(["--fd", "0", "--device", "/dev/zero"]);
+    Daemon::spawn(command.stdin(socket.into())).unwrap()
 }
 
 #[test]

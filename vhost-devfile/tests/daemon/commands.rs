@@ -3,13 +3,11 @@
 //! Commands, which are structures sent by `write`, from a hostile guest. The node is a pty, so its
 //! master shows the bytes that reached the driver.
 
-use std::fs;
-
 use devfile_protocol::*;
 use devfile_testkit::{Guest, whole_transfer};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use crate::support::{Pty, Served, error, open_with};
+use crate::support::{Pty, Served, SpecFile, error, open_with_spec};
 
 const HEADER: &str = "
 struct head { __u32 number; __u32 spare; };
@@ -41,13 +39,9 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        let spec = directory.path().join("commands.spec");
-        fs::write(directory.path().join("commands.h"), HEADER).unwrap();
-        fs::write(&spec, SPEC).unwrap();
+        let spec = SpecFile::new(SPEC).with_file("commands.h", HEADER);
         let pty = Pty::new();
-        let option = format!("--spec={}={}", pty.path, spec.display());
-        let (_served, guest, file) = open_with(&pty.path, &[&option]);
+        let (_served, guest, file) = open_with_spec(&pty.path, &spec);
         Self {
             pty,
             _served,
@@ -78,11 +72,7 @@ impl Fixture {
 
     /// The number and the address of the first command that has reached the driver.
     fn received(&self) -> [u64; 2] {
-        let mut command = [0; 2];
-        command
-            .as_mut_bytes()
-            .copy_from_slice(&self.pty.receive(16));
-        command
+        FromBytes::read_from_bytes(&self.pty.receive(16)).unwrap()
     }
 
     fn assert_nothing_was_written(&mut self) {

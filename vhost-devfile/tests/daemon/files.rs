@@ -11,7 +11,7 @@ use devfile_testkit::{Answer, Guest, Memory, Segment, whole_transfer};
 use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
-use crate::support::{Pty, error, open, open_with};
+use crate::support::{Pty, assert_errno, error, open, open_with};
 
 #[test]
 fn all_byte_values_pass_both_ways() {
@@ -44,7 +44,7 @@ fn largest_transfer_is_filled_to_its_end() {
 fn access_mode_is_the_real_files() {
     let (_served, mut guest, _) = open("/dev/zero");
     let file = guest.open(0, OPEN_READ).unwrap();
-    assert_eq!(guest.write(file, b"x").unwrap(), error(libc::EBADF));
+    assert_errno(guest.write(file, b"x"), libc::EBADF);
     assert_eq!(guest.read(file, 1).unwrap(), Answer::bytes(&[0]));
 }
 
@@ -53,12 +53,8 @@ fn division_into_descriptors_means_nothing() {
     let pty = Pty::new();
     let (_served, mut guest, file) = open(&pty.path);
     let transfer = whole_transfer(5);
-    let bytes = [
-        guest.request(OP_WRITE, file).as_bytes(),
-        transfer.as_bytes(),
-        b"hello",
-    ]
-    .concat();
+    let request = guest.request(OP_WRITE, file);
+    let bytes = [request.as_bytes(), transfer.as_bytes(), b"hello"].concat();
     let memory = guest.device.memory.clone();
     let base = memory.allocate(PAGE_SIZE);
     let byte = |index: usize, writable| Segment {
@@ -73,7 +69,7 @@ fn division_into_descriptors_means_nothing() {
     chain.extend((100..108).map(|index| byte(index, true)));
     memory.write(base + 200, &[0xffu8; 16]);
 
-    let queue = &mut guest.device.queues[QUEUE_REQUEST];
+    let queue = guest.request_queue();
     let ticket = queue.send_chain(&chain).unwrap();
     assert_eq!(queue.wait(ticket).unwrap(), 8);
     assert_eq!(
@@ -162,21 +158,15 @@ fn partly_valid_buffer_gives_the_native_result() {
         for (len, valid) in PARTLY_VALID {
             for op in [OP_READ, OP_WRITE] {
                 let result = forwarded(&mut guest, op, file, len, valid);
-                assert_eq!(
-                    result,
-                    native(op, path, len, valid),
-                    "{path} {op} {len} {valid}"
-                );
+                let expected = native(op, path, len, valid);
+                assert_eq!(result, expected, "{path} {op} {len} {valid}");
                 results.push(result);
             }
         }
     }
     // Check that the cases include a fault, a short count, and a driver that ignores the buffer.
-    assert!(
-        [error(libc::EFAULT), 4096, 9000]
-            .iter()
-            .all(|result| results.contains(result))
-    );
+    let kinds = [error(libc::EFAULT), 4096, 9000];
+    assert!(kinds.iter().all(|result| results.contains(result)));
 }
 
 #[test]
@@ -188,11 +178,8 @@ fn partly_valid_buffer_gives_the_native_result_on_a_pty() {
         theirs.send(b"01234");
         for op in [OP_READ, OP_WRITE] {
             let result = forwarded(&mut guest, op, file, len, valid);
-            assert_eq!(
-                result,
-                native(op, &ours.path, len, valid),
-                "{op} {len} {valid}"
-            );
+            let expected = native(op, &ours.path, len, valid);
+            assert_eq!(result, expected, "{op} {len} {valid}");
         }
     }
 }
@@ -222,17 +209,11 @@ pub const WINSIZE: Buffer = Buffer { len: 8, valid: 8 };
 fn ioctl_carries_data_in_and_out() {
     let pty = Pty::new();
     let (_served, mut guest, file) = open(&pty.path);
-    let size = [24u16, 80, 640, 480];
-    let set = ioctl(
-        &mut guest,
-        file,
-        libc::TIOCSWINSZ,
-        Some(WINSIZE),
-        size.as_bytes(),
-    );
+    let size = [24u16, 80, 640, 480].as_bytes();
+    let set = ioctl(&mut guest, file, libc::TIOCSWINSZ, Some(WINSIZE), size);
     assert_eq!(set, Answer::bytes(b""));
     let got = ioctl(&mut guest, file, libc::TIOCGWINSZ, Some(WINSIZE), &[]);
-    assert_eq!(got.parse::<[u32; 2]>().unwrap(), ([8, 0], size.as_bytes()));
+    assert_eq!(got.parse::<[u32; 2]>().unwrap(), ([8, 0], size));
 }
 
 #[test]

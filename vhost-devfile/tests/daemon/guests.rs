@@ -12,12 +12,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use zerocopy::IntoBytes;
 
 use crate::hotplug::resources;
 use crate::mappings::{mapped_pages, writable};
 use crate::status::{status, status_when};
-use crate::support::{Pty, Served, command, error, eventually};
+use crate::support::{Pty, Served, assert_errno, command, error, eventually};
 
 /// A daemon with sockets for two guests.
 pub struct TwoGuests {
@@ -32,10 +31,8 @@ impl TwoGuests {
         let second = directory.path().join("second");
         let own = ["--socket-path", second.to_str().unwrap()];
         let mut served = Served::start([&own, options].concat());
-        served
-            .daemon
-            .wait_for_socket(&second.with_extension("status"))
-            .unwrap();
+        let status = second.with_extension("status");
+        served.daemon.wait_for_socket(&status).unwrap();
         Self {
             sockets: [served.socket.clone(), second],
             served,
@@ -79,17 +76,12 @@ fn assert_fails(output: &Output, cause: &str) {
 /// What each of a process's descriptors refers to.
 fn open_files(pid: Pid) -> Vec<PathBuf> {
     let links = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
-    Vec::from_iter(
-        links
-            .flatten()
-            .flat_map(|link| std::fs::read_link(link.path())),
-    )
+    let paths = links.flatten().map(|link| link.path());
+    paths.flat_map(std::fs::read_link).collect()
 }
 
 pub fn try_open(guest: &mut Guest, handle: u32) -> i64 {
-    let (node, flags) = (0, READ_WRITE);
-    let answer = guest.call(OP_OPEN, handle, &[Open { node, flags }.as_bytes()], 0);
-    answer.unwrap().result.min(0)
+    guest.open_as(handle, 0, READ_WRITE).unwrap().result.min(0)
 }
 
 #[test]
@@ -131,11 +123,8 @@ fn a_device_is_free_once_its_holder_has_been_reset_or_has_lost_its_worker() {
         targets.filter(|it| it == Path::new(&pty.path)).count() > 1
     };
     let workers = shared.served.daemon.processes();
-    kill(
-        *workers[1..].iter().rfind(|it| has_port(**it)).unwrap(),
-        Signal::SIGKILL,
-    )
-    .unwrap();
+    let holder = workers[1..].iter().rfind(|it| has_port(**it)).unwrap();
+    kill(*holder, Signal::SIGKILL).unwrap();
     eventually("the port", || try_open(&mut first, 7) == 0);
 }
 
@@ -158,12 +147,9 @@ fn handles_and_mappings_of_one_guest_are_useless_to_another() {
     let file = first.open(0, READ_WRITE).unwrap();
     assert_eq!(first.mmap(file, writable(0, 1)).unwrap(), 0);
     assert_eq!(second.read(file, 1).unwrap(), Answer::error(libc::EBADF));
-    assert_eq!(
-        second.mmap(file, writable(0, 1)).unwrap(),
-        error(libc::EBADF)
-    );
-    assert_eq!(second.munmap(WINDOW_RW, 0).unwrap(), error(libc::ENOENT));
-    assert_eq!(second.release(file).unwrap(), error(libc::EBADF));
+    assert_errno(second.mmap(file, writable(0, 1)), libc::EBADF);
+    assert_errno(second.munmap(WINDOW_RW, 0), libc::ENOENT);
+    assert_errno(second.release(file), libc::EBADF);
     assert_eq!([&first, &second].map(mapped_pages), [[1, 0], [0, 0]]);
     assert_eq!(first.read(file, 1).unwrap(), Answer::bytes(&[0]));
 }
@@ -196,11 +182,8 @@ fn guests_come_and_go_while_another_runs_and_leave_nothing_behind() {
     let file = first.open(0, READ_WRITE).unwrap();
     let socket = served.socket.with_file_name("new");
     let mut come_and_go = || {
-        assert_guest_command(
-            "add",
-            &served.socket,
-            &["--weight=3", "--socket-path", socket.to_str().unwrap()],
-        );
+        let options = ["--weight=3", "--socket-path", socket.to_str().unwrap()];
+        assert_guest_command("add", &served.socket, &options);
         let mut second = Guest::connect(&socket).unwrap();
         let other = second.open(0, READ_WRITE).unwrap();
         assert_eq!(second.read(other, 1).unwrap(), Answer::bytes(&[0]));

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use crate::files::{WINSIZE, ioctl};
 use crate::guests::{TwoGuests, assert_guest_command};
-use crate::support::{Pty, assert_pending, error};
+use crate::support::{Pty, SpecFile, assert_answer, assert_pending, error};
 
 const TERMIOS: Buffer = Buffer { len: 36, valid: 36 };
 const POLLIN: u32 = libc::POLLIN as u32;
@@ -26,7 +26,7 @@ impl PortUser {
     }
 
     fn termios(&mut self) -> [u32; 9] {
-        let answer = ioctl(&mut self.guest, self.file, libc::TCGETS, Some(TERMIOS), &[]);
+        let answer = self.ioctl(libc::TCGETS, Some(TERMIOS), &[]);
         answer.parse::<[u32; 11]>().unwrap().0[2..]
             .try_into()
             .unwrap()
@@ -44,18 +44,16 @@ impl PortUser {
     }
 
     fn rows(&mut self) -> u16 {
-        let answer = ioctl(
-            &mut self.guest,
-            self.file,
-            libc::TIOCGWINSZ,
-            Some(WINSIZE),
-            &[],
-        );
+        let answer = self.ioctl(libc::TIOCGWINSZ, Some(WINSIZE), &[]);
         answer.parse::<[u16; 8]>().unwrap().0[4]
     }
 
     fn call(&mut self, cmd: u64, buffer: Option<Buffer>, data: &[u8]) -> i64 {
-        ioctl(&mut self.guest, self.file, cmd, buffer, data).result
+        self.ioctl(cmd, buffer, data).result
+    }
+
+    fn ioctl(&mut self, cmd: u64, buffer: Option<Buffer>, data: &[u8]) -> Answer {
+        ioctl(&mut self.guest, self.file, cmd, buffer, data)
     }
 
     pub fn write(&mut self, data: &[u8]) -> i64 {
@@ -75,7 +73,6 @@ fn share(pty: &Pty, options: &[&str]) -> (TwoGuests, [PortUser; 2]) {
 
 /// Shares a pty under a spec in which it cannot be handed off between `TIOCSBRK` and `TIOCCBRK`.
 fn share_with_breaks(pty: &Pty, timeout: &str) -> (TwoGuests, [PortUser; 2]) {
-    let spec = tempfile::NamedTempFile::new().unwrap();
     let text = "spec breaks
         include <linux/termios.h>
         allow read, write
@@ -87,9 +84,9 @@ fn share_with_breaks(pty: &Pty, timeout: &str) -> (TwoGuests, [PortUser; 2]) {
         on TIOCCBRK: enter idle
         on TIOCNXCL: free
         on write in breaking: refuse EPIPE \"the line is low\"";
-    std::fs::write(&spec, text).unwrap();
-    let spec = format!("--spec={}={}", pty.path, spec.path().display());
-    share(pty, &[&spec, "--handoff-timeout", timeout])
+    let spec = SpecFile::new(text);
+    let option = spec.option_for(&pty.path);
+    share(pty, &[&option, "--handoff-timeout", timeout])
 }
 
 #[test]
@@ -150,7 +147,7 @@ fn a_blocked_read_gives_way_and_carries_on() {
     assert_eq!(pty.receive(4), b"ping");
     shared.expect_holdings([1, 0]);
     pty.send(b"pong");
-    assert_eq!(first.guest.finish(read).unwrap(), Answer::bytes(b"pong"));
+    assert_answer(&mut first.guest, read, Answer::bytes(b"pong"));
 }
 
 #[test]
@@ -177,10 +174,7 @@ fn a_call_waits_until_the_holder_is_in_a_reusable_state() {
     let cancelled = second.guest.start_write(second.file, b"never").unwrap();
     assert_pending(&mut second.guest, cancelled);
     second.guest.cancel(cancelled).unwrap();
-    assert_eq!(
-        second.guest.finish(cancelled).unwrap(),
-        Answer::error(ERESTART)
-    );
+    assert_answer(&mut second.guest, cancelled, Answer::error(ERESTART));
     second.guest.flags = REQ_NONBLOCK;
     assert_eq!(second.write(b"never"), error(libc::EAGAIN));
     assert_eq!(second.call(libc::TIOCSBRK, None, &[]), error(libc::EAGAIN));
@@ -247,5 +241,5 @@ fn input_for_a_foreground_guest_that_has_gone_reaches_no_other() {
     assert_pending(&mut second.guest, read);
     assert_guest_command("foreground", &shared.sockets[1], &[]);
     pty.send(b"own");
-    assert_eq!(second.guest.finish(read).unwrap(), Answer::bytes(b"own"));
+    assert_answer(&mut second.guest, read, Answer::bytes(b"own"));
 }

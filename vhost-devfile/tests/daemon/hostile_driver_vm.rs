@@ -5,7 +5,7 @@
 
 use devfile_protocol::link::{Held, RINGS, Run};
 use devfile_protocol::*;
-use devfile_testkit::ring::{self, Layout, Used};
+use devfile_testkit::ring::{self, Layout};
 use zerocopy::IntoBytes;
 
 use crate::mappings::{mapped_pages, writable};
@@ -45,13 +45,7 @@ fn unsolicited_answer_on_any_ring_ends_the_epoch() {
         let mut relayed = Relayed::new();
         let last_slot = u32::from(RINGS[ring].size) - 2;
         relayed.assert_changes_only(0..0, |relayed| {
-            relayed.vm.push_used(
-                ring,
-                Used {
-                    id: last_slot,
-                    len: 8,
-                },
-            );
+            relayed.vm.push_used(ring, last_slot, 8);
             relayed.expect_end_of_epoch();
         });
         relayed.served.expect_log("not in flight");
@@ -88,7 +82,7 @@ fn used_index_that_leaps_completes_no_chain_twice() {
         relayed.expect_end_of_epoch();
     });
     // The wait fails if a chain has come back twice.
-    let queue = &mut relayed.guest.device.queues[QUEUE_REQUEST];
+    let queue = relayed.guest.request_queue();
     queue
         .wait_at_most(ticket, std::time::Duration::ZERO)
         .unwrap();
@@ -100,20 +94,12 @@ fn forged_descriptors_widen_no_grant() {
     let mut relayed = Relayed::new();
     let (ticket, chain) = relayed.send_amid_secrets();
     let table = RINGS[QUEUE_REQUEST].descriptors as u64;
-    let forged = ring::Descriptor {
-        address: ticket.reply + 64,
-        len: 4096,
-        flags: ring::WRITE,
-        next: 0,
-    };
+    let forged = ring::Descriptor::new(ticket.reply + 64, 4096, ring::WRITE, 0);
     let grant = ticket.reply..ticket.reply + u64::from(REPLY_ROOM);
     relayed.assert_changes_only(grant, |Relayed { guest, vm, .. }| {
         vm.arena().write(table, &[forged; 16]);
         vm.answer(&chain, 8, b"its room");
-        assert_eq!(
-            guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap(),
-            REPLY_ROOM
-        );
+        assert_eq!(guest.request_queue().wait(ticket).unwrap(), REPLY_ROOM);
     });
     assert_eq!(
         relayed.guest.device.memory.bytes(ticket.reply + 8, 8),
@@ -148,16 +134,12 @@ fn malformed_list_of_pages_ends_the_epoch_and_maps_nothing() {
         len: 2 * PAGE_SIZE,
     };
     let list = |nr_runs, cache| {
-        [
-            Held {
-                nr_runs,
-                cache,
-                ..Held::default()
-            }
-            .as_bytes(),
-            run.as_bytes(),
-        ]
-        .concat()
+        let held = Held {
+            nr_runs,
+            cache,
+            ..Held::default()
+        };
+        [held.as_bytes(), run.as_bytes()].concat()
     };
     let (whole, uncounted) = (list(1, CACHE_WB), list(0, CACHE_WB));
     let (overcounted, bad_cache) = (list(u32::MAX, CACHE_WB), list(1, CACHE_UC + 1));

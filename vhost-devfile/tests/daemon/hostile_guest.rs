@@ -9,16 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::ram_checks::{SECRET, Snapshot, secret_page};
 use crate::relay::{FILE, GRANTED, Relayed, driver_vm_can_find};
-use crate::support::{Pty, error, open};
-
-fn descriptor(address: u64, len: u32, flags: u16, next: u16) -> Descriptor {
-    Descriptor {
-        address,
-        len,
-        flags,
-        next,
-    }
-}
+use crate::support::{Pty, assert_errno, error, open};
 
 /// Sends malformed chains that would each release `file` if they were run, and checks that each
 /// comes back unused.
@@ -26,53 +17,53 @@ fn send_broken_chains(guest: &mut Guest, file: u32) {
     let memory = guest.device.memory.clone();
     let (page, end) = (secret_page(&memory), memory.size());
     memory.write(page, &guest.request(OP_RELEASE, file));
-    let request = descriptor(page, 24, NEXT, 1);
-    let reply = |flags, next| descriptor(page + 64, 8, WRITE | flags, next);
+    let request = Descriptor::new(page, 24, NEXT, 1);
+    let reply = |flags, next| Descriptor::new(page + 64, 8, WRITE | flags, next);
     let table = |chain: &[Descriptor]| {
         let table = memory.allocate(size_of_val(chain) as u64);
         memory.write(table, chain);
-        descriptor(table, size_of_val(chain).try_into().unwrap(), INDIRECT, 0)
+        Descriptor::new(table, size_of_val(chain).try_into().unwrap(), INDIRECT, 0)
     };
     let whole = table(&[request, reply(0, 0)]);
-    let links = (1..=u16::MAX).map(|next| descriptor(page, 24, NEXT, next));
+    let links = (1..=u16::MAX).map(|next| Descriptor::new(page, 24, NEXT, next));
     let longest = Vec::from_iter(links.take(8000).chain([reply(0, 0)]));
+    let table_at = |address| Descriptor { address, ..whole };
     let cases = [
         ("a loop", table(&[request, reply(NEXT, 1)])),
         ("a link past the table", table(&[request, reply(NEXT, 2)])),
-        ("a link past the ring", descriptor(page, 24, NEXT, u16::MAX)),
+        (
+            "a link past the ring",
+            Descriptor::new(page, 24, NEXT, u16::MAX),
+        ),
         ("a table in a table", table(&[whole])),
         ("a table of no whole size", Descriptor { len: 33, ..whole }),
         ("an empty table", Descriptor { len: 0, ..whole }),
-        (
-            "a table outside RAM",
-            Descriptor {
-                address: end,
-                ..whole
-            },
-        ),
-        (
-            "a table that wraps",
-            Descriptor {
-                address: u64::MAX - 15,
-                ..whole
-            },
-        ),
+        ("a table outside RAM", table_at(end)),
+        ("a table that wraps", table_at(u64::MAX - 15)),
         ("too many descriptors", table(&longest)),
         (
             "readable after writable",
-            table(&[request, reply(NEXT, 2), descriptor(page + 128, 8, 0, 0)]),
+            table(&[
+                request,
+                reply(NEXT, 2),
+                Descriptor::new(page + 128, 8, 0, 0),
+            ]),
         ),
         (
             "readable past RAM",
-            table(&[descriptor(page, u32::MAX, NEXT, 1), reply(0, 0)]),
+            table(&[Descriptor::new(page, u32::MAX, NEXT, 1), reply(0, 0)]),
         ),
         (
             "writable past RAM",
-            table(&[request, reply(NEXT, 2), descriptor(end - 4, 8, WRITE, 0)]),
+            table(&[
+                request,
+                reply(NEXT, 2),
+                Descriptor::new(end - 4, 8, WRITE, 0),
+            ]),
         ),
     ];
     let before = Snapshot::of(guest);
-    let queue = &mut guest.device.queues[QUEUE_REQUEST];
+    let queue = guest.request_queue();
     for (what, head) in cases {
         let ticket = queue.send_descriptor(head, 8).unwrap();
         assert_eq!(queue.wait(ticket).unwrap(), 0, "{what}");
@@ -140,30 +131,22 @@ fn chains_that_would_overfill_the_arena_get_an_errno() {
     let memory = relayed.guest.device.memory.clone();
     let most = relayed.guest.limits.max_transfer;
     let address = memory.allocate(2 * u64::from(most));
-    let queue = &mut relayed.guest.device.queues[QUEUE_REQUEST];
-    let mut send = |readable, writable| {
-        let part = |len, writable| Segment {
-            address,
-            len,
-            writable,
-        };
-        queue
-            .send_chain(&[part(readable, false), part(writable, true)])
-            .unwrap()
+    let chain = |readable, writable| {
+        [
+            Segment::readable(address, readable),
+            Segment::writable(address, writable),
+        ]
     };
-    let too_long = send(2 * most, 8);
+    let queue = relayed.guest.request_queue();
+    let too_long = queue.send_chain(&chain(2 * most, 8)).unwrap();
     let result = |guest: &mut Guest, ticket: Ticket| {
-        assert_eq!(guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap(), 8);
+        assert_eq!(guest.request_queue().wait(ticket).unwrap(), 8);
         memory.read::<Reply>(ticket.reply).result
     };
     assert_eq!(result(&mut relayed.guest, too_long), error(libc::EPROTO));
 
-    let chain = [(24, false), (most, true)].map(|(len, writable)| Segment {
-        address,
-        len,
-        writable,
-    });
-    let queue = &mut relayed.guest.device.queues[QUEUE_REQUEST];
+    let chain = chain(24, most);
+    let queue = relayed.guest.request_queue();
     let tickets =
         (0..relayed.vm.arena_size / u64::from(most)).map(|_| queue.send_chain(&chain).unwrap());
     let last = Vec::from_iter(tickets).pop().unwrap();
@@ -181,15 +164,15 @@ fn send_scattered(guest: &mut Guest, request: &[u8], room: u32) -> (Ticket, u64)
     memory.write(page + 101, first);
     memory.write(page + 501, second);
     let chain = [
-        descriptor(page + 101, first.len().try_into().unwrap(), NEXT, 1),
-        descriptor(page + 501, 3, NEXT, 2),
-        descriptor(page + 1001, 11, WRITE | NEXT, 3),
-        descriptor(page + 1701, room - 3, WRITE, 0),
+        Descriptor::new(page + 101, first.len().try_into().unwrap(), NEXT, 1),
+        Descriptor::new(page + 501, 3, NEXT, 2),
+        Descriptor::new(page + 1001, 11, WRITE | NEXT, 3),
+        Descriptor::new(page + 1701, room - 3, WRITE, 0),
     ];
     memory.write(table, &chain);
-    let queue = &mut guest.device.queues[QUEUE_REQUEST];
+    let queue = guest.request_queue();
     let mut ticket = queue
-        .send_descriptor(descriptor(table, 64, INDIRECT, 0), 8 + u64::from(room))
+        .send_descriptor(Descriptor::new(table, 64, INDIRECT, 0), 8 + u64::from(room))
         .unwrap();
     ticket.reply = page + 1001;
     (ticket, table)
@@ -209,7 +192,7 @@ fn transfer(guest: &mut Guest, op: u16, file: u32, len: u32) -> Vec<u8> {
 
 /// Checks that a read sent by [`send_scattered`] returns "abcde", and changes nothing else.
 fn assert_gets_five_bytes(guest: &mut Guest, ticket: Ticket, before: &Snapshot) {
-    assert_eq!(guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap(), 13);
+    assert_eq!(guest.request_queue().wait(ticket).unwrap(), 13);
     let (first, rest) = (ticket.reply, ticket.reply + 700);
     before.assert_changed_only(&[first..first + 11, rest..rest + 2]);
     let memory = &guest.device.memory;
@@ -254,7 +237,7 @@ fn write_that_claims_more_than_its_grant_sends_nothing() {
     for (claimed, result) in [(201, error(libc::EPROTO)), (200, 200)] {
         let write = [&transfer(&mut guest, OP_WRITE, file, claimed)[..], &data].concat();
         let (ticket, _) = send_scattered(&mut guest, &write, 3);
-        guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap();
+        guest.request_queue().wait(ticket).unwrap();
         assert_eq!(
             guest.device.memory.read::<Reply>(ticket.reply).result,
             result
@@ -271,7 +254,7 @@ fn assert_is_dead(guest: &mut Guest, handle: u32) {
         assert_eq!(answer, Answer::error(libc::EBADF), "operation {op}");
     }
     let mapping = crate::mappings::writable(0, 1);
-    assert_eq!(guest.mmap(handle, mapping).unwrap(), error(libc::EBADF));
+    assert_errno(guest.mmap(handle, mapping), libc::EBADF);
 }
 
 #[test]
@@ -292,12 +275,8 @@ fn handle_is_dead_after_release_after_a_reset_and_to_the_next_guest() {
 #[test]
 fn reserved_handles_cannot_be_opened_or_used() {
     let (_served, mut guest, _) = open("/dev/zero");
-    let open = Open {
-        node: 0,
-        flags: READ_WRITE,
-    };
     for handle in [HANDLE_CLOSED, HANDLE_FOREIGN] {
-        let answer = guest.call(OP_OPEN, handle, &[open.as_bytes()], 0).unwrap();
+        let answer = guest.open_as(handle, 0, READ_WRITE).unwrap();
         assert_eq!(answer, Answer::error(libc::EPROTO));
         assert_is_dead(&mut guest, handle);
     }
@@ -312,25 +291,16 @@ fn region_belongs_to_the_file_that_kept_it() {
         len: 8,
         ..Keep::default()
     };
-    assert_eq!(
-        guest
-            .call(OP_KEEP, owner, &[keep.as_bytes()], 0)
-            .unwrap()
-            .result,
-        0
-    );
+    let kept = guest.call(OP_KEEP, owner, &[keep.as_bytes()], 0);
+    assert_eq!(kept.unwrap().result, 0);
     let part = Region {
         region: 1,
         len: 8,
         ..Region::default()
     };
+    let body = [part.as_bytes(), &[1; 8]];
     for op in [OP_STORE, OP_FETCH, OP_UNKEEP] {
-        let mut result = |file| {
-            guest
-                .call(op, file, &[part.as_bytes(), &[1; 8]], 8)
-                .unwrap()
-                .result
-        };
+        let mut result = |file| guest.call(op, file, &body, 8).unwrap().result;
         assert_eq!([result(other), result(owner)], [error(libc::ENOENT), 0]);
     }
 }

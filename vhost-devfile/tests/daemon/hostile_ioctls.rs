@@ -3,7 +3,7 @@
 //! A guest that lies about an ioctl. A pty stores any 8 bytes as its window size, so `TIOCSWINSZ`
 //! under a test's own spec shows what a driver would be given.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,7 +11,7 @@ use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest, Segment, wait_for};
 use zerocopy::IntoBytes;
 
-use crate::support::{Pty, Served, error, open_with};
+use crate::support::{Pty, Served, SpecFile, error, open_with_spec};
 
 const HEADER: &str = "struct counted { short tag; short count; char items[]; };
     struct padded { long value; long unused[8]; };";
@@ -38,14 +38,11 @@ fn body(buffers: &[(u32, u32)], data: &[&[u8]]) -> Vec<u8> {
 
 impl Fixture {
     fn new(argument: &str) -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        let spec = directory.path().join("window.spec");
-        fs::write(directory.path().join("own.h"), HEADER).unwrap();
         let head = "spec window\ninclude <asm/ioctls.h>\ninclude \"own.h\"";
-        fs::write(&spec, format!("{head}\nioctl TIOCSWINSZ: {argument}\n")).unwrap();
+        let text = format!("{head}\nioctl TIOCSWINSZ: {argument}\n");
+        let spec = SpecFile::new(&text).with_file("own.h", HEADER);
         let pty = Pty::new();
-        let option = format!("--spec={}={}", pty.path, spec.display());
-        let (served, guest, file) = open_with(&pty.path, &[&option]);
+        let (served, guest, file) = open_with_spec(&pty.path, &spec);
         Self {
             served,
             guest,
@@ -159,29 +156,19 @@ fn request_that_changes_while_it_is_read_is_judged_as_the_driver_gets_it() {
     );
     let memory = fixture.guest.device.memory.clone();
     let buffers = [&[(72, 72)], &[(0, 0); 8][..]].concat();
-    let request = [
-        fixture.guest.request(OP_IOCTL, fixture.file).as_bytes(),
-        &body(&buffers, &[&[0; 72]]),
-    ]
-    .concat();
+    let header = fixture.guest.request(OP_IOCTL, fixture.file);
+    let request = [header.as_bytes(), &body(&buffers, &[&[0; 72]])].concat();
     let address = memory.allocate(PAGE_SIZE);
     memory.write(address, &request[..]);
     let len = request.len().try_into().unwrap();
     let (first, reply) = (address + u64::from(len) - 72, address + 2048);
-    let chain = [(address, len, false), (reply, 8, true)];
-    let chain = chain.map(|(address, len, writable)| Segment {
-        address,
-        len,
-        writable,
-    });
+    let chain = [Segment::readable(address, len), Segment::writable(reply, 8)];
 
     let (done, mut seen) = (AtomicBool::new(false), [0; 2]);
     let mut attempt = || {
-        let queue = &mut fixture.guest.device.queues[QUEUE_REQUEST];
-        queue
-            .send_chain(&chain)
-            .and_then(|ticket| queue.wait(ticket))
-            .ok()?;
+        let queue = fixture.guest.request_queue();
+        let ticket = queue.send_chain(&chain).ok()?;
+        queue.wait(ticket).ok()?;
         let refused = memory.read::<Reply>(reply).result == error(libc::EPERM);
         seen[usize::from(refused)] += 1;
         (fixture.stored() == FORBIDDEN || seen.iter().all(|&count| count >= ENOUGH)).then_some(())

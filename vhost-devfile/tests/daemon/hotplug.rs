@@ -6,13 +6,11 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use devfile_protocol::{OP_OPEN, Open};
 use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::sys::signal::{Signal, kill};
 use tempfile::TempDir;
-use zerocopy::IntoBytes;
 
-use crate::support::{Pty, Served, assert_pending, command, error, eventually};
+use crate::support::{Pty, Served, assert_errno, assert_pending, eventually, open};
 
 pub fn ids(guest: &mut Guest) -> Vec<u32> {
     let nodes = guest.nodes().unwrap().1;
@@ -103,8 +101,7 @@ fn assert_leads_to(guest: &mut Guest, id: u32, pty: &Pty) {
 
 #[track_caller]
 fn assert_cannot_open(guest: &mut Guest, node: u32) {
-    let flags = READ_WRITE;
-    let answer = guest.call(OP_OPEN, 999, &[Open { node, flags }.as_bytes()], 0);
+    let answer = guest.open_as(999, node, READ_WRITE);
     assert_eq!(answer.unwrap(), Answer::error(libc::ENODEV));
 }
 
@@ -163,13 +160,11 @@ fn usb_device_may_be_absent_without_the_option() {
 #[test]
 fn files_of_an_unplugged_device_fail_as_its_driver_says() {
     let pty = Pty::new();
-    let served = Served::start(["--device", &pty.path]);
-    let mut guest = served.guest();
-    let file = guest.open(0, READ_WRITE).unwrap();
+    let (_served, mut guest, file) = open(&pty.path);
     drop(pty);
     await_ids(&mut guest, &[]);
     assert_eq!(guest.read(file, 1).unwrap(), Answer::bytes(b""));
-    assert_eq!(guest.write(file, b"x").unwrap(), error(libc::EIO));
+    assert_errno(guest.write(file, b"x"), libc::EIO);
     assert_cannot_open(&mut guest, 0);
     assert_eq!(guest.release(file).unwrap(), 0);
 }
@@ -236,16 +231,12 @@ fn device_with_new_permissions_is_no_stranger_to_the_next_worker() {
 
 #[test]
 fn node_is_offered_once_it_is_accessible() {
-    let (pty, directory) = (Pty::new(), TempDir::new().unwrap());
-    let socket = directory.path().join("socket");
+    let pty = Pty::new();
     fs::set_permissions(&pty.path, Permissions::from_mode(0o000)).unwrap();
-    let mut command = command();
-    command.args(["--hotplug", "--device", &pty.path, "--socket-path"]);
-    let mut daemon = Daemon::spawn(command.arg(&socket)).unwrap();
-    daemon.wait_for_socket(&socket).unwrap();
-    let mut guest = Guest::connect(&socket).unwrap();
+    let served = Served::start(["--hotplug", "--device", &pty.path]);
+    let mut guest = served.guest();
     assert_eq!(ids(&mut guest), [0u32; 0]);
-    assert!(daemon.log().contains("permission denied"));
+    assert!(served.daemon.log().contains("permission denied"));
 
     fs::set_permissions(&pty.path, Permissions::from_mode(0o600)).unwrap();
     await_ids(&mut guest, &[0]);

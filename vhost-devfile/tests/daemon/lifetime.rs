@@ -124,10 +124,7 @@ fn idle_daemon_uses_no_cpu_in_any_mode() {
         let blocked = guest.start_read(file, 1).unwrap();
         served.expect_idle();
         pty.send(b"x");
-        assert_eq!(
-            guest.finish(blocked).unwrap(),
-            Answer::bytes(b"x"),
-            "{mode}"
-        );
+        let answer = guest.finish(blocked).unwrap();
+        assert_eq!(answer, Answer::bytes(b"x"), "{mode}");
     }
 }

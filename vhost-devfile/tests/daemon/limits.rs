@@ -6,11 +6,10 @@ use std::process::Command;
 
 use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest, READ_WRITE};
-use zerocopy::IntoBytes;
 
 use crate::hotplug::{ById, await_ids};
 use crate::mappings::writable;
-use crate::support::{Pty, Served, error, eventually, open, open_with};
+use crate::support::{Pty, Served, assert_errno, eventually, open, open_with};
 
 const MAX_FILES: u32 = 4096;
 
@@ -20,11 +19,7 @@ fn file_past_the_limit_gives_enfile_until_one_is_closed() {
     for _ in 1..MAX_FILES {
         guest.open(0, READ_WRITE).unwrap();
     }
-    let open = Open {
-        node: 0,
-        flags: READ_WRITE,
-    };
-    let refused = guest.call(OP_OPEN, 2 * MAX_FILES, &[open.as_bytes()], 0);
+    let refused = guest.open_as(2 * MAX_FILES, 0, READ_WRITE);
     assert_eq!(refused.unwrap(), Answer::error(libc::ENFILE));
     assert_eq!(guest.release(first).unwrap(), 0);
     guest.open(0, READ_WRITE).unwrap();
@@ -34,7 +29,7 @@ fn file_past_the_limit_gives_enfile_until_one_is_closed() {
 fn mapping_past_the_limit_gives_enomem() {
     let (_served, mut guest, file) = open("/dev/zero");
     let too_large = writable(0, (8 << 30) / PAGE_SIZE + 1);
-    assert_eq!(guest.mmap(file, too_large).unwrap(), error(libc::ENOMEM));
+    assert_errno(guest.mmap(file, too_large), libc::ENOMEM);
 }
 
 #[test]
@@ -58,10 +53,8 @@ fn limit_worker(served: &Served, descriptors: u32) {
     let mut processes = served.daemon.processes().into_iter();
     let worker = processes.find(|pid| *pid != supervisor).unwrap();
     let mut prlimit = Command::new("prlimit");
-    prlimit.args([
-        format!("--pid={worker}"),
-        format!("--nofile={descriptors}:"),
-    ]);
+    prlimit.arg(format!("--pid={worker}"));
+    prlimit.arg(format!("--nofile={descriptors}:"));
     assert!(prlimit.status().unwrap().success());
 }
 

@@ -6,13 +6,12 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use devfile_protocol::*;
-use devfile_testkit::{Daemon, Guest, READ_WRITE, anonymous_memory};
+use devfile_testkit::{Daemon, READ_WRITE, anonymous_memory};
 use nix::sys::resource::{Resource, setrlimit};
-use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
 use crate::relay::{FILE, Relayed};
-use crate::support::{Pty, command, eventually, open};
+use crate::support::{Pty, Served, command, eventually, open};
 
 const MIB: u64 = 1 << 20;
 
@@ -59,16 +58,11 @@ fn relay_gives_back_the_arena_after_large_writes() {
 
 #[test]
 fn all_calls_and_kept_memory_fit_in_4_gib_of_address_space() {
-    let (pty, directory) = (Pty::new(), TempDir::new().unwrap());
-    let socket = directory.path().join("socket");
-    let mut command = command();
-    command.arg("--socket-path").arg(&socket);
-    command.args(["--device", &pty.path]);
+    let (pty, mut command) = (Pty::new(), command());
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(setrlimit(Resource::RLIMIT_AS, 4 << 30, 4 << 30)?)) };
-    let mut daemon = Daemon::spawn(&mut command).unwrap();
-    daemon.wait_for_socket(&socket).unwrap();
-    let mut guest = Guest::connect(&socket).unwrap();
+    let served = Served::start_as(command, &["--device", &pty.path]);
+    let mut guest = served.guest();
     let file = guest.open(0, READ_WRITE).unwrap();
 
     let waiting = guest.limits.max_calls as usize - 1;

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use crate::guests::{TwoGuests, try_open};
 use crate::handoff::PortUser;
-use crate::support::{Pty, Served, assert_pending, error, eventually, open, open_with};
+use crate::support::{Pty, Served, SpecFile, assert_pending, error, eventually, open, open_with};
 
 fn start_flock(guest: &mut Guest, file: u32, kind: u32, wait: bool) -> Call {
     let wait = wait.into();
@@ -68,15 +68,15 @@ fn flock_holds_between_the_guests_of_two_daemons() {
 
 #[test]
 fn flock_keeps_a_file_that_a_handoff_would_close() {
-    let (pty, spec) = (Pty::new(), tempfile::NamedTempFile::new().unwrap());
+    let pty = Pty::new();
     let text = "spec closing
         allow read, write
         sharing handoff
         state idle reusable
         on departure: close";
-    std::fs::write(&spec, text).unwrap();
-    let spec = format!("--spec={}={}", pty.path, spec.path().display());
-    let shared = TwoGuests::start(&["--device", &pty.path, &spec, "--handoff-timeout=1"]);
+    let spec = SpecFile::new(text);
+    let option = spec.option_for(&pty.path);
+    let shared = TwoGuests::start(&["--device", &pty.path, &option, "--handoff-timeout=1"]);
     let [mut holder, mut other] = shared.guests().map(PortUser::new);
     assert_eq!(
         try_flock(&mut holder.guest, holder.file, FLOCK_EXCLUSIVE),

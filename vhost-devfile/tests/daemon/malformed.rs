@@ -12,11 +12,8 @@ use crate::support::open;
 fn unknown_operation_gives_enosys() {
     let (_served, mut guest, file) = open("/dev/zero");
     for op in [0, OP_OPEN - 1, link::OP_BIND, u16::MAX] {
-        assert_eq!(
-            guest.call(op, file, &[], 0).unwrap(),
-            Answer::error(libc::ENOSYS),
-            "{op}"
-        );
+        let answer = guest.call(op, file, &[], 0).unwrap();
+        assert_eq!(answer, Answer::error(libc::ENOSYS), "{op}");
     }
 }
 
@@ -47,20 +44,7 @@ fn unknown_handle_gives_ebadf() {
 #[test]
 fn open_refuses_an_unknown_node_and_a_handle_in_use() {
     let (_served, mut guest, file) = open("/dev/zero");
-    let mut open = |node, handle| {
-        guest
-            .call(
-                OP_OPEN,
-                handle,
-                &[Open {
-                    node,
-                    flags: READ_WRITE,
-                }
-                .as_bytes()],
-                0,
-            )
-            .unwrap()
-    };
+    let mut open = |node, handle| guest.open_as(handle, node, READ_WRITE).unwrap();
     assert_eq!(open(1, file + 1), Answer::error(libc::ENODEV));
     assert_eq!(open(0, file), Answer::error(libc::EPROTO));
 }
@@ -104,16 +88,9 @@ fn unusable_chain_comes_back_empty_and_unrun() {
     let memory = guest.device.memory.clone();
     let address = memory.allocate(PAGE_SIZE);
     memory.write(address, &guest.request(OP_RELEASE, file));
-    let request = Segment {
-        address,
-        len: 24,
-        writable: false,
-    };
-    let reply = Segment {
-        address: address + 64,
-        len: 8,
-        writable: true,
-    };
+    let request = Segment::readable(address, 24);
+    let reply = Segment::writable(address + 64, 8);
+    let reply_at = |address| Segment { address, ..reply };
     let cases: [(&str, &[Segment]); 7] = [
         ("short request", &[Segment { len: 23, ..request }, reply]),
         ("short reply", &[request, Segment { len: 7, ..reply }]),
@@ -122,26 +99,11 @@ fn unusable_chain_comes_back_empty_and_unrun() {
         ("wrong order", &[reply, request]),
         (
             "past the end of RAM",
-            &[
-                request,
-                Segment {
-                    address: memory.size() - 4,
-                    ..reply
-                },
-            ],
+            &[request, reply_at(memory.size() - 4)],
         ),
-        (
-            "address wraps",
-            &[
-                request,
-                Segment {
-                    address: u64::MAX - 3,
-                    ..reply
-                },
-            ],
-        ),
+        ("address wraps", &[request, reply_at(u64::MAX - 3)]),
     ];
-    let queue = &mut guest.device.queues[QUEUE_REQUEST];
+    let queue = guest.request_queue();
     for (what, chain) in cases {
         let ticket = queue.send_chain(chain).unwrap();
         assert_eq!(queue.wait(ticket).unwrap(), 0, "{what}");

@@ -5,7 +5,7 @@
 use devfile_protocol::*;
 use devfile_testkit::{Guest, READ_WRITE};
 
-use crate::support::{Pty, error, open};
+use crate::support::{Pty, assert_errno, error, open};
 
 /// A shared, writable mapping of `pages` at page `first` of its window.
 pub fn writable(first: u64, pages: u64) -> Mmap {
@@ -35,10 +35,7 @@ fn mapping_outlives_release_and_ends_at_munmap() {
     assert_eq!(mapped_pages(&guest), [3, 0]);
     assert_eq!(guest.device.window(WINDOW_RW).memory.read::<u8>(last), 7);
 
-    assert_eq!(
-        guest.munmap(WINDOW_RW, 3 * PAGE_SIZE).unwrap(),
-        error(libc::ENOENT)
-    );
+    assert_errno(guest.munmap(WINDOW_RW, 3 * PAGE_SIZE), libc::ENOENT);
     assert_eq!(guest.munmap(WINDOW_RW, 2 * PAGE_SIZE).unwrap(), 0);
     assert_eq!(mapped_pages(&guest), [0, 0]);
     assert_eq!(guest.device.window(WINDOW_RW).memory.read::<u8>(last), 0);
@@ -67,52 +64,23 @@ fn overlap_is_refused_but_neighbours_and_the_other_window_are_not() {
 fn bad_mapping_is_refused_and_takes_no_room() {
     let (_served, mut guest, file) = open("/dev/zero");
     let good = writable(0, 1);
+    let at = |window_offset| Mmap {
+        window_offset,
+        ..good
+    };
+    let in_window = |window| Mmap { window, ..good };
+    let with_flags = |flags| Mmap { flags, ..good };
+    let from = |offset| Mmap { offset, ..good };
     let cases = [
         (Mmap { len: 0, ..good }, libc::EINVAL),
         (Mmap { len: 100, ..good }, libc::EINVAL),
-        (
-            Mmap {
-                window_offset: 1,
-                ..good
-            },
-            libc::EINVAL,
-        ),
-        (
-            Mmap {
-                window: WINDOW_RO,
-                ..good
-            },
-            libc::EINVAL,
-        ),
-        (
-            Mmap {
-                flags: MAP_READ | MAP_SHARED,
-                ..good
-            },
-            libc::EINVAL,
-        ),
-        (
-            Mmap {
-                window_offset: 0u64.wrapping_sub(PAGE_SIZE),
-                ..good
-            },
-            libc::EINVAL,
-        ),
-        (
-            Mmap {
-                window_offset: 1 << 40,
-                ..good
-            },
-            libc::ENOMEM,
-        ),
+        (at(1), libc::EINVAL),
+        (in_window(WINDOW_RO), libc::EINVAL),
+        (with_flags(MAP_READ | MAP_SHARED), libc::EINVAL),
+        (at(0u64.wrapping_sub(PAGE_SIZE)), libc::EINVAL),
+        (at(1 << 40), libc::ENOMEM),
         // The kernel allows a mapping at this offset, but any access to it raises SIGBUS.
-        (
-            Mmap {
-                offset: PAGE_SIZE,
-                ..good
-            },
-            libc::ENOMEM,
-        ),
+        (from(PAGE_SIZE), libc::ENOMEM),
     ];
     for (mmap, errno) in cases {
         assert_eq!(guest.mmap(file, mmap).unwrap(), error(errno), "{mmap:?}");
@@ -125,19 +93,13 @@ fn bad_mapping_is_refused_and_takes_no_room() {
 fn refusal_has_the_native_errno() {
     let (_served, mut guest, _) = open("/dev/zero");
     let read_only = guest.open(0, OPEN_READ).unwrap();
-    assert_eq!(
-        guest.mmap(read_only, writable(0, 1)).unwrap(),
-        error(libc::EACCES)
-    );
+    assert_errno(guest.mmap(read_only, writable(0, 1)), libc::EACCES);
 
     let pty = Pty::new();
     for path in ["/dev/null", &pty.path] {
         let (_served, mut guest, file) = open(path);
-        assert_eq!(
-            guest.mmap(file, writable(0, 1)).unwrap(),
-            error(libc::ENODEV),
-            "{path}"
-        );
+        let answer = guest.mmap(file, writable(0, 1)).unwrap();
+        assert_eq!(answer, error(libc::ENODEV), "{path}");
     }
 }
 

@@ -144,19 +144,10 @@ fn identity_has_the_attributes_of_the_nodes_own_spec() {
 fn only_kinds_that_an_offered_node_can_lead_to_are_served() {
     let directory = TempDir::new().unwrap();
     let parent = spec_file(&directory, "parent", &spec_returning_fd("parent", "child"));
-    let child = spec_file(
-        &directory,
-        "child",
-        &spec_returning_fd("child", "sync_file"),
-    );
-    let served = Served::start([
-        "--device",
-        "/dev/zero",
-        "--spec",
-        &child,
-        "--spec",
-        &format!("/dev/zero={parent}"),
-    ]);
+    let child = &spec_returning_fd("child", "sync_file");
+    let child = spec_file(&directory, "child", child);
+    let pin = format!("/dev/zero={parent}");
+    let served = Served::start(["--device", "/dev/zero", "--spec", &child, "--spec", &pin]);
     let mut guest = served.guest();
     for name in ["child", "sync_file"] {
         assert_eq!(kind(&mut guest, name), Ok(name.into()));
@@ -170,15 +161,10 @@ fn only_kinds_that_an_offered_node_can_lead_to_are_served() {
 fn spec_that_names_a_missing_kind_is_refused_at_start() {
     let directory = TempDir::new().unwrap();
     let spec = spec_file(&directory, "spec", &spec_returning_fd("parent", "orphan"));
-    let arguments = [
-        "--socket-path",
-        "s",
-        "--device",
-        "/dev/zero",
-        "--spec",
-        &spec,
-    ];
-    let mut daemon = Daemon::spawn(command().current_dir(&directory).args(arguments)).unwrap();
+    let mut command = command();
+    command.args(["--socket-path", "s", "--device", "/dev/zero"]);
+    command.args(["--spec", &spec]).current_dir(&directory);
+    let mut daemon = Daemon::spawn(&mut command).unwrap();
     assert_eq!(daemon.wait_for_exit().unwrap().code(), Some(1));
     assert!(daemon.log().contains("no spec \"orphan\""));
 }

@@ -3,14 +3,13 @@
 //! `--read-only` and the lists of ioctls, against a guest that ignores its copy of the spec.
 
 use devfile_protocol::*;
-use devfile_testkit::{Answer, Guest, READ_WRITE};
+use devfile_testkit::{Answer, READ_WRITE};
 use tempfile::TempDir;
-use zerocopy::IntoBytes;
 
 use crate::command_line::assert_refused;
 use crate::files::{WINSIZE, ioctl};
 use crate::mappings::writable;
-use crate::support::{Pty, Served, error};
+use crate::support::{Pty, Served, assert_errno, error};
 
 const DENIED: i64 = -libc::EPERM as i64;
 
@@ -26,12 +25,6 @@ fn get_set_and_unlock(options: &[&str]) -> [i64; 3] {
         ioctl(&mut guest, file, libc::TIOCNXCL, None, &[]),
     ]
     .map(|answer| answer.result)
-}
-
-fn try_open(guest: &mut Guest, flags: u32) -> i64 {
-    let open = Open { node: 0, flags };
-    let answer = guest.call(OP_OPEN, 99, &[open.as_bytes()], 0);
-    answer.unwrap().result
 }
 
 #[test]
@@ -61,22 +54,19 @@ fn read_only_export_can_be_read_and_not_written() {
     let served = Served::start(["--device", "/dev/zero", "--read-only"]);
     let mut guest = served.guest();
     for flags in [READ_WRITE, OPEN_WRITE, 0] {
-        assert_eq!(try_open(&mut guest, flags), error(libc::EACCES));
+        let answer = guest.open_as(99, 0, flags).unwrap();
+        assert_eq!(answer.result, error(libc::EACCES));
     }
     let file = guest.open(0, OPEN_READ).unwrap();
     assert_eq!(guest.read(file, 1).unwrap(), Answer::bytes(&[0]));
-    assert_eq!(guest.write(file, b"x").unwrap(), error(libc::EBADF));
+    assert_errno(guest.write(file, b"x"), libc::EBADF);
     let mapped = guest.mmap(file, writable(0, 1)).unwrap();
     assert_eq!(mapped, error(libc::EACCES));
 }
 
 #[test]
 fn misspelt_ioctl_is_refused_at_start() {
-    let arguments = [
-        "--socket-path=s",
-        "--device=/dev/zero",
-        "--deny-ioctl=TCSET",
-    ];
+    let arguments = "--socket-path=s --device=/dev/zero --deny-ioctl=TCSET";
     let words = ["--deny-ioctl TCSET", "no spec has such an ioctl"];
-    assert_refused(&TempDir::new().unwrap(), &arguments, &words);
+    assert_refused(&TempDir::new().unwrap(), arguments, &words);
 }

@@ -4,7 +4,7 @@
 
 use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARING, Report};
 use devfile_protocol::*;
-use devfile_testkit::driver_vm::{Chain, DriverVm};
+use devfile_testkit::driver_vm::DriverVm;
 use devfile_testkit::ring::Used;
 use devfile_testkit::{Answer, Guest, READ_WRITE, TIMEOUT, wait_for};
 use zerocopy::IntoBytes;
@@ -12,17 +12,12 @@ use zerocopy::IntoBytes;
 use crate::handoff::PortUser;
 use crate::hotplug::{ById, await_ids, ids};
 use crate::relay::FILE;
-use crate::support::{QUIET_PERIOD, Served, assert_pending, error};
+use crate::support::{QUIET_PERIOD, Served, assert_answer, assert_pending, error};
 
 fn serve(by_id: &ById, timeout: &str) -> (Served, PortUser) {
     let link = by_id.link.to_str().unwrap();
-    let served = Served::start([
-        "--device",
-        link,
-        "--reattach",
-        "--reattach-timeout",
-        timeout,
-    ]);
+    let options = ["--reattach", "--reattach-timeout", timeout];
+    let served = Served::start(["--device", link].into_iter().chain(options));
     let user = PortUser::new(served.guest());
     (served, user)
 }
@@ -45,7 +40,7 @@ fn a_file_outlasts_replugs_with_its_settings_and_its_waiting_calls() {
         assert_eq!(user.write(b"."), 1);
         assert_eq!(pty.receive(5), b"once.");
         pty.send(b"reply");
-        assert_eq!(user.guest.finish(read).unwrap(), Answer::bytes(b"reply"));
+        assert_answer(&mut user.guest, read, Answer::bytes(b"reply"));
         assert_eq!((user.rate(), ids(&mut user.guest)), (libc::B4800, vec![0]));
     }
 }
@@ -108,15 +103,9 @@ fn disk() -> Description {
     }
 }
 
-fn ack(vm: &mut DriverVm, op: u16) -> Chain {
-    let chain = vm.expect(op);
-    vm.answer(&chain, 0, &[]);
-    chain
-}
-
 fn greet(vm: &mut DriverVm) {
     vm.greet(FEATURE_SHARING | FEATURE_REATTACH);
-    ack(vm, link::OP_SEAT);
+    vm.ack(link::OP_SEAT);
 }
 
 impl Checkpointed {
@@ -130,13 +119,10 @@ impl Checkpointed {
         let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
         greet(&mut vm);
         vm.describe(&[node]);
-        ack(&mut vm, link::OP_BIND);
+        vm.ack(link::OP_BIND);
         let report = vm.expect(link::OP_REPORT);
-        vm.answer(
-            &report,
-            0,
-            &[Report::default().as_bytes(), checkpoint].concat(),
-        );
+        let reply = [Report::default().as_bytes(), checkpoint].concat();
+        vm.answer(&report, 0, &reply);
         // The relay asks for the next report only once it has stored this one.
         vm.expect(link::OP_REPORT);
         wait_for("the node", || guest.nodes().unwrap().1.pop()).unwrap();
@@ -171,18 +157,15 @@ impl Checkpointed {
         let vm = &mut self.vm;
         vm.start_session();
         greet(vm);
-        ack(vm, link::OP_BIND);
-        assert_eq!(ack(vm, link::OP_RESTORE).request().1, CHECKPOINT);
+        vm.ack(link::OP_BIND);
+        assert_eq!(vm.ack(link::OP_RESTORE).request().1, CHECKPOINT);
         vm.describe(&[self.node]);
     }
 
     fn expect_withdrawal(&mut self) {
         let generation = self.guest.nodes().unwrap().0;
         let watch = self.guest.start_watch(generation).unwrap();
-        assert_eq!(
-            self.guest.finish(watch).unwrap(),
-            Answer::error(libc::ECONNRESET)
-        );
+        assert_answer(&mut self.guest, watch, Answer::error(libc::ECONNRESET));
     }
 }
 
@@ -200,10 +183,7 @@ fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
     let [cancelled, later] = [(); 2].map(|()| relayed.guest.start_write(FILE, b"later").unwrap());
     assert_pending(&mut relayed.guest, later);
     assert_eq!(relayed.guest.cancel(cancelled).unwrap(), 0);
-    assert_eq!(
-        relayed.guest.finish(cancelled).unwrap(),
-        Answer::error(ERESTART)
-    );
+    assert_answer(&mut relayed.guest, cancelled, Answer::error(ERESTART));
 
     relayed.restart();
     for call in [read, unbegun, later] {
@@ -212,10 +192,7 @@ fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
         relayed.vm.answer(&chain, 0, &[]);
         assert_eq!(relayed.guest.finish(call).unwrap().result, 0);
     }
-    assert_eq!(
-        relayed.guest.finish(begun).unwrap(),
-        Answer::error(libc::EIO)
-    );
+    assert_answer(&mut relayed.guest, begun, Answer::error(libc::EIO));
     assert!(relayed.vm.try_take(QUEUE_REQUEST).is_none());
     assert_eq!(ids(&mut relayed.guest), [0]);
 }
@@ -277,10 +254,8 @@ fn a_malformed_report_ends_the_engines_session() {
     let mut relayed = Checkpointed::start("600", CHECKPOINT);
     relayed.crash();
     relayed.restart();
-    let (report, wait) = (
-        relayed.vm.expect(link::OP_REPORT),
-        relayed.vm.send(link::OP_WAIT),
-    );
+    let report = relayed.vm.expect(link::OP_REPORT);
+    let wait = relayed.vm.send(link::OP_WAIT);
     let overlong = Report {
         nr_held: u32::MAX,
         ..Report::default()

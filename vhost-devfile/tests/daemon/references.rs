@@ -11,7 +11,7 @@ use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
-use crate::support::{Pty, Served, error, open_with};
+use crate::support::{Pty, Served, SpecFile, error, open_with_spec};
 
 const KEPT: &str = "in __u64 misdeclared { self: inout bytes[5000] kept as (1) }";
 const DESCRIPTORS: &str = "in int[2] misdeclared { self: fd in }";
@@ -34,12 +34,10 @@ struct Fixture {
 
 impl Fixture {
     fn new(argument: &str) -> Self {
-        let spec = tempfile::NamedTempFile::new().unwrap();
         let head = "spec window\ninclude <asm/ioctls.h>\ninclude <linux/types.h>";
-        fs::write(&spec, format!("{head}\nioctl TIOCSWINSZ: {argument}\n")).unwrap();
+        let spec = SpecFile::new(&format!("{head}\nioctl TIOCSWINSZ: {argument}\n"));
         let pty = Pty::new();
-        let option = format!("--spec={}={}", pty.path, spec.path().display());
-        let (served, guest, file) = open_with(&pty.path, &[&option]);
+        let (served, guest, file) = open_with_spec(&pty.path, &spec);
         Self {
             pty,
             served,
@@ -87,18 +85,13 @@ impl Fixture {
     }
 
     fn worker(&self, entry: &str) -> String {
-        format!(
-            "/proc/{}/{entry}",
-            self.served.daemon.processes().last().unwrap()
-        )
+        let worker = *self.served.daemon.processes().last().unwrap();
+        format!("/proc/{worker}/{entry}")
     }
 
     fn memory(&self) -> File {
-        File::options()
-            .read(true)
-            .write(true)
-            .open(self.worker("mem"))
-            .unwrap()
+        let path = self.worker("mem");
+        File::options().read(true).write(true).open(path).unwrap()
     }
 
     /// The permissions of the worker's memory at `address`, such as `rw-s`, or `unmapped`.
@@ -134,34 +127,21 @@ fn a_driver_gets_the_guests_own_pages_until_they_are_let_go() {
     let mut fixture = Fixture::new(KEPT);
     let pages = fixture.two_pages();
     let swapped = [(pages + PAGE_SIZE, PAGE_SIZE), (pages, PAGE_SIZE)];
-    assert_eq!(
-        fixture.keep(
-            Keep {
-                page_offset: 100,
-                ..KEEP
-            },
-            &swapped
-        ),
-        0
-    );
+    let mut keep = KEEP;
+    keep.page_offset = 100;
+    assert_eq!(fixture.keep(keep, &swapped), 0);
     let address = fixture.refer(1, &[KEEP.region]).unwrap();
 
-    fixture
-        .guest
-        .device
-        .memory
-        .write(pages + PAGE_SIZE + 100, b"from the guest");
+    let (ram, worker) = (fixture.guest.device.memory.clone(), fixture.memory());
+    ram.write(pages + PAGE_SIZE + 100, b"from the guest");
     let mut seen = [0; 14];
-    fixture.memory().read_exact_at(&mut seen, address).unwrap();
+    worker.read_exact_at(&mut seen, address).unwrap();
     assert_eq!(&seen, b"from the guest");
-    fixture
-        .memory()
-        .write_all_at(b"from the driver", address - 100 + PAGE_SIZE)
+    let second_page = address - 100 + PAGE_SIZE;
+    worker
+        .write_all_at(b"from the driver", second_page)
         .unwrap();
-    assert_eq!(
-        fixture.guest.device.memory.bytes(pages, 15),
-        b"from the driver"
-    );
+    assert_eq!(ram.bytes(pages, 15), b"from the driver");
     assert_eq!(fixture.permissions(address - 100 + 2 * PAGE_SIZE), "---p");
 
     assert_eq!(fixture.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
@@ -181,16 +161,9 @@ fn only_whole_pages_of_the_guests_ram_can_be_kept() {
     ] {
         assert_eq!(fixture.keep(KEEP, &[run]), error(libc::EINVAL), "{run:?}");
     }
-    assert_eq!(
-        fixture.keep(
-            Keep {
-                flags: KEEP_READ,
-                ..KEEP
-            },
-            &[(pages, 2 * PAGE_SIZE)]
-        ),
-        0
-    );
+    let flags = KEEP_READ;
+    let read_only = Keep { flags, ..KEEP };
+    assert_eq!(fixture.keep(read_only, &[(pages, 2 * PAGE_SIZE)]), 0);
     let address = fixture.refer(1, &[KEEP.region]).unwrap();
     assert_eq!(fixture.permissions(address), "r--s");
 }
@@ -200,12 +173,8 @@ fn a_copy_is_stored_and_fetched_within_its_bounds() {
     let mut fixture = Fixture::new(KEPT);
     assert_eq!(fixture.keep(KEEP, &[]), 0);
     let address = fixture.refer(1, &[KEEP.region]).unwrap();
-    assert_eq!(
-        fixture
-            .call(OP_STORE, &[part(4996, 2).as_bytes(), b"ab"])
-            .result,
-        0
-    );
+    let stored = fixture.call(OP_STORE, &[part(4996, 2).as_bytes(), b"ab"]);
+    assert_eq!(stored.result, 0);
     fixture
         .memory()
         .write_all_at(b"cd", address + 4998)
@@ -227,16 +196,8 @@ fn a_copy_is_stored_and_fetched_within_its_bounds() {
 #[test]
 fn kept_memory_counts_against_a_limit_until_its_file_is_closed() {
     let mut fixture = Fixture::new(KEPT);
-    assert_eq!(
-        fixture.keep(
-            Keep {
-                len: 1 << 30,
-                ..KEEP
-            },
-            &[]
-        ),
-        0
-    );
+    let len = 1 << 30;
+    assert_eq!(fixture.keep(Keep { len, ..KEEP }, &[]), 0);
     assert_eq!(
         fixture.keep(Keep { region: 8, ..KEEP }, &[]),
         error(libc::ENOMEM)

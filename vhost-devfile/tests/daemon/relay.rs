@@ -7,14 +7,15 @@ use std::ops::Range;
 use devfile_protocol::link::{Description, QUEUE_DOORBELL, QUEUE_SESSION};
 use devfile_protocol::*;
 use devfile_testkit::driver_vm::{Chain, DriverVm, HOLD, zero_named};
-use devfile_testkit::ring::Used;
 use devfile_testkit::{Answer, Call, Guest, Segment, Ticket, wait_for};
 use nix::unistd::Pid;
 use zerocopy::IntoBytes;
 
 use crate::mappings::{mapped_pages, writable};
 use crate::ram_checks::{SECRET, Snapshot, pages, secret_page};
-use crate::support::{MODES, QUIET_PERIOD, Served, assert_pending, error, eventually};
+use crate::support::{
+    MODES, QUIET_PERIOD, Served, assert_answer, assert_pending, error, eventually,
+};
 
 /// The relay does not check handles, so any will do.
 pub const FILE: u32 = 1;
@@ -67,15 +68,12 @@ impl Relayed {
         let page = secret_page(memory);
         memory.write(page + 101, &GRANTED[..10]);
         memory.write(page + 203, &GRANTED[10..]);
-        let chain = [(101, 10, false), (203, 14, false), (305, REPLY_ROOM, true)];
-        let chain = chain.map(|(at, len, writable)| Segment {
-            address: page + at,
-            len,
-            writable,
-        });
-        let ticket = self.guest.device.queues[QUEUE_REQUEST]
-            .send_chain(&chain)
-            .unwrap();
+        let chain = [
+            Segment::readable(page + 101, 10),
+            Segment::readable(page + 203, 14),
+            Segment::writable(page + 305, REPLY_ROOM),
+        ];
+        let ticket = self.guest.request_queue().send_chain(&chain).unwrap();
         (ticket, self.vm.take(QUEUE_REQUEST))
     }
 
@@ -90,10 +88,7 @@ impl Relayed {
 
     #[track_caller]
     pub fn expect_end_of_epoch(&mut self) {
-        assert_eq!(
-            self.guest.finish(self.watch).unwrap(),
-            Answer::error(libc::ECONNRESET)
-        );
+        assert_answer(&mut self.guest, self.watch, Answer::error(libc::ECONNRESET));
     }
 
     /// Starts new sessions for both VMs, and checks that the original worker serves them.
@@ -110,7 +105,7 @@ impl Relayed {
         let chain = self.vm.take(QUEUE_REQUEST);
         assert_eq!(chain.request().0.id, read.id);
         self.vm.answer(&chain, 1, b"x");
-        assert_eq!(self.guest.finish(read).unwrap(), Answer::bytes(b"x"));
+        assert_answer(&mut self.guest, read, Answer::bytes(b"x"));
         assert_eq!(self.served.daemon.processes(), self.processes);
     }
 
@@ -154,17 +149,11 @@ fn calls_and_events_pass_in_every_mode() {
             calls.map(|call| call.id)
         );
         vm.answer(&chains[1], 3, b"two");
-        assert_eq!(
-            guest.finish(calls[1]).unwrap(),
-            Answer::bytes(b"two"),
-            "{mode}"
-        );
+        let answer = guest.finish(calls[1]).unwrap();
+        assert_eq!(answer, Answer::bytes(b"two"), "{mode}");
         vm.answer(&chains[0], 3, b"one");
-        assert_eq!(
-            guest.finish(calls[0]).unwrap(),
-            Answer::bytes(b"one"),
-            "{mode}"
-        );
+        let answer = guest.finish(calls[0]).unwrap();
+        assert_eq!(answer, Answer::bytes(b"one"), "{mode}");
 
         let event = Event {
             kind: EVENT_READY,
@@ -210,20 +199,12 @@ fn driver_vm_sees_granted_bytes_and_no_others() {
 fn only_the_used_prefix_reaches_the_guest() {
     let mut relayed = Relayed::new();
     let (ticket, chain) = relayed.send_amid_secrets();
-    relayed.assert_changes_only(
-        ticket.reply..ticket.reply + 11,
-        |Relayed { guest, vm, .. }| {
-            vm.arena().write(chain.writable.address, &[0xeeu8; 64]);
-            vm.push_used(
-                QUEUE_REQUEST,
-                Used {
-                    id: chain.head,
-                    len: 11,
-                },
-            );
-            assert_eq!(guest.device.queues[QUEUE_REQUEST].wait(ticket).unwrap(), 11);
-        },
-    );
+    let prefix = ticket.reply..ticket.reply + 11;
+    relayed.assert_changes_only(prefix, |Relayed { guest, vm, .. }| {
+        vm.arena().write(chain.writable.address, &[0xeeu8; 64]);
+        vm.push_used(QUEUE_REQUEST, chain.head, 11);
+        assert_eq!(guest.request_queue().wait(ticket).unwrap(), 11);
+    });
     assert_eq!(
         relayed.guest.device.memory.bytes(ticket.reply, 11),
         [0xee; 11]
@@ -236,17 +217,9 @@ fn oversized_used_length_ends_the_epoch_and_writes_nothing() {
         let mut relayed = Relayed::new();
         let (_, chain) = relayed.send_amid_secrets();
         relayed.assert_changes_only(0..0, |relayed| {
-            relayed
-                .vm
-                .arena()
-                .write(chain.writable.address, &[0xeeu8; 64]);
-            relayed.vm.push_used(
-                QUEUE_REQUEST,
-                Used {
-                    id: chain.head,
-                    len,
-                },
-            );
+            let arena = relayed.vm.arena();
+            arena.write(chain.writable.address, &[0xeeu8; 64]);
+            relayed.vm.push_used(QUEUE_REQUEST, chain.head, len);
             relayed.expect_end_of_epoch();
         });
         relayed.served.expect_log("longer than its grant");
@@ -259,14 +232,9 @@ fn unknown_used_id_ends_the_epoch_and_writes_nothing() {
     for distance in [1, 2, 1 << 16, 1 << 17] {
         let mut relayed = Relayed::new();
         let (_, chain) = relayed.send_amid_secrets();
+        let unknown = chain.head + distance;
         relayed.assert_changes_only(0..0, |relayed| {
-            relayed.vm.push_used(
-                QUEUE_REQUEST,
-                Used {
-                    id: chain.head + distance,
-                    len: 8,
-                },
-            );
+            relayed.vm.push_used(QUEUE_REQUEST, unknown, 8);
             relayed.expect_end_of_epoch();
         });
         relayed.served.expect_log("not in flight");
@@ -279,9 +247,7 @@ fn second_answer_ends_the_epoch_and_finds_the_grant_over() {
     let mut relayed = Relayed::new();
     let (ticket, chain) = relayed.send_amid_secrets();
     relayed.vm.answer(&chain, 0, &[]);
-    relayed.guest.device.queues[QUEUE_REQUEST]
-        .wait(ticket)
-        .unwrap();
+    relayed.guest.request_queue().wait(ticket).unwrap();
     relayed.assert_changes_only(0..0, |relayed| {
         relayed.vm.answer(&chain, -1, b"too late");
         relayed.expect_end_of_epoch();
@@ -342,14 +308,11 @@ fn scattered_pages_are_shared_until_munmap_and_dropped_after_it() {
     let call = guest.start_munmap(WINDOW_RW, PAGE_SIZE).unwrap();
     let drop = vm.expect(link::OP_DROP);
     assert_eq!(mapped_pages(guest), [0, 0]);
-    assert_eq!(
-        drop.request().1,
-        link::Unhold {
-            id: HOLD,
-            reserved: 0
-        }
-        .as_bytes()
-    );
+    let unhold = link::Unhold {
+        id: HOLD,
+        reserved: 0,
+    };
+    assert_eq!(drop.request().1, unhold.as_bytes());
     vm.answer(&drop, 0, &[]);
     assert_eq!(guest.finish(call).unwrap().result, 0);
 }
@@ -424,12 +387,8 @@ fn guest_reset_ends_the_session_and_the_next_arena_is_clean() {
     relayed.send_amid_secrets();
     let Relayed { guest, vm, .. } = &mut relayed;
     let wait = vm.send(link::OP_WAIT);
-    assert_eq!(
-        vm.device.queues[QUEUE_SESSION]
-            .wait_at_most(wait, QUIET_PERIOD)
-            .unwrap(),
-        None
-    );
+    let session = &mut vm.device.queues[QUEUE_SESSION];
+    assert_eq!(session.wait_at_most(wait, QUIET_PERIOD).unwrap(), None);
     guest.reset().unwrap();
     assert_eq!(vm.finish(wait), 0);
 
@@ -461,8 +420,7 @@ fn engine_that_stops_answering_pings_ends_the_epoch() {
     relayed.guest.start_read(FILE, 1).unwrap();
     // A call may block for longer than the timeout, as long as the engine answers pings.
     for _ in 0..6 {
-        let ping = relayed.vm.expect(link::OP_PING);
-        relayed.vm.answer(&ping, 0, &[]);
+        relayed.vm.ack(link::OP_PING);
     }
     assert_pending(&mut relayed.guest, relayed.watch);
     relayed.expect_end_of_epoch();

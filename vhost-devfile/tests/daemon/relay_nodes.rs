@@ -39,8 +39,7 @@ impl Fixture {
     }
 
     fn change_to(&mut self, nodes: &[Description]) {
-        let watch = self.vm.expect(link::OP_WATCH);
-        self.vm.answer(&watch, 0, &[]);
+        self.vm.ack(link::OP_WATCH);
         self.vm.describe(nodes);
     }
 
@@ -122,8 +121,7 @@ fn engine_gets_the_kinds_first_and_is_then_asked_for_related_nodes() {
     };
     fixture.change_to(&[camera]);
     let mut kinds = Vec::from_iter((0..2).map(|_| {
-        let chain = fixture.vm.expect(link::OP_KIND);
-        fixture.vm.answer(&chain, 0, &[]);
+        let chain = fixture.vm.ack(link::OP_KIND);
         let (_, table) = link::Kind::read_from_prefix(chain.request().1).unwrap();
         Table::parse(table).unwrap().name().to_owned()
     }));
@@ -148,8 +146,7 @@ fn malformed_list_ends_the_epoch() {
     let mut fixture = Fixture::start(&[]);
     let generation = fixture.guest.nodes().unwrap().0;
     let guests_watch = fixture.guest.start_watch(generation).unwrap();
-    let watch = fixture.vm.expect(link::OP_WATCH);
-    fixture.vm.answer(&watch, 0, &[]);
+    fixture.vm.ack(link::OP_WATCH);
     let describe = fixture.vm.expect(link::OP_DESCRIBE);
     fixture.vm.answer(&describe, 0, b"short");
     let answer = fixture.guest.finish(guests_watch).unwrap();

@@ -69,12 +69,10 @@ fn relay_is_confined() {
     assert_all_threads_confined(&worker_of(&served.daemon, &served.guest()));
 }
 
-fn start(mut command: Command, directory: &TempDir, node: &str) -> (Daemon, PathBuf) {
-    let socket = directory.path().join("socket");
-    command
-        .args(["--device", node, "--socket-path"])
-        .arg(&socket);
-    (Daemon::spawn(&mut command).unwrap(), socket)
+/// Whether the process with this directory in /proc has a descriptor for `file`.
+fn has_file(process: impl AsRef<Path>, file: &Path) -> bool {
+    let mut fds = fs::read_dir(process.as_ref().join("fd")).unwrap().flatten();
+    fds.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == file))
 }
 
 #[test]
@@ -84,15 +82,10 @@ fn worker_does_not_get_what_the_daemon_inherited() {
     let mut shell = Command::new("sh");
     shell.args(["-c", r#"exec "$@" >"$0" 7>"$0""#]).arg(&secret);
     shell.arg(command().get_program());
-    let (mut daemon, socket) = start(shell, &directory, "/dev/zero");
-    daemon.wait_for_socket(&socket).unwrap();
-    let guest = Guest::connect(&socket).unwrap();
-    let has_secret = |process: PathBuf| {
-        let mut fds = fs::read_dir(process.join("fd")).unwrap().flatten();
-        fds.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == secret))
-    };
-    assert!(has_secret(format!("/proc/{}", daemon.pid()).into()));
-    assert!(!has_secret(worker_of(&daemon, &guest)));
+    let served = Served::start_as(shell, &["--device", "/dev/zero"]);
+    let guest = served.guest();
+    assert!(has_file(format!("/proc/{}", served.daemon.pid()), &secret));
+    assert!(!has_file(worker_of(&served.daemon, &guest), &secret));
 }
 
 #[test]
@@ -100,10 +93,6 @@ fn worker_does_not_get_what_the_daemon_was_sent() {
     let served = Served::start(["--device", "/dev/zero"]);
     let first_guest = served.guest();
     let secret = tempfile::NamedTempFile::new().unwrap();
-    let has_secret = |process: PathBuf| {
-        let mut fds = fs::read_dir(process.join("fd")).unwrap().flatten();
-        fds.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == secret.path()))
-    };
     // The supervisor keeps the descriptor while it waits for the rest of this message.
     let mut client = UnixStream::connect(served.socket.with_extension("status")).unwrap();
     client.read_to_end(&mut Vec::new()).unwrap();
@@ -114,14 +103,14 @@ fn worker_does_not_get_what_the_daemon_was_sent() {
     let supervisor_has_it = || {
         // Each byte restarts the supervisor's timeout.
         (&client).write_all(b" ").unwrap();
-        has_secret(format!("/proc/{}", served.daemon.pid()).into())
+        has_file(format!("/proc/{}", served.daemon.pid()), secret.path())
     };
     eventually("the supervisor to get the descriptor", supervisor_has_it);
 
     drop(first_guest);
     let guest = served.guest();
     assert!(supervisor_has_it());
-    assert!(!has_secret(worker_of(&served.daemon, &guest)));
+    assert!(!has_file(worker_of(&served.daemon, &guest), secret.path()));
 }
 
 #[test]
@@ -142,13 +131,12 @@ fn daemon_needs_no_root() {
         }
         command.uid(NOBODY).gid(NOBODY);
     }
-    let (mut daemon, socket) = start(command, &directory, &pty.path);
-    daemon.wait_for_socket(&socket).unwrap();
-    let mut guest = Guest::connect(&socket).unwrap();
+    let served = Served::start_in(directory, command, ["--device", &pty.path]);
+    let mut guest = served.guest();
     let file = guest.open(0, READ_WRITE).unwrap();
     pty.send(b"x");
     assert_eq!(guest.read(file, 1).unwrap(), Answer::bytes(b"x"));
-    assert_all_threads_confined(&worker_of(&daemon, &guest));
+    assert_all_threads_confined(&worker_of(&served.daemon, &guest));
 }
 
 /// The daemon's command, under a seccomp filter that makes the kernel seem to lack this system
@@ -172,18 +160,15 @@ fn missing_mechanism_is_named_and_needs_a_flag() {
         (libc::SYS_landlock_create_ruleset, "lacks Landlock"),
     ] {
         let directory = TempDir::new().unwrap();
-        let (mut daemon, _) = start(command_without(call), &directory, "/dev/zero");
+        let mut command = command_without(call);
+        command.args(["--device", "/dev/zero", "--socket-path"]);
+        let mut daemon = Daemon::spawn(command.arg(directory.path().join("socket"))).unwrap();
         assert!(!daemon.wait_for_exit().unwrap().success());
         assert!(daemon.log().contains(name) && daemon.log().contains("--allow-weak-sandbox"));
 
-        let mut command = command_without(call);
-        command.arg("--allow-weak-sandbox");
-        let (mut daemon, socket) = start(command, &directory, "/dev/zero");
-        daemon.wait_for_socket(&socket).unwrap();
-        Guest::connect(&socket)
-            .unwrap()
-            .open(0, READ_WRITE)
-            .unwrap();
-        assert!(daemon.log().contains(name));
+        let options = ["--allow-weak-sandbox", "--device", "/dev/zero"];
+        let served = Served::start_in(directory, command_without(call), options);
+        served.guest().open(0, READ_WRITE).unwrap();
+        assert!(served.daemon.log().contains(name));
     }
 }

@@ -7,14 +7,12 @@ use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
 use crate::mappings::writable;
-use crate::support::{Served, open, open_with};
+use crate::support::{Served, SpecFile, open, open_with_spec};
 
 fn zero_with(rule: &str) -> (Served, Guest, u32) {
-    let spec = tempfile::NamedTempFile::new().unwrap();
     let head = "spec zero\ninclude <linux/random.h>\nallow mmap\nioctl RNDGETENTCNT: out int";
-    std::fs::write(&spec, format!("{head}\nmmap: {rule}\n")).unwrap();
-    let option = format!("--spec=/dev/zero={}", spec.path().display());
-    open_with("/dev/zero", &[&option])
+    let spec = SpecFile::new(&format!("{head}\nmmap: {rule}\n"));
+    open_with_spec("/dev/zero", &spec)
 }
 
 fn shadow(offset: u64, len: u64) -> Shadow {
@@ -30,9 +28,8 @@ fn shadow(offset: u64, len: u64) -> Shadow {
 fn only_the_bytes_that_the_guest_has_changed_are_written() {
     let (_served, mut guest, file) = zero_with("copy at RNDGETENTCNT");
     let mut call = |op, shadow: Shadow, data: &[u8]| {
-        guest
-            .call(op, file, &[&[shadow.as_bytes(), data].concat()], 8)
-            .unwrap()
+        let body = [shadow.as_bytes(), data].concat();
+        guest.call(op, file, &[&body], 8).unwrap()
     };
     assert_eq!(call(OP_SHADOW, shadow(0, PAGE_SIZE), b"").result, 0);
     assert_eq!(

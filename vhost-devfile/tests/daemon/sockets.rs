@@ -43,12 +43,8 @@ fn a_socket_is_for_its_user_and_the_group_that_is_named() {
 
 #[test]
 fn an_unknown_group_is_named() {
-    let arguments = [
-        "--socket-path=s",
-        "--device=/dev/null",
-        "--socket-group=no-such-group",
-    ];
-    let output = command().args(arguments).output().unwrap();
+    let arguments = "--socket-path=s --device=/dev/null --socket-group=no-such-group";
+    let output = command().args(arguments.split(' ')).output().unwrap();
     let complaint = String::from_utf8_lossy(&output.stderr);
     assert!(complaint.contains("no such group"), "{complaint}");
 }

@@ -12,7 +12,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use devfile_testkit::{Call, Daemon, Guest, READ_WRITE, TIMEOUT, cpu_time, wait_for};
+use devfile_testkit::{Answer, Call, Daemon, Guest, READ_WRITE, TIMEOUT, cpu_time, wait_for};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
@@ -42,6 +42,38 @@ pub fn assert_pending(guest: &mut Guest, call: Call) {
     assert_eq!(guest.finish_within(call, QUIET_PERIOD).unwrap(), None);
 }
 
+/// Waits for `call`, and checks its answer.
+#[track_caller]
+pub fn assert_answer(guest: &mut Guest, call: Call, expected: Answer) {
+    assert_eq!(guest.finish(call).unwrap(), expected);
+}
+
+/// Checks that the daemon has answered a call with `errno`.
+#[track_caller]
+pub fn assert_errno(result: anyhow::Result<i64>, errno: i32) {
+    assert_eq!(result.unwrap(), error(errno));
+}
+
+/// A spec in a temporary directory.
+pub struct SpecFile(TempDir);
+
+impl SpecFile {
+    pub fn new(text: &str) -> Self {
+        Self(TempDir::new().unwrap()).with_file("spec", text)
+    }
+
+    /// Adds a file that the spec can include.
+    pub fn with_file(self, name: &str, text: &str) -> Self {
+        std::fs::write(self.0.path().join(name), text).unwrap();
+        self
+    }
+
+    /// The option that gives this spec to `node`.
+    pub fn option_for(&self, node: &str) -> String {
+        format!("--spec={node}={}", self.0.path().join("spec").display())
+    }
+}
+
 /// A daemon, and the directory that holds its socket.
 pub struct Served {
     pub daemon: Daemon,
@@ -51,13 +83,23 @@ pub struct Served {
 
 impl Served {
     pub fn start(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
-        Self::start_in(TempDir::new().unwrap(), arguments)
+        Self::start_in(TempDir::new().unwrap(), command(), arguments)
     }
 
-    fn start_in(directory: TempDir, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+    /// Like [`Self::start`], but with a command that the test has prepared.
+    pub fn start_as(command: Command, arguments: &[&str]) -> Self {
+        Self::start_in(TempDir::new().unwrap(), command, arguments)
+    }
+
+    /// Like [`Self::start_as`], but with the socket in `directory`.
+    pub fn start_in(
+        directory: TempDir,
+        mut command: Command,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> Self {
         let socket = directory.path().join("socket");
-        let mut daemon =
-            Daemon::spawn(command().arg("--socket-path").arg(&socket).args(arguments)).unwrap();
+        command.arg("--socket-path").arg(&socket).args(arguments);
+        let mut daemon = Daemon::spawn(&mut command).unwrap();
         daemon.wait_for_socket(&socket).unwrap();
         Self {
             daemon,
@@ -71,7 +113,7 @@ impl Served {
         let directory = TempDir::new().unwrap();
         let link = directory.path().join("link");
         let own = ["--link-socket", link.to_str().unwrap()];
-        let mut served = Self::start_in(directory, [&own, options].concat());
+        let mut served = Self::start_in(directory, command(), [&own, options].concat());
         served.daemon.wait_for_socket(&link).unwrap();
         (served, link)
     }
@@ -119,6 +161,10 @@ pub fn open_with(node: impl AsRef<Path>, options: &[&str]) -> (Served, Guest, u3
 
 pub fn open(node: impl AsRef<Path>) -> (Served, Guest, u32) {
     open_with(node, &[])
+}
+
+pub fn open_with_spec(node: &str, spec: &SpecFile) -> (Served, Guest, u32) {
+    open_with(node, &[&spec.option_for(node)])
 }
 
 /// The master of a raw pty whose slave has not been opened.

@@ -46,13 +46,8 @@ fn pty_calls(option: &str) -> Vec<String> {
     guest.write(file, b"\x1b[2J\"\n\xff and more").unwrap();
     pty.send(b"k");
     guest.read(file, 9).unwrap();
-    ioctl(
-        &mut guest,
-        file,
-        libc::TIOCSWINSZ,
-        Some(WINSIZE),
-        b"\x18\0P\0\0\0\0\0",
-    );
+    let size = b"\x18\0P\0\0\0\0\0";
+    ioctl(&mut guest, file, libc::TIOCSWINSZ, Some(WINSIZE), size);
     ioctl(&mut guest, file, libc::TIOCGWINSZ, Some(WINSIZE), &[]);
     let name = pty.path.replace("/dev/pts/", "pts");
     let anonymous = |call: &String| call.replace(&name, "pts");

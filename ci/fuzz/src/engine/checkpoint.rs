@@ -93,12 +93,8 @@ fn run(input: &[u8]) -> bool {
     let Ok(checkpoint) = serde_json::from_slice(&text) else {
         return false;
     };
-    let engine = Engine::start(
-        EventRing::new(Ring::new(Ram::new().0)),
-        None,
-        devfile_class::hooks,
-    )
-    .unwrap();
+    let events = EventRing::new(Ring::new(Ram::new().0));
+    let engine = Engine::start(events, None, devfile_class::hooks).unwrap();
     let policy = SharePolicy {
         sharing: Sharing::Exclusive,
         model: spec.model().clone(),
@@ -108,9 +104,8 @@ fn run(input: &[u8]) -> bool {
     let added = engine.add_node(0, &NODE.description, spec.table(), policy);
     added.unwrap();
     let is_restored = engine.restore(checkpoint).is_ok();
-    let calls = saved_calls(&json!(
-        engine.checkpoint().expect("all of it can be restored")
-    ));
+    let saved = engine.checkpoint().expect("all of it can be restored");
+    let calls = saved_calls(&json!(saved));
     engine.close();
     assert!(calls.iter().map(SavedIoctl::cost).sum::<usize>() <= MAX_CONTEXT);
 

@@ -49,11 +49,8 @@ impl FakeDriver {
         let from = [iovec(data, number.len())];
         let valid = process_vm_readv(getpid(), &mut [IoSliceMut::new(&mut number)], &from);
         assert_eq!(valid, Ok(number.len()));
-        self.call(
-            u32::from_le_bytes(number) | len << IOC_SIZE_SHIFT,
-            data,
-            true,
-        )
+        let cmd = u32::from_le_bytes(number) | len << IOC_SIZE_SHIFT;
+        self.call(cmd, data, true)
     }
 
     fn call(&mut self, cmd: u32, arg: u64, is_command: bool) -> i64 {

@@ -22,6 +22,7 @@ use devfile_protocol::*;
 use devfile_table::model::Sharing;
 use devfile_table::{self as table, DIR_IN, DIR_OUT, Table};
 use devfile_testkit::ring::Descriptor;
+use devfile_testkit::whole_transfer;
 use devfile_virtio::message::{Message, Service};
 use devfile_virtio::window::Place;
 use devfile_virtio::{EventRing, Notify, Ring, pool};
@@ -46,8 +47,7 @@ pub(crate) static SPEC_REGISTRY: LazyLock<Arc<SpecRegistry>> =
     LazyLock::new(|| SpecRegistry::new(devfile_spec::builtin(), Vec::new()).into());
 
 static SPECS: LazyLock<Vec<Table>> = LazyLock::new(|| {
-    let specs = devfile_spec::builtin().into_iter();
-    let specs = specs.chain([crate::spec::all_constructs()]);
+    let specs = crate::spec::all_specs();
     specs.map(|spec| spec.table().clone()).collect()
 });
 
@@ -56,11 +56,8 @@ static NODES: LazyLock<[Arc<Node>; 2]> = LazyLock::new(|| {
 });
 
 fn spec_named(name: &str) -> Table {
-    SPECS
-        .iter()
-        .find(|spec| spec.name() == name)
-        .unwrap()
-        .clone()
+    let found = SPECS.iter().find(|spec| spec.name() == name);
+    found.unwrap().clone()
 }
 
 /// The policy is `concurrent`, which needs no arbiter. With a state model it still makes the engine
@@ -305,17 +302,13 @@ impl<'a> Guest<'a> {
         let spec = self.spec_of(header.handle)?;
         self.driver_choices = reader.blob().to_vec();
         let given = [header.handle, HANDLE_CLOSED, HANDLE_FOREIGN][reader.below(3)];
-        let entry = spec
-            .entries()
-            .get(reader.below(spec.entries().len().max(1)))?;
+        let entry = reader.choose(spec.entries())?;
         let call = walk::call(entry, reader);
         let mut caller = FakeCaller::new(&call, InputReader::new(reader.blob()));
         // Ignore a refusal: unlike the real guest driver, this guest sends such calls too.
         let _ = walk::ioctl_or_command(&spec, &call, &mut caller);
-        let number = caller
-            .contents
-            .first_mut()
-            .and_then(|it| it.first_chunk_mut());
+        let argument = caller.contents.first_mut();
+        let number = argument.and_then(|it| it.first_chunk_mut());
         if let Some(number) = number.filter(|_| entry.is_command()) {
             *number = entry.last.get().to_le_bytes();
         }
@@ -397,12 +390,8 @@ fn run(input: &[u8]) -> bool {
         ..Request::default()
     };
     let flags = OPEN_READ | OPEN_WRITE;
-    assert!(guest.send(
-        open,
-        Open { node: 0, flags }.as_bytes(),
-        0,
-        &mut InputReader::new(&[])
-    ));
+    let body = Open { node: 0, flags };
+    assert!(guest.send(open, body.as_bytes(), 0, &mut InputReader::new(&[])));
     let mut all_succeeded = true;
     for _ in 0..MAX_REQUESTS {
         if reader.is_empty() || guest.is_corrupted {
@@ -418,12 +407,8 @@ fn seed_request(op: u16, handle: u8, body: &[&[u8]]) -> Vec<u8> {
     let body = body.concat();
     let is_indirect = (size_of::<Request>() + body.len()).is_multiple_of(16);
     let zeros = vec![0; 5 + usize::from(is_indirect)];
-    [
-        &[op.try_into().unwrap(), handle, 0],
-        &InputReader::encode_blob(&body)[..],
-        &zeros,
-    ]
-    .concat()
+    let head = [op.try_into().unwrap(), handle, 0];
+    [&head, &InputReader::encode_blob(&body)[..], &zeros].concat()
 }
 
 fn seeds() -> Vec<Vec<u8>> {
@@ -431,44 +416,38 @@ fn seeds() -> Vec<Vec<u8>> {
         node: 1,
         flags: OPEN_READ | OPEN_WRITE,
     };
-    let transfer = Transfer {
-        len: 200,
-        valid: 200,
-        ..Transfer::default()
-    };
+    let transfer = whole_transfer(200);
     let vectored = Transfer {
         nr_segments: 2,
         valid: 150,
         ..transfer
     };
     let batch = Transfer {
-        len: 16,
-        valid: 16,
         flags: TRANSFER_BATCH,
-        ..transfer
+        ..whole_transfer(16)
     };
     let keep = Keep {
         region: 1,
         len: 5000,
         ..Keep::default()
     };
-    let (direct, pages) = (
-        Keep { nr_runs: 1, ..keep },
-        Run {
-            address: 0x7000,
-            len: 0x2000,
-        },
-    );
+    let direct = Keep { nr_runs: 1, ..keep };
+    let pages = Run {
+        address: 0x7000,
+        len: 0x2000,
+    };
     let part = Region {
         region: 1,
         len: 8,
         ..Region::default()
     };
     let spooled = Transfer {
-        len: 60_000,
-        valid: 60_000,
         flags: TRANSFER_SPOOL,
-        ..transfer
+        ..whole_transfer(60_000)
+    };
+    let partly_valid = Transfer {
+        valid: 16,
+        ..spooled
     };
     let piece = |size, offset| Spool {
         id: 1,
@@ -550,14 +529,7 @@ fn seeds() -> Vec<Vec<u8>> {
         vec![
             one(OP_SPOOL_WRITE, &[piece(16, 0).as_bytes(), &[1; 8]]),
             one(OP_SPOOL_WRITE, &[piece(16, 8).as_bytes(), &[2; 8]]),
-            one(
-                OP_WRITE,
-                &[Transfer {
-                    valid: 16,
-                    ..spooled
-                }
-                .as_bytes()],
-            ),
+            one(OP_WRITE, &[partly_valid.as_bytes()]),
         ],
         vec![readable_after_writable],
         vec![one(OP_ECHO, &[&[1; 200]]), one(OP_ECHO, &[&[2; 9]])],
@@ -570,11 +542,8 @@ fn seeds() -> Vec<Vec<u8>> {
     for (number, spec) in (0..).zip(&*SPECS) {
         for (index, entry) in (0..).zip(spec.entries()) {
             let code = &spec.code()[entry.start.get().into()..];
-            if code
-                .iter()
-                .take(4)
-                .all(|insn| insn.op() != Some(table::format::Op::End))
-            {
+            let mut first_four = code.iter().take(4);
+            if first_four.all(|insn| insn.op() != Some(table::format::Op::End)) {
                 // The program of most commands begins by loading the command's length.
                 let (op, [low, high, ..]) = match entry.is_command() {
                     true => (OP_COMMAND, code[0].imm.get().to_le_bytes()),

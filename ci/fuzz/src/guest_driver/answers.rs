@@ -12,7 +12,7 @@ use devfile_spec::Spec;
 use devfile_table::format::{Entry, IOC_SIZE_SHIFT};
 use zerocopy::IntoBytes;
 
-use crate::{InputReader, Target, spec};
+use crate::{InputReader, Target, spec, table};
 
 pub const TARGET: Target = Target { seeds, run };
 
@@ -53,17 +53,12 @@ unsafe extern "C" {
     ) -> bool;
 }
 
-static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| {
-    let builtin = devfile_spec::builtin().into_iter();
-    builtin.chain([spec::all_constructs()]).collect()
-});
+static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| spec::all_specs().collect());
 
 /// One ioctl or command for each distinct program in each spec's table.
 static CALLS: LazyLock<Vec<(&Spec, Entry)>> = LazyLock::new(|| {
     let calls = SPECS.iter().flat_map(|spec| {
-        let mut entries = spec.table().entries().to_vec();
-        entries.sort_by_key(|entry| entry.start.get());
-        entries.dedup_by_key(|entry| entry.start);
+        let entries = table::one_entry_per_program(spec.table());
         entries.into_iter().map(move |entry| (spec, entry))
     });
     calls.collect()
@@ -123,10 +118,8 @@ fn run(input: &[u8]) -> bool {
     let (spec, entry) = &CALLS[usize::from(reader.get::<u16>()) % CALLS.len()];
     let cmd =
         entry.last.get() | u32::from(reader.get::<u8>()) << IOC_SIZE_SHIFT & !entry.mask.get();
-    let (choices, data) = (
-        CReader::of(reader.blob()),
-        CReader::of(reader.take(usize::MAX)),
-    );
+    let choices = CReader::of(reader.blob());
+    let data = CReader::of(reader.take(usize::MAX));
     if kind != MessageKind::Ioctl as usize {
         // SAFETY: `kind` is within the function's table, and the function only reads the two
         // slices.

@@ -45,20 +45,17 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
         attribute("id", b"1d6b\n"),
     ]
     .concat();
+    let usb = [
+        record(USB_DEVICE, device.as_bytes()),
+        record(USB_INTERFACE, interface.as_bytes()),
+    ];
+    let pci = Pci {
+        parent,
+        ..Pci::new_zeroed()
+    };
     let hardware = [
-        [
-            record(USB_DEVICE, device.as_bytes()),
-            record(USB_INTERFACE, interface.as_bytes()),
-        ]
-        .concat(),
-        record(
-            PCI,
-            Pci {
-                parent,
-                ..Pci::new_zeroed()
-            }
-            .as_bytes(),
-        ),
+        usb.concat(),
+        record(PCI, pci.as_bytes()),
         record(PLATFORM, parent.as_bytes()),
         record(99, b"from a later release"),
     ];
@@ -71,11 +68,8 @@ fn run(identity: &[u8]) -> bool {
     let accepted = devfile_node::identity::check(identity);
     // The guest's reply buffer holds no more than this.
     let fits = identity.len() <= MAX_IDENTITY_SIZE;
-    assert_eq!(
-        accepted,
-        fits && ffi::accepts_identity(identity),
-        "the relay is on the left"
-    );
+    let guest_accepts = fits && ffi::accepts_identity(identity);
+    assert_eq!(accepted, guest_accepts, "the relay is on the left");
     accepted
 }
 

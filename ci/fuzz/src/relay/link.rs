@@ -73,15 +73,7 @@ impl FakeEngine {
             });
         }
         let mut doorbell = RingDriver::new(ram, 0);
-        doorbell.set_descriptors(
-            0,
-            &[Descriptor {
-                address: 0,
-                len: 1,
-                flags: ring::WRITE,
-                next: 0,
-            }],
-        );
+        doorbell.set_descriptors(0, &[Descriptor::new(0, 1, ring::WRITE, 0)]);
         doorbell.offer(0);
         let (ring, (queue, kick)) = (Ring::new(ram.0.clone()), doorbell.queue());
         let engine = Mutex::new(Self {
@@ -107,11 +99,9 @@ impl FakeEngine {
                 len: used.len.wrapping_add(answer.excess),
                 ..used
             };
-            answer
-                .unsolicited
-                .into_iter()
-                .chain([used])
-                .for_each(|used| self.control.push_used(&self.arena, used));
+            for used in answer.unsolicited.into_iter().chain([used]) {
+                self.control.push_used(&self.arena, used);
+            }
         }
         self.doorbell.kick();
     }
@@ -128,22 +118,14 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
     let mut guest = RingDriver::new(ram, 1);
     let ring = guest.start();
     let mut ask = |op, body: &[u8]| {
-        let request = [
-            Request {
-                op,
-                ..Request::default()
-            }
-            .as_bytes(),
-            body,
-        ]
-        .concat();
+        let header = Request {
+            op,
+            ..Request::default()
+        };
+        let request = [header.as_bytes(), body].concat();
         let room = size_of::<Reply>() + MAX_IDENTITY_SIZE;
-        guest.set_descriptors(
-            0,
-            &ChainAllocator::new()
-                .scatter(ram, &request, room, &mut InputReader::new(&[]))
-                .unwrap(),
-        );
+        let chain = ChainAllocator::new().scatter(ram, &request, room, &mut InputReader::new(&[]));
+        guest.set_descriptors(0, &chain.unwrap());
         guest.offer(0);
         pool::serve_one(&ring, &control, &mut ());
         let used = guest.reap().unwrap();
@@ -167,10 +149,8 @@ fn check_offer(ram: &Ram, offer: Arc<Offer>) -> usize {
             node: node.id,
             reserved: 0,
         };
-        assert!(ffi::accepts_identity(&ask(
-            OP_IDENTITY,
-            identify.as_bytes()
-        )));
+        let identity = ask(OP_IDENTITY, identify.as_bytes());
+        assert!(ffi::accepts_identity(&identity));
     }
     ids.len()
 }
@@ -233,10 +213,8 @@ fn run(input: &[u8]) -> bool {
     let (ram, arena) = (Ram::new(), Arena::new().unwrap());
     let doorbell = FakeEngine::start(&ram, &arena, InputReader::new(input));
     let link = Link::start(arena, &[doorbell.clone(), doorbell.clone()], NO_TIMEOUT).unwrap();
-    let (mut node_registry, offer) = (
-        NodeRegistry::new(SPEC_REGISTRY.clone()),
-        Offer::new(SPEC_REGISTRY.clone()),
-    );
+    let mut node_registry = NodeRegistry::new(SPEC_REGISTRY.clone());
+    let offer = Offer::new(SPEC_REGISTRY.clone());
 
     let greeted = remote_nodes::greet(&link, Notify::Interrupt, 0).is_ok();
     let mapped = check_mapping(&link);
@@ -282,12 +260,11 @@ fn seeds() -> Vec<Vec<u8>> {
         subsystem: field(subsystem).unwrap(),
         ..Description::default()
     };
-    let (zero, keys) = (
-        node(1, "zero", "mem", 1, 5),
-        node(2, "event0", "input", 13, 64),
-    );
+    let zero = node(1, "zero", "mem", 1, 5);
+    let keys = node(2, "event0", "input", 13, 64);
     let camera = node(3, "video0", "video4linux", 81, 0);
     let (zero, both, camera) = (zero.as_bytes(), [zero, keys], camera.as_bytes());
+    let both = both.as_bytes();
     let seed = |answers: &[&[u8]]| {
         let all = [hello.as_bytes(), &pages, &report, &[]]
             .into_iter()
@@ -299,15 +276,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let identities = crate::guest_driver::identity::seeds();
     vec![
         seed(&[zero, &[]]),
-        seed(&[
-            both.as_bytes(),
-            &identities[2],
-            &[],
-            &[],
-            &[],
-            zero,
-            &identities[1],
-        ]),
+        seed(&[both, &identities[2], &[], &[], &[], zero, &identities[1]]),
         seed(&[camera, &[], &[], &identities[0], camera]),
     ]
 }

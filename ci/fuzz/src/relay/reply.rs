@@ -61,10 +61,8 @@ struct RelayedQueue {
 impl RelayedQueue {
     fn send(&mut self, allocator: &mut ChainAllocator, reader: &mut InputReader) -> Option<()> {
         let head = (0..RING_SIZE).find(|head| !self.in_flight.contains_key(head))?;
-        let (request, room) = (
-            without_secret(reader.blob()),
-            1 + usize::from(reader.get::<u16>()) % 10_000,
-        );
+        let request = without_secret(reader.blob());
+        let room = 1 + usize::from(reader.get::<u16>()) % 10_000;
         let chain = allocator.scatter(&self.guest.ram, &request, room, reader)?;
         self.guest
             .set_descriptors(head, &[allocator.indirect(&self.guest.ram, &chain)?]);
@@ -76,10 +74,8 @@ impl RelayedQueue {
 
     fn take(&mut self) {
         while let Some(head) = self.sent.pop_front() {
-            let chain = self
-                .engine
-                .take(&self.arena)
-                .expect("the relay forwards each chain");
+            let chain = self.engine.take(&self.arena);
+            let chain = chain.expect("the relay forwards each chain");
             let grant = &self.in_flight[&head];
             assert_eq!(
                 (&chain.readable, chain.writable.len as usize),
@@ -111,10 +107,8 @@ impl RelayedQueue {
         let mut allowed = vec![self.guest.layout.used_ring()];
         while let Some(Used { id, len }) = self.guest.reap() {
             let head = id.try_into().unwrap();
-            let grant = self
-                .in_flight
-                .remove(&head)
-                .expect("a chain comes back once");
+            let grant = self.in_flight.remove(&head);
+            let grant = grant.expect("a chain comes back once");
             assert!(len as usize <= grant.room());
             let written = grant.prefix(len);
             let expected = self.expected.remove(&head);
@@ -144,12 +138,8 @@ fn assert_holds_no_secret(arena: &Arena) {
 fn run(input: &[u8]) -> bool {
     let (ram, arena, mut allocator) = (Ram::new(), Arena::new().unwrap(), ChainAllocator::new());
     let unused = || Ring::new(ram.0.clone());
-    let link = Link::start(
-        arena.clone(),
-        &[(); QUEUE_CHANNEL].map(|()| unused()),
-        NO_TIMEOUT,
-    )
-    .unwrap();
+    let doorbells = [(); QUEUE_CHANNEL].map(|()| unused());
+    let link = Link::start(arena.clone(), &doorbells, NO_TIMEOUT).unwrap();
     let mut queues = [QUEUE_REQUEST, QUEUE_EVENT].map(|queue| RelayedQueue {
         guest: RingDriver::new(&ram, queue as u64),
         arena: map_arena(&arena),
@@ -209,28 +199,13 @@ fn run(input: &[u8]) -> bool {
 }
 
 fn seeds() -> Vec<Vec<u8>> {
+    let blob = |byte: u8, len| InputReader::encode_blob(&vec![byte; len]);
     let send = |queue, len, room: u16| {
-        [
-            &[SEND + queue],
-            &InputReader::encode_blob(&vec![1; len])[..],
-            &room.to_le_bytes(),
-            &[1, 9, 1, 5],
-        ]
-        .concat()
+        let (request, room) = (blob(1, len), room.to_le_bytes());
+        [&[SEND + queue], &request[..], &room, &[1, 9, 1, 5]].concat()
     };
-    let answer = |queue, len| {
-        [
-            &[ANSWER + queue, 0],
-            &InputReader::encode_blob(&vec![2; len])[..],
-            &[0],
-        ]
-        .concat()
-    };
-    let corrupt_arena = [
-        &[CORRUPT_ARENA, 2, 16],
-        &InputReader::encode_blob(&[0xff; 16])[..],
-    ]
-    .concat();
+    let answer = |queue, len| [&[ANSWER + queue, 0], &blob(2, len)[..], &[0]].concat();
+    let corrupt_arena = [&[CORRUPT_ARENA, 2, 16], &blob(0xff, 16)[..]].concat();
     let forge_used = vec![FORGE_USED, 0, 0, 0, 0, 8, 0, 0, 0];
     [
         vec![
