@@ -137,17 +137,18 @@ pub fn run(args: Args) -> Result<()> {
 fn analyze(driver: &Driver, root: &Root, source: &Path, drafts: &Path) -> Result<Vec<Found>> {
     let output = |extension| drafts.join(&driver.name).with_extension(extension);
     let specs = checkout::top().join("ioctl-specs/specs");
-    let hints = match &driver.hints {
-        Some(name) => specs.join(name).with_extension("hints"),
-        None => "/dev/null".into(),
-    };
     let (target, file) = (checkout::target_dir()?, source.join(&driver.file));
     let (tree, release) = (&root.tree, &root.release);
     let (draft, json) = (output("spec"), output("json"));
     let mut command = command!(
         "{target}/debug/devfile-spec analyze {file} --build {tree}/usr/src/linux-headers-{release}
-            --hints {hints} --force --output {draft} --json {json}"
+            --force --output {draft} --json {json}"
     );
+    if let Some(name) = &driver.hints {
+        command
+            .arg("--hints")
+            .arg(specs.join(name).with_extension("hints"));
+    }
     if let Some(handler) = &driver.handler {
         command.args(["--handler", handler]);
     }
