@@ -119,7 +119,8 @@ fn guests_own_devices(group: &Group) -> Option<Vec<String>> {
     wanted.then(|| expand(&group.suite.devices, Path::new(VM_WORK)))
 }
 
-/// `$WORK` and `$PROGRAMS` where the daemon and QEMU run.
+/// The values of `$WORK` and `$PROGRAMS` on the machine that runs the daemon and QEMU. In the nested
+/// modes, that is the outer VM.
 fn on_host<'a>(harness: &'a Harness, group: &Group) -> (&'a Path, &'a Path) {
     match group.mode.is_nested() {
         true => (Path::new(VM_WORK), Path::new(VM_PROGRAMS)),

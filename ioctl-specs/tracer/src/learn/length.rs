@@ -45,8 +45,8 @@ pub fn find(samples: &[Sample], scopes: &[&[Field]], is_read: bool) -> Option<Le
         .flat_map(|(scope, fields)| fields.iter().map(move |field| (scope, field)));
     let fits = fields.filter(|(_, field)| field.class == Class::Integer);
     let fits = fits.filter_map(|(scope, field)| fit(samples, scope, field, is_read));
-    // Among equal candidates the last field wins, as it is nearest to where lengths are usually
-    // put.
+    // Prefer an exact and proven fit, then a name such as `len`, then the last of `scopes`. If
+    // that leaves several, `max_by_key` takes the last field.
     fits.max_by_key(|it| {
         (
             it.is_exact,
