@@ -57,11 +57,8 @@ fn serve(args: Args) -> anyhow::Result<()> {
 
 /// The program's entry point, in all of its roles.
 pub fn main() -> ExitCode {
-    match run() {
-        Ok(code) => code,
-        Err(error) => {
-            logging::line(format_args!("{error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    run().unwrap_or_else(|error| {
+        logging::line(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
 }

@@ -178,13 +178,8 @@ impl Args {
                 path.display()
             );
         }
-        let mut sockets = Vec::new();
-        sockets.extend(
-            self.fd
-                .map(Endpoint::inherit)
-                .transpose()?
-                .map(|fd| (fd, 1)),
-        );
+        let inherited = self.fd.map(Endpoint::inherit).transpose()?;
+        let mut sockets = Vec::from_iter(inherited.map(|fd| (fd, 1)));
         sockets.extend(self.socket_path.iter().map(|path| {
             let weight = weights.iter().rfind(|it| it.0 == *path);
             (Endpoint::Path(path.clone()), weight.map_or(1, |it| it.1))
@@ -220,11 +215,8 @@ impl Args {
         let notify = self.notify.map_or(Notify::Adaptive, Notify::from);
         if !self.link_socket.is_empty() {
             if self.allow_class.is_empty() {
-                match spec_registry
-                    .allow_only(&self.image_class)
-                    .join(", ")
-                    .as_str()
-                {
+                let classes = spec_registry.allow_only(&self.image_class).join(", ");
+                match classes.as_str() {
                     "" => log::warn!(
                         "the driver VM may offer no node: name its device's class, as in \
                          --allow-class tty"
@@ -259,12 +251,8 @@ impl Args {
         nodes: &[Arc<Node>],
     ) -> anyhow::Result<()> {
         let specs = spec_registry.pinned_paths().map(|path| ("spec", path));
-        let mut pinned = specs.chain(
-            spec_registry
-                .sharing
-                .pinned_paths()
-                .map(|it| ("sharing", it)),
-        );
+        let shared = spec_registry.sharing.pinned_paths();
+        let mut pinned = specs.chain(shared.map(|path| ("sharing", path)));
         if let Some((flag, path)) = pinned.find(|it| !self.device.iter().any(|path| path == it.1)) {
             bail!("--{flag} {}=...: no --device has this path", path.display());
         }

@@ -21,6 +21,7 @@ use serde::Serialize;
 
 use super::output;
 use super::output::LEFT;
+use crate::supervisor::inventory::sysfs::{ancestor_with, attribute, needs_own_path, uevent_value};
 use crate::supervisor::specs;
 
 /// The sysfs files that may hold a device's name, relative to its node's directory.
@@ -103,22 +104,12 @@ fn last_component(path: io::Result<PathBuf>) -> Option<String> {
     Some(path.ok()?.file_name()?.to_str()?.into())
 }
 
-fn uevent_value(directory: &Path, key: &str) -> Option<String> {
-    let uevent = fs::read_to_string(directory.join("uevent")).ok()?;
-    let mut lines = uevent.lines();
-    lines.find_map(|line| Some(line.strip_prefix(key)?.strip_prefix('=')?.to_owned()))
-}
-
 fn label(directory: &Path) -> Option<String> {
-    let read = |file: PathBuf| Some(fs::read_to_string(file).ok()?.trim().to_owned());
     let usb_product = || {
         let directory = fs::canonicalize(directory).ok()?;
-        let usb = directory
-            .ancestors()
-            .find(|above| above.join("idVendor").exists())?;
-        read(usb.join("product"))
+        attribute(ancestor_with(&directory, "idVendor")?, "product")
     };
-    let own = LABELS.iter().find_map(|file| read(directory.join(file)));
+    let own = LABELS.iter().find_map(|file| attribute(directory, file));
     own.or_else(|| uevent_value(&directory.join("device"), "HID_NAME"))
         .or_else(usb_product)
 }
@@ -140,9 +131,7 @@ impl ListedNode {
         };
         // A `usb:` selector matches neither a raw usbfs node nor storage.
         let ids = identity::usb_ids(directory);
-        let ids = ids.filter(|_| {
-            node.subsystem != "usb" && !devfile_class::of(&node).properties().needs_own_path
-        });
+        let ids = ids.filter(|_| node.subsystem != "usb" && !needs_own_path(&node));
         let usb = ids.map(|ids| {
             let serial = ids.serial.map(|serial| format!(":{serial}"));
             let serial = serial.unwrap_or_default();
@@ -189,11 +178,10 @@ impl ListedNode {
             self.class.clone(),
             self.spec.clone().unwrap_or("-".into()),
             if self.in_use {
-                "in use"
+                "in use".into()
             } else {
-                self.access.word()
-            }
-            .into(),
+                self.access.word().into()
+            },
             printable(&device.join(" ")),
         ]
     }

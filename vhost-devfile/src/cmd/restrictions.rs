@@ -3,16 +3,9 @@
 //! The options that withhold operations from a guest. The host writes them into the specs' tables,
 //! so that both the guest driver and the engine refuse those operations, in every placement.
 
+use anyhow::{Result, anyhow, ensure};
 use devfile_table::Spec;
 use glob::Pattern;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("--{0} {1}: no spec has such an ioctl: write its name as the kernel's headers do")]
-    NoSuchIoctl(&'static str, Pattern),
-    #[error("spec \"{0}\": cannot restrict it: {1}")]
-    Table(String, devfile_table::Error),
-}
 
 #[derive(clap::Args, Default)]
 pub struct Restrictions {
@@ -22,21 +15,13 @@ pub struct Restrictions {
 
     /// Refuse all ioctls but these; with --read-only, allow these as well. * stands for any
     /// characters; may be repeated
-    #[arg(
-        long,
-        value_name = "NAME",
-        value_delimiter = ',',
-        conflicts_with = "link"
-    )]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(conflicts_with = "link")]
     allow_ioctl: Vec<Pattern>,
 
     /// Refuse these ioctls, even if they are allowed otherwise; may be repeated
-    #[arg(
-        long,
-        value_name = "NAME",
-        value_delimiter = ',',
-        conflicts_with = "link"
-    )]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(conflicts_with = "link")]
     deny_ioctl: Vec<Pattern>,
 }
 
@@ -50,7 +35,7 @@ impl Restrictions {
         (by_default || is_in(&self.allow_ioctl)) && !is_in(&self.deny_ioctl)
     }
 
-    pub fn apply(&self, specs: &mut [Spec]) -> Result<(), Error> {
+    pub fn apply(&self, specs: &mut [Spec]) -> Result<()> {
         let lists = [
             ("allow-ioctl", &self.allow_ioctl),
             ("deny-ioctl", &self.deny_ioctl),
@@ -59,9 +44,11 @@ impl Restrictions {
         for (flag, list) in lists {
             for pattern in list {
                 let mut names = specs.iter().flat_map(Spec::ioctl_names);
-                if !names.any(|name| pattern.matches(name)) {
-                    return Err(Error::NoSuchIoctl(flag, pattern.clone()));
-                }
+                ensure!(
+                    names.any(|name| pattern.matches(name)),
+                    "--{flag} {pattern}: no spec has such an ioctl: write its name as the kernel's \
+                     headers do"
+                );
             }
         }
         let flags = match self.read_only {
@@ -71,9 +58,10 @@ impl Restrictions {
         for spec in specs {
             let refused = |ioctl: &str| !self.allows(spec, ioctl);
             if self.read_only || spec.ioctl_names().iter().any(|name| refused(name)) {
+                let name = spec.table().name();
                 *spec = spec
                     .restrict(flags, libc::EPERM.cast_unsigned(), refused)
-                    .map_err(|error| Error::Table(spec.table().name().into(), error))?;
+                    .map_err(|error| anyhow!("spec \"{name}\": cannot restrict it: {error}"))?;
             }
         }
         Ok(())

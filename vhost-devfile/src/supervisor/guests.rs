@@ -182,10 +182,8 @@ impl Guests {
         reply: Reply,
         action: impl FnOnce(&Arbiter, GuestId) -> bool + Send + 'static,
     ) -> Result<()> {
-        let (arbiter, guest) = (
-            self.daemon.arbiter.clone(),
-            self.guests[self.find(socket)?].id,
-        );
+        let arbiter = self.daemon.arbiter.clone();
+        let guest = self.guests[self.find(socket)?].id;
         Ok(sys::spawn("guest-command", move || {
             let _ = reply.send(match action(&arbiter, guest) {
                 true => Ok(()),

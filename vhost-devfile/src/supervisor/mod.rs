@@ -77,14 +77,13 @@ pub async fn run(config: Config, log_level: LevelFilter) -> anyhow::Result<()> {
             }
         }
     }
-    let (arbiter_role, inventory) = match config.role {
-        Role::Host { .. } => (ArbiterRole::Host, Some(Inventory::start(config.devices)?)),
-        Role::Engine { .. } => (
-            ArbiterRole::DriverVm,
-            Some(Inventory::start(config.devices)?),
-        ),
-        Role::Relay { .. } => (ArbiterRole::Relay, None),
+    let arbiter_role = match config.role {
+        Role::Host { .. } => ArbiterRole::Host,
+        Role::Engine { .. } => ArbiterRole::DriverVm,
+        Role::Relay { .. } => ArbiterRole::Relay,
     };
+    let inventory = (arbiter_role != ArbiterRole::Relay).then(|| Inventory::start(config.devices));
+    let inventory = inventory.transpose()?;
     let arbiter = Arbiter::new(arbiter_role, inventory.clone());
     let monitoring = Monitoring::start(config.monitoring, &config.role, &arbiter, events.clone())?;
     let sandbox = match &inventory {

@@ -27,10 +27,8 @@ pub async fn keep_running(
     let mut backoff = FIRST_BACKOFF;
     loop {
         let started = Instant::now();
-        let Some(status) = run_worker(spawner, &mut stop)
-            .await
-            .context("cannot start a worker")?
-        else {
+        let ended = run_worker(spawner, &mut stop).await;
+        let Some(status) = ended.context("cannot start a worker")? else {
             return Ok(());
         };
         if let Some(monitoring) = &spawner.monitoring {

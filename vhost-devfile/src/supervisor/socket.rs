@@ -72,11 +72,8 @@ pub struct Socket {
 /// Removes a socket file that no process has bound.
 fn remove_stale(path: &Path) -> Result<(), Error> {
     let failed = |error| Error::Bind(path.into(), error);
-    if !fs::symlink_metadata(path)
-        .map_err(failed)?
-        .file_type()
-        .is_socket()
-    {
+    let metadata = fs::symlink_metadata(path).map_err(failed)?;
+    if !metadata.file_type().is_socket() {
         return Err(Error::NotASocket(path.into()));
     }
     // Probe with a datagram socket. It cannot connect to a stream socket, so a live daemon sees no
@@ -104,12 +101,8 @@ fn allow_group(path: &Path, group: Option<Gid>, mode: u32) -> io::Result<()> {
     let Some(group) = group else { return Ok(()) };
     lchown(path, None, Some(group.as_raw()))?;
     let mode = Mode::from_bits_truncate(mode);
-    Ok(fchmodat(
-        AT_FDCWD,
-        path,
-        mode,
-        FchmodatFlags::NoFollowSymlink,
-    )?)
+    fchmodat(AT_FDCWD, path, mode, FchmodatFlags::NoFollowSymlink)?;
+    Ok(())
 }
 
 fn listen_privately(path: &Path) -> io::Result<UnixListener> {
@@ -143,10 +136,7 @@ impl Socket {
         let failed = |error| Error::Bind(path.clone(), error);
         make_directories(&path, group).map_err(failed)?;
         let mut bound = listen_privately(&path);
-        if bound
-            .as_ref()
-            .is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
-        {
+        if matches!(&bound, Err(error) if error.kind() == ErrorKind::AddrInUse) {
             remove_stale(&path)?;
             bound = listen_privately(&path);
         }
@@ -162,18 +152,14 @@ impl Socket {
     }
 
     fn adopt(fd: OwnedFd) -> io::Result<Self> {
-        if getsockopt(&fd, sockopt::AcceptConn)? {
-            return Ok(Self {
-                listener: fd.into(),
-                file: None,
-                hang_up: None,
-            });
-        }
-        let (listener, hang_up) = socket_proxy::behind_listener(fd.into())?;
+        let (listener, hang_up) = match getsockopt(&fd, sockopt::AcceptConn)? {
+            true => (fd.into(), None),
+            false => socket_proxy::behind_listener(fd.into()).map(|it| (it.0, Some(it.1)))?,
+        };
         Ok(Self {
             listener,
             file: None,
-            hang_up: Some(hang_up),
+            hang_up,
         })
     }
 

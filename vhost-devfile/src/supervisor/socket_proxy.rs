@@ -78,10 +78,8 @@ fn receive_header(mut from: &UnixStream, header: &mut [u8]) -> io::Result<Vec<Ow
     for message in received.cmsgs()? {
         if let ControlMessageOwned::ScmRights(raw) = message {
             // SAFETY: the kernel has just made these descriptors for us.
-            fds.extend(
-                raw.into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
-            );
+            let own = |fd| unsafe { OwnedFd::from_raw_fd(fd) };
+            fds.extend(raw.into_iter().map(own));
         }
     }
     let got = received.bytes;

@@ -101,12 +101,10 @@ impl WorkerSpawner {
         let (inventory_registration, nodes) = inventory_registration.transpose()?.unzip();
         let (arbiter_registration, arbiter) =
             WorkerRegistration::start(&daemon.arbiter, self.guest)?;
+        let channels = self.channels.as_ref();
         let config = WorkerConfig {
             role: daemon.role.clone(),
-            channels: self
-                .channels
-                .as_ref()
-                .map_sockets(|it| pass(it.for_worker()?))?,
+            channels: channels.map_sockets(|it| pass(it.for_worker()?))?,
             inventory: match &nodes {
                 Some([first, second]) => Some([pass(first.as_fd())?, pass(second.as_fd())?]),
                 None => None,

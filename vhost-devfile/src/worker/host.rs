@@ -112,12 +112,9 @@ impl Device for Host {
         };
         session.pools.push(control.serve(rings)?);
         let requests = &rings[wire::QUEUE_REQUEST..];
-        session.pools.push(Pool::start(
-            Monitored::new(engine, session.offer.monitor.clone()),
-            requests,
-            self.notify,
-            MAX_CALLS,
-        )?);
+        let engine = Monitored::new(engine, session.offer.monitor.clone());
+        let pool = Pool::start(engine, requests, self.notify, MAX_CALLS)?;
+        session.pools.push(pool);
         Ok(session)
     }
 }
@@ -163,10 +160,8 @@ impl Mapper for DeviceMapper {
                 offset: 0,
                 len: mmap.len,
             };
-            return self
-                .windows
-                .map(place, &[run], turn_guard)
-                .map(|()| MapReply::default());
+            self.windows.map(place, &[run], turn_guard)?;
+            return Ok(MapReply::default());
         }
         // QEMU always maps shared and readable, and reports no errno. So this process also tries
         // the mapping: beforehand if the caller wants other flags, and after a failure to learn the

@@ -90,12 +90,8 @@ impl Client {
     /// Waits for a later generation, or until `until`. [`Self::cancel_wait`] with the same flag
     /// ends the wait early.
     pub fn wait_for_change(&self, generation: u64, cancelled: &AtomicBool, until: Option<Instant>) {
-        drop(
-            self.generation
-                .locked_until(&self.changed, until, |latest| {
-                    *latest > generation || cancelled.load(Ordering::SeqCst)
-                }),
-        );
+        let over = |latest: &u64| *latest > generation || cancelled.load(Ordering::SeqCst);
+        drop(self.generation.locked_until(&self.changed, until, over));
     }
 
     pub fn cancel_wait(&self, cancelled: &AtomicBool) {

@@ -113,10 +113,8 @@ impl LocalNodes {
             (Presence::AbsentUntil(deadline), _) => deadline,
         };
         node.presence = Presence::AbsentUntil(deadline);
-        if let Some(index) = new
-            .iter()
-            .position(|it| may_replace(&it.1, &node.description))
-        {
+        let replaces = |it: &&(_, Description)| may_replace(&it.1, &node.description);
+        if let Some(index) = new.iter().position(replaces) {
             let key = new.remove(index).0;
             let taken = self.inventory.take(key, node.query.clone());
             if taken.and_then(|it| node.share.attach(key, it.0)).is_ok() {
@@ -156,10 +154,8 @@ impl NodeProvider for LocalNodes {
             |key| (bound.clone()).any(|it| matches!(it, Presence::Present(own) if own == key));
         let others = nodes.into_iter().filter(|(key, _)| !is_bound(*key));
         let others = others.map(|(key, node)| (key.wrapping_add(state.key_offset), node));
-        let own = state
-            .bound
-            .iter()
-            .map(|(key, it)| (*key, it.description.clone()));
+        let own = state.bound.iter();
+        let own = own.map(|(key, it)| (*key, it.description.clone()));
         Ok(own.chain(others).take(MAX_NODES).collect())
     }
 
@@ -179,12 +175,8 @@ impl NodeProvider for LocalNodes {
             state.key_offset = state.key_offset.max(key);
             let share = self.engine.add_node(id, node, table, sharing)?;
             let deadline = Instant::now().checked_add(*left).ok_or(Errno::EINVAL)?;
-            (
-                share,
-                node.clone(),
-                Presence::AbsentUntil(deadline),
-                Vec::new(),
-            )
+            let presence = Presence::AbsentUntil(deadline);
+            (share, node.clone(), presence, Vec::new())
         } else {
             let own = key.wrapping_sub(state.key_offset);
             let taken = self.inventory.take(own, query.clone());

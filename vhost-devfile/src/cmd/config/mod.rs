@@ -14,6 +14,7 @@ use anyhow::{anyhow, ensure};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
+use itertools::Itertools;
 
 use self::file::Setting;
 
@@ -116,9 +117,9 @@ impl Config {
         };
         let choice = |flags: &String| {
             let keys = flags.split('|').filter_map(key_of);
-            Vec::from_iter(keys.map(|key| format!("`{key}`"))).join(" or ")
+            keys.map(|key| format!("`{key}`")).join(" or ")
         };
-        let missing = Vec::from_iter(missing.iter().map(choice)).join(", and ");
+        let missing = missing.iter().map(choice).join(", and ");
         let path = self.path.display();
         Some(anyhow!("{path}: incomplete: add {missing}"))
     }

@@ -46,12 +46,8 @@ fn ours<'a, 't>(top: Node<'a, 't>) -> Vec<Node<'a, 't>> {
         };
         options(value(pair[1])).iter().any(|option| option == id)
     };
-    words
-        .windows(2)
-        .filter(is_ours)
-        .flatten()
-        .copied()
-        .collect()
+    let pairs = words.windows(2).filter(is_ours);
+    pairs.flatten().copied().collect()
 }
 
 /// The socket that QEMU will connect to.
@@ -122,11 +118,8 @@ pub fn write(xml: &mut Xml, wanted: &[String]) -> Result<()> {
         return Ok(());
     }
     xml.edit(|top| Ok(ours(top).into_iter().map(Edit::remove).collect()))?;
-    xml.ensure(
-        &PATH,
-        "qemu:commandline",
-        &format!(" xmlns:qemu='{NAMESPACE}'"),
-    )?;
+    let attributes = format!(" xmlns:qemu='{NAMESPACE}'");
+    xml.ensure(&PATH, "qemu:commandline", &attributes)?;
     xml.edit(|top| {
         let line = xml::find(top, &PATH).context("the domain has lost its command line")?;
         let name = xml::qualified(line, "arg");

@@ -142,10 +142,8 @@ fn others_need_shared_memory(xml: &Xml, entries: &[Entry]) -> Result<bool> {
     let is_access = |entry: &Entry| setting_of(entry) == Some(Setting::MemoryAccess);
     let is_vhost_user =
         |node: Node| matches!(node.attribute("type"), Some("virtiofs" | "vhostuser"));
-    Ok(
-        entries.iter().any(is_access)
-            && xml.read(|top| Ok(top.descendants().any(is_vhost_user)))?,
-    )
+    let has_vhost_user = || xml.read(|top| Ok(top.descendants().any(is_vhost_user)));
+    Ok(entries.iter().any(is_access) && has_vhost_user()?)
 }
 
 fn setting_of(entry: &Entry) -> Option<Setting> {

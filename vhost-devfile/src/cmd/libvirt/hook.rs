@@ -66,10 +66,8 @@ fn start(xml: &Xml) -> Result<()> {
     let mut args = metadata::daemon_args(&entries);
     // Devices whose entries have no record are recorded in a file, because a hook cannot change the
     // domain's XML.
-    args.push(format!(
-        "--record-file={}",
-        runtime.records(&uuid).display()
-    ));
+    let records = runtime.records(&uuid);
+    args.push(format!("--record-file={}", records.display()));
     stop(&runtime, &uuid)?;
     acceptor::check_daemon_args(&args)?;
 

@@ -139,15 +139,7 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
         Ok(stale.iter().map(|(_, node)| Edit::remove(*node)).collect())
     })?;
     // Write the lowest version that suffices, so that an earlier release can still read the domain.
-    let has_record = |entry: &Entry| {
-        matches!(
-            entry,
-            Entry::Device {
-                record: Some(_),
-                ..
-            }
-        )
-    };
+    let has_record = |it: &Entry| matches!(it, Entry::Device { record, .. } if record.is_some());
     let version = if wanted.iter().any(has_record) { 2 } else { 1 };
     xml.edit(|top| {
         let old = xml::find(top, &PATH).and_then(|ours| ours.attribute_node("version"));
@@ -167,7 +159,7 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
             Ok(xml::find(top, &PATH).map(append).into_iter().collect())
         })?;
     }
-    if xml.read(|top| Ok(xml::find(top, &PATH).is_some()))? {
+    if xml.has(&PATH)? {
         xml.prune(&PATH)?;
         xml.prune(&PATH[..1])?;
     }

@@ -122,14 +122,12 @@ impl Change {
         let mut entries = Vec::new();
         for text in &self.device {
             let is_selector = text.starts_with("usb:") || text.starts_with(tap::PREFIX);
-            let path = if is_selector {
-                text.clone()
-            } else {
-                absolute(text)?
+            let path = match is_selector {
+                true => text.clone(),
+                false => absolute(text)?,
             };
-            let node = devfile_class::find(path.as_ref())
-                .ok()
-                .filter(|_| !is_selector);
+            let node = devfile_class::find(path.as_ref()).ok();
+            let node = node.filter(|_| !is_selector);
             entries.push(Entry::Device {
                 record: node.and_then(|it| Record::of(path.as_ref(), &it).map(String::from)),
                 spec: spec.clone(),
@@ -190,14 +188,10 @@ impl Change {
 /// Formats a device or an option as the command line gave it.
 fn describe(entry: &Entry) -> Option<String> {
     match entry {
-        Entry::Device {
-            path, spec: None, ..
-        } => Some(path.clone()),
-        Entry::Device {
-            path,
-            spec: Some(spec),
-            ..
-        } => Some(format!("{path}\t--spec={spec}")),
+        Entry::Device { path, spec, .. } => Some(match spec {
+            Some(spec) => format!("{path}\t--spec={spec}"),
+            None => path.clone(),
+        }),
         Entry::Argument(option) => Some(format!("--daemon-arg={option}")),
         Entry::UnpatchedQemu => Some("--unpatched-qemu".into()),
         Entry::Changed { .. } => None,

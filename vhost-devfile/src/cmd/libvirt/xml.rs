@@ -52,10 +52,8 @@ impl Edit {
         if source.ends_with("/>") {
             let mut words = source[1..].split(|c: char| c.is_whitespace() || c == '/');
             let name = words.next().unwrap_or_default();
-            return Self(
-                range.end - 2..range.end,
-                format!(">{added}{outer}</{name}>"),
-            );
+            let content = format!(">{added}{outer}</{name}>");
+            return Self(range.end - 2..range.end, content);
         }
         let content = source.rsplit_once("</").map_or(source, |(start, _)| start);
         let end = range.start + content.trim_end().len();
@@ -97,6 +95,10 @@ impl Xml {
         read(document.root_element())
     }
 
+    pub fn has(&self, path: &[Name]) -> Result<bool> {
+        self.read(|top| Ok(find(top, path).is_some()))
+    }
+
     /// Makes the edits that `plan` gives, which must not overlap.
     pub fn edit(&mut self, plan: impl FnOnce(Node) -> Result<Vec<Edit>>) -> Result<()> {
         let mut edits = self.read(plan)?;
@@ -117,7 +119,7 @@ impl Xml {
 
     /// If no element is at `path`, adds one with the tag `name` and with `attributes`.
     pub fn ensure(&mut self, path: &[Name], name: &str, attributes: &str) -> Result<()> {
-        if self.read(|top| Ok(find(top, path).is_some()))? {
+        if self.has(path)? {
             return Ok(());
         }
         let element = format!("<{name}{attributes}>\n</{name}>");

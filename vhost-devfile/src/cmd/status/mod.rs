@@ -113,11 +113,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let mut sockets = Vec::new();
     for path in &args.paths {
-        sockets.extend(
-            status_sockets(path)
-                .map_err(&mut report_error)
-                .unwrap_or_default(),
-        );
+        let found = status_sockets(path).map_err(&mut report_error);
+        sockets.extend(found.unwrap_or_default());
     }
     // A shell's pattern matches both a vhost-user socket and its status socket, which gives
     // duplicates.
@@ -128,10 +125,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut earlier: Vec<Snapshot> = Vec::new();
     for snapshot in sockets.iter().filter_map(|socket| ask(socket)) {
         // A daemon has a status socket for each of its guests, but is shown only once.
-        if !earlier
-            .iter()
-            .any(|other| other.is_of_same_daemon(&snapshot))
-        {
+        if !earlier.iter().any(|it| it.is_of_same_daemon(&snapshot)) {
             earlier.push(snapshot);
         }
     }

@@ -85,6 +85,8 @@ fn write_summaries(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
 }
 
 fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
+    let kib = guest.mapped_bytes.div_ceil(1024);
+    let mappings = format!("mappings: {} ({kib} KiB)", guest.mappings);
     let state = match (guest.state, &guest.kvm) {
         (State::NoDriver, _) => "connected, but its driver has not started the device".into(),
         (State::NoEngine, _) => "waiting for an engine in the driver VM".into(),
@@ -92,24 +94,15 @@ fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
             "running, and offered no node".into()
         }
         (State::Running, Some(kvm)) => format!(
-            "running through KVM; requests: {}; hypercalls: {}; mappings: {} ({} KiB)",
-            kvm.requests,
-            kvm.hypercalls,
-            guest.mappings,
-            guest.mapped_bytes.div_ceil(1024)
+            "running through KVM; requests: {}; hypercalls: {}; {mappings}",
+            kvm.requests, kvm.hypercalls
         ),
-        (State::Running, None) => format!(
-            "running; open files: {}; mappings: {} ({} KiB)",
-            guest.open_files,
-            guest.mappings,
-            guest.mapped_bytes.div_ceil(1024)
-        ),
+        (State::Running, None) => format!("running; open files: {}; {mappings}", guest.open_files),
     };
     writeln!(out, "{state}")?;
     if guest.nodes.is_empty() {
         return Ok(());
     }
-    writeln!(out)?;
     let rows = guest.nodes.iter().map(|node| {
         let files = or_dash(guest.kvm.is_none().then(|| node.open_files.to_string()));
         [
@@ -119,16 +112,14 @@ fn write_guest(out: &mut dyn Write, guest: &Guest) -> io::Result<()> {
             node.sharing.clone(),
         ]
     });
-    write_table(
-        out,
-        [
-            ("NODE", LEFT),
-            ("SPEC", LEFT),
-            ("FILES", RIGHT),
-            ("SHARING", LEFT),
-        ],
-        rows,
-    )
+    let columns = [
+        ("NODE", LEFT),
+        ("SPEC", LEFT),
+        ("FILES", RIGHT),
+        ("SHARING", LEFT),
+    ];
+    writeln!(out)?;
+    write_table(out, columns, rows)
 }
 
 fn write_operations(out: &mut dyn Write, operations: &[Operation]) -> io::Result<()> {

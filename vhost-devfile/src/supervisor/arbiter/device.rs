@@ -12,6 +12,7 @@ use devfile_class::SettingsUndo;
 use devfile_ipc::arbiter::{GuestId, MemberId, Ownership, SavedIoctl, fair_counters};
 use devfile_node::Node;
 use devfile_table::model::Sharing;
+use itertools::Itertools;
 use nix::Result;
 use nix::errno::Errno;
 
@@ -89,13 +90,10 @@ impl Device {
     }
 
     fn publish_slot_count(&self) {
-        let (Some(file), Some(first)) = (&self.counters, self.members.values().next()) else {
+        let Some(file) = self.counters.as_ref().filter(|_| !self.members.is_empty()) else {
             return;
         };
-        let is_shared = self
-            .members
-            .values()
-            .any(|other| other.guest != first.guest);
+        let is_shared = !self.members.values().map(|it| it.guest).all_equal();
         let slots = self.members.values().map(|member| member.slot + 1);
         fair_counters::set_extent(file, slots.max().filter(|_| is_shared).unwrap_or(0));
     }
@@ -110,11 +108,8 @@ impl Device {
         if self.lock.is_none() {
             self.lock = self.node.as_deref().map(DaemonLock::take).transpose()?;
         }
-        if self
-            .members
-            .get(&key)
-            .is_some_and(|it| it.sharing == Sharing::Exclusive)
-        {
+        let member = self.members.get(&key);
+        if member.is_some_and(|it| it.sharing == Sharing::Exclusive) {
             self.begin_turn(key)?;
         }
         self.members.get_mut(&key).ok_or(Errno::ENODEV)?.has_files = true;
@@ -124,19 +119,16 @@ impl Device {
     pub fn close_last(&mut self, key: MemberKey) {
         if let Some(member) = self.members.get_mut(&key) {
             member.has_files = false;
-            member
-                .ownership
-                .turn
-                .take_if(|_| member.sharing == Sharing::Exclusive);
+            if member.sharing == Sharing::Exclusive {
+                member.ownership.turn = None;
+            }
         }
     }
 
     pub fn expect_changes(&mut self, key: MemberKey) {
-        let class = self
-            .node
-            .as_ref()
-            .map(|it| devfile_class::of(&it.description));
-        if let Some(new) = class.and_then(|class| class.settings_undo()) {
+        if let Some(node) = &self.node
+            && let Some(new) = devfile_class::of(&node.description).settings_undo()
+        {
             self.settings.get_or_insert(new).expect_changes(key);
         }
     }
@@ -216,12 +208,8 @@ impl Device {
     }
 
     pub fn note_original(&mut self, key: MemberKey, setting: SavedIoctl) {
-        let cost: usize = self
-            .originals
-            .iter()
-            .chain([&setting])
-            .map(SavedIoctl::cost)
-            .sum();
+        let all = self.originals.iter().chain([&setting]);
+        let cost: usize = all.map(SavedIoctl::cost).sum();
         let is_new = !self.originals.iter().any(|known| known.replaces(&setting));
         if self.holds(key) && is_new && cost <= MAX_CONTEXT {
             self.originals.push(setting);

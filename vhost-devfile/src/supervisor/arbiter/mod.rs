@@ -152,22 +152,16 @@ impl State {
         let answer = |result: Result<()>| Some(result.map(|()| (0, None)));
         match request {
             Request::Claim(id) => {
-                return answer(
-                    self.device(serial, id)
-                        .and_then(|it| it.open_first((serial, id))),
-                );
+                let device = self.device(serial, id);
+                return answer(device.and_then(|it| it.open_first((serial, id))));
             }
             Request::Unclaim(id) => {
-                return answer(
-                    self.device(serial, id)
-                        .map(|it| it.close_last((serial, id))),
-                );
+                let device = self.device(serial, id);
+                return answer(device.map(|it| it.close_last((serial, id))));
             }
             Request::WillChange(id) => {
-                return answer(
-                    self.device(serial, id)
-                        .map(|it| it.expect_changes((serial, id))),
-                );
+                let device = self.device(serial, id);
+                return answer(device.map(|it| it.expect_changes((serial, id))));
             }
             Request::Leave(id) => {
                 self.device(serial, id).ok()?.leave(|it| it == (serial, id));

@@ -8,6 +8,7 @@ use std::{fs, io};
 use devfile_node::{Node, identity, last_component};
 
 use super::path_resolve::InodeStamp;
+use super::sysfs::{ancestor_with, attribute};
 
 /// The lines of a `uevent` file that identify a device. A device that has them gets a new sysfs
 /// path each time that it is plugged in, so its path cannot identify it.
@@ -37,8 +38,7 @@ pub enum Unit {
 
 /// The sysfs directory of the node's USB device, which is named after the device's port.
 pub fn usb_port(node: &Node) -> Option<PathBuf> {
-    let mut above = node.sysfs()?.ancestors();
-    Some(above.find(|it| it.join("idVendor").exists())?.into())
+    Some(ancestor_with(node.sysfs()?, "idVendor")?.into())
 }
 
 /// Replaces the first number in a kernel name with `*`. That number only counts devices in the
@@ -51,10 +51,7 @@ pub fn without_index(name: &str) -> String {
 
 /// Words that distinguish this node from the other nodes of the same device.
 pub fn node_labels(sysfs: &Path, name: &str) -> Vec<String> {
-    let value = |directory: &Path, file: &str| {
-        let text = fs::read_to_string(directory.join(file)).ok()?;
-        Some(format!("{file}={}", text.trim()))
-    };
+    let value = |directory: &Path, file| Some(format!("{file}={}", attribute(directory, file)?));
     let values = [
         Some(without_index(name)),
         (sysfs.ancestors()).find_map(|it| value(it, "bInterfaceNumber")),
@@ -66,13 +63,8 @@ pub fn node_labels(sysfs: &Path, name: &str) -> Vec<String> {
 
 /// The slot of a card reader or dock, from the SCSI device's name: `HOST:BUS:TARGET:LUN`.
 fn logical_unit(sysfs: &Path) -> Option<String> {
-    let device = sysfs
-        .ancestors()
-        .find(|it| it.join("scsi_level").exists())?;
-    Some(format!(
-        "lun={}",
-        last_component(device).rsplit(':').next()?
-    ))
+    let device = last_component(ancestor_with(sysfs, "scsi_level")?);
+    Some(format!("lun={}", device.rsplit(':').next()?))
 }
 
 impl Fingerprint {

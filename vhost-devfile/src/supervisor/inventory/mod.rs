@@ -11,7 +11,7 @@ mod path_tracker;
 pub mod record;
 mod selector;
 mod server;
-mod sysfs;
+pub mod sysfs;
 mod uevents;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +27,7 @@ use devfile_ipc::inventory::Listing;
 use devfile_node::sysfs::whole;
 use devfile_node::{Description, Node, NodeKey};
 use devfile_protocol::MAX_NODES;
+use itertools::Itertools;
 use log::Level;
 use nix::errno::Errno;
 use nix::sys::inotify::Inotify;
@@ -35,7 +36,7 @@ use self::directory_watcher::{DirectoryWatcher, WatchSet};
 use self::link_names::LinkNames;
 use self::path_tracker::PathTracker;
 pub use self::record::Records;
-pub use self::selector::{Devices, Selector};
+pub use self::selector::{Devices, Selector, usb_id};
 pub use self::server::{Server, WorkerRegistration};
 use self::sysfs::Relation;
 use self::uevents::{Uevent, Uevents};
@@ -158,15 +159,12 @@ impl Inventory {
         let present = state.last.nodes.iter();
         let present = present.filter_map(|(_, node)| node.directory());
         // For example, a node that has yet to be made with mknod.
-        let absent = state
-            .selectors
-            .iter()
-            .filter_map(|selector| match selector {
-                Selector::Path(path) if !path.exists() => Some(path.parent()?.into()),
-                _ => None,
-            });
-        let all: BTreeSet<_> = present.chain(absent).chain(["/dev".into()]).collect();
-        all.into_iter().collect()
+        let absent = state.selectors.iter().filter_map(|it| match it {
+            Selector::Path(path) if !path.exists() => Some(path.parent()?.into()),
+            _ => None,
+        });
+        let all = present.chain(absent).chain(["/dev".into()]);
+        all.sorted().dedup().collect()
     }
 
     fn list(&self) -> Listing {
@@ -294,17 +292,8 @@ impl State {
             if node.may_get_backing {
                 scan.watch_set.all_of_dev();
             }
-            let mut relations = Vec::new();
-            for relation in self
-                .related
-                .values()
-                .filter_map(|own| own.get(key))
-                .flatten()
-            {
-                if !relations.contains(relation) {
-                    relations.push(relation.clone());
-                }
-            }
+            let asked = self.related.values().filter_map(|own| own.get(key));
+            let relations = asked.flatten().unique().cloned().collect_vec();
             if !relations.is_empty() {
                 let found = sysfs::related_nodes(node, &relations);
                 scan.watch_set.all_of_dev();

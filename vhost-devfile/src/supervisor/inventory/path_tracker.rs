@@ -78,10 +78,7 @@ impl TrackedDevice {
     /// Whether the device may be looked for under other names. Storage may not: it is forwarded
     /// only by its own path.
     fn can_follow(&self) -> bool {
-        self.expected.device.is_distinctive()
-            && !devfile_class::of(&self.last_node.description)
-                .properties()
-                .needs_own_path
+        self.expected.device.is_distinctive() && !sysfs::needs_own_path(&self.last_node.description)
     }
 
     /// The nodes that have the expected fingerprint now.
@@ -162,27 +159,21 @@ impl PathTracker {
         let links = path_resolve::follow(path, watch_set);
         let named = devfile_class::find(path);
         let Some(node) = record.find(named.as_ref().ok()) else {
-            return Err(named
-                .err()
-                .unwrap_or(Error::NotAsRecorded(path.into(), record.to_string())));
+            let not_as_recorded = Error::NotAsRecorded(path.into(), record.to_string());
+            return Err(named.err().unwrap_or(not_as_recorded));
         };
         if named.is_ok_and(|named| named.is_alias(&node)) {
             self.devices.remove(&index);
             return self.find_or_follow(index, path, watch_set);
         }
-        if let Some(tracked) = self
-            .devices
-            .get(&index)
-            .filter(|it| it.last_node.is_same(&node))
+        if let Some(tracked) = self.devices.get(&index)
+            && tracked.last_node.is_same(&node)
         {
             return Ok(tracked.last_node.clone());
         }
         let device = Fingerprint::of(&node).map_err(|error| Error::Other(path.into(), error))?;
-        log::info!(
-            "{}: its device is now {}",
-            path.display(),
-            node.description.name
-        );
+        let name = &node.description.name;
+        log::info!("{}: its device is now {name}", path.display());
         let last_node = node.chosen_by(Origin::Path, path);
         let tracked = TrackedDevice {
             is_renamed: true,

@@ -71,11 +71,8 @@ impl Record {
     /// Returns `None` for a path that needs no record or cannot have one: a symbolic link, whose
     /// maker decides what it stands for, a pty, or a fixed node such as `/dev/zero`.
     pub fn of(path: &Path, node: &Node) -> Option<Self> {
-        if path.is_symlink()
-            || devfile_class::of(&node.description)
-                .properties()
-                .has_fixed_paths
-        {
+        let class = devfile_class::of(&node.description);
+        if path.is_symlink() || class.properties().has_fixed_paths {
             return None;
         }
         let (words, is_unique) = describe(node)?;

@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use devfile_node::identity::UsbIds;
 use devfile_node::{Error, Node, last_component};
 use devfile_protocol::MAX_NODES;
@@ -32,16 +32,16 @@ pub struct UsbSelector {
     serial: Option<String>,
 }
 
+/// Parses a vendor or product id, which has exactly four hex digits.
+pub fn usb_id(text: &str) -> Option<u16> {
+    let is_id = text.len() == 4 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    u16::from_str_radix(text, 16).ok().filter(|_| is_id)
+}
+
 impl UsbSelector {
     fn parse(text: &Path) -> Option<Self> {
         let mut fields = text.to_str()?.splitn(4, ':').skip(1);
-        let mut id = || {
-            let is_id = |field: &&str| {
-                field.len() == 4 && field.bytes().all(|byte| byte.is_ascii_hexdigit())
-            };
-            u16::from_str_radix(fields.next().filter(is_id)?, 16).ok()
-        };
-        let (vendor, product) = (id()?, id()?);
+        let (vendor, product) = (usb_id(fields.next()?)?, usb_id(fields.next()?)?);
         let serial = fields.next();
         (serial != Some("")).then(|| Self {
             text: text.into(),
@@ -58,32 +58,26 @@ impl UsbSelector {
 }
 
 impl Selector {
-    fn parse(text: &Path) -> anyhow::Result<Self> {
-        ensure!(
-            text.to_str().is_some(),
-            "--device {}: the path is not UTF-8: name a symbolic link to it",
-            text.display()
-        );
-        if let Some(text) = text.to_str()
-            && let Some((selector, name)) = devfile_class::selector(text)
-        {
+    fn parse(path: &Path) -> anyhow::Result<Self> {
+        let Some(text) = path.to_str() else {
+            let path = path.display();
+            bail!("--device {path}: the path is not UTF-8: name a symbolic link to it");
+        };
+        if let Some((selector, name)) = devfile_class::selector(text) {
             (selector.check)(name).map_err(|why| anyhow!("--device {text}: {why}"))?;
             return Ok(Self::Named(text.into()));
         }
-        if !text.as_os_str().as_encoded_bytes().starts_with(b"usb:") {
+        if !text.starts_with("usb:") {
             return Ok(Self::Path(text.into()));
         }
-        UsbSelector::parse(text).map(Self::Usb).with_context(|| {
+        UsbSelector::parse(path).map(Self::Usb).with_context(|| {
             format!(
-                "--device {}: not a USB device's ids: write usb:VVVV:PPPP or \
-                 usb:VVVV:PPPP:SERIAL, with four hex digits each, as lsusb shows them",
-                text.display()
+                "--device {text}: not a USB device's ids: write usb:VVVV:PPPP or \
+                 usb:VVVV:PPPP:SERIAL, with four hex digits each, as lsusb shows them"
             )
         })
     }
-}
 
-impl Selector {
     pub(super) fn is_wildcard(&self) -> bool {
         matches!(self, Self::Usb(usb) if usb.serial.is_none())
     }

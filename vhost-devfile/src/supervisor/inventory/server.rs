@@ -14,7 +14,7 @@ use devfile_control::spec_registry::SpecRegistry;
 use devfile_ipc::channel;
 use devfile_ipc::inventory::{Request, SysfsQuery, TakenNode};
 use devfile_node::{Description, Node, NodeKey, Origin, identity};
-use devfile_table::Spec;
+use devfile_table::{Spec, is_sysfs_path};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
@@ -170,20 +170,13 @@ fn open_for_worker(node: &Node, flags: OFlag) -> nix::Result<OwnedFd> {
 fn sanitize_query(mut query: SysfsQuery, node: &Description) -> (Vec<String>, Vec<Relation>) {
     let mut builtin = devfile_spec::builtin();
     builtin.retain(|spec| spec.matches(&node.subsystem, &node.name, node.major, node.minor));
-    let relation = |pattern| match builtin
-        .iter()
-        .flat_map(Spec::related)
-        .any(|p| *p == pattern)
-    {
+    let known = Vec::from_iter(builtin.iter().flat_map(Spec::related));
+    let relation = |pattern: String| match known.contains(&&pattern) {
         true => Relation::Anywhere(pattern),
         false => Relation::SameDevice(pattern),
     };
-    query
-        .attributes
-        .retain(|path| devfile_table::is_sysfs_path(path, false));
-    query
-        .related
-        .retain(|path| devfile_table::is_sysfs_path(path, true));
+    query.attributes.retain(|path| is_sysfs_path(path, false));
+    query.related.retain(|path| is_sysfs_path(path, true));
     let relations = query.related.into_iter().take(MAX_PATTERNS);
     (query.attributes, relations.map(relation).collect())
 }

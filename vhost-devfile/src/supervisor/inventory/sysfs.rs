@@ -1,21 +1,40 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Finds nodes through sysfs.
+//! Reads sysfs, and finds nodes through it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use devfile_node::{Error, Node, Origin, identity};
+use devfile_node::{Description, Error, Node, Origin, identity};
 
 use super::selector::UsbSelector;
 
+/// The trimmed text of an attribute, which may be empty.
+pub fn attribute(directory: &Path, name: &str) -> Option<String> {
+    let text = fs::read_to_string(directory.join(name)).ok()?;
+    Some(text.trim().to_owned())
+}
+
+pub fn uevent_value(directory: &Path, key: &str) -> Option<String> {
+    let uevent = fs::read_to_string(directory.join("uevent")).ok()?;
+    let mut lines = uevent.lines();
+    lines.find_map(|line| Some(line.strip_prefix(key)?.strip_prefix('=')?.to_owned()))
+}
+
+/// The nearest directory at or above `sysfs` that has the attribute `name`.
+pub fn ancestor_with<'a>(sysfs: &'a Path, name: &str) -> Option<&'a Path> {
+    sysfs.ancestors().find(|it| it.join(name).exists())
+}
+
+/// Whether the user must name the node by its own path.
+pub fn needs_own_path(node: &Description) -> bool {
+    devfile_class::of(node).properties().needs_own_path
+}
+
 /// Returns the node that the kernel has made for a directory of sysfs, if any.
 fn node_of(device: &Path) -> Option<Result<Node, Error>> {
-    let uevent = fs::read_to_string(device.join("uevent")).ok()?;
-    let name = uevent
-        .lines()
-        .find_map(|line| line.strip_prefix("DEVNAME="))?;
+    let name = uevent_value(device, "DEVNAME")?;
     match devfile_class::find(&Path::new("/dev").join(name)) {
         Ok(node) if node.sysfs() != Some(device) => None,
         // A raw usbfs node would give access to the whole device, bypassing all specs.
@@ -26,13 +45,7 @@ fn node_of(device: &Path) -> Option<Result<Node, Error>> {
 
 /// Like [`node_of`], but leaves out nodes that the user must name by their own path.
 fn unnamed_node_of(device: &Path) -> Option<Result<Node, Error>> {
-    node_of(device).filter(|found| {
-        !found.as_ref().is_ok_and(|it| {
-            devfile_class::of(&it.description)
-                .properties()
-                .needs_own_path
-        })
-    })
+    node_of(device).filter(|found| !matches!(found, Ok(it) if needs_own_path(&it.description)))
 }
 
 /// The nodes of one class or bus.
@@ -77,7 +90,7 @@ pub fn nodes_of_usb_device(selector: &UsbSelector) -> Vec<Result<Arc<Node>, Erro
 }
 
 /// The pattern of a spec's `related` line, and how far it may lead.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Relation {
     Anywhere(String),
     /// Matches only nodes of the same device.

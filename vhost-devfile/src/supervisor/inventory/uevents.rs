@@ -46,12 +46,8 @@ pub struct Uevents(OwnedFd);
 impl Uevents {
     pub fn open() -> nix::Result<Self> {
         let (kind, protocol) = (SockType::Datagram, SockProtocol::NetlinkKObjectUEvent);
-        let fd = socket(
-            AddressFamily::Netlink,
-            kind,
-            SockFlag::SOCK_CLOEXEC,
-            protocol,
-        )?;
+        let (family, flags) = (AddressFamily::Netlink, SockFlag::SOCK_CLOEXEC);
+        let fd = socket(family, kind, flags, protocol)?;
         bind(fd.as_raw_fd(), &NetlinkAddr::new(0, GROUP)).map(|()| Self(fd))
     }
 

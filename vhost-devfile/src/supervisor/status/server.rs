@@ -88,18 +88,14 @@ impl Server {
 
     fn snapshot(&self) -> Snapshot {
         let guests = self.guests.locked();
-        let source =
-            Vec::from_iter(
-                guests
-                    .iter()
-                    .map(|(guest, (socket, shared_stats))| GuestSource {
-                        socket: socket.as_deref(),
-                        priority: self.arbiter.priority(*guest),
-                        shared_stats,
-                    }),
-            );
+        let sources = guests.iter().map(|(guest, (socket, stats))| GuestSource {
+            socket: socket.as_deref(),
+            priority: self.arbiter.priority(*guest),
+            shared_stats: stats,
+        });
+        let sources = Vec::from_iter(sources);
         let failures = self.worker_failures.load(Ordering::Relaxed);
-        Snapshot::read(&source, self.role, self.started.elapsed(), failures)
+        Snapshot::read(&sources, self.role, self.started.elapsed(), failures)
     }
 
     /// Sends a snapshot, and shuts down the sending side to mark its end. The client may then send

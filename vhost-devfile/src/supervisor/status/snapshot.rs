@@ -126,24 +126,20 @@ impl GuestSource<'_> {
         name.unwrap_or_default()
     }
 
+    fn is_connected(&self) -> bool {
+        self.shared_stats.guest_connected.get() != 0
+    }
+
     fn report(&self) -> GuestSummary {
-        let held = self
-            .shared_stats
-            .nodes
-            .iter()
-            .filter(|node| node.held.get() != 0);
+        let stats = self.shared_stats;
+        let held = stats.nodes.iter().filter(|node| node.held.get() != 0);
         let names = held.map(|node| node.name.get());
         GuestSummary {
             socket: self.name(),
-            connected: self.shared_stats.guest_connected.get() != 0,
+            connected: self.is_connected(),
             weight: self.priority.weight,
             foreground: self.priority.foreground,
-            calls: total(
-                self.shared_stats
-                    .operations
-                    .iter()
-                    .map(|it| it.started.get()),
-            ),
+            calls: total(stats.operations.iter().map(|it| it.started.get())),
             holds: names.filter(|name| !name.is_empty()).collect(),
         }
     }
@@ -201,12 +197,8 @@ impl Operation {
 
 fn refusals(shared_stats: &SharedStats) -> Vec<Refusal> {
     // Read each sort key once: a key that changed during the sort could make the sort panic.
-    let mut slots = Vec::from_iter(
-        shared_stats
-            .refusals
-            .iter()
-            .map(|slot| (slot.last.get(), slot)),
-    );
+    let slots = shared_stats.refusals.iter();
+    let mut slots = Vec::from_iter(slots.map(|slot| (slot.last.get(), slot)));
     slots.retain(|(last, _)| *last != 0);
     slots.sort_by_key(|(last, _)| std::cmp::Reverse(*last));
     let read = |(_, slot): (_, &shared_stats::Refusal)| Refusal {
@@ -229,14 +221,10 @@ impl Snapshot {
     ) -> Self {
         let all_stats = || guests.iter().map(|guest| guest.shared_stats);
         let operations = OPERATIONS.iter().enumerate().map(|(index, (_, name))| {
-            Operation::read(
-                name,
-                &Vec::from_iter(all_stats().map(|it| &it.operations[index])),
-            )
+            let counters = Vec::from_iter(all_stats().map(|it| &it.operations[index]));
+            Operation::read(name, &counters)
         });
-        let connected = guests
-            .iter()
-            .filter(|it| it.shared_stats.guest_connected.get() != 0);
+        let connected = guests.iter().filter(|it| it.is_connected());
         Self {
             socket: PathBuf::new(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -270,9 +258,8 @@ impl Snapshot {
         for operation in &mut self.operations {
             let mut before = earlier.operations.iter();
             let before = before.find(|before| before.name == operation.name);
-            let calls = operation
-                .calls
-                .saturating_sub(before.map_or(0, |before| before.calls));
+            let before = before.map_or(0, |before| before.calls);
+            let calls = operation.calls.saturating_sub(before);
             operation.per_second = Some(calls as f64 / seconds);
         }
     }

@@ -19,6 +19,8 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
+use super::flag_if;
+
 /// The delay before a retry, when the link is being torn down or reset.
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -33,22 +35,14 @@ fn wait_for(path: &Path) -> io::Result<()> {
         return Ok(());
     }
     let changes = Inotify::init(InitFlags::IN_CLOEXEC)?;
-    let directory = path
-        .parent()
-        .filter(|parent| parent.is_dir())
-        .unwrap_or(Path::new("."));
-    changes.add_watch(
-        directory,
-        AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO,
-    )?;
+    let directory = path.parent().filter(|parent| parent.is_dir());
+    let created = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
+    changes.add_watch(directory.unwrap_or(Path::new(".")), created)?;
     // The node is briefly absent whenever the relay comes or goes, so warn only if it stays away.
     let mut timeout = PollTimeout::from(5000u16);
     while !path.exists() {
-        if poll(
-            &mut [PollFd::new(changes.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        )? > 0
-        {
+        let mut readable = [PollFd::new(changes.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut readable, timeout)? > 0 {
             changes.read_events()?;
         } else {
             log::warn!(
@@ -73,17 +67,7 @@ impl LinkNode {
     pub fn start(path: &Path) -> io::Result<Self> {
         loop {
             wait_for(path)?;
-            let started = File::options()
-                .read(true)
-                .write(true)
-                .open(path)
-                .and_then(|file| {
-                    let arena_size = command(&file, link::IOC_START, 0)?.cast_unsigned() as usize;
-                    Ok(Self {
-                        file: Arc::new(file),
-                        arena_size,
-                    })
-                });
+            let started = Self::open(path);
             match started.as_ref().map_err(devfile_base::sys::errno_of) {
                 Err(Errno::ENOENT | Errno::ENODEV | Errno::ENXIO) => std::thread::sleep(RETRY),
                 _ => return started,
@@ -91,16 +75,18 @@ impl LinkNode {
         }
     }
 
+    fn open(path: &Path) -> io::Result<Self> {
+        let file = Arc::new(File::options().read(true).write(true).open(path)?);
+        let arena_size = command(&file, link::IOC_START, 0)?.cast_unsigned() as usize;
+        Ok(Self { file, arena_size })
+    }
+
     /// Maps the arena and starts its control, event and request rings.
     pub fn rings(&self) -> io::Result<Vec<Arc<Ring>>> {
-        let arena = (
-            GuestAddress(0),
-            self.arena_size,
-            Some(FileOffset::from_arc(self.file.clone(), 0)),
-        );
-        let memory = Memory::new(
-            GuestMemoryMmap::from_ranges_with_files([arena]).map_err(io::Error::other)?,
-        );
+        let file = FileOffset::from_arc(self.file.clone(), 0);
+        let arena = [(GuestAddress(0), self.arena_size, Some(file))];
+        let arena = GuestMemoryMmap::from_ranges_with_files(arena).map_err(io::Error::other)?;
+        let memory = Memory::new(arena);
         let start = |(index, layout): (usize, &link::RingLayout)| {
             let queue = Queue::try_from(QueueState {
                 max_size: layout.size,
@@ -152,11 +138,7 @@ impl LinkNode {
             len: mmap.len,
             runs: runs.as_mut_ptr() as u64,
             nr_runs: runs.len().try_into().map_err(|_| Errno::EOVERFLOW)?,
-            flags: if mmap.window == wire::WINDOW_RW {
-                flags | link::HOLD_WRITE
-            } else {
-                flags
-            },
+            flags: flags | flag_if(mmap.window == wire::WINDOW_RW, link::HOLD_WRITE),
             id: token,
             cache: 0,
         };

@@ -59,12 +59,8 @@ pub fn run(
         own.note_foreground(priority.foreground)
     })?;
     let control = &rings[wire::QUEUE_CONTROL..=wire::QUEUE_CONTROL];
-    let _pool = Pool::start(
-        service.clone(),
-        control,
-        Notify::Interrupt,
-        MAX_CONTROL_CALLS + RELAYS_OWN_CALLS,
-    )?;
+    let max_calls = MAX_CONTROL_CALLS + RELAYS_OWN_CALLS;
+    let _pool = Pool::start(service.clone(), control, Notify::Interrupt, max_calls)?;
     Ok(service.link.wait_until_over()?)
 }
 
@@ -95,6 +91,11 @@ struct Foreground {
     chords: u32,
 }
 
+/// Returns `flag` if `is_set`, and otherwise 0.
+fn flag_if<T: Default>(is_set: bool, flag: T) -> T {
+    if is_set { flag } else { T::default() }
+}
+
 fn encode(key: NodeKey, node: &Description) -> link::Description {
     // Text that does not fit is sent empty. The host only matches specs against it.
     link::Description {
@@ -104,11 +105,7 @@ fn encode(key: NodeKey, node: &Description) -> link::Description {
             Origin::Usb => link::ORIGIN_USB,
             Origin::Related => link::ORIGIN_RELATED,
         },
-        flags: if node.is_raw_input {
-            link::NODE_RAW_INPUT
-        } else {
-            0
-        },
+        flags: flag_if(node.is_raw_input, link::NODE_RAW_INPUT),
         major: node.major,
         minor: node.minor,
         name: wire::field(&node.name).unwrap_or([0; _]),
@@ -117,32 +114,30 @@ fn encode(key: NodeKey, node: &Description) -> link::Description {
     }
 }
 
-fn get_sized(message: &mut Message, size: u32) -> Result<Vec<u8>> {
-    if size as usize > wire::MAX_SPEC_SIZE {
+fn get_sized(message: &mut Message, size: usize, limit: usize) -> Result<Vec<u8>> {
+    if size > limit {
         return Err(Errno::E2BIG);
     }
-    let mut bytes = vec![0; size as usize];
+    let mut bytes = vec![0; size];
     message.get_bytes(&mut bytes).map(|()| bytes)
 }
 
 fn get_table(message: &mut Message, size: u32) -> Result<Table> {
-    Table::parse(&get_sized(message, size)?).map_err(|error| {
+    let bytes = get_sized(message, size as usize, wire::MAX_SPEC_SIZE)?;
+    Table::parse(&bytes).map_err(|error| {
         log::warn!("cannot use a spec from the host: {error}");
         Errno::EINVAL
     })
 }
 
 fn get_texts(message: &mut Message, size: u32) -> Result<Vec<String>> {
-    let texts = String::from_utf8(get_sized(message, size)?).map_err(|_| Errno::EPROTO)?;
+    let bytes = get_sized(message, size as usize, wire::MAX_SPEC_SIZE)?;
+    let texts = String::from_utf8(bytes).map_err(|_| Errno::EPROTO)?;
     Ok(texts.split_terminator('\0').map(str::to_owned).collect())
 }
 
 fn get_json<T: DeserializeOwned>(message: &mut Message, size: usize) -> Result<T> {
-    if size > link::MAX_CHECKPOINT {
-        return Err(Errno::E2BIG);
-    }
-    let mut bytes = vec![0; size];
-    message.get_bytes(&mut bytes)?;
+    let bytes = get_sized(message, size, link::MAX_CHECKPOINT)?;
     serde_json::from_slice(&bytes).map_err(|error| {
         log::warn!("cannot read what the relay has sent ({error}): use one version for both");
         Errno::EPROTO
@@ -155,20 +150,16 @@ impl LinkControl {
     }
 
     fn start_engine(&self, notify: Notify, features: u64) -> io::Result<Session> {
-        let (kvm_offered, reattaches) = (
-            features & link::FEATURE_KVM != 0,
-            features & link::FEATURE_REATTACH != 0,
-        );
+        let kvm_offered = features & link::FEATURE_KVM != 0;
+        let reattaches = features & link::FEATURE_REATTACH != 0;
         let requests = kvm_offered.then(|| Channel::open(&self.link, link::CHANNEL_REQUEST));
         let requests = requests.transpose()?.filter(Channel::works);
         let through_kvm = requests.is_some();
         let (pool, engine) = if let Some(requests) = requests {
             let events = Channel::open(&self.link, link::CHANNEL_EVENT)?;
             let engine = Engine::start(Events::new(events), None, devfile_class::hooks)?;
-            (
-                Pool::on(engine.clone(), requests, notify, MAX_CALLS)?,
-                engine,
-            )
+            let pool = Pool::on(engine.clone(), requests, notify, MAX_CALLS)?;
+            (pool, engine)
         } else {
             let events = EventRing::new(self.rings[wire::QUEUE_EVENT].clone());
             let engine = Engine::start(events, None, devfile_class::hooks)?;
@@ -176,10 +167,8 @@ impl LinkControl {
                 engine.enable_checkpoints();
             }
             let requests = &self.rings[wire::QUEUE_REQUEST..];
-            (
-                Pool::start(engine.clone(), requests, notify, MAX_CALLS)?,
-                engine,
-            )
+            let pool = Pool::start(engine.clone(), requests, notify, MAX_CALLS)?;
+            (pool, engine)
         };
         Ok(Session {
             provider: LocalNodes::new(self.inventory.clone(), engine),
@@ -201,16 +190,8 @@ impl LinkControl {
             .start_engine(notify, hello.features)
             .map_err(|error| sys::errno_of(&error))?;
         let features = hello.features & (link::FEATURE_SHARING | link::FEATURE_REVOKE)
-            | if started.through_kvm {
-                link::FEATURE_KVM
-            } else {
-                0
-            }
-            | if started.reattaches {
-                link::FEATURE_REATTACH
-            } else {
-                0
-            };
+            | flag_if(started.through_kvm, link::FEATURE_KVM)
+            | flag_if(started.reattaches, link::FEATURE_REATTACH);
         *session = Some(Arc::new(started));
         message.put(&wire::Hello {
             version: wire::VERSION,
@@ -249,10 +230,8 @@ impl LinkControl {
             sharing: &sharing,
             away,
         };
-        let identity = self
-            .session()?
-            .provider
-            .bind(bind.key, bind.node, &binding)?;
+        let session = self.session()?;
+        let identity = session.provider.bind(bind.key, bind.node, &binding)?;
         message.put(&identity[..])
     }
 
@@ -273,10 +252,9 @@ impl LinkControl {
         let mut foreground = self.foreground.locked();
         if !std::mem::replace(&mut foreground.is_ours, is_ours) && is_ours {
             foreground.chords = foreground.chords.wrapping_add(1);
-            let session = self.session();
-            session
-                .iter()
-                .for_each(|it| it.provider.engine.notifier.announce());
+            if let Ok(session) = self.session() {
+                session.provider.engine.notifier.announce();
+            }
         }
     }
 
@@ -311,11 +289,7 @@ impl LinkControl {
     fn hold(&self, message: &mut Message) -> Result<()> {
         let (mmap, session) = (message.get()?, self.session()?);
         let token = if session.revokes { message.get()? } else { 0 };
-        let flags = if session.through_kvm {
-            link::HOLD_IO
-        } else {
-            0
-        };
+        let flags = flag_if(session.through_kvm, link::HOLD_IO);
         let file = session.provider.engine.file(message.header.handle)?;
         let (held, runs) = self.holds.map(&self.link, &file, &mmap, flags, token)?;
         session.provider.engine.notifier.wait_until_stored();

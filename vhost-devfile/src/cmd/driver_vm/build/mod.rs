@@ -10,7 +10,7 @@ mod system;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use self::archive::Archive;
 use self::modules::{Index, Module, Selection};
@@ -124,11 +124,10 @@ fn select(index: &Index, requests: &[String], release: &str) -> Result<Vec<Modul
         selection.add_if_known(USB_CONTROLLER)?;
     }
     selection.add_if_known(LINK_MODULE)?;
-    selection.has(LINK_MODULE).then_some(()).with_context(|| {
-        format!(
-            "Linux {release} has no module {LINK_MODULE}: install the guest driver for this \
-             kernel and run depmod, or add the path of {LINK_MODULE}.ko to the list of modules"
-        )
-    })?;
+    ensure!(
+        selection.has(LINK_MODULE),
+        "Linux {release} has no module {LINK_MODULE}: install the guest driver for this kernel \
+         and run depmod, or add the path of {LINK_MODULE}.ko to the list of modules"
+    );
     Ok(selection.into_modules())
 }

@@ -80,10 +80,8 @@ impl Index {
         } else {
             format!("did you mean {}?", similar.join(" or "))
         };
-        anyhow::anyhow!(
-            "{name}: Linux {} has no such module: {advice}",
-            self.release
-        )
+        let release = &self.release;
+        anyhow::anyhow!("{name}: Linux {release} has no such module: {advice}")
     }
 }
 

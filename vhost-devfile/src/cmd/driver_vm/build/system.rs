@@ -78,10 +78,8 @@ impl System {
                 ErrorKind::PermissionDenied => "have root copy it, and name the copy with --kernel",
                 _ => "name its file with --kernel",
             };
-            bail!(
-                "{}: cannot read the kernel: {error}: {advice}",
-                path.display()
-            )
+            let path = path.display();
+            bail!("{path}: cannot read the kernel: {error}: {advice}")
         })
     }
 

@@ -77,9 +77,8 @@ impl LogFile {
     }
 }
 
-pub struct Console {
-    file: Option<Arc<Mutex<LogFile>>>,
-}
+/// Holds the file of `--console-log`, if there is one.
+pub struct Console(Option<Arc<Mutex<LogFile>>>);
 
 #[derive(Default)]
 struct ConsoleTail {
@@ -99,9 +98,7 @@ impl Console {
             LogFile::open(path).with_context(|| format!("--console-log {}", path.display()))
         };
         let file = path.map(open).transpose()?;
-        Ok(Self {
-            file: file.map(Mutex::new).map(Arc::new),
-        })
+        Ok(Self(file.map(Mutex::new).map(Arc::new)))
     }
 
     /// Reads the VM's console and QEMU's own messages, each to its end.
@@ -112,7 +109,7 @@ impl Console {
     ) -> io::Result<VmOutput> {
         let (console_over, console_end) = oneshot::channel();
         let (messages_over, messages_end) = oneshot::channel();
-        let file = self.file.clone();
+        let file = self.0.clone();
         sys::spawn("console", move || {
             let _ = console_over.send(copy(console, file.as_deref()));
         })?;

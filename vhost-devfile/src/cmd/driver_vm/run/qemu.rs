@@ -167,10 +167,8 @@ impl Qemu {
                 format!("link{index}")
             };
             let path = text(path)?.replace(',', ",,");
-            add(
-                "-chardev",
-                &format!("socket,id={id},path={path},reconnect-ms=500"),
-            );
+            let chardev = format!("socket,id={id},path={path},reconnect-ms=500");
+            add("-chardev", &chardev);
             add("-device", &format!("virtio-devfile-link,chardev={id}"));
         }
 
@@ -178,10 +176,8 @@ impl Qemu {
         for (port, address) in (1..).zip(&args.pci) {
             let bridge = format!("pcie-root-port,id=port{port},chassis={port},hotplug=off");
             add("-device", &bridge);
-            add(
-                "-device",
-                &format!("vfio-pci,host={address},bus=port{port}"),
-            );
+            let device = format!("vfio-pci,host={address},bus=port{port}");
+            add("-device", &device);
         }
         ensure!(
             args.usb.len() <= USB_PORTS,
@@ -189,10 +185,8 @@ impl Qemu {
         );
         if !args.usb.is_empty() {
             let ports = args.usb.len();
-            add(
-                "-device",
-                &format!("qemu-xhci,id=usb,p2={ports},p3={ports}"),
-            );
+            let controller = format!("qemu-xhci,id=usb,p2={ports},p3={ports}");
+            add("-device", &controller);
         }
         // Name each device's port, or QEMU may put a slow hub in front of the device.
         for (port, choice) in (1..).zip(&args.usb) {

@@ -43,12 +43,9 @@ impl Relay {
                 command.arg("--socket-path").arg(guest);
                 command.arg("--link-socket").arg(link);
             }
+            let group = args.socket_group.iter();
             command
-                .args(
-                    args.socket_group
-                        .iter()
-                        .flat_map(|it| ["--socket-group", it]),
-                )
+                .args(group.flat_map(|it| ["--socket-group", it]))
                 .args(args.allow_class.iter().flat_map(|c| ["--allow-class", c]))
                 .args(classes.iter().flat_map(|it| ["--image-class", it]))
                 .args(&args.relay_arg)

@@ -8,7 +8,11 @@ use std::str::FromStr;
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use nix::unistd::{AccessFlags, eaccess};
+
+use crate::supervisor::inventory::sysfs::attribute;
+use crate::supervisor::inventory::usb_id;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Choice {
@@ -28,10 +32,7 @@ impl FromStr for Choice {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // QEMU takes 0 for "any", and would seize every device.
-        let id = |id: &str| {
-            let is_id = id.len() == 4 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-            u16::from_str_radix(id, 16).ok().filter(|n| is_id && *n > 0)
-        };
+        let id = |text| usb_id(text).filter(|id| *id > 0);
         let number = |text: &str| {
             let number = text.parse::<u8>().ok();
             number.filter(|number| *number > 0 && number.to_string() == text)
@@ -72,23 +73,12 @@ struct Device {
 
 impl Device {
     fn at(root: &Path, directory: &Path) -> Option<Self> {
-        let read = |name| {
-            Some(
-                fs::read_to_string(directory.join(name))
-                    .ok()?
-                    .trim()
-                    .to_owned(),
-            )
-        };
-        let node = format!(
-            "dev/bus/usb/{:0>3}/{:0>3}",
-            read("busnum")?,
-            read("devnum")?
-        );
+        let read = |name| attribute(directory, name);
+        let (bus, number) = (read("busnum")?, read("devnum")?);
         Some(Self {
             port: directory.file_name()?.to_str()?.into(),
             ids: format!("{}:{}", read("idVendor")?, read("idProduct")?),
-            node: root.join(node),
+            node: root.join(format!("dev/bus/usb/{bus:0>3}/{number:0>3}")),
         })
     }
 }
@@ -119,10 +109,10 @@ impl Choice {
                 }
             }
             several => {
-                let ports: Vec<_> = several.iter().map(|device| &*device.port).collect();
+                let ports = several.iter().map(|it| &it.port).join(" or --usb ");
                 bail!(
-                    "--usb {self}: several devices have these ids: choose by port, with --usb {}",
-                    ports.join(" or --usb ")
+                    "--usb {self}: several devices have these ids: choose by port, with --usb \
+                     {ports}"
                 );
             }
         }
