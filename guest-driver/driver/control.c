@@ -52,8 +52,8 @@ static int devfile_hello(struct devfile_device *dev)
 	hello = devfile_call_body(call);
 	hello->version = cpu_to_le32(VIRTIO_DEVFILE_VERSION);
 	/*
-	 * Ask for no features on QEMU's generic device: it has no window, and resetting it does
-	 * not make the real driver let go of guest pages.
+	 * Ask for no features on an unpatched QEMU: its device has no window, and resetting it
+	 * does not make the real driver let go of guest pages.
 	 */
 	if (dev->windows.window[VIRTIO_DEVFILE_WINDOW_RW].nr_pages)
 		hello->features = cpu_to_le64(DEVFILE_FEATURES);

@@ -43,6 +43,11 @@ static void devfile_event_handle(struct devfile_device *dev,
 	unsigned long flags;
 
 	trace_devfile_event(dev, event);
+	if (le32_to_cpu(event->kind) == VIRTIO_DEVFILE_EVENT_START_OVER) {
+		if (devfile_is_borrowed(dev->vdev))
+			devfile_epoch_end(&dev->epoch);
+		return;
+	}
 	xa_lock_irqsave(&dev->files, flags);
 	df = xa_load(&dev->files, le32_to_cpu(event->handle));
 	if (df)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The virtio driver: probe, remove and power management. */
 #include <linux/module.h>
+#include <linux/virtio_blk.h>
 
 #include "../mm/revoke.h"
 #include "../node/user_mem.h"
@@ -15,6 +16,7 @@
 static struct virtio_device_id devfile_ids[] = {
 	{ VIRTIO_DEVFILE_DEFAULT_ID, VIRTIO_DEV_ANY_ID },
 	{ VIRTIO_DEVFILE_BORROWED_ID, VIRTIO_DEV_ANY_ID },
+	{ DEVFILE_BORROWED_DISK_ID, VIRTIO_DEV_ANY_ID },
 	{}
 };
 MODULE_DEVICE_TABLE(virtio, devfile_ids);
@@ -30,10 +32,13 @@ static int devfile_find_queues(struct devfile_device *dev)
 		[VIRTIO_DEVFILE_QUEUE_EVENT] = { "event", devfile_events_interrupt },
 	};
 	struct virtqueue *vqs[VIRTIO_DEVFILE_MAX_QUEUES];
-	unsigned int i, count = devfile_config_read(dev->vdev, num_queues);
-	unsigned int shortest = UINT_MAX;
+	unsigned int i, count, shortest = UINT_MAX;
 	int err;
 
+	if (devfile_is_borrowed(dev->vdev))
+		count = devfile_borrowed_num_queues(dev->vdev);
+	else
+		count = devfile_config_read(dev->vdev, num_queues);
 	if (count <= VIRTIO_DEVFILE_QUEUE_REQUEST || count > VIRTIO_DEVFILE_MAX_QUEUES) {
 		dev_err(&dev->vdev->dev, "has %u queues: give it 1 to %u request queues\n", count,
 			VIRTIO_DEVFILE_MAX_QUEUES - VIRTIO_DEVFILE_QUEUE_REQUEST);
@@ -196,6 +201,8 @@ static const struct dev_pm_ops devfile_pm_ops = {
 static const unsigned int devfile_features[] = {
 	VIRTIO_DEVFILE_F_GUEST,
 	VIRTIO_DEVFILE_F_WINDOW_STATE,
+	/* On a borrowed disk, accepting this without the block size tells the daemon who we are. */
+	VIRTIO_BLK_F_MQ,
 };
 
 static struct virtio_driver devfile_driver = {
@@ -211,6 +218,14 @@ static struct virtio_driver devfile_driver = {
 	.restore = devfile_restore,
 };
 
+static void devfile_driver_unregister(void)
+{
+	unregister_virtio_driver(&devfile_driver);
+	/* The destructor of a WATCH call may still be queueing work on devfile_epoch_wq. */
+	flush_workqueue(devfile_wq);
+	destroy_workqueue(devfile_epoch_wq);
+}
+
 int __init devfile_driver_init(void)
 {
 	int err;
@@ -219,15 +234,18 @@ int __init devfile_driver_init(void)
 	if (!devfile_epoch_wq)
 		return -ENOMEM;
 	err = register_virtio_driver(&devfile_driver);
-	if (err)
+	if (err) {
 		destroy_workqueue(devfile_epoch_wq);
+		return err;
+	}
+	err = devfile_borrow_init(&devfile_driver);
+	if (err)
+		devfile_driver_unregister();
 	return err;
 }
 
 void devfile_driver_exit(void)
 {
-	unregister_virtio_driver(&devfile_driver);
-	/* The destructor of a WATCH call may still be queueing work on devfile_epoch_wq. */
-	flush_workqueue(devfile_wq);
-	destroy_workqueue(devfile_epoch_wq);
+	devfile_borrow_exit(&devfile_driver);
+	devfile_driver_unregister();
 }

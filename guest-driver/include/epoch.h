@@ -48,6 +48,18 @@ struct devfile_epoch {
 	struct devfile_reprobe *reprobe;
 };
 
+/*
+ * The id that driver/borrow.c gives to a disk that is really ours. It exists only in this kernel,
+ * and is too large for a PCI device to have.
+ */
+#define DEVFILE_BORROWED_DISK_ID	0x10002
+
+/* Such a device has a disk's config space, and so no epoch: an event ends the binding instead. */
+static inline bool devfile_is_borrowed(const struct virtio_device *vdev)
+{
+	return vdev->id.device == DEVFILE_BORROWED_DISK_ID;
+}
+
 #define devfile_config_read(vdev, field) ({					\
 	u32 __value;								\
 	virtio_cread_le(vdev, struct virtio_devfile_config, field, &__value);	\
@@ -103,19 +115,22 @@ static inline void devfile_epoch_check_work(struct work_struct *work)
 /* Call after DRIVER_OK, and at each config interrupt. */
 static inline void devfile_epoch_check(struct devfile_epoch *epoch)
 {
-	queue_work(epoch->wq, &epoch->check);
+	if (!devfile_is_borrowed(epoch->vdev))
+		queue_work(epoch->wq, &epoch->check);
 }
 
 /* Call before DRIVER_OK. Checks the magic number, since another type of device may use our id. */
 static inline int devfile_epoch_init(struct devfile_epoch *epoch, struct virtio_device *vdev,
 				     struct workqueue_struct *wq, u32 magic, unsigned int feature)
 {
+	bool borrowed = devfile_is_borrowed(vdev);
+
 	if (!virtio_has_feature(vdev, VIRTIO_F_VERSION_1) || !vdev->config->get ||
-	    devfile_config_read(vdev, magic) != magic) {
+	    (!borrowed && devfile_config_read(vdev, magic) != magic)) {
 		dev_info(&vdev->dev, "wrong magic number: set virtio_id to the id that QEMU uses\n");
 		return -ENODEV;
 	}
-	if (!virtio_has_feature(vdev, feature) ||
+	if ((!borrowed && !virtio_has_feature(vdev, feature)) ||
 	    !virtio_has_feature(vdev, VIRTIO_RING_F_INDIRECT_DESC)) {
 		dev_err(&vdev->dev, "a required feature is missing: check the device's socket and options\n");
 		return -ENODEV;
@@ -128,6 +143,11 @@ static inline int devfile_epoch_init(struct devfile_epoch *epoch, struct virtio_
 	INIT_WORK(&epoch->check, devfile_epoch_check_work);
 	epoch->vdev = vdev;
 	epoch->wq = wq;
+	if (borrowed) {
+		/* Requests wait in the queues until a back end is there. */
+		epoch->up = true;
+		return 0;
+	}
 	/*
 	 * Read the epoch before the state, so that a change between the reads shows as a new
 	 * epoch.

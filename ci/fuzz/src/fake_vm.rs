@@ -12,7 +12,7 @@ use devfile_virtio::{Memory, Ring};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use virtio_queue::{Queue, QueueT};
-use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, FileOffset, GuestAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::InputReader;
@@ -76,7 +76,7 @@ impl Ram {
                     let file = FileOffset::from_arc(file.clone(), place.start);
                     (GuestAddress(at), index(RAM_SIZE / 2), Some(file))
                 });
-                Arc::new(GuestMemoryMmap::from_ranges_with_files(Vec::from_iter(halves)).unwrap())
+                Arc::new(devfile_virtio::Ram::from_ranges_with_files(Vec::from_iter(halves)).unwrap())
             };
         }
         let ram = Self(MEMORY.with(Memory::clone));

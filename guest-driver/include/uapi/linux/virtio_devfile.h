@@ -399,6 +399,8 @@ struct virtio_devfile_fsync {
 
 #define VIRTIO_DEVFILE_EVENT_READY	1	/* value: a poll mask */
 #define VIRTIO_DEVFILE_EVENT_SIGIO	2	/* value: POLL_IN to POLL_HUP */
+/* Only on a borrowed disk, which has no epoch: the driver must reset the device. */
+#define VIRTIO_DEVFILE_EVENT_START_OVER	3
 
 struct virtio_devfile_event {
 	__le32 kind;

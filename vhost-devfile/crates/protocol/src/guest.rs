@@ -139,6 +139,7 @@ shared_with_c! {
 
     const EVENT_READY: u32 = 1;
     const EVENT_SIGIO: u32 = 2;
+    const EVENT_START_OVER: u32 = 3;
 
     struct Config = config {
         magic: u32,

@@ -11,11 +11,12 @@ use devfile_control::queue::MapReply;
 use devfile_ipc::arbiter::{Request, client};
 use devfile_protocol::link::{self, Held};
 use devfile_protocol::{self as wire, PAGE_SIZE};
+use devfile_virtio::Ram;
 use devfile_virtio::window::{Place, Run, SessionWindows};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use vm_memory::{Address, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{Address, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::FromBytes;
 
 use crate::link::Link;
@@ -61,7 +62,7 @@ impl Drop for Claims {
 }
 
 /// The parts of `claimed` that lie in the driver VM's RAM, as runs of its memory files.
-fn within_ram<'a>(memory: &'a GuestMemoryMmap, claimed: &[link::Run]) -> Vec<Run<'a>> {
+fn within_ram<'a>(memory: &'a Ram, claimed: &[link::Run]) -> Vec<Run<'a>> {
     let parts = memory.iter().flat_map(|region| {
         let first = region.start_addr().raw_value();
         claimed.iter().filter_map(move |run| {
@@ -81,7 +82,7 @@ fn within_ram<'a>(memory: &'a GuestMemoryMmap, claimed: &[link::Run]) -> Vec<Run
 }
 
 fn locate(
-    memory: &GuestMemoryMmap,
+    memory: &Ram,
     claimed: impl Iterator<Item = link::Run>,
     len: u64,
 ) -> std::result::Result<Vec<Run<'_>>, ProtocolViolation> {
@@ -229,7 +230,7 @@ mod tests {
     use super::*;
 
     /// Two pages at 0 and two at 1 MiB, one after the other in their file.
-    fn ram() -> Arc<GuestMemoryMmap> {
+    fn ram() -> Arc<Ram> {
         let file = Arc::new(tempfile::tempfile().unwrap());
         file.set_len(0x4000).unwrap();
         let region = |address, offset| {
@@ -239,10 +240,7 @@ mod tests {
                 Some(FileOffset::from_arc(file.clone(), offset)),
             )
         };
-        Arc::new(
-            GuestMemoryMmap::from_ranges_with_files([region(0, 0), region(0x10_0000, 0x2000)])
-                .unwrap(),
-        )
+        Arc::new(Ram::from_ranges_with_files([region(0, 0), region(0x10_0000, 0x2000)]).unwrap())
     }
 
     fn located(claimed: &[(u64, u64)], len: u64) -> Option<Vec<(u64, u64)>> {

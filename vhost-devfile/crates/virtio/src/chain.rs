@@ -10,7 +10,13 @@ use devfile_protocol::{MAX_SEGMENTS, PAGE_SIZE};
 use nix::Result;
 use nix::errno::Errno;
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::bitmap::RefSlice;
+use vm_memory::{Address, GuestAddress, GuestMemoryBackend, VolatileSlice};
+
+use crate::{DirtyLog, Ram};
+
+/// Contiguous bytes of a grant.
+type Granted<'a> = VolatileSlice<'a, RefSlice<'a, DirtyLog>>;
 
 const MAX_DESCRIPTORS: usize = (MAX_TRANSFER as u64 / PAGE_SIZE) as usize + 2 * MAX_SEGMENTS + 8;
 
@@ -36,10 +42,10 @@ impl Part {
     /// position within those bytes. Every access to a grant goes through this function.
     pub(super) fn visit(
         &self,
-        memory: &GuestMemoryMmap,
+        memory: &Ram,
         offset: usize,
         len: usize,
-        mut visit: impl FnMut(VolatileSlice, usize),
+        mut visit: impl FnMut(Granted, usize),
     ) -> Result<()> {
         let end = offset
             .checked_add(len)
@@ -82,7 +88,7 @@ impl Chain {
         &mut self,
         head: u16,
         descriptors: impl Iterator<Item = Descriptor>,
-        memory: &GuestMemoryMmap,
+        memory: &Ram,
     ) {
         self.head = head;
         self.clear();
@@ -96,11 +102,7 @@ impl Chain {
         self.writable.clear();
     }
 
-    fn append(
-        &mut self,
-        descriptors: impl Iterator<Item = Descriptor>,
-        memory: &GuestMemoryMmap,
-    ) -> bool {
+    fn append(&mut self, descriptors: impl Iterator<Item = Descriptor>, memory: &Ram) -> bool {
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             let part = if descriptor.is_write_only() {
                 &mut self.writable
@@ -136,8 +138,8 @@ mod tests {
     const NEXT: u32 = VRING_DESC_F_NEXT;
     const WRITE: u32 = VRING_DESC_F_WRITE;
 
-    fn load(descriptors: &[(u64, u32, u32)]) -> (Chain, GuestMemoryMmap) {
-        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
+    fn load(descriptors: &[(u64, u32, u32)]) -> (Chain, Ram) {
+        let memory = Ram::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
         let descriptors = descriptors.iter().map(|&(address, len, flags)| {
             Descriptor::new(address, len, flags.try_into().unwrap(), 0)
         });
@@ -151,7 +153,7 @@ mod tests {
         let (chain, memory) = load(&[(8, 2, NEXT), (0, 0, NEXT), (2, 3, NEXT), (99, 1, WRITE)]);
         memory.write_slice(b"0123456789", GuestAddress(0)).unwrap();
         let mut seen = [0u8; 3];
-        let copy = |slice: VolatileSlice, at: usize| _ = slice.copy_to(&mut seen[at..]);
+        let copy = |slice: Granted, at: usize| _ = slice.copy_to(&mut seen[at..]);
         chain.readable.visit(&memory, 1, 3, copy).unwrap();
         assert_eq!(&seen, b"923");
         assert_eq!(

@@ -17,9 +17,11 @@ use devfile_base::sys::Locked;
 use nix::fcntl::OFlag;
 use vhost_user_backend::{VringMutex, VringStateGuard, VringStateMutGuard, VringT};
 use virtio_queue::Error;
-use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vm_memory::GuestMemoryAtomic;
 
-type Space = GuestMemoryAtomic<GuestMemoryMmap>;
+use crate::Ram;
+
+type Space = GuestMemoryAtomic<Ram>;
 
 /// Makes input on `fence` raise `SIGKILL`. This has no effect on the eventfd that other front ends
 /// pass, as an eventfd raises no signal.
@@ -31,7 +33,7 @@ fn arm(fence: &File) -> nix::Result<()> {
 /// Wraps the vring of `vhost-user-backend` to capture its error descriptor, which the library does
 /// not expose.
 #[derive(Clone)]
-pub(crate) struct FencedVring(VringMutex, Arc<Mutex<Option<Arc<File>>>>);
+pub(crate) struct FencedVring(VringMutex<Space>, Arc<Mutex<Option<Arc<File>>>>);
 
 impl FencedVring {
     pub(crate) fn error_fd(&self) -> Option<Arc<File>> {
@@ -40,11 +42,11 @@ impl FencedVring {
 }
 
 impl<'a> VringStateGuard<'a, Space> for FencedVring {
-    type G = <VringMutex as VringStateGuard<'a, Space>>::G;
+    type G = <VringMutex<Space> as VringStateGuard<'a, Space>>::G;
 }
 
 impl<'a> VringStateMutGuard<'a, Space> for FencedVring {
-    type G = <VringMutex as VringStateMutGuard<'a, Space>>::G;
+    type G = <VringMutex<Space> as VringStateMutGuard<'a, Space>>::G;
 }
 
 macro_rules! delegate {

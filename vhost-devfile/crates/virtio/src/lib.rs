@@ -2,7 +2,9 @@
 
 //! Virtio rings and vhost-user: how requests arrive, and how pages reach a window.
 
+mod borrowed;
 mod chain;
+mod dirty_log;
 mod events;
 mod fence;
 mod job;
@@ -16,6 +18,7 @@ pub mod vhost;
 pub mod window;
 
 pub use chain::Chain;
+pub use dirty_log::DirtyLog;
 pub use events::EventRing;
 pub use locate::locate;
 pub use ring::{Delegate, LiveRing, Ring};
@@ -23,4 +26,7 @@ pub use spin::{Notify, SPIN_MICROSECONDS, Spinner, prepare_spinning};
 
 /// A snapshot of a peer's memory table. A *peer* is whoever drives a ring: a VM, or for an engine
 /// in a driver VM, the relay.
-pub type Memory = std::sync::Arc<vm_memory::GuestMemoryMmap>;
+pub type Memory = std::sync::Arc<Ram>;
+
+/// A peer's RAM, mapped into this process. Each write to it is logged while the peer migrates.
+pub type Ram = vm_memory::GuestMemoryMmap<DirtyLog>;

@@ -6,17 +6,17 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use devfile_protocol::{self as wire, PAGE_SIZE};
 use nix::errno::Errno;
-use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use crate::Ring;
 use crate::message::GuestPages;
 use crate::window::Run;
+use crate::{Ram, Ring};
 
 /// Turns the addresses and lengths that a VM claims into runs of its memory files, merging adjacent
 /// runs. They must be whole pages of the VM's RAM, `len` bytes in all. The error text completes the
 /// sentence "the VM has ...".
 pub fn locate(
-    memory: &GuestMemoryMmap,
+    memory: &Ram,
     claimed: impl Iterator<Item = (u64, u64)>,
     len: u64,
 ) -> Result<Vec<Run<'_>>, &'static str> {

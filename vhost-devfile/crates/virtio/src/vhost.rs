@@ -7,7 +7,7 @@
 //! once a ring has started, this module takes it over from the library, kicks included.
 //!
 //! This project's QEMU device owns config space and the windows, and never asks the back end about
-//! them. The generic device of an unpatched QEMU does: see `get_config` and `get_shmem_config`.
+//! them. An unpatched QEMU lends us its disk, see [`borrowed`], or its generic device.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -18,20 +18,23 @@ use devfile_base::sys::Locked;
 use devfile_protocol as wire;
 use vhost::vhost_user::message::VhostUserShMemConfig;
 use vhost::vhost_user::{self, Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
-use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringEpollHandler, VringT};
+use vhost_user_backend::{
+    VhostUserBackend, VhostUserDaemon, VringEpollHandler, VringState, VringT,
+};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 use virtio_queue::{Queue, QueueT};
-use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{
     EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
 };
 use zerocopy::IntoBytes;
 
+use crate::borrowed::{self, Marks, Rings};
 use crate::fence::FencedVring;
 use crate::window::Channel;
-use crate::{Memory, Ring};
+use crate::{DirtyLog, Memory, Ram, Ring, dirty_log};
 
 /// QEMU's limit.
 const MAX_QUEUE_SIZE: usize = 1024;
@@ -75,10 +78,13 @@ pub fn serve_one<D: Device>(
             rings: Vec::new(),
             vrings: Vec::new(),
             session: None,
+            driver: Driver::Direct,
+            marks: Marks::default(),
+            has_sent_start_over: false,
         }),
     });
     let describe = |error| anyhow!("vhost-user: {error}");
-    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let memory = GuestMemoryAtomic::new(Ram::new());
     let mut daemon =
         VhostUserDaemon::new("vhost-user".into(), backend.clone(), memory).map_err(describe)?;
     for event_loop in daemon.get_epoll_handlers() {
@@ -102,11 +108,57 @@ pub fn serve_one<D: Device>(
     Ok(())
 }
 
+/// Who has set the rings up, as the accepted features show.
+#[derive(Clone, Copy, PartialEq)]
+enum Driver {
+    /// Our driver, on a device that passes our feature bit.
+    Direct,
+    /// Our driver, on a borrowed disk.
+    Borrowing,
+    /// Firmware, or another driver that takes the device for a disk. Its rings are not served.
+    Foreign,
+}
+
 struct State<S> {
+    driver: Driver,
+    marks: Marks,
+    /// For stale rings, since they were last started.
+    has_sent_start_over: bool,
     memory: Memory,
     rings: Vec<Arc<Ring>>,
     vrings: Vec<FencedVring>,
     session: Option<S>,
+}
+
+impl<S> State<S> {
+    fn end_session(&mut self) {
+        self.rings.drain(..).for_each(|ring| ring.kill());
+        self.session = None;
+        self.marks = Marks::default();
+    }
+
+    /// Returns whether a borrowed disk's ring, which has just started, may be served.
+    fn accept_borrowed(&mut self, index: usize, vrings: &[FencedVring]) -> io::Result<bool> {
+        match self.marks.examine(vrings, &self.memory) {
+            Rings::Unchanged => {}
+            Rings::New => {
+                self.end_session();
+                self.marks = Marks::write(vrings, &self.memory);
+            }
+            Rings::Stale => {
+                self.end_session();
+                if index == wire::QUEUE_EVENT
+                    && !self.has_sent_start_over
+                    && borrowed::send_start_over(&vrings[index], &self.memory)?
+                {
+                    log::info!("the guest was restored or has outlived a daemon: it starts over");
+                    self.has_sent_start_over = true;
+                }
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }
 
 struct Backend<D: Device> {
@@ -116,14 +168,30 @@ struct Backend<D: Device> {
     state: Mutex<State<D::Session>>,
 }
 
+fn is_running(vring: &VringState<GuestMemoryAtomic<Ram>>) -> bool {
+    vring.is_enabled() && vring.get_queue().ready()
+}
+
 impl<D: Device> Backend<D> {
+    /// A driver VM's link needs windows, so only a guest's device can be a borrowed disk.
+    const CAN_BORROW: bool = D::FEATURE == wire::F_GUEST;
+
     fn take_over(&self, index: usize, vrings: &[FencedVring]) -> io::Result<()> {
         let mut state = self.state.locked();
         let vring = vrings[index].clone();
+        let is_served = match state.driver {
+            Driver::Direct => true,
+            Driver::Borrowing => {
+                is_running(&vring.get_ref()) && state.accept_borrowed(index, vrings)?
+            }
+            Driver::Foreign => false,
+        };
+        if !is_served {
+            return Ok(());
+        }
         let (queue, kick, call) = {
             let vring = vring.get_ref();
-            let running = vring.is_enabled() && vring.get_queue().ready();
-            let Some(kick) = vring.get_kick().as_ref().filter(|_| running) else {
+            let Some(kick) = vring.get_kick().as_ref().filter(|_| is_running(&vring)) else {
                 return Ok(());
             };
             if let Some(event_loop) = self.event_loop.get().and_then(Weak::upgrade) {
@@ -159,7 +227,7 @@ impl<D: Device> Backend<D> {
 }
 
 impl<D: Device> VhostUserBackend for Backend<D> {
-    type Bitmap = ();
+    type Bitmap = DirtyLog;
     type Vring = FencedVring;
 
     fn num_queues(&self) -> usize {
@@ -171,14 +239,35 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     }
 
     fn features(&self) -> u64 {
+        let borrowed = borrowed::FEATURES | VhostUserVirtioFeatures::LOG_ALL.bits();
         1 << D::FEATURE
+            | if Self::CAN_BORROW { borrowed } else { 0 }
             | 1 << VIRTIO_F_VERSION_1
             | 1 << VIRTIO_RING_F_INDIRECT_DESC
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
     }
 
+    /// Called before the rings start, and again when a migration begins or ends.
+    fn acked_features(&self, features: u64) {
+        let mut state = self.state.locked();
+        state.driver = if features & 1 << D::FEATURE != 0 {
+            Driver::Direct
+        } else if Self::CAN_BORROW && borrowed::is_our_driver(features) {
+            self.channel.forbid();
+            Driver::Borrowing
+        } else {
+            // An older QEMU reports no reset, so the firmware's probe is the first sign of one.
+            state.end_session();
+            Driver::Foreign
+        };
+        if features & VhostUserVirtioFeatures::LOG_ALL.bits() == 0 {
+            dirty_log::stop(&state.memory);
+        }
+    }
+
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
         VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::LOG_SHMFD
             | VhostUserProtocolFeatures::REPLY_ACK
             | VhostUserProtocolFeatures::BACKEND_REQ
             | VhostUserProtocolFeatures::BACKEND_SEND_FD
@@ -191,9 +280,11 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     /// Does nothing, as `VIRTIO_RING_F_EVENT_IDX` is not offered.
     fn set_event_idx(&self, _enabled: bool) {}
 
-    fn update_memory(&self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
+    fn update_memory(&self, memory: GuestMemoryAtomic<Ram>) -> io::Result<()> {
         let mut state = self.state.locked();
-        state.memory = memory.memory().into_inner();
+        let new = memory.memory().into_inner();
+        dirty_log::carry_over(&state.memory, &new)?;
+        state.memory = new;
         state
             .rings
             .iter()
@@ -209,6 +300,9 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     /// rings, as for a pause. A paused guest reads nothing, whereas a driver that starts over reads
     /// config space first. So a read while all rings are stopped means a reset.
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
+        if offset == 0 && size as usize > size_of::<wire::Config>() {
+            return borrowed::config(size as usize);
+        }
         let is_stopped = |vring: &FencedVring| !vring.get_ref().get_queue().ready();
         let was_reset = self.state.locked().vrings.iter().all(is_stopped);
         if was_reset {
@@ -245,16 +339,18 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     }
 
     fn stop_vring(&self, index: u32) -> io::Result<()> {
-        let state = self.state.locked();
-        if let Some(next) = state.rings.get(index as usize).and_then(|ring| ring.stop()) {
-            state.vrings[index as usize].set_queue_next_avail(next);
+        let (state, index) = (&mut *self.state.locked(), index as usize);
+        state.has_sent_start_over = false;
+        if let Some(next) = state.rings.get(index).and_then(|ring| ring.stop()) {
+            state.vrings[index].set_queue_next_avail(next);
+        }
+        if let Some(vring) = state.vrings.get(index) {
+            state.marks.renew(index, vring, &state.memory);
         }
         Ok(())
     }
 
     fn reset_device(&self) {
-        let mut state = self.state.locked();
-        state.rings.drain(..).for_each(|ring| ring.kill());
-        state.session = None;
+        self.state.locked().end_session();
     }
 }

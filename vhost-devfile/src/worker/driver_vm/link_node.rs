@@ -12,12 +12,12 @@ use std::time::Duration;
 use devfile_base::sys::Mapping;
 use devfile_protocol::link::{self, RINGS};
 use devfile_protocol::{self as wire, PAGE_SIZE};
-use devfile_virtio::{Memory, Ring};
+use devfile_virtio::{Memory, Ram, Ring};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use virtio_queue::{Queue, QueueState};
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
+use vm_memory::{FileOffset, GuestAddress};
 
 use super::flag_if;
 
@@ -85,7 +85,7 @@ impl LinkNode {
     pub fn rings(&self) -> io::Result<Vec<Arc<Ring>>> {
         let file = FileOffset::from_arc(self.file.clone(), 0);
         let arena = [(GuestAddress(0), self.arena_size, Some(file))];
-        let arena = GuestMemoryMmap::from_ranges_with_files(arena).map_err(io::Error::other)?;
+        let arena = Ram::from_ranges_with_files(arena).map_err(io::Error::other)?;
         let memory = Memory::new(arena);
         let start = |(index, layout): (usize, &link::RingLayout)| {
             let queue = Queue::try_from(QueueState {
