@@ -14,7 +14,8 @@ use crate::agent::{Job, Process, Sink};
 use crate::cmd;
 use crate::rig::{Config, Mode, Rig, Vm};
 use crate::setup::Artifacts;
-use crate::setup::kernel::{Kernel, KernelArgs, Kernels};
+use crate::setup::kernel::Kernel;
+use crate::setup::versions::{VersionArgs, Versions};
 
 /// The exit status when the command gave none, for example because its guest died. env(1) and
 /// timeout(1) use the same number.
@@ -45,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     daemon_arg: Vec<String>,
     #[command(flatten)]
-    kernels: KernelArgs,
+    versions: VersionArgs,
     /// The outer VM's kernel, which with --mode nested-host has KVM and the devices' drivers
     #[arg(
         long,
@@ -97,7 +98,7 @@ fn boot_and_run(args: Args) -> Result<u8> {
     };
     // Check the options before the builds, which can take minutes.
     config.check()?;
-    let artifacts = artifacts(args.mode, args.kernels.kernels())?;
+    let artifacts = artifacts(args.mode, args.versions.versions())?;
     let rig = Rig::boot(&artifacts, config, artifacts.deadline())?;
 
     let start = |guest: &Vm| {
@@ -121,22 +122,27 @@ fn boot_and_run(args: Args) -> Result<u8> {
     Ok(status)
 }
 
-fn artifacts(mode: Mode, kernels: Kernels) -> Result<Artifacts> {
-    let Kernels { guest, driver_vm } = kernels;
+fn artifacts(mode: Mode, versions: Versions) -> Result<Artifacts> {
+    let Versions {
+        guest,
+        driver_vm,
+        qemu,
+    } = versions;
     let default = Kernel::default();
     match mode {
-        Mode::DriverVm => Artifacts::with_kernels(kernels),
-        Mode::Kvm | Mode::NestedHost => Artifacts::nested(kernels),
+        Mode::DriverVm => Artifacts::with_versions(versions),
+        Mode::Kvm | Mode::NestedHost => Artifacts::nested(versions),
         Mode::Host => {
             ensure!(
                 driver_vm == default || driver_vm == guest,
                 "--driver-kernel is for the driver VM, and --mode host has none"
             );
-            Artifacts::with_kernels(Kernels {
-                guest,
+            Artifacts::with_versions(Versions {
                 driver_vm: guest,
+                ..versions
             })
         }
+        Mode::Native if qemu.is_some() => bail!("--qemu is for guests, and --mode native has none"),
         // Either option can name the kernel of the only VM.
         Mode::Native if driver_vm == default => Artifacts::native(guest),
         Mode::Native if guest == default || guest == driver_vm => Artifacts::native(driver_vm),

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::setup::kernel::KernelArgs;
+use xtask::setup::versions::VersionArgs;
 use xtask::{RigCommand, checkout};
 
 use crate::record::Record;
@@ -44,7 +44,7 @@ struct TestArgs {
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
-    kernels: KernelArgs,
+    versions: VersionArgs,
 }
 
 fn main() -> ExitCode {
@@ -64,13 +64,13 @@ fn main() -> ExitCode {
 /// Returns whether the run has passed.
 fn test(args: TestArgs) -> Result<bool> {
     let start = Instant::now();
-    let kernels = args.kernels.kernels();
+    let versions = args.versions.versions();
     let path = checkout::target_dir()?.join("test-record.jsonl");
-    let record = Record::open(path, &checkout::top(), &format!("{kernels:?}"))?;
+    let record = Record::open(path, &checkout::top(), &format!("{versions:?}"))?;
     let mut runner = Runner::new(args.selection, record);
     lint::run(&mut runner);
     runner.stage("unit", unit::run);
-    runner.stage("system", |runner| system::run(runner, kernels));
+    runner.stage("system", |runner| system::run(runner, versions));
     println!("the run took {} s", start.elapsed().as_secs());
     Ok(runner.finish())
 }

@@ -9,7 +9,7 @@ use devfile_harness::recovery::{Fixture, resource_snapshot};
 use devfile_harness::{Harness, Prerequisites};
 use sha2::{Digest, Sha256};
 use xtask::rig::Mode;
-use xtask::setup::kernel::KernelArgs;
+use xtask::setup::versions::VersionArgs;
 
 /// The heartbeat timeout: short enough to wait out many times, and long enough for a busy machine.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long)]
     mode: Option<Mode>,
     #[command(flatten)]
-    kernels: KernelArgs,
+    versions: VersionArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
             (Mode::DriverVm, args.rounds.div_ceil(2)),
         ],
     };
-    let built = Prerequisites::get(args.kernels.kernels())?;
+    let built = Prerequisites::get(args.versions.versions())?;
     // Turn huge pages off for the processes that start here, as `Fixture` does in a driver VM.
     nix::sys::prctl::set_thp_disable(true)?;
     let mut verdict = Ok(());

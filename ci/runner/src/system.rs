@@ -10,7 +10,8 @@ use devfile_harness::suite::{self, Group};
 use devfile_harness::{Harness, Prerequisites, Scenario};
 use devfile_scenarios::{self as scenarios, self_test};
 use nix::unistd::geteuid;
-use xtask::setup::kernel::{Kernel, Kernels};
+use xtask::setup::kernel::Kernel;
+use xtask::setup::versions::Versions;
 
 use crate::runner::Runner;
 
@@ -28,15 +29,15 @@ fn full_name(scenario: &Scenario) -> String {
 }
 
 // libtest-mimic takes only tests that are 'static, so what they borrow is leaked.
-pub fn run(runner: &mut Runner, kernels: Kernels) -> Result<()> {
+pub fn run(runner: &mut Runner, versions: Versions) -> Result<()> {
     let no_slow = !(runner.selection.all || runner.selection.slow);
     let no_nested = !(runner.selection.all || runner.selection.nested);
-    let other_kernel = kernels != Kernels::default();
+    let other_kernel = versions != Versions::default();
     // In the nested modes, only the outer VM has the debug kernel.
-    let cannot_nest = other_kernel && kernels.guest != Kernel::Debug;
+    let cannot_nest = other_kernel && versions.guest != Kernel::Debug;
 
     let suites = suite::load_all()?.leak();
-    let mut groups = Vec::from_iter(suites.iter().flat_map(|suite| suite.groups(kernels)));
+    let mut groups = Vec::from_iter(suites.iter().flat_map(|suite| suite.groups(versions)));
     for group in &mut groups {
         group.runs.retain(|run| {
             let reason = first_reason(&[
@@ -51,7 +52,7 @@ pub fn run(runner: &mut Runner, kernels: Kernels) -> Result<()> {
     let (nested_groups, groups): (Vec<_>, Vec<_>) =
         groups.into_iter().partition(|group| group.mode.is_nested());
 
-    let on_debug_kernel = match kernels.driver_vm {
+    let on_debug_kernel = match versions.driver_vm {
         Kernel::Debug => self_test::ON_DEBUG_KERNEL,
         _ => &[],
     };
@@ -84,10 +85,10 @@ pub fn run(runner: &mut Runner, kernels: Kernels) -> Result<()> {
     // Reports the skipped tests.
     runner.run_queue();
 
-    run_on(runner, || Prerequisites::get(kernels), groups, &plain)?;
+    run_on(runner, || Prerequisites::get(versions), groups, &plain)?;
     run_on(
         runner,
-        || Prerequisites::nested(kernels),
+        || Prerequisites::nested(versions),
         nested_groups,
         &nested,
     )
@@ -105,7 +106,7 @@ fn run_on(
     }
     let built = &*Box::leak(Box::new(build()?));
     for group in &*groups.leak() {
-        match group.kernels.map(Prerequisites::get) {
+        match group.versions.map(Prerequisites::get) {
             None => add_group(runner, built, group),
             Some(Ok(own)) => add_group(runner, Box::leak(Box::new(own)), group),
             Some(Err(error)) => runner.add(&group.runs[0].name, false, || Err(error)),

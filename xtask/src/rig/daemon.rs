@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::{Rig, Vm, daemon_args, numbered, vm};
 use crate::agent::{Job, Process};
+use crate::setup::stock_qemu;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// An emulated driver VM on a busy machine can miss heartbeats for many seconds.
@@ -210,10 +211,12 @@ impl Rig<'_> {
     ) -> Result<Vec<String>> {
         self.resources.artifacts.product()?;
         let path = vm::option_value(&self.socket(name));
-        // QEMU's generic vhost-user device must be connected from the start, so only ours
-        // reconnect.
-        let is_ours = device.starts_with("virtio-devfile");
-        let reconnect = if is_ours { ",reconnect-ms=500" } else { "" };
+        let (device, reconnect) = match self.resources.stock_qemu_of(name) {
+            Some(qemu) => (stock_qemu::DEVICE, format!(",{}", qemu.reconnect_option())),
+            None if device.starts_with("virtio-devfile") => (device, ",reconnect-ms=500".into()),
+            // QEMU's generic vhost-user device must be connected from the start.
+            None => (device, String::new()),
+        };
         Ok(vec![
             "-chardev".into(),
             format!("socket,id={id}-socket,path={path}{reconnect}"),

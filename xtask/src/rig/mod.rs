@@ -24,6 +24,7 @@ use smart_default::SmartDefault;
 use crate::agent::{Agent, Deadline, Job, Process};
 use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
+use crate::setup::stock_qemu::StockQemu;
 pub use console::complaint;
 pub use outer::kvm_modules;
 use resources::Resources;
@@ -87,6 +88,8 @@ pub struct Config {
     /// The guest's QEMU device, with any properties.
     #[default("virtio-devfile")]
     pub guest_device: &'static str,
+    /// An unpatched QEMU for the guests, whichever QEMU the artifacts name.
+    pub stock_qemu: Option<StockQemu>,
     pub outer_qemu_args: Vec<String>,
     /// Directories for the outer VM's /srv.
     pub outer_extras: Vec<(&'static str, PathBuf)>,

@@ -4,21 +4,20 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::env;
-use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
 use super::{Config, Vm, option_value};
 use crate::agent::{self, Agent, Deadline, Job, Process, Sink};
-use crate::checkout;
 use crate::cmd::Run;
-use crate::command;
 use crate::setup::Artifacts;
+use crate::setup::stock_qemu::StockQemu;
+use crate::{checkout, command};
 
 const INIT: &str = include_str!("../../scripts/init.sh");
 const DAEMON: &str = "usr/local/bin/vhost-devfile";
@@ -71,6 +70,12 @@ impl<'a> Resources<'a> {
             disks,
             listeners: RefCell::default(),
         })
+    }
+
+    /// The unpatched QEMU that the VM `id` runs on, if any. A driver VM needs our own.
+    pub fn stock_qemu_of(&self, id: &str) -> Option<StockQemu> {
+        let qemu = self.config.stock_qemu.or(self.artifacts.stock_qemu);
+        qemu.filter(|_| id.starts_with("guest"))
     }
 
     /// The artifacts of the VM called `id`.

@@ -18,6 +18,7 @@ use crate::agent::{Agent, Deadline, Job, Process};
 use crate::cmd::{self, words};
 use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
+use crate::setup::stock_qemu::StockQemu;
 
 /// A boot takes seconds, but many times that on a busy machine without KVM.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -102,7 +103,7 @@ impl Vm {
         let connect = |qemu| accept(&name, &listener, qemu, &resources.deadline);
         let early = resources.outer.as_ref().map(|outer| connect(&outer.qemu));
         let early = early.transpose()?;
-        let job = machine(resources, artifacts, id, &kernel_args)
+        let job = machine(resources, artifacts, id, &kernel_args)?
             .args(["-name", id])
             .args(channels.iter().flat_map(|channel| ["-chardev", channel]))
             .args(["-serial", "chardev:xtask-console"])
@@ -305,7 +306,12 @@ fn take_kernel_args(qemu_args: &[String]) -> (Vec<&String>, String) {
 }
 
 /// QEMU's command line for the processor, the memory, the kernel and the disks.
-fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_args: &str) -> Job {
+fn machine(
+    resources: &Resources,
+    artifacts: &Artifacts,
+    id: &str,
+    extra_kernel_args: &str,
+) -> Result<Job> {
     let is_inner = resources.outer.is_some();
     let cpus = resources.config.cpus;
     let (accel, cpu, cpus) = if has_kvm() {
@@ -344,8 +350,12 @@ fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_
         kernel_args += &format!(" {name}={node}");
         disks.push(disk);
     }
+    let stock_qemu = resources
+        .stock_qemu_of(id)
+        .map(StockQemu::get)
+        .transpose()?;
     let mut files = [
-        &resources.artifacts.qemu,
+        stock_qemu.as_ref().unwrap_or(&resources.artifacts.qemu),
         &artifacts.boot.kernel,
         &artifacts.boot.initramfs,
     ]
@@ -385,7 +395,7 @@ fn machine(resources: &Resources, artifacts: &Artifacts, id: &str, extra_kernel_
             ])
             .args(["-device", &format!("virtio-blk-pci,drive={id}")]);
     }
-    job
+    Ok(job)
 }
 
 fn accept(

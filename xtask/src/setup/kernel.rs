@@ -56,40 +56,6 @@ impl Kernel {
     }
 }
 
-/// The kernel of each VM of a rig.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Kernels {
-    pub guest: Kernel,
-    pub driver_vm: Kernel,
-}
-
-#[derive(clap::Args)]
-pub struct KernelArgs {
-    /// The guest's kernel
-    #[arg(long, value_name = "VERSION", value_enum, default_value_t)]
-    kernel: Kernel,
-    /// The driver VM's kernel
-    #[arg(long, value_name = "VERSION", value_enum, default_value_t)]
-    driver_kernel: Kernel,
-    /// Give both the debug kernel, and fail if KASAN, lockdep or kmemleak reports anything
-    #[arg(long, conflicts_with_all = ["kernel", "driver_kernel"])]
-    debug_kernel: bool,
-}
-
-impl KernelArgs {
-    pub fn kernels(&self) -> Kernels {
-        let unless_debug = |kernel| match self.debug_kernel {
-            true => Kernel::Debug,
-            false => kernel,
-        };
-        Kernels {
-            guest: unless_debug(self.kernel),
-            driver_vm: unless_debug(self.driver_kernel),
-        }
-    }
-}
-
 fn fetch(root: &Root, suite: &str) -> Result<PathBuf> {
     let doing = format!("fetching the kernel of {suite}");
     CacheDir::open("kernel")?.get(&Key::of(suite).with(UNPACK), &doing, |dir| {

@@ -13,8 +13,10 @@ mod overlay;
 pub mod packages;
 pub mod qemu;
 pub mod root;
+pub mod stock_qemu;
 pub mod test_modules;
 pub mod tools;
+pub mod versions;
 pub mod virtiofsd;
 
 use std::path::PathBuf;
@@ -25,8 +27,10 @@ use crate::agent::Deadline;
 use crate::checkout;
 use crate::cmd::Run;
 use boot::Boot;
-use kernel::{Kernel, Kernels};
+use kernel::Kernel;
 use root::Root;
+use stock_qemu::StockQemu;
+use versions::Versions;
 
 /// How many times longer everything may take on the debug kernel.
 const DEBUG_SLOWDOWN: u32 = 5;
@@ -36,7 +40,10 @@ const NESTED_SLOWDOWN: u32 = 4;
 pub struct Artifacts {
     pub root: Root,
     pub boot: Boot,
+    /// Our own build.
     pub qemu: PathBuf,
+    /// The QEMU that the guests run on, if not our own.
+    pub stock_qemu: Option<StockQemu>,
     /// `None` for a native run, which forwards nothing.
     pub product: Option<Product>,
     /// The driver VM's artifacts, if its kernel differs from the guest's.
@@ -60,6 +67,7 @@ impl Artifacts {
         Ok(Self {
             boot: Boot::get(&root)?,
             qemu: qemu::get()?,
+            stock_qemu: None,
             product: None,
             driver_vm: None,
             outer_vm: None,
@@ -72,21 +80,28 @@ impl Artifacts {
         Self::with_kernel(Kernel::default())
     }
 
-    pub fn with_kernels(kernels: Kernels) -> Result<Self> {
-        let mut artifacts = Self::with_kernel(kernels.guest)?;
-        if kernels.driver_vm != kernels.guest {
-            artifacts.driver_vm = Some(Box::new(Self::with_kernel(kernels.driver_vm)?));
+    pub fn with_versions(versions: Versions) -> Result<Self> {
+        let mut artifacts = Self::with_kernel(versions.guest)?;
+        // Fetch it now, outside any test's time limit.
+        versions.qemu.map(StockQemu::get).transpose()?;
+        artifacts.stock_qemu = versions.qemu;
+        if versions.driver_vm != versions.guest {
+            artifacts.driver_vm = Some(Box::new(Self::with_kernel(versions.driver_vm)?));
         }
         Ok(artifacts)
     }
 
     /// For the nested modes, in which only the outer VM's kernel can be chosen.
-    pub fn nested(kernels: Kernels) -> Result<Self> {
+    pub fn nested(versions: Versions) -> Result<Self> {
+        ensure!(
+            versions.qemu.is_none(),
+            "the nested modes have only our own QEMU: leave out --qemu"
+        );
         let mut artifacts = Self::all()?;
         artifacts.is_nested = true;
-        if kernels != Kernels::default() {
+        if versions != Versions::default() {
             ensure!(
-                kernels.guest == Kernel::Debug,
+                versions.guest == Kernel::Debug,
                 "the nested modes need the default kernel, or --debug-kernel for the outer VM"
             );
             artifacts.outer_vm = Some(Box::new(Self::native(Kernel::Debug)?));

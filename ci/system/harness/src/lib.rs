@@ -13,19 +13,16 @@ pub mod recovery;
 pub mod suite;
 
 use std::cell::Cell;
-use std::env;
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::process;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, process, thread};
 
 use anyhow::{Result, anyhow};
 use xtask::agent::{Agent, Deadline};
 use xtask::checkout;
 use xtask::rig::{self, Config, Rig};
-use xtask::setup::kernel::Kernels;
+use xtask::setup::versions::Versions;
 use xtask::setup::{Artifacts, packages};
 
 /// `$WORK` in a VM.
@@ -64,12 +61,12 @@ pub struct Prerequisites {
 }
 
 impl Prerequisites {
-    pub fn get(kernels: Kernels) -> Result<Self> {
-        Self::of(Artifacts::with_kernels(kernels)?)
+    pub fn get(versions: Versions) -> Result<Self> {
+        Self::of(Artifacts::with_versions(versions)?)
     }
 
-    pub fn nested(kernels: Kernels) -> Result<Self> {
-        let artifacts = Artifacts::nested(kernels)?;
+    pub fn nested(versions: Versions) -> Result<Self> {
+        let artifacts = Artifacts::nested(versions)?;
         // Now, as no test's time limit allows for it.
         rig::kvm_modules(&artifacts)?;
         Self::of(artifacts)

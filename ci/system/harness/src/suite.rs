@@ -9,7 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use xtask::checkout;
 use xtask::rig::{Config, Mode};
-use xtask::setup::kernel::{Kernel, Kernels};
+use xtask::setup::kernel::Kernel;
+use xtask::setup::stock_qemu::StockQemu;
+use xtask::setup::versions::Versions;
 
 /// Tests that have the same set-up, and so can share their VMs.
 #[derive(Deserialize)]
@@ -29,9 +31,13 @@ pub struct Suite {
     #[serde(default)]
     pub daemon_args: Vec<String>,
     #[serde(default)]
-    kernels: Vec<Kernels>,
+    kernels: Vec<Versions>,
     #[serde(default)]
-    slow_kernels: Vec<Kernels>,
+    slow_kernels: Vec<Versions>,
+    #[serde(default)]
+    qemus: Vec<StockQemu>,
+    #[serde(default)]
+    slow_qemus: Vec<StockQemu>,
     outer_kernel: Option<Kernel>,
     cpus: Option<u32>,
     /// In MiB.
@@ -83,8 +89,8 @@ fn default_limit() -> u64 {
 pub struct Group<'a> {
     pub suite: &'a Suite,
     pub mode: Mode,
-    /// The kernels that the suite asks for, or `None` for those of the command line.
-    pub kernels: Option<Kernels>,
+    /// The kernels and the QEMU that the suite asks for, or `None` for those of the command line.
+    pub versions: Option<Versions>,
     pub runs: Vec<Run<'a>>,
 }
 
@@ -159,27 +165,42 @@ impl Suite {
         listed.map_or(!mode.is_nested(), |modes| modes.contains(&mode))
     }
 
-    /// Returns a group for each mode and each pair of kernels. Kernels `chosen` on the command line
-    /// replace the suite's own.
-    pub fn groups(&self, chosen: Kernels) -> impl Iterator<Item = Group<'_>> {
-        let own = match chosen == Kernels::default() {
-            true => [&self.kernels[..], &self.slow_kernels].concat(),
-            false => Vec::new(),
-        };
-        let usual = own.is_empty().then_some(None);
-        let kernels = own.into_iter().map(Some).chain(usual);
-        kernels.flat_map(|kernels| self.groups_on(kernels))
+    /// Returns a group for each mode, on each of the suite's pairs of kernels and on each of its
+    /// unpatched QEMUs. Versions `chosen` on the command line replace the suite's own.
+    pub fn groups(&self, chosen: Versions) -> impl Iterator<Item = Group<'_>> {
+        let has_choice = chosen != Versions::default();
+        let kernels = self.kernels.iter().chain(&self.slow_kernels).copied();
+        let qemus = self.qemus.iter().chain(&self.slow_qemus);
+        let qemus = qemus.map(|qemu| Versions {
+            qemu: Some(*qemu),
+            ..Versions::default()
+        });
+        let usual = (has_choice || kernels.clone().next().is_none()).then_some(None);
+        let own = kernels.chain(qemus).filter(move |_| !has_choice);
+        usual
+            .into_iter()
+            .chain(own.map(Some))
+            .flat_map(|it| self.groups_on(it))
     }
 
-    fn groups_on(&self, kernels: Option<Kernels>) -> impl Iterator<Item = Group<'_>> {
-        let suite = match kernels {
-            Some(Kernels { guest, driver_vm }) => {
+    fn groups_on(&self, versions: Option<Versions>) -> impl Iterator<Item = Group<'_>> {
+        let qemu = versions.and_then(|it| it.qemu);
+        let suite = match (versions, qemu) {
+            (_, Some(qemu)) => format!("{}/{qemu}", self.name),
+            (
+                Some(Versions {
+                    guest, driver_vm, ..
+                }),
+                None,
+            ) => {
                 format!("{}/{}-with-{}", self.name, guest.name(), driver_vm.name())
             }
-            None => self.name.clone(),
+            (None, None) => self.name.clone(),
         };
-        let modes = [Mode::DriverVm, Mode::Host, Mode::Kvm, Mode::NestedHost];
-        let is_slow = kernels.is_some_and(|it| self.slow_kernels.contains(&it));
+        let mut modes = vec![Mode::DriverVm, Mode::Host, Mode::Kvm, Mode::NestedHost];
+        modes.retain(|mode| qemu.is_none() || !mode.is_nested());
+        let is_slow = versions.is_some_and(|it| self.slow_kernels.contains(&it))
+            || qemu.is_some_and(|it| self.slow_qemus.contains(&it));
         modes.into_iter().map(move |mode| {
             // Order the runs by `--notify` first, because changing it restarts the daemon.
             let mut runs = Vec::new();
@@ -200,7 +221,7 @@ impl Suite {
             Group {
                 suite: self,
                 mode,
-                kernels,
+                versions,
                 runs,
             }
         })
@@ -222,7 +243,7 @@ mod tests {
             let runs = suite.groups(chosen).flat_map(|group| group.runs);
             runs.map(|run| run.name).collect()
         };
-        let mut chosen = Kernels::default();
+        let mut chosen = Versions::default();
         assert_eq!(
             names(chosen),
             ["system/s/6.1-with-backports/a/driver-vm/adaptive"]
@@ -241,7 +262,7 @@ mod tests {
                 { name = "listed", run = "x", by-default = ["nested-host"] },
             ]"#;
         let suite = Suite::parse("s".into(), text).unwrap();
-        let runs = suite.groups(Kernels::default()).flat_map(|it| it.runs);
+        let runs = suite.groups(Versions::default()).flat_map(|it| it.runs);
         assert_eq!(
             Vec::from_iter(runs.map(|run| (run.needs_slow, run.needs_nested))),
             [(false, false), (true, false), (false, true), (false, false)]
@@ -258,7 +279,7 @@ mod tests {
                 { name = "b", run = "x" },
             ]"#;
         let suite = Suite::parse("s".into(), text).unwrap();
-        let runs = suite.groups(Kernels::default());
+        let runs = suite.groups(Versions::default());
         let runs = runs.flat_map(|group| group.runs);
         assert_eq!(
             runs.map(|run| run.name).collect::<Vec<_>>(),

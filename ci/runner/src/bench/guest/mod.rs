@@ -15,7 +15,7 @@ use devfile_report::{Row, Sample, Target};
 use devfile_scenarios::{self as scenarios, sharing};
 use xtask::agent::{Agent, Job};
 use xtask::rig::{Config, Mode, Rig, option_value};
-use xtask::setup::kernel::Kernels;
+use xtask::setup::versions::Versions;
 use xtask::setup::virtiofsd;
 
 /// The time limit for a boot, or for one run of one row.
@@ -233,8 +233,8 @@ pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {
             continue;
         }
         let built = match group.is_nested {
-            true => Prerequisites::nested(Kernels::default())?,
-            false => Prerequisites::get(Kernels::default())?,
+            true => Prerequisites::nested(Versions::default())?,
+            false => Prerequisites::get(Versions::default())?,
         };
         let harness = Harness::new(&built, "bench")?;
         harness.deadline.set(STEP_LIMIT);
@@ -257,7 +257,7 @@ pub fn measure(filter: &str, runs: u16) -> Result<Vec<Row>> {
     for (names, sweep) in sweeps {
         if names.iter().any(|name| name.contains(filter)) {
             eprintln!("measuring {} and {} more", names[0], names.len() - 1);
-            let built = Prerequisites::get(Kernels::default())?;
+            let built = Prerequisites::get(Versions::default())?;
             let harness = Harness::new(&built, "bench")?;
             harness.deadline.set(STEP_LIMIT);
             let result = sweep(&harness, runs).map(|all| {
