@@ -17,9 +17,4 @@ void devfile_events_fill(struct devfile_device *dev, struct virtqueue *vq);
 void devfile_events_interrupt(struct virtqueue *vq);
 void devfile_events_hang_up(struct devfile_device *dev);
 
-/* borrow.c */
-int devfile_borrow_init(struct virtio_driver *driver);
-void devfile_borrow_exit(struct virtio_driver *driver);
-unsigned int devfile_borrowed_num_queues(struct virtio_device *vdev);
-
 #endif /* _DEVFILE_DRIVER_H */

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The virtio driver: probe, remove and power management. */
 #include <linux/module.h>
-#include <linux/virtio_blk.h>
 
 #include "../mm/revoke.h"
 #include "../node/user_mem.h"
@@ -15,8 +14,7 @@
 
 static struct virtio_device_id devfile_ids[] = {
 	{ VIRTIO_DEVFILE_DEFAULT_ID, VIRTIO_DEV_ANY_ID },
-	{ VIRTIO_DEVFILE_BORROWED_ID, VIRTIO_DEV_ANY_ID },
-	{ DEVFILE_BORROWED_DISK_ID, VIRTIO_DEV_ANY_ID },
+	{ VIRTIO_DEVFILE_DEFAULT_ID | DEVFILE_BORROWED, VIRTIO_DEV_ANY_ID },
 	{}
 };
 MODULE_DEVICE_TABLE(virtio, devfile_ids);
@@ -201,8 +199,7 @@ static const struct dev_pm_ops devfile_pm_ops = {
 static const unsigned int devfile_features[] = {
 	VIRTIO_DEVFILE_F_GUEST,
 	VIRTIO_DEVFILE_F_WINDOW_STATE,
-	/* On a borrowed disk, accepting this without the block size tells the daemon who we are. */
-	VIRTIO_BLK_F_MQ,
+	VIRTIO_BLK_F_MQ,	/* for a borrowed disk */
 };
 
 static struct virtio_driver devfile_driver = {
@@ -216,6 +213,12 @@ static struct virtio_driver devfile_driver = {
 	.config_changed = devfile_config_changed,
 	.freeze = devfile_freeze,
 	.restore = devfile_restore,
+};
+
+static struct devfile_borrower devfile_borrower = {
+	.driver = &devfile_driver,
+	.magic = VIRTIO_DEVFILE_MAGIC,
+	.id = VIRTIO_DEVFILE_DEFAULT_ID | DEVFILE_BORROWED,
 };
 
 static void devfile_driver_unregister(void)
@@ -238,7 +241,7 @@ int __init devfile_driver_init(void)
 		destroy_workqueue(devfile_epoch_wq);
 		return err;
 	}
-	err = devfile_borrow_init(&devfile_driver);
+	err = devfile_borrow_init(&devfile_borrower);
 	if (err)
 		devfile_driver_unregister();
 	return err;
@@ -246,6 +249,6 @@ int __init devfile_driver_init(void)
 
 void devfile_driver_exit(void)
 {
-	devfile_borrow_exit(&devfile_driver);
+	devfile_borrow_exit(&devfile_borrower);
 	devfile_driver_unregister();
 }

@@ -2,7 +2,8 @@
 /*
  * Config space and epochs, shared by virtio_devfile.ko and virtio_devfile_link.ko. The epoch is a
  * number in config space that changes when the back end starts afresh. A binding of driver and
- * device lasts for one epoch, so recovery is an ordinary remove and probe.
+ * device lasts for one epoch, so recovery is an ordinary remove and probe. A borrowed disk has no
+ * such number: there the back end ends the epoch through a queue.
  */
 #ifndef _DEVFILE_EPOCH_H
 #define _DEVFILE_EPOCH_H
@@ -14,6 +15,8 @@
 #include <linux/virtio_devfile.h>
 #include <linux/virtio_ring.h>
 #include <linux/workqueue.h>
+
+#include "borrow.h"
 
 /* Keeps a back end that fails at once from causing a tight loop. */
 #define DEVFILE_REPROBE_DELAY	(HZ / 5)
@@ -47,18 +50,6 @@ struct devfile_epoch {
 	struct work_struct check;
 	struct devfile_reprobe *reprobe;
 };
-
-/*
- * The id that driver/borrow.c gives to a disk that is really ours. It exists only in this kernel,
- * and is too large for a PCI device to have.
- */
-#define DEVFILE_BORROWED_DISK_ID	0x10002
-
-/* Such a device has a disk's config space, and so no epoch: an event ends the binding instead. */
-static inline bool devfile_is_borrowed(const struct virtio_device *vdev)
-{
-	return vdev->id.device == DEVFILE_BORROWED_DISK_ID;
-}
 
 #define devfile_config_read(vdev, field) ({					\
 	u32 __value;								\

@@ -10,12 +10,14 @@
 
 #define LINK_QUEUES	(VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL + VIRTIO_DEVFILE_LINK_CHANNELS)
 /*
- * Room for three messages of two descriptors each, in case an indirect table cannot be allocated.
+ * Room for three messages of two descriptors each, and for the arena's runs, in case an indirect
+ * table cannot be allocated.
  */
-#define LINK_MIN_SESSION_QUEUE	6
+#define LINK_MIN_SESSION_QUEUE	7
 
 static struct virtio_device_id link_ids[] = {
 	{ VIRTIO_DEVFILE_LINK_DEFAULT_ID, VIRTIO_DEV_ANY_ID },
+	{ VIRTIO_DEVFILE_LINK_DEFAULT_ID | DEVFILE_BORROWED, VIRTIO_DEV_ANY_ID },
 	{}
 };
 MODULE_DEVICE_TABLE(virtio, link_ids);
@@ -81,6 +83,10 @@ static int link_find_queues(struct link_device *link, struct virtio_device *vdev
 	unsigned int i;
 	int err;
 
+	if (devfile_is_borrowed(vdev) && devfile_borrowed_num_queues(vdev) != LINK_QUEUES) {
+		dev_err(&vdev->dev, "a link needs num-queues=%d\n", LINK_QUEUES);
+		return -EINVAL;
+	}
 	err = virtio_find_vqs(vdev, LINK_QUEUES, vqs, info, NULL);
 	if (err)
 		return err;
@@ -128,6 +134,7 @@ static void link_stop(struct link_device *link, struct virtio_device *vdev)
 		while (virtqueue_detach_unused_buf(vq))
 			;
 	vdev->config->del_vqs(vdev);
+	link_arena_exit(&link->arena);
 	link_session_after_reset(link);
 }
 
@@ -143,16 +150,14 @@ static int link_probe(struct virtio_device *vdev)
 				 VIRTIO_DEVFILE_F_LINK);
 	if (err)
 		goto err_put;
-	if (!virtio_get_shm_region(vdev, &link->window, VIRTIO_DEVFILE_WINDOW_RW) ||
-	    !PAGE_ALIGNED(link->window.addr)) {
-		dev_err(&vdev->dev, "no window for the arena: give the device one in QEMU\n");
-		err = -ENODEV;
-		goto err_epoch;
-	}
-	link->kvm_port = virtio_cread32(vdev, VIRTIO_DEVFILE_LINK_CONFIG_KVM_PORT);
-	err = link_find_queues(link, vdev);
+	err = link_arena_init(&link->arena, vdev);
 	if (err)
 		goto err_epoch;
+	if (!devfile_is_borrowed(vdev))
+		link->kvm_port = virtio_cread32(vdev, VIRTIO_DEVFILE_LINK_CONFIG_KVM_PORT);
+	err = link_find_queues(link, vdev);
+	if (err)
+		goto err_arena;
 	virtio_device_ready(vdev);
 	devfile_epoch_check(&link->epoch);
 	err = link_node_add(link);
@@ -162,6 +167,8 @@ static int link_probe(struct virtio_device *vdev)
 
 err_stop:
 	link_stop(link, vdev);
+err_arena:
+	link_arena_exit(&link->arena);
 err_epoch:
 	devfile_epoch_exit(&link->epoch);
 err_put:
@@ -202,7 +209,10 @@ static int link_restore(struct virtio_device *vdev)
 	return 0;
 }
 
-static const unsigned int link_features[] = { VIRTIO_DEVFILE_F_LINK };
+static const unsigned int link_features[] = {
+	VIRTIO_DEVFILE_F_LINK,
+	VIRTIO_BLK_F_MQ,	/* for a borrowed disk */
+};
 
 static struct virtio_driver link_driver = {
 	.driver.name = KBUILD_MODNAME,
@@ -216,6 +226,12 @@ static struct virtio_driver link_driver = {
 	.restore = link_restore,
 };
 
+static struct devfile_borrower link_borrower = {
+	.driver = &link_driver,
+	.magic = VIRTIO_DEVFILE_LINK_MAGIC,
+	.id = VIRTIO_DEVFILE_LINK_DEFAULT_ID | DEVFILE_BORROWED,
+};
+
 static int __init link_init(void)
 {
 	int err;
@@ -225,12 +241,22 @@ static int __init link_init(void)
 		return -ENOMEM;
 	err = register_virtio_driver(&link_driver);
 	if (err)
-		destroy_workqueue(link_wq);
+		goto err_wq;
+	err = devfile_borrow_init(&link_borrower);
+	if (err)
+		goto err_driver;
+	return 0;
+
+err_driver:
+	unregister_virtio_driver(&link_driver);
+err_wq:
+	destroy_workqueue(link_wq);
 	return err;
 }
 
 static void __exit link_exit(void)
 {
+	devfile_borrow_exit(&link_borrower);
 	unregister_virtio_driver(&link_driver);
 	destroy_workqueue(link_wq);
 }

@@ -53,7 +53,8 @@ static struct link_doorbell *link_channel_doorbell(struct virtqueue *vq)
 /*
  * KVM raises a channel's interrupt without touching its ring, but the virtio core delivers an
  * interrupt only if the ring has a used buffer. So the relay marks this buffer as used, and the
- * driver never takes it back.
+ * driver never takes it back. A borrowed disk has no channels, and there the relay returns the
+ * buffer to end the epoch.
  */
 void link_channel_fill(struct virtqueue *vq)
 {
@@ -68,6 +69,8 @@ void link_channel_interrupt(struct virtqueue *vq)
 {
 	struct link_doorbell *doorbell = link_channel_doorbell(vq);
 
+	if (devfile_is_borrowed(vq->vdev))
+		devfile_epoch_end(&doorbell->link->epoch);
 	atomic64_inc(&doorbell->rings);
 	wake_up_poll(&doorbell->wait, EPOLLIN | EPOLLRDNORM);
 }

@@ -5,6 +5,7 @@
 
 #include <linux/kref.h>
 #include <linux/miscdevice.h>
+#include <linux/mm.h>
 #include <linux/poll.h>
 #include <linux/virtio_devfile_link.h>
 #include <linux/xarray.h>
@@ -15,7 +16,7 @@
  * struct link_message - a call on the session queue; the link has one for each operation
  * @busy: the message has been sent, and is not answered yet
  * @request: the readable part
- * @token: follows @request; only REVOKE uses it
+ * @token: follows @request; START and REVOKE use it
  * @reply: the writable part
  */
 struct link_message {
@@ -57,6 +58,20 @@ struct link_holds {
 };
 
 /**
+ * struct link_arena - the memory that the engine shares with the relay
+ * @len: the most that the relay may use
+ * @window_pfn: the start of the device's window, if the arena lies there
+ * @runs: otherwise, the pages of RAM that the arena consists of
+ * @nr_runs: the length of @runs
+ */
+struct link_arena {
+	u64 len;
+	unsigned long window_pfn;
+	struct virtio_devfile_link_run *runs;
+	u32 nr_runs;
+};
+
+/**
  * struct link_session - an open file of the node; may outlive the close, until STOP is answered
  * @link: holds a reference
  * @started: START has been sent
@@ -82,7 +97,7 @@ struct link_session {
  * struct link_device - one binding of the driver to a device, for one epoch
  * @kref: held by the binding, each session and each doorbell's file
  * @epoch: ends the binding
- * @window: holds the arena; constant
+ * @arena: constant until the device has been reset
  * @kvm_port: KVM's id for this link, or 0; constant
  * @index: the N in the node's name; constant
  * @name: the node's name; constant
@@ -108,7 +123,7 @@ struct link_session {
 struct link_device {
 	struct kref kref;
 	struct devfile_epoch epoch;
-	struct virtio_shm_region window;
+	struct link_arena arena;
 	u32 kvm_port;
 	int index;
 	char name[24];
@@ -138,6 +153,11 @@ struct link_device {
 /* device.c */
 extern struct workqueue_struct *link_wq;
 void link_device_put(struct link_device *link);
+
+/* arena.c */
+int link_arena_init(struct link_arena *arena, struct virtio_device *vdev);
+void link_arena_exit(struct link_arena *arena);
+vm_fault_t link_arena_fault(const struct link_arena *arena, struct vm_fault *vmf);
 
 /* session.c */
 struct link_session *link_session_open(struct link_device *link);

@@ -3,7 +3,6 @@
 #include <linux/idr.h>
 #include <linux/module.h>
 
-#include "../include/pfnmap.h"
 #include "link.h"
 
 static DEFINE_IDA(link_indices);
@@ -69,18 +68,12 @@ static __poll_t link_poll(struct file *file, poll_table *table)
 
 static vm_fault_t link_vm_fault(struct vm_fault *vmf)
 {
-	struct vm_area_struct *vma = vmf->vma;
-	struct link_device *link = vma->vm_private_data;
-	struct devfile_pfnmap map = {
-		.vma = vma,
-		.first_pfn = PHYS_PFN(link->window.addr) + vma->vm_pgoff,
-		.prot = vma->vm_page_prot,
-	};
+	struct link_device *link = vmf->vma->vm_private_data;
 
 	guard(rwsem_read)(&link->map_lock);
 	if (link->revoked)
 		return VM_FAULT_SIGBUS;
-	return devfile_pfnmap_range(&map, devfile_fault_start(vmf), devfile_fault_end(vmf));
+	return link_arena_fault(&link->arena, vmf);
 }
 
 static const struct vm_operations_struct link_vm_ops = {
@@ -102,8 +95,8 @@ static int link_mmap(struct file *file, struct vm_area_struct *vma)
 }
 
 /*
- * Unmaps the arena permanently. The next binding's arena has the same address, and this engine
- * must not reach it.
+ * Unmaps the arena permanently. Its pages will be the next binding's arena or someone else's
+ * memory, and this engine must not reach them.
  */
 void link_node_revoke(struct link_device *link)
 {

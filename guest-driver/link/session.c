@@ -9,14 +9,20 @@
 
 static void link_send(struct link_device *link, struct link_message *message, u16 op)
 {
-	struct scatterlist request, reply, *sgs[] = { &request, &reply };
+	struct scatterlist request[2], reply, *sgs[] = { request, &reply };
+	u32 nr_runs = message == &link->start && !link->closed ? link->arena.nr_runs : 0;
 
 	lockdep_assert_held(&link->lock);
 	message->busy = true;
 	message->request.id = cpu_to_le64(++link->last_id);
 	message->request.op = cpu_to_le16(op);
 	message->reply.result = 0;
-	sg_init_one(&request, &message->request, sizeof(message->request) + sizeof(message->token));
+	sg_init_table(request, nr_runs ? 2 : 1);
+	sg_set_buf(request, &message->request, sizeof(message->request) + sizeof(message->token));
+	if (nr_runs) {
+		message->token = cpu_to_le32(nr_runs);
+		sg_set_buf(&request[1], link->arena.runs, nr_runs * sizeof(*link->arena.runs));
+	}
 	sg_init_one(&reply, &message->reply, sizeof(message->reply));
 	/*
 	 * The ring always has room. If it is broken, the reset that follows ends the wait instead
@@ -48,7 +54,7 @@ static long link_start_result(struct link_device *link, unsigned int used)
 
 	if (used != sizeof(link->start.reply) || !result || result < -EHWPOISON)
 		return -EIO;
-	if (result > 0 && (result > min_t(u64, link->window.len, INT_MAX) || !PAGE_ALIGNED(result)))
+	if (result > 0 && (result > min_t(u64, link->arena.len, INT_MAX) || !PAGE_ALIGNED(result)))
 		return -EIO;
 	return result;
 }

@@ -6,11 +6,19 @@ use xtask::agent::{Deadline, Job, Sink};
 use xtask::checkout;
 use xtask::rig::{self, Config, Rig};
 use xtask::setup::Artifacts;
+use xtask::setup::stock_qemu::StockQemu;
 
 const LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 
-pub fn run() -> Result<()> {
-    let artifacts = Artifacts::all()?;
+#[derive(clap::Args)]
+pub struct Args {
+    /// Build our own QEMU and use its virtio-devfile device, in place of Debian 13's QEMU
+    #[arg(long)]
+    own_device: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let artifacts = Artifacts::for_demo((!args.own_device).then_some(StockQemu::Trixie))?;
     let deadline = Deadline::default();
     deadline.set(LIMIT);
 

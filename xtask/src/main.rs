@@ -19,7 +19,7 @@ use xtask::{RigCommand, checkout, package};
 #[command(bin_name = "cargo xtask")]
 enum Command {
     /// Use a driver VM's camera, gamepad and serial port from a guest
-    Demo,
+    Demo(demo::Args),
     /// Run the lints, the unit tests and the system tests
     Test(RunnerArgs),
     #[command(flatten)]
@@ -54,7 +54,7 @@ struct RunnerArgs {
 fn main() -> ExitCode {
     use Command::*;
     xtask::exit_code(match Command::parse() {
-        Demo => demo::run(),
+        Demo(args) => demo::run(args),
         Test(_) | Bench(_) | Soak(_) | Analyze(_) | Footprint(_) => exec_runner(),
         Rig(command) => return command.run(),
         Fuzz(args) => fuzz::run(args),

@@ -142,10 +142,11 @@ fn artifacts(mode: Mode, versions: Versions) -> Result<Artifacts> {
                 ..versions
             })
         }
-        Mode::Native if qemu.is_some() => bail!("--qemu is for guests, and --mode native has none"),
         // Either option can name the kernel of the only VM.
-        Mode::Native if driver_vm == default => Artifacts::native(guest),
-        Mode::Native if guest == default || guest == driver_vm => Artifacts::native(driver_vm),
+        Mode::Native if driver_vm == default => Artifacts::native_on(guest, qemu),
+        Mode::Native if guest == default || guest == driver_vm => {
+            Artifacts::native_on(driver_vm, qemu)
+        }
         Mode::Native => bail!("--mode native has one VM: give only --kernel"),
     }
 }

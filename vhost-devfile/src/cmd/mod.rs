@@ -10,6 +10,7 @@ mod guest;
 mod libvirt;
 mod list;
 mod output;
+mod qemu;
 mod restrictions;
 mod sharing;
 mod status;

@@ -10,7 +10,7 @@ pub mod inventory;
 mod links;
 pub mod monitoring;
 mod restart;
-mod socket;
+pub mod socket;
 mod socket_proxy;
 mod spawn;
 pub mod specs;

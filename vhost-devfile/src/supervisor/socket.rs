@@ -10,6 +10,8 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use devfile_base::sys;
+use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, getsockopt, sockopt,
@@ -76,14 +78,22 @@ fn remove_stale(path: &Path) -> Result<(), Error> {
     if !metadata.file_type().is_socket() {
         return Err(Error::NotASocket(path.into()));
     }
-    // Probe with a datagram socket. It cannot connect to a stream socket, so a live daemon sees no
-    // connection, and the error tells whether the socket is bound.
-    match UnixDatagram::unbound().and_then(|probe| probe.connect(path)) {
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-            fs::remove_file(path).map_err(failed)
-        }
+    match probe(path) {
+        Some(Errno::ECONNREFUSED) => fs::remove_file(path).map_err(failed),
         _ => Err(Error::InUse(path.into())),
     }
+}
+
+/// Tries to connect a datagram socket. It cannot connect to a stream socket, so a live daemon sees
+/// no connection, and the error tells whether the socket is bound.
+fn probe(path: &Path) -> Option<Errno> {
+    let connected = UnixDatagram::unbound().and_then(|probe| probe.connect(path));
+    connected.as_ref().err().map(sys::errno_of)
+}
+
+/// Whether a process has bound a stream socket at `path`.
+pub fn is_bound(path: &Path) -> bool {
+    probe(path) == Some(Errno::EPROTOTYPE)
 }
 
 /// Creates the missing parent directories of `path`, accessible only to this user and `group`.

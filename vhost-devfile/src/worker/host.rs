@@ -19,7 +19,7 @@ use devfile_engine::sharing::TurnGuard;
 use devfile_engine::{Engine, File};
 use devfile_protocol as wire;
 use devfile_virtio::pool::Pool;
-use devfile_virtio::vhost::{Device, serve_one};
+use devfile_virtio::vhost::{Device, DeviceType, serve_one};
 use devfile_virtio::window::{Place, Run, SessionWindows, Windows, limit_exceeded};
 use devfile_virtio::{EventRing, Notify, Ring};
 use nix::Result;
@@ -61,11 +61,10 @@ struct Session {
 impl Device for Host {
     type Session = Session;
 
-    const FEATURE: u32 = wire::F_GUEST;
-    const QUEUES: usize = wire::MAX_QUEUES;
+    const TYPE: DeviceType = DeviceType::GUEST;
 
     fn set_connected(connected: bool) {
-        monitor::set_connected(Self::FEATURE, connected);
+        monitor::set_connected(Self::TYPE.feature, connected);
     }
 
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {

@@ -4,6 +4,7 @@
 
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -13,11 +14,12 @@ use vhost::vhost_user::{
     Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_MQ;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
 use crate::window::{BackendRequestServer, Windows};
-use crate::{Memory, Queue, Window};
+use crate::{Memory, Queue, Window, connect};
 
 const RAM_SIZE: u64 = 64 << 20;
 const WINDOW_SIZE: u64 = 256 << 20;
@@ -30,11 +32,14 @@ const PROTOCOL_FEATURES: Protocol = Protocol::MQ
     .union(Protocol::CONFIGURE_MEM_SLOTS)
     .union(Protocol::SHMEM);
 
-/// Which of the two virtio devices to play: a guest's, or a driver VM's link.
+/// Which of the two virtio devices to play: a guest's, or a driver VM's link. Each is either our own
+/// device, or the disk that an unpatched QEMU lends.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     Guest,
     Link,
+    BorrowedGuest,
+    BorrowedLink,
 }
 
 struct DeviceParams {
@@ -59,16 +64,63 @@ impl Role {
                 queue_size: 16,
                 windows: 1,
             },
+            Self::BorrowedGuest => DeviceParams {
+                feature: VIRTIO_BLK_F_MQ,
+                ..Self::Guest.params()
+            },
+            Self::BorrowedLink => DeviceParams {
+                feature: VIRTIO_BLK_F_MQ,
+                queues: link::QUEUE_CHANNEL + link::CHANNELS,
+                ..Self::Link.params()
+            },
         }
     }
+}
+
+/// Sends all that comes before the start of the rings.
+fn negotiate(
+    frontend: &mut Frontend,
+    features: u64,
+    queues: usize,
+    memory: &Memory,
+    windows: &Arc<Windows>,
+) -> Result<BackendRequestServer> {
+    let missing = features & !frontend.get_features()?;
+    ensure!(missing == 0, "the back end lacks the features {missing:#x}");
+    let missing = PROTOCOL_FEATURES.difference(frontend.get_protocol_features()?);
+    ensure!(missing.is_empty(), "the back end lacks {missing:?}");
+    frontend.set_protocol_features(PROTOCOL_FEATURES)?;
+    // QEMU asks for few replies. Ask for all, so that an error is reported by the message that
+    // caused it.
+    frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
+    let offered = frontend.get_queue_num()?;
+    ensure!(
+        offered >= queues as u64,
+        "the back end has only {offered} queues"
+    );
+
+    let server = BackendRequestServer::start(frontend, windows.clone())?;
+    frontend.set_owner()?;
+    frontend.reset_device()?;
+
+    frontend.set_features(features)?;
+    frontend.add_mem_region(&VhostUserMemoryRegionInfo {
+        guest_phys_addr: 0,
+        memory_size: memory.size(),
+        userspace_addr: memory.as_ptr() as u64,
+        mmap_offset: 0,
+        mmap_handle: memory.file().context("guest RAM has no file")?.as_raw_fd(),
+    })?;
+    Ok(server)
 }
 
 pub struct Device {
     /// Guest RAM, at guest address 0.
     pub memory: Arc<Memory>,
     pub queues: Vec<Queue>,
+    /// The features that the driver accepts at the next start.
+    pub features: u64,
     frontend: Frontend,
-    features: u64,
     running: bool,
     windows: Arc<Windows>,
     _server: BackendRequestServer,
@@ -88,33 +140,8 @@ impl Device {
             | 1 << VIRTIO_RING_F_INDIRECT_DESC
             | 1 << params.feature
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-        let missing = features & !frontend.get_features()?;
-        ensure!(missing == 0, "the back end lacks the features {missing:#x}");
-        let missing = PROTOCOL_FEATURES.difference(frontend.get_protocol_features()?);
-        ensure!(missing.is_empty(), "the back end lacks {missing:?}");
-        frontend.set_protocol_features(PROTOCOL_FEATURES)?;
-        // QEMU asks for few replies. Ask for all, so that an error is reported by the message that
-        // caused it.
-        frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
-        let offered = frontend.get_queue_num()?;
-        ensure!(
-            offered >= params.queues as u64,
-            "the back end has only {offered} queues"
-        );
-
         let windows = Arc::new(Windows::new(params.windows, WINDOW_SIZE)?);
-        let server = BackendRequestServer::start(&mut frontend, windows.clone())?;
-        frontend.set_owner()?;
-        frontend.reset_device()?;
-
-        frontend.set_features(features)?;
-        frontend.add_mem_region(&VhostUserMemoryRegionInfo {
-            guest_phys_addr: 0,
-            memory_size: memory.size(),
-            userspace_addr: memory.as_ptr() as u64,
-            mmap_offset: 0,
-            mmap_handle: memory.file().context("guest RAM has no file")?.as_raw_fd(),
-        })?;
+        let server = negotiate(&mut frontend, features, params.queues, &memory, &windows)?;
         let queues = (0..params.queues).map(|_| Queue::new(memory.clone(), params.queue_size));
         let mut device = Self {
             queues: queues.collect::<Result<_>>()?,
@@ -133,7 +160,7 @@ impl Device {
         &self.windows.0[id as usize]
     }
 
-    /// Reads config space from the back end, as only QEMU's generic device does.
+    /// Reads config space from the back end, as only an unpatched QEMU does.
     pub fn read_config(&mut self, size: u32) -> Result<Vec<u8>> {
         let (flags, room) = (VhostUserConfigFlags::empty(), vec![0; size as usize]);
         Ok(self.frontend.get_config(0, size, flags, &room)?.1)
@@ -185,6 +212,23 @@ impl Device {
         Ok(())
     }
 
+    /// Has the next start resume at each ring's used index, as QEMU does when it knows no better.
+    pub fn rewind(&mut self) {
+        for queue in &mut self.queues {
+            queue.base = self.memory.load(queue.layout.used_index());
+        }
+    }
+
+    /// Connects anew and starts the same rings, as an unpatched QEMU does after losing the daemon.
+    pub fn reconnect(&mut self, path: &Path) -> Result<()> {
+        let count = self.queues.len();
+        self.frontend = Frontend::from_stream(connect(path)?, count as u64);
+        let (frontend, features) = (&mut self.frontend, self.features);
+        self._server = negotiate(frontend, features, count, &self.memory, &self.windows)?;
+        self.rewind();
+        self.start()
+    }
+
     /// Resets the device and starts it with new rings, as when the guest reboots.
     pub fn reset(&mut self) -> Result<()> {
         if self.running {
@@ -192,6 +236,14 @@ impl Device {
         }
         self.frontend.reset_device()?;
         self.windows.clear()?;
+        self.renew_rings()
+    }
+
+    /// Starts new rings without announcing a reset, as an older QEMU does.
+    pub fn renew_rings(&mut self) -> Result<()> {
+        if self.running {
+            self.stop()?;
+        }
         for queue in &mut self.queues {
             *queue = Queue::new(self.memory.clone(), queue.layout.size)?;
         }

@@ -4,6 +4,7 @@
 //! It panics if the relay breaks the protocol.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use devfile_protocol::link::{
     self, DOORBELLS, Description, Held, QUEUE_DOORBELL, QUEUE_SESSION, RINGS, Run,
@@ -77,6 +78,8 @@ impl ArenaRing {
 pub struct DriverVm {
     pub device: Device,
     pub arena_size: u64,
+    /// The arena and its pages, unless it is in the window.
+    arena_in_ram: Option<(Memory, Run)>,
     rings: [ArenaRing; DOORBELLS],
     /// The `WATCH` and `REPORT` requests that came while another request was expected.
     long_polls: Vec<Chain>,
@@ -95,21 +98,43 @@ pub fn zero_named(name: &[u8]) -> Description {
     description
 }
 
+fn arena_of<'a>(device: &'a Device, in_ram: &'a Option<(Memory, Run)>) -> &'a Memory {
+    let in_window = &device.window(WINDOW_RW).memory;
+    in_ram.as_ref().map_or(in_window, |arena| &arena.0)
+}
+
 impl DriverVm {
     pub fn connect(socket: &Path) -> Self {
-        Self::on(Device::new(connect(socket).unwrap(), Role::Link).unwrap())
+        Self::on(
+            Device::new(connect(socket).unwrap(), Role::Link).unwrap(),
+            None,
+        )
+    }
+
+    /// Connects as a VM on an unpatched QEMU does.
+    pub fn with_arena_in_ram(socket: &Path) -> Self {
+        let len = link::RAM_ARENA_SIZE as u64;
+        let memory = Arc::new(Memory::shared(2 * len).unwrap());
+        let address = memory.allocate(len);
+        let arena = memory.part(address, link::RAM_ARENA_SIZE).unwrap();
+        let device = Device::with_memory(connect(socket).unwrap(), Role::BorrowedLink, memory);
+        Self::on(device.unwrap(), Some((arena, Run { address, len })))
     }
 
     /// Connects the link of another guest to the same VM, with the same RAM.
     pub fn with_another_link(&self, socket: &Path) -> Self {
         let (socket, memory) = (connect(socket).unwrap(), self.device.memory.clone());
-        Self::on(Device::with_memory(socket, Role::Link, memory).unwrap())
+        Self::on(
+            Device::with_memory(socket, Role::Link, memory).unwrap(),
+            None,
+        )
     }
 
-    fn on(device: Device) -> Self {
+    fn on(device: Device, arena_in_ram: Option<(Memory, Run)>) -> Self {
         let mut vm = Self {
             device,
             arena_size: 0,
+            arena_in_ram,
             rings: std::array::from_fn(ArenaRing::new),
             long_polls: Vec::new(),
         };
@@ -118,7 +143,8 @@ impl DriverVm {
     }
 
     pub fn start_session(&mut self) {
-        let start = self.send(link::OP_START);
+        let runs = Vec::from_iter(self.arena_in_ram.iter().map(|arena| arena.1));
+        let start = self.send_runs(link::OP_START, &runs);
         self.arena_size = self.finish(start).try_into().unwrap();
         self.rings = std::array::from_fn(ArenaRing::new);
         self.long_polls.clear();
@@ -126,13 +152,20 @@ impl DriverVm {
 
     /// Sends a request on the session queue.
     pub fn send(&mut self, op: u16) -> Ticket {
+        self.send_runs(op, &[])
+    }
+
+    /// Sends a request on the session queue, with a token that counts the runs.
+    pub fn send_runs(&mut self, op: u16, runs: &[Run]) -> Ticket {
+        let token = u32::try_from(runs.len()).unwrap();
         let request = Request {
             id: op.into(),
             op,
             ..Request::default()
         };
+        let parts = [request.as_bytes(), token.as_bytes(), runs.as_bytes()];
         self.device.queues[QUEUE_SESSION]
-            .send(&[request.as_bytes()], size_of::<Reply>())
+            .send(&parts, size_of::<Reply>())
             .unwrap()
     }
 
@@ -142,7 +175,7 @@ impl DriverVm {
     }
 
     pub fn arena(&self) -> &Memory {
-        &self.device.window(WINDOW_RW).memory
+        arena_of(&self.device, &self.arena_in_ram)
     }
 
     /// Waits for the next chain on one of the arena's rings.
@@ -151,7 +184,7 @@ impl DriverVm {
     }
 
     pub fn try_take(&mut self, ring: usize) -> Option<Chain> {
-        self.rings[ring].take(&self.device.window(WINDOW_RW).memory)
+        self.rings[ring].take(arena_of(&self.device, &self.arena_in_ram))
     }
 
     /// Puts an entry, valid or not, in a used ring, and notifies the relay.
@@ -161,7 +194,7 @@ impl DriverVm {
     }
 
     pub fn push_used_silently(&mut self, ring: usize, used: Used) {
-        self.rings[ring].push_used(&self.device.window(WINDOW_RW).memory, used);
+        self.rings[ring].push_used(arena_of(&self.device, &self.arena_in_ram), used);
     }
 
     pub fn complete(&mut self, chain: &Chain, bytes: &[u8]) {

@@ -82,8 +82,12 @@ impl Guest {
     }
 
     pub fn new(socket: UnixStream) -> Result<Self> {
+        Self::on(Device::new(socket, Role::Guest)?)
+    }
+
+    pub fn on(device: Device) -> Result<Self> {
         let mut guest = Self {
-            device: Device::new(socket, Role::Guest)?,
+            device,
             limits: HelloReply::default(),
             flags: 0,
             events: VecDeque::new(),
@@ -99,7 +103,8 @@ impl Guest {
         self.probe()
     }
 
-    fn probe(&mut self) -> Result<()> {
+    /// Greets the back end on new rings.
+    pub fn probe(&mut self) -> Result<()> {
         let hello = Hello {
             version: VERSION,
             ..Hello::default()

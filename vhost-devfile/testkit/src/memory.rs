@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use devfile_protocol::PAGE_SIZE;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
@@ -31,6 +31,13 @@ impl Memory {
             FileOffset::new(file, 0),
             size,
         )?))
+    }
+
+    /// Maps a part of shared memory again, addressed from 0.
+    pub fn part(&self, address: u64, len: usize) -> Result<Self> {
+        let file = self.file().context("the memory has no file")?.try_clone()?;
+        let region = MmapRegion::from_file(FileOffset::new(file, address), len)?;
+        Ok(Self::new(region))
     }
 
     pub fn anonymous(size: u64) -> Result<Self> {

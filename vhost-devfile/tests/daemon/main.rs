@@ -4,13 +4,13 @@
 
 mod batches;
 mod blocking;
+mod borrowed_disk;
 mod command_line;
 mod commands;
 mod config;
 mod costs;
 mod doctor;
 mod files;
-mod generic_device;
 mod guests;
 mod handoff;
 mod hostile_driver_vm;

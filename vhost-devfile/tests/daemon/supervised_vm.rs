@@ -17,6 +17,8 @@ use crate::support::{command, eventually};
 const PRELUDE: &str = r#"#!/bin/bash
 for word; do
     case $word in
+    --version) exec echo QEMU emulator version 7.2.0 ;;
+    help) exec echo 'name "vhost-user-blk-pci"' ;;
     socket,id=console,fd=*) console=${word##*=} ;;
     socket,id=pulse,fd=*) pulse=${word##*=} ;;
     esac

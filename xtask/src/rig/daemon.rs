@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Starts and stops the daemon in each of its roles, and finds the nodes that it offers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -29,12 +30,29 @@ impl Rig<'_> {
     /// Starts the daemon again after it was stopped or killed, and waits for the guest's nodes.
     pub fn start_daemon(&mut self, args: &[String]) -> Result<()> {
         self.resources.config.daemon_args = args.to_vec();
+        // On an unpatched QEMU, a guest keeps its old nodes until the next daemon has come.
+        let old = self.node_inodes()?;
         self.start_on_host()?;
         self.start_engine()?;
+        let deadline = &self.resources.deadline;
+        deadline.until("the guest's old nodes to go", TIMEOUT, || {
+            Ok(self.node_inodes()?.is_disjoint(&old))
+        })?;
         self.wait_for_nodes()
     }
 
-    /// Ends the daemon in all its roles, and waits until the guest's nodes have gone.
+    /// The inode number of each guest's nodes in sysfs, which changes when a node comes back.
+    fn node_inodes(&self) -> Result<BTreeSet<(usize, String)>> {
+        let mut inodes = BTreeSet::new();
+        for (index, guest) in self.guests.iter().enumerate().filter(|it| !it.1.is_off()) {
+            let list = guest.sh("stat -c %i /sys/class/devfile/devfile*-* 2>/dev/null || true")?;
+            inodes.extend(list.lines().map(|inode| (index, inode.into())));
+        }
+        Ok(inodes)
+    }
+
+    /// Ends the daemon in all its roles, and on our own QEMU waits until the guest's nodes have
+    /// gone.
     pub fn stop_daemon(&mut self) -> Result<()> {
         for process in [self.engine.take(), self.daemon.take()]
             .into_iter()
@@ -44,6 +62,9 @@ impl Rig<'_> {
             process
                 .wait_for(TIMEOUT)?
                 .context("the daemon ignores SIGTERM")?;
+        }
+        if self.resources.stock_qemu_of("guest").is_some() {
+            return Ok(());
         }
         self.resources
             .deadline
@@ -202,24 +223,20 @@ impl Rig<'_> {
         Ok(())
     }
 
-    /// QEMU's arguments for `device`, connected to the daemon's socket `name`.
-    pub(super) fn vhost_user_args(
-        &self,
-        device: &str,
-        id: &str,
-        name: &str,
-    ) -> Result<Vec<String>> {
+    /// The arguments that give the VM `vm` a device, connected to the daemon's socket `name`.
+    pub(super) fn vhost_user_args(&self, vm: &str, id: &str, name: &str) -> Result<Vec<String>> {
         self.resources.artifacts.product()?;
-        let path = vm::option_value(&self.socket(name));
-        let (device, reconnect) = match self.resources.stock_qemu_of(name) {
-            Some(qemu) => (stock_qemu::DEVICE, format!(",{}", qemu.reconnect_option())),
-            None if device.starts_with("virtio-devfile") => (device, ",reconnect-ms=500".into()),
-            // QEMU's generic vhost-user device must be connected from the start.
-            None => (device, String::new()),
+        let device = match (vm, self.resources.stock_qemu_of(vm)) {
+            ("driver-vm", None) => "virtio-devfile-link",
+            ("driver-vm", Some(_)) => stock_qemu::LINK_DEVICE,
+            (_, None) => self.resources.config.guest_device,
+            (_, Some(_)) => stock_qemu::DEVICE,
         };
+        let path = vm::option_value(&self.socket(name));
+        let reconnect = self.resources.reconnect_option(vm);
         Ok(vec![
             "-chardev".into(),
-            format!("socket,id={id}-socket,path={path}{reconnect}"),
+            format!("socket,id={id}-socket,path={path},{reconnect}"),
             "-device".into(),
             format!("{device},id={id},chardev={id}-socket"),
         ])

@@ -90,6 +90,8 @@ pub struct Config {
     pub guest_device: &'static str,
     /// An unpatched QEMU for the guests, whichever QEMU the artifacts name.
     pub stock_qemu: Option<StockQemu>,
+    /// Likewise for the driver VM.
+    pub driver_vm_stock_qemu: Option<StockQemu>,
     pub outer_qemu_args: Vec<String>,
     /// Directories for the outer VM's /srv.
     pub outer_extras: Vec<(&'static str, PathBuf)>,
@@ -351,7 +353,7 @@ impl<'a> Rig<'a> {
         let mut args = Vec::new();
         for index in 0..self.resources.config.guests {
             let (id, name) = (numbered("devfile", index), numbered("link", index));
-            args.extend(self.vhost_user_args("virtio-devfile-link", &id, &name)?);
+            args.extend(self.vhost_user_args("driver-vm", &id, &name)?);
         }
         args.extend_from_slice(qemu_args);
         self.driver = Some(Vm::launch(&self.resources, "driver-vm", &args)?);
@@ -383,8 +385,8 @@ impl<'a> Rig<'a> {
 
     fn launch_guests(&mut self) -> Result<()> {
         for index in 0..self.resources.config.guests {
-            let (device, name) = (self.resources.config.guest_device, numbered("guest", index));
-            let mut args = self.vhost_user_args(device, "devfile", &name)?;
+            let name = numbered("guest", index);
+            let mut args = self.vhost_user_args(&name, "devfile", &name)?;
             args.extend_from_slice(&self.resources.config.guest_qemu_args);
             let mut guest = Vm::launch(&self.resources, &name, &args)?;
             guest.set_env("GUEST", index.to_string());

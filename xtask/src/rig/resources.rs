@@ -72,10 +72,19 @@ impl<'a> Resources<'a> {
         })
     }
 
-    /// The unpatched QEMU that the VM `id` runs on, if any. A driver VM needs our own.
+    /// The unpatched QEMU that the VM `id` runs on, if any.
     pub fn stock_qemu_of(&self, id: &str) -> Option<StockQemu> {
-        let qemu = self.config.stock_qemu.or(self.artifacts.stock_qemu);
-        qemu.filter(|_| id.starts_with("guest"))
+        let chosen = match id {
+            "driver-vm" => self.config.driver_vm_stock_qemu,
+            _ => self.config.stock_qemu.filter(|_| id.starts_with("guest")),
+        };
+        chosen.or(self.artifacts.stock_qemu)
+    }
+
+    /// The option that makes a socket chardev of the VM `id` reconnect.
+    pub fn reconnect_option(&self, id: &str) -> &'static str {
+        let qemu = self.stock_qemu_of(id);
+        qemu.map_or("reconnect-ms=200", StockQemu::reconnect_option)
     }
 
     /// The artifacts of the VM called `id`.
@@ -140,6 +149,7 @@ impl<'a> Resources<'a> {
     pub fn channels(&self, vm: &str, id_prefix: &str) -> [(&'static str, String); 2] {
         let (console, agent) = (self.console(vm), self.agent_socket(vm));
         let (console, agent) = (option_value(&console), option_value(&agent));
+        let reconnect = self.reconnect_option(vm);
         [
             (
                 "console",
@@ -147,7 +157,7 @@ impl<'a> Resources<'a> {
             ),
             (
                 "agent",
-                format!("socket,id={id_prefix}agent,path={agent},reconnect-ms=100"),
+                format!("socket,id={id_prefix}agent,path={agent},{reconnect}"),
             ),
         ]
     }

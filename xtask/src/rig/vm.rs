@@ -18,7 +18,7 @@ use crate::agent::{Agent, Deadline, Job, Process};
 use crate::cmd::{self, words};
 use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
-use crate::setup::stock_qemu::StockQemu;
+use crate::setup::stock_qemu::{self, StockQemu};
 
 /// A boot takes seconds, but many times that on a busy machine without KVM.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
@@ -332,6 +332,9 @@ fn machine(
         memory_mib =
             (1 + u32::try_from(resources.config.guests).unwrap_or(1)) * memory_mib + OUTER_MIB;
         kernel_args += " intel_iommu=on";
+    }
+    if id == "driver-vm" && resources.stock_qemu_of(id).is_some() {
+        memory_mib += u32::try_from(resources.config.guests)? * stock_qemu::LINK_MIB;
     }
     if artifacts.root.kernel == Kernel::Debug {
         memory_mib += DEBUG_KERNEL_MIB;

@@ -20,6 +20,7 @@ pub mod versions;
 pub mod virtiofsd;
 
 use std::path::PathBuf;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
@@ -40,9 +41,9 @@ const NESTED_SLOWDOWN: u32 = 4;
 pub struct Artifacts {
     pub root: Root,
     pub boot: Boot,
-    /// Our own build.
+    /// Our own build, or that of `stock_qemu`.
     pub qemu: PathBuf,
-    /// The QEMU that the guests run on, if not our own.
+    /// The QEMU that all VMs run on, if not our own.
     pub stock_qemu: Option<StockQemu>,
     /// `None` for a native run, which forwards nothing.
     pub product: Option<Product>,
@@ -63,11 +64,18 @@ pub struct Product {
 impl Artifacts {
     /// Enough for a native run. The modules and the daemon are not built, so they need not compile.
     pub fn native(kernel: Kernel) -> Result<Self> {
-        let root = kernel.root()?;
+        Self::native_on(kernel, None)
+    }
+
+    pub fn native_on(kernel: Kernel, stock_qemu: Option<StockQemu>) -> Result<Self> {
+        Self::of_root(kernel.root()?, stock_qemu)
+    }
+
+    fn of_root(root: Root, stock_qemu: Option<StockQemu>) -> Result<Self> {
         Ok(Self {
             boot: Boot::get(&root)?,
-            qemu: qemu::get()?,
-            stock_qemu: None,
+            qemu: stock_qemu.map_or_else(qemu::get, StockQemu::get)?,
+            stock_qemu,
             product: None,
             driver_vm: None,
             outer_vm: None,
@@ -77,18 +85,32 @@ impl Artifacts {
     }
 
     pub fn all() -> Result<Self> {
-        Self::with_kernel(Kernel::default())
+        Self::with_versions(Versions::default())
     }
 
     pub fn with_versions(versions: Versions) -> Result<Self> {
-        let mut artifacts = Self::with_kernel(versions.guest)?;
-        // Fetch it now, outside any test's time limit.
-        versions.qemu.map(StockQemu::get).transpose()?;
-        artifacts.stock_qemu = versions.qemu;
+        let mut artifacts = Self::with_product(versions.guest, versions.qemu)?;
         if versions.driver_vm != versions.guest {
-            artifacts.driver_vm = Some(Box::new(Self::with_kernel(versions.driver_vm)?));
+            let driver_vm = Self::with_product(versions.driver_vm, versions.qemu)?;
+            artifacts.driver_vm = Some(Box::new(driver_vm));
         }
         Ok(artifacts)
+    }
+
+    /// Builds the daemon while the VMs' system is being made, which uses only one processor.
+    pub fn for_demo(stock_qemu: Option<StockQemu>) -> Result<Self> {
+        // Install these first, because only one installation can run at a time.
+        packages::install(packages::WORKSPACE)?;
+        packages::install(packages::ROOT)?;
+        thread::scope(|scope| {
+            let daemon = scope.spawn(|| release_binary("vhost-devfile"));
+            let mut artifacts = Self::of_root(Root::for_demo()?, stock_qemu)?;
+            artifacts.product = Some(Product {
+                modules: modules::installed(&artifacts.root)?,
+                daemon: daemon.join().expect("a panic aborts")?,
+            });
+            Ok(artifacts)
+        })
     }
 
     /// For the nested modes, in which only the outer VM's kernel can be chosen.
@@ -136,8 +158,8 @@ impl Artifacts {
         Deadline::stretched(debug * factor(self.is_nested, NESTED_SLOWDOWN))
     }
 
-    fn with_kernel(kernel: Kernel) -> Result<Self> {
-        let mut artifacts = Self::native(kernel)?;
+    fn with_product(kernel: Kernel, stock_qemu: Option<StockQemu>) -> Result<Self> {
+        let mut artifacts = Self::native_on(kernel, stock_qemu)?;
         artifacts.product = Some(Product {
             modules: modules::installed(&artifacts.root)?,
             daemon: release_binary("vhost-devfile")?,

@@ -30,6 +30,13 @@ const PACKAGES: &[&str] = &[
     "ibverbs-providers,ibverbs-utils,perftest,rdmacm-utils",
 ];
 
+/// A smaller system, which is quicker to make.
+const DEMO_PACKAGES: &[&str] = &[
+    PACKAGES[0],
+    "gcc,libc6-dev,linux-headers-amd64,make",
+    "evtest,python3-evdev,v4l-utils",
+];
+
 const OPTIONS: &[&str] = &[
     "--variant=apt",
     "--architectures=amd64",
@@ -65,12 +72,21 @@ pub struct Root {
 
 impl Root {
     pub fn get() -> Result<Self> {
+        Self::with(PACKAGES, "making the VMs' Debian system (about 5 minutes)")
+    }
+
+    pub fn for_demo() -> Result<Self> {
+        Self::with(
+            DEMO_PACKAGES,
+            "making the VMs' Debian system (about 2 minutes)",
+        )
+    }
+
+    fn with(list: &[&str], doing: &str) -> Result<Self> {
+        let list = list.join(",");
         packages::install(packages::ROOT)?;
-        let key = Key::of(apt::SUITE)
-            .with(PACKAGES.join(","))
-            .with(OPTIONS.join(" "));
-        let doing = "making the VMs' Debian system (about 5 minutes)";
-        let dir = CacheDir::open("root")?.get(&key, doing, build)?;
+        let key = Key::of(apt::SUITE).with(&list).with(OPTIONS.join(" "));
+        let dir = CacheDir::open("root")?.get(&key, doing, |dir| build(dir, &list))?;
         let tree = dir.join("tree");
         let release = release(&tree)?;
         Ok(Self {
@@ -147,12 +163,10 @@ fn sandbox(tree: &Path, work: &Path) -> Command {
     )
 }
 
-fn build(dir: &Path) -> Result<()> {
+fn build(dir: &Path, list: &str) -> Result<()> {
     let archive = dir.join("root.tar");
     let mut mmdebstrap = mmdebstrap();
-    mmdebstrap
-        .args(OPTIONS)
-        .arg(format!("--include={}", PACKAGES.join(",")));
+    mmdebstrap.args(OPTIONS).arg(format!("--include={list}"));
     mmdebstrap.args(
         apt::proxy_settings()?
             .iter()

@@ -16,6 +16,10 @@ const UNPACK: &str = include_str!("../../scripts/unpack-qemu.sh");
 
 /// The `-device` option that docs/user/installing.md gives.
 pub const DEVICE: &str = "vhost-user-blk-pci,num-queues=3,queue-size=512";
+pub const LINK_DEVICE: &str = "vhost-user-blk-pci,num-queues=6";
+
+/// The MiB of a driver VM's RAM that each link takes.
+pub const LINK_MIB: u32 = 66;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Deserialize, strum::Display)]
 pub enum StockQemu {
@@ -36,7 +40,7 @@ impl StockQemu {
     pub fn reconnect_option(self) -> &'static str {
         match self {
             Self::Bookworm => "reconnect=1",
-            Self::Trixie => "reconnect-ms=500",
+            Self::Trixie => "reconnect-ms=200",
         }
     }
 

@@ -11,7 +11,7 @@ use super::stock_qemu::StockQemu;
 pub struct Versions {
     pub guest: Kernel,
     pub driver_vm: Kernel,
-    /// The guests' QEMU, if it is not our own build.
+    /// The VMs' QEMU, if it is not our own build.
     #[serde(skip)]
     pub qemu: Option<StockQemu>,
 }
@@ -27,7 +27,7 @@ pub struct VersionArgs {
     /// Give both the debug kernel, and fail if KASAN, lockdep or kmemleak reports anything
     #[arg(long, conflicts_with_all = ["kernel", "driver_kernel"])]
     debug_kernel: bool,
-    /// Run the guests on this release's unpatched QEMU
+    /// Run the VMs on this release's unpatched QEMU
     #[arg(long, value_name = "RELEASE", value_enum)]
     qemu: Option<StockQemu>,
 }

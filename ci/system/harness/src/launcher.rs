@@ -72,10 +72,14 @@ pub fn looped_port(fifo: &Path) -> Result<Vec<String>> {
 
 /// The start of a `driver-vm run` whose log goes to its standard output.
 pub fn command(artifacts: &Artifacts, image: &Path) -> Result<Job> {
+    command_on(&artifacts.qemu, artifacts, image)
+}
+
+pub fn command_on(qemu: &Path, artifacts: &Artifacts, image: &Path) -> Result<Job> {
     Ok(Job::shell(r#"exec "$0" "$@" 2>&1"#)
         .args([&artifacts.product()?.daemon])
         .args(["driver-vm", "run", "--qemu"])
-        .args([&artifacts.qemu, image]))
+        .args([qemu, image]))
 }
 
 /// A running `vhost-devfile driver-vm run`.

@@ -15,6 +15,7 @@ use xtask::agent::{Job, Process};
 use xtask::checkout::{self, Snapshot};
 use xtask::rig::{Rig, option_value, qmp};
 use xtask::setup::modules;
+use xtask::setup::stock_qemu::StockQemu;
 
 const TIMEOUT: Duration = Duration::from_secs(400);
 const GUARANTEED_TIME: Duration = Duration::from_secs(5);
@@ -36,8 +37,14 @@ pub const SLOW: &[Scenario] = &[
     Scenario::new(
         "driver-vm/guests-share-a-port-that-outlasts-a-panic",
         400,
-        shared_and_reattached,
+        |harness| shared_and_reattached(harness, None),
     ),
+    Scenario::new("driver-vm/shared-port/debian-12", 400, |harness| {
+        shared_and_reattached(harness, Some(StockQemu::Bookworm))
+    }),
+    Scenario::new("driver-vm/shared-port/debian-13", 400, |harness| {
+        shared_and_reattached(harness, Some(StockQemu::Trixie))
+    }),
     Scenario::new("driver-vm/disk-and-nic-outlast-a-panic", 400, disk_and_nic),
 ];
 
@@ -67,6 +74,7 @@ with open(path, "rb", buffering=0) as node:
 "#;
 
 struct Files {
+    qemu: PathBuf,
     image: PathBuf,
     socket: PathBuf,
     monitor: PathBuf,
@@ -77,6 +85,7 @@ impl Files {
         let image = harness.work.join(name);
         launcher::build(&harness.host, harness.artifacts, &image, modules)?;
         Ok(Self {
+            qemu: harness.artifacts.qemu.clone(),
             socket: image.with_extension("sock"),
             monitor: image.with_extension("qmp"),
             image,
@@ -86,7 +95,7 @@ impl Files {
     /// Starts a VM that has a serial port and a keyboard, whether or not it has their drivers.
     fn start(&self, harness: &Harness, relay_option: &str, options: &[&str]) -> Result<Launcher> {
         let monitor = format!("unix:{},server=on,wait=off", option_value(&self.monitor));
-        let job = launcher::command(harness.artifacts, &self.image)?
+        let job = launcher::command_on(&self.qemu, harness.artifacts, &self.image)?
             .args([Path::new(relay_option), &self.socket])
             .args(options)
             .args(["--", "-qmp", &monitor])
@@ -284,9 +293,11 @@ while read -r line; do
     echo "$back at $(stty speed <&3)"
 done"#;
 
-/// The one guest has three virtio-devfile devices, which the daemon takes for three guests.
-fn shared_and_reattached(harness: &Harness) -> Result<()> {
-    let files = Files::build(harness, "serial", SERIAL_MODULES)?;
+/// The one guest has three virtio-devfile devices, which the daemon takes for three guests. `qemu`
+/// is for the driver VM.
+fn shared_and_reattached(harness: &Harness, qemu: Option<StockQemu>) -> Result<()> {
+    let mut files = Files::build(harness, "serial", SERIAL_MODULES)?;
+    files.qemu = qemu.map_or(Ok(files.qemu), StockQemu::get)?;
     let path = |name: &str| harness.work.join(name);
     let option = |flag: &str, name| format!("--{flag}={}", path(name).display());
     let own = [

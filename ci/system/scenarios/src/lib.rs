@@ -6,7 +6,6 @@ mod device_add;
 pub mod disks;
 mod display;
 mod driver_vm;
-mod generic_device;
 mod hotplug;
 mod identity;
 mod installed;
@@ -29,6 +28,7 @@ pub mod sharing;
 mod short_queue;
 mod sound;
 mod spec_tools;
+mod stock_qemu;
 mod timestamps;
 
 use devfile_harness::Scenario;
@@ -52,6 +52,7 @@ pub const ALL: &[&[Scenario]] = &[
     sharing::ALL,
     sound::ALL,
     spec_tools::ALL,
+    stock_qemu::ALL,
     timestamps::ALL,
 ];
 
@@ -71,6 +72,7 @@ pub const SLOW: &[&[Scenario]] = &[
     safety::SLOW,
     short_queue::SLOW,
     spec_tools::SLOW,
+    stock_qemu::SLOW,
 ];
 
 /// These build systems of their own around the default kernel, or trace that kernel, so they are
@@ -91,7 +93,6 @@ pub const ROOT_ONLY: &[&[Scenario]] = &[installed::ROOT_ONLY];
 /// These need VMs within a VM. Most run only with `--nested`, and otherwise count as skipped.
 pub const NESTED: &[&[Scenario]] = &[
     NESTED_BY_DEFAULT,
-    generic_device::NESTED,
     kvm_selftests::NESTED,
     kvm::NESTED,
     kvm_costs::NESTED,
@@ -99,5 +100,6 @@ pub const NESTED: &[&[Scenario]] = &[
     rdma::NESTED,
     safety::NESTED,
     sharing::NESTED,
+    stock_qemu::NESTED,
 ];
 pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

@@ -9,12 +9,14 @@ use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig};
 
 pub const ALL: &[Scenario] = &[
-    Scenario::new("lifecycle/host", 400, |harness| live(harness, Mode::Host)),
+    Scenario::new("lifecycle/host", 400, |harness| {
+        live(harness, Config::new(Mode::Host))
+    }),
     Scenario::new("lifecycle/private-ram-is-refused", 400, private_ram),
 ];
 
 pub const SLOW: &[Scenario] = &[Scenario::new("lifecycle/driver-vm", 400, |harness| {
-    live(harness, Mode::DriverVm)
+    live(harness, Config::new(Mode::DriverVm))
 })];
 
 const READ_ONE_BYTE: &str =
@@ -23,12 +25,13 @@ const READ_ONE_BYTE: &str =
 /// Has device_peer.py send an `x` on its data pty.
 const SEND: &str = "set -- $DEVICES; echo send 78 >$2; head -n 1 $2";
 
-fn live(harness: &Harness, mode: Mode) -> Result<()> {
+pub fn live(harness: &Harness, config: Config) -> Result<()> {
+    let mode = config.mode;
     let far = match mode {
         Mode::Host => harness.work.join("far").display().to_string(),
         _ => "/tmp/far".into(),
     };
-    let config = Config::new(mode)
+    let config = config
         .setup(format!("python3 $PROGRAMS/device_peer.py {far}"))
         .devices([format!("{far}/data"), format!("{far}/control")]);
     harness.with_rig(config, |rig| {

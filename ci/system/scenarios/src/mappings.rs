@@ -7,8 +7,6 @@ use devfile_harness::VM_PROGRAMS;
 use devfile_harness::{Harness, Scenario};
 use xtask::rig::{Config, Mode};
 
-use super::generic_device;
-
 pub const SLOW: &[Scenario] = &[Scenario::new("mappings/shadows", 400, shadows)];
 
 pub const NESTED: &[Scenario] = &[
@@ -59,12 +57,12 @@ const SHADOWED_PROGRAMS: &str = r#"for case in frames frames_multi_planar mappin
 done
 for case in loopback default_device; do python3 $PROGRAMS/sound.py $case; done"#;
 
-/// QEMU's generic device has no windows, so the guest makes a shadow of every mapping.
+/// A borrowed disk has no windows, so the guest makes a shadow of every mapping.
 fn shadows(harness: &Harness) -> Result<()> {
     let cameras = (0..2).map(|number| format!("/dev/video{number}"));
     let cards = (0..3).map(|number| format!("/dev/snd/controlC{number}"));
     let config = Config {
-        guest_device: generic_device::DEVICE,
+        guest_device: xtask::setup::stock_qemu::DEVICE,
         setup: Some(SHADOWED_DEVICES.into()),
         devices: cameras.chain(cards).collect(),
         ..Config::default()

@@ -21,11 +21,12 @@
 /* A __le32 after struct virtio_devfile_config: the id of KVM's port, or 0. */
 #define VIRTIO_DEVFILE_LINK_CONFIG_KVM_PORT	16
 
-/* Session queue. Each request is only a struct virtio_devfile_request, except for REVOKE. */
+/* Session queue. Each request is a struct virtio_devfile_request and a __le32 token. */
+/* The token is 0 for an arena in the window, or counts the runs of RAM that follow it. */
 #define VIRTIO_DEVFILE_LINK_OP_START		64
 #define VIRTIO_DEVFILE_LINK_OP_WAIT		65
 #define VIRTIO_DEVFILE_LINK_OP_STOP		66
-/* Followed by a hold's token (__le32). */
+/* The token is a hold's. */
 #define VIRTIO_DEVFILE_LINK_OP_REVOKE		67
 
 /* Physically contiguous pages of the driver VM. */
@@ -35,6 +36,10 @@ struct virtio_devfile_link_run {
 };
 
 #define VIRTIO_DEVFILE_LINK_MAX_RUNS		49152
+
+/* The size of an arena in the driver VM's RAM, and the most runs that it may consist of. */
+#define VIRTIO_DEVFILE_LINK_RAM_ARENA_SIZE	0x4000000
+#define VIRTIO_DEVFILE_LINK_RAM_ARENA_RUNS	1024
 
 #define VIRTIO_DEVFILE_LINK_HOLD_WRITE		0x1
 #define VIRTIO_DEVFILE_LINK_HOLD_IO		0x2	/* accept device memory */

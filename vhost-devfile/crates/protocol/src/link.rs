@@ -21,6 +21,8 @@ shared_with_c! {
     const OP_STOP: u16 = 66;
     const OP_REVOKE: u16 = 67;
     const MAX_RUNS: usize = 49152;
+    const RAM_ARENA_SIZE: usize = 0x400_0000;
+    const RAM_ARENA_RUNS: usize = 1024;
     const HOLD_WRITE: u32 = 0x1;
     const HOLD_IO: u32 = 0x2;
     const HOLD_PINNED: u32 = 0x4;

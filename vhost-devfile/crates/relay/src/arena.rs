@@ -4,27 +4,33 @@
 //! and the relay keeps none of its own state there.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use devfile_base::sys::Locked;
-use devfile_protocol::link::ARENA_DATA;
+use devfile_base::sys::{self, Locked};
+use devfile_protocol::link::{ARENA_DATA, RAM_ARENA_SIZE};
+use devfile_virtio::Ram;
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use range_alloc::RangeAllocator;
-use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice, WriteVolatile};
+
+use crate::arena_in_ram::{ArenaPages, Attached};
 
 /// The default size of the link's window. Pages cost memory only once they have been used.
-pub(crate) const ARENA_SIZE: usize = 256 << 20;
+const ARENA_SIZE: usize = 256 << 20;
 
 /// Chains up to this size have their own heap, which has room for one in every slot of every ring
 /// however fragmented it is. So large transfers cannot leave a cancel without room.
 const SMALL: usize = 8 << 10;
 const SMALL_HEAP_END: usize = 24 << 20;
+/// In the driver VM's RAM every page costs memory, so there the heap has room only for the calls
+/// and cancels that a guest is allowed.
+const RAM_SMALL_HEAP_END: usize = 10 << 20;
 
 /// Pages below this offset stay in memory once they have been used. Those above are needed only
 /// under load, and are returned to the kernel when their chain is freed.
@@ -34,27 +40,109 @@ const CACHE_LINE: usize = 64;
 const PAGE: usize = 4096;
 
 pub struct Arena {
+    /// The arena itself, or for one in the driver VM's RAM, its copy while it is detached.
     file: Arc<File>,
     region: MmapRegion,
+    pages: Option<ArenaPages>,
     small: Mutex<RangeAllocator<usize>>,
     large: Mutex<RangeAllocator<usize>>,
 }
 
 impl Arena {
+    /// Makes an arena for the link's window.
     pub fn new() -> io::Result<Arc<Self>> {
-        let file = Arc::new(File::from(memfd_create(
-            "devfile-arena",
-            MFdFlags::MFD_CLOEXEC,
-        )?));
-        file.set_len(ARENA_SIZE as u64)?;
-        let region = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), ARENA_SIZE)
+        Self::with_layout(SMALL_HEAP_END, ARENA_SIZE, None)
+    }
+
+    /// Makes an arena of the driver VM's own pages, attached and with empty rings.
+    pub(crate) fn in_ram(pages: ArenaPages, ram: &Ram) -> io::Result<Arc<Self>> {
+        let arena = Self::with_layout(RAM_SMALL_HEAP_END, RAM_ARENA_SIZE, Some(pages))?;
+        arena.attach(ram)?;
+        arena.slice(0..ARENA_DATA).copy_from(&vec![0u8; ARENA_DATA]);
+        Ok(arena)
+    }
+
+    fn with_layout(small: usize, size: usize, pages: Option<ArenaPages>) -> io::Result<Arc<Self>> {
+        let file = memfd_create("devfile-arena", MFdFlags::MFD_CLOEXEC)?;
+        let file = Arc::new(File::from(file));
+        file.set_len(size as u64)?;
+        let region = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), size)
             .map_err(io::Error::other)?;
         Ok(Arc::new(Self {
             file,
             region,
-            small: Mutex::new(RangeAllocator::new(ARENA_DATA..SMALL_HEAP_END)),
-            large: Mutex::new(RangeAllocator::new(SMALL_HEAP_END..ARENA_SIZE)),
+            pages,
+            small: Mutex::new(RangeAllocator::new(ARENA_DATA..small)),
+            large: Mutex::new(RangeAllocator::new(small..size)),
         }))
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.region.size()
+    }
+
+    pub(crate) fn is_in_ram(&self) -> bool {
+        self.pages.is_some()
+    }
+
+    /// Returns `None` while the arena is detached, when nothing may be posted to it.
+    pub(crate) fn lock_attached(&self) -> Option<Attached<'_>> {
+        let lock = self.pages.as_ref().map(|pages| pages.is_attached.read());
+        let lock = lock.map(|lock| lock.unwrap_or_else(PoisonError::into_inner));
+        (lock.as_deref() != Some(&false)).then_some(Attached { _lock: lock })
+    }
+
+    /// Maps an arena in RAM to the driver VM's pages.
+    pub(crate) fn attach(&self, ram: &Ram) -> Result<()> {
+        let Some(pages) = &self.pages else {
+            return Ok(());
+        };
+        let is_attached = pages.is_attached.write();
+        let mut is_attached = is_attached.unwrap_or_else(PoisonError::into_inner);
+        if *is_attached {
+            return Ok(());
+        }
+        let mut at = 0;
+        for run in pages.locate(ram)? {
+            if let Err(errno) = sys::remap(&self.region, at, run.len, run.fd, run.offset) {
+                return self.map_own_file().and(Err(errno));
+            }
+            at += usize::try_from(run.len).map_err(|_| Errno::EINVAL)?;
+        }
+        *is_attached = true;
+        Ok(())
+    }
+
+    /// Replaces the driver VM's pages with a copy of the rings and of the chains in flight.
+    pub(crate) fn detach(&self) {
+        let Some(pages) = &self.pages else { return };
+        let is_attached = pages.is_attached.write();
+        let mut is_attached = is_attached.unwrap_or_else(PoisonError::into_inner);
+        if !std::mem::take(&mut *is_attached) {
+            return;
+        }
+        let mut in_use = Vec::from_iter(std::iter::once(0..ARENA_DATA));
+        for heap in [&self.small, &self.large] {
+            in_use.extend(heap.locked().allocated_ranges());
+        }
+        let copy = |range: Range<usize>| {
+            let mut file = &*self.file;
+            file.seek(SeekFrom::Start(range.start as u64))?;
+            let written = file.as_fd().write_all_volatile(&self.slice(range));
+            written.map_err(io::Error::other)
+        };
+        if let Err(error) = in_use.into_iter().try_for_each(copy) {
+            log::warn!("cannot copy the arena: {error}");
+        }
+        if let Err(error) = self.map_own_file() {
+            // Only a lack of memory causes this. Carrying on could corrupt the VM's next kernel.
+            log::error!("cannot let go of the driver VM's RAM: {error}");
+            std::process::exit(1);
+        }
+    }
+
+    fn map_own_file(&self) -> Result<()> {
+        sys::remap(&self.region, 0, self.size() as u64, self.fd(), 0)
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {

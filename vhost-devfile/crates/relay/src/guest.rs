@@ -21,7 +21,7 @@ use devfile_protocol::link::{
 };
 use devfile_virtio::Ring;
 use devfile_virtio::pool::Pool;
-use devfile_virtio::vhost::Device;
+use devfile_virtio::vhost::{Device, DeviceType};
 use devfile_virtio::window::{Channel, Place, Windows};
 use nix::Result;
 use nix::errno::Errno;
@@ -55,11 +55,10 @@ impl GuestDevice {
 impl Device for GuestDevice {
     type Session = Session;
 
-    const FEATURE: u32 = wire::F_GUEST;
-    const QUEUES: usize = wire::MAX_QUEUES;
+    const TYPE: DeviceType = DeviceType::GUEST;
 
     fn set_connected(connected: bool) {
-        monitor::set_connected(Self::FEATURE, connected);
+        monitor::set_connected(Self::TYPE.feature, connected);
     }
 
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {

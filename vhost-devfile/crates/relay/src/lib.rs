@@ -11,6 +11,7 @@
 //! checks the pages that the engine offers for a mapping.
 
 pub mod arena;
+mod arena_in_ram;
 mod arena_ring;
 mod bypass;
 pub mod engine_reports;

@@ -42,6 +42,9 @@ struct State {
     guest: Option<(Arc<Mappings>, Arc<Waker>)>,
     /// Set while KVM links the two VMs.
     kvm: Option<Arc<kvm::Link>>,
+    /// The driver VM has taken the arena's pages back. Until then even a link that is over must see
+    /// them, because a hung engine may yet begin a call.
+    is_arena_released: bool,
 }
 
 pub struct Link {
@@ -82,6 +85,7 @@ impl Link {
                 ping_age: None,
                 guest: None,
                 kvm: None,
+                is_arena_released: false,
             }),
             arena,
             rings: rings.to_vec(),
@@ -167,6 +171,37 @@ impl Link {
         let state = self.state.locked();
         self.over.store(true, Ordering::SeqCst);
         state.kvm.iter().for_each(|kvm| kvm.revoke());
+        self.wake_all(&state);
+    }
+
+    /// Ends the session, and returns once the driver VM may reuse all of its pages.
+    pub(crate) fn end_and_release(&self) {
+        self.end_and_unmap();
+        self.state.locked().is_arena_released = true;
+        self.detach_arena();
+    }
+
+    /// Called when the link's rings stop.
+    pub(crate) fn detach_arena(&self) {
+        // With the lock, no call is posted to the control ring in the meantime.
+        let _state = self.state.locked();
+        self.arena.detach();
+    }
+
+    /// Called when the link's rings run again after a pause.
+    pub(crate) fn attach_arena(&self) {
+        let state = self.state.locked();
+        if state.is_arena_released {
+            return;
+        }
+        if self.arena.attach(&self.ram()).is_err() {
+            drop(state);
+            return self.fail(&ProtocolViolation("lost the memory of its arena"));
+        }
+        self.wake_all(&state);
+    }
+
+    fn wake_all(&self, state: &State) {
         self.changed.notify_all();
         self.waker.wake();
         state.guest.iter().for_each(|(_, waker)| waker.wake());
@@ -216,7 +251,7 @@ impl Link {
     }
 
     fn post(&self, state: &mut State, header: Request, body: &[u8], room: usize) -> Result<()> {
-        if state.ring.is_full() {
+        if state.ring.is_full() || self.arena.lock_attached().is_none() {
             return Err(Errno::EAGAIN);
         }
         let request = [header.as_bytes(), body].concat();
@@ -233,7 +268,8 @@ impl Link {
     /// Returns a private copy of the bytes after the reply's header, at most `room` of them.
     pub(crate) fn call(&self, op: u16, handle: u32, body: &[u8], room: usize) -> Result<Vec<u8>> {
         let id = {
-            let mut state = self.state.locked();
+            let can_post = |_: &State| self.is_over() || self.arena.lock_attached().is_some();
+            let mut state = self.state.locked_when(&self.changed, can_post);
             if self.is_over() {
                 return Err(Errno::ENODEV);
             }

@@ -3,25 +3,26 @@
 //! The driver VM's side of the relay: the link device and its session queue.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 
 use devfile_base::sys;
 use devfile_base::sys::Locked;
 use devfile_control::monitor;
+use devfile_protocol::WINDOW_RW;
 use devfile_protocol::link::{
-    CHANNELS, OP_REVOKE, OP_START, OP_STOP, OP_WAIT, QUEUE_CHANNEL, QUEUE_DOORBELL,
+    OP_REVOKE, OP_START, OP_STOP, OP_WAIT, QUEUE_DOORBELL, QUEUE_SESSION,
 };
-use devfile_protocol::{F_LINK, WINDOW_RW};
 use devfile_virtio::message::{Message, Service};
 use devfile_virtio::pool::Pool;
-use devfile_virtio::vhost::Device;
+use devfile_virtio::vhost::{Device, DeviceType};
 use devfile_virtio::window::{Channel, Place, Run, SessionWindows, Windows};
 use devfile_virtio::{Notify, Ring};
 use nix::Result;
 use nix::errno::Errno;
 
 use crate::Relay;
-use crate::arena::{ARENA_SIZE, Arena};
+use crate::arena::Arena;
+use crate::arena_in_ram::ArenaPages;
 use crate::link::Link;
 
 const ARENA_PLACE: Place = Place {
@@ -49,11 +50,10 @@ impl LinkDevice {
 impl Device for LinkDevice {
     type Session = Session;
 
-    const FEATURE: u32 = F_LINK;
-    const QUEUES: usize = QUEUE_CHANNEL + CHANNELS;
+    const TYPE: DeviceType = DeviceType::LINK;
 
     fn set_connected(connected: bool) {
-        monitor::set_connected(Self::FEATURE, connected);
+        monitor::set_connected(Self::TYPE.feature, connected);
     }
 
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {
@@ -64,6 +64,7 @@ impl Device for LinkDevice {
             windows: self.windows.for_session(),
             starting: Mutex::new(()),
             current: Mutex::default(),
+            resumed: Condvar::new(),
         });
         let pool = Pool::start(
             service.clone(),
@@ -75,6 +76,17 @@ impl Device for LinkDevice {
             service,
             _pool: pool,
         })
+    }
+
+    fn set_stopped(session: &Session, is_stopped: bool) {
+        let mut current = session.service.current.locked();
+        current.is_stopped = is_stopped;
+        match &current.link {
+            Some(link) if is_stopped => link.detach_arena(),
+            Some(link) => link.attach_arena(),
+            None => {}
+        }
+        session.service.resumed.notify_all();
     }
 }
 
@@ -89,6 +101,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.service.windows.end_later();
         self.service.current.locked().reset = true;
+        self.service.resumed.notify_all();
         self.service.stop();
     }
 }
@@ -97,6 +110,7 @@ impl Drop for Session {
 struct Current {
     link: Option<Arc<Link>>,
     reset: bool,
+    is_stopped: bool,
 }
 
 struct SessionQueue {
@@ -107,6 +121,7 @@ struct SessionQueue {
     /// which that QEMU waits, must never take it.
     starting: Mutex<()>,
     current: Mutex<Current>,
+    resumed: Condvar,
 }
 
 impl SessionQueue {
@@ -115,35 +130,44 @@ impl SessionQueue {
     }
 
     fn stop(&self) {
-        self.link().iter().for_each(|link| link.end_and_unmap());
+        self.link().iter().for_each(|link| link.end_and_release());
     }
 
-    fn start(&self) -> Result<i64> {
-        let _starting = self.starting.locked();
-        self.stop();
+    fn arena_in_window(&self) -> Result<Arc<Arena>> {
         // This fails for the first session, which has no earlier arena to unmap.
         let _ = self.windows.unmap(ARENA_PLACE);
         let arena = Arena::new().map_err(|error| sys::errno_of(&error))?;
-        let run = Run {
-            fd: arena.fd(),
-            offset: 0,
-            len: ARENA_SIZE as u64,
-        };
+        let (fd, len) = (arena.fd(), arena.size() as u64);
+        let run = Run { fd, offset: 0, len };
         self.windows.map(ARENA_PLACE, &[run], ()).inspect_err(|_| {
-            log::warn!(
-                "cannot map the arena: virtio-devfile-link needs a window of {ARENA_SIZE} bytes"
-            );
+            log::warn!("cannot map the arena: virtio-devfile-link needs a window of {len} bytes");
         })?;
+        Ok(arena)
+    }
 
-        let mut current = self.current.locked();
-        if current.reset {
-            return Err(Errno::ENODEV);
-        }
+    fn start(&self, pages: Option<ArenaPages>) -> Result<i64> {
+        let _starting = self.starting.locked();
+        self.stop();
+        let lock_running = || {
+            let is_settled = |current: &Current| current.reset || !current.is_stopped;
+            let current = self.current.locked_when(&self.resumed, is_settled);
+            (!current.reset).then_some(current).ok_or(Errno::ENODEV)
+        };
+        let (arena, mut current) = match pages {
+            None => (self.arena_in_window()?, lock_running()?),
+            Some(pages) => {
+                // Lock first, so that the rings cannot stop before there is a link to detach.
+                let current = lock_running()?;
+                let arena = Arena::in_ram(pages, &self.rings[QUEUE_SESSION].memory());
+                (arena.map_err(|error| sys::errno_of(&error))?, current)
+            }
+        };
+        let size = arena.size().try_into().map_err(|_| Errno::EOVERFLOW)?;
         let link = Link::start(arena, &self.rings, self.relay.options.heartbeat_timeout)
             .map_err(|error| sys::errno_of(&error))?;
         current.link = Some(link.clone());
         self.relay.pending_link.put(link);
-        ARENA_SIZE.try_into().map_err(|_| Errno::EOVERFLOW)
+        Ok(size)
     }
 }
 
@@ -163,9 +187,9 @@ impl Service for SessionQueue {
     fn run(&self, link: &mut Self::Thread, message: &mut Message) -> Result<i64> {
         let link = link.take();
         match message.header.op {
-            OP_START => return self.start(),
+            OP_START => return self.start(ArenaPages::offered(message)?),
             OP_WAIT => link.iter().for_each(|link| link.wait_until_over()),
-            OP_STOP => link.iter().for_each(|link| link.end_and_unmap()),
+            OP_STOP => link.iter().for_each(|link| link.end_and_release()),
             OP_REVOKE => {
                 let token = message.get()?;
                 link.iter().for_each(|link| link.revoke(token));

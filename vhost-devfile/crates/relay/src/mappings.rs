@@ -104,6 +104,11 @@ impl Mappings {
         place: Place,
         room: usize,
     ) -> Result<MapReply> {
+        // An unpatched QEMU would not wait for the pages to leave the guest's window before it
+        // resets the driver VM. This error makes the guest use a shadow.
+        if link.arena.is_in_ram() {
+            return Err(Errno::EREMOTE);
+        }
         {
             let mut table = self.table.locked();
             if table.mappings.len() >= MAX_RUNS {

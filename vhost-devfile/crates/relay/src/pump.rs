@@ -251,11 +251,13 @@ impl<'a> Pump<'a> {
     /// Makes one pass over all rings, in both directions. Returns whether any chain has moved.
     pub fn pass(&mut self) -> Result<bool, ProtocolViolation> {
         let arena = &self.link.arena;
-        let calls = self.requests.forward(arena) | self.requests.deliver()?;
+        let attached = arena.lock_attached();
+        let forward = |chains: &mut Forwarder| attached.is_some() && chains.forward(arena);
+        let calls = forward(&mut self.requests) | self.requests.deliver()?;
         if calls {
             self.link.set_guest_calls(self.requests.engine.in_flight());
         }
-        Ok(calls | self.events.deliver()? | self.events.forward(arena))
+        Ok(calls | self.events.deliver()? | forward(&mut self.events))
     }
 
     /// Takes over the requests and the events of an earlier pump.
@@ -295,7 +297,8 @@ impl<'a> Pump<'a> {
                 }
             }
             suppressed = false;
-            if !(self.requests.allow_notifications() | self.events.allow_notifications()) {
+            let has_work = self.requests.allow_notifications() | self.events.allow_notifications();
+            if !has_work || self.link.arena.lock_attached().is_none() {
                 self.waker.wait(None);
             }
         }

@@ -31,11 +31,16 @@ pub(crate) fn is_our_driver(features: u64) -> bool {
     features & FEATURES == 1 << VIRTIO_BLK_F_MQ
 }
 
-/// The config space of a disk with no sectors. Its block size is our magic number, which our driver
+/// Whether a read of this many bytes from the start of config space reaches a disk's block size.
+pub(crate) fn is_disk_config(len: usize) -> bool {
+    len >= offset_of!(virtio_blk_config, blk_size) + size_of::<u32>()
+}
+
+/// The config space of a disk with no sectors. Its block size is a magic number, which our driver
 /// looks for, and which a disk's driver refuses because it is no power of two.
-pub(crate) fn config(len: usize) -> Vec<u8> {
+pub(crate) fn config(magic: u32, len: usize) -> Vec<u8> {
     let mut config = vec![0; offset_of!(virtio_blk_config, blk_size)];
-    config.extend(wire::MAGIC.to_le_bytes());
+    config.extend(magic.to_le_bytes());
     config.resize(len, 0);
     config
 }
@@ -106,8 +111,8 @@ impl Marks {
     }
 }
 
-/// Tells the driver of stale rings to reset the device. Returns `false` if the event queue has no
-/// buffer, and the guest then kicks it when it adds one.
+/// Tells the driver of stale rings to reset the device. Returns `false` if the queue has no buffer,
+/// and the guest then kicks it when it adds one.
 pub(crate) fn send_start_over(events: &FencedVring, ram: &Ram) -> io::Result<bool> {
     let mut state = events.get_mut();
     let queue = state.get_queue_mut();
@@ -115,7 +120,8 @@ pub(crate) fn send_start_over(events: &FencedVring, ram: &Ram) -> io::Result<boo
     queue.set_next_avail(queue.next_used());
     queue.enable_notification(ram).map_err(io::Error::other)?;
     let Some(descriptors) = queue.pop_descriptor_chain(ram) else {
-        return Ok(false);
+        // An earlier worker may have died between using the last buffer and its interrupt.
+        return state.signal_used_queue().map(|()| false);
     };
     let mut chain = Chain::default();
     chain.load(descriptors.head_index(), descriptors, ram);
@@ -123,7 +129,8 @@ pub(crate) fn send_start_over(events: &FencedVring, ram: &Ram) -> io::Result<boo
         kind: wire::EVENT_START_OVER,
         ..Event::default()
     };
-    let bytes = event.as_bytes();
+    // A link's buffer is too short for an event. There the buffer's return is the whole message.
+    let bytes = &event.as_bytes()[..size_of::<Event>().min(chain.writable.len())];
     (chain.writable).visit(ram, 0, bytes.len(), |buffer, at| {
         buffer.copy_from(&bytes[at..])
     })?;

@@ -3,6 +3,7 @@
 //! Virtio rings and vhost-user: how requests arrive, and how pages reach a window.
 
 mod borrowed;
+mod busy;
 mod chain;
 mod dirty_log;
 mod events;

@@ -7,7 +7,7 @@
 //! once a ring has started, this module takes it over from the library, kicks included.
 //!
 //! This project's QEMU device owns config space and the windows, and never asks the back end about
-//! them. An unpatched QEMU lends us its disk, see [`borrowed`], or its generic device.
+//! them. An unpatched QEMU lends us its disk: see [`borrowed`].
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::anyhow;
 use devfile_base::sys::Locked;
-use devfile_protocol as wire;
+use devfile_protocol::{self as wire, link};
 use vhost::vhost_user::message::VhostUserShMemConfig;
 use vhost::vhost_user::{self, Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{
@@ -29,15 +29,17 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{
     EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
 };
-use zerocopy::IntoBytes;
 
 use crate::borrowed::{self, Marks, Rings};
 use crate::fence::FencedVring;
 use crate::window::Channel;
-use crate::{DirtyLog, Memory, Ram, Ring, dirty_log};
+use crate::{DirtyLog, Memory, Ram, Ring, busy, dirty_log};
 
 /// QEMU's limit.
 const MAX_QUEUE_SIZE: usize = 1024;
+
+const WRONG_DEVICE: &str = "QEMU has connected a device of another type: use vhost-user-blk-pci or \
+                            virtio-devfile, as `vhost-devfile doctor` shows";
 
 /// Config space for QEMU's generic device. That device cannot outlive a connection, so the epoch
 /// never changes.
@@ -49,18 +51,51 @@ pub const GENERIC_CONFIG: wire::Config = wire::Config {
     num_queues: 3,
 };
 
+/// What differs between a guest's device and a driver VM's link.
+pub struct DeviceType {
+    /// The feature bit that names the type.
+    pub feature: u32,
+    queues: usize,
+    /// The block size of a borrowed disk.
+    magic: u32,
+    /// The queue that ends a borrowed disk's epoch.
+    start_over_queue: usize,
+    /// Whether every write to the VM's RAM enters the dirty log.
+    logs_writes: bool,
+}
+
+impl DeviceType {
+    pub const GUEST: Self = Self {
+        feature: wire::F_GUEST,
+        queues: wire::MAX_QUEUES,
+        magic: wire::MAGIC,
+        start_over_queue: wire::QUEUE_EVENT,
+        logs_writes: true,
+    };
+
+    pub const LINK: Self = Self {
+        feature: wire::F_LINK,
+        queues: link::QUEUE_CHANNEL + link::CHANNELS,
+        magic: link::MAGIC,
+        start_over_queue: link::QUEUE_CHANNEL,
+        logs_writes: false,
+    };
+}
+
 pub trait Device: Send + Sync + 'static {
     /// The state that lasts from the start of the first ring to the next reset. It is dropped while
     /// QEMU waits for a reply, so its `drop` must not wait for the same QEMU.
     type Session: Send;
 
-    const FEATURE: u32;
-    const QUEUES: usize;
+    const TYPE: DeviceType;
 
     /// Called when a QEMU has connected, and again when it has gone.
     fn set_connected(connected: bool);
 
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Self::Session>;
+
+    /// Called just before the first ring stops, and just before it starts. QEMU waits meanwhile.
+    fn set_stopped(_session: &Self::Session, _is_stopped: bool) {}
 }
 
 /// Accepts one front end and serves it until it has gone.
@@ -94,7 +129,7 @@ pub fn serve_one<D: Device>(
     }
     daemon.start(listener).map_err(describe)?;
     D::set_connected(true);
-    match daemon.wait() {
+    match busy::refuse_others(listener, || daemon.wait())? {
         Ok(())
         | Err(vhost_user_backend::Error::HandleRequest(
             vhost_user::Error::Disconnected | vhost_user::Error::PartialMessage,
@@ -137,8 +172,13 @@ impl<S> State<S> {
         self.marks = Marks::default();
     }
 
-    /// Returns whether a borrowed disk's ring, which has just started, may be served.
-    fn accept_borrowed(&mut self, index: usize, vrings: &[FencedVring]) -> io::Result<bool> {
+    /// Returns whether a borrowed disk's rings may be served. If they are stale, this ends the
+    /// epoch through `start_over`, once that queue runs.
+    fn accept_borrowed(
+        &mut self,
+        vrings: &[FencedVring],
+        start_over: &FencedVring,
+    ) -> io::Result<bool> {
         match self.marks.examine(vrings, &self.memory) {
             Rings::Unchanged => {}
             Rings::New => {
@@ -147,11 +187,9 @@ impl<S> State<S> {
             }
             Rings::Stale => {
                 self.end_session();
-                if index == wire::QUEUE_EVENT
-                    && !self.has_sent_start_over
-                    && borrowed::send_start_over(&vrings[index], &self.memory)?
-                {
-                    log::info!("the guest was restored or has outlived a daemon: it starts over");
+                let can_send = !self.has_sent_start_over && is_running(&start_over.get_ref());
+                if can_send && borrowed::send_start_over(start_over, &self.memory)? {
+                    log::info!("a VM was restored or has outlived a daemon: it starts over");
                     self.has_sent_start_over = true;
                 }
                 return Ok(false);
@@ -173,16 +211,14 @@ fn is_running(vring: &VringState<GuestMemoryAtomic<Ram>>) -> bool {
 }
 
 impl<D: Device> Backend<D> {
-    /// A driver VM's link needs windows, so only a guest's device can be a borrowed disk.
-    const CAN_BORROW: bool = D::FEATURE == wire::F_GUEST;
-
     fn take_over(&self, index: usize, vrings: &[FencedVring]) -> io::Result<()> {
         let mut state = self.state.locked();
         let vring = vrings[index].clone();
         let is_served = match state.driver {
             Driver::Direct => true,
             Driver::Borrowing => {
-                is_running(&vring.get_ref()) && state.accept_borrowed(index, vrings)?
+                let is_running = is_running(&vring.get_ref());
+                is_running && state.accept_borrowed(vrings, &vrings[D::TYPE.start_over_queue])?
             }
             Driver::Foreign => false,
         };
@@ -218,6 +254,9 @@ impl<D: Device> Backend<D> {
             state.vrings = vrings.to_vec();
             state.session = Some(self.device.begin(&state.rings)?);
         }
+        if let (0, Some(session)) = (index, &state.session) {
+            D::set_stopped(session, false);
+        }
         state.rings[index].set_call_fd(call);
         state.rings[index].start(queue, kick, move || {
             // This fails only if the front end has not read 2^64 interrupts.
@@ -231,7 +270,7 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     type Vring = FencedVring;
 
     fn num_queues(&self) -> usize {
-        D::QUEUES
+        D::TYPE.queues
     }
 
     fn max_queue_size(&self) -> usize {
@@ -239,9 +278,10 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     }
 
     fn features(&self) -> u64 {
-        let borrowed = borrowed::FEATURES | VhostUserVirtioFeatures::LOG_ALL.bits();
-        1 << D::FEATURE
-            | if Self::CAN_BORROW { borrowed } else { 0 }
+        let log_all = VhostUserVirtioFeatures::LOG_ALL.bits();
+        1 << D::TYPE.feature
+            | if D::TYPE.logs_writes { log_all } else { 0 }
+            | borrowed::FEATURES
             | 1 << VIRTIO_F_VERSION_1
             | 1 << VIRTIO_RING_F_INDIRECT_DESC
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
@@ -250,13 +290,14 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     /// Called before the rings start, and again when a migration begins or ends.
     fn acked_features(&self, features: u64) {
         let mut state = self.state.locked();
-        state.driver = if features & 1 << D::FEATURE != 0 {
-            Driver::Direct
-        } else if Self::CAN_BORROW && borrowed::is_our_driver(features) {
+        // Look for a disk's features first, since our own bits have another meaning for a disk.
+        state.driver = if borrowed::is_our_driver(features) {
             self.channel.forbid();
             Driver::Borrowing
+        } else if features & (borrowed::FEATURES | 1 << D::TYPE.feature) == 1 << D::TYPE.feature {
+            Driver::Direct
         } else {
-            // An older QEMU reports no reset, so the firmware's probe is the first sign of one.
+            // An older QEMU reports no reset, so another driver may be the first sign of one.
             state.end_session();
             Driver::Foreign
         };
@@ -296,27 +337,18 @@ impl<D: Device> VhostUserBackend for Backend<D> {
         self.channel.connect(backend);
     }
 
-    /// Also detects a reset of the generic device, which sends no `RESET_DEVICE` and only stops the
-    /// rings, as for a pause. A paused guest reads nothing, whereas a driver that starts over reads
-    /// config space first. So a read while all rings are stopped means a reset.
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
-        if offset == 0 && size as usize > size_of::<wire::Config>() {
-            return borrowed::config(size as usize);
+        if offset != 0 || !borrowed::is_disk_config(size as usize) {
+            log::warn!("{WRONG_DEVICE}");
+            return Vec::new();
         }
-        let is_stopped = |vring: &FencedVring| !vring.get_ref().get_queue().ready();
-        let was_reset = self.state.locked().vrings.iter().all(is_stopped);
-        if was_reset {
-            self.reset_device();
-        }
-        let bytes = GENERIC_CONFIG.as_bytes().iter().skip(offset as usize);
-        bytes.take(size as usize).copied().collect()
+        borrowed::config(D::TYPE.magic, size as usize)
     }
 
-    /// Gives the generic device no windows, and forbids mapping requests to it. That device makes a
-    /// memory region for each mapping, and crashes if one arrives while the rings are stopped.
+    /// Only QEMU's generic device asks this.
     fn get_shmem_config(&self) -> io::Result<VhostUserShMemConfig> {
-        self.channel.forbid();
-        Ok(VhostUserShMemConfig::default())
+        log::warn!("{WRONG_DEVICE}");
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn exit_event(&self, _thread: usize) -> Option<(EventConsumer, EventNotifier)> {
@@ -341,6 +373,9 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     fn stop_vring(&self, index: u32) -> io::Result<()> {
         let (state, index) = (&mut *self.state.locked(), index as usize);
         state.has_sent_start_over = false;
+        if let (0, Some(session)) = (index, &state.session) {
+            D::set_stopped(session, true);
+        }
         if let Some(next) = state.rings.get(index).and_then(|ring| ring.stop()) {
             state.vrings[index].set_queue_next_avail(next);
         }

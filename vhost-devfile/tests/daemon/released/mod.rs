@@ -43,8 +43,12 @@ fn an_image_still_runs_and_gets_the_classes_of_its_modules() {
     for name in ["kernel", "initramfs"] {
         fs::write(file(name), "").unwrap();
     }
-    let qemu =
-        "#!/bin/sh\ncase $* in *help*) echo '\"virtio-devfile-link\"' ;; *) exec sleep 600 ;; esac";
+    let qemu = "#!/bin/sh
+case $* in
+--version) echo QEMU emulator version 11.1.0 ;;
+*help) echo '\"virtio-devfile-pci\"' ;;
+*) exec sleep 600 ;;
+esac";
     fs::write(file("qemu"), qemu).unwrap();
     fs::set_permissions(file("qemu"), PermissionsExt::from_mode(0o755)).unwrap();
     let mut run = command();

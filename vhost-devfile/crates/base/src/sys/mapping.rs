@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, ProtFlags};
+use vm_memory::MmapRegion;
 
 pub struct Mapping {
     start: NonNull<c_void>,
@@ -56,4 +57,18 @@ impl Drop for Mapping {
         // SAFETY: the range is ours, and users of `as_ptr` keep the mapping alive.
         let _ = unsafe { mman::munmap(self.start, self.len) };
     }
+}
+
+/// Replaces `len` bytes of a writable `region`, from `at` on, with a shared mapping of a file.
+/// Other threads see either the old pages or the new ones. The file must not have huge pages.
+pub fn remap(region: &MmapRegion, at: usize, len: u64, fd: BorrowedFd, offset: u64) -> Result<()> {
+    let len = usize::try_from(len).ok().and_then(NonZeroUsize::new);
+    let len = len.filter(|len| len.get() <= region.size().saturating_sub(at));
+    let len = len.ok_or(Errno::EINVAL)?;
+    let address = NonZeroUsize::new(region.as_ptr().addr() + at);
+    let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    let flags = MapFlags::MAP_FIXED | MapFlags::MAP_SHARED;
+    // SAFETY: the range lies within `region`, and stays readable and writable. A region is accessed
+    // only as volatile memory, whose contents may change at any time.
+    unsafe { mman::mmap(address, len, prot, flags, fd, offset.cast_signed()) }.map(drop)
 }

@@ -19,7 +19,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 pub use condvar::InterruptibleCondvar;
-pub use mapping::Mapping;
+pub use mapping::{Mapping, remap};
 use nix::errno::Errno;
 pub use quota::{Claim, Quota};
 pub use reserve::Reserved;

@@ -6,6 +6,7 @@
 mod child;
 mod classes;
 mod console;
+mod links;
 mod pci;
 mod qemu;
 mod relay;
@@ -71,7 +72,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", requires = "socket_path")]
     allow_class: Vec<String>,
 
-    /// The VM's memory
+    /// The VM's memory; an unpatched QEMU gets 66 MiB more for each link
     #[arg(long, value_name = "MIB", default_value = "128")]
     memory: u32,
 
@@ -97,7 +98,7 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     boot_timeout: u32,
 
-    /// A QEMU that has the device virtio-devfile-link [default: qemu-system-devfile if it is
+    /// QEMU 7.2 or later, with or without our device [default: qemu-system-devfile if it is
     /// installed, or qemu-system-x86_64]
     #[arg(long, value_name = "PROGRAM")]
     qemu: Option<PathBuf>,

@@ -13,9 +13,11 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::Signal;
 use tokio::process::Child;
 
+use super::links::Links;
 use super::{Args, child};
 use crate::cmd::driver_vm::image::Image;
 use crate::cmd::driver_vm::nic;
+use crate::cmd::qemu;
 
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -84,7 +86,7 @@ fn default_program() -> PathBuf {
     let directories = std::env::var_os("PATH").unwrap_or_default();
     let mut packaged = std::env::split_paths(&directories).map(|d| d.join("qemu-system-devfile"));
     let found = packaged.find(|path| path.exists());
-    found.unwrap_or("qemu-system-x86_64".into())
+    found.unwrap_or(qemu::system_program().into())
 }
 
 fn text(path: &Path) -> Result<&str> {
@@ -115,12 +117,21 @@ fn command_line(kernel: &[String], engine: &[String]) -> Result<String> {
 pub struct Qemu {
     program: PathBuf,
     own_args: Vec<String>,
+    pub links: Links,
     /// These come last, so that they override ours.
     user_args: Vec<String>,
 }
 
 impl Qemu {
     pub fn new(args: &Args, image: &Image, devices: &[String]) -> Result<Self> {
+        let program = args.qemu.clone().unwrap_or_else(default_program);
+        let front_end = qemu::Qemu::probe(&program)
+            .and_then(|found| found.front_end())
+            .map_err(|error| anyhow!("{error:#}: name another QEMU with --qemu"))?;
+        let sockets = args.link_sockets();
+        let sockets = sockets.iter().map(|path| text(path).map(PathBuf::from));
+        let links = Links::new(front_end, sockets.collect::<Result<_>>()?);
+
         let mut words = vec![
             "-nodefaults".to_owned(),
             "-no-user-config".into(),
@@ -135,7 +146,7 @@ impl Qemu {
         add("-display", "none");
         add("-machine", MACHINE);
 
-        let Args { cpus, memory, .. } = *args;
+        let (cpus, memory) = (args.cpus, args.memory as usize + links.memory());
         if args.accel.unwrap_or_else(Accelerator::detect) == Accelerator::Kvm {
             add("-accel", "kvm");
             add("-cpu", "host");
@@ -157,20 +168,6 @@ impl Qemu {
         add("-kernel", text(&image.kernel())?);
         add("-initrd", text(&image.initramfs())?);
         add("-append", &command_line(&args.kernel_arg, &engine)?);
-
-        for (index, path) in args.link_sockets().iter().enumerate() {
-            // The first chardev's id has no number, because the user's own QEMU arguments may refer
-            // to it as `link`.
-            let id = if index == 0 {
-                "link".into()
-            } else {
-                format!("link{index}")
-            };
-            let path = text(path)?.replace(',', ",,");
-            let chardev = format!("socket,id={id},path={path},reconnect-ms=500");
-            add("-chardev", &chardev);
-            add("-device", &format!("virtio-devfile-link,chardev={id}"));
-        }
 
         // Drivers of PCI Express devices expect a port above them.
         for (port, address) in (1..).zip(&args.pci) {
@@ -195,22 +192,25 @@ impl Qemu {
             add("-device", &device);
         }
         Ok(Self {
-            program: args.qemu.clone().unwrap_or_else(default_program),
+            program,
+            links,
             own_args: words,
             user_args: args.qemu_args.clone(),
         })
     }
 
-    /// `console` and `pulse` become the VM's first two serial ports.
+    /// `console` and `pulse` become the VM's first two serial ports. Also returns the links that
+    /// are still to be plugged in.
     pub fn spawn(
         &self,
         console: UnixStream,
         pulse: UnixStream,
         monitor: UnixStream,
         output: PipeWriter,
-    ) -> Result<Child> {
+    ) -> Result<(Child, Vec<usize>)> {
         let mut command = child::command(&self.program, Signal::SIGKILL);
-        command.args(&self.own_args);
+        let (link_args, late_links) = self.links.args();
+        command.args(link_args).args(&self.own_args);
         let sockets = [
             ("console", console, "-serial"),
             ("pulse", pulse, "-serial"),
@@ -225,11 +225,7 @@ impl Qemu {
         }
         command.args(&self.user_args);
         command.stdout(output.try_clone()?).stderr(output);
-        command.spawn().map_err(|error| {
-            anyhow!(
-                "cannot run {}: {error}: name a QEMU that has virtio-devfile-link with --qemu",
-                self.program.display()
-            )
-        })
+        let failed = || format!("cannot run {}", self.program.display());
+        Ok((command.spawn().with_context(failed)?, late_links))
     }
 }

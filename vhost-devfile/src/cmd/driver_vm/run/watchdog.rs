@@ -85,9 +85,9 @@ impl Watchdog {
         let (events, monitor) = UnixStream::pair()?;
         let (messages, stderr) = std::io::pipe()?;
         let pulse = listen(pulses)?;
-        let shutdown = await_shutdown(events)?;
+        let shutdown = await_shutdown(events.try_clone()?)?;
         let output = self.console.follow(console, messages)?;
-        let qemu = self.qemu.spawn(console_port, pulse_port, monitor, stderr)?;
+        let (qemu, mut late_links) = self.qemu.spawn(console_port, pulse_port, monitor, stderr)?;
         let qemu = self.running.insert(qemu);
         let pid = qemu.id().unwrap_or_default();
 
@@ -114,6 +114,10 @@ impl Watchdog {
                     }
                 }
                 () = sleep(TICK) => silence += TICK,
+            }
+            if up_since.is_some() {
+                // If QEMU has gone, the next round of the loop reports that.
+                let _ = self.qemu.links.plug(&mut late_links, &events);
             }
             let (limit, option) = match up_since {
                 Some(_) => (self.hang_timeout, "--hang-timeout"),
@@ -146,16 +150,19 @@ fn listen(mut pulses: UnixStream) -> std::io::Result<Arc<Notify>> {
     Ok(pulse)
 }
 
-/// Returns a `Notify` that is signalled at QMP's `SHUTDOWN` event.
+/// Returns a `Notify` that is signalled at QMP's `SHUTDOWN` event, and logs QMP's errors.
 fn await_shutdown(mut monitor: UnixStream) -> std::io::Result<Arc<Notify>> {
     let shutdown = Arc::new(Notify::new());
     let own = shutdown.clone();
     monitor.write_all(br#"{"execute": "qmp_capabilities"}"#)?;
     sys::spawn("qmp", move || {
         let messages = serde_json::Deserializer::from_reader(monitor).into_iter();
-        let mut messages = messages.map_while(Result::ok);
-        if messages.any(|message: serde_json::Value| message["event"] == "SHUTDOWN") {
-            own.notify_one();
+        for message in messages.map_while(Result::<serde_json::Value, _>::ok) {
+            if let Some(error) = message["error"]["desc"].as_str() {
+                log::warn!("cannot add a link to the driver VM: {error}");
+            } else if message["event"] == "SHUTDOWN" {
+                own.notify_one();
+            }
         }
     })?;
     Ok(shutdown)
