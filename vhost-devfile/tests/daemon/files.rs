@@ -263,6 +263,7 @@ fn unknown_ioctl_gives_enotty_and_one_line() {
             Answer::error(libc::ENOTTY)
         );
     }
+    served.expect_log("0xc0087a55");
     let log = served.daemon.log();
     assert_eq!(log.lines().count(), 1);
     assert!(log.contains("/dev/zero") && log.contains("0xc0087a55"));

@@ -236,7 +236,7 @@ fn node_is_offered_once_it_is_accessible() {
     let served = Served::start(["--hotplug", "--device", &pty.path]);
     let mut guest = served.guest();
     assert_eq!(ids(&mut guest), [0u32; 0]);
-    assert!(served.daemon.log().contains("permission denied"));
+    served.expect_log("permission denied");
 
     fs::set_permissions(&pty.path, Permissions::from_mode(0o600)).unwrap();
     await_ids(&mut guest, &[0]);

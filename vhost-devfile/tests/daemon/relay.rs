@@ -281,8 +281,12 @@ fn badly_named_or_unknown_nodes_are_not_offered() {
         [(1, Some("good"))]
     );
     // The log has one line for each refused node, and no line forged by a newline in a name.
-    let log = relayed.served.daemon.log();
     let about_nodes = |line: &&str| !line.ends_with("the guest's calls go through the relay");
+    let daemon = &relayed.served.daemon;
+    eventually("the log", || {
+        daemon.log().lines().filter(about_nodes).count() >= 8
+    });
+    let log = daemon.log();
     assert_eq!(log.lines().filter(about_nodes).count(), 8, "{log}");
 }
 

@@ -169,6 +169,6 @@ fn missing_mechanism_is_named_and_needs_a_flag() {
         let options = ["--allow-weak-sandbox", "--device", "/dev/zero"];
         let served = Served::start_in(directory, command_without(call), options);
         served.guest().open(0, READ_WRITE).unwrap();
-        assert!(served.daemon.log().contains(name));
+        served.expect_log(name);
     }
 }

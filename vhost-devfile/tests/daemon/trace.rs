@@ -3,13 +3,13 @@
 //! `--trace`, in host placement and with a relay.
 
 use devfile_protocol::*;
-use devfile_testkit::whole_transfer;
+use devfile_testkit::{wait_for, whole_transfer};
 use zerocopy::IntoBytes;
 
 use crate::files::{WINSIZE, ioctl};
 use crate::mappings::writable;
 use crate::relay::Relayed;
-use crate::support::{Pty, Served, error, eventually, open, open_with};
+use crate::support::{Pty, Served, error, open, open_with};
 
 /// Returns the trace's lines without their times and durations, after checking the format of those.
 fn calls(served: &Served) -> Vec<String> {
@@ -34,10 +34,14 @@ fn calls(served: &Served) -> Vec<String> {
 }
 
 /// The trace without its `<unfinished ...>` lines, which any call may cause on a busy machine.
-fn finished(served: &Served) -> Vec<String> {
-    let mut calls = calls(served);
-    calls.retain(|call| !call.ends_with("<unfinished ...>"));
-    calls
+/// It waits for `count` lines, because a line can reach the log after its call's reply.
+fn finished(served: &Served, count: usize) -> Vec<String> {
+    let enough = || {
+        let mut calls = calls(served);
+        calls.retain(|call| !call.ends_with("<unfinished ...>"));
+        (calls.len() >= count).then_some(calls)
+    };
+    wait_for("the trace", enough).unwrap()
 }
 
 fn pty_calls(option: &str) -> Vec<String> {
@@ -51,7 +55,7 @@ fn pty_calls(option: &str) -> Vec<String> {
     ioctl(&mut guest, file, libc::TIOCGWINSZ, Some(WINSIZE), &[]);
     let name = pty.path.replace("/dev/pts/", "pts");
     let anonymous = |call: &String| call.replace(&name, "pts");
-    finished(&served)[1..].iter().map(anonymous).collect()
+    finished(&served, 5)[1..].iter().map(anonymous).collect()
 }
 
 #[test]
@@ -82,7 +86,7 @@ fn long_data_is_shown_as_it_was_read() {
     let data = guest.read(file, 400).unwrap().data;
     let shown = data[..300].escape_ascii();
     let expected = format!("read(1<urandom>, \"{shown}\"..., 400) = 400");
-    assert_eq!(finished(&served)[1], expected);
+    assert_eq!(finished(&served, 2)[1], expected);
 }
 
 #[test]
@@ -116,7 +120,7 @@ fn each_operation_has_its_arguments_and_its_result() {
         "close(1<zero>) = 0",
         "open(node=5, O_RDONLY|O_NONBLOCK|O_EXCL) = -1 ENODEV (No such device) (refused)",
     ];
-    assert_eq!(finished(&served), expected);
+    assert_eq!(finished(&served, expected.len()), expected);
 }
 
 #[test]
@@ -128,6 +132,7 @@ fn a_blocked_call_is_shown_once_and_then_the_daemon_sleeps() {
     served.expect_idle();
     pty.send(b"x");
     guest.finish(read).unwrap();
+    finished(&served, 2);
     let calls = calls(&served);
     let ends = calls.iter().filter_map(|call| call.split_once("..., 1) "));
     let ends = Vec::from_iter(ends.map(|(_, end)| end));
@@ -138,7 +143,7 @@ fn a_blocked_call_is_shown_once_and_then_the_daemon_sleeps() {
 fn the_logs_limit_drops_no_line_of_the_trace() {
     let (served, mut guest, file) = open_with("/dev/zero", &["--trace", "--log-level=off"]);
     (0..200).for_each(|_| _ = guest.read(file, 1).unwrap());
-    assert_eq!(finished(&served).len(), 201);
+    assert_eq!(finished(&served, 201).len(), 201);
 }
 
 #[test]
@@ -171,7 +176,5 @@ fn a_relay_traces_whatever_the_driver_vm_answers() {
         r#"ioctl(1<zero>, VIDIOC_EXPBUF, in="\x00\x00\x00\x00"...) = 0 (made 7)"#,
         "read(7<zero>, ..., 1) = ?",
     ];
-    let served = &relayed.served;
-    eventually("the lost call", || finished(served).len() == expected.len());
-    assert_eq!(finished(served), expected);
+    assert_eq!(finished(&relayed.served, expected.len()), expected);
 }
