@@ -202,7 +202,7 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		.walk.arg = arg,
 		.walk.compat = in_compat_syscall(),
 		.walk.command = command,
-		.walk.max_bytes = min(node->dev->max_transfer, DEVFILE_MAX_IOCTL_DATA),
+		.walk.max_bytes = min_t(u32, node->dev->max_transfer, DEVFILE_MAX_IOCTL_DATA),
 		.ranges = ioctl.inline_ranges,
 		.capacity = DEVFILE_INLINE_RANGES,
 	};

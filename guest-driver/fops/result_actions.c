@@ -54,7 +54,8 @@ int devfile_run_action(struct devfile_actions *actions, const struct devfile_act
 	case DEVFILE_RECALL:
 		err = devfile_key_recall(file, action->key, &value);
 		if (!err)
-			memcpy(data + action->offset, &value, min(action->width, sizeof(value)));
+			memcpy(data + action->offset, &value,
+			       min_t(size_t, action->width, sizeof(value)));
 		return err;
 	case DEVFILE_TIMESTAMP:
 		devfile_clock_translate(devfile_file_node(file)->dev, &actions->clocks,
@@ -118,7 +119,7 @@ static int devfile_record_probe(struct devfile_after *after, const struct devfil
 
 	if (action->type != DEVFILE_TIMESTAMP)
 		return 0;
-	memcpy(copy, walk->record + action->offset, min(action->width, sizeof(copy)));
+	memcpy(copy, walk->record + action->offset, min_t(size_t, action->width, sizeof(copy)));
 	probe.offset = 0;
 	return devfile_run_action(&walk->actions, &probe, (u8 *)copy);
 }

@@ -22,7 +22,7 @@ static void link_doorbell_post(struct link_doorbell *doorbell, unsigned int coun
 
 void link_doorbell_fill(struct link_doorbell *doorbell)
 {
-	link_doorbell_post(doorbell, min(doorbell->vq->num_free, LINK_DOORBELL_BUFFERS));
+	link_doorbell_post(doorbell, min_t(u32, doorbell->vq->num_free, LINK_DOORBELL_BUFFERS));
 }
 
 void link_doorbell_interrupt(struct virtqueue *vq)

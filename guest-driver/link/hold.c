@@ -285,7 +285,7 @@ static struct link_hold *link_hold_alloc(const struct link_holds *holds,
 	hold->io = args->flags & VIRTIO_DEVFILE_LINK_HOLD_IO;
 	hold->max_pages = page_limit - min(page_limit, holds->nr_pages);
 	hold->token = args->id;
-	hold->max_runs = min_t(u64, min(args->nr_runs, VIRTIO_DEVFILE_LINK_MAX_RUNS),
+	hold->max_runs = min_t(u64, min_t(u32, args->nr_runs, VIRTIO_DEVFILE_LINK_MAX_RUNS),
 			       PHYS_PFN(args->len));
 	hold->runs = kvmalloc_array(hold->max_runs, sizeof(*hold->runs), GFP_KERNEL_ACCOUNT);
 	if (!hold->runs) {

@@ -98,7 +98,7 @@ static int devfile_disk_open(devfile_opened_disk *opened, blk_mode_t mode)
 	return err;
 }
 
-static void devfile_disk_release(struct gendisk *gendisk ONLY_6_1(, fmode_t mode))
+static void devfile_disk_release(struct gendisk *gendisk WITHOUT_BLK_MODE(, fmode_t mode))
 {
 	struct devfile_disk *disk = gendisk->private_data;
 

@@ -13,8 +13,8 @@
 static unsigned int devfile_hid_next_id = 0xdf0000;
 
 static ssize_t report_descriptor_read(struct file *file, struct kobject *kobj,
-				      AFTER_6_13(const) struct bin_attribute *attr, char *buf,
-				      loff_t pos, size_t len)
+				      IF_HAS(CONST_BIN_ATTRIBUTE, const) struct bin_attribute *attr,
+				      char *buf, loff_t pos, size_t len)
 {
 	const struct devfile_identity *identity = dev_get_drvdata(kobj_to_dev(kobj));
 	size_t size;
@@ -24,13 +24,14 @@ static ssize_t report_descriptor_read(struct file *file, struct kobject *kobj,
 }
 static BIN_ATTR_RO(report_descriptor, HID_MAX_DESCRIPTOR_SIZE);
 
-static AFTER_6_13(const) struct bin_attribute *devfile_hid_attrs[] = {
+static IF_HAS(CONST_BIN_ATTRIBUTE, const) struct bin_attribute *devfile_hid_attrs[] = {
 	&bin_attr_report_descriptor,
 	NULL
 };
 BIN_ATTRIBUTE_GROUPS(devfile_hid);
 
-static int devfile_hid_uevent(AFTER_6_1(const) struct device *dev, struct kobj_uevent_env *env)
+static int devfile_hid_uevent(IF_HAS(CONST_CLASS_CALLBACKS, const) struct device *dev,
+			      struct kobj_uevent_env *env)
 {
 	const struct hid_device *hid = to_hid_device(dev);
 
@@ -40,7 +41,7 @@ static int devfile_hid_uevent(AFTER_6_1(const) struct device *dev, struct kobj_u
 	       add_uevent_var(env, "HID_UNIQ=%s", hid->uniq);
 }
 
-static AFTER_6_1(const) struct class devfile_hid_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_hid_class = {
 	.name = "hid",
 	.dev_groups = devfile_hid_groups,
 	.dev_uevent = devfile_hid_uevent,
@@ -52,7 +53,7 @@ static int devfile_hid_open(struct hid_device *hid)
 	return -ENODEV;
 }
 
-static AFTER_6_1(const) struct hid_ll_driver devfile_hid_transport = {
+static IF_HAS(CONST_HID_LL_DRIVER, const) struct hid_ll_driver devfile_hid_transport = {
 	.open = devfile_hid_open,
 };
 

@@ -21,14 +21,15 @@ static struct ib_client devfile_cm_client = {
 	.name = "rdma_cm",
 };
 
-static char *devfile_cm_devnode(AFTER_6_1(const) struct device *dev, umode_t *mode)
+static char *devfile_cm_devnode(IF_HAS(CONST_CLASS_CALLBACKS, const) struct device *dev,
+				umode_t *mode)
 {
 	if (mode)
 		*mode = 0666;
 	return kasprintf(GFP_KERNEL, "infiniband/%s", dev_name(dev));
 }
 
-static AFTER_6_1(const) struct class devfile_cm_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_cm_class = {
 	.name = "devfile_rdma_cm",
 	.devnode = devfile_cm_devnode,
 };

@@ -41,12 +41,12 @@ static struct attribute *devfile_scsi_attrs[] = {
 };
 ATTRIBUTE_GROUPS(devfile_scsi);
 
-static AFTER_6_1(const) struct class devfile_scsi_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_scsi_class = {
 	.name = "scsi",
 	.dev_groups = devfile_scsi_groups,
 };
 
-static AFTER_6_1(const) struct bus_type devfile_sg_bus = {
+static IF_HAS(CONST_BUS, const) struct bus_type devfile_sg_bus = {
 	.name = "scsi_generic",
 };
 

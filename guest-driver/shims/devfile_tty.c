@@ -34,7 +34,7 @@ static struct devfile_tty_family {
 	struct ida lines;
 } devfile_tty_families[] = { { "ttyUSB", true }, { "ttyACM", true }, { "ttyDF", false } };
 
-static AFTER_6_1(const) struct class devfile_tty_port_class = { .name = "usb-serial" };
+static IF_HAS(CONST_CLASS, const) struct class devfile_tty_port_class = { .name = "usb-serial" };
 
 static struct devfile_tty_family *devfile_tty_family(const struct devfile_identity *identity)
 {

@@ -102,14 +102,15 @@ static struct attribute *devfile_uverbs_attrs[] = {
 };
 ATTRIBUTE_GROUPS(devfile_uverbs);
 
-static char *devfile_uverbs_devnode(AFTER_6_1(const) struct device *dev, umode_t *mode)
+static char *devfile_uverbs_devnode(IF_HAS(CONST_CLASS_CALLBACKS, const) struct device *dev,
+				    umode_t *mode)
 {
 	if (mode)
 		*mode = 0666;
 	return kasprintf(GFP_KERNEL, "infiniband/%s", dev_name(dev));
 }
 
-static AFTER_6_1(const) struct class devfile_uverbs_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_uverbs_class = {
 	.name = "devfile_uverbs",
 	.devnode = devfile_uverbs_devnode,
 	.dev_groups = devfile_uverbs_groups,

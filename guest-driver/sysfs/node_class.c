@@ -46,7 +46,7 @@ static void devfile_node_free(struct device *sysfs)
 	kfree(node);
 }
 
-static AFTER_6_1(const) struct class devfile_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_class = {
 	.name = "devfile",
 	.dev_groups = devfile_node_groups,
 	.dev_release = devfile_node_free,

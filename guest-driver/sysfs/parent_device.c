@@ -47,9 +47,9 @@ static LIST_HEAD(devfile_parents);
 static DEFINE_IDA(devfile_parent_numbers);
 static DEFINE_IDA(devfile_usb_addresses);
 
-static AFTER_6_1(const) struct class devfile_usb_class = { .name = "usb" };
-static AFTER_6_1(const) struct class devfile_pci_class = { .name = "pci" };
-static AFTER_6_1(const) struct class devfile_platform_class = { .name = "platform" };
+static IF_HAS(CONST_CLASS, const) struct class devfile_usb_class = { .name = "usb" };
+static IF_HAS(CONST_CLASS, const) struct class devfile_pci_class = { .name = "pci" };
+static IF_HAS(CONST_CLASS, const) struct class devfile_platform_class = { .name = "platform" };
 
 static void devfile_usb_string(struct devfile_stub *stub, const char *name, const char *text)
 {

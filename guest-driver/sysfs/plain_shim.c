@@ -14,14 +14,15 @@ static dev_t devfile_plain_first;
 static struct cdev *devfile_plain_cdev;
 static DEFINE_IDA(devfile_plain_minors);
 
-static char *devfile_plain_devnode(AFTER_6_1(const) struct device *dev, umode_t *mode)
+static char *devfile_plain_devnode(IF_HAS(CONST_CLASS_CALLBACKS, const) struct device *dev,
+				   umode_t *mode)
 {
 	const struct devfile_node *node = dev_get_drvdata(dev);
 
 	return kasprintf(GFP_KERNEL, DEVFILE_DIRECTORY "%s", node->name);
 }
 
-static AFTER_6_1(const) struct class devfile_plain_class = {
+static IF_HAS(CONST_CLASS, const) struct class devfile_plain_class = {
 	.name = "devfile_plain",
 	.devnode = devfile_plain_devnode,
 };

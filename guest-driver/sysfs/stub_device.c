@@ -39,7 +39,8 @@ static ssize_t devfile_stub_show(struct device *dev, struct device_attribute *at
 	return file->len;
 }
 
-static int devfile_stub_uevent(AFTER_6_1(const) struct device *dev, struct kobj_uevent_env *env)
+static int devfile_stub_uevent(IF_HAS(CONST_TYPE_CALLBACKS, const) struct device *dev,
+			       struct kobj_uevent_env *env)
 {
 	const struct devfile_stub *stub = to_devfile_stub(dev);
 	unsigned int i;
@@ -88,7 +89,7 @@ static bool devfile_stub_require(struct devfile_stub *stub, bool condition, int 
  *
  * Return: the stub, or NULL.
  */
-struct devfile_stub *devfile_stub_alloc(AFTER_6_1(const) struct class *class,
+struct devfile_stub *devfile_stub_alloc(IF_HAS(CONST_CLASS, const) struct class *class,
 					const char *devtype, struct device *parent,
 					const char *fmt, ...)
 {

@@ -14,7 +14,7 @@
 struct devfile_stub;
 
 __printf(4, 5)
-struct devfile_stub *devfile_stub_alloc(AFTER_6_1(const) struct class *class,
+struct devfile_stub *devfile_stub_alloc(IF_HAS(CONST_CLASS, const) struct class *class,
 					const char *devtype, struct device *parent,
 					const char *fmt, ...);
 void devfile_stub_directory(struct devfile_stub *stub, const char *name);
