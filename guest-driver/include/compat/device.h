@@ -5,10 +5,23 @@
 
 #include <linux/device.h>
 #include <linux/slab.h>
-
-#if !DEVFILE_HAS_VIRTQUEUE_INFO
 #include <linux/virtio_config.h>
 
+/* The first 64 feature bits that a device offers. */
+static inline u64 devfile_offered_features(struct virtio_device *vdev)
+{
+#if DEVFILE_HAS_VIRTIO_GET_FEATURES
+	u64 features[ARRAY_SIZE(vdev->features_array)];
+
+	/* Here a transport may lack get_features(). */
+	virtio_get_features(vdev, features);
+	return features[0];
+#else
+	return vdev->config->get_features(vdev);
+#endif
+}
+
+#if !DEVFILE_HAS_VIRTQUEUE_INFO
 #define virtqueue_info devfile_virtqueue_info
 struct virtqueue_info {
 	const char *name;
