@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Compiles the shipped specs, so that using them needs no C compiler.
+//! Compiles the shipped specs. Their constants and layouts come from `specs/abi/`, and not from this
+//! machine's headers, so every build has the same specs.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Whether the DRM headers are installed. Debian 12's linux-libc-dev lacks them.
-fn has_drm_headers() -> bool {
-    let compiles = |header| {
-        let text = format!("spec probe\ninclude <{header}>");
-        devfile_spec_compiler::compile(&text, Path::new("specs/drm.spec")).is_ok()
+use devfile_spec_compiler::{Names, Spec};
+
+fn compile(path: &Path) -> Result<Spec, Box<dyn Error>> {
+    let read = |path: &Path| {
+        fs::read_to_string(path).map_err(|error| format!("{}: {error}", path.display()))
     };
-    ["drm/drm.h", "libdrm/drm.h"].into_iter().any(compiles)
+    let names = Names::parse(&read(&Names::file_of(path))?, path)?;
+    Ok(names.compile(&read(path)?)?)
 }
 
 fn has_extension(path: &Path, wanted: &str) -> bool {
@@ -21,9 +23,6 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=specs");
-    // Any update of the kernel's headers rewrites version.h.
-    println!("cargo::rerun-if-changed=/usr/include/linux/version.h");
-    println!("cargo::rerun-if-env-changed=CC");
 
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     let mut paths = fs::read_dir("specs")?
@@ -31,11 +30,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .collect::<std::io::Result<Vec<_>>>()?;
     paths.retain(|path| has_extension(path, "spec") || has_extension(path, "h"));
     paths.sort();
-    if !has_drm_headers() {
-        println!("cargo::rerun-if-changed=/usr/include");
-        println!("cargo::warning=no DRM headers, so no spec for GPUs: install libdrm-dev");
-        paths.retain(|path| !path.ends_with("drm.spec"));
-    }
 
     let (mut list, mut sources) = (String::new(), String::new());
     for path in paths {
@@ -44,13 +38,17 @@ fn main() -> Result<(), Box<dyn Error>> {
         if !has_extension(&path, "spec") {
             continue;
         }
-        match devfile_spec_compiler::compile(&fs::read_to_string(&path)?, &path) {
+        match compile(&path) {
             Ok(spec) => {
                 let compiled = out.join(spec.table().name()).with_extension("bin");
                 fs::write(&compiled, spec.to_bytes())?;
                 list += &format!("include_bytes!({compiled:?}),");
             }
-            Err(error) => println!("cargo::error={error}"),
+            Err(error) => {
+                println!(
+                    "cargo::error={error} (after naming something new, run `cargo xtask specs`)"
+                );
+            }
         }
     }
     fs::write(out.join("sources.rs"), format!("&[{sources}]"))?;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
 /*
- * Definitions that current drivers have, but the build machine's headers may lack. Include this
- * after the class's own header.
+ * Definitions that current drivers have, but older headers lack. A copy of a spec needs them there.
+ * Include this after the class's own header.
  */
 #include <linux/ioctl.h>
 #include <linux/types.h>

@@ -11,7 +11,7 @@ const BUILTIN: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/builtin.rs"));
 /// The name and text of each file that the shipped specs were compiled from.
 pub const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
 
-/// The specs in `specs/`, as compiled when this crate was built.
+/// The specs in `specs/`. They are the same in every build.
 pub fn builtin() -> Vec<Spec> {
     let verified = |file: &&[u8]| Spec::from_bytes(file).expect("the compiler verified it");
     BUILTIN.iter().map(verified).collect()

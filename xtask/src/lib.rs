@@ -9,6 +9,7 @@ pub mod cmd;
 pub mod package;
 pub mod rig;
 pub mod setup;
+pub mod spec_abi;
 mod vm;
 
 use std::process::ExitCode;

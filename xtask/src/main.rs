@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use xtask::{RigCommand, checkout, package};
+use xtask::{RigCommand, checkout, package, spec_abi};
 
 /// Builds, tests and demonstrates virtio-devfile
 #[derive(Parser)]
@@ -40,6 +40,8 @@ enum Command {
     Package,
     /// Export the KVM series for `git am`, build its modules, and print where they are
     Kvm,
+    /// Update the constants and layouts from which the built-in specs are compiled
+    Specs,
 }
 
 // Accepts anything, even --help, because the program in ci/runner parses these command lines.
@@ -61,6 +63,7 @@ fn main() -> ExitCode {
         Build => build::run(),
         Package => package::run(),
         Kvm => kvm::run(),
+        Specs => spec_abi::update(),
     })
 }
 

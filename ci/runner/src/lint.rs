@@ -10,6 +10,7 @@ use xtask::cmd::Run;
 use xtask::command;
 use xtask::setup::root::Root;
 use xtask::setup::{kvm, linux, modules, packages, qemu, test_modules, tools};
+use xtask::spec_abi;
 
 use crate::runner::Runner;
 
@@ -22,6 +23,7 @@ const LINTS: &[(&str, Lint)] = &[
     ("lint/kernel-w1-sparse", kernel_w1_sparse),
     ("lint/kvm-checkpatch", kvm_checkpatch),
     ("lint/qemu-checkpatch", qemu_checkpatch),
+    ("lint/spec-abi", || spec_abi::check(&Root::get()?, "gcc")),
     ("lint/shellcheck", shellcheck),
     ("lint/ruff", ruff),
     ("lint/mypy", mypy),

@@ -29,8 +29,7 @@ struct LoadedSpec {
     label: String,
     path: PathBuf,
     spec: Spec,
-    /// For a shipped spec, the copy that was compiled into this program, with the headers of the
-    /// build machine.
+    /// For a shipped spec, the copy that was compiled into this program, from the stored ABI.
     built_in: Option<Spec>,
 }
 
@@ -124,7 +123,7 @@ impl LoadedSpec {
                 &format!("{header}:{line}: {name} is neither allowed nor refused by {label}\n");
         }
         if let Some(built_in) = &self.built_in
-            && built_in.to_bytes() != spec.to_bytes()
+            && !built_in.does_the_same_as(spec)
         {
             *report += &difference(label, built_in, spec);
         }
@@ -162,9 +161,7 @@ fn difference(label: &str, built_in: &Spec, fresh: &Spec) -> String {
         true => "a struct or a constant".to_owned(),
         false => names.dedup().join(", "),
     };
-    format!(
-        "{label}: the installed headers differ from those it was built with, in {what}: rebuild to follow them\n"
-    )
+    format!("{label}: the installed headers differ from those of the built-in spec, in {what}\n")
 }
 
 fn type_of(command: &Command) -> u32 {

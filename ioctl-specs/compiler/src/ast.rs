@@ -57,8 +57,6 @@ pub struct File {
     /// The names of the specs for the descriptors that ioctls create.
     pub kinds: Vec<String>,
     pub ioctls: Vec<Ioctl>,
-    /// The optional ioctls that the headers lack.
-    pub absent: Vec<String>,
     pub model: parse::model::Model,
     /// The pointers that some `sum` ranges over.
     pub summed: HashSet<FieldPath>,
@@ -69,6 +67,13 @@ impl File {
     pub fn variable(&self, name: &str) -> Option<u32> {
         let index = self.variables.iter().position(|own| own == name)?;
         index.try_into().ok()
+    }
+
+    /// Removes the optional ioctls that have one of these names.
+    pub fn leave_out(&mut self, absent: &[String]) {
+        let is_absent = |ioctl: &Ioctl| absent.contains(&ioctl.number.name.text);
+        self.ioctls
+            .retain(|ioctl| ioctl.form != Form::Optional || !is_absent(ioctl));
     }
 
     pub fn c_names(&self) -> impl Iterator<Item = &CName> {

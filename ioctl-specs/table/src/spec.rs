@@ -136,6 +136,12 @@ impl Spec {
         &self.metadata.related
     }
 
+    /// Whether both have the same operations and programs, whichever machine they were compiled for.
+    pub fn does_the_same_as(&self, other: &Spec) -> bool {
+        let past_header = |spec: &Spec| spec.to_bytes().split_off(size_of::<Header>());
+        self.table.flags() == other.table.flags() && past_header(self) == past_header(other)
+    }
+
     /// Whether a file starts with the magic number of a compiled spec. Nothing else is checked.
     pub fn is_compiled(file: &[u8]) -> bool {
         file.starts_with(&MAGIC)

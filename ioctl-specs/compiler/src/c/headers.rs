@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! Learns a spec's constants and types by compiling a C file that names them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::Command;
@@ -32,8 +32,10 @@ const PRELUDE: &str = "\
 
 #[derive(Default)]
 pub struct Headers {
-    constants: HashMap<String, i128>,
-    types: HashMap<String, Rc<Type>>,
+    pub(super) constants: BTreeMap<String, i128>,
+    pub(super) types: BTreeMap<String, Rc<Type>>,
+    /// The optional ioctls that the headers lack.
+    pub absent: Vec<String>,
 }
 
 impl Headers {
@@ -42,15 +44,15 @@ impl Headers {
     pub fn query(file: &mut File, directory: &Path) -> Result<Headers> {
         let optional = file.ioctls.iter().filter(|it| it.form == Form::Optional);
         let names: Vec<_> = optional.map(|ioctl| &ioctl.number.name).collect();
+        let mut absent = Vec::new();
         if !names.is_empty() {
             let mut probe = Probe::new(&file.includes);
-            names.into_iter().for_each(|name| probe.is_defined(name));
+            names.iter().for_each(|name| probe.is_defined(name));
             let defined = probe.run(directory)?;
-            let absent = file.ioctls.extract_if(.., |ioctl| {
-                ioctl.form == Form::Optional && defined.constant(&ioctl.number.name) == 0
-            });
-            file.absent = absent.map(|ioctl| ioctl.number.name.text).collect();
+            let lacking = names.iter().filter(|name| defined.constant(name) == 0);
+            absent.extend(lacking.map(|name| name.text.clone()));
         }
+        file.leave_out(&absent);
 
         let mut probe = Probe::new(&file.includes);
         for c_name in file.c_names() {
@@ -59,7 +61,8 @@ impl Headers {
                 CName::Type(name) => probe.ctype(name),
             }
         }
-        probe.run(directory)
+        let headers = probe.run(directory)?;
+        Ok(Headers { absent, ..headers })
     }
 
     pub fn contains(&self, c_name: &CName) -> bool {

@@ -2,6 +2,7 @@
 
 //! Asks the C compiler for the constants and types that a spec names.
 
+pub mod abi_file;
 mod dwarf;
 pub mod headers;
 pub mod types;

@@ -88,7 +88,7 @@ impl<'a> Resolver<'a> {
         let fits = |name: &str| glob::Pattern::new(text).is_ok_and(|it| it.matches(name));
         let all = self.entries.iter().zip(&self.file.ioctls);
         let found = Vec::from_iter(all.filter(|(_, ioctl)| fits(&ioctl.number.name.text)));
-        if found.is_empty() && !self.file.absent.iter().any(|name| fits(name)) {
+        if found.is_empty() && !self.headers.absent.iter().any(|name| fits(name)) {
             bail!(
                 *line,
                 "{text:?} fits none of this spec's ioctls: name one, with `*` for any characters"
