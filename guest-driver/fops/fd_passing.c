@@ -3,6 +3,7 @@
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
 
+#include "../mm/sync_point.h"
 #include "../virtio/device.h"
 #include "fd_passing.h"
 #include "fops.h"
@@ -37,6 +38,8 @@ u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 		fput(file);
 		return VIRTIO_DEVFILE_HANDLE_FOREIGN;
 	}
+	if (df->spec->nr_sync_points)
+		devfile_peers_add(devfile_file_node(parent), df->node);
 	*held = file;
 	return df->handle;
 }

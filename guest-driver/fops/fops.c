@@ -4,7 +4,7 @@
  * system call.
  */
 #include "../mm/mapping.h"
-#include "../mm/shadow.h"
+#include "../mm/sync_point.h"
 #include "../virtio/device.h"
 #include "fd_passing.h"
 #include "fops.h"
@@ -53,23 +53,24 @@ static int devfile_fsync(struct file *file, loff_t start, loff_t end, int datasy
 
 static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
-	struct devfile_shadows *shadows = &devfile_file_node(file)->shadows;
+	struct devfile_node *node = devfile_file_node(file);
 	long ret;
 	int err;
 
 	if (!devfile_spec_is_sync_point(devfile_file_spec(file), cmd))
 		return devfile_ioctl_run(file, cmd, arg, false);
-	err = devfile_shadows_sync(shadows, false);
+	err = devfile_sync_point(node, false);
 	if (err)
 		return err;
 	ret = devfile_ioctl_run(file, cmd, arg, false);
 	/*
 	 * Skip the second sync after EAGAIN. It drops the shadows' pages, so a thread that polls
-	 * with this ioctl would keep taking them from the other threads.
+	 * with this ioctl would keep taking them from the other threads. If it fails, the caller
+	 * must still learn that the ioctl has run. The pages are then read at their next fault.
 	 */
-	if (ret == -EAGAIN)
-		return ret;
-	return devfile_shadows_sync(shadows, true) ?: ret;
+	if (ret != -EAGAIN)
+		devfile_sync_point(node, true);
+	return ret;
 }
 
 static int devfile_release(struct inode *inode, struct file *file)

@@ -5,7 +5,8 @@
  * A fault reads a page from the engine's mapping. The first write to the page saves a clean copy,
  * its twin, so that only the bytes which the program has changed go back: a sound driver clears
  * what it has played while the program writes beside it. At each of the spec's sync points,
- * changes go back and all pages are dropped.
+ * changes go back and all pages are dropped. Timers do the same for a program that makes no call,
+ * such as one that draws into a buffer which is on the screen.
  *
  * Two shadows of one node may copy the same buffer, as those of dmix's clients do. The guest
  * cannot tell when they do, so a page at one offset is dirty in at most one of them.
@@ -16,6 +17,7 @@
 #include <linux/pagemap.h>
 
 #include "../node/file.h"
+#include "../node/user_mem.h"
 #include "../virtio/device.h"
 #include "shadow.h"
 
@@ -24,18 +26,24 @@
 #define DEVFILE_FIRST_READ_PAGES 4UL
 /* Well below a sound card's usual period. */
 #define DEVFILE_WRITEBACK_DELAY	msecs_to_jiffies(2)
+/* How long a page is trusted without a sync point. Most programs are done with a frame by then. */
+#define DEVFILE_EXPIRY_DELAY	msecs_to_jiffies(100)
+
+/* Marks a page that was due to be dropped, but was pinned or in the middle of a fault. */
+#define DEVFILE_PAGE_STALE	XA_MARK_0
 
 /**
  * struct devfile_shadow - the state of one mmap call that has become a shadow
  * @vmas: counts the VMAs that fork, mremap and partial munmap have made of the mapping
  * @file: the mapped file
- * @link: in the node's list
+ * @link: in the node's list, unless the mapping is anonymous
  * @id: identifies the shadow to the back end; reserved among the ids of the file's regions
  * @pgoff: the file offset of the first page
  * @end: the file offset of the page after the last
  * @pages: by file offset
  * @twins: for each page that a program may have written, what it held before
  * @reader: the task that last faulted on the shadow; only compared
+ * @late: a write that its sender has stopped waiting for, or NULL; holds a reference
  * @gone: the device has gone, so @pages hold the only copy of the data, and are never dropped
  */
 struct devfile_shadow {
@@ -48,6 +56,7 @@ struct devfile_shadow {
 	struct xarray pages;
 	struct xarray twins;
 	struct task_struct *reader;
+	struct devfile_call *late;
 	bool gone;
 };
 
@@ -87,7 +96,26 @@ static void devfile_drop_page(struct xarray *pages, pgoff_t index)
 	struct page *page = xa_erase(pages, index);
 
 	if (page)
-		put_page(page);
+		devfile_shadow_page_put(page);
+}
+
+/*
+ * Keeps a call from overtaking a late write. A timer gives up, so that it piles up no calls for a
+ * back end that does not answer. A dying task goes on, since its data would otherwise be lost.
+ */
+static int devfile_shadow_await_late(struct devfile_shadow *shadow)
+{
+	if (!shadow->late)
+		return 0;
+	if (!try_wait_for_completion(&shadow->late->done)) {
+		if (current->flags & PF_KTHREAD)
+			return -EBUSY;
+		if (current->flags & PF_EXITING || wait_for_completion_killable(&shadow->late->done))
+			return 0;
+	}
+	devfile_call_put(shadow->late);
+	shadow->late = NULL;
+	return 0;
 }
 
 /* Sends the run of consecutive dirty pages that starts at @first. The caller has unmapped them. */
@@ -100,6 +128,9 @@ static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pg
 	u8 *old, *new;
 	int err;
 
+	err = devfile_shadow_await_late(shadow);
+	if (err)
+		return err;
 	while (count < DEVFILE_PIECE_PAGES / 2 && first + count <= last &&
 	       xa_load(&shadow->twins, first + count))
 		count++;
@@ -124,12 +155,14 @@ static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pg
 	 * Send the data even if the program is being killed, since it has already made these
 	 * writes.
 	 */
-	err = devfile_shadow_run(shadow, call, DEVFILE_WAIT_CLEANUP);
+	if (memcmp(old, new, PFN_PHYS(count)))
+		err = devfile_shadow_run(shadow, call, DEVFILE_WAIT_CLEANUP);
 	/* The real driver has revoked the pages. Drop the data; the next access gets SIGBUS. */
 	if (err == -EFAULT)
 		err = 0;
-	for (i = 0; i < count && !err && !shadow->gone; i++) {
-		if (test_bit(i, pinned)) {
+	/* An abandoned write still reaches the engine, so it counts as sent. */
+	for (i = 0; i < count && (!err || call->abandoned) && !shadow->gone; i++) {
+		if (test_bit(i, pinned) || call->abandoned) {
 			memcpy_to_page(xa_load(&shadow->twins, first + i), 0, new + PFN_PHYS(i),
 				       PAGE_SIZE);
 		} else {
@@ -137,7 +170,10 @@ static int devfile_shadow_write(struct devfile_shadow *shadow, pgoff_t first, pg
 			devfile_drop_page(&shadow->pages, first + i);
 		}
 	}
-	devfile_call_put(call);
+	if (call->abandoned)
+		swap(shadow->late, call);
+	if (call)
+		devfile_call_put(call);
 	return err;
 }
 
@@ -165,7 +201,7 @@ static void devfile_shadow_unmap(struct devfile_shadow *shadow, struct xarray *w
 
 /*
  * Sends and drops the dirty pages from @first to @last. With @all, drops the clean ones too.
- * Pages that are pinned stay.
+ * Pages that are pinned stay, and with @all are marked as stale.
  */
 static int devfile_shadow_flush(struct devfile_shadow *shadow, pgoff_t first, pgoff_t last, bool all)
 {
@@ -179,10 +215,14 @@ static int devfile_shadow_flush(struct devfile_shadow *shadow, pgoff_t first, pg
 	while (!err && xa_find(&shadow->twins, &index, last, XA_PRESENT))
 		err = devfile_shadow_write(shadow, index, last, &index);
 
-	xa_for_each_range(&shadow->pages, index, page, first, last)
-		if (all && !shadow->gone && !xa_load(&shadow->twins, index) &&
-		    page_ref_count(page) == 1)
+	if (!all || shadow->gone)
+		return err;
+	xa_for_each_range(&shadow->pages, index, page, first, last) {
+		if (xa_load(&shadow->twins, index) || page_ref_count(page) > 1)
+			xa_set_mark(&shadow->pages, index, DEVFILE_PAGE_STALE);
+		else
 			devfile_drop_page(&shadow->pages, index);
+	}
 	return err;
 }
 
@@ -202,29 +242,46 @@ static int devfile_shadows_flush(struct devfile_shadows *shadows, struct devfile
 		 */
 		bool is_source = except && shadow->file != except->file && shadow->reader == current;
 
-		if (shadow != except && !err)
-			err = devfile_shadow_flush(shadow, first, last, all && !is_source);
+		if (shadow != except)
+			err = devfile_shadow_flush(shadow, first, last, all && !is_source) ?: err;
 	}
 	return err;
 }
 
 /*
- * Sends dirty pages once writes pause. After a failure, or later direct I/O, the next sync point
- * sends them.
+ * A timer must wait if a fault has only just been served, so that the program gets to make its
+ * access.
  */
+static bool devfile_shadows_postpone(struct devfile_shadows *shadows, struct delayed_work *timer)
+{
+	if (time_after(jiffies, shadows->last_fault + DEVFILE_WRITEBACK_DELAY))
+		return false;
+	queue_delayed_work(devfile_wq, timer, DEVFILE_WRITEBACK_DELAY);
+	return true;
+}
+
 static void devfile_shadows_writeback(struct work_struct *work)
 {
 	struct devfile_shadows *shadows = container_of(work, struct devfile_shadows, writeback.work);
 
 	guard(mutex)(&shadows->lock);
-	/*
-	 * Wait if a write fault has only just been served, so that the program gets to make its
-	 * write.
-	 */
-	if (time_before_eq(jiffies, shadows->last_write + DEVFILE_WRITEBACK_DELAY))
-		queue_delayed_work(devfile_wq, &shadows->writeback, DEVFILE_WRITEBACK_DELAY);
-	else
+	if (!devfile_shadows_postpone(shadows, &shadows->writeback))
 		devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, false);
+}
+
+static void devfile_shadows_expire(struct work_struct *work)
+{
+	struct devfile_shadows *shadows = container_of(work, struct devfile_shadows, expiry.work);
+	struct devfile_shadow *shadow;
+
+	guard(mutex)(&shadows->lock);
+	if (devfile_shadows_postpone(shadows, &shadows->expiry))
+		return;
+	devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, true);
+	/* A page is still dirty if sending it has failed, or if I/O may go on writing to it. */
+	list_for_each_entry(shadow, &shadows->list, link)
+		if (!shadow->gone && !xa_empty(&shadow->twins))
+			queue_delayed_work(devfile_wq, &shadows->expiry, DEVFILE_EXPIRY_DELAY);
 }
 
 void devfile_shadows_init(struct devfile_shadows *shadows)
@@ -232,11 +289,19 @@ void devfile_shadows_init(struct devfile_shadows *shadows)
 	mutex_init(&shadows->lock);
 	INIT_LIST_HEAD(&shadows->list);
 	INIT_DELAYED_WORK(&shadows->writeback, devfile_shadows_writeback);
+	INIT_DELAYED_WORK(&shadows->expiry, devfile_shadows_expire);
+	INIT_LIST_HEAD(&shadows->peer_link);
+}
+
+void devfile_shadows_exit(struct devfile_shadows *shadows)
+{
+	cancel_delayed_work_sync(&shadows->writeback);
+	cancel_delayed_work_sync(&shadows->expiry);
 }
 
 static int devfile_add_page(struct xarray *pages, pgoff_t index, const void *contents)
 {
-	struct page *page = alloc_page(GFP_KERNEL_ACCOUNT);
+	struct page *page = devfile_shadow_page_alloc();
 	int err;
 
 	if (!page)
@@ -244,7 +309,7 @@ static int devfile_add_page(struct xarray *pages, pgoff_t index, const void *con
 	memcpy_to_page(page, 0, contents, PAGE_SIZE);
 	err = xa_insert(pages, index, page, GFP_KERNEL);
 	if (err)
-		put_page(page);
+		devfile_shadow_page_put(page);
 	return err;
 }
 
@@ -261,6 +326,7 @@ static int devfile_shadow_fill(struct devfile_shadow *shadow, pgoff_t index, con
 	if (!page)
 		return devfile_add_page(&shadow->pages, index,
 					shadow->gone ? page_address(ZERO_PAGE(0)) : contents);
+	xa_clear_mark(&shadow->pages, index, DEVFILE_PAGE_STALE);
 	if (shadow->gone)
 		return 0;
 	now = page_address(page);
@@ -286,7 +352,7 @@ static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, uns
 	int err;
 
 	err = devfile_shadows_flush(devfile_shadows_of(shadow), shadow, first, first + count - 1,
-				    false);
+				    false) ?: devfile_shadow_await_late(shadow);
 	if (err)
 		return err;
 	call = devfile_shadow_call(shadow, VIRTIO_DEVFILE_OP_SHADOW_READ,
@@ -304,25 +370,36 @@ static int devfile_shadow_read(struct devfile_shadow *shadow, pgoff_t first, uns
 	return err;
 }
 
-/* Reads the pages again that a flush could not drop, because they are pinned. */
-static int devfile_shadow_refresh(struct devfile_shadow *shadow)
+/* Reads the run of stale pages that starts at @first again, if there is one. */
+static int devfile_shadow_refresh(struct devfile_shadow *shadow, pgoff_t first)
 {
-	unsigned long count;
-	pgoff_t index = 0;
-	int err = 0;
+	unsigned long count = 0;
+	int err;
 
-	while (!err && !shadow->gone && xa_find(&shadow->pages, &index, ULONG_MAX, XA_PRESENT)) {
-		count = 1;
-		while (count < DEVFILE_PIECE_PAGES && xa_load(&shadow->pages, index + count))
-			count++;
-		err = devfile_shadow_read(shadow, index, count);
-		index += count;
-	}
+	while (count < DEVFILE_PIECE_PAGES &&
+	       xa_get_mark(&shadow->pages, first + count, DEVFILE_PAGE_STALE))
+		count++;
+	err = count ? devfile_shadow_read(shadow, first, count) : 0;
 	/* Pages that the driver has revoked keep their contents, as its own pinned pages would. */
 	return err == -EFAULT ? 0 : err;
 }
 
-/* Call before each ioctl that is a sync point, and with @after once it has been answered. */
+/* Whoever has pinned a page reads it without a fault, so refresh all stale pages now. */
+static int devfile_shadow_refresh_all(struct devfile_shadow *shadow)
+{
+	struct page *page;
+	pgoff_t index;
+	int err;
+
+	xa_for_each_marked(&shadow->pages, index, page, DEVFILE_PAGE_STALE) {
+		err = devfile_shadow_refresh(shadow, index);
+		if (err)
+			return err;
+	}
+	return 0;
+}
+
+/* Sends the changes to one node's shadows. With @after, also takes in the driver's changes. */
 int devfile_shadows_sync(struct devfile_shadows *shadows, bool after)
 {
 	struct devfile_shadow *shadow;
@@ -335,7 +412,7 @@ int devfile_shadows_sync(struct devfile_shadows *shadows, bool after)
 	err = devfile_shadows_flush(shadows, NULL, 0, ULONG_MAX, after);
 	list_for_each_entry(shadow, &shadows->list, link)
 		if (after && !err)
-			err = devfile_shadow_refresh(shadow);
+			err = devfile_shadow_refresh_all(shadow);
 	mutex_unlock(&shadows->lock);
 	return err;
 }
@@ -350,7 +427,7 @@ static int devfile_shadow_read_ahead(struct devfile_shadow *shadow, pgoff_t firs
 	if (xa_find(&shadow->pages, &present, end - 1, XA_PRESENT))
 		end = present;
 	if (end == first)
-		return 0;
+		return devfile_shadow_refresh(shadow, first);
 	err = devfile_shadow_read(shadow, first, end - first);
 	/*
 	 * The real driver's buffer may end before the pages that were read ahead, so try just the
@@ -369,6 +446,8 @@ static vm_fault_t devfile_shadow_fault(struct vm_fault *vmf)
 		return VM_FAULT_SIGBUS;
 	shadow->reader = current;
 	err = devfile_shadow_read_ahead(shadow, vmf->pgoff);
+	shadows->last_fault = jiffies;
+	queue_delayed_work(devfile_wq, &shadows->expiry, DEVFILE_EXPIRY_DELAY);
 	vmf->page = xa_load(&shadow->pages, vmf->pgoff);
 	if (vmf->page) {
 		get_page(vmf->page);
@@ -387,14 +466,15 @@ static vm_fault_t devfile_shadow_make_dirty(struct devfile_shadow *shadow, pgoff
 	/* The page has been dropped since it was mapped, so let the access fault again. */
 	if (xa_load(&shadow->pages, index) != page)
 		return VM_FAULT_NOPAGE;
-	if (!xa_load(&shadow->twins, index)) {
-		err = devfile_shadows_flush(shadows, shadow, index, index, true) ?:
-		      devfile_add_page(&shadow->twins, index, page_address(page));
-		if (err)
-			return vmf_error(err);
-	}
-	shadows->last_write = jiffies;
+	err = devfile_shadows_flush(shadows, shadow, index, index, true) ?:
+	      devfile_shadow_refresh(shadow, index);
+	if (!err && !xa_load(&shadow->twins, index))
+		err = devfile_add_page(&shadow->twins, index, page_address(page));
+	if (err)
+		return vmf_error(err);
+	shadows->last_fault = jiffies;
 	queue_delayed_work(devfile_wq, &shadows->writeback, DEVFILE_WRITEBACK_DELAY);
+	queue_delayed_work(devfile_wq, &shadows->expiry, DEVFILE_EXPIRY_DELAY);
 	lock_page(page);
 	return VM_FAULT_LOCKED;
 }
@@ -422,6 +502,8 @@ static void devfile_shadow_free(struct devfile_shadow *shadow)
 		devfile_drop_page(&shadow->twins, index);
 		devfile_drop_page(&shadow->pages, index);
 	}
+	if (shadow->late)
+		devfile_call_put(shadow->late);
 	xa_erase(&df->regions, shadow->id);
 	kfree(shadow);
 }
@@ -466,6 +548,13 @@ static const struct vm_operations_struct devfile_shadow_vm_ops = {
 	.page_mkwrite = devfile_shadow_mkwrite,
 };
 
+/* Nobody else uses an anonymous mapping's memory, so each page is read once and never sent back. */
+static const struct vm_operations_struct devfile_anonymous_vm_ops = {
+	.open = devfile_shadow_open,
+	.close = devfile_shadow_close,
+	.fault = devfile_shadow_fault,
+};
+
 /* Makes @vma a shadow. @flags are VIRTIO_DEVFILE_MAP_*. */
 int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags)
 {
@@ -484,6 +573,7 @@ int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags)
 	}
 	refcount_set(&shadow->vmas, 1);
 	shadow->file = vma->vm_file;
+	INIT_LIST_HEAD(&shadow->link);
 	shadow->pgoff = vma->vm_pgoff;
 	shadow->end = vma->vm_pgoff + vma_pages(vma);
 	xa_init_flags(&shadow->pages, XA_FLAGS_ACCOUNT);
@@ -503,9 +593,13 @@ int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags)
 		return err;
 	}
 
+	vma->vm_private_data = shadow;
+	if (df->spec->flags & DEVFILE_SPEC_ANONYMOUS) {
+		vma->vm_ops = &devfile_anonymous_vm_ops;
+		return 0;
+	}
 	scoped_guard(mutex, &df->node->shadows.lock)
 		list_add_tail(&shadow->link, &df->node->shadows.list);
-	vma->vm_private_data = shadow;
 	vma->vm_ops = &devfile_shadow_vm_ops;
 	return 0;
 }

@@ -8,6 +8,7 @@
 struct vm_area_struct;
 
 void devfile_shadows_init(struct devfile_shadows *shadows);
+void devfile_shadows_exit(struct devfile_shadows *shadows);
 int devfile_shadows_sync(struct devfile_shadows *shadows, bool after);
 int devfile_shadow_mmap(struct vm_area_struct *vma, u32 flags);
 

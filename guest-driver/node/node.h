@@ -35,18 +35,23 @@ struct devfile_records {
 
 /**
  * struct devfile_shadows - the shadows of a node and of the descriptors that it has returned
- * @lock: protects @list, @last_write and every shadow's pages. Held across calls, and
+ * @lock: protects @list, @last_fault and every shadow's pages. Held across calls, and
  *	taken inside mmap_lock.
  * @list: the shadows
- * @last_write: when a page last became writable, in jiffies
+ * @last_fault: when a fault was last served, in jiffies
  * @writeback: sends programs' writes to the engine once they pause, without waiting for a sync
  *	point
+ * @expiry: drops the pages a while after they were read, so that programs see the driver's writes
+ *	without a sync point
+ * @peer_link: in devfile_device.peers, or empty
  */
 struct devfile_shadows {
 	struct mutex lock;	/* taken before the lock of a shadow's page */
 	struct list_head list;
-	unsigned long last_write;
+	unsigned long last_fault;
 	struct delayed_work writeback;
+	struct delayed_work expiry;
+	struct list_head peer_link;
 };
 
 /**

@@ -54,12 +54,55 @@ static unsigned int devfile_kept_pages(const struct devfile_reference *kept)
 	return PFN_UP(offset_in_page(kept->value) + kept->len);
 }
 
+/* A shadow's pages have a tag, by which devfile_pin_long_term() knows them. */
+struct page *devfile_shadow_page_alloc(void)
+{
+	struct page *page = alloc_page(GFP_KERNEL_ACCOUNT);
+
+	if (page)
+		set_page_private(page, VIRTIO_DEVFILE_MAGIC);
+	return page;
+}
+
+/* The allocator would leave the tag for a later user of the page. */
+void devfile_shadow_page_put(struct page *page)
+{
+	set_page_private(page, 0);
+	put_page(page);
+}
+
+static bool devfile_page_is_shadow(struct page *page)
+{
+	return !PageCompound(page) && !page->mapping && page_private(page) == VIRTIO_DEVFILE_MAGIC;
+}
+
+/*
+ * Since Linux 6.5, FOLL_LONGTERM refuses to write to a mapping that tracks dirty pages. A shadow
+ * is one, but needs no such care: its pages cannot move, and stay dirty while they are pinned.
+ */
+static int devfile_pin_long_term(unsigned long start, int nr_pages, unsigned int flags,
+				 struct page **pages)
+{
+	int i, got = pin_user_pages_fast(start, nr_pages, flags | FOLL_LONGTERM, pages);
+
+	if (got != -EFAULT)
+		return got;
+	got = pin_user_pages_fast(start, nr_pages, flags, pages);
+	for (i = 0; i < got; i++) {
+		if (!devfile_page_is_shadow(pages[i])) {
+			unpin_user_pages(pages, got);
+			return -EFAULT;
+		}
+	}
+	return got;
+}
+
 /* Returns NULL for a bad address. */
 static struct devfile_region *devfile_region_pin(struct devfile_device *dev,
 						 const struct devfile_reference *kept)
 {
 	unsigned int nr_pages = devfile_kept_pages(kept);
-	unsigned int flags = FOLL_LONGTERM | (kept->dir & DEVFILE_DIR_OUT ? FOLL_WRITE : 0);
+	unsigned int flags = kept->dir & DEVFILE_DIR_OUT ? FOLL_WRITE : 0;
 	struct devfile_region *region;
 	int got = -ENOMEM;
 
@@ -67,7 +110,7 @@ static struct devfile_region *devfile_region_pin(struct devfile_device *dev,
 		return ERR_PTR(-ENOMEM);
 	region = kvzalloc(struct_size(region, pages, nr_pages), GFP_KERNEL_ACCOUNT);
 	if (region)
-		got = pin_user_pages_fast(kept->value & PAGE_MASK, nr_pages, flags, region->pages);
+		got = devfile_pin_long_term(kept->value & PAGE_MASK, nr_pages, flags, region->pages);
 	if (got != nr_pages) {
 		if (got > 0)
 			unpin_user_pages(region->pages, got);

@@ -44,6 +44,8 @@ struct devfile_region {
 	struct page *pages[];
 };
 
+struct page *devfile_shadow_page_alloc(void);
+void devfile_shadow_page_put(struct page *page);
 struct devfile_region *devfile_region_keep(struct file *file, const struct devfile_reference *kept);
 bool devfile_region_is(const struct devfile_region *region, const struct devfile_reference *kept);
 void devfile_region_unkeep(struct file *file, struct devfile_region *region);

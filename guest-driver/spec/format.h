@@ -14,7 +14,7 @@
 #define SPEC_MAGIC		0x5346447f	/* "\x7fDFS" */
 #define SPEC_VERSION		1
 #define SPEC_MAX_SIZE		65536
-#define SPEC_KNOWN_FLAGS	0x3bf
+#define SPEC_KNOWN_FLAGS	0xbbf
 #define SPEC_HAS_EXTRAS		0x40	/* struct spec_extras follows the header */
 #define SPEC_HAS_MAPPING_RULES	0x400	/* struct spec_mapping_rules follows the extras */
 

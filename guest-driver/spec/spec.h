@@ -17,6 +17,7 @@
 #define DEVFILE_SPEC_COMPAT_DATA	0x10	/* 32-bit callers may read and write */
 #define DEVFILE_SPEC_ASYNC_OWNER	0x20	/* O_ASYNC sets a default owner */
 #define DEVFILE_SPEC_COMMANDS		0x200	/* a write is walked as an ioctl is */
+#define DEVFILE_SPEC_ANONYMOUS		0x800	/* each mapping is new memory of its own */
 
 /**
  * struct devfile_spec - a verified table

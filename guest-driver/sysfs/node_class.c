@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Adds and removes nodes, and their entries in /sys/class/devfile. */
 #include "../mm/shadow.h"
+#include "../mm/sync_point.h"
 #include "../virtio/device.h"
 #include "sysfs.h"
 
@@ -39,7 +40,8 @@ static void devfile_node_free(struct device *sysfs)
 {
 	struct devfile_node *node = to_devfile_node(sysfs);
 
-	cancel_delayed_work_sync(&node->shadows.writeback);
+	devfile_peers_remove(node);
+	devfile_shadows_exit(&node->shadows);
 	devfile_device_put(node->dev);
 	kvfree(node->spec.table);
 	kvfree(node->records.bytes);

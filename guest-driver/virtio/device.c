@@ -20,6 +20,8 @@ struct devfile_device *devfile_device_alloc(struct virtio_device *vdev)
 	dev->vdev = vdev;
 	INIT_LIST_HEAD(&dev->nodes);
 	xa_init_flags(&dev->files, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
+	init_rwsem(&dev->peers_lock);
+	INIT_LIST_HEAD(&dev->peers);
 	devfile_fd_specs_init(&dev->fd_specs);
 	mutex_init(&dev->clocks.lock);
 	/* Start with one slot, for HELLO. Its reply says how many more there are. */

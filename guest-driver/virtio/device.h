@@ -42,6 +42,8 @@
  * @files: open files by handle; holding its lock keeps them alive while events are delivered
  * @next_handle: protected by the lock of @files
  * @windows: the shared memory regions in which mappings appear
+ * @peers_lock: protects @peers. Held across calls, and taken before the lock of a node's shadows.
+ * @peers: the shadows of the nodes that have exchanged buffers; see mm/sync_point.c
  * @fd_specs: the specs of descriptors that real drivers return
  * @clocks: the offsets of the back end's clocks
  * @kept_pages: how many pages are pinned for kept memory
@@ -78,6 +80,8 @@ struct devfile_device {
 	struct xarray files;
 	u32 next_handle;
 	struct devfile_windows windows;
+	struct rw_semaphore peers_lock;
+	struct list_head peers;
 	struct devfile_fd_specs fd_specs;
 	struct devfile_clocks clocks;
 	atomic_long_t kept_pages;

@@ -12,6 +12,10 @@ match subsystem drm name renderD[0-9]*
 allow read, mmap
 # Most display engines do not snoop the CPU's cache, so their drivers map buffers write-combining.
 mmap: cache write_combining
+# These put a buffer on the screen, or say that one on the screen has changed.
+mmap: copy at DRM_IOCTL_MODE_SETCRTC, DRM_IOCTL_MODE_SETPLANE, DRM_IOCTL_MODE_PAGE_FLIP
+mmap: copy at DRM_IOCTL_MODE_CURSOR*, DRM_IOCTL_MODE_ATOMIC, DRM_IOCTL_MODE_OBJ_SETPROPERTY
+mmap: copy at DRM_IOCTL_MODE_DIRTYFB
 sharing concurrent for name renderD[0-9]*
 
 # A card brings its render node along. A render node does not bring its card, because that would

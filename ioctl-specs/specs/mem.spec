@@ -7,6 +7,7 @@ match major 1 minor 3,5,7..9
 sharing concurrent
 allow read, write, mmap, stream
 data bytes
+mmap: anonymous
 
 queries RNDGETENTCNT
 

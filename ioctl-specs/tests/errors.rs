@@ -175,7 +175,7 @@ errors! {
     seconds_in_a_struct: after("out", "t_stamps", "secret: opaque", "fine: seconds 0") => 5, "not a time";
     unknown_escape: rules("t_fill", "escape other") => 4, "expected `drm_properties`";
     escape_after_the_call: after("in", "t_fill", "", "escape drm_properties") => 5, "has run by now";
-    mmap_without_refusal: "mmap: opaque" => 3, "expected `refuse`, `copy` or `cache`";
+    mmap_without_refusal: "mmap: opaque" => 3, "expected `refuse`, `copy`, `anonymous` or `cache`";
     unknown_cache_type: "mmap: cache write_through" => 3, "`write_combining` or `uncached`";
     copy_at_no_ioctl: "mmap: copy at NOTHING*" => 3, "fits none";
     repeated_variable: "variable v\nvariable v" => 4, "exists";

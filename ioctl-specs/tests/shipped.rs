@@ -7,8 +7,8 @@ mod common;
 use common::*;
 use devfile_table::format::TimeFormat;
 use devfile_table::{
-    ASYNC_OWNER, Action, COMMANDS, COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT, MMAP, READ,
-    Refusal, SAME_THREAD, STREAM, Target, WRITE,
+    ANONYMOUS, ASYNC_OWNER, Action, COMMANDS, COMPAT_DATA, Call, DIR_IN as IN, DIR_OUT as OUT,
+    MMAP, READ, Refusal, SAME_THREAD, STREAM, Target, WRITE,
 };
 use libc::{EINVAL, EIO, ENOTTY, EPERM};
 
@@ -107,7 +107,7 @@ fn each_spec_has_its_shim_and_operations() {
         ("i2c", "i2c", bytes),
         ("media", "media", 0),
         ("media_request", "", 0),
-        ("mem", "", bytes | STREAM | MMAP),
+        ("mem", "", bytes | STREAM | MMAP | ANONYMOUS),
         ("rdma_cm", "rdma_cm", COMMANDS),
         ("sg", "sg", MMAP),
         ("snd_control", "sound", READ | COMPAT_DATA | SAME_THREAD),

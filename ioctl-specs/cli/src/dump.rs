@@ -5,9 +5,11 @@ use std::io::{self, Write};
 
 use devfile_spec::Spec;
 use devfile_table::format::*;
-use devfile_table::{ASYNC_OWNER, COMMANDS, COMPAT_DATA, MMAP, READ, SAME_THREAD, STREAM, WRITE};
+use devfile_table::{
+    ANONYMOUS, ASYNC_OWNER, COMMANDS, COMPAT_DATA, MMAP, READ, SAME_THREAD, STREAM, WRITE,
+};
 
-const FLAGS: [(u32, &str); 8] = [
+const FLAGS: [(u32, &str); 9] = [
     (READ, "read"),
     (WRITE, "write"),
     (MMAP, "mmap"),
@@ -16,6 +18,7 @@ const FLAGS: [(u32, &str); 8] = [
     (ASYNC_OWNER, "async_owner"),
     (SAME_THREAD, "same_thread"),
     (COMMANDS, "commands"),
+    (ANONYMOUS, "anonymous"),
 ];
 
 pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {

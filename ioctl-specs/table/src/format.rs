@@ -12,7 +12,7 @@ pub const MAX_SIZE: usize = 65536;
 pub const NAME_SIZE: usize = 32;
 /// The header flags that this release knows. Readers ignore the others, so a new flag must only
 /// ever allow more.
-pub const KNOWN_FLAGS: u32 = 0x3bf;
+pub const KNOWN_FLAGS: u32 = 0xbbf;
 /// A header flag about the layout, which `Table::flags` omits: [`Extras`] follow the header.
 pub const HAS_EXTRAS: u32 = 0x40;
 /// Another flag about the layout: [`MappingRules`] follow the extras.

@@ -49,6 +49,8 @@ pub const SAME_THREAD: u32 = 0x80;
 pub const READ_ONLY: u32 = 0x100;
 /// Each `write` is a command, which is walked as an ioctl is.
 pub const COMMANDS: u32 = 0x200;
+/// Each mapping is new memory that the driver does not use, so a shadow needs no sync points.
+pub const ANONYMOUS: u32 = 0x800;
 
 /// The driver reads the buffer.
 pub const DIR_IN: u32 = 0x1;

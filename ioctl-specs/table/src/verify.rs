@@ -155,7 +155,8 @@ impl Table {
         self.0.mapping.cache_start.get().checked_sub(1)
     }
 
-    /// The ioctls at which shadows are brought up to date. Without any, no mapping may be a shadow.
+    /// The ioctls at which shadows are brought up to date. Without any, only an
+    /// [`ANONYMOUS`](crate::ANONYMOUS) mapping may be a shadow.
     pub fn sync_points(&self) -> &[Entry] {
         &self.0.sync_points
     }

@@ -62,9 +62,25 @@ fn a_page_that_would_be_a_sigbus_gives_efault() {
 
 #[test]
 fn a_spec_without_sync_points_allows_no_shadow() {
-    let (_served, mut guest, file) = open("/dev/zero");
+    let (_served, mut guest, file) = zero_with("cache uncached");
     let answer = guest.call(OP_SHADOW, file, &[shadow(0, PAGE_SIZE).as_bytes()], 0);
     assert_eq!(answer.unwrap(), Answer::error(libc::ENODEV));
+}
+
+#[test]
+fn anonymous_shadows_need_no_sync_points_and_have_a_limit_together() {
+    let (_served, mut guest, file) = open("/dev/zero");
+    let mut call = |op, id| {
+        let request = Shadow {
+            id,
+            ..shadow(0, 5 << 30)
+        };
+        guest.call(op, file, &[request.as_bytes()], 0).unwrap()
+    };
+    assert_eq!(call(OP_SHADOW, 1).result, 0);
+    assert_eq!(call(OP_SHADOW, 2), Answer::error(libc::ENOMEM));
+    assert_eq!(call(OP_UNSHADOW, 1).result, 0);
+    assert_eq!(call(OP_SHADOW, 2).result, 0);
 }
 
 #[test]

@@ -12,7 +12,9 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 use devfile_table::format::{CACHE_UC, CACHE_WC, NAME_SIZE, VARIABLES, is_name};
-use devfile_table::{ASYNC_OWNER, MMAP, Matcher, READ, SAME_THREAD, STREAM, WRITE, is_sysfs_path};
+use devfile_table::{
+    ANONYMOUS, ASYNC_OWNER, MMAP, Matcher, READ, SAME_THREAD, STREAM, WRITE, is_sysfs_path,
+};
 
 use crate::ast::*;
 use crate::{Fault, Result, bail};
@@ -193,6 +195,9 @@ impl Parser<'_> {
             let patterns = self.patterns();
             self.file.sync_points.extend(patterns);
             Ok(())
+        } else if self.cursor.eat("anonymous") {
+            self.file.flags |= ANONYMOUS;
+            Ok(())
         } else if self.cursor.eat("cache") {
             let cache = if self.cursor.eat("write_combining") {
                 CACHE_WC
@@ -204,7 +209,8 @@ impl Parser<'_> {
             let errno = self.constant(cache.to_string());
             self.add_refusal("mmap", Refusal { errno }, |file| &mut file.cache)
         } else {
-            self.cursor.expected("`refuse`, `copy` or `cache`")
+            self.cursor
+                .expected("`refuse`, `copy`, `anonymous` or `cache`")
         }
     }
 

@@ -49,6 +49,9 @@ pub const MAX_RUNS: usize = devfile_protocol::link::MAX_RUNS;
 /// Shadows: mappings whose contents the guest has as a copy. Each costs the engine a VMA.
 pub const MAX_SHADOWS: usize = 4096;
 
+/// Bytes in all shadows. Reading a page can make the driver allocate it.
+pub const MAX_SHADOWED: usize = 8 << 30;
+
 /// Guests of one daemon.
 pub const MAX_GUESTS: usize = 64;
 

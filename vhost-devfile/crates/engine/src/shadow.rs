@@ -8,7 +8,7 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use devfile_base::limits::{MAX_MAPPED, MAX_SHADOWS};
+use devfile_base::limits::{MAX_SHADOWED, MAX_SHADOWS};
 use devfile_base::sys::revocable::RevocableMapping;
 use devfile_base::sys::{Claim, Locked, Quota};
 use devfile_protocol::{self as wire, MAX_SHADOW_PIECE};
@@ -22,7 +22,7 @@ use crate::sharing::TurnGuard;
 struct Shadow {
     memory: RevocableMapping,
     _turn_guard: Option<TurnGuard>,
-    _claim: Claim,
+    _claims: (Claim, Claim),
 }
 
 /// One file's shadows, by the id that the guest has given them.
@@ -31,20 +31,31 @@ pub(crate) struct Shadows(Mutex<BTreeMap<u32, Arc<Shadow>>>);
 
 pub(crate) fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
     static SHADOWS: Quota = Quota::new(MAX_SHADOWS);
+    static BYTES: Quota = Quota::new(MAX_SHADOWED);
+    // These are kept apart, so that a program's anonymous memory cannot crowd out devices' buffers.
+    static ANONYMOUS_BYTES: Quota = Quota::new(MAX_SHADOWED);
     file.check_mappable(request.offset)?;
-    if file.spec().sync_points().is_empty() {
+    let is_anonymous = file.spec().flags() & devfile_table::ANONYMOUS != 0;
+    if file.spec().sync_points().is_empty() && !is_anonymous {
         return Err(Errno::ENODEV);
     }
-    let claim = SHADOWS.claim(1).filter(|_| request.len <= MAX_MAPPED);
-    let (claim, turn_guard) = (claim.ok_or(Errno::ENOMEM)?, file.keep_turn()?);
+    let len = usize::try_from(request.len).map_err(|_| Errno::ENOMEM)?;
+    let bytes = if is_anonymous {
+        &ANONYMOUS_BYTES
+    } else {
+        &BYTES
+    };
+    let claims = SHADOWS.claim(1).zip(bytes.claim(len));
+    let (claims, turn_guard) = (claims.ok_or(Errno::ENOMEM)?, file.keep_turn()?);
     let memory = file.map(&wire::Mmap {
         offset: request.offset,
         len: request.len,
         // Map a private mapping read-only. The guest keeps its own copies of the pages that it
-        // writes, and copies made here would count against no limit.
-        flags: match request.flags & wire::MAP_SHARED {
-            0 => wire::MAP_READ,
-            _ => request.flags,
+        // writes, and copies made here would count against no limit. It does so for an anonymous
+        // mapping too, where even a read of shared memory would allocate a page here.
+        flags: match request.flags & wire::MAP_SHARED == 0 || is_anonymous {
+            true => wire::MAP_READ,
+            false => request.flags,
         },
         ..wire::Mmap::default()
     })?;
@@ -53,7 +64,7 @@ pub(crate) fn open(file: &File, request: &wire::Shadow) -> Result<i64> {
         Entry::Vacant(entry) => entry.insert(Arc::new(Shadow {
             memory: RevocableMapping(memory),
             _turn_guard: turn_guard,
-            _claim: claim,
+            _claims: claims,
         })),
     };
     Ok(0)
