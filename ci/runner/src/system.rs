@@ -45,7 +45,7 @@ pub fn run(runner: &mut Runner, versions: Versions) -> Result<()> {
                 (run.needs_nested && no_nested, "give --nested"),
                 (group.mode.is_nested() && cannot_nest, OTHER_KERNEL),
             ]);
-            runner.select(&run.name, reason)
+            runner.select(&run.name, run.impossible.or(reason))
         });
     }
     groups.retain(|group| !group.runs.is_empty());

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Tests file descriptors that ioctls take and return, with vivid's dma-bufs. Devices: a
-// single-planar and a multi-planar capture node.
+// single-planar and a multi-planar capture node, and an input with the output that feeds it.
 #include <linux/dma-buf.h>
 #include <linux/sync_file.h>
 #include <sys/resource.h>
@@ -91,6 +91,81 @@ static void frames(void)
 static void frames_multi_planar(void)
 {
     capture(1, CAPTURE_MPLANE, 0, CAPTURE);
+}
+
+// Many programs map a dma-buf once, and never call DMA_BUF_IOCTL_SYNC. The only calls are then on
+// a node that did not make the buffer.
+static void stays_mapped(void)
+{
+    struct queue queue = open_queue(0, CAPTURE, 0);
+    size_t size = queue.size[0];
+    uint8_t *expected[2];
+    int fds[BUFFERS];
+
+    for (int picture = 0; picture < 2; picture++) {
+        set_control(queue.fd, VIVID_TEST_PATTERN, 3 * picture);
+        reference_frame(&queue, &expected[picture]);
+    }
+    make_buffers(1, CAPTURE_MPLANE, size, fds, BUFFERS);
+    uint8_t *view = map(fds[0], size, 0);
+    request_buffers(&queue, V4L2_MEMORY_DMABUF, BUFFERS);
+    for (int round = 0; round < 6; round++) {
+        set_control(queue.fd, VIVID_TEST_PATTERN, 3 * (round % 2));
+        REQUIRE(!enqueue(&queue, 0, &fds[0]) && !enqueue(&queue, 1, &fds[1]));
+        stream(&queue, VIDIOC_STREAMON);
+        REQUIRE(dequeue(&queue).head.index == 0);
+        CHECK("has the frame", !memcmp(view, expected[round % 2], size));
+        stream(&queue, VIDIOC_STREAMOFF);
+    }
+}
+
+// Draws into mapped buffers of the output's own, or into another node's dma-bufs.
+static void output(unsigned memory)
+{
+    struct queue in = {.fd = open_device(2, O_RDWR), .type = CAPTURE, .planes = 1};
+    struct queue out = {.fd = open_device(3, O_RDWR), .type = V4L2_BUF_TYPE_VIDEO_OUTPUT};
+    struct v4l2_format format = {.type = out.type};
+    uint8_t *views[BUFFERS], *received;
+    int fds[BUFFERS] = {out.fd, out.fd};
+
+    REQUIRE(!ioctl(out.fd, VIDIOC_G_FMT, &format));
+    size_t size = in.size[0] = format.fmt.pix.sizeimage;
+    uint8_t *sent = malloc(size);
+    set_control(in.fd, VIVID_OSD_TEXT_MODE, 2);
+    request_buffers(&out, memory, BUFFERS);
+    if (memory == V4L2_MEMORY_DMABUF)
+        make_buffers(0, CAPTURE, size, fds, BUFFERS);
+    for (unsigned index = 0; index < BUFFERS; index++) {
+        off_t offset = memory == V4L2_MEMORY_MMAP ? query(&out, index).plane[0].m.mem_offset : 0;
+        views[index] = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fds[index], offset);
+        REQUIRE(views[index] != MAP_FAILED);
+    }
+
+    for (unsigned picture = 0; picture < 2; picture++) {
+        for (size_t at = 0; at < size; at++)
+            sent[at] = at % (251 - picture);
+        for (unsigned index = 0; index < BUFFERS; index++) {
+            struct buffer buffer = {.head.index = index};
+            buffer.plane[0].m.fd = fds[index];
+            buffer.plane[0].bytesused = size;
+            memcpy(views[index], sent, size);
+            REQUIRE(!on_buffer(&out, VIDIOC_QBUF, &buffer));
+        }
+        stream(&out, VIDIOC_STREAMON);
+        reference_frame(&in, &received);
+        CHECK("the input shows the output", !memcmp(sent, received, size));
+        stream(&out, VIDIOC_STREAMOFF);
+    }
+}
+
+static void dmabuf_output(void)
+{
+    output(V4L2_MEMORY_DMABUF);
+}
+
+static void mmap_output(void)
+{
+    output(V4L2_MEMORY_MMAP);
 }
 
 static ino_t inode(int fd)
@@ -260,6 +335,9 @@ int main(int argc, char **argv)
 {
     CASE(frames);
     CASE(frames_multi_planar);
+    CASE(stays_mapped);
+    CASE(dmabuf_output);
+    CASE(mmap_output);
     CASE(made_files);
     CASE(wrong_descriptors);
     CASE(passing);

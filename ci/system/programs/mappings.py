@@ -55,7 +55,10 @@ def both_ways(buffer, whole):
 def moved():
     check("page frames", both_ways(Buffer(PFNS), False), True)
     check("ordinary pages", both_ways(Buffer(PAGES), False), True)
-    check("with sync points", both_ways(Buffer(PAGES, DEVICES[1]), False), True)
+
+
+def moved_with_sync_points():
+    check("ordinary pages", both_ways(Buffer(PAGES, DEVICES[1]), False), True)
 
 
 def moved_while_written():
@@ -153,16 +156,24 @@ def nonblocking():
     check("after mmap", Buffer(PFNS, flags=os.O_NONBLOCK).call(NONBLOCK), 1)
 
 
+def peek_and_poke(device):
+    fd = os.open(device, os.O_RDWR)
+    fcntl.ioctl(fd, FILL, 7)
+    address = syscall("mmap", 0, SIZE, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, PAGES)
+    memory = os.open("/proc/self/mem", os.O_RDWR)
+    os.pwrite(memory, b"poke", address + PAGE - 2)
+    expected = bytes([7]) * (PAGE - 2) + b"poke" + bytes([7]) * (SIZE - PAGE - 2)
+    check("read", os.pread(memory, SIZE, address) == expected, True)
+    check("the driver", fcntl.ioctl(fd, CRC), zlib.crc32(expected) & 0x7FFFFFFF)
+
+
 def debugger():
-    for name, kind, device in ("a window", PAGES, DEVICES[0]), ("a paged window", PAGES, DEVICES[1]):
-        fd = os.open(device, os.O_RDWR)
-        fcntl.ioctl(fd, FILL, 7)
-        address = syscall("mmap", 0, SIZE, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, kind)
-        memory = os.open("/proc/self/mem", os.O_RDWR)
-        os.pwrite(memory, b"poke", address + PAGE - 2)
-        expected = bytes([7]) * (PAGE - 2) + b"poke" + bytes([7]) * (SIZE - PAGE - 2)
-        check(f"read through {name}", os.pread(memory, SIZE, address) == expected, True)
-        check("the driver", fcntl.ioctl(fd, CRC), zlib.crc32(expected) & 0x7FFFFFFF)
+    peek_and_poke(DEVICES[0])
+
+
+def debugger_with_sync_points():
+    """Here the mapping has struct pages, or is a shadow."""
+    peek_and_poke(DEVICES[1])
 
 
 def captured(prot=mmap.PROT_READ | mmap.PROT_WRITE):

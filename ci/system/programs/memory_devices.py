@@ -79,6 +79,12 @@ def mappings():
     check("read into a mapping", syscall("read", ZERO, shared + 3 * PAGE, PAGE), PAGE)
     check("the end", firsts(shared, (3,)), [0])
 
+    # The two have the same offset in one file, and one instruction of the copy needs a page of each.
+    source, copy = (mmap.mmap(ZERO, 4 * PAGE) for _ in range(2))
+    source[:] = b"x" * len(source)
+    copy[1:] = memoryview(source)[1:]
+    check("copied to another mapping", (source[:2], copy[:2], copy[-1:]), (b"xx", b"\0x", b"x"))
+
 
 def mappings_are_given_back():
     """Maps more in total than a window holds, so it fails unless munmap frees the window's space."""

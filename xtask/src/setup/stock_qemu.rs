@@ -36,6 +36,8 @@ pub enum StockQemu {
 }
 
 impl StockQemu {
+    pub const ALL: [Self; 2] = [Self::Bookworm, Self::Trixie];
+
     /// The option that makes a socket chardev reconnect. QEMU 9.2 renamed it.
     pub fn reconnect_option(self) -> &'static str {
         match self {

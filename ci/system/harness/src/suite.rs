@@ -3,7 +3,7 @@
 //! describes each key.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -34,10 +34,7 @@ pub struct Suite {
     kernels: Vec<Versions>,
     #[serde(default)]
     slow_kernels: Vec<Versions>,
-    #[serde(default)]
-    qemus: Vec<StockQemu>,
-    #[serde(default)]
-    slow_qemus: Vec<StockQemu>,
+    needs_our_qemu: Option<String>,
     outer_kernel: Option<Kernel>,
     cpus: Option<u32>,
     /// In MiB.
@@ -55,6 +52,10 @@ pub struct Test {
     pub peer: Option<String>,
     modes: Option<Vec<Mode>>,
     by_default: Option<Vec<Mode>>,
+    #[serde(default)]
+    by_default_on: Vec<StockRig>,
+    /// Why the test cannot run on an unpatched QEMU.
+    needs_our_qemu: Option<String>,
     #[serde(default = "default_notify")]
     notify: Vec<Notify>,
     #[serde(default)]
@@ -62,6 +63,14 @@ pub struct Test {
     /// In seconds.
     #[serde(default = "default_limit")]
     pub limit: u64,
+}
+
+/// A mode on an unpatched QEMU.
+#[derive(PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StockRig {
+    qemu: StockQemu,
+    mode: Mode,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, strum::Display)]
@@ -101,6 +110,8 @@ pub struct Run<'a> {
     pub notify: Notify,
     pub needs_slow: bool,
     pub needs_nested: bool,
+    /// Why the test cannot run on the group's QEMU.
+    pub impossible: Option<&'a str>,
 }
 
 pub fn load_all() -> Result<Vec<Suite>> {
@@ -136,6 +147,15 @@ impl Suite {
                 !modes.contains(&Mode::Native),
                 "{name}: leave out \"native\", which is always run"
             );
+            ensure!(
+                !modes.iter().all(|it| it.is_nested()) || suite.needs_our_qemu(test).is_some(),
+                "{name}: the nested modes have only our QEMU, so add a mode or needs-our-qemu"
+            );
+            let runs_in = |mode: Mode| modes.contains(&mode) && !mode.is_nested();
+            ensure!(
+                test.by_default_on.iter().all(|it| runs_in(it.mode)),
+                "{name}: by-default-on takes only the test's own modes that are not nested"
+            );
             for mode in modes {
                 suite.machines(*mode).check()?;
             }
@@ -159,78 +179,127 @@ impl Suite {
         test.modes.as_ref().unwrap_or(&self.modes)
     }
 
+    fn needs_our_qemu<'a>(&'a self, test: &'a Test) -> Option<&'a str> {
+        (test.needs_our_qemu.as_deref()).or(self.needs_our_qemu.as_deref())
+    }
+
     /// Whether the default run has `test` in `mode`, unless the test is slow.
-    fn is_default(&self, test: &Test, mode: Mode) -> bool {
+    fn is_default(&self, test: &Test, mode: Mode, qemu: Option<StockQemu>) -> bool {
+        if let Some(qemu) = qemu {
+            return test.by_default_on.contains(&StockRig { qemu, mode });
+        }
         let listed = test.by_default.as_ref().or(self.by_default.as_ref());
         listed.map_or(!mode.is_nested(), |modes| modes.contains(&mode))
     }
 
-    /// Returns a group for each mode, on each of the suite's pairs of kernels and on each of its
-    /// unpatched QEMUs. Versions `chosen` on the command line replace the suite's own.
-    pub fn groups(&self, chosen: Versions) -> impl Iterator<Item = Group<'_>> {
-        let has_choice = chosen != Versions::default();
-        let kernels = self.kernels.iter().chain(&self.slow_kernels).copied();
-        let qemus = self.qemus.iter().chain(&self.slow_qemus);
-        let qemus = qemus.map(|qemu| Versions {
-            qemu: Some(*qemu),
-            ..Versions::default()
-        });
-        let usual = (has_choice || kernels.clone().next().is_none()).then_some(None);
-        let own = kernels.chain(qemus).filter(move |_| !has_choice);
-        usual
-            .into_iter()
-            .chain(own.map(Some))
-            .flat_map(|it| self.groups_on(it))
+    /// Whether `test` has a run in `mode`. An unpatched QEMU has no nested modes, but a test that
+    /// has no others is listed all the same, so that it counts as skipped.
+    fn has_run(&self, test: &Test, mode: Mode, qemu: Option<StockQemu>) -> bool {
+        let modes = self.modes_of(test);
+        let is_only_nested = modes.iter().all(|it| it.is_nested());
+        modes.contains(&mode) && (qemu.is_none() || !mode.is_nested() || is_only_nested)
     }
 
-    fn groups_on(&self, versions: Option<Versions>) -> impl Iterator<Item = Group<'_>> {
-        let qemu = versions.and_then(|it| it.qemu);
-        let suite = match (versions, qemu) {
-            (_, Some(qemu)) => format!("{}/{qemu}", self.name),
-            (
-                Some(Versions {
-                    guest, driver_vm, ..
-                }),
-                None,
-            ) => {
-                format!("{}/{}-with-{}", self.name, guest.name(), driver_vm.name())
-            }
-            (None, None) => self.name.clone(),
+    /// Returns a group for each mode: on each of the suite's pairs of kernels if it has any, and
+    /// otherwise on each QEMU. Versions `chosen` on the command line replace all those.
+    pub fn groups(&self, chosen: Versions) -> impl Iterator<Item = Group<'_>> {
+        let kernels = self.kernels.iter().chain(&self.slow_kernels);
+        let on_qemu = |qemu: &StockQemu| {
+            Some(Versions {
+                qemu: Some(*qemu),
+                ..Versions::default()
+            })
         };
-        let mut modes = vec![Mode::DriverVm, Mode::Host, Mode::Kvm, Mode::NestedHost];
-        modes.retain(|mode| qemu.is_none() || !mode.is_nested());
-        let is_slow = versions.is_some_and(|it| self.slow_kernels.contains(&it))
-            || qemu.is_some_and(|it| self.slow_qemus.contains(&it));
-        modes.into_iter().map(move |mode| {
-            // Order the runs by `--notify` first, because changing it restarts the daemon.
-            let mut runs = Vec::new();
-            for notify in [Notify::Adaptive, Notify::Interrupt, Notify::Poll] {
-                for test in &self.tests {
-                    if test.notify.contains(&notify) && self.modes_of(test).contains(&mode) {
-                        let is_extra = !self.is_default(test, mode);
-                        runs.push(Run {
-                            needs_slow: is_slow || test.slow || (is_extra && !mode.is_nested()),
-                            needs_nested: is_extra && mode.is_nested(),
-                            name: format!("system/{suite}/{}/{mode}/{notify}", test.name),
-                            test,
-                            notify,
-                        });
-                    }
-                }
-            }
-            Group {
+        let all: Vec<_> = if chosen != Versions::default() {
+            vec![None]
+        } else if kernels.clone().next().is_some() {
+            kernels.copied().map(Some).collect()
+        } else {
+            let qemus = StockQemu::ALL.iter().map(on_qemu);
+            iter::once(None).chain(qemus).collect()
+        };
+        all.into_iter().flat_map(move |versions| {
+            [Mode::DriverVm, Mode::Host, Mode::Kvm, Mode::NestedHost].map(|mode| Group {
                 suite: self,
                 mode,
                 versions,
-                runs,
-            }
+                runs: self.runs(mode, versions, chosen),
+            })
         })
+    }
+
+    fn runs(&self, mode: Mode, own: Option<Versions>, chosen: Versions) -> Vec<Run<'_>> {
+        let own_qemu = own.and_then(|it| it.qemu);
+        let qemu = own_qemu.or(chosen.qemu);
+        let suite = match (own, own_qemu) {
+            (_, Some(qemu)) => format!("{}/{qemu}", self.name),
+            (Some(own), None) => {
+                let (guest, driver_vm) = (own.guest.name(), own.driver_vm.name());
+                format!("{}/{guest}-with-{driver_vm}", self.name)
+            }
+            (None, None) => self.name.clone(),
+        };
+        let is_slow = own.is_some_and(|it| self.slow_kernels.contains(&it));
+        // Order the runs by `--notify` first, because changing it restarts the daemon.
+        let mut runs = Vec::new();
+        for notify in [Notify::Adaptive, Notify::Interrupt, Notify::Poll] {
+            for test in &self.tests {
+                if test.notify.contains(&notify) && self.has_run(test, mode, qemu) {
+                    let is_extra = !self.is_default(test, mode, own_qemu);
+                    runs.push(Run {
+                        needs_slow: is_slow || test.slow || (is_extra && !mode.is_nested()),
+                        needs_nested: is_extra && mode.is_nested(),
+                        impossible: qemu.and(self.needs_our_qemu(test)),
+                        name: format!("system/{suite}/{}/{mode}/{notify}", test.name),
+                        test,
+                        notify,
+                    });
+                }
+            }
+        }
+        runs
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn runs_on_our_qemu(suite: &Suite) -> impl Iterator<Item = Run<'_>> {
+        let groups = suite.groups(Versions::default());
+        let groups = groups.filter(|group| group.versions.is_none());
+        groups.flat_map(|group| group.runs)
+    }
+
+    #[test]
+    fn each_test_runs_on_each_unpatched_qemu_or_says_why_not() {
+        let text = r#"
+            devices = []
+            modes = ["host", "kvm"]
+            test = [
+                { name = "a", run = "x", by-default-on = [{ qemu = "debian-13", mode = "host" }] },
+                { name = "b", run = "x", modes = ["kvm"], needs-our-qemu = "why" },
+            ]"#;
+        let suite = Suite::parse("s".into(), text).unwrap();
+        let groups = suite.groups(Versions::default());
+        let groups = groups.filter(|group| group.versions.is_some());
+        let runs = Vec::from_iter(groups.flat_map(|group| group.runs));
+        assert_eq!(
+            Vec::from_iter(
+                runs.iter()
+                    .map(|it| (&*it.name, it.needs_slow, it.impossible))
+            ),
+            [
+                ("system/s/debian-12/a/host/adaptive", true, None),
+                ("system/s/debian-12/b/kvm/adaptive", false, Some("why")),
+                ("system/s/debian-13/a/host/adaptive", false, None),
+                ("system/s/debian-13/b/kvm/adaptive", false, Some("why")),
+            ]
+        );
+        assert!(runs_on_our_qemu(&suite).all(|run| run.impossible.is_none()));
+        let without_reason = text.replace(r#", needs-our-qemu = "why""#, "");
+        assert!(Suite::parse("s".into(), &without_reason).is_err());
+    }
 
     #[test]
     fn a_suite_runs_on_its_own_kernels_unless_others_are_chosen() {
@@ -262,7 +331,7 @@ mod tests {
                 { name = "listed", run = "x", by-default = ["nested-host"] },
             ]"#;
         let suite = Suite::parse("s".into(), text).unwrap();
-        let runs = suite.groups(Versions::default()).flat_map(|it| it.runs);
+        let runs = runs_on_our_qemu(&suite);
         assert_eq!(
             Vec::from_iter(runs.map(|run| (run.needs_slow, run.needs_nested))),
             [(false, false), (true, false), (false, true), (false, false)]
@@ -279,8 +348,7 @@ mod tests {
                 { name = "b", run = "x" },
             ]"#;
         let suite = Suite::parse("s".into(), text).unwrap();
-        let runs = suite.groups(Versions::default());
-        let runs = runs.flat_map(|group| group.runs);
+        let runs = runs_on_our_qemu(&suite);
         assert_eq!(
             runs.map(|run| run.name).collect::<Vec<_>>(),
             [

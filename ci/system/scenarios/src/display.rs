@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use xtask::agent::Process;
 use xtask::rig::{Config, Rig, Vm};
+use xtask::setup::stock_qemu::StockQemu;
 
 pub const ALL: &[Scenario] = &[Scenario::new(
     "display/pictures-and-refusals",
@@ -18,9 +19,12 @@ pub const ALL: &[Scenario] = &[Scenario::new(
     pictures_and_refusals,
 )];
 
+pub const SLOW: &[Scenario] = &[Scenario::new("display/drawn-in-place", 300, drawn_in_place)];
+
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The name of the DRM driver, which is also the id of QEMU's device.
+/// The id of QEMU's display.
+const SCREEN: &str = "screen";
 const DRIVER: &str = "virtio_gpu";
 const CARD: &str = "/dev/dri/by-path/pci-0000:00:10.0-card";
 const VKMS: &str = "/dev/dri/by-path/platform-vkms-card";
@@ -96,7 +100,7 @@ impl Screen<'_> {
             if let Some(program) = program {
                 program.check_running(&format!("before {what}, the program"))?;
             }
-            let arguments = json!({ "filename": path, "device": DRIVER });
+            let arguments = json!({ "filename": path, "device": SCREEN });
             self.rig.driver().qmp("screendump", arguments)?;
             let file = fs::read(&path)?;
             self.harness.log("screen.ppm", &file)?;
@@ -153,7 +157,7 @@ impl Screen<'_> {
 
 fn pictures_and_refusals(harness: &Harness) -> Result<()> {
     let config = Config::default()
-        .qemu_args(["-device", &format!("virtio-gpu-pci,id={DRIVER},addr=10")])
+        .qemu_args(["-device", &format!("virtio-gpu-pci,id={SCREEN},addr=10")])
         .setup("insmod $PROGRAMS/modules/vkms.ko")
         .devices([CARD, VKMS]);
     harness.with_rig(config, |rig| {
@@ -163,6 +167,33 @@ fn pictures_and_refusals(harness: &Harness) -> Result<()> {
         screen.modetest_matches_native("legacy")?;
         screen.modetest_matches_native("atomic")?;
         screen.cube_turns()
+    })
+}
+
+/// What drm_paint shows, as a PPM file.
+pub(super) fn painted_picture() -> Vec<u8> {
+    let pixel = |x: u32, y: u32| [x, y, (x + y) / 5].map(|part| part.to_le_bytes()[0]);
+    let mut file = b"P6\n640 480\n255\n".to_vec();
+    file.extend((0..480).flat_map(|y| (0..640).flat_map(move |x| pixel(x, y))));
+    file
+}
+
+/// A program draws into a buffer that is on the screen, and makes no further call. The buffer is
+/// in the display's BAR, and the guest has a shadow of it.
+fn drawn_in_place(harness: &Harness) -> Result<()> {
+    let display = format!("bochs-display,id={SCREEN},addr=10,romfile=");
+    let config = Config {
+        stock_qemu: Some(StockQemu::Bookworm),
+        ..Config::default()
+    };
+    let config = config.qemu_args(["-device", &display]).devices([CARD]);
+    let wanted = Picture::from_ppm(&painted_picture());
+    harness.with_rig(config, |rig| {
+        let painter = (rig.guest()).start("exec $PROGRAMS/drm_paint paint $DEVICES")?;
+        painter.expect_line("painted")?;
+        let is_painted = |seen: &Picture| Some(seen) == wanted.as_ref();
+        Screen { harness, rig }.wait_for("the picture", Some(&painter), is_painted)?;
+        painter.finish()
     })
 }
 

@@ -177,11 +177,8 @@ fn assigned_devices(harness: &Harness) -> Result<()> {
         painter.line()?;
         let arguments = json!({ "filename": picture, "device": "screen" });
         rig.outer().qmp("screendump", arguments)?;
-        let pixel = |x: u32, y: u32| [x, y, (x + y) / 5].map(|part| part.to_le_bytes()[0]);
-        let mut wanted = b"P6\n640 480\n255\n".to_vec();
-        wanted.extend((0..480).flat_map(|y| (0..640).flat_map(move |x| pixel(x, y))));
         ensure!(
-            std::fs::read(&picture)? == wanted,
+            std::fs::read(&picture)? == super::display::painted_picture(),
             "the display shows another picture"
         );
         await_mapped_pages(harness, rig, 640 * 480 * 4 / 4096)?;

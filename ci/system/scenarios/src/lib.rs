@@ -59,12 +59,12 @@ pub const ALL: &[&[Scenario]] = &[
 /// These run only with `--slow`, and otherwise count as skipped.
 pub const SLOW: &[&[Scenario]] = &[
     disks::SLOW,
+    display::SLOW,
     driver_vm::SLOW,
     hotplug::SLOW,
     identity::SLOW,
     installed::SLOW,
     lifecycle::SLOW,
-    mappings::SLOW,
     network::SLOW,
     operating::SLOW,
     passthrough::SLOW,
