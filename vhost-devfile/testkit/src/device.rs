@@ -19,12 +19,13 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
 use crate::window::{BackendRequestServer, Windows};
-use crate::{Memory, Queue, Window, connect};
+use crate::{DirtyLog, Memory, Queue, Window, connect};
 
 const RAM_SIZE: u64 = 64 << 20;
 const WINDOW_SIZE: u64 = 256 << 20;
 
 const PROTOCOL_FEATURES: Protocol = Protocol::MQ
+    .union(Protocol::LOG_SHMFD)
     .union(Protocol::REPLY_ACK)
     .union(Protocol::BACKEND_REQ)
     .union(Protocol::CONFIG)
@@ -169,6 +170,44 @@ impl Device {
     /// Asks how many windows the back end wants, as only QEMU's generic device does.
     pub fn ask_for_windows(&mut self) -> Result<u32> {
         Ok(self.frontend.get_shmem_config()?.nregions)
+    }
+
+    /// Has the back end log its writes, as when a migration begins. The log also covers the place
+    /// of [`Self::mirror_memory`].
+    pub fn start_log(&mut self) -> Result<DirtyLog> {
+        self.windows.migration().is_running = true;
+        let log = DirtyLog::new(2 * self.memory.size())?;
+        self.frontend.set_log_base(0, Some(log.region()?))?;
+        self.features |= VhostUserVirtioFeatures::LOG_ALL.bits();
+        self.frontend.set_features(self.features)?;
+        Ok(log)
+    }
+
+    pub fn stop_log(&mut self) -> Result<()> {
+        self.windows.migration().is_running = false;
+        self.features &= !VhostUserVirtioFeatures::LOG_ALL.bits();
+        Ok(self.frontend.set_features(self.features)?)
+    }
+
+    pub fn is_migration_blocked(&self) -> bool {
+        self.windows.migration().is_blocked
+    }
+
+    /// Changes the memory map of a stopped device, so that the RAM appears a second time, right
+    /// after itself. Like QEMU, it removes before it adds.
+    pub fn mirror_memory(&mut self) -> Result<()> {
+        let file = self.memory.file().context("guest RAM has no file")?;
+        let at = |address| VhostUserMemoryRegionInfo {
+            guest_phys_addr: address,
+            memory_size: self.memory.size(),
+            userspace_addr: self.memory.as_ptr() as u64 + address,
+            mmap_offset: 0,
+            mmap_handle: file.as_raw_fd(),
+        };
+        self.frontend.remove_mem_region(&at(0))?;
+        self.frontend.add_mem_region(&at(0))?;
+        self.frontend.add_mem_region(&at(self.memory.size()))?;
+        Ok(())
     }
 
     /// Starts the rings, as when the driver is ready or the VM resumes.

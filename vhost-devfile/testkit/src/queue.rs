@@ -91,7 +91,7 @@ pub struct Queue {
     pub(crate) kick: EventFd,
     pub(crate) call: EventFd,
     /// The index in the available ring at which the back end resumes when the ring is started.
-    pub(crate) base: u16,
+    pub base: u16,
     memory: Arc<Memory>,
     interrupts: Epoll,
     slots: u64,

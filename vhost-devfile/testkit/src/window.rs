@@ -18,6 +18,10 @@ use vhost::vhost_user::{
 };
 
 use crate::Memory;
+use crate::migration::Migration;
+
+/// An unmap in this region sets or clears the migration blocker.
+const SHMID_BLOCKER: u8 = 254;
 
 pub struct Window {
     pub memory: Memory,
@@ -98,7 +102,7 @@ impl Window {
     }
 }
 
-pub(crate) struct Windows(pub Vec<Window>);
+pub(crate) struct Windows(pub Vec<Window>, Mutex<Migration>);
 
 impl Windows {
     pub fn new(count: u32, size: u64) -> Result<Self> {
@@ -110,7 +114,12 @@ impl Windows {
                 pages: Mutex::default(),
             })
         };
-        Ok(Self((0..count).map(window).collect::<Result<_>>()?))
+        let windows = (0..count).map(window).collect::<Result<_>>()?;
+        Ok(Self(windows, Mutex::default()))
+    }
+
+    pub fn migration(&self) -> MutexGuard<'_, Migration> {
+        self.1.lock().expect("no holder panics")
     }
 
     pub fn clear(&self) -> Result<()> {
@@ -137,6 +146,10 @@ impl VhostUserFrontendReqHandler for Windows {
     }
 
     fn shmem_unmap(&self, request: &VhostUserMMap) -> io::Result<u64> {
+        if request.shmid == SHMID_BLOCKER {
+            self.migration().set_blocker(request.shm_offset != 0)?;
+            return Ok(0);
+        }
         self.named_by(request)?
             .replace(request.shm_offset, request.len, None)?;
         Ok(0)

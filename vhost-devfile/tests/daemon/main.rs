@@ -9,6 +9,7 @@ mod command_line;
 mod commands;
 mod config;
 mod costs;
+mod dirty_log;
 mod doctor;
 mod files;
 mod guests;

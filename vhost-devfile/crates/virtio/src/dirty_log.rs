@@ -38,17 +38,18 @@ impl MemRegionBitmap for RegionLog {
 }
 
 impl RegionLog {
-    /// The log's byte and bit for each page that the range touches.
+    /// Each byte of the log that the range's pages are in, with their bits in it.
     fn bits(&self, offset: usize, len: usize) -> impl Iterator<Item = (usize, u8)> {
         let end = (offset.saturating_add(len) as u64).min(self.len);
-        let pages = match (offset as u64) < end {
-            true => {
-                let first = (self.start + offset as u64) / LOG_PAGE_SIZE;
-                first..(self.start + (end - 1)) / LOG_PAGE_SIZE + 1
-            }
-            false => 0..0,
-        };
-        pages.filter_map(|page| Some(((page / 8).try_into().ok()?, 1 << (page % 8))))
+        let page = |offset| (self.start + offset) / LOG_PAGE_SIZE;
+        let pages = ((offset as u64) < end).then(|| (page(offset as u64), page(end - 1)));
+        pages.into_iter().flat_map(|(first, last)| {
+            (first / 8..=last / 8).filter_map(move |byte| {
+                let from_first = u8::MAX << first.saturating_sub(8 * byte);
+                let up_to_last = u8::MAX >> (8 * byte + 7).saturating_sub(last);
+                Some((byte.try_into().ok()?, from_first & up_to_last))
+            })
+        })
     }
 }
 
@@ -81,9 +82,9 @@ impl Bitmap for DirtyLog {
         if self.0.is_on.load(Ordering::SeqCst)
             && let Some(region) = &*self.0.log.locked()
         {
-            for (byte, bit) in region.bits(offset, len) {
-                // QEMU must see the new data once it sees the bit.
-                region.log[byte].fetch_or(bit, Ordering::Release);
+            for (byte, bits) in region.bits(offset, len) {
+                // QEMU must see the new data once it sees the bits.
+                region.log[byte].fetch_or(bits, Ordering::Release);
             }
         }
     }
@@ -115,21 +116,37 @@ impl BitmapReplace for DirtyLog {
     }
 }
 
-/// Gives the regions of a new memory map the log that the old map has, if it has one. QEMU does not
-/// send the log again when the map changes during a migration, as it does when the guest reboots.
-pub(crate) fn carry_over(old: &Ram, new: &Ram) -> io::Result<()> {
-    let log_of = |bitmap: &DirtyLog| Some(bitmap.0.log.locked().as_ref()?.log.clone());
-    let Some(log) = old.iter().find_map(|region| log_of((**region).bitmap())) else {
-        return Ok(());
-    };
-    for region in new.iter() {
-        (**region)
-            .bitmap()
-            .replace(RegionLog::new(region, log.clone())?);
+/// Passes QEMU's log from one memory map to the next. QEMU does not send the log again when the map
+/// changes during a migration, as it does when the guest reboots. It removes regions before it adds
+/// any, so a map in between may have no region to hold the log.
+#[derive(Default)]
+pub(crate) struct CurrentLog(Option<Arc<MmapLogReg>>);
+
+impl CurrentLog {
+    pub(crate) fn carry_over(&mut self, old: &Ram, new: &Ram) -> io::Result<()> {
+        let log_of = |bitmap: &DirtyLog| Some(bitmap.0.log.locked().as_ref()?.log.clone());
+        let latest = old.iter().find_map(|region| log_of((**region).bitmap()));
+        self.0 = latest.or(self.0.take());
+        let Some(log) = &self.0 else {
+            return Ok(());
+        };
+        for region in new.iter() {
+            (**region)
+                .bitmap()
+                .replace(RegionLog::new(region, log.clone())?);
+        }
+        Ok(())
     }
-    Ok(())
+
+    pub(crate) fn stop(&mut self, ram: &Ram) {
+        self.0 = None;
+        ram.iter().for_each(|region| (**region).bitmap().set(None));
+    }
 }
 
-pub(crate) fn stop(ram: &Ram) {
-    ram.iter().for_each(|region| (**region).bitmap().set(None));
+/// Logs every page, for writes whose places this process does not know.
+pub(crate) fn mark_all(ram: &Ram) {
+    for region in ram.iter() {
+        (**region).bitmap().mark_dirty(0, region.size());
+    }
 }

@@ -15,7 +15,7 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, VolatileSlice};
 
-use crate::{Chain, Memory};
+use crate::{Chain, Memory, dirty_log};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -54,6 +54,24 @@ impl State {
         {
             delegate.start(&self.queue, kick.as_fd(), call.as_fd());
         }
+    }
+
+    fn stop_delegate(&mut self) {
+        let Some(delegate) = &self.delegate else {
+            return;
+        };
+        let next = delegate.stop();
+        if self.phase != Phase::Live {
+            return;
+        }
+        // A delegate that has failed no longer knows its place. QEMU refuses to load a ring whose
+        // place is before the used index.
+        let used = || self.queue.used_idx(&*self.memory, Ordering::Relaxed).ok();
+        if let Some(next) = next.or_else(|| Some(used()?.0)) {
+            self.queue.set_next_avail(next);
+        }
+        // A delegate does not log its writes, which may have gone to any page.
+        dirty_log::mark_all(&self.memory);
     }
 
     fn watch_kick(&self) -> Result<()> {
@@ -217,9 +235,7 @@ pub struct LiveRing<'a> {
 
 impl LiveRing<'_> {
     fn enter(&mut self, phase: Phase) {
-        if let Some(next) = self.state.delegate.as_ref().and_then(|own| own.stop()) {
-            self.state.queue.set_next_avail(next);
-        }
+        self.state.stop_delegate();
         self.state.unwatch_kick();
         self.state.kick = None;
         self.state.phase = phase;

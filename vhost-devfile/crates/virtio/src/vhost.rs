@@ -31,9 +31,10 @@ use vmm_sys_util::event::{
 };
 
 use crate::borrowed::{self, Marks, Rings};
+use crate::dirty_log::CurrentLog;
 use crate::fence::FencedVring;
 use crate::window::Channel;
-use crate::{DirtyLog, Memory, Ram, Ring, busy, dirty_log};
+use crate::{DirtyLog, Memory, Ram, Ring, busy};
 
 /// QEMU's limit.
 const MAX_QUEUE_SIZE: usize = 1024;
@@ -110,6 +111,7 @@ pub fn serve_one<D: Device>(
         event_loop: OnceLock::new(),
         state: Mutex::new(State {
             memory: Memory::default(),
+            log: CurrentLog::default(),
             rings: Vec::new(),
             vrings: Vec::new(),
             session: None,
@@ -160,6 +162,7 @@ struct State<S> {
     /// For stale rings, since they were last started.
     has_sent_start_over: bool,
     memory: Memory,
+    log: CurrentLog,
     rings: Vec<Arc<Ring>>,
     vrings: Vec<FencedVring>,
     session: Option<S>,
@@ -289,7 +292,7 @@ impl<D: Device> VhostUserBackend for Backend<D> {
 
     /// Called before the rings start, and again when a migration begins or ends.
     fn acked_features(&self, features: u64) {
-        let mut state = self.state.locked();
+        let state = &mut *self.state.locked();
         // Look for a disk's features first, since our own bits have another meaning for a disk.
         state.driver = if borrowed::is_our_driver(features) {
             self.channel.forbid();
@@ -302,7 +305,7 @@ impl<D: Device> VhostUserBackend for Backend<D> {
             Driver::Foreign
         };
         if features & VhostUserVirtioFeatures::LOG_ALL.bits() == 0 {
-            dirty_log::stop(&state.memory);
+            state.log.stop(&state.memory);
         }
     }
 
@@ -322,9 +325,9 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     fn set_event_idx(&self, _enabled: bool) {}
 
     fn update_memory(&self, memory: GuestMemoryAtomic<Ram>) -> io::Result<()> {
-        let mut state = self.state.locked();
+        let state = &mut *self.state.locked();
         let new = memory.memory().into_inner();
-        dirty_log::carry_over(&state.memory, &new)?;
+        state.log.carry_over(&state.memory, &new)?;
         state.memory = new;
         state
             .rings
