@@ -15,11 +15,12 @@
  * @identity: the node; holds a reference to its entry
  * @gendisk: its release frees this structure
  * @tags: the tag set, with one hardware queue
- * @index: determines the disk's name
+ * @index: determines the disk's name, and a SCSI disk's device numbers
  * @scan: looks for partitions
  * @teardown: removes @gendisk
  * @gone: completed by @teardown
  * @users: opens of the disk and its partitions
+ * @is_removed: @teardown has removed @gendisk
  * @file: the real file, open while there are @users
  * @handle: the handle of @file, for requests, which read it without a lock
  * @events: an entry on the wait queue of @file, which queues @refresh
@@ -38,6 +39,7 @@ struct devfile_disk {
 	struct completion gone;
 
 	unsigned int users;
+	bool is_removed;
 	struct file *file;
 	u32 handle;
 	wait_queue_entry_t events;
@@ -46,6 +48,9 @@ struct devfile_disk {
 };
 
 extern struct workqueue_struct *devfile_disk_wq;
+
+/* block_disk.c */
+void devfile_disk_free_index_if_unused(struct devfile_disk *disk);
 
 /* block_file.c */
 extern const struct block_device_operations devfile_disk_fops;

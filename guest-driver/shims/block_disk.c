@@ -107,6 +107,17 @@ static void devfile_disk_scan(struct work_struct *work)
 	devfile_open_and_close_disk(disk_devt(disk->gendisk));
 }
 
+/*
+ * A disk that comes back must not get the name or the number of one that is still open. Mounting
+ * it would find the old superblock, with its stale view of the disk, or clash with that one's files
+ * in procfs. Call with the gendisk's open_mutex held.
+ */
+void devfile_disk_free_index_if_unused(struct devfile_disk *disk)
+{
+	if (disk->is_removed && !disk->users)
+		ida_free(&devfile_disk_indices, disk->index);
+}
+
 static void devfile_disk_teardown(struct work_struct *work)
 {
 	struct devfile_disk *disk = container_of(work, struct devfile_disk, teardown);
@@ -115,7 +126,10 @@ static void devfile_disk_teardown(struct work_struct *work)
 	cancel_work_sync(&disk->scan);
 	del_gendisk(disk->gendisk);
 	blk_mq_free_tag_set(&disk->tags);
-	ida_free(&devfile_disk_indices, disk->index);
+	mutex_lock(&disk->gendisk->open_mutex);
+	disk->is_removed = true;
+	devfile_disk_free_index_if_unused(disk);
+	mutex_unlock(&disk->gendisk->open_mutex);
 	complete(&disk->gone);
 	put_disk(disk->gendisk);
 }

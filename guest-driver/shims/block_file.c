@@ -104,6 +104,7 @@ static void devfile_disk_release(struct gendisk *gendisk WITHOUT_BLK_MODE(, fmod
 
 	if (!--disk->users)
 		devfile_disk_disconnect(disk);
+	devfile_disk_free_index_if_unused(disk);
 }
 
 /* Gets only the ioctls that the block layer does not handle itself. */
