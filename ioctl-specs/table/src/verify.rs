@@ -142,6 +142,12 @@ impl Table {
         self.0.kinds.iter().map(String::as_str)
     }
 
+    /// Whether any call has kept or pinned memory.
+    pub fn keeps_memory(&self) -> bool {
+        let keeps = |insn: &Insn| matches!(insn.op(), Some(Op::Keep | Op::Pin));
+        self.0.code.iter().any(keeps)
+    }
+
     /// The size of a record, if each record that is read needs [`Table::walk_read`]. Otherwise 0.
     pub fn record_size(&self) -> u32 {
         self.0.extras.record_size.get()

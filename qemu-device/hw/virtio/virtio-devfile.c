@@ -6,6 +6,9 @@
  * end.  The epoch in config space changes whenever a back end connects or
  * disconnects.
  *
+ * The back end's open files and the contents of the windows are not migrated.
+ * So a VM that has been loaded starts in a new epoch too.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
@@ -25,6 +28,7 @@
 #include "hw/virtio/virtio-devfile-loan.h"
 #include "hw/virtio/virtio-devfile-nested.h"
 #include "migration/blocker.h"
+#include "migration/vmstate.h"
 #include "system/hostmem.h"
 #include "system/numa.h"
 #include "system/ramblock.h"
@@ -116,12 +120,44 @@ static int devfile_shmem_map(VhostUserState *user, uint8_t shmid,
     DevfileBacking backing;
 
     s->map_denied = false;
+    /*
+     * A request may have waited in the socket while a snapshot was loaded.  The
+     * restored guest could have another program's mapping in that range.
+     */
+    if (s->stale) {
+        error_setg(&err, "the request is from an earlier epoch");
+        return devfile_refuse_request("SHMEM_MAP", err);
+    }
     w = devfile_find_window(s, shmid, &err);
     if (!w || !devfile_window_map(w, offset, len, fd, fd_offset, writable,
                                   &backing, &s->map_denied, &err)) {
         return devfile_refuse_request("SHMEM_MAP", err);
     }
     devfile_faults_track(&s->faults, w, offset, len, backing);
+    return 0;
+}
+
+/*
+ * Fails during a migration and with -only-migratable.  The back end then does
+ * not give the guest's pages to the driver.
+ */
+static int devfile_set_blocker(VirtIODevfile *s, bool block)
+{
+    Error *err = NULL;
+
+    if (!VIRTIO_DEVFILE_GET_CLASS(s)->migratable) {
+        return -EINVAL;
+    }
+    migrate_del_blocker(&s->migration_blocker);
+    if (!block) {
+        return 0;
+    }
+    error_setg(&s->migration_blocker, "%s: a driver on the host can write to "
+               "guest memory, as for RDMA or V4L2 user pointers: end the "
+               "guest's program that uses it", VIRTIO_DEVICE(s)->name);
+    if (migrate_add_blocker(&s->migration_blocker, &err) < 0) {
+        return devfile_refuse_request("SHMEM_UNMAP", err);
+    }
     return 0;
 }
 
@@ -138,6 +174,9 @@ static int devfile_shmem_unmap(VhostUserState *user, uint8_t shmid,
      */
     if (shmid == VIRTIO_DEVFILE_SHMID_DENIED) {
         return s->map_denied ? 0 : -EINVAL;
+    }
+    if (shmid == VIRTIO_DEVFILE_SHMID_BLOCKER) {
+        return devfile_set_blocker(s, offset != 0);
     }
     w = devfile_find_window(s, shmid, &err);
     if (!w || !devfile_window_unmap(w, offset, len, &err)) {
@@ -208,9 +247,16 @@ static int devfile_stop(VirtIODevfile *s)
 static int devfile_set_status(VirtIODevice *vdev, uint8_t status)
 {
     VirtIODevfile *s = VIRTIO_DEVFILE(vdev);
-    bool run = s->connected && !s->stale &&
-               virtio_device_should_start(vdev, status);
+    bool should_start = virtio_device_should_start(vdev, status);
+    bool run = should_start && s->connected && !s->stale;
 
+    /*
+     * Interrupt again when the VM resumes.  An interrupt raised while the VM
+     * was being loaded may have been overwritten by the state of other devices.
+     */
+    if (should_start && s->stale) {
+        virtio_notify_config(vdev);
+    }
     if (run == vhost_dev_is_started(&s->vhost_dev)) {
         return 0;
     }
@@ -289,8 +335,10 @@ static bool devfile_connect(VirtIODevfile *s, Error **errp)
     }
     devfile_kvm_offer(&s->kvm_port, &s->vhost_dev,
                       object_dynamic_cast(OBJECT(s), TYPE_VIRTIO_DEVFILE_LINK));
-    /* This device's own blocker always applies, and gives the real reason. */
-    migrate_del_blocker(&s->vhost_dev.migration_blocker);
+    if (!VIRTIO_DEVFILE_GET_CLASS(s)->migratable) {
+        /* The link's own blocker always applies, and gives the real reason. */
+        migrate_del_blocker(&s->vhost_dev.migration_blocker);
+    }
     s->connected = true;
     g_clear_pointer(&s->last_error, g_free);
     devfile_new_epoch(s);
@@ -328,6 +376,22 @@ static void devfile_retry_end_epoch(void *opaque)
     }
 }
 
+/*
+ * A back end that is cut off during a migration may not have logged all of its
+ * writes.  It logs those that KVM makes for it only when it stops the rings.
+ */
+static void devfile_log_all_pages(VirtIODevfile *s)
+{
+    struct vhost_dev *dev = &s->vhost_dev;
+
+    for (int i = 0; dev->log_enabled && i < dev->n_mem_sections; i++) {
+        MemoryRegionSection *section = &dev->mem_sections[i];
+
+        memory_region_set_dirty(section->mr, section->offset_within_region,
+                                int128_get64(section->size));
+    }
+}
+
 static void devfile_disconnect(void *opaque)
 {
     VirtIODevfile *s = opaque;
@@ -338,6 +402,7 @@ static void devfile_disconnect(void *opaque)
         s->connected = false;
         devfile_stop(s);
         vhost_dev_cleanup(&s->vhost_dev);
+        devfile_set_blocker(s, false);
         devfile_try_end_epoch(s);
     }
 }
@@ -379,6 +444,7 @@ static void devfile_chr_event(void *opaque, QEMUChrEvent event)
         devfile_kvm_revoke(&s->kvm_port);
         devfile_peer_fence(&s->peer);
         devfile_peer_cleanup(&s->peer);
+        devfile_log_all_pages(s);
         /*
          * This event can be raised from within vhost, which still needs its
          * state, so defer the cleanup.  Unlike the bottom half of
@@ -588,11 +654,12 @@ static void devfile_realize(DeviceState *dev, Error **errp)
         return;
     }
 
-    error_setg(&s->migration_blocker, "%s: the state of forwarded devices "
-               "cannot be migrated or saved: unplug this device first",
-               k->name);
-    if (migrate_add_blocker(&s->migration_blocker, errp) < 0) {
-        return;
+    if (!k->migratable) {
+        error_setg(&s->migration_blocker, "%s: a driver VM cannot be migrated "
+                   "or saved: stop it, and start another", k->name);
+        if (migrate_add_blocker(&s->migration_blocker, errp) < 0) {
+            return;
+        }
     }
     if (!vhost_user_init(&s->vhost_user, &s->chardev, errp)) {
         migrate_del_blocker(&s->migration_blocker);
@@ -658,6 +725,29 @@ static void devfile_class_init(ObjectClass *klass, const void *data)
     vdc->get_vhost = devfile_get_vhost;
 }
 
+/*
+ * The loaded rings are stale: their requests may have been run already, and
+ * they name files that the back end does not have.  The guest has seen no epoch
+ * later than the loaded one, so it notices the next.
+ */
+static int devfile_post_load(void *opaque, int version_id)
+{
+    devfile_new_epoch(opaque);
+    return 0;
+}
+
+static const VMStateDescription vmstate_devfile = {
+    .name = "virtio-devfile",
+    .version_id = 1,
+    .minimum_version_id = 1,
+    .post_load = devfile_post_load,
+    .fields = (const VMStateField[]) {
+        VMSTATE_VIRTIO_DEVICE,
+        VMSTATE_UINT32(epoch, VirtIODevfile),
+        VMSTATE_END_OF_LIST()
+    },
+};
+
 static const Property devfile_guest_properties[] = {
     DEFINE_PROP_CHR("chardev", VirtIODevfile, chardev),
     DEFINE_PROP_UINT16("virtio-id", VirtIODevfile, virtio_id,
@@ -676,6 +766,7 @@ static void devfile_guest_class_init(ObjectClass *klass, const void *data)
     VirtIODevfileClass *k = VIRTIO_DEVFILE_CLASS(klass);
 
     device_class_set_props(DEVICE_CLASS(klass), devfile_guest_properties);
+    DEVICE_CLASS(klass)->vmsd = &vmstate_devfile;
     k->name = "virtio-devfile";
     k->socket_option = "--socket-path";
     k->magic = VIRTIO_DEVFILE_MAGIC;
@@ -684,6 +775,7 @@ static void devfile_guest_class_init(ObjectClass *klass, const void *data)
     k->num_fixed_queues = VIRTIO_DEVFILE_QUEUE_REQUEST;
     k->num_windows = 2;
     k->config_size = sizeof(struct virtio_devfile_config);
+    k->migratable = true;
 }
 
 static const Property devfile_link_properties[] = {

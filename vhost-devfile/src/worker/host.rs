@@ -16,12 +16,12 @@ use devfile_control::offer::Offer;
 use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_control::spec_registry::SpecRegistry;
 use devfile_engine::sharing::TurnGuard;
-use devfile_engine::{Engine, File};
+use devfile_engine::{DirectMemory, Engine, File};
 use devfile_protocol as wire;
 use devfile_virtio::pool::Pool;
 use devfile_virtio::vhost::{Device, DeviceType, serve_one};
 use devfile_virtio::window::{Place, Run, SessionWindows, Windows, limit_exceeded};
-use devfile_virtio::{EventRing, Notify, Ring};
+use devfile_virtio::{EventRing, MigrationBlocker, Notify, Ring};
 use nix::Result;
 use nix::errno::Errno;
 use vhost::vhost_user::Listener;
@@ -40,7 +40,8 @@ pub fn run(
         inventory,
         spec_registry: Arc::new(spec_registry),
         notify,
-        windows: Windows::new(channel),
+        windows: Windows::new(channel.clone()),
+        blocker: MigrationBlocker::new(move |is_set| channel.set_migration_blocker(is_set)),
     })
 }
 
@@ -49,6 +50,7 @@ struct Host {
     spec_registry: Arc<SpecRegistry>,
     notify: Notify,
     windows: Arc<Windows<Option<TurnGuard>>>,
+    blocker: Arc<MigrationBlocker>,
 }
 
 struct Session {
@@ -70,7 +72,10 @@ impl Device for Host {
     fn begin(&self, rings: &[Arc<Ring>]) -> io::Result<Session> {
         let engine = Engine::start(
             EventRing::new(rings[wire::QUEUE_EVENT].clone()),
-            Some(rings[wire::QUEUE_CONTROL].clone()),
+            Some(DirectMemory {
+                pages: rings[wire::QUEUE_CONTROL].clone(),
+                blocker: self.blocker.clone(),
+            }),
             devfile_class::hooks,
         )?;
         let mut session = Session {

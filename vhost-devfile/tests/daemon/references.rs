@@ -11,7 +11,7 @@ use devfile_protocol::*;
 use devfile_testkit::{Answer, Guest};
 use zerocopy::IntoBytes;
 
-use crate::support::{Pty, Served, SpecFile, error, open_with_spec};
+use crate::support::{Pty, QUIET_PERIOD, Served, SpecFile, error, eventually, open_with_spec};
 
 const KEPT: &str = "in __u64 misdeclared { self: inout bytes[5000] kept as (1) }";
 const DESCRIPTORS: &str = "in int[2] misdeclared { self: fd in }";
@@ -147,6 +147,55 @@ fn a_driver_gets_the_guests_own_pages_until_they_are_let_go() {
     assert_eq!(fixture.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
     assert_eq!(fixture.permissions(address), "unmapped");
     assert_eq!(fixture.refer(1, &[KEEP.region]), Err(error(libc::EPROTO)));
+}
+
+#[test]
+fn migration_is_blocked_only_while_a_driver_can_write_the_guests_pages() {
+    let mut fixture = Fixture::new(KEPT);
+    let runs = [(fixture.two_pages(), 2 * PAGE_SIZE)];
+    let is_blocked = |fixture: &Fixture| fixture.guest.device.is_migration_blocked();
+    let keep = |region, flags| Keep {
+        region,
+        flags,
+        ..KEEP
+    };
+    assert_eq!(fixture.keep(keep(1, KEEP_WRITE), &[]), 0);
+    assert_eq!(fixture.keep(keep(2, KEEP_READ), &runs), 0);
+    assert!(!is_blocked(&fixture));
+
+    assert_eq!(fixture.keep(KEEP, &runs), 0);
+    assert!(is_blocked(&fixture));
+    assert_eq!(fixture.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
+    eventually("the blocker to go", || !is_blocked(&fixture));
+
+    assert_eq!(fixture.keep(KEEP, &runs), 0);
+    assert_eq!(fixture.keep(keep(3, KEEP_WRITE), &runs), 0);
+    assert_eq!(fixture.call(OP_UNKEEP, &[part(0, 0).as_bytes()]).result, 0);
+    std::thread::sleep(QUIET_PERIOD);
+    assert!(is_blocked(&fixture));
+    fixture.guest.reset().unwrap();
+    eventually("the blocker to go at a reset", || !is_blocked(&fixture));
+}
+
+#[test]
+fn a_node_that_keeps_no_memory_cannot_block_migration() {
+    let mut fixture = Fixture::new(DESCRIPTORS);
+    let runs = [(fixture.two_pages(), 2 * PAGE_SIZE)];
+    assert_eq!(fixture.keep(KEEP, &runs), error(libc::EPROTO));
+    assert!(!fixture.guest.device.is_migration_blocked());
+}
+
+#[test]
+fn during_a_migration_a_driver_can_write_only_a_copy() {
+    let mut fixture = Fixture::new(KEPT);
+    let runs = [(fixture.two_pages(), 2 * PAGE_SIZE)];
+    fixture.guest.device.start_log().unwrap();
+    assert_eq!(fixture.keep(KEEP, &runs), error(libc::ENOMEM));
+    assert_eq!(fixture.keep(KEEP, &[]), 0);
+
+    fixture.guest.device.stop_log().unwrap();
+    assert_eq!(fixture.keep(Keep { region: 8, ..KEEP }, &runs), 0);
+    assert!(fixture.guest.device.is_migration_blocked());
 }
 
 #[test]

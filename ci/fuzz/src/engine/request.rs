@@ -15,7 +15,7 @@ use devfile_control::monitor::{Monitor, Outcome};
 use devfile_control::offer::Offer;
 use devfile_control::queue::{Control, MapReply, Mapper};
 use devfile_control::spec_registry::SpecRegistry;
-use devfile_engine::{Engine, Thread};
+use devfile_engine::{DirectMemory, Engine, Thread};
 use devfile_ipc::SharePolicy;
 use devfile_node::Node;
 use devfile_protocol::*;
@@ -25,7 +25,7 @@ use devfile_testkit::ring::Descriptor;
 use devfile_testkit::whole_transfer;
 use devfile_virtio::message::{Message, Service};
 use devfile_virtio::window::Place;
-use devfile_virtio::{EventRing, Notify, Ring, pool};
+use devfile_virtio::{EventRing, MigrationBlocker, Notify, Ring, pool};
 use nix::Result;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -162,7 +162,11 @@ impl<'a> Guest<'a> {
         let driver = RingDriver::new(&Ram::new(), 0);
         let ring = driver.start();
         let events = EventRing::new(Ring::new(ring.memory()));
-        let engine = Engine::start(events, Some(ring.clone()), devfile_class::hooks).unwrap();
+        let direct = DirectMemory {
+            pages: ring.clone(),
+            blocker: MigrationBlocker::new(|_| Ok(())),
+        };
+        let engine = Engine::start(events, Some(direct), devfile_class::hooks).unwrap();
         for (id, spec) in (0..).zip([spec.clone(), spec_named("mem")]) {
             let node = &NODES[id as usize];
             let policy = policy(&spec, !input.len().is_multiple_of(2));

@@ -27,7 +27,6 @@ pub const SLOW: &[Scenario] = &[
 const QUICK_FAULTS: &[Fault] = &[
     faults::GUEST_SUSPENDED,
     faults::GUEST_PAUSED,
-    faults::SNAPSHOT_REFUSED,
     faults::DAEMON_STOPPED,
     faults::STOPPED_AND_PAUSED,
     faults::WORKER_KILLED,

@@ -32,6 +32,8 @@
 #define VIRTIO_DEVFILE_WINDOW_RO            1
 /* Not a window: SHMEM_UNMAP of this id succeeds if the last map was denied. */
 #define VIRTIO_DEVFILE_SHMID_DENIED         255
+/* Nor this: its SHMEM_UNMAP blocks migration, or at offset 0 allows it. */
+#define VIRTIO_DEVFILE_SHMID_BLOCKER        254
 #define VIRTIO_DEVFILE_LINK_DEFAULT_ID      61
 #define VIRTIO_DEVFILE_LINK_MAGIC           0x4b4c4644
 #define VIRTIO_DEVFILE_LINK_QUEUE_CHANNEL   4
@@ -77,6 +79,7 @@ struct VirtIODevfile {
     QEMUBH *disconnect_bh;
     /* Pending while a new epoch waits for a guest to unmap lent pages. */
     QEMUTimer *loan_timer;
+    /* Always set on the link.  Otherwise the back end sets and clears it. */
     Error *migration_blocker;
     /* Why the last connection failed, so that retries do not log it again. */
     char *last_error;
@@ -102,6 +105,7 @@ struct VirtIODevfileClass {
     unsigned num_fixed_queues;
     unsigned num_windows;
     size_t config_size;
+    bool migratable;
 };
 
 unsigned virtio_devfile_num_queues(VirtIODevfile *s);

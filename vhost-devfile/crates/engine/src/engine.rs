@@ -18,7 +18,7 @@ use devfile_node::{Description, Node};
 use devfile_protocol as wire;
 use devfile_table::Table;
 use devfile_table::model::Call;
-use devfile_virtio::message::{EventSink, GuestPages, Message, Service};
+use devfile_virtio::message::{EventSink, Message, Service};
 use nix::Result;
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
@@ -30,7 +30,7 @@ use crate::file::{self, File};
 use crate::file_table::FileTable;
 use crate::hooks::{FindHooks, Target};
 use crate::host_notifier::HostNotifier;
-use crate::kept_memory::KeptMemory;
+use crate::kept_memory::{DirectMemory, KeptMemory};
 use crate::opener::Openers;
 use crate::readiness::Readiness;
 use crate::scratch::Scratch;
@@ -69,11 +69,11 @@ pub struct Thread {
 }
 
 impl Engine {
-    /// `pages` is given only on the host, where drivers can use the guest's own pages as kept
+    /// `direct` is given only on the host, where drivers can use the guest's own pages as kept
     /// memory.
     pub fn start(
         events: impl EventSink,
-        pages: Option<Arc<dyn GuestPages>>,
+        direct: Option<DirectMemory>,
         find_hooks: FindHooks,
     ) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
@@ -81,8 +81,8 @@ impl Engine {
             kinds: Mutex::default(),
             find_hooks,
             files: FileTable::new(),
-            on_host: pages.is_some(),
-            kept_memory: KeptMemory::new(pages),
+            on_host: direct.is_some(),
+            kept_memory: KeptMemory::new(direct),
             callers: Arc::default(),
             openers: Openers::default(),
             readiness: Readiness::start(events)?,
@@ -263,7 +263,10 @@ impl Engine {
                 let (file, fsync) = (file()?, message.get()?);
                 file.call(&thread.caller, Call::Fsync, None, || file.fsync(&fsync))
             }
-            wire::OP_KEEP => file()?.regions.keep(&self.kept_memory, message),
+            wire::OP_KEEP => {
+                let file = file()?;
+                file.regions.keep(&self.kept_memory, file.spec(), message)
+            }
             wire::OP_UNKEEP => file()?.regions.unkeep(&message.get()?),
             wire::OP_STORE => file()?.regions.store(&mut thread.scratch, message),
             wire::OP_FETCH => file()?.regions.fetch(&mut thread.scratch, message),

@@ -12,7 +12,9 @@ use std::time::Duration;
 use devfile_base::limits::{MAX_KEPT, MAX_KEPT_RUNS};
 use devfile_base::sys::{Locked, Reserved, reserve};
 use devfile_protocol::{self as wire, KEEP_READ, KEEP_WRITE};
+use devfile_table::Table;
 use devfile_virtio::message::{GuestPages, Message};
+use devfile_virtio::{Blocked, MigrationBlocker};
 use nix::Result;
 use nix::errno::Errno;
 use vm_memory::VolatileSlice;
@@ -28,10 +30,26 @@ struct Cost {
     vmas: usize,
 }
 
+/// What an engine on the host needs to give a driver the guest's own pages.
+pub struct DirectMemory {
+    pub pages: Arc<dyn GuestPages>,
+    pub blocker: Arc<MigrationBlocker>,
+}
+
+impl DirectMemory {
+    /// The error is `ENOMEM`, at which the guest tries a copy.
+    fn block_migration(&self) -> Result<Blocked> {
+        self.blocker.block().map_err(|_| {
+            log::warn!("a driver cannot have the guest's own pages: QEMU will not block migration");
+            Errno::ENOMEM
+        })
+    }
+}
+
 /// Makes one guest's regions, and enforces the limits on their total size.
 pub(crate) struct KeptMemory {
     /// `None` in a driver VM: only an engine on the host can map the guest's pages.
-    pages: Option<Arc<dyn GuestPages>>,
+    direct: Option<DirectMemory>,
     total: Mutex<Cost>,
     shrunk: Condvar,
 }
@@ -49,9 +67,9 @@ impl Drop for Charge {
 }
 
 impl KeptMemory {
-    pub(crate) fn new(pages: Option<Arc<dyn GuestPages>>) -> Arc<Self> {
+    pub(crate) fn new(direct: Option<DirectMemory>) -> Arc<Self> {
         Arc::new(Self {
-            pages,
+            direct,
             total: Mutex::default(),
             shrunk: Condvar::new(),
         })
@@ -70,7 +88,7 @@ impl KeptMemory {
 
     /// Waits until every file through which a driver can write the guest's pages is closed.
     pub(crate) fn wait_for_guest_pages(&self, timeout: Duration) {
-        if self.pages.is_some() {
+        if self.direct.is_some() {
             let wait = self
                 .shrunk
                 .wait_timeout_while(self.total.locked(), timeout, |total| total.vmas > 0);
@@ -86,31 +104,37 @@ impl KeptMemory {
             return Err(Errno::EPROTO);
         }
         let bytes = (page_offset + len).next_multiple_of(PAGE);
+        let is_writable = keep.flags & KEEP_WRITE != 0;
+        let direct = (keep.nr_runs != 0).then(|| self.direct.as_ref().ok_or(Errno::EPROTO));
+        let direct = direct.transpose()?;
+        // This waits for QEMU, so it comes before the charge, for which a reset makes QEMU wait.
+        let unlogged = direct.filter(|_| is_writable);
+        let blocked = unlogged.map(DirectMemory::block_migration).transpose()?;
         // The guard page takes one more VMA. Charging first also bounds the list of runs below.
         let charge = self.charge(Cost {
             bytes,
             vmas: keep.nr_runs.max(1) as usize + 1,
         })?;
         let mut memory = Reserved::new(&reserve::KEPT, bytes)?;
-        if keep.nr_runs == 0 {
-            memory.fill_with_zeros()?;
-        } else {
-            let pages = self.pages.as_ref().ok_or(Errno::EPROTO)?;
+        if let Some(DirectMemory { pages, .. }) = direct {
             let mut runs = vec![wire::Run::default(); keep.nr_runs as usize];
             message.get_bytes(runs.as_mut_bytes())?;
             let mut at = 0;
             pages.for_each_run(&runs, bytes as u64, &mut |fd, offset, len| {
                 let len = usize::try_from(len).map_err(|_| Errno::EINVAL)?;
-                memory.map(at, len, fd, offset, keep.flags & KEEP_WRITE != 0)?;
+                memory.map(at, len, fd, offset, is_writable)?;
                 at += len;
                 Ok(())
             })?;
+        } else {
+            memory.fill_with_zeros()?;
         }
         Ok(Region {
             memory,
             page_offset,
             len: keep.len,
-            is_direct: keep.nr_runs != 0,
+            is_direct: direct.is_some(),
+            _blocked: blocked,
             _charge: charge,
         })
     }
@@ -122,6 +146,7 @@ pub(crate) struct Region {
     pub len: u32,
     /// The region maps the guest's own pages, and is not a copy.
     pub is_direct: bool,
+    _blocked: Option<Blocked>,
     _charge: Charge,
 }
 
@@ -155,8 +180,17 @@ impl KeptRegions {
         !self.0.locked().is_empty()
     }
 
-    pub(crate) fn keep(&self, kept_memory: &Arc<KeptMemory>, message: &mut Message) -> Result<i64> {
+    pub(crate) fn keep(
+        &self,
+        kept_memory: &Arc<KeptMemory>,
+        spec: &Table,
+        message: &mut Message,
+    ) -> Result<i64> {
         let keep: wire::Keep = message.get()?;
+        // No driver could get these pages, so they must not block migration.
+        if keep.nr_runs != 0 && !spec.keeps_memory() {
+            return Err(Errno::EPROTO);
+        }
         let region = kept_memory.make_region(&keep, message)?;
         match self.0.locked().entry(keep.region) {
             Entry::Vacant(entry) => entry.insert(Arc::new(region)),

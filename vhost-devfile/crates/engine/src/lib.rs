@@ -39,4 +39,5 @@ pub use crate::bound_spec::BoundSpec;
 pub use crate::engine::{Engine, Thread};
 pub use crate::file::File;
 pub use crate::host_notifier::HostNotifier;
+pub use crate::kept_memory::DirectMemory;
 pub use crate::readiness::block_signals;

@@ -2,6 +2,7 @@
 
 //! Virtio rings and vhost-user: how requests arrive, and how pages reach a window.
 
+mod blocker;
 mod borrowed;
 mod busy;
 mod chain;
@@ -18,6 +19,7 @@ mod spin;
 pub mod vhost;
 pub mod window;
 
+pub use blocker::{Blocked, MigrationBlocker};
 pub use chain::Chain;
 pub use dirty_log::DirtyLog;
 pub use events::EventRing;

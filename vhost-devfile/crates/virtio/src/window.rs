@@ -16,6 +16,10 @@ use nix::errno::Errno;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 use vhost::vhost_user::{Backend, VhostUserFrontendReqHandler};
 
+/// Not a window. vhost-user has no request for a migration blocker, so this project's QEMU takes an
+/// unmap in this region for one: at offset 1 it sets the blocker, and at offset 0 it clears it.
+const SHMID_BLOCKER: u8 = 254;
+
 /// vhost-user's channel for requests from the back end to QEMU. Each request blocks until QEMU's
 /// main loop has handled it.
 #[derive(Clone, Default)]
@@ -33,6 +37,20 @@ impl Channel {
     /// would report its closing.
     pub(super) fn forbid(&self) {
         self.forbidden.store(true, Ordering::SeqCst);
+    }
+
+    /// Sets or clears QEMU's migration blocker. An unpatched QEMU cannot be asked for one.
+    pub fn set_migration_blocker(&self, is_set: bool) -> Result<()> {
+        let backend = self.backend.locked().clone();
+        let backend = backend.filter(|_| !self.forbidden.load(Ordering::SeqCst));
+        let request = VhostUserMMap {
+            shmid: SHMID_BLOCKER,
+            shm_offset: is_set.into(),
+            len: 1,
+            ..VhostUserMMap::default()
+        };
+        let answer = backend.ok_or(Errno::ENODEV)?.shmem_unmap(&request);
+        answer.map(drop).or(Err(Errno::EBUSY))
     }
 
     fn send(&self, place: Place, len: u64, run: Option<&Run>) -> Result<()> {

@@ -64,7 +64,6 @@ faults! {
     MODULE_UNLOADED = module_unloaded, false, Nothing;
     GUEST_PAUSED = guest_paused, false, Nothing;
     GUEST_SUSPENDED = guest_suspended, false, Nothing;
-    SNAPSHOT_REFUSED = snapshot_refused, false, Nothing;
 }
 
 /// This fault is not in `ALL`, because the back-off delays that it checks are too long for a soak.
@@ -307,19 +306,6 @@ fn guest_suspended(fixture: &mut Fixture) -> Result<()> {
         sleeper.wait_for(Duration::from_secs(2))
     })?;
     fixture.has_carried_on()
-}
-
-fn snapshot_refused(fixture: &mut Fixture) -> Result<()> {
-    const REASON: &str = "virtio-devfile: the state of forwarded devices cannot be migrated";
-    let guest = fixture.rig.guest();
-    let migrate = guest.qmp("migrate", json!({ "uri": "exec:cat >/dev/null" }));
-    let migrate = format!("{:#}", migrate.err().context("a migration has begun")?);
-    let savevm = json!({ "command-line": "savevm snapshot" });
-    let savevm = guest.qmp("human-monitor-command", savevm)?.to_string();
-    for answer in [migrate, savevm] {
-        ensure!(answer.contains(REASON), "QEMU said: {answer}");
-    }
-    fixture.carries_on()
 }
 
 /// This fault and `stopped_and_quit` end the guest for good, so they must come last.
