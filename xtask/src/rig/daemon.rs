@@ -252,7 +252,7 @@ impl Rig<'_> {
         !config.devices.is_empty() || daemon_args::has(&config.daemon_args, "--device")
     }
 
-    fn device_args(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn device_args(&self) -> impl Iterator<Item = &str> {
         self.resources
             .config
             .devices

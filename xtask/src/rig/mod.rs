@@ -5,6 +5,7 @@
 mod console;
 mod daemon;
 mod daemon_args;
+mod migration;
 pub mod nesting;
 mod outer;
 pub mod qmp;

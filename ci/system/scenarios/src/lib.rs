@@ -26,6 +26,7 @@ mod safety;
 pub mod self_test;
 pub mod sharing;
 mod short_queue;
+mod snapshots;
 mod sound;
 mod spec_tools;
 mod stock_qemu;
@@ -50,6 +51,7 @@ pub const ALL: &[&[Scenario]] = &[
     references::ALL,
     safety::ALL,
     sharing::ALL,
+    snapshots::ALL,
     sound::ALL,
     spec_tools::ALL,
     stock_qemu::ALL,
@@ -71,6 +73,7 @@ pub const SLOW: &[&[Scenario]] = &[
     recovery::SLOW,
     safety::SLOW,
     short_queue::SLOW,
+    snapshots::SLOW,
     spec_tools::SLOW,
     stock_qemu::SLOW,
 ];
@@ -87,8 +90,9 @@ pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
     spec_tools::SLOW,
 ];
 
-/// These run systems in namespaces of their own, and are skipped for any user but root.
-pub const ROOT_ONLY: &[&[Scenario]] = &[installed::ROOT_ONLY];
+/// These run systems in namespaces of their own or make loop devices, and are skipped for any user
+/// but root.
+pub const ROOT_ONLY: &[&[Scenario]] = &[installed::ROOT_ONLY, snapshots::ROOT_ONLY];
 
 /// These need VMs within a VM. Most run only with `--nested`, and otherwise count as skipped.
 pub const NESTED: &[&[Scenario]] = &[
