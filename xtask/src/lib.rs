@@ -7,6 +7,7 @@ pub mod cache;
 pub mod checkout;
 pub mod cmd;
 pub mod package;
+pub mod portable;
 pub mod rig;
 pub mod setup;
 pub mod spec_abi;

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use xtask::{RigCommand, checkout, package, spec_abi};
+use xtask::{RigCommand, checkout, package, portable, spec_abi};
 
 /// Builds, tests and demonstrates virtio-devfile
 #[derive(Parser)]
@@ -36,8 +36,12 @@ enum Command {
     Fuzz(fuzz::Args),
     /// Build QEMU, the modules and the daemon, and print where they are
     Build,
-    /// Build Debian packages of the daemon, the guest driver and QEMU
-    Package,
+    /// Build a static daemon, a tarball of the guest driver, and Debian packages
+    Package {
+        /// Build only the first two, which suit any distribution and need no QEMU
+        #[arg(long)]
+        portable: bool,
+    },
     /// Export the KVM series for `git am`, build its modules, and print where they are
     Kvm,
     /// Update the constants and layouts from which the built-in specs are compiled
@@ -61,7 +65,8 @@ fn main() -> ExitCode {
         Rig(command) => return command.run(),
         Fuzz(args) => fuzz::run(args),
         Build => build::run(),
-        Package => package::run(),
+        Package { portable: true } => portable::run(),
+        Package { portable: false } => portable::run().and_then(|()| package::run()),
         Kvm => kvm::run(),
         Specs => spec_abi::update(),
     })

@@ -43,7 +43,7 @@ impl<'a> SharedRig<'a> {
             ..suite.machines(group.mode)
         };
         let booted = harness.within(RIG_LIMIT, || {
-            let rig = harness.boot(config)?;
+            let rig = harness.boot(harness.artifacts, config)?;
             if let Some(devices) = guests_own_devices(group) {
                 rig.run_setup(rig.guest(), &devices)?;
             }

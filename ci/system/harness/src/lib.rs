@@ -128,12 +128,22 @@ impl<'a> Harness<'a> {
         config: Config,
         body: impl FnOnce(&mut Rig) -> Result<()>,
     ) -> Result<()> {
-        let mut rig = self.boot(config)?;
+        self.with_rig_of(self.artifacts, config, body)
+    }
+
+    /// As [`Self::with_rig`], with artifacts of the test's own.
+    pub fn with_rig_of(
+        &self,
+        artifacts: &Artifacts,
+        config: Config,
+        body: impl FnOnce(&mut Rig) -> Result<()>,
+    ) -> Result<()> {
+        let mut rig = self.boot(artifacts, config)?;
         let result = body(&mut rig).and_then(|()| rig.scan_for_leaks());
         verdict(&rig, result)
     }
 
-    fn boot(&self, mut config: Config) -> Result<Rig<'a>> {
+    fn boot<'b>(&self, artifacts: &'b Artifacts, mut config: Config) -> Result<Rig<'b>> {
         self.rigs.set(self.rigs.get() + 1);
         config.logs = Some(self.logs.join(format!("rig-{}", self.rigs.get())));
         config.share = Some(self.programs.to_owned());
@@ -142,7 +152,7 @@ impl<'a> Harness<'a> {
         config
             .vm_env
             .extend(vm_env.map(|(name, value)| (name.into(), value.into())));
-        Rig::boot(self.artifacts, config, self.deadline.clone())
+        Rig::boot(artifacts, config, self.deadline.clone())
     }
 
     fn host_env(&self) -> [(String, String); 5] {

@@ -7,6 +7,7 @@ mod container;
 mod libvirt;
 mod packages;
 mod port;
+mod portable;
 mod readme;
 
 use anyhow::Result;
@@ -18,10 +19,14 @@ const APPARMOR: Scenario = scenario("installed/apparmor", apparmor::run);
 const PACKAGES: Scenario = scenario("installed/packages", packages::run);
 const README: Scenario = scenario("installed/readme", readme::run);
 const CARGO: Scenario = scenario("installed/cargo", cargo_install::run);
+const STATIC: Scenario = scenario("installed/static-daemon", portable::static_daemon);
+const TARBALL: Scenario = scenario("installed/driver-tarball", portable::driver_tarball);
 
 pub const ALL: &[Scenario] = &[LIBVIRT];
-pub const SLOW: &[Scenario] = &[UNPATCHED, APPARMOR, PACKAGES, README, CARGO];
-pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, README];
+pub const SLOW: &[Scenario] = &[
+    UNPATCHED, APPARMOR, PACKAGES, README, CARGO, STATIC, TARBALL,
+];
+pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, README, TARBALL];
 
 /// The time limit is long because a first run must build the containers' layers.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {
