@@ -10,10 +10,7 @@
 #ifndef _DEVFILE_COMPAT_H
 #define _DEVFILE_COMPAT_H
 
-/* The protocol uses x86-64's errno values, poll masks and page size, and nothing converts them. */
-#ifndef CONFIG_X86_64
-#error "virtio-devfile needs x86-64"
-#endif
+#include "arch.h"
 
 #include <compat/features.h>
 

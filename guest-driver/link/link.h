@@ -183,7 +183,15 @@ void link_channel_interrupt(struct virtqueue *vq);
 int link_doorbell_open(struct link_device *link, unsigned long index);
 
 /* hypercall.c */
+#ifdef CONFIG_X86
 long link_hypercall(struct link_session *session, struct virtio_devfile_link_call __user *user);
+#else
+static inline long link_hypercall(struct link_session *session,
+				  struct virtio_devfile_link_call __user *user)
+{
+	return -ENODEV;
+}
+#endif
 
 /* hold.c */
 void link_holds_init(struct link_holds *holds);

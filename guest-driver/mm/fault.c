@@ -124,6 +124,28 @@ static vm_fault_t devfile_vm_fault(struct vm_fault *vmf)
 	return ret;
 }
 
+/* The program's own mapping may be uncached or write-combined, and must see the same bytes. */
+#ifdef CONFIG_X86
+static void *devfile_page_map(phys_addr_t page, bool cached)
+{
+	return memremap(page, PAGE_SIZE, MEMREMAP_WB);
+}
+
+static void devfile_page_flush(void *start, unsigned int len)
+{
+	clflush_cache_range(start, len);
+}
+#else
+static void *devfile_page_map(phys_addr_t page, bool cached)
+{
+	return memremap(page, PAGE_SIZE, cached ? MEMREMAP_WB : MEMREMAP_WC);
+}
+
+static void devfile_page_flush(void *start, unsigned int len)
+{
+}
+#endif
+
 /* Serves ptrace and /proc/PID/mem where there is no struct page. The caller loops over pages. */
 static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
 			     int len, int write)
@@ -144,14 +166,14 @@ static int devfile_vm_access(struct vm_area_struct *vma, unsigned long address, 
 
 	map = devfile_vma_pfnmap(vma);
 	len = min_t(size_t, len, PAGE_SIZE - offset);
-	page = memremap(PFN_PHYS(devfile_pfnmap_pfn(&map, address)), PAGE_SIZE, MEMREMAP_WB);
+	page = devfile_page_map(PFN_PHYS(devfile_pfnmap_pfn(&map, address)),
+				pgprot_val(map.prot) == pgprot_val(vma->vm_page_prot));
 	if (page) {
 		if (write)
 			memcpy(page + offset, buffer, len);
 		else
 			memcpy(buffer, page + offset, len);
-		/* The program's own mapping may be uncached or write-combined. */
-		clflush_cache_range(page + offset, len);
+		devfile_page_flush(page + offset, len);
 		memunmap(page);
 	}
 	up_read(&devfile_mapping_windows(mapping)->lock);

@@ -17,6 +17,8 @@
 #define SPEC_KNOWN_FLAGS	0xbbf
 #define SPEC_HAS_EXTRAS		0x40	/* struct spec_extras follows the header */
 #define SPEC_HAS_MAPPING_RULES	0x400	/* struct spec_mapping_rules follows the extras */
+#define SPEC_FOR_ARM64		0x10000	/* it has arm64's numbers and layouts */
+#define SPEC_NOT_FOR_X86_64	0x20000
 
 #define SPEC_REGISTERS		16
 #define SPEC_VIEWS		8

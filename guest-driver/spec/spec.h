@@ -207,6 +207,9 @@ struct devfile_after {
 
 int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t size);
 
+/* Whether a verified spec has the numbers and layouts of this kernel's architecture. */
+bool devfile_spec_fits_this_machine(const struct devfile_spec *spec);
+
 /* Whether shadow mappings must be synchronized before and after this ioctl. */
 bool devfile_spec_is_sync_point(const struct devfile_spec *spec, u32 cmd);
 

@@ -198,3 +198,14 @@ int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t siz
 	spec->record_size = le32_to_cpu(spec_extras(header).record_size);
 	return 0;
 }
+
+bool devfile_spec_fits_this_machine(const struct devfile_spec *spec)
+{
+	const struct spec_header *header = (const void *)spec->table;
+
+#ifdef CONFIG_ARM64
+	return le32_to_cpu(header->flags) & SPEC_FOR_ARM64;
+#else
+	return !(le32_to_cpu(header->flags) & SPEC_NOT_FOR_X86_64);
+#endif
+}

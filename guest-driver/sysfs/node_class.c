@@ -63,11 +63,19 @@ static int devfile_node_load_spec(struct devfile_node *node, const void *table, 
 		return -ENOMEM;
 	err = devfile_spec_verify(&node->spec, copy, size);
 	node->spec.table = copy;
-	if (err)
+	if (err) {
 		dev_err(&node->dev->vdev->dev,
 			"%s: its spec is not valid: use a daemon that matches this module\n",
 			node->identity.source);
-	return err;
+		return err;
+	}
+	if (!devfile_spec_fits_this_machine(&node->spec)) {
+		dev_err(&node->dev->vdev->dev,
+			"%s: its spec was compiled for another architecture: use a built-in one, or a guest of the host's architecture\n",
+			node->identity.source);
+		return -EINVAL;
+	}
+	return 0;
 }
 
 static int devfile_node_load_identity(struct devfile_node *node, const void *bytes, size_t size)

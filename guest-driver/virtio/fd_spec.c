@@ -23,6 +23,8 @@ static int devfile_fd_spec_add(struct devfile_fd_specs *specs, const char *name,
 	strscpy(entry->name, name);
 	memcpy(entry->table, table, size);
 	err = devfile_spec_verify(&entry->spec, entry->table, size);
+	if (!err && !devfile_spec_fits_this_machine(&entry->spec))
+		err = -EINVAL;
 	if (err)
 		kvfree(entry);
 	else

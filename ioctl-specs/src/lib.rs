@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! The shipped specs, and loading a user's own. See `docs/reference/specs.md`.
 
+use std::env::consts::ARCH;
 use std::path::Path;
 
 pub use devfile_spec_compiler::{Error, Names, compile, input, survey};
@@ -19,6 +20,18 @@ pub fn builtin() -> Vec<Spec> {
 
 /// Loads a compiled spec, or compiles a text one, which takes a C compiler.
 pub fn load(path: &Path) -> Result<Spec, Error> {
+    let spec = read(path)?;
+    match spec.table().fits_this_machine() {
+        true => Ok(spec),
+        false => Err(Error {
+            path: path.to_owned(),
+            line: None,
+            message: format!("compiled for another architecture: compile its text for {ARCH}"),
+        }),
+    }
+}
+
+fn read(path: &Path) -> Result<Spec, Error> {
     let error = |message| Error {
         path: path.to_owned(),
         line: None,

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use common::{CONSTRUCTS, test_file};
 use devfile_spec::Spec;
+use devfile_table::format::{FOR_ARM64, Header, NOT_FOR_X86_64};
+use zerocopy::FromBytes;
 
 fn load(contents: impl AsRef<[u8]>) -> Result<Vec<u8>, String> {
     let directory = tempfile::tempdir().unwrap();
@@ -112,4 +114,16 @@ fn the_manuals_examples_compile() {
         .filter(|block| block.starts_with("\nspec "));
     let errors: Vec<_> = examples.map(|example| load(example).err()).collect();
     assert_eq!(errors, [None]);
+}
+
+#[test]
+fn a_spec_that_was_compiled_for_another_architecture_is_refused() {
+    let mut file = CONSTRUCTS.to_bytes();
+    let (header, _) = Header::mut_from_prefix(&mut file).unwrap();
+    header.flags ^= FOR_ARM64 | NOT_FOR_X86_64;
+    let error = load(file).unwrap_err();
+    assert!(
+        error.contains("compiled for another architecture"),
+        "{error}"
+    );
 }

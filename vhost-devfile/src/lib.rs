@@ -14,7 +14,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
-use devfile_base::logging;
+use devfile_base::{logging, sys};
 
 use crate::cmd::args::Args;
 use crate::cmd::config;
@@ -51,6 +51,7 @@ fn run() -> anyhow::Result<ExitCode> {
 }
 
 fn serve(args: Args) -> anyhow::Result<()> {
+    sys::machine::check()?;
     let log_level = args.log_level;
     supervisor::run(args.try_into()?, log_level)
 }

@@ -17,6 +17,10 @@ pub const KNOWN_FLAGS: u32 = 0xbbf;
 pub const HAS_EXTRAS: u32 = 0x40;
 /// Another flag about the layout: [`MappingRules`] follow the extras.
 pub const HAS_MAPPING_RULES: u32 = 0x400;
+/// This header flag and the next say whose numbers and layouts the table has. With neither, they
+/// are only x86-64's.
+pub const FOR_ARM64: u32 = 0x1_0000;
+pub const NOT_FOR_X86_64: u32 = 0x2_0000;
 
 pub const REGISTERS: u8 = 16;
 /// The number of buffers that a program can address at once. A child buffer's view must have a

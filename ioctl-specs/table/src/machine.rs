@@ -4,7 +4,7 @@
 
 use crate::format::*;
 
-// The protocol's errno values are those of x86-64 Linux.
+// The protocol's errno values are Linux's generic ones.
 pub const E2BIG: i32 = 7;
 pub const ENOMEM: i32 = 12;
 pub const EFAULT: i32 = 14;

@@ -124,6 +124,16 @@ impl Table {
         self.0.flags
     }
 
+    /// Whether the table has the numbers and layouts of this machine's architecture.
+    pub fn fits_this_machine(&self) -> bool {
+        let header = Header::ref_from_prefix(&self.0.bytes);
+        let flags = header.map_or(0, |(header, _)| header.flags.get());
+        match cfg!(target_arch = "aarch64") {
+            true => flags & FOR_ARM64 != 0,
+            false => flags & NOT_FOR_X86_64 == 0,
+        }
+    }
+
     pub fn entries(&self) -> &[Entry] {
         &self.0.entries
     }

@@ -13,7 +13,7 @@ use std::process::Command;
 
 use devfile_testkit::{Answer, Daemon, Guest, READ_WRITE};
 use nix::unistd::geteuid;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
@@ -144,7 +144,12 @@ fn daemon_needs_no_root() {
 fn command_without(call: libc::c_long) -> Command {
     let missing = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
     let rules = [(call, Vec::new())].into();
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, missing, TargetArch::x86_64);
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        missing,
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
     let program = BpfProgram::try_from(filter.unwrap()).unwrap();
     let apply = move || seccompiler::apply_filter(&program).map_err(std::io::Error::other);
     let mut command = command();

@@ -2,6 +2,7 @@
 //! The system tests that need more than a comparison of two outputs. There is one module for each
 //! topic, and the lists here decide when each scenario runs.
 
+mod architectures;
 mod device_add;
 pub mod disks;
 mod display;
@@ -35,6 +36,7 @@ mod timestamps;
 use devfile_harness::Scenario;
 
 pub const ALL: &[&[Scenario]] = &[
+    architectures::ALL,
     device_add::ALL,
     disks::ALL,
     display::ALL,

@@ -115,7 +115,7 @@ struct virtio_devfile_request {
 /* The result of a cancelled call that had no effect and may be restarted. */
 #define VIRTIO_DEVFILE_ERESTART		512
 
-/* Starts the writable part. A negative result is an x86-64 Linux errno. */
+/* Starts the writable part. A negative result is an errno of asm-generic. */
 struct virtio_devfile_reply {
 	__le64 result;
 };

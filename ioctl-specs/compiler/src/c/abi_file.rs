@@ -17,6 +17,8 @@ use std::fmt;
 use std::iter::Peekable;
 use std::rc::Rc;
 
+use devfile_table::format::FOR_ARM64;
+
 use crate::c::headers::Headers;
 use crate::c::types::{Kind, Member, Type};
 use crate::{Fault, Result};
@@ -71,7 +73,11 @@ fn write_type(f: &mut fmt::Formatter<'_>, ty: &Type, depth: usize) -> fmt::Resul
 pub fn parse(text: &str) -> Result<Headers> {
     let lines = text.lines().zip(1..);
     let mut lines = lines.filter(|(line, _)| !line.starts_with('#')).peekable();
-    let mut headers = Headers::default();
+    // A test checks that the stored files are also what arm64's compiler and headers give.
+    let mut headers = Headers {
+        architectures: FOR_ARM64,
+        ..Headers::default()
+    };
     while let Some((line, number)) = lines.next() {
         parse_entry(line, &mut lines, &mut headers)
             .ok_or_else(|| Fault::at(number, "this entry is damaged"))?;

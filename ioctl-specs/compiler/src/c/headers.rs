@@ -8,7 +8,8 @@ use std::process::Command;
 use std::rc::Rc;
 use std::{env, fs};
 
-use object::{Object, ObjectSection};
+use devfile_table::format::{FOR_ARM64, NOT_FOR_X86_64};
+use object::{Architecture, Object, ObjectSection};
 
 use crate::ast::{CName, CText, File, Form};
 use crate::c::dwarf;
@@ -22,8 +23,8 @@ const TYPE_VARIABLE: &str = "devfile_type_";
 /// Separates the parts of a command's type. C has no such type, so each part is looked up alone.
 pub const PART_SEPARATOR: &str = " + ";
 const PRELUDE: &str = "\
-#if !defined(__x86_64__) || defined(__ILP32__)
-#error specs describe the x86-64 ABI, and need a C compiler for it
+#if !(defined(__x86_64__) || defined(__AARCH64EL__)) || defined(__ILP32__)
+#error specs describe the ABI of x86-64 or arm64, and need a C compiler for one of them
 #endif
 #include <linux/errno.h>
 #include <linux/ioctl.h>
@@ -36,6 +37,8 @@ pub struct Headers {
     pub(super) types: BTreeMap<String, Rc<Type>>,
     /// The optional ioctls that the headers lack.
     pub absent: Vec<String>,
+    /// The table's flags for the architectures that all this is true of.
+    pub architectures: u32,
 }
 
 impl Headers {
@@ -170,7 +173,12 @@ impl Probe {
              const unsigned long long devfile_constants[] = {{\n{}0 }};\n",
             self.declarations, self.initializers
         );
-        let object = compile(&source, directory, &["-c", "-g", "-gz=none"])?;
+        // A plain `char` is unsigned on arm64, which would change what a spec's comparisons mean.
+        let object = compile(
+            &source,
+            directory,
+            &["-c", "-g", "-gz=none", "-fsigned-char"],
+        )?;
         self.read(&object).map_err(|error| {
             Fault::general(format!(
                 "cannot read the C compiler's output ({error}): set CC to gcc"
@@ -186,6 +194,9 @@ impl Probe {
         let (words, _) = section.data()?.as_chunks();
         let mut words = words.iter().map(|word| u64::from_le_bytes(*word));
         let mut headers = Headers::default();
+        if object.architecture() == Architecture::Aarch64 {
+            headers.architectures = FOR_ARM64 | NOT_FOR_X86_64;
+        }
         for text in self.constants {
             let (bits, negative) = words.next().zip(words.next()).ok_or("too few constants")?;
             let value = if negative != 0 {

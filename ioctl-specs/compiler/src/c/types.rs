@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! C types as x86-64 lays them out.
+//! C types as x86-64 or arm64 lays them out.
 
 use std::rc::Rc;
 
@@ -146,6 +146,7 @@ impl Type {
         all
     }
 
+    /// If so, it is also the same on 32-bit Arm, which aligns every integer as arm64 does.
     pub fn is_same_on_i386(&self) -> bool {
         self.i386_alignment().is_some()
     }

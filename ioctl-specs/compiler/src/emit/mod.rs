@@ -77,7 +77,7 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
     extras.kinds_offset = word(kinds_offset);
     extras.nr_kinds = word(kinds.len());
     let mut header = header(file, entries_offset, &entries, &code.insns);
-    header.flags |= data_flags(file, headers)?;
+    header.flags |= data_flags(file, headers)? | headers.architectures;
     if !mapping.is_empty() {
         header.flags |= HAS_MAPPING_RULES;
     }

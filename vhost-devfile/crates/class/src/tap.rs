@@ -104,7 +104,8 @@ fn attach(fd: BorrowedFd, name: &str) -> nix::Result<()> {
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_ifru.ifru_flags = ifru_flags.try_into().map_err(|_| Errno::EINVAL)?;
     let places = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
-    (places.zip(name.bytes())).for_each(|(place, byte)| *place = byte.cast_signed());
+    (places.zip(name.bytes()))
+        .for_each(|(place, byte)| *place = libc::c_char::from_ne_bytes([byte]));
     // SAFETY: the call reads and writes one `ifreq`.
     let result =
         Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETIFF, &raw mut request) });

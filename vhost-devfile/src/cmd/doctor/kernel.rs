@@ -12,11 +12,15 @@ use nix::unistd::{AccessFlags, eaccess};
 use super::{Check, Finding};
 
 const SANDBOX: Check = Check("sandbox");
+const MEMORY: Check = Check("memory");
 const KVM: Check = Check("KVM");
 const EXTENSION: Check = Check("KVM extension");
 
 pub fn check() -> Vec<Finding> {
     let mut findings = Vec::from(sandbox::probe().map(sandbox_mechanism));
+    if let Err(why) = sys::machine::check() {
+        findings.push(MEMORY.failure("the daemon will not start", why.to_string()));
+    }
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let access = eaccess("/dev/kvm", AccessFlags::R_OK | AccessFlags::W_OK);
     findings.push(kvm(&cpuinfo, access));
@@ -52,10 +56,16 @@ fn kvm(cpuinfo: &str, access: nix::Result<()>) -> Finding {
     let slow = |why, fix| KVM.warning(format!("{why}, so VMs will be emulated, and slow"), fix);
     let mut flags = cpuinfo.split_whitespace();
     match access {
-        _ if !flags.any(|flag| flag == "vmx" || flag == "svm") => slow(
-            "the processor offers neither VT-x nor AMD-V",
-            "turn virtualization on in the firmware, or in a VM turn nesting on",
+        Err(Errno::ENOENT) if cfg!(target_arch = "aarch64") => slow(
+            "there is no /dev/kvm",
+            "use firmware that starts Linux at EL2",
         ),
+        _ if cfg!(target_arch = "x86_64") && !flags.any(|flag| flag == "vmx" || flag == "svm") => {
+            slow(
+                "the processor offers neither VT-x nor AMD-V",
+                "turn virtualization on in the firmware, or in a VM turn nesting on",
+            )
+        }
         Ok(()) => KVM.ok("this user may use /dev/kvm"),
         Err(Errno::ENOENT) => slow("there is no /dev/kvm", "modprobe kvm-intel or kvm-amd"),
         Err(_) => slow(
@@ -71,6 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg(target_arch = "x86_64")]
     fn each_lack_of_kvm_has_its_own_fix() {
         let fix = |cpuinfo, access| kvm(cpuinfo, access).fix.unwrap_or_default();
         assert_eq!(fix("flags : fpu svm", Ok(())), "");

@@ -19,6 +19,10 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            cfg!(target_arch = "x86_64"),
+            "driver-vm makes only x86-64 machines: forward the device from this host with --device"
+        );
         match self {
             Self::Build(args) => build::run(&args),
             Self::Run(args) => run::run(&args),

@@ -11,10 +11,10 @@ use libc::*;
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
-use seccompiler::SeccompCmpOp::{Eq, Ge, MaskedEq};
+use seccompiler::SeccompCmpOp::{Eq, Ge, Lt, MaskedEq};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch,
+    SeccompRule,
 };
 
 use crate::sys::fd_paths;
@@ -25,8 +25,7 @@ use crate::sys::file::F_SETSIG;
 const WITH_ANY_ARGUMENTS: &[c_long] = &[
     // Operations on a node, or on another descriptor that the worker already has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
-    SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_poll, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3,
-    SYS_flock,
+    SYS_ioctl, SYS_lseek, SYS_fsync, SYS_fdatasync, SYS_ppoll, SYS_close, SYS_dup, SYS_dup3, SYS_flock,
     // To check whether a node's device is still present.
     SYS_fstat, SYS_newfstatat, SYS_statx,
     // For sockets that the worker has inherited or been sent.
@@ -34,7 +33,7 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
     // For the arena, and for the dummy file that a driver gets in place of a foreign descriptor.
     SYS_memfd_create, SYS_ftruncate, SYS_fallocate, SYS_pipe2,
     // Waiting.
-    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_signalfd4,
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_eventfd2, SYS_signalfd4,
     SYS_futex, SYS_sched_yield, SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall,
     SYS_timer_create, SYS_timer_settime, SYS_timer_delete,
     SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday,
@@ -44,7 +43,10 @@ const WITH_ANY_ARGUMENTS: &[c_long] = &[
     SYS_exit, SYS_exit_group,
     // Libraries try these calls and cope if they fail, so a second filter makes them return an
     // errno instead of ending the worker.
-    SYS_openat, SYS_clone3, SYS_shutdown,
+    SYS_clone3, SYS_shutdown,
+    // Older forms of calls above, which arm64 lacks.
+    #[cfg(target_arch = "x86_64")] SYS_poll,
+    #[cfg(target_arch = "x86_64")] SYS_epoll_wait,
 ];
 
 /// Missing from the `libc` crate.
@@ -85,21 +87,29 @@ fn is(index: u8, value: c_int) -> Condition {
     (index, Dword, Eq, bits(value))
 }
 
+/// Libraries try to open files and cope if they cannot, so that fails instead of ending the worker.
+fn opens_outside_the_table(fd_paths: u64) -> [Case; 2] {
+    let end = fd_paths + fd_paths::SIZE as u64;
+    [(1, Qword, Lt, fd_paths), (1, Qword, Ge, end)].map(|path| (SYS_openat, vec![path]))
+}
+
 fn allowed(fd_paths: u64) -> Vec<Case> {
     let own_pid = nix::unistd::getpid().as_raw();
-    let path_from_the_table = (0, Qword, MaskedEq(!INDEX_BITS), fd_paths);
-    let plain_open = (1, Dword, MaskedEq(bits(!OPEN_FLAGS)), bits(O_NOCTTY));
-    let above_the_table = || (0, Qword, Ge, CEILING);
+    let path_from_the_table = (1, Qword, MaskedEq(!INDEX_BITS), fd_paths);
+    let plain_open = (2, Dword, MaskedEq(bits(!OPEN_FLAGS)), bits(O_NOCTTY));
+    // arm64 ignores an address's top byte, so an address with a tag there could be the table's.
+    let above_the_table =
+        |other: &[Condition]| [&[(0, Qword, Ge, CEILING), (0, Qword, Lt, 1 << 56)], other].concat();
     let not_fixed = (3, Dword, MaskedEq(bits(MAP_FIXED)), 0);
     let not_executable = || (2, Dword, MaskedEq(bits(PROT_EXEC)), 0);
     let mut cases = vec![
-        (SYS_open, vec![path_from_the_table, plain_open]),
+        (SYS_openat, vec![path_from_the_table, plain_open]),
         (SYS_mmap, vec![not_fixed, not_executable()]),
-        (SYS_mmap, vec![above_the_table(), not_executable()]),
-        (SYS_mprotect, vec![above_the_table(), not_executable()]),
-        (SYS_mremap, vec![above_the_table(), is(3, MREMAP_MAYMOVE)]),
-        (SYS_munmap, vec![above_the_table()]),
-        (SYS_madvise, vec![above_the_table()]),
+        (SYS_mmap, above_the_table(&[not_executable()])),
+        (SYS_mprotect, above_the_table(&[not_executable()])),
+        (SYS_mremap, above_the_table(&[is(3, MREMAP_MAYMOVE)])),
+        (SYS_munmap, above_the_table(&[])),
+        (SYS_madvise, above_the_table(&[])),
         (SYS_clone, vec![(0, Qword, Eq, bits(THREAD_FLAGS))]),
         (SYS_prctl, vec![is(0, PR_SET_NAME)]),
         (SYS_getsockopt, vec![is(1, SOL_SOCKET), is(2, SO_DOMAIN)]),
@@ -115,15 +125,18 @@ fn allowed(fd_paths: u64) -> Vec<Case> {
         .chain([F_SETSIG, F_ADD_SEALS, F_OFD_GETLK, F_OFD_SETLK]);
     cases.extend(commands.map(|command| (SYS_fcntl, vec![is(1, command)])));
     cases.extend(WITH_ANY_ARGUMENTS.iter().map(|&call| (call, Vec::new())));
+    // `denied` fails these.
+    cases.extend(opens_outside_the_table(fd_paths));
     cases
 }
 
-fn denied() -> Vec<Case> {
+fn denied(fd_paths: u64) -> Vec<Case> {
     let ioctl = |&number| (SYS_ioctl, vec![(1, Dword, Eq, number)]);
     let ioctls = FORBIDDEN_IOCTLS.iter().map(ioctl);
     // Shutting a listening socket down would end it for the supervisor and all later workers too.
-    let calls = [SYS_openat, SYS_shutdown].map(|call| (call, Vec::new()));
-    ioctls.chain(calls).collect()
+    let shutdown = [(SYS_shutdown, Vec::new())];
+    let opens = opens_outside_the_table(fd_paths);
+    ioctls.chain(shutdown).chain(opens).collect()
 }
 
 fn apply(cases: Vec<Case>, action: SeccompAction, otherwise: SeccompAction) -> anyhow::Result<()> {
@@ -138,7 +151,7 @@ fn apply(cases: Vec<Case>, action: SeccompAction, otherwise: SeccompAction) -> a
             of_call.push(SeccompRule::new(conditions)?);
         }
     }
-    let filter = SeccompFilter::new(rules, otherwise, action, TargetArch::x86_64)?;
+    let filter = SeccompFilter::new(rules, otherwise, action, std::env::consts::ARCH.try_into()?)?;
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }
 
@@ -183,6 +196,7 @@ pub(crate) fn restrict() -> anyhow::Result<()> {
     // seccomp cannot read, so it gets `ENOSYS` and the C library falls back to `clone`.
     let clone3 = vec![(SYS_clone3, Vec::new())];
     apply(clone3, Fail(ENOSYS.cast_unsigned()), Allow)?;
-    apply(denied(), Fail(EPERM.cast_unsigned()), Allow)?;
-    apply(allowed(fd_paths::start()?), Allow, Trap)
+    let fd_paths = fd_paths::start()?;
+    apply(denied(fd_paths), Fail(EPERM.cast_unsigned()), Allow)?;
+    apply(allowed(fd_paths), Allow, Trap)
 }

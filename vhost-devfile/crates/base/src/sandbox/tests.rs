@@ -101,11 +101,12 @@ fn a_node_that_was_given_can_be_opened() {
 #[test]
 fn its_neighbour_cannot() {
     let (null, plain) = (text(c"/dev/null"), flags(O_NOCTTY));
+    #[cfg(target_arch = "x86_64")]
     assert_eq!(call(SYS_open, &[null, plain]), Ended);
     assert_eq!(call(SYS_openat, &[0, null, plain]), Failed(Errno::EPERM));
     assert_eq!(call(SYS_openat2, &[0, null]), Ended);
     let unfiltered = without(Mechanism::Seccomp);
-    assert_eq!(call_in(&unfiltered, SYS_open, &[null, plain]), Allowed);
+    assert_eq!(call_in(&unfiltered, SYS_openat, &[0, null, plain]), Allowed);
 }
 
 #[test]
@@ -113,12 +114,15 @@ fn only_whole_paths_of_the_table_count() {
     let node = pin("/dev/zero");
     let path = fd_paths::address_of(node.as_fd()).unwrap();
     let past_the_end = fd_paths::start().unwrap() + fd_paths::INDEX_BITS + 32;
-    assert_eq!(call(SYS_open, &[path, flags(O_NOCTTY)]), Allowed);
-    for other in [path + 1, path + (1 << 32), past_the_end] {
-        assert_eq!(call(SYS_open, &[other, flags(O_NOCTTY)]), Ended);
+    let open = |path, how| call(SYS_openat, &[0, path, flags(how)]);
+    assert_eq!(open(path, O_NOCTTY), Allowed);
+    assert_eq!(open(path + 1, O_NOCTTY), Ended);
+    let before_the_start = fd_paths::start().unwrap() - 1;
+    for outside in [before_the_start, past_the_end, path + (1 << 32)] {
+        assert_eq!(open(outside, O_NOCTTY), Failed(Errno::EPERM));
     }
     for other in [0, O_NOCTTY | O_TRUNC, O_NOCTTY | O_CREAT] {
-        assert_eq!(call(SYS_open, &[path, flags(other)]), Ended);
+        assert_eq!(open(path, other), Ended);
     }
 }
 
@@ -136,6 +140,9 @@ fn the_table_cannot_be_changed() {
     assert_eq!(call(SYS_madvise, &[table, 4096, flags(MADV_REMOVE)]), Ended);
     assert_eq!(call(SYS_mremap, &[table, 0, 4096, 1]), Ended);
     assert_eq!(call(SYS_mremap, &[own, 4096, 4096, moved, table]), Ended);
+    for number in [SYS_mprotect, SYS_munmap, SYS_madvise] {
+        assert_eq!(call(number, &[table | 1 << 56, 4096, writable]), Ended);
+    }
     assert_eq!(call(SYS_getrandom, &[table, 8]), Failed(Errno::EFAULT));
 }
 
@@ -145,7 +152,7 @@ fn landlock_alone_keeps_other_files_out() {
     let secret = tempfile::NamedTempFile::new().unwrap();
     let denied = Failed(Errno::EACCES);
     assert_eq!(reopen(&sandbox, &pin(&secret), OFlag::O_RDONLY), denied);
-    assert_eq!(call_in(&sandbox, SYS_open, &[text(c"/dev")]), denied);
+    assert_eq!(call_in(&sandbox, SYS_openat, &[0, text(c"/dev")]), denied);
     let no_landlock = without(Mechanism::Landlock);
     assert_eq!(
         reopen(&no_landlock, &pin(&secret), OFlag::O_RDONLY),
@@ -185,7 +192,11 @@ fn there_is_no_network() {
 
 #[test]
 fn no_program_or_process_can_be_started() {
-    for number in [SYS_execve, SYS_execveat, SYS_fork, SYS_vfork, SYS_unshare] {
+    for number in [SYS_execve, SYS_execveat, SYS_unshare] {
+        assert_eq!(call(number, &[]), Ended);
+    }
+    #[cfg(target_arch = "x86_64")]
+    for number in [SYS_fork, SYS_vfork] {
         assert_eq!(call(number, &[]), Ended);
     }
     assert_eq!(call(SYS_clone, &[flags(SIGCHLD)]), Ended);

@@ -33,8 +33,8 @@ pub fn reopen(fd: BorrowedFd, flags: OFlag) -> std::result::Result<OwnedFd, i64>
     let path = fd_paths::address_of(fd).map_err(|errno| -(errno as i64))?;
     let flags = flags | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     let flags = flags.bits().cast_unsigned().into();
-    // SAFETY: the path is a C string that is never freed.
-    let result = unsafe { syscall(libc::SYS_open, [path, flags, 0, 0, 0]) };
+    // SAFETY: the path is a C string that is never freed. It is absolute, so no directory is used.
+    let result = unsafe { syscall(libc::SYS_openat, [0, path, flags, 0, 0]) };
     match c_int::try_from(result) {
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(fd @ 0..) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),

@@ -5,13 +5,12 @@
 //! Without `SA_RESTART`, user space sees `EINTR` both when a driver returns `-EINTR` and when it
 //! returns `-ERESTARTSYS`, yet the guest must tell them apart to honour its caller's `SA_RESTART`.
 //! So the signal is handled with `SA_RESTART`. If the handler finds that the kernel has moved the
-//! thread back to the `syscall` instruction, it skips the instruction and makes the result
+//! thread back to the system call's instruction, it skips the instruction and makes the result
 //! `-ERESTART`.
 
 use std::ffi::{c_int, c_long, c_void};
 use std::time::Duration;
 
-use devfile_protocol::ERESTART;
 use nix::Result;
 use nix::sys::signal::{
     SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction,
@@ -20,8 +19,17 @@ use nix::sys::time::TimeSpec;
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("vhost-devfile runs on x86-64 Linux only");
+#[cfg_attr(target_arch = "aarch64", path = "interrupt/aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "interrupt/x86_64.rs")]
+mod arch;
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    target_pointer_width = "64",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("vhost-devfile needs Linux on x86-64 or arm64, whose ABI its specs describe");
 
 const SIGNAL: Signal = Signal::SIGUSR1;
 
@@ -29,24 +37,7 @@ const SIGNAL: Signal = Signal::SIGUSR1;
 /// begun has no effect.
 const REPEAT: Duration = Duration::from_millis(5);
 
-const SYSCALL_INSTRUCTION_LEN: i64 = 2;
-
-// The stub clears rcx, and `syscall` sets it to the address of the next instruction. So rcx tells a
-// thread that the kernel has moved back to `syscall` from one that has yet to run it.
-std::arch::global_asm!(
-    ".globl devfile_syscall, devfile_syscall_instruction",
-    ".hidden devfile_syscall, devfile_syscall_instruction",
-    ".type devfile_syscall, @function",
-    "devfile_syscall:",
-    "mov rax, r9",
-    "mov r10, rcx",
-    "xor ecx, ecx",
-    "devfile_syscall_instruction:",
-    "syscall",
-    "ret",
-    ".size devfile_syscall, . - devfile_syscall",
-);
-
+// `arch` defines these.
 unsafe extern "C" {
     fn devfile_syscall(a: u64, b: u64, c: u64, d: u64, e: u64, number: c_long) -> i64;
     static devfile_syscall_instruction: u8;
@@ -78,15 +69,8 @@ pub unsafe fn syscall(number: c_long, [a, b, c, d, e]: [u64; 5]) -> i64 {
 extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes an SA_SIGINFO handler two valid pointers, which nothing else uses.
     let (info, context) = unsafe { (&*info, &mut *context.cast::<libc::ucontext_t>()) };
-    let registers = &mut context.uc_mcontext.gregs;
-    let instruction = &raw const devfile_syscall_instruction as i64;
-    let next = instruction + SYSCALL_INSTRUCTION_LEN;
-    if info.si_code == libc::SI_TIMER
-        && registers[libc::REG_RIP as usize] == instruction
-        && registers[libc::REG_RCX as usize] == next
-    {
-        registers[libc::REG_RIP as usize] = next;
-        registers[libc::REG_RAX as usize] = -i64::from(ERESTART);
+    if info.si_code == libc::SI_TIMER {
+        arch::end_restarted_call(&mut context.uc_mcontext);
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod fd_paths;
 pub mod file;
 pub mod interrupt;
 pub mod kvm;
+pub mod machine;
 mod mapping;
 pub mod memory;
 mod quota;

@@ -2,8 +2,9 @@
 
 //! Allocates address space for the buffers whose addresses are passed to drivers.
 //!
-//! The space comes from zones where the kernel places no mapping by itself: mappings grow down from
-//! 127 TiB, or from 21 TiB if the stack has no limit, and up from 42 TiB in the legacy layout. So
+//! The space comes from zones where the kernel places no mapping by itself. On x86-64, mappings grow
+//! down from 127 TiB, or from 21 TiB if the stack has no limit, and up from 42 TiB in the legacy
+//! layout. On arm64 they grow down from 255 TiB, or up from 64 TiB in both of the other cases. So
 //! the guard after a buffer can be an unmapped hole, which unlike an inaccessible mapping does not
 //! count against `RLIMIT_AS`.
 //!
@@ -27,6 +28,8 @@ use super::Locked;
 
 const PAGE: usize = 4096;
 const TIB: usize = 1 << 40;
+/// Every zone lies below this address.
+pub(super) const ZONES_END: usize = 41 * TIB;
 
 /// The zone for kept memory, which drivers go on using after a call.
 pub static KEPT: LazyLock<Zone> = LazyLock::new(|| Zone::new(24 * TIB, TIB, PAGE));
