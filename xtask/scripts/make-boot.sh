@@ -4,11 +4,15 @@
 set -euo pipefail
 release=$1
 bzimage=/boot/vmlinuz-$release
+busybox=/usr/bin/busybox
 
 # QEMU starts an unpacked kernel seconds sooner. The offsets are those of the x86 boot protocol;
 # the payload ends with its unpacked size.
 field() { od --address-radix=n --skip-bytes="$1" --read-bytes="$2" --format="u$2" "$bzimage"; }
-if [ -e "$bzimage" ]; then
+if [[ $release = *-arm64 ]]; then
+    cp "$bzimage" vmlinux
+    busybox=/boot/busybox
+elif [ -e "$bzimage" ]; then
     start=$((($(field 0x1f1 1) + 1) * 512 + $(field 0x248 4)))
     length=$(($(field 0x24c 4) - 4))
     # zstd also reads xz.
@@ -21,7 +25,7 @@ fi
 
 mkdir -p /tmp/initramfs/bin /tmp/initramfs/dev /tmp/initramfs/modules /tmp/initramfs/proc
 install init /tmp/initramfs/init
-install /usr/bin/busybox /tmp/initramfs/bin/busybox
+install "$busybox" /tmp/initramfs/bin/busybox
 ln -s busybox /tmp/initramfs/bin/sh
 
 # Numbered in the order in which they load.

@@ -10,6 +10,8 @@ use anyhow::{Result, ensure};
 
 use crate::checkout::{self, Snapshot};
 use crate::cmd::Run;
+use crate::command;
+use crate::setup::arm64;
 use crate::setup::root::Root;
 
 const GENERATOR: &str = "devfile-spec-abi";
@@ -21,32 +23,54 @@ fn specs_dir() -> PathBuf {
 
 /// `cargo xtask specs`.
 pub fn update() -> Result<()> {
-    let (fresh, dir) = (generate(&Root::get()?, "gcc")?, specs_dir().join(ABI));
+    let (fresh, dir) = (for_x86_64()?, specs_dir().join(ABI));
     if dir.exists() {
         fs::remove_dir_all(&dir)?;
     }
     fresh.write_to(&dir)
 }
 
-/// Fails unless the stored files are what `compiler` gives, with the headers in `root`.
-pub fn check(root: &Root, compiler: &str) -> Result<()> {
-    let fresh = generate(root, compiler)?.0;
+/// Fails unless the stored files are what `update` would write.
+pub fn check() -> Result<()> {
+    compare(for_x86_64()?, "are out of date: run `cargo xtask specs`")
+}
+
+/// Fails unless the stored files are also true of arm64.
+pub fn check_on_arm64() -> Result<()> {
+    // The cross compiler's own kernel headers are of an older release than the VMs'.
+    let (work, include) = (tempfile::tempdir()?, Root::get()?.tree.join("usr/include"));
+    let headers = work.path().join("include");
+    fs::create_dir(&headers)?;
+    command!("cp -rL aarch64-linux-gnu/asm asm-generic drm linux rdma sound {headers}")
+        .current_dir(include)
+        .run()?;
+    let fresh = generate(
+        &arm64::root()?,
+        "aarch64-linux-gnu-gcc -Iinclude",
+        work.path(),
+    )?;
+    compare(fresh, "differ on arm64")
+}
+
+fn for_x86_64() -> Result<Snapshot> {
+    generate(&Root::get()?, "gcc", tempfile::tempdir()?.path())
+}
+
+fn compare(Snapshot(fresh): Snapshot, complaint: &str) -> Result<()> {
     let stored = Snapshot::take(&specs_dir().join(ABI), |_| true)?.0;
     let mut names = BTreeSet::from_iter(fresh.keys().chain(stored.keys()));
     names.retain(|name| fresh.get(*name) != stored.get(*name));
     ensure!(
         names.is_empty(),
-        "{compiler} disagrees with {names:?} in ioctl-specs/specs/{ABI}: run `cargo xtask specs`"
+        "{names:?} in ioctl-specs/specs/{ABI} {complaint}"
     );
     Ok(())
 }
 
-fn generate(root: &Root, compiler: &str) -> Result<Snapshot> {
+fn generate(root: &Root, compiler: &str, work: &Path) -> Result<Snapshot> {
     checkout::cargo()
         .args(["build", "--quiet", "--package=devfile-spec-compiler"])
         .run()?;
-    let work = tempfile::tempdir()?;
-    let work = work.path();
     let generator = checkout::target_dir()?.join("debug").join(GENERATOR);
     checkout::copy(&generator, &work.join(GENERATOR))?;
     let sources = Snapshot::take(&specs_dir(), |path| !path.starts_with(ABI))?;

@@ -15,6 +15,7 @@ use crate::cmd;
 use crate::rig::{Config, Mode, Rig, Vm};
 use crate::setup::Artifacts;
 use crate::setup::kernel::Kernel;
+use crate::setup::stock_qemu::StockQemu;
 use crate::setup::versions::{VersionArgs, Versions};
 
 /// The exit status when the command gave none, for example because its guest died. env(1) and
@@ -23,8 +24,21 @@ const NO_STATUS: u8 = 125;
 /// How long the command has to report what it saw, once the daemon or the driver VM has gone.
 const GRACE: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Arch {
+    #[default]
+    #[value(name = "x86-64", aliases = ["x86_64", "amd64"])]
+    X86_64,
+    /// Emulated, on Debian 13's QEMU and with a smaller system
+    #[value(alias = "aarch64")]
+    Arm64,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// The architecture of the VMs
+    #[arg(long, value_enum, default_value_t)]
+    arch: Arch,
     #[arg(long, value_enum, default_value_t)]
     mode: Mode,
     /// Run COMMAND in so many guests at once, with $GUEST counting from 0; they share the devices
@@ -98,7 +112,10 @@ fn boot_and_run(args: Args) -> Result<u8> {
     };
     // Check the options before the builds, which can take minutes.
     config.check()?;
-    let artifacts = artifacts(args.mode, args.versions.versions())?;
+    let artifacts = match args.arch {
+        Arch::X86_64 => artifacts(args.mode, args.versions.versions())?,
+        Arch::Arm64 => arm64_artifacts(args.mode, args.versions.versions())?,
+    };
     let rig = Rig::boot(&artifacts, config, artifacts.deadline())?;
 
     let start = |guest: &Vm| {
@@ -149,6 +166,16 @@ fn artifacts(mode: Mode, versions: Versions) -> Result<Artifacts> {
         }
         Mode::Native => bail!("--mode native has one VM: give only --kernel"),
     }
+}
+
+fn arm64_artifacts(mode: Mode, versions: Versions) -> Result<Artifacts> {
+    ensure!(!mode.is_nested(), "--mode {mode} is only for x86-64");
+    let qemu = versions.qemu.filter(|&qemu| qemu != StockQemu::Trixie);
+    ensure!(
+        Versions { qemu, ..versions } == Versions::default(),
+        "--arch arm64 has only Debian 13's kernel and QEMU: leave out the options for others"
+    );
+    Artifacts::for_arm64()
 }
 
 fn wait(rig: &Rig, command: &Process) -> Result<u8> {

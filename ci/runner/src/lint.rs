@@ -23,7 +23,7 @@ const LINTS: &[(&str, Lint)] = &[
     ("lint/kernel-w1-sparse", kernel_w1_sparse),
     ("lint/kvm-checkpatch", kvm_checkpatch),
     ("lint/qemu-checkpatch", qemu_checkpatch),
-    ("lint/spec-abi", || spec_abi::check(&Root::get()?, "gcc")),
+    ("lint/spec-abi", spec_abi::check),
     ("lint/shellcheck", shellcheck),
     ("lint/ruff", ruff),
     ("lint/mypy", mypy),

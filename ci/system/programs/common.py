@@ -21,18 +21,20 @@ PAGE = mmap.PAGESIZE
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
-SYSCALLS = {
-    "read": 0,
-    "write": 1,
-    "lseek": 8,
-    "mmap": 9,
-    "mprotect": 10,
-    "munmap": 11,
-    "ioctl": 16,
-    "readv": 19,
-    "writev": 20,
-    "mincore": 27,
+# The numbers on x86-64 and on arm64.
+SYSCALL_NUMBERS = {
+    "read": (0, 63),
+    "write": (1, 64),
+    "lseek": (8, 62),
+    "mmap": (9, 222),
+    "mprotect": (10, 226),
+    "munmap": (11, 215),
+    "ioctl": (16, 29),
+    "readv": (19, 65),
+    "writev": (20, 66),
+    "mincore": (27, 232),
 }
+SYSCALLS = {name: numbers[os.uname().machine == "aarch64"] for name, numbers in SYSCALL_NUMBERS.items()}
 
 
 def syscall(name, *arguments):

@@ -3,9 +3,7 @@
 //! Counts the system calls and allocations of an unmodified process, through ptrace.
 
 use std::collections::BTreeSet;
-use std::ffi::c_void;
 use std::fs;
-use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::sync_channel;
@@ -19,8 +17,7 @@ use nix::unistd::Pid;
 
 use crate::daemon::threads_of;
 
-/// The value of debug register DR7 that enables all four hardware breakpoints, on execution.
-const ENABLE_BREAKPOINTS: i64 = 0x55;
+const PTRACE_EVENTMSG_SYSCALL_ENTRY: i64 = 1;
 
 #[derive(Default)]
 pub struct ProcessCounts {
@@ -48,10 +45,19 @@ fn allocators(process: Pid) -> Result<[u64; 4]> {
     Ok(ours.map(|function| (function as u64).wrapping_add(shift)))
 }
 
+#[cfg(not(target_arch = "x86_64"))]
+fn set_breakpoints(_: Pid, _: [u64; 4]) -> nix::Result<()> {
+    Err(Errno::ENOSYS)
+}
+
+#[cfg(target_arch = "x86_64")]
 fn set_breakpoints(thread: Pid, addresses: [u64; 4]) -> nix::Result<()> {
+    /// The value of debug register DR7 that enables all four hardware breakpoints, on execution.
+    const ENABLE_BREAKPOINTS: i64 = 0x55;
+
     let set = |register: usize, value| {
-        let offset = offset_of!(libc::user, u_debugreg) + 8 * register;
-        ptrace::write_user(thread, offset as *mut c_void, value)
+        let offset = std::mem::offset_of!(libc::user, u_debugreg) + 8 * register;
+        ptrace::write_user(thread, offset as *mut std::ffi::c_void, value)
     };
     for (register, address) in addresses.into_iter().enumerate() {
         set(register, address.cast_signed())?;
@@ -80,8 +86,7 @@ impl Ptracer {
     fn resume(&mut self, status: WaitStatus) -> nix::Result<()> {
         let (thread, signal) = match status {
             WaitStatus::PtraceSyscall(thread) => {
-                // On entry to a system call, the kernel has set rax to `-ENOSYS`.
-                let entry = ptrace::getregs(thread)?.rax.cast_signed() == (-libc::ENOSYS).into();
+                let entry = ptrace::getevent(thread)? == PTRACE_EVENTMSG_SYSCALL_ENTRY;
                 let count = &self.counts.system_calls;
                 count.fetch_add(entry.into(), Ordering::SeqCst);
                 (thread, None)

@@ -186,7 +186,8 @@ impl Rig<'_> {
             if !daemon_args::has(&config.daemon_args, "--allow-class") {
                 job = job.args(["--allow-class=*"]);
             }
-            if !vm::has_kvm() && !daemon_args::has(&config.daemon_args, "--heartbeat-timeout") {
+            let is_emulated = !vm::has_kvm() || self.resources.artifacts.arm64.is_some();
+            if is_emulated && !daemon_args::has(&config.daemon_args, "--heartbeat-timeout") {
                 job = job.args([EMULATED_HEARTBEAT_TIMEOUT]);
             }
         }

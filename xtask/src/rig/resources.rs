@@ -175,6 +175,7 @@ impl<'a> Resources<'a> {
     pub fn daemon(&self) -> PathBuf {
         match self.outer {
             Some(_) => Path::new("/").join(DAEMON),
+            None if self.artifacts.arm64.is_some() => self.scratch.join(DAEMON),
             None => self.scratch.join("payload").join(DAEMON),
         }
     }
@@ -195,10 +196,17 @@ pub fn scratch_agent(deadline: Deadline) -> Result<(Agent, PathBuf)> {
 /// modules.
 fn payload(artifacts: &Artifacts, scratch: &Path) -> Result<PathBuf> {
     let dir = scratch.join("payload");
-    checkout::copy(Path::new(agent::SELF), &dir.join("xtask"))?;
+    let arm64 = artifacts.arm64.as_ref();
+    let agent = arm64.map_or(Path::new(agent::SELF), |arm64| &arm64.agent);
+    checkout::copy(agent, &dir.join("xtask"))?;
     fs::write(dir.join("init"), INIT)?;
-    if let Some(product) = &artifacts.product {
-        checkout::copy(&product.daemon, &dir.join(DAEMON))?;
+    match (&artifacts.product, arm64) {
+        (Some(product), None) => checkout::copy(&product.daemon, &dir.join(DAEMON))?,
+        (Some(product), Some(arm64)) => {
+            checkout::copy(&product.daemon, &scratch.join(DAEMON))?;
+            checkout::copy(&arm64.daemon, &dir.join(DAEMON))?;
+        }
+        (None, _) => {}
     }
     let products = [artifacts, artifacts.of_driver_vm()].map(|artifacts| &artifacts.product);
     for product in products.into_iter().flatten() {

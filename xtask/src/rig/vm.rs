@@ -25,7 +25,10 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(60);
 
 const MACHINE: &str = "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,vmport=off";
-const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic \
+const ARM64_MACHINE: &str = "virt,memory-backend=mem";
+/// It runs 32-bit programs, and lacks pointer authentication, which is slow to emulate.
+const ARM64_CPU: &str = "cortex-a72";
+const KERNEL_ARGS: &str = "loglevel=5 panic=-1 oops=panic \
                            cryptomgr.notests mitigations=off no_timer_check";
 /// Makes kmemleak print its findings on the console, as the other checks do.
 const DEBUG_KERNEL_ARGS: &str = " kmemleak.verbose=1";
@@ -314,7 +317,12 @@ fn machine(
 ) -> Result<Job> {
     let is_inner = resources.outer.is_some();
     let cpus = resources.config.cpus;
-    let (accel, cpu, cpus) = if has_kvm() {
+    let is_arm64 = artifacts.arm64.is_some();
+    let (machine, emulated_cpu, console) = match is_arm64 {
+        true => (ARM64_MACHINE, ARM64_CPU, "ttyAMA0"),
+        false => (MACHINE, EMULATED_CPU, "ttyS0"),
+    };
+    let (accel, cpu, cpus) = if has_kvm() && !is_arm64 {
         ("kvm", "host", cpus.unwrap_or(2).to_string())
     } else if is_inner {
         ("kvm", EMULATED_CPU, cpus.unwrap_or(1).to_string())
@@ -325,9 +333,10 @@ fn machine(
         // ring depends on.
         let cpus = cpus.unwrap_or(1);
         let smp = format!("{cpus},maxcpus={}", cpus.max(2));
-        ("tcg,thread=multi", EMULATED_CPU, smp)
+        ("tcg,thread=multi", emulated_cpu, smp)
     };
-    let (mut memory_mib, mut kernel_args) = (resources.config.memory_mib, KERNEL_ARGS.to_owned());
+    let mut memory_mib = resources.config.memory_mib;
+    let mut kernel_args = format!("console={console} {KERNEL_ARGS}");
     if id == "outer-vm" {
         memory_mib =
             (1 + u32::try_from(resources.config.guests).unwrap_or(1)) * memory_mib + OUTER_MIB;
@@ -355,6 +364,7 @@ fn machine(
     }
     let stock_qemu = resources
         .stock_qemu_of(id)
+        .filter(|_| !is_arm64)
         .map(StockQemu::get)
         .transpose()?;
     let mut files = [
@@ -376,7 +386,7 @@ fn machine(
         .args(words(
             "-nodefaults -no-user-config -no-reboot -display none",
         ))
-        .args(["-machine", MACHINE])
+        .args(["-machine", machine])
         .args(["-accel", accel, "-cpu", cpu, "-smp", &cpus, "-m", &memory])
         .args([
             "-object",

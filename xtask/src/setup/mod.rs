@@ -2,6 +2,7 @@
 //! Fetches and builds what the subcommands need. Whatever is slow to build is cached.
 
 mod apt;
+pub mod arm64;
 pub mod boot;
 mod debug_kernel;
 pub mod kernel;
@@ -27,6 +28,7 @@ use anyhow::{Context, Result, ensure};
 use crate::agent::Deadline;
 use crate::checkout;
 use crate::cmd::Run;
+use arm64::Arm64;
 use boot::Boot;
 use kernel::Kernel;
 use root::Root;
@@ -47,6 +49,8 @@ pub struct Artifacts {
     pub stock_qemu: Option<StockQemu>,
     /// `None` for a native run, which forwards nothing.
     pub product: Option<Product>,
+    /// What runs within the VMs, if they are arm64.
+    pub arm64: Option<Arm64>,
     /// The driver VM's artifacts, if its kernel differs from the guest's.
     driver_vm: Option<Box<Artifacts>>,
     /// The outer VM's artifacts, if its kernel differs from the guest's.
@@ -77,6 +81,7 @@ impl Artifacts {
             qemu: stock_qemu.map_or_else(qemu::get, StockQemu::get)?,
             stock_qemu,
             product: None,
+            arm64: None,
             driver_vm: None,
             outer_vm: None,
             is_nested: false,
@@ -110,6 +115,25 @@ impl Artifacts {
                 daemon: daemon.join().expect("a panic aborts")?,
             });
             Ok(artifacts)
+        })
+    }
+
+    /// Emulated arm64 VMs on Debian's QEMU. The daemon on this machine is the usual one.
+    pub fn for_arm64() -> Result<Self> {
+        let root = arm64::root()?;
+        Ok(Self {
+            boot: Boot::get(&root)?,
+            qemu: arm64::qemu()?,
+            stock_qemu: Some(StockQemu::Trixie),
+            product: Some(Product {
+                modules: modules::installed(&root)?,
+                daemon: release_binary("vhost-devfile")?,
+            }),
+            arm64: Some(Arm64::build()?),
+            driver_vm: None,
+            outer_vm: None,
+            is_nested: false,
+            root,
         })
     }
 

@@ -87,6 +87,11 @@ impl Root {
         packages::install(packages::ROOT)?;
         let key = Key::of(apt::SUITE).with(&list).with(OPTIONS.join(" "));
         let dir = CacheDir::open("root")?.get(&key, doing, |dir| build(dir, &list))?;
+        Self::in_dir(&dir, key)
+    }
+
+    /// The system whose tree and image are in `dir`.
+    pub(super) fn in_dir(dir: &Path, key: Key) -> Result<Self> {
         let tree = dir.join("tree");
         let release = release(&tree)?;
         Ok(Self {

@@ -175,7 +175,8 @@ fn execute(
     Ok(output)
 }
 
-fn compare(native: &[u8], forwarded: &[u8]) -> Result<()> {
+/// Fails unless the two outputs are the same, and not empty.
+pub fn compare(native: &[u8], forwarded: &[u8]) -> Result<()> {
     ensure!(
         !native.is_empty(),
         "the native run printed nothing, so there is nothing to compare"

@@ -146,7 +146,7 @@ impl<'a> Harness<'a> {
     fn boot<'b>(&self, artifacts: &'b Artifacts, mut config: Config) -> Result<Rig<'b>> {
         self.rigs.set(self.rigs.get() + 1);
         config.logs = Some(self.logs.join(format!("rig-{}", self.rigs.get())));
-        config.share = Some(self.programs.to_owned());
+        config.share.get_or_insert_with(|| self.programs.to_owned());
         config.host_env.extend(self.host_env());
         let vm_env = [("PROGRAMS", VM_PROGRAMS), ("WORK", VM_WORK)];
         config

@@ -3,6 +3,7 @@
 //! topic, and the lists here decide when each scenario runs.
 
 mod architectures;
+mod arm64;
 mod device_add;
 pub mod disks;
 mod display;
@@ -62,6 +63,7 @@ pub const ALL: &[&[Scenario]] = &[
 
 /// These run only with `--slow`, and otherwise count as skipped.
 pub const SLOW: &[&[Scenario]] = &[
+    arm64::SLOW,
     disks::SLOW,
     display::SLOW,
     driver_vm::SLOW,
@@ -83,6 +85,7 @@ pub const SLOW: &[&[Scenario]] = &[
 /// These build systems of their own around the default kernel, or trace that kernel, so they are
 /// skipped when another is chosen.
 pub const DEFAULT_KERNEL_ONLY: &[&[Scenario]] = &[
+    arm64::SLOW,
     driver_vm::ALL,
     driver_vm::SLOW,
     installed::ALL,
