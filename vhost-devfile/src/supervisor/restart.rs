@@ -9,9 +9,13 @@ use anyhow::Context;
 use tokio::io::AsyncWriteExt;
 
 use super::spawn::{SpawnedWorker, WorkerSpawner};
+use crate::worker::VmChannels;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+/// The longest that the back-off keeps a QEMU waiting.
+const LONGEST_WAIT: Duration = Duration::from_millis(400);
 
 /// The back-off is reset after a worker has run for this long.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -47,7 +51,24 @@ pub async fn keep_running(
         }
         tokio::select! {
             () = &mut stop => return Ok(()),
-            () = tokio::time::sleep(pause) => {}
+            () = back_off(spawner, pause) => {}
+        }
+    }
+}
+
+/// Sleeps for `pause`, or less if a QEMU has connected. An unpatched QEMU's monitor stands still
+/// until a worker answers, and QEMU 7.2 would not try again if we hung up.
+async fn back_off(spawner: &WorkerSpawner, pause: Duration) {
+    let end = Instant::now() + pause;
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        tokio::time::sleep(left.min(LONGEST_WAIT)).await;
+        let is_awaited = match &spawner.channels {
+            VmChannels::Guest(guest) => guest.has_caller(),
+            VmChannels::GuestAndLink(guest, link) => guest.has_caller() || link.has_caller(),
+            VmChannels::LinkNode(_) => false,
+        };
+        if is_awaited && left > LONGEST_WAIT {
+            return log::info!("a QEMU is waiting: starting the next worker now");
         }
     }
 }

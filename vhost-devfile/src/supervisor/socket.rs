@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use devfile_base::sys;
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, getsockopt, sockopt,
 };
@@ -193,6 +194,12 @@ impl Socket {
     pub fn for_worker(&self) -> io::Result<BorrowedFd<'_>> {
         self.listener.set_nonblocking(false)?;
         Ok(self.listener.as_fd())
+    }
+
+    /// Whether a connection waits to be accepted.
+    pub fn has_caller(&self) -> bool {
+        let mut readable = [PollFd::new(self.as_fd(), PollFlags::POLLIN)];
+        poll(&mut readable, PollTimeout::ZERO) == Ok(1)
     }
 
     /// For a socket that was inherited already connected, returns a receiver that resolves when the

@@ -8,6 +8,7 @@ use devfile_protocol::link::{self, RAM_ARENA_RUNS, RAM_ARENA_SIZE, Run};
 use devfile_protocol::*;
 use devfile_testkit::driver_vm::{DriverVm, zero_named};
 use devfile_testkit::{Answer, Device, Guest, READ_WRITE, Role, TIMEOUT, connect};
+use nix::sys::signal::{Signal, kill};
 
 use crate::mappings::{mapped_pages, writable};
 use crate::support::{
@@ -141,6 +142,18 @@ fn a_second_qemu_is_not_kept_waiting() {
     assert_eq!(second.read(&mut [0]).unwrap(), 0);
     served.expect_log("refusing a second QEMU");
     assert_eq!(guest.read(file, 1).unwrap(), Answer::bytes(&[0]));
+}
+
+#[test]
+fn a_waiting_qemu_cuts_the_back_off_short() {
+    let served = Served::start(["--device", "/dev/zero"]);
+    eventually("a long back-off", || {
+        let workers = served.daemon.processes().split_off(1);
+        workers.iter().for_each(|&it| _ = kill(it, Signal::SIGKILL));
+        served.daemon.log().contains("starting another in 3.2s")
+    });
+    served.guest();
+    served.expect_log("a QEMU is waiting");
 }
 
 fn relayed() -> (Served, Guest, DriverVm) {

@@ -10,8 +10,11 @@ use serde_json::{Value, json};
 use xtask::agent::Job;
 use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig, option_value};
+use xtask::setup::Artifacts;
+use xtask::setup::kernel::Kernel;
 use xtask::setup::stock_qemu::DEVICE;
 use xtask::setup::stock_qemu::StockQemu::{self, Bookworm, Trixie};
+use xtask::setup::versions::Versions;
 
 use super::lifecycle;
 
@@ -33,6 +36,7 @@ pub const SLOW: &[Scenario] = &[
     Scenario::new("stock-qemu/debian-12/lifecycle/driver-vm", 400, |it| {
         lifecycle::live(it, on(Bookworm, Mode::DriverVm))
     }),
+    Scenario::new("stock-qemu/debian-12/reset", 400, |it| reset(it, Bookworm)),
     Scenario::new("stock-qemu/debian-13/firmware", 120, |it| {
         firmware(it, Trixie)
     }),
@@ -42,6 +46,8 @@ pub const SLOW: &[Scenario] = &[
     Scenario::new("stock-qemu/debian-13/lifecycle/host", 400, |it| {
         lifecycle::live(it, on(Trixie, Mode::Host))
     }),
+    Scenario::new("stock-qemu/debian-13/other-kernels", 900, other_kernels),
+    Scenario::new("stock-qemu/debian-13/reset", 400, |it| reset(it, Trixie)),
     Scenario::new("stock-qemu/debian-13/restarts/driver-vm", 400, |it| {
         restarts(it, Trixie)
     }),
@@ -89,6 +95,55 @@ fn restarts(harness: &Harness, qemu: StockQemu) -> Result<()> {
         }
         rig.guest_mut().power_off()
     })
+}
+
+/// The guest's lock on the real node shows whether its file is still open.
+fn reset(harness: &Harness, qemu: StockQemu) -> Result<()> {
+    let far = harness.work.join("far").display().to_string();
+    let config = on(qemu, Mode::Host)
+        .setup(format!("python3 $PROGRAMS/device_peer.py {far}"))
+        .devices([format!("{far}/data")]);
+    harness.with_rig(config, |rig| {
+        let holder = rig
+            .guest()
+            .start("exec flock $DEVICES -c 'echo locked; cat'")?;
+        holder.expect_line("locked")?;
+        rig.guest().pause()?;
+        let is_free = "flock --nonblock $DEVICES true";
+        rig.host().sh(&format!("! {is_free}"))?;
+        match qemu {
+            // This version reports no reset, so the guest's driver must start first.
+            Bookworm => rig.guest_mut().reset()?,
+            Trixie => {
+                rig.guest()
+                    .qmp("set-action", json!({ "reboot": "reset" }))?;
+                rig.guest().qmp("system_reset", json!({}))?;
+            }
+        }
+        rig.host().await_true(is_free, TIMEOUT)
+    })
+}
+
+/// Kernels differ in how a driver reads a disk's features, and in what `virtio_blk` does with ours.
+fn other_kernels(harness: &Harness) -> Result<()> {
+    for (guest, driver_vm) in [
+        (Kernel::Backports, Kernel::Bookworm),
+        (Kernel::Bookworm, Kernel::Backports),
+    ] {
+        let qemu = Some(Trixie);
+        let artifacts = Artifacts::with_versions(Versions {
+            guest,
+            driver_vm,
+            qemu,
+        })?;
+        let config = Config::default().devices(["/dev/zero"]);
+        let rig = Rig::boot(&artifacts, config, harness.deadline.clone())?;
+        rig.guest()
+            .sh(READ_ZEROS)
+            .map_err(|error| rig.explain(error))?;
+        rig.check_kernels()?;
+    }
+    Ok(())
 }
 
 /// With no kernel to boot, the firmware tries each disk.

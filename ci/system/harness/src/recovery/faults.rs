@@ -115,7 +115,7 @@ fn engine_killed(fixture: &mut Fixture) -> Result<()> {
 }
 
 /// Checks the back-off: the supervisor waits 100 ms before restarting a worker, and twice as long
-/// after each further failure.
+/// after each further failure, but only 400 ms while QEMU is waiting.
 fn worker_keeps_failing(fixture: &mut Fixture) -> Result<()> {
     let daemon = fixture.daemon()?;
     for failures in 0..5 {
@@ -128,7 +128,10 @@ fn worker_keeps_failing(fixture: &mut Fixture) -> Result<()> {
             let workers = daemon.workers()?;
             Ok(workers.iter().any(|pid| !killed.contains(pid)))
         })?;
-        let (waited, least) = (before.elapsed(), Duration::from_millis(100 << failures));
+        let (waited, least) = (
+            before.elapsed(),
+            Duration::from_millis(100 << failures.min(2)),
+        );
         ensure!(waited >= least, "waited {waited:?}, not {least:?}");
     }
     fixture.calls_fail(Instant::now(), CALLS_FAIL)
