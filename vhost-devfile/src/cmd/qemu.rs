@@ -3,10 +3,12 @@
 //! Asks a QEMU what it has, and words the options that connect it to a daemon.
 
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nix::unistd::User;
 
 const OLDEST: (u32, u32) = (7, 2);
 
@@ -15,6 +17,10 @@ const HAS_RECONNECT_MS: (u32, u32) = (9, 2);
 
 pub const OWN_DEVICE: &str = "virtio-devfile-pci";
 pub const DISK: &str = "vhost-user-blk-pci";
+
+/// The control queue, the event queue and one request queue.
+pub const DISK_QUEUES: usize = devfile_protocol::QUEUE_REQUEST + 1;
+pub const DISK_QUEUE_SIZE: usize = 512;
 
 /// The device through which a QEMU reaches the daemon.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +39,16 @@ impl FrontEnd {
             _ => "reconnect-ms=500",
         }
     }
+
+    /// The value of `-device`, without the chardev.
+    pub fn device(self) -> String {
+        match self {
+            Self::Own => OWN_DEVICE.into(),
+            Self::BorrowedDisk { .. } => {
+                format!("{DISK},num-queues={DISK_QUEUES},queue-size={DISK_QUEUE_SIZE}")
+            }
+        }
+    }
 }
 
 /// Escapes a path for a list of QEMU options, in which two commas stand for a literal one.
@@ -45,9 +61,13 @@ pub fn system_program() -> String {
     format!("qemu-system-{}", std::env::consts::ARCH)
 }
 
-fn ask(program: &Path, arguments: &[&str]) -> Result<String> {
+fn ask(program: &Path, user: Option<&User>, arguments: &[&str]) -> Result<String> {
     let run = || {
-        let output = Command::new(program).args(arguments).output()?;
+        let mut command = Command::new(program);
+        if let Some(user) = user {
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+        }
+        let output = command.args(arguments).output()?;
         if !output.status.success() {
             let stderr = String::from_utf8_lossy(&output.stderr);
             let why = stderr.lines().next().map(str::to_owned);
@@ -69,12 +89,20 @@ fn version_in(banner: &str) -> Option<(&str, (u32, u32))> {
 /// A QEMU that is recent enough.
 pub struct Qemu<'a> {
     program: &'a Path,
+    user: Option<User>,
+    pub version: String,
     numbers: (u32, u32),
 }
 
 impl<'a> Qemu<'a> {
     pub fn probe(program: &'a Path) -> Result<Self> {
-        let (name, banner) = (program.display(), ask(program, &["--version"])?);
+        Self::probe_as(program, None)
+    }
+
+    /// Only root can name a `user` to run the program as.
+    pub fn probe_as(program: &'a Path, user: Option<User>) -> Result<Self> {
+        let name = program.display();
+        let banner = ask(program, user.as_ref(), &["--version"])?;
         let (version, numbers) =
             version_in(&banner).with_context(|| format!("{name} is not a QEMU system emulator"))?;
         let (major, minor) = OLDEST;
@@ -82,12 +110,17 @@ impl<'a> Qemu<'a> {
             numbers >= OLDEST,
             "{name} is version {version}, and {major}.{minor} or later is needed"
         );
-        Ok(Self { program, numbers })
+        Ok(Self {
+            program,
+            user,
+            version: version.into(),
+            numbers,
+        })
     }
 
     /// The words in the output of `option help`.
     pub fn list(&self, option: &str) -> Result<Vec<String>> {
-        let list = ask(self.program, &[option, "help"])?;
+        let list = ask(self.program, self.user.as_ref(), &[option, "help"])?;
         Ok(list.split([' ', '"', '\n']).map(str::to_owned).collect())
     }
 

@@ -11,7 +11,7 @@ mod links;
 pub mod monitoring;
 mod restart;
 pub mod socket;
-mod socket_proxy;
+pub mod socket_proxy;
 mod spawn;
 pub mod specs;
 pub mod status;

@@ -29,7 +29,11 @@ pub fn behind_listener(peer: UnixStream) -> io::Result<(UnixListener, oneshot::R
     let listener = UnixListener::bind(&path)?;
     let worker = UnixStream::connect(&path)?;
     peer.set_nonblocking(false)?;
+    Ok((listener, join(peer, worker)?))
+}
 
+/// Passes messages both ways, and returns a receiver that resolves when either side has gone.
+pub fn join(peer: UnixStream, worker: UnixStream) -> io::Result<oneshot::Receiver<()>> {
     let (ended, hang_up) = oneshot::channel();
     let (from_peer, to_worker) = (peer.try_clone()?, worker.try_clone()?);
     sys::spawn("socket-proxy", move || copy(&worker, &peer))?;
@@ -37,7 +41,7 @@ pub fn behind_listener(peer: UnixStream) -> io::Result<(UnixListener, oneshot::R
         copy(&from_peer, &to_worker);
         let _ = ended.send(());
     })?;
-    Ok((listener, hang_up))
+    Ok(hang_up)
 }
 
 fn copy(from: &UnixStream, to: &UnixStream) {

@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 use crate::support::command;
 
+const DISK: &str = "vhost-user-blk-pci";
+
 /// Makes a directory with a script `name`, which imitates a QEMU of this version that has `device`.
 fn qemu(name: &str, version: &str, device: &str) -> TempDir {
     let directory = TempDir::new().unwrap();
@@ -60,17 +62,17 @@ fn assert_begins(text: String, start: &str) {
 fn qemu_is_judged_by_its_version_and_its_devices() {
     let stock =
         |version, device| finding(&qemu("qemu-system-x86_64", version, device), &[], "QEMU");
-    assert_eq!(finding(&ours(), &[], "QEMU"), "ok: it has virtio-devfile");
-    assert_begins(stock("12.0.0 (Debian 1:12)", "virtio-devfile-pci"), "ok");
-    assert_begins(
-        stock("9.2.0", "virtio-devfile-pci"),
-        "failure: qemu-system-x86_64 is version 9.2.0, and 11.1 or later is needed: install",
+    assert_eq!(
+        finding(&ours(), &[], "QEMU's device"),
+        "ok: it has virtio-devfile"
     );
-    assert_begins(stock("11.0.50", "virtio-devfile-pci"), "failure");
-    assert_begins(stock("11.1.0", "vhost-user-test-device-pci"), "warning");
+    assert_begins(
+        stock("7.1.94", DISK),
+        "failure: qemu-system-x86_64 is version 7.1.94, and 7.2 or later is needed: install",
+    );
     assert_begins(
         stock("11.1.0", "e1000"),
-        "failure: it lacks virtio-devfile: install",
+        "failure: qemu-system-x86_64 has neither",
     );
     assert_begins(
         stock("", "e1000"),
@@ -80,6 +82,33 @@ fn qemu_is_judged_by_its_version_and_its_devices() {
         finding(&ours(), &["--qemu=./absent"], "QEMU"),
         "failure: cannot run ./absent",
     );
+}
+
+#[test]
+fn the_options_suit_the_qemu() {
+    let options = |version, device, arguments| {
+        finding(
+            &qemu("qemu-system-x86_64", version, device),
+            arguments,
+            "QEMU's options",
+        )
+    };
+    let disk = format!("-device {DISK},num-queues=3,queue-size=512,chardev=devfile");
+    for (version, reconnect) in [
+        ("7.2.22 (Debian 1:7.2)", "reconnect=1"),
+        ("9.1.3", "reconnect=1"),
+        ("9.2.0", "reconnect-ms=500"),
+        ("11.1.0", "reconnect-ms=500"),
+    ] {
+        let lines = options(version, DISK, &[]);
+        assert!(
+            lines.ends_with(&format!("=SOCKET,{reconnect} \\\n{disk}")),
+            "{lines}"
+        );
+    }
+    let lines = options("11.1.0", "virtio-devfile-pci", &["--socket-path=a, $b"]);
+    let end = "path='a,, $b',reconnect-ms=500 \\\n-device virtio-devfile-pci,chardev=devfile";
+    assert!(lines.ends_with(end), "{lines}");
 }
 
 #[test]

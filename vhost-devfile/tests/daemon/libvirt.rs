@@ -8,30 +8,54 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Output;
+use std::rc::Rc;
 
-use devfile_testkit::{Guest, READ_WRITE};
+use devfile_testkit::{Guest, READ_WRITE, wait_for};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use crate::status::status;
 use crate::support::{Pty, command, eventually};
 
 const UUID: &str = "11111111-2222-3333-4444-555555555555";
+const CLONE: &str = "66666666-7777-8888-9999-000000000000";
 
 /// A domain of a `qemu:///session` connection, whose run-time files are in a temporary directory.
 struct Domain {
-    runtime: TempDir,
+    runtime: Rc<TempDir>,
     xml: String,
 }
 
 impl Domain {
     fn new(options: &[&str]) -> Self {
         let mut domain = Self {
-            runtime: TempDir::new().unwrap(),
+            runtime: Rc::new(TempDir::new().unwrap()),
             xml: format!("<domain><name>d</name><uuid>{UUID}</uuid></domain>"),
         };
-        let output = domain.run(&[&["attach", "-", "--connect=qemu:///session"], options].concat());
-        assert!(output.status.success(), "{output:?}");
-        domain.xml = String::from_utf8(output.stdout).unwrap();
+        domain.attach(options);
         domain
+    }
+
+    fn attach(&mut self, options: &[&str]) {
+        let output = self.run(&[&["attach", "-", "--connect=qemu:///session"], options].concat());
+        assert!(output.status.success(), "{output:?}");
+        self.xml = String::from_utf8(output.stdout).unwrap();
+    }
+
+    /// Makes a clone, which is in the same groups.
+    fn add_clone(&mut self) -> Self {
+        let mut clone = Self {
+            runtime: self.runtime.clone(),
+            xml: self
+                .xml
+                .replace(&format!("<uuid>{UUID}"), &format!("<uuid>{CLONE}")),
+        };
+        clone.attach(&[]);
+        self.xml = self
+            .xml
+            .replace(&format!("\"{UUID}\""), &format!("\"{UUID} {CLONE}\""));
+        clone
     }
 
     fn run(&self, args: &[&str]) -> Output {
@@ -119,6 +143,94 @@ fn a_bad_entry_keeps_the_domain_from_starting() {
     let domain = Domain::new(&["--device", "/dev/null", "--spec", "no-such-spec"]);
     assert!(domain.failure_to_start().contains("no-such-spec"));
     assert!(!domain.socket().exists());
+
+    let domain = Domain::new(&["--group=g", "--device=/dev/null", "--spec=no-such-spec"]);
+    assert!(domain.failure_to_start().contains("no-such-spec"));
+    assert!(!domain.file("g.group").exists());
+}
+
+#[test]
+fn a_groups_daemon_serves_its_domains_until_the_last_has_stopped() {
+    let pty = Pty::new();
+    let mut first = Domain::new(&["--group=g", "--device", &pty.path]);
+    let second = first.add_clone();
+    first.start(std::process::id());
+    second.start(std::process::id());
+    let sockets = [UUID, CLONE].map(|uuid| first.file(&format!("{uuid}.g.sock")));
+    let [mut one, mut other] = sockets.each_ref().map(|it| Guest::connect(it).unwrap());
+    assert_eq!(status(&sockets[0])["seats"].as_array().unwrap().len(), 2);
+    one.open(0, READ_WRITE).unwrap();
+    assert!(other.open(0, READ_WRITE).is_err());
+
+    first.hook("release");
+    let file = wait_for("the pty to be free", || other.open(0, READ_WRITE).ok()).unwrap();
+    assert_eq!(other.write(file, b"hi").unwrap(), 2);
+    assert_eq!(pty.receive(2), b"hi");
+
+    let daemon = status(&sockets[1])["pid"].as_i64().unwrap();
+    kill(Pid::from_raw(daemon.try_into().unwrap()), Signal::SIGKILL).unwrap();
+    eventually("the pty to be closed", || pty.is_hung_up());
+    let mut guest = wait_for("another daemon", || Guest::connect(&sockets[1]).ok()).unwrap();
+    guest.open(0, READ_WRITE).unwrap();
+
+    second.hook("release");
+    eventually("the pty to be closed", || pty.is_hung_up());
+    assert!(!first.file("g.group").exists());
+}
+
+#[test]
+fn a_domain_that_its_running_group_does_not_know_is_told_the_cure() {
+    let mut first = Domain::new(&["--group=g", "--device=/dev/null"]);
+    first.start(std::process::id());
+    let late = first.add_clone();
+    assert!(late.failure_to_start().contains("--replug"));
+    late.hook("release");
+    Guest::connect(&first.file(&format!("{UUID}.g.sock"))).unwrap();
+}
+
+#[test]
+fn a_domain_gets_no_device_that_only_its_running_group_still_has() {
+    let mut first = Domain::new(&["--group=g", "--device=/dev/null", "--device=/dev/zero"]);
+    let mut second = first.add_clone();
+    first.start(std::process::id());
+    let detached = second.run(&["detach", "-", "--group=g", "--device=/dev/zero"]);
+    second.xml = String::from_utf8(detached.stdout).unwrap();
+    assert!(second.failure_to_start().contains("--replug"));
+}
+
+#[test]
+fn root_does_not_run_an_emulator_that_another_user_can_replace() {
+    let directory = TempDir::new().unwrap();
+    fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
+    let mut write = std::process::Command::new("sh");
+    write.args([
+        "-c",
+        "printf '#!/bin/sh\\nid -u >$0.user' >qemu; chmod 755 qemu",
+    ]);
+    assert!(write.current_dir(&directory).status().unwrap().success());
+    let emulator = format!("--emulator={}/qemu", directory.path().display());
+    Domain::new(&["--device=/dev/null", &emulator]);
+    let user = fs::read_to_string(directory.path().join("qemu.user")).unwrap();
+    assert_ne!(user, "0\n");
+}
+
+#[test]
+fn a_restored_domain_whose_devices_were_detached_gets_none() {
+    let mut domain = Domain::new(&["--device", "/dev/null"]);
+    domain.xml = domain
+        .xml
+        .replace("<devfile:device path=\"/dev/null\"/>", "");
+    domain.start(std::process::id());
+    let mut guest = Guest::connect(&domain.socket()).unwrap();
+    assert!(guest.nodes().unwrap().1.is_empty());
+}
+
+#[test]
+fn the_first_releases_generic_device_is_refused_with_the_cure() {
+    let mut domain = Domain::new(&["--device", "/dev/null"]);
+    domain.xml = include_str!("released/unpatched-qemu.xml")
+        .replace("/run/", &format!("{}/", domain.runtime.path().display()));
+    assert!(domain.failure_to_start().contains("libvirt attach guest"));
 }
 
 #[test]
@@ -126,7 +238,7 @@ fn a_clone_leaves_the_daemon_of_its_original_alone() {
     let original = Domain::new(&["--device", "/dev/null"]);
     original.start(std::process::id());
     let clone = Domain {
-        runtime: TempDir::new().unwrap(),
+        runtime: Rc::new(TempDir::new().unwrap()),
         xml: original.xml.replace("<uuid>1", "<uuid>2"),
     };
     assert!(clone.failure_to_start().contains("libvirt attach d"));

@@ -15,11 +15,6 @@
 #define VIRTIO_DEVFILE_DEFAULT_ID	60
 #define VIRTIO_DEVFILE_MAGIC		0x4c494644	/* "DFIL" */
 #define VIRTIO_DEVFILE_VERSION		1
-/*
- * A second id, for an unpatched QEMU, which accepts only ids that it has a name for. Linux has no
- * driver for this one.
- */
-#define VIRTIO_DEVFILE_BORROWED_ID	37
 
 /* Virtio feature bits: which kind of device the back end serves. */
 #define VIRTIO_DEVFILE_F_GUEST		0

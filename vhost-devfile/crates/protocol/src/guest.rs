@@ -4,7 +4,6 @@
 
 shared_with_c! {
     const DEFAULT_ID: u32 = 60;
-    const BORROWED_ID: u32 = 37;
     const MAGIC: u32 = 0x4c49_4644;
     const VERSION: u32 = 1;
 

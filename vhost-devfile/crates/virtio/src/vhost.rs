@@ -42,16 +42,6 @@ const MAX_QUEUE_SIZE: usize = 1024;
 const WRONG_DEVICE: &str = "QEMU has connected a device of another type: use vhost-user-blk-pci or \
                             virtio-devfile, as `vhost-devfile doctor` shows";
 
-/// Config space for QEMU's generic device. That device cannot outlive a connection, so the epoch
-/// never changes.
-pub const GENERIC_CONFIG: wire::Config = wire::Config {
-    magic: wire::MAGIC,
-    epoch: 0,
-    state: wire::STATE_UP,
-    // Control, events and one for requests.
-    num_queues: 3,
-};
-
 /// What differs between a guest's device and a driver VM's link.
 pub struct DeviceType {
     /// The feature bit that names the type.

@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "[PATH=]SPEC")]
     spec: Vec<String>,
 
-    /// Check that this user could create this socket
+    /// Check that this user could create this socket, and name it in QEMU's options
     #[arg(long, value_name = "PATH")]
     socket_path: Option<PathBuf>,
 
@@ -42,7 +42,7 @@ pub struct Args {
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
-    /// There is nothing to check, and nothing to do.
+    /// Information, with nothing to fix.
     Note,
     /// Forwarding works, with a limit.
     Warning,
@@ -99,6 +99,7 @@ fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
             Verdict::Failure => "FAIL",
         };
         let Finding { check, found, .. } = finding;
+        let found = found.replace('\n', &format!("\n{:4}  {:width$}  ", "", ""));
         writeln!(out, "{verdict:4}  {check:width$}  {found}")?;
         if let Some(fix) = &finding.fix {
             writeln!(out, "{:4}  {:width$}  Fix: {fix}", "", "")?;
@@ -108,7 +109,7 @@ fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut findings = qemu::check(args.qemu.as_deref());
+    let mut findings = qemu::check(args.qemu.as_deref(), args.socket_path.as_deref());
     findings.extend(kernel::check());
     findings.extend(access::check_nodes(&args.device, &args.spec));
     findings.extend(args.socket_path.as_deref().map(access::check_socket));

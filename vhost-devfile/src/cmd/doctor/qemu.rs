@@ -1,83 +1,59 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! Asks a QEMU for its version and its devices.
+//! Checks a QEMU, and gives the options that connect it to the daemon.
 
-use std::io::{self, ErrorKind};
-use std::path::Path;
-use std::process::Command;
+use std::env;
+use std::path::{Path, PathBuf};
 
 use super::{Check, Finding};
+use crate::cmd::qemu::{self, FrontEnd, Qemu};
 
 const VERSION: Check = Check("QEMU");
 const DEVICE: Check = Check("QEMU's device");
-
-const OLDEST: (u32, u32) = (11, 1);
+const OPTIONS: Check = Check("QEMU's options");
 
 const PATCHED: &str = "qemu-system-devfile";
-const STOCK: &str = "qemu-system-x86_64";
 
-const GET_PATCHED: &str = "install the QEMU that `cargo xtask package` makes, or give --qemu the \
-                        one that `cargo xtask build` prints";
+const GET_QEMU: &str = "install your distribution's QEMU, or name another with --qemu";
 
-fn ask(qemu: &Path, arguments: &[&str]) -> io::Result<String> {
-    let output = Command::new(qemu).args(arguments).output()?;
-    if !output.status.success() {
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let why = stderr.lines().next().map(str::to_owned);
-        return Err(io::Error::other(why.unwrap_or(output.status.to_string())));
+fn default_program() -> PathBuf {
+    let directories = env::var_os("PATH").unwrap_or_default();
+    match env::split_paths(&directories).any(|directory| directory.join(PATCHED).exists()) {
+        true => PATCHED.into(),
+        false => qemu::system_program().into(),
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// Returns the version as it is written, and its first two numbers.
-fn version_in(banner: &str) -> Option<(&str, (u32, u32))> {
-    let rest = banner.strip_prefix("QEMU emulator version ")?;
-    let version = rest.split_whitespace().next()?;
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    Some((version, (numbers.next()??, numbers.next()??)))
+/// The lines can be pasted into a shell.
+fn options(front_end: FrontEnd, socket: Option<&Path>) -> String {
+    let path = qemu::option_value(socket.unwrap_or("SOCKET".as_ref()));
+    // Quoting fails only at a NUL, which no argument can have.
+    let path = shlex::try_quote(&path).unwrap_or_default();
+    let (reconnect, device) = (front_end.reconnect_option(), front_end.device());
+    format!(
+        "-m 2G -object memory-backend-memfd,id=mem,size=2G,share=on -machine memory-backend=mem \\\n\
+         -chardev socket,id=devfile,path={path},{reconnect} \\\n\
+         -device {device},chardev=devfile"
+    )
 }
 
-pub fn check(given: Option<&Path>) -> Vec<Finding> {
-    let banner_of = |qemu| (qemu, ask(qemu, &["--version"]));
-    let (qemu, banner) = match banner_of(given.unwrap_or(PATCHED.as_ref())) {
-        (_, Err(error)) if given.is_none() && error.kind() == ErrorKind::NotFound => {
-            banner_of(STOCK.as_ref())
-        }
-        asked => asked,
+pub fn check(given: Option<&Path>, socket: Option<&Path>) -> Vec<Finding> {
+    let program = given.map_or_else(default_program, PathBuf::from);
+    let qemu = match Qemu::probe(&program) {
+        Ok(qemu) => qemu,
+        Err(error) => return vec![VERSION.failure(format!("{error:#}"), GET_QEMU)],
     };
-    let name = qemu.display();
-    let failed = |found: String| vec![VERSION.failure(found, GET_PATCHED)];
-    match banner.as_deref().map(version_in) {
-        Err(error) => failed(format!("cannot run {name}: {error}")),
-        Ok(None) => failed(format!("{name} is not a QEMU system emulator")),
-        Ok(Some((version, numbers))) if numbers < OLDEST => {
-            let (major, minor) = OLDEST;
-            failed(format!(
-                "{name} is version {version}, and {major}.{minor} or later is needed"
-            ))
-        }
-        Ok(Some((version, _))) => vec![
-            VERSION.ok(format!("{name} is version {version}")),
-            check_device(qemu),
-        ],
-    }
-}
-
-fn check_device(qemu: &Path) -> Finding {
-    let devices = match ask(qemu, &["-device", "help"]) {
-        Ok(devices) => devices,
-        Err(error) => return DEVICE.failure(format!("cannot list them: {error}"), GET_PATCHED),
+    let version = VERSION.ok(format!("{} is version {}", program.display(), qemu.version));
+    let front_end = match qemu.front_end() {
+        Ok(front_end) => front_end,
+        Err(error) => return vec![version, DEVICE.failure(format!("{error:#}"), GET_QEMU)],
     };
-    let has = |device| devices.contains(&format!("name \"{device}\""));
-    if has("virtio-devfile-pci") {
-        DEVICE.ok("it has virtio-devfile")
-    } else if has("vhost-user-test-device-pci") {
-        DEVICE.warning(
-            "it lacks virtio-devfile; vhost-user-test-device-pci can stand in, without mmap or \
-             a driver VM",
-            GET_PATCHED,
-        )
-    } else {
-        DEVICE.failure("it lacks virtio-devfile", GET_PATCHED)
-    }
+    let device = match front_end {
+        FrontEnd::Own => DEVICE.ok("it has virtio-devfile"),
+        FrontEnd::BorrowedDisk { .. } => DEVICE.ok(format!(
+            "it has {}, which serves for all but RDMA and mappings of a BAR",
+            qemu::DISK
+        )),
+    };
+    vec![version, device, OPTIONS.note(options(front_end, socket))]
 }

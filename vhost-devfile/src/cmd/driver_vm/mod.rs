@@ -4,7 +4,7 @@
 //! `docs/user/driver-vm.md`.
 
 mod build;
-mod image;
+pub mod image;
 pub mod init;
 mod nic;
 mod run;

@@ -2,23 +2,25 @@
 
 //! What `attach` and `detach` do to a domain's XML.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use roxmltree::Node;
 
+use super::group::Group;
 use super::metadata::Entry;
 use super::runtime::Runtime;
 use super::setting::Setting;
 use super::xml::{Xml, plain};
-use super::{command_line, metadata, xml};
+use super::{command_line, disk, metadata, xml};
+use crate::cmd::qemu::FrontEnd;
 
-/// Where the package `virtio-devfile-qemu` installs QEMU.
-pub const PACKAGED_QEMU: &str = "/usr/bin/qemu-system-devfile";
-
-pub enum Qemu {
-    /// Keep the earlier choice. At the first `attach`, use the packaged QEMU.
+pub enum Emulator {
+    /// Keep the one that the domain has now.
     Same,
-    Patched(String),
-    Unpatched,
+    Other(String),
+    /// Go back to the one that the domain had before an `attach` changed it.
+    Original,
 }
 
 fn text_of(xml: &Xml, name: &'static str) -> Result<String> {
@@ -33,58 +35,96 @@ pub fn name(xml: &Xml) -> Result<String> {
     text_of(xml, "name")
 }
 
-/// Returns the UUID in the form that libvirt prints, however the user wrote it.
 pub fn uuid(xml: &Xml) -> Result<String> {
-    let text = text_of(xml, "uuid")?;
+    parse_uuid(&text_of(xml, "uuid")?)
+}
+
+/// Returns the UUID in the form that libvirt prints, however the user wrote it.
+pub fn parse_uuid(text: &str) -> Result<String> {
     let mut uuid = text.trim().replace(['-', ' '], "").to_lowercase();
     let is_valid = uuid.len() == 32 && uuid.bytes().all(|byte| byte.is_ascii_hexdigit());
-    ensure!(is_valid, "<uuid>{text}</uuid> is not a UUID");
+    ensure!(is_valid, "{text:?} is not a UUID");
     for at in [20, 16, 12, 8] {
         uuid.insert(at, '-');
     }
     Ok(uuid)
 }
 
-/// Adds `added` to the domain's entries, and makes the other changes that forwarding needs.
-pub fn attach(xml: &mut Xml, added: &[Entry], qemu: Qemu, runtime: &Runtime) -> Result<()> {
-    let mut entries = metadata::read(xml)?;
-    for entry in added {
-        add(&mut entries, entry);
-    }
-    if !entries.iter().any(Entry::is_device) {
-        bail!("the domain has no forwarded device yet: name one with --device");
-    }
-    let is_first = command_line::socket(xml)?.is_none();
-    let qemu = match qemu {
-        Qemu::Same if entries.contains(&Entry::UnpatchedQemu) => Qemu::Unpatched,
-        Qemu::Same if is_first => Qemu::Patched(PACKAGED_QEMU.into()),
-        qemu => qemu,
-    };
-    match &qemu {
-        Qemu::Same => {}
-        Qemu::Patched(path) => {
-            entries.retain(|entry| *entry != Entry::UnpatchedQemu);
-            change(xml, &mut entries, Setting::Emulator, path)?;
-        }
-        Qemu::Unpatched => {
-            add(&mut entries, &Entry::UnpatchedQemu);
-            restore(xml, &mut entries, Setting::Emulator)?;
-        }
-    }
-    share_memory(xml, &mut entries)?;
-    metadata::write(xml, &entries)?;
-    let socket = runtime.socket(&uuid(xml)?);
-    let words = command_line::words(xml, &socket, matches!(qemu, Qemu::Unpatched))?;
-    command_line::write(xml, &words)
+/// The sockets of all our QEMU devices, each with its group.
+pub fn sockets(xml: &Xml) -> Result<Vec<(Option<String>, PathBuf)>> {
+    Ok([command_line::sockets(xml)?, disk::sockets(xml)?].concat())
 }
 
-/// Removes the entries `removed`, or all entries if that is empty. Removing the last device undoes
-/// everything that `attach` did.
+/// Adds `added` to the domain's entries, and makes the other changes that forwarding needs, except
+/// for those of [`connect`].
+pub fn attach(xml: &mut Xml, added: &[Entry], emulator: &Emulator) -> Result<()> {
+    let mut entries = metadata::read(xml)?;
+    for entry in added {
+        add(&mut entries, entry)?;
+    }
+    let has_own_options = entries.iter().any(|entry| entry.is_for(None));
+    let daemons = metadata::daemons(&entries);
+    ensure!(
+        daemons.contains(&None) || !(has_own_options || daemons.is_empty()),
+        "the domain has no forwarded device of its own yet: name one with --device"
+    );
+    let uuid = uuid(xml)?;
+    for entry in &mut entries {
+        let Entry::Group(group) = entry else { continue };
+        ensure!(
+            group.has_devices(),
+            "the group {} has no device yet: name one with --device",
+            group.name
+        );
+        if !group.domains.contains(&uuid) {
+            group.domains.push(uuid.clone());
+        }
+    }
+    match emulator {
+        Emulator::Same => {}
+        Emulator::Other(path) => change(xml, &mut entries, Setting::Emulator, path)?,
+        Emulator::Original => restore(xml, &mut entries, Setting::Emulator)?,
+    }
+    share_memory(xml, &mut entries)?;
+    metadata::write(xml, &entries)
+}
+
+/// Gives the domain a QEMU device for each of its daemons, in place of any that it has.
+pub fn connect(xml: &mut Xml, front_end: FrontEnd, runtime: &Runtime) -> Result<()> {
+    let mut entries = metadata::read(xml)?;
+    entries.retain(|entry| *entry != Entry::UnpatchedQemu);
+    metadata::write(xml, &entries)?;
+    disconnect_unused(xml, &entries)?;
+    for group in metadata::daemons(&entries) {
+        let group = group.as_deref();
+        disk::remove(xml, group)?;
+        command_line::set(xml, group, &runtime.socket(&uuid(xml)?, group), front_end)?;
+    }
+    Ok(())
+}
+
+fn disconnect_unused(xml: &mut Xml, entries: &[Entry]) -> Result<()> {
+    let daemons = metadata::daemons(entries);
+    for (group, _) in sockets(xml)?.iter().filter(|it| !daemons.contains(&it.0)) {
+        command_line::remove(xml, group.as_deref())?;
+        disk::remove(xml, group.as_deref())?;
+    }
+    Ok(())
+}
+
+/// Removes the entries `removed`, or all entries if that is empty. A group there stands for the
+/// entries in it, or for the whole group if it has none. Removing the last device undoes everything
+/// that `attach` did.
 pub fn detach(xml: &mut Xml, removed: &[Entry]) -> Result<()> {
     let mut entries = metadata::read(xml)?;
-    entries.retain(|entry| !removed.iter().any(|removed| is_same(entry, removed)));
-    if removed.is_empty() || !entries.iter().any(Entry::is_device) {
-        command_line::write(xml, &[])?;
+    subtract(&mut entries, removed);
+    if removed.is_empty() {
+        entries.retain(|entry| setting_of(entry).is_some());
+    } else if !entries.iter().any(Entry::is_device) {
+        entries.retain(|entry| !entry.is_for(None));
+    }
+    disconnect_unused(xml, &entries)?;
+    if metadata::daemons(&entries).is_empty() {
         restore(xml, &mut entries, Setting::Emulator)?;
         if !others_need_shared_memory(xml, &entries)? {
             restore(xml, &mut entries, Setting::MemoryAccess)?;
@@ -95,14 +135,51 @@ pub fn detach(xml: &mut Xml, removed: &[Entry]) -> Result<()> {
     metadata::write(xml, &entries)
 }
 
-pub fn is_same(one: &Entry, other: &Entry) -> bool {
+/// Takes the domain out of a group, if it is in it.
+pub fn leave(xml: &mut Xml, name: &str) -> Result<()> {
+    if metadata::group(&metadata::read(xml)?, name).is_none() {
+        return Ok(());
+    }
+    let whole = Group {
+        name: name.into(),
+        ..Group::default()
+    };
+    detach(xml, &[Entry::Group(whole)])
+}
+
+fn is_same(one: &Entry, other: &Entry) -> bool {
     match (one, other) {
         (Entry::Device { path, .. }, Entry::Device { path: other, .. }) => path == other,
+        (Entry::Group(one), Entry::Group(other)) => one.name == other.name,
         _ => one == other,
     }
 }
 
-fn add(entries: &mut Vec<Entry>, entry: &Entry) {
+/// Those of `wanted` that are not among `entries`.
+pub fn absent<'a>(entries: &[Entry], wanted: &'a [Entry]) -> Vec<&'a Entry> {
+    let absent_of = |entry: &'a Entry| match (entries.iter().find(|it| is_same(it, entry)), entry) {
+        (Some(Entry::Group(present)), Entry::Group(group)) => {
+            absent(&present.entries, &group.entries)
+        }
+        (Some(_), _) => Vec::new(),
+        (None, _) => vec![entry],
+    };
+    wanted.iter().flat_map(absent_of).collect()
+}
+
+fn subtract(entries: &mut Vec<Entry>, removed: &[Entry]) {
+    entries.retain_mut(
+        |entry| match (removed.iter().find(|it| is_same(entry, it)), entry) {
+            (Some(Entry::Group(part)), Entry::Group(group)) if !part.entries.is_empty() => {
+                subtract(&mut group.entries, &part.entries);
+                group.has_devices()
+            }
+            (found, _) => found.is_none(),
+        },
+    );
+}
+
+fn add(entries: &mut Vec<Entry>, entry: &Entry) -> Result<()> {
     match (entries.iter_mut().find(|old| is_same(old, entry)), entry) {
         (
             Some(Entry::Device { spec, record, .. }),
@@ -115,9 +192,34 @@ fn add(entries: &mut Vec<Entry>, entry: &Entry) {
             *spec = new.clone().or(spec.take());
             *record = now.clone().or(record.take());
         }
+        (Some(Entry::Group(group)), Entry::Group(new)) => {
+            ensure!(
+                group.driver_vm.is_some() || new.driver_vm.is_none(),
+                "the group {} has devices of the host: give the driver VM another --group",
+                group.name
+            );
+            group.driver_vm = new.driver_vm.clone().or(group.driver_vm.take());
+            for entry in &new.entries {
+                add(&mut group.entries, entry)?;
+            }
+        }
         (Some(_), _) => {}
         (None, _) => entries.push(entry.clone()),
     }
+    Ok(())
+}
+
+/// libvirt's own condition for a vhost-user device.
+pub fn has_shared_memory(xml: &Xml) -> Result<bool> {
+    let default = Setting::MemoryAccess.get(xml)?;
+    xml.read(|top| {
+        let numa = xml::find(top, &[plain("cpu"), plain("numa")]);
+        let cells = numa.iter().flat_map(|it| xml::children(*it, plain("cell")));
+        let mut modes = Vec::from_iter(cells.map(|cell| cell.attribute("memAccess")));
+        modes.resize(modes.len().max(1), None);
+        let is_shared = |mode: &Option<&str>| mode.or(default.as_deref()) == Some("shared");
+        Ok(modes.iter().all(is_shared))
+    })
 }
 
 fn share_memory(xml: &mut Xml, entries: &mut Vec<Entry>) -> Result<()> {

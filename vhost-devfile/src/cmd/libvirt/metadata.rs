@@ -8,13 +8,14 @@
 use anyhow::{Context, Result, bail, ensure};
 use roxmltree::{Attribute, Node};
 
+use super::group::{self, DriverVm, Group};
 use super::setting::Setting;
-use super::xml;
 use super::xml::{Edit, Name, Xml, plain};
+use super::{domain, xml};
 
 pub const NAMESPACE: &str = "urn:virtio-devfile:libvirt";
-/// Version 2 adds the attribute `record`.
-const VERSION: u32 = 2;
+/// Version 2 adds the attribute `record`, and version 3 the element `group`.
+const VERSION: u32 = 3;
 const PATH: [Name; 2] = [plain("metadata"), (Some(NAMESPACE), "forward")];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +28,8 @@ pub enum Entry {
     },
     /// One more word for the daemon's command line.
     Argument(String),
+    Group(Group),
+    /// The first release wrote this. It has no effect, and `attach` removes it.
     UnpatchedQemu,
     /// A setting that `attach` changed, and that `detach` must restore.
     Changed {
@@ -41,6 +44,15 @@ impl Entry {
         matches!(self, Self::Device { .. })
     }
 
+    /// Whether this is a setting of the daemon of `group`, or with `None` of the domain's own.
+    pub fn is_for(&self, group: Option<&str>) -> bool {
+        match self {
+            Self::Device { .. } | Self::Argument(_) => group.is_none(),
+            Self::Group(it) => group == Some(&it.name),
+            Self::UnpatchedQemu | Self::Changed { .. } => false,
+        }
+    }
+
     fn parse(element: Node) -> Result<Self> {
         let optional = |name: &str| element.attribute(name).map(str::to_owned);
         let required = |name| optional(name).with_context(|| format!("it lacks \"{name}\""));
@@ -51,13 +63,29 @@ impl Entry {
                 record: optional("record"),
             },
             "argument" => Self::Argument(required("value")?),
+            "group" => Self::Group(Group {
+                name: group::parse_name(&required("name")?)?,
+                domains: (required("domains")?.split_whitespace())
+                    .map(domain::parse_uuid)
+                    .collect::<Result<_>>()?,
+                driver_vm: match optional("driver-vm") {
+                    Some(image) => Some(DriverVm {
+                        image,
+                        user: required("user")?,
+                    }),
+                    None => None,
+                },
+                entries: (element.children().filter(Node::is_element))
+                    .map(Self::parse_in_group)
+                    .collect::<Result<_>>()?,
+            }),
             "unpatched-qemu" => Self::UnpatchedQemu,
             "changed" => Self::Changed {
                 setting: Setting::named(&required("setting")?).context("unknown setting")?,
                 from: optional("from"),
                 to: required("to")?,
             },
-            _ => bail!("unknown element: write device, argument or unpatched-qemu"),
+            _ => bail!("unknown element: write device, argument or group"),
         };
         let (_, known) = entry.parts();
         for name in element.attributes().map(|attribute| attribute.name()) {
@@ -67,38 +95,88 @@ impl Entry {
         Ok(entry)
     }
 
+    fn parse_in_group(element: Node) -> Result<Self> {
+        let is_allowed = matches!(element.tag_name().name(), "device" | "argument");
+        ensure!(is_allowed, "a group holds only device and argument");
+        Self::parse(element)
+    }
+
     /// The element's name and attributes.
-    fn parts(&self) -> (&'static str, Vec<(&'static str, Option<&str>)>) {
-        match self {
+    fn parts(&self) -> (&'static str, Vec<(&'static str, Option<String>)>) {
+        match self.clone() {
             Self::Device { path, spec, record } => (
                 "device",
-                vec![
-                    ("path", Some(path)),
-                    ("spec", spec.as_deref()),
-                    ("record", record.as_deref()),
-                ],
+                vec![("path", Some(path)), ("spec", spec), ("record", record)],
             ),
             Self::Argument(value) => ("argument", vec![("value", Some(value))]),
+            Self::Group(group) => {
+                let (image, user) = group.driver_vm.map(|it| (it.image, it.user)).unzip();
+                let attributes = vec![
+                    ("name", Some(group.name)),
+                    ("domains", Some(group.domains.join(" "))),
+                    ("driver-vm", image),
+                    ("user", user),
+                ];
+                ("group", attributes)
+            }
             Self::UnpatchedQemu => ("unpatched-qemu", Vec::new()),
             Self::Changed { setting, from, to } => (
                 "changed",
                 vec![
-                    ("setting", Some(setting.name())),
-                    ("from", from.as_deref()),
+                    ("setting", Some(setting.name().into())),
+                    ("from", from),
                     ("to", Some(to)),
                 ],
             ),
         }
     }
 
-    fn to_xml(&self, parent: Node) -> String {
+    /// Each element's name gets `prefix`.
+    fn to_xml(&self, prefix: &str) -> String {
         let (name, attributes) = self.parts();
         let attributes: String = attributes
             .into_iter()
-            .filter_map(|(name, value)| Some(format!(" {name}=\"{}\"", xml::escape(value?))))
+            .filter_map(|(name, value)| Some(format!(" {name}=\"{}\"", xml::escape(&value?))))
             .collect();
-        format!("<{}{attributes}/>", xml::qualified(parent, name))
+        let Self::Group(group) = self else {
+            return format!("<{prefix}{name}{attributes}/>");
+        };
+        let line = |entry: &Entry| format!("  {}\n", entry.to_xml(prefix));
+        let children = String::from_iter(group.entries.iter().map(line));
+        format!("<{prefix}{name}{attributes}>\n{children}</{prefix}{name}>")
     }
+
+    /// The first version that has this entry.
+    fn version(&self) -> u32 {
+        match self {
+            Self::Group(_) => 3,
+            Self::Device { record, .. } if record.is_some() => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// The lowest version that suffices, so that an earlier release can still read the domain.
+fn version_for(entries: &[Entry]) -> u32 {
+    entries.iter().map(Entry::version).max().unwrap_or(1)
+}
+
+pub fn groups(entries: &[Entry]) -> impl Iterator<Item = &Group> {
+    entries.iter().filter_map(|entry| match entry {
+        Entry::Group(group) => Some(group),
+        _ => None,
+    })
+}
+
+pub fn group<'a>(entries: &'a [Entry], name: &str) -> Option<&'a Group> {
+    groups(entries).find(|group| group.name == name)
+}
+
+/// The daemons that `entries` ask for: each group's by its name, and the domain's own as `None`.
+pub fn daemons(entries: &[Entry]) -> Vec<Option<String>> {
+    let own = entries.iter().any(Entry::is_device).then_some(None);
+    let names = groups(entries).map(|group| Some(group.name.clone()));
+    own.into_iter().chain(names).collect()
 }
 
 fn entries<'a, 't>(top: Node<'a, 't>) -> Result<Vec<(Entry, Node<'a, 't>)>> {
@@ -138,9 +216,7 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
         stale.retain(|(entry, _)| !wanted.contains(entry));
         Ok(stale.iter().map(|(_, node)| Edit::remove(*node)).collect())
     })?;
-    // Write the lowest version that suffices, so that an earlier release can still read the domain.
-    let has_record = |it: &Entry| matches!(it, Entry::Device { record, .. } if record.is_some());
-    let version = if wanted.iter().any(has_record) { 2 } else { 1 };
+    let version = version_for(wanted);
     xml.edit(|top| {
         let old = xml::find(top, &PATH).and_then(|ours| ours.attribute_node("version"));
         let old = old.filter(|it| it.value().parse().is_ok_and(|old: u32| old < version));
@@ -155,7 +231,7 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
         let attributes = format!(" xmlns:devfile=\"{NAMESPACE}\" version=\"{version}\"");
         xml.ensure(&PATH, "devfile:forward", &attributes)?;
         xml.edit(|top| {
-            let append = |ours| Edit::append(ours, &entry.to_xml(ours));
+            let append = |ours| Edit::append(ours, &entry.to_xml(&xml::qualified(ours, "")));
             Ok(xml::find(top, &PATH).map(append).into_iter().collect())
         })?;
     }
@@ -166,7 +242,14 @@ pub fn write(xml: &mut Xml, wanted: &[Entry]) -> Result<()> {
     Ok(())
 }
 
-/// The daemon's arguments, except for its socket.
+/// Our whole element as `virsh metadata` takes it, which adds the namespace.
+pub fn element(entries: &[Entry]) -> String {
+    let children = String::from_iter(entries.iter().map(|entry| entry.to_xml("")));
+    let version = version_for(entries);
+    format!("<forward version=\"{version}\">{children}</forward>")
+}
+
+/// The arguments of a daemon on the host, except for its sockets.
 pub fn daemon_args(entries: &[Entry]) -> Vec<String> {
     // A domain must be able to start while its devices are unplugged.
     let mut args = vec!["--hotplug".to_owned()];
@@ -178,7 +261,7 @@ pub fn daemon_args(entries: &[Entry]) -> Vec<String> {
                 args.extend(record.iter().map(|it| format!("--record={path}={it}")));
             }
             Entry::Argument(value) => args.push(value.clone()),
-            Entry::UnpatchedQemu | Entry::Changed { .. } => {}
+            Entry::Group(_) | Entry::UnpatchedQemu | Entry::Changed { .. } => {}
         }
     }
     args

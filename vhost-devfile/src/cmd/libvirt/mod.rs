@@ -4,12 +4,21 @@
 //! from libvirt's hook. See `docs/user/libvirt.md`.
 
 mod acceptor;
+mod apparmor;
+mod background;
+mod change;
 mod check;
 mod command_line;
+mod disk;
 mod domain;
+mod group;
+mod group_daemon;
 mod hook;
+mod live;
 mod metadata;
 mod runtime;
+mod selection;
+mod service;
 mod setting;
 #[cfg(test)]
 mod tests;
@@ -17,18 +26,16 @@ mod virsh;
 mod xml;
 
 use std::io::{self, Write};
-use std::path::{self, Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::Result;
 use clap::Subcommand;
-use devfile_class::tap;
 
-use self::domain::Qemu;
+use self::change::Change;
+use self::domain::Emulator;
 use self::metadata::Entry;
-use self::runtime::Runtime;
 use self::virsh::Virsh;
 use self::xml::Xml;
-use crate::supervisor::inventory::record::Record;
 
 /// The domain name that means: read the XML from standard input.
 const STDIN: &str = "-";
@@ -45,7 +52,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Forward devices to a domain, from its next start on
+    /// Forward devices to a domain
     Attach {
         #[command(flatten)]
         change: Change,
@@ -54,11 +61,11 @@ enum Action {
         #[arg(long, requires = "device")]
         spec: Option<String>,
 
-        /// Use this QEMU, which has our device [default: the packaged one]
+        /// Use this QEMU, such as /usr/bin/qemu-system-devfile [default: the domain's own]
         #[arg(long, value_name = "PATH")]
         emulator: Option<String>,
 
-        /// Keep the domain's QEMU, 11.1 or later, and do without mmap
+        /// Go back to the QEMU that the domain had before an --emulator
         #[arg(long, conflicts_with = "emulator")]
         unpatched_qemu: bool,
     },
@@ -69,6 +76,8 @@ enum Action {
         /// A name or UUID, or - for XML on standard input
         domain: Option<String>,
     },
+    /// Adapt all domains' QEMU options after an upgrade of QEMU or of this program
+    Refresh,
     /// What libvirt's hook runs, with the domain on standard input
     #[command(hide = true)]
     Hook { operation: String },
@@ -76,34 +85,19 @@ enum Action {
     #[command(name = "gate", hide = true)]
     Acceptor {
         pid_file: PathBuf,
+        #[arg(long)]
+        group_socket: Option<PathBuf>,
         #[arg(last = true)]
         args: Vec<String>,
     },
-}
-
-#[derive(clap::Args)]
-struct Change {
-    /// A name or UUID; with -, read XML from standard input and print the result
-    domain: String,
-
-    /// A node, or the USB device usb:VVVV:PPPP[:SERIAL]; may be repeated
-    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are help text")]
-    #[arg(long, value_name = "PATH")]
-    device: Vec<String>,
-
-    /// One more option for the domain's daemon, as --NAME or --NAME=VALUE; may be repeated
-    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
-    daemon_arg: Vec<String>,
-
-    /// Print the new XML, and leave the domain as it is
-    #[arg(long)]
-    print: bool,
-}
-
-/// Stored paths must be absolute, because the daemon will run in another directory.
-fn absolute(text: &str) -> Result<String> {
-    let path = path::absolute(text)?.into_os_string().into_string();
-    path.map_err(|path| anyhow!("{}: a domain's XML holds only UTF-8", path.display()))
+    /// What keeps a group's daemon running
+    #[command(hide = true)]
+    Keep {
+        #[arg(long)]
+        user: Option<String>,
+        #[arg(last = true)]
+        args: Vec<String>,
+    },
 }
 
 fn load(virsh: &Virsh, domain: &str, secrets: bool) -> Result<Xml> {
@@ -113,88 +107,25 @@ fn load(virsh: &Virsh, domain: &str, secrets: bool) -> Result<Xml> {
     }
 }
 
-impl Change {
-    fn entries(&self, spec: Option<String>) -> Result<Vec<Entry>> {
-        let spec = match spec {
-            Some(file) if Path::new(&file).is_file() => Some(absolute(&file)?),
-            name => name,
-        };
-        let mut entries = Vec::new();
-        for text in &self.device {
-            let is_selector = text.starts_with("usb:") || text.starts_with(tap::PREFIX);
-            let path = match is_selector {
-                true => text.clone(),
-                false => absolute(text)?,
-            };
-            let node = devfile_class::find(path.as_ref()).ok();
-            let node = node.filter(|_| !is_selector);
-            entries.push(Entry::Device {
-                record: node.and_then(|it| Record::of(path.as_ref(), &it).map(String::from)),
-                spec: spec.clone(),
-                path,
-            });
-        }
-        for option in &self.daemon_arg {
-            ensure!(
-                option.starts_with("--"),
-                "--daemon-arg {option}: write an option and its value as one word, --NAME=VALUE"
-            );
-            entries.push(Entry::Argument(option.clone()));
-        }
-        Ok(entries)
-    }
-
-    fn only_prints(&self) -> bool {
-        self.print || self.domain == STDIN
-    }
-
-    fn runtime(&self, virsh: &Virsh) -> Result<Runtime> {
-        let uri = match self.domain.as_str() {
-            STDIN => virsh.uri.clone().unwrap_or_default(),
-            _ => virsh.actual_uri()?,
-        };
-        let is_session = uri.split('?').next().unwrap_or("").ends_with("/session");
-        if !uri.contains(":///") && !uri.is_empty() && (is_session || !self.only_prints()) {
-            bail!("{uri} is another machine: run this there, where the devices are");
-        }
-        if is_session {
-            Runtime::session()
-        } else {
-            Ok(Runtime::system())
-        }
-    }
-
-    fn apply(&self, virsh: &Virsh, edit: impl FnOnce(&mut Xml) -> Result<()>) -> Result<()> {
-        let before = load(virsh, &self.domain, true)?;
-        let mut after = before.clone();
-        edit(&mut after)?;
-        let mut out = io::stdout();
-        if self.only_prints() {
-            return Ok(out.write_all(after.text().as_bytes())?);
-        }
-        let name = domain::name(&after)?;
-        if after == before {
-            return Ok(writeln!(out, "{name}: nothing to change")?);
-        }
-        ensure!(
-            virsh.persistent_domains()?.contains(&domain::uuid(&after)?),
-            "{name} is transient: give --print, and create it from that"
-        );
-        virsh.define(&after)?;
-        Ok(writeln!(out, "{name}: changed, from its next start on")?)
-    }
-}
-
-/// Formats a device or an option as the command line gave it.
-fn describe(entry: &Entry) -> Option<String> {
+/// Formats devices and options as the command line gave them, one to a line.
+fn describe(entry: &Entry) -> Vec<String> {
     match entry {
-        Entry::Device { path, spec, .. } => Some(match spec {
+        Entry::Device { path, spec, .. } => vec![match spec {
             Some(spec) => format!("{path}\t--spec={spec}"),
             None => path.clone(),
-        }),
-        Entry::Argument(option) => Some(format!("--daemon-arg={option}")),
-        Entry::UnpatchedQemu => Some("--unpatched-qemu".into()),
-        Entry::Changed { .. } => None,
+        }],
+        Entry::Argument(option) => vec![format!("--daemon-arg={option}")],
+        Entry::Group(group) => {
+            let name = format!("--group={}", group.name);
+            let image = group
+                .driver_vm
+                .iter()
+                .map(|it| format!("--driver-vm={}", it.image));
+            let lines = image.chain(group.entries.iter().flat_map(describe));
+            let lines = Vec::from_iter(lines.map(|line| format!("{line}\t{name}")));
+            if lines.is_empty() { vec![name] } else { lines }
+        }
+        Entry::UnpatchedQemu | Entry::Changed { .. } => Vec::new(),
     }
 }
 
@@ -204,20 +135,11 @@ fn list(virsh: &Virsh, domain: Option<String>) -> Result<()> {
         let xml = load(virsh, &domain, false)?;
         let name = domain::name(&xml)?;
         let entries = metadata::read(&xml).map_err(|error| error.context(name.clone()))?;
-        for line in entries.iter().filter_map(describe) {
+        for line in entries.iter().flat_map(describe) {
             writeln!(io::stdout(), "{name}\t{line}")?;
         }
     }
     Ok(())
-}
-
-fn detach(xml: &mut Xml, removed: &[Entry]) -> Result<()> {
-    let present = metadata::read(xml)?;
-    let is_absent = |entry: &&Entry| !present.iter().any(|other| domain::is_same(entry, other));
-    for absent in removed.iter().filter(is_absent).filter_map(describe) {
-        log::warn!("{absent} is not attached: `vhost-devfile libvirt list` shows what is");
-    }
-    domain::detach(xml, removed)
 }
 
 pub fn run(Args { connect, action }: Args) -> Result<()> {
@@ -229,26 +151,22 @@ pub fn run(Args { connect, action }: Args) -> Result<()> {
             emulator,
             unpatched_qemu,
         } => {
-            let qemu = match emulator {
-                Some(path) => Qemu::Patched(absolute(&path)?),
-                None if unpatched_qemu => Qemu::Unpatched,
-                None => Qemu::Same,
+            let emulator = match emulator {
+                Some(path) => Emulator::Other(selection::absolute(&path)?),
+                None if unpatched_qemu => Emulator::Original,
+                None => Emulator::Same,
             };
-            let (added, runtime) = (change.entries(spec)?, change.runtime(&virsh)?);
-            change.apply(&virsh, |xml| {
-                domain::attach(xml, &added, qemu, &runtime)?;
-                if change.only_prints() {
-                    return Ok(());
-                }
-                check::will_start(xml)
-            })
+            change.attach(&virsh, spec.as_deref(), &emulator)
         }
-        Action::Detach(change) => {
-            let removed = change.entries(None)?;
-            change.apply(&virsh, |xml| detach(xml, &removed))
-        }
+        Action::Detach(change) => change.detach(&virsh),
         Action::List { domain } => list(&virsh, domain),
+        Action::Refresh => change::refresh(&virsh),
         Action::Hook { operation } => hook::run(&operation),
-        Action::Acceptor { pid_file, args } => acceptor::run(&pid_file, &args),
+        Action::Acceptor {
+            pid_file,
+            group_socket,
+            args,
+        } => acceptor::run(&pid_file, group_socket.as_deref(), &args),
+        Action::Keep { user, args } => group_daemon::keep(user.as_deref(), &args),
     }
 }

@@ -2,9 +2,9 @@
 
 //! The paths of a running domain's files, both libvirt's and ours.
 
-use std::env;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use nix::unistd::{User, geteuid};
@@ -30,6 +30,14 @@ impl Runtime {
         directory.map(Self).context("set XDG_RUNTIME_DIR")
     }
 
+    /// The usual directory of a libvirtd that runs as this user.
+    pub fn usual() -> Self {
+        match geteuid() {
+            user if user.is_root() => Self::system(),
+            user => Self(format!("/run/user/{user}").into()),
+        }
+    }
+
     /// Derives the directory from a socket's path. The hook needs this, because libvirt removes the
     /// `XDG_*` variables from its environment.
     pub fn of_socket(socket: &Path) -> Option<Self> {
@@ -49,7 +57,7 @@ impl Runtime {
         self.0.ancestors().all(is_ours) && self.0.metadata().is_ok_and(|it| it.mode() & 0o002 == 0)
     }
 
-    fn is_system(&self) -> bool {
+    pub fn is_system(&self) -> bool {
         self.0 == Path::new(SYSTEM)
     }
 
@@ -57,14 +65,30 @@ impl Runtime {
         self.0.join(DIRECTORY)
     }
 
-    pub fn socket(&self, uuid: &str) -> PathBuf {
-        self.directory().join(format!("{uuid}.sock"))
+    pub fn create_directory(&self) -> Result<()> {
+        let directory = self.directory();
+        fs::create_dir_all(&directory)
+            .and_then(|()| fs::set_permissions(&directory, PermissionsExt::from_mode(0o755)))
+            .with_context(|| format!("cannot create {}", directory.display()))
     }
 
-    /// The file that holds the id of the acceptor's process group. It is locked while the acceptor
-    /// or one of its daemons runs.
-    pub fn lock(&self, uuid: &str) -> PathBuf {
-        self.directory().join(format!("{uuid}.pid"))
+    /// The socket at which a domain's QEMU reaches the daemon of `group`, or with `None` its own.
+    pub fn socket(&self, uuid: &str, group: Option<&str>) -> PathBuf {
+        self.directory().join(match group {
+            Some(group) => format!("{uuid}.{group}.sock"),
+            None => format!("{uuid}.sock"),
+        })
+    }
+
+    /// The directory in which a group's daemon has its sockets, each named by a domain's UUID.
+    pub fn group_directory(&self, group: &str) -> PathBuf {
+        self.directory().join(format!("{group}.group"))
+    }
+
+    /// The files in our directory.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let entries = self.directory().read_dir().into_iter().flatten();
+        entries.flatten().map(|entry| entry.path()).collect()
     }
 
     /// libvirt writes this file before QEMU runs.
@@ -74,14 +98,14 @@ impl Runtime {
     }
 
     /// The daemon's `--record-file`. Unlike the other files, it outlasts a reboot.
-    pub fn records(&self, uuid: &str) -> PathBuf {
+    pub fn records(&self, name: &str) -> PathBuf {
         // Look the home directory up, because the hook has no $HOME.
         let user = User::from_uid(geteuid()).ok().flatten();
         let state = match user.filter(|_| !self.is_system()) {
             Some(user) => user.dir.join(".local/state"),
             None => "/var/lib".into(),
         };
-        state.join(format!("vhost-devfile/libvirt/{uuid}.json"))
+        state.join(format!("vhost-devfile/libvirt/{name}.json"))
     }
 
     /// The system's log is beside libvirt's own logs, so that it is rotated with them.
@@ -96,8 +120,6 @@ impl Runtime {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
     #[test]
@@ -110,7 +132,7 @@ mod tests {
             assert!(!runtime.is_safe());
             std::os::unix::fs::chown(&base, Some(0), None).unwrap();
         }
-        std::fs::set_permissions(&base, PermissionsExt::from_mode(0o777)).unwrap();
+        fs::set_permissions(&base, PermissionsExt::from_mode(0o777)).unwrap();
         assert!(!runtime.is_safe());
     }
 }

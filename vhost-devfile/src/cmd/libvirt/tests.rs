@@ -2,8 +2,20 @@
 
 //! Tests of what `attach` and `detach` do to a domain's XML.
 
-use super::domain::Qemu;
-use super::{Entry, Runtime, Xml, command_line, domain, metadata};
+use super::group::{self, DriverVm, Group};
+use super::runtime::Runtime;
+use super::setting::Setting;
+use super::{Emulator, Entry, Xml, command_line, disk, domain, metadata};
+use crate::cmd::qemu::FrontEnd;
+
+const PACKAGED: &str = "/usr/bin/qemu-system-devfile";
+
+const OLD_DISK: FrontEnd = FrontEnd::BorrowedDisk {
+    has_reconnect_ms: false,
+};
+
+/// What the first release wrote for `--unpatched-qemu`.
+const GENERIC_DEVICE: &str = include_str!("../../../tests/daemon/released/unpatched-qemu.xml");
 
 const PLAIN: &str = "\
 <?xml version='1.0'?>
@@ -75,14 +87,32 @@ fn device(path: &str) -> Entry {
     Entry::Device { path, spec, record }
 }
 
-fn try_attach(text: &str, added: &[Entry], qemu: Qemu) -> anyhow::Result<String> {
+/// Of these emulators, only Debian's lacks our device.
+fn try_attach(text: &str, added: &[Entry], emulator: Emulator) -> anyhow::Result<String> {
     let mut xml = Xml::new(text.into())?;
-    domain::attach(&mut xml, added, qemu, &Runtime::system())?;
+    domain::attach(&mut xml, added, &emulator)?;
+    let front_end = match Setting::Emulator.get(&xml)?.as_deref() {
+        Some(PACKAGED | "/opt/qemu") => FrontEnd::Own,
+        _ => OLD_DISK,
+    };
+    domain::connect(&mut xml, front_end, &Runtime::system())?;
     Ok(xml.text().into())
 }
 
 fn attach(text: &str, path: &str) -> String {
-    try_attach(text, &[device(path)], Qemu::Same).unwrap()
+    try_attach(text, &[device(path)], Emulator::Same).unwrap()
+}
+
+fn group_of(name: &str, paths: &[&str]) -> Entry {
+    Entry::Group(Group {
+        name: name.into(),
+        entries: paths.iter().map(|path| device(path)).collect(),
+        ..Group::default()
+    })
+}
+
+fn join(text: &str, name: &str, paths: &[&str]) -> String {
+    try_attach(text, &[group_of(name, paths)], Emulator::Same).unwrap()
 }
 
 fn detach(text: &str, removed: &[Entry]) -> String {
@@ -98,7 +128,7 @@ fn daemon_args(text: &str) -> String {
 
 #[track_caller]
 fn assert_refused(text: &str, reason: &str) {
-    let error = try_attach(text, &[device("/dev/a")], Qemu::Same).unwrap_err();
+    let error = try_attach(text, &[device("/dev/a")], Emulator::Same).unwrap_err();
     assert!(format!("{error:#}").contains(reason), "{error:#}");
 }
 
@@ -110,7 +140,8 @@ fn attach_writes_version_1() {
         Entry::Device { path, spec, record },
         Entry::Argument("--notify=poll".into()),
     ];
-    assert_eq!(try_attach(PLAIN, &added, Qemu::Same).unwrap(), VERSION_1);
+    let emulator = Emulator::Other(PACKAGED.into());
+    assert_eq!(try_attach(PLAIN, &added, emulator).unwrap(), VERSION_1);
 }
 
 #[test]
@@ -126,7 +157,7 @@ fn version_1_still_starts_and_detaches() {
 fn a_record_makes_it_version_2_and_reaches_the_daemon() {
     let (path, spec, record) = ("/dev/b".into(), None, Some("tty <&> at=x".into()));
     let added = [Entry::Device { path, spec, record }];
-    let recorded = try_attach(VERSION_1, &added, Qemu::Same).unwrap();
+    let recorded = try_attach(VERSION_1, &added, Emulator::Same).unwrap();
     assert!(recorded.contains("libvirt\" version=\"2\""), "{recorded}");
     assert_eq!(
         daemon_args(&recorded),
@@ -208,8 +239,8 @@ fn an_empty_element_gets_children() {
 fn entries_written_by_hand_are_completed() {
     let entry = "<metadata><forward xmlns='urn:virtio-devfile:libvirt' version='1'>\
                  <device path='/dev/a'/></forward></metadata>";
-    let text = try_attach(&with(entry), &[], Qemu::Same).unwrap();
-    assert!(text.contains("<changed setting=\"emulator\"") && text.contains("'-chardev'"));
+    let text = try_attach(&with(entry), &[], Emulator::Same).unwrap();
+    assert!(text.contains("<changed setting=\"memory-access\"") && text.contains("'-chardev'"));
 }
 
 #[test]
@@ -220,9 +251,10 @@ fn any_path_survives() {
 
     let runtime = Runtime::of_socket("/a,b/virtio-devfile/x".as_ref()).unwrap();
     let mut xml = Xml::new(PLAIN.into()).unwrap();
-    domain::attach(&mut xml, &[device("/dev/a")], Qemu::Same, &runtime).unwrap();
-    let socket = runtime.socket(&domain::uuid(&xml).unwrap());
-    assert_eq!(command_line::socket(&xml).unwrap(), Some(socket));
+    domain::attach(&mut xml, &[device("/dev/a")], &Emulator::Same).unwrap();
+    domain::connect(&mut xml, OLD_DISK, &runtime).unwrap();
+    let socket = runtime.socket(&domain::uuid(&xml).unwrap(), None);
+    assert_eq!(domain::sockets(&xml).unwrap(), [(None, socket)]);
 }
 
 #[test]
@@ -241,31 +273,144 @@ fn the_address_suits_the_machine_and_is_free() {
 }
 
 #[test]
+fn the_domain_keeps_its_emulator_and_lends_a_disk() {
+    let text = attach(PLAIN, "/dev/a");
+    assert!(text.contains("<emulator>/usr/bin/kvm</emulator>"));
+    assert!(text.contains("'vhost-user-blk-pci,num-queues=3,queue-size=512,id="));
+    assert!(text.contains(".sock,reconnect=1'") && !text.contains("<disk"));
+}
+
+#[test]
 fn changing_qemu_remembers_the_original() {
-    let unpatched = try_attach(VERSION_1, &[], Qemu::Unpatched).unwrap();
+    let unpatched = try_attach(VERSION_1, &[], Emulator::Original).unwrap();
     assert!(unpatched.contains("<emulator>/usr/bin/kvm</emulator>"));
-    assert!(unpatched.contains("vhost-user-test-device-pci,virtio-id=37,"));
-    assert!(!unpatched.contains("reconnect-ms"));
+    assert!(unpatched.contains("'vhost-user-blk-pci,"));
     assert_eq!(attach(&unpatched, "/dev/a"), unpatched);
 
     for text in [VERSION_1, &unpatched] {
-        let other = try_attach(text, &[], Qemu::Patched("/opt/qemu".into())).unwrap();
+        let other = try_attach(text, &[], Emulator::Other("/opt/qemu".into())).unwrap();
         assert!(other.contains("<emulator>/opt/qemu<") && other.contains("'virtio-devfile-pci,"));
         assert_eq!(detach(&other, &[]), PLAIN);
     }
 }
 
 #[test]
+fn the_generic_device_becomes_a_disk_at_the_same_address() {
+    let is_outdated =
+        |text: &str| command_line::is_outdated(&Xml::new(text.into()).unwrap()).unwrap();
+    let text = try_attach(GENERIC_DEVICE, &[], Emulator::Same).unwrap();
+    assert!(is_outdated(GENERIC_DEVICE) && !is_outdated(&text) && !is_outdated(VERSION_1));
+    assert!(text.contains("bus=pci.0,addr=0x1f.0'") && !text.contains("unpatched-qemu/>"));
+    assert_eq!(daemon_args(&text), daemon_args(GENERIC_DEVICE));
+    assert_eq!(detach(&text, &[]), detach(GENERIC_DEVICE, &[]));
+}
+
+#[test]
+fn a_hot_plugged_disk_does_not_stay_in_the_definition() {
+    let attached = attach(PLAIN, "/dev/a");
+    let xml = Xml::new(attached.clone()).unwrap();
+    let element = disk::element(&xml, None, "/run/'a'".as_ref()).unwrap();
+    let text = attached.replace("<devices>", &format!("<devices>{element}"));
+    let xml = Xml::new(text.clone()).unwrap();
+    assert_eq!(disk::sockets(&xml).unwrap(), [(None, "/run/'a'".into())]);
+    assert!(
+        disk::element(&xml, Some("g"), "/s".as_ref())
+            .unwrap()
+            .contains("'vdy'")
+    );
+    assert_eq!(attach(&text, "/dev/a"), attached);
+    assert_eq!(detach(&text, &[]), PLAIN);
+}
+
+#[test]
+fn memory_is_shared_only_if_every_cell_is() {
+    let is_shared =
+        |extra: &str| domain::has_shared_memory(&Xml::new(with(extra)).unwrap()).unwrap();
+    let cells =
+        |second| format!("<cpu><numa><cell memAccess='shared'/><cell {second}/></numa></cpu>");
+    assert!(!is_shared("") && !is_shared(EXTRAS[3]) && is_shared(EXTRAS[4]));
+    assert!(!is_shared(&cells("")) && is_shared(&cells("memAccess='shared'")));
+    assert!(is_shared(&(cells("") + EXTRAS[4])));
+}
+
+#[test]
+fn each_group_has_a_qemu_device_that_keeps_its_address() {
+    let own = attach(PLAIN, "/dev/a");
+    let both = join(&own, "desk", &["/dev/k", "/dev/m"]);
+    assert!(both.contains("version=\"3\"") && both.contains("f9.desk.sock,"));
+    assert_eq!(daemon_args(&both), daemon_args(&own));
+    assert_eq!(join(&both, "desk", &[]), both);
+
+    let desk = "id=virtio-devfile.desk,chardev=virtio-devfile-socket.desk,bus=pcie.0,addr=0x1f.6'";
+    let only_desk = join(&detach(&both, &[device("/dev/a")]), "desk", &[]);
+    assert!(only_desk.contains(desk) && !only_desk.contains("0x1f.7"));
+    let one_left = detach(&only_desk, &[group_of("desk", &["/dev/k"])]);
+    assert!(one_left.contains("/dev/m") && !one_left.contains("/dev/k"));
+    assert_eq!(detach(&one_left, &[group_of("desk", &["/dev/m"])]), PLAIN);
+    assert_eq!(detach(&only_desk, &[group_of("desk", &[])]), PLAIN);
+    assert_eq!(detach(&both, &[]), PLAIN);
+}
+
+#[test]
+fn the_domains_of_a_group_stay_alike() {
+    let other = PLAIN.replace("0E1D2C3B", "11111111");
+    let texts = [
+        join(PLAIN, "g", &["/dev/new"]),
+        join(&other, "g", &["/dev/old"]),
+    ];
+    let mut domains = texts.map(|text| Xml::new(text).unwrap());
+    let uuids = domains.each_ref().map(|it| domain::uuid(it).unwrap());
+    let copy = |xml: &Xml| group::find([xml], "g").unwrap().unwrap();
+    group::spread_settings(&mut domains, "g").unwrap();
+    group::recount(&mut domains, "g").unwrap();
+    assert_eq!(copy(&domains[0]), copy(&domains[1]));
+    assert_eq!(copy(&domains[1]).entries, [device("/dev/new")]);
+    assert_eq!(copy(&domains[1]).domains, uuids);
+
+    domain::leave(&mut domains[0], "g").unwrap();
+    group::recount(&mut domains, "g").unwrap();
+    assert_eq!(copy(&domains[1]).domains, uuids[1..]);
+    group::spread_settings(&mut domains, "g").unwrap();
+    assert_eq!(domains[1].text(), other);
+}
+
+#[test]
+fn a_driver_vm_is_stored_and_does_not_mix_with_the_host() {
+    let driver_vm = [Entry::Group(Group {
+        name: "g".into(),
+        domains: Vec::new(),
+        driver_vm: Some(DriverVm {
+            image: "/a <b>".into(),
+            user: "u".into(),
+        }),
+        entries: vec![Entry::Argument("--usb=0403:6001".into())],
+    })];
+    let xml = Xml::new(try_attach(PLAIN, &driver_vm, Emulator::Same).unwrap()).unwrap();
+    let args = group::find([&xml], "g").unwrap().unwrap().daemon_args();
+    assert_eq!(args, ["driver-vm", "run", "/a <b>", "--usb=0403:6001"]);
+    assert!(try_attach(&join(PLAIN, "g", &["/dev/a"]), &driver_vm, Emulator::Same).is_err());
+}
+
+#[test]
 fn what_cannot_work_is_refused_with_the_cure() {
     let changed = |old, new| VERSION_1.replace(old, new);
-    assert_refused(&changed("version=\"1\"", "version=\"3\""), "upgrade");
-    assert_refused(&changed(" version=\"1\"", ""), "write version=\"2\"");
+    assert_refused(&changed("version=\"1\"", "version=\"4\""), "upgrade");
+    assert_refused(&changed(" version=\"1\"", ""), "write version=\"3\"");
     assert_refused(&changed("spec=", "spek="), "unknown attribute \"spek\"");
     assert_refused(&changed(":argument", ":option"), "unknown element");
     assert_refused(&changed("pc-q35-9.2", "microvm"), "use q35 or pc");
     assert_refused(&changed("0E1D", "../."), "is not a UUID");
     assert_refused(&changed("</os>", ""), "malformed");
     assert_refused("<network/>", "not a domain");
+    let grouped = join(PLAIN, "g", &["/dev/a"]);
+    assert_refused(
+        &grouped.replace("name=\"g", "name=\"../g"),
+        "cannot name a group",
+    );
+    assert_refused(
+        &grouped.replace("domains=\"", "domains=\"../ "),
+        "is not a UUID",
+    );
     let numa = "<cpu><numa><cell memAccess='private'/></numa></cpu>";
     assert_refused(&with(numa), "make it 'shared'");
 }

@@ -18,7 +18,7 @@ use devfile_ipc::channel;
 
 use super::output;
 use crate::supervisor::guest_command::GuestCommand;
-use crate::supervisor::status::snapshot::Snapshot;
+use crate::supervisor::status::snapshot::{Guest, Snapshot};
 use crate::supervisor::status::{is_status_socket, socket_named};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -86,6 +86,14 @@ fn ask(socket: &Path) -> anyhow::Result<(Snapshot, UnixStream)> {
         .map_err(|_| error_with("cannot read the answer: use the same version as the daemon"))?;
     let socket = socket.into();
     Ok((Snapshot { socket, ..snapshot }, stream))
+}
+
+/// The connected guests of the daemon at this status socket, or none if there is no daemon.
+pub fn guests(socket: &Path) -> anyhow::Result<Vec<Guest>> {
+    match UnixStream::connect(socket).map_err(|error| error.kind()) {
+        Err(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(Vec::new()),
+        _ => Ok(ask(socket)?.0.guests),
+    }
 }
 
 /// Sends `command` to the daemon, and returns once the daemon has carried it out.

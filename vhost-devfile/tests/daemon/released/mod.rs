@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
 //! Checks that files from the first release still load. Never change these samples: only add ones
-//! from later releases. The sample of a libvirt domain is in the daemon's unit tests for libvirt.
+//! from later releases. The tests for libvirt use the samples of a domain.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
