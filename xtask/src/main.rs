@@ -41,7 +41,12 @@ enum Command {
         /// Build only the first two, which suit any distribution and need no QEMU
         #[arg(long)]
         portable: bool,
+        /// Leave out the package of our QEMU, which takes most of the time
+        #[arg(long, conflicts_with = "portable")]
+        no_qemu: bool,
     },
+    /// Build the packages of the daemon and the guest driver, and install the daemon's
+    Install,
     /// Export the KVM series for `git am`, build its modules, and print where they are
     Kvm,
     /// Update the constants and layouts from which the built-in specs are compiled
@@ -65,8 +70,9 @@ fn main() -> ExitCode {
         Rig(command) => return command.run(),
         Fuzz(args) => fuzz::run(args),
         Build => build::run(),
-        Package { portable: true } => portable::run(),
-        Package { portable: false } => portable::run().and_then(|()| package::run()),
+        Package { portable: true, .. } => portable::run(),
+        Package { no_qemu, .. } => portable::run().and_then(|()| package::run(no_qemu)),
+        Install => package::install(),
         Kvm => kvm::run(),
         Specs => spec_abi::update(),
     })

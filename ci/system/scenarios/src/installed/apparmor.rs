@@ -10,7 +10,7 @@ use xtask::rig::{Config, Mode};
 use xtask::setup::layers::Layers;
 
 use super::container::Container;
-use super::libvirt::USUAL_HOST;
+use super::host::USUAL_HOST;
 
 const EXPORT: &str = "mkdir /kit
 cp -rL /etc/apparmor.d /sbin/apparmor_parser /etc/libvirt/hooks/qemu.d/virtio-devfile /kit";
@@ -88,8 +88,8 @@ fn check_hook(host: &Agent) -> Result<()> {
 }
 
 pub fn run(harness: &Harness) -> Result<()> {
-    let built = Packages::build(&harness.work)?;
-    let debs = [built.daemon.as_path(), &built.qemu];
+    let (built, qemu) = Packages::build_with_qemu(&harness.work)?;
+    let debs = [built.daemon.as_path(), &qemu];
     let layers = Layers::minimal()?.with(&[], &debs)?.with(USUAL_HOST, &[])?;
     let system = Container::start(harness, "system", &layers, &debs, &[])?;
     system.sh(EXPORT)?;

@@ -4,6 +4,8 @@
 mod apparmor;
 mod cargo_install;
 mod container;
+mod groups;
+mod host;
 mod libvirt;
 mod packages;
 mod port;
@@ -14,19 +16,28 @@ use anyhow::Result;
 use devfile_harness::{Harness, Scenario};
 
 const LIBVIRT: Scenario = scenario("installed/libvirt-lifecycle", libvirt::lifecycle);
-const UNPATCHED: Scenario = scenario("installed/libvirt-unpatched-qemu", libvirt::unpatched_qemu);
+const OWN_DEVICE: Scenario = scenario("installed/libvirt-own-device", libvirt::own_device);
+const SNAPSHOTS: Scenario = scenario("installed/libvirt-snapshots", libvirt::snapshots);
+const RUNNING: Scenario = scenario("installed/libvirt-running", libvirt::running);
+const UPGRADE: Scenario = scenario("installed/libvirt-upgrade", libvirt::upgrade);
+const GROUPS: Scenario = scenario("installed/libvirt-driver-vm", groups::run);
 const APPARMOR: Scenario = scenario("installed/apparmor", apparmor::run);
 const PACKAGES: Scenario = scenario("installed/packages", packages::run);
-const README: Scenario = scenario("installed/readme", readme::run);
+const README: Scenario = scenario("installed/readme", readme::three_commands);
+const BY_HAND: Scenario = scenario("installed/by-hand", readme::by_hand);
 const CARGO: Scenario = scenario("installed/cargo", cargo_install::run);
 const STATIC: Scenario = scenario("installed/static-daemon", portable::static_daemon);
 const TARBALL: Scenario = scenario("installed/driver-tarball", portable::driver_tarball);
 
 pub const ALL: &[Scenario] = &[LIBVIRT];
 pub const SLOW: &[Scenario] = &[
-    UNPATCHED, APPARMOR, PACKAGES, README, CARGO, STATIC, TARBALL,
+    OWN_DEVICE, SNAPSHOTS, RUNNING, UPGRADE, GROUPS, APPARMOR, PACKAGES, README, BY_HAND, CARGO,
+    STATIC, TARBALL,
 ];
-pub const ROOT_ONLY: &[Scenario] = &[LIBVIRT, UNPATCHED, APPARMOR, PACKAGES, README, TARBALL];
+pub const ROOT_ONLY: &[Scenario] = &[
+    LIBVIRT, OWN_DEVICE, SNAPSHOTS, RUNNING, UPGRADE, GROUPS, APPARMOR, PACKAGES, README, BY_HAND,
+    TARBALL,
+];
 
 /// The time limit is long because a first run must build the containers' layers.
 const fn scenario(name: &'static str, run: fn(&Harness) -> Result<()>) -> Scenario {

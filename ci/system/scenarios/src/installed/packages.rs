@@ -50,8 +50,8 @@ const ACTIVATE: &str = "echo 'device = [\"/dev/null\"]' >/etc/vhost-devfile/t.to
     print(len(peer.recv(20, socket.MSG_WAITALL)))'";
 
 pub fn run(harness: &Harness) -> Result<()> {
-    let built = Packages::build(&harness.work)?;
-    let debs = [built.daemon.as_path(), &built.qemu];
+    let (built, qemu) = Packages::build_with_qemu(&harness.work)?;
+    let debs = [built.daemon.as_path(), &qemu];
     let layers = Layers::minimal()?.with(&[], &debs)?;
     let payload = install_in_guest(harness, &built)?;
     let (guest, binds) = Port::prepare(harness, &payload)?;

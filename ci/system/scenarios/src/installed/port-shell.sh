@@ -10,6 +10,14 @@ if [ $$ = 1 ]; then
     for device in /sys/bus/virtio/devices/*; do
         echo add >"$device/uevent"
     done
+    # Obey `virsh shutdown` and `virsh reboot`, which press the power button.
+    modprobe -a button evdev
+    for name in /sys/class/input/event*/device/name; do
+        event=${name%/device/name}
+        grep -q 'Power Button' "$name" || continue
+        head -c 24 "/dev/input/${event##*/}" >/dev/null && busybox poweroff -f &
+    done
+    echo "port-shell is ready"
 fi
 
 # The port's node disappears when the daemon ends, and comes back with the next daemon.

@@ -65,11 +65,6 @@ impl Port {
             .into())
     }
 
-    /// Sends a command without waiting for an answer, which may never come.
-    pub fn send(&self, command: &str) -> Result<()> {
-        self.0.send(command)
-    }
-
     /// Runs a command that must succeed and print `expected`, with its lines joined by spaces.
     pub fn expect(&self, command: &str, expected: &str) -> Result<()> {
         self.0.expect(command, &format!("0 {expected}"))

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Runs the README's commands for a guest and for a device on the host, as the README has them.
+//! Runs the README's commands as it has them, with Debian's libvirt and QEMU.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,11 +8,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use devfile_harness::Harness;
 use xtask::checkout;
-use xtask::package::Packages;
+use xtask::package::{APT_INSTALL, Packages};
 use xtask::setup::layers::Layers;
 use xtask::setup::modules;
 
 use super::container::Container;
+use super::host::{BOOT, Host};
+use super::libvirt::set_speed;
 use super::port::{KERNEL_ARGS, Port};
 
 /// The QEMU options that the README abbreviates as `...`.
@@ -30,39 +32,71 @@ fn command(start: &str) -> Result<String> {
         .to_owned())
 }
 
-/// Runs the README's `make` in the VMs' root, and returns a tree of the added files. It runs in a
-/// container on this machine, which is much faster than a guest, so a fake `uname` gives the
-/// guest's kernel release.
-fn install_driver(harness: &Harness) -> Result<PathBuf> {
-    let root = &harness.artifacts.root;
-    modules::source()?.write_to(&harness.work.join("guest/upper/srv/guest-driver"))?;
-    let system = Container::start(harness, "guest", &Layers::of_vms(root)?, &[], &[])?;
+/// Runs `script` in the VMs' root, and returns a tree of the added files. It runs in a container on
+/// this machine, which is much faster than a guest. So `sudo` and `ssh` only run their command, and
+/// `uname` gives the guest's kernel release.
+fn in_guest(harness: &Harness, layers: &Layers, script: &str) -> Result<PathBuf> {
+    let system = Container::start(harness, "guest", layers, &[], &[])?;
     system.sh(&format!(
         r#"mkdir /tmp/bin; cd /tmp/bin
         printf '#!/bin/sh\nexec "$@"\n' >sudo
+        printf '#!/bin/sh\nshift; cd; exec sh -c "$*"\n' >ssh
         printf '#!/bin/sh\n[ "$1" = -r ] && echo {} || exec /bin/uname "$@"\n' >uname
         chmod +x *; PATH=$PWD:$PATH; export MAKEFLAGS=-j$(nproc)
         cd /srv
-        {}"#,
-        root.release,
-        command("make -C guest-driver")?
+        {script}"#,
+        harness.artifacts.root.release,
     ))?;
     system.stop()
 }
 
-pub fn run(harness: &Harness) -> Result<()> {
-    let payload = install_driver(harness)?;
+/// The commands that lead from a clone to a serial port in a running guest.
+pub fn three_commands(harness: &Harness) -> Result<()> {
+    // `cargo xtask install` builds on this machine, and installs in the host's container.
+    let built = Packages::build(&harness.work.join("guest/upper/srv/target/debian"))?;
+    let daemon = harness.work.join("host/upper/root/daemon.deb");
+    checkout::copy(&built.daemon, &daemon)?;
+    let cargo = format!(
+        "cargo() {{ test \"$*\" = 'xtask install'; {} /root/daemon.deb; }}",
+        APT_INSTALL.join(" ")
+    );
+    let install = format!("{cargo}\n{}", command("cargo xtask install")?);
+    let attach = command("sudo vhost-devfile libvirt attach")?.replace(" work ", " guest ");
+
+    // The guest's command comes first here, as its disk is made from the result.
+    let layers =
+        Layers::of_vms(&harness.artifacts.root)?.with(&[], &[&built.driver, &built.daemon])?;
+    let host = Host {
+        payload: Some(in_guest(harness, &layers, &command("ssh ")?)?),
+        debs: Vec::new(),
+        ..Host::usual(&built.daemon)?
+    };
+    host.run(harness, |host, guest| {
+        host.sh(BOOT)?;
+        host.sh(&install)?;
+        // The package has systemd do this, which the container lacks.
+        host.sh("kill -HUP $(cat /run/libvirtd.pid)")?;
+        let attach = format!("sudo() {{ \"$@\"; }}\n{attach}");
+        host.expect(&attach, "guest: changed, and started again")?;
+        guest.opened()?;
+        guest.expect("modinfo -n virtio_devfile | grep -c /updates/dkms/", "1")?;
+        set_speed(host, guest, 57600)
+    })
+}
+
+/// The commands for a QEMU that the user starts.
+pub fn by_hand(harness: &Harness) -> Result<()> {
+    modules::source()?.write_to(&harness.work.join("guest/upper/srv/guest-driver"))?;
+    let layers = Layers::of_vms(&harness.artifacts.root)?;
+    let payload = in_guest(harness, &layers, &command("make -C guest-driver")?)?;
     symlink("port-shell", payload.join("init"))?;
     let (guest, binds) = Port::prepare(harness, &payload)?;
 
     let built = Packages::build(&harness.work)?;
-    let debs = [built.daemon.as_path(), &built.qemu];
-    let layers = Layers::minimal()?.with(&[], &debs)?;
+    let Host { layers, debs, .. } = Host::usual(&built.daemon)?;
     let host = Container::start(harness, "host", &layers, &debs, &binds)?;
-    let daemon =
-        command("cargo run --release --")?.replace("cargo run --release --", "vhost-devfile");
+    let daemon = command("vhost-devfile --socket-path")?;
     let qemu = command("qemu-system-x86_64")?
-        .replace("qemu-system-x86_64", "qemu-system-devfile")
         .replace("-accel kvm", "-accel tcg,thread=multi")
         .replace("...", &format!("{REST_OF_QEMU} '{KERNEL_ARGS}'"));
     let result = (|| {
@@ -70,8 +104,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         host.spawn(&format!("{qemu} 2>/tmp/qemu.log"))?;
         // Only udev loads the driver, so this also checks that `make install` has run depmod.
         guest.opened()?;
-        guest.expect("stty -F /dev/devfile/ttyUSB0 57600", "")?;
-        host.expect("stty -F /dev/ttyUSB0 speed", "57600")
+        set_speed(&host, &guest, 57600)
     })();
     host.conclude("/tmp/*.log", result)
 }
