@@ -39,8 +39,8 @@ impl Mapped {
         let found = link.hold(&self.mapping, &self.mmap, self.flags, token);
         if matches!(found, Err(Errno::EREMOTE)) {
             log::warn!(
-                "cannot map a PCI BAR for the guest: use the KVM extension, or serve this device \
-                 from the host"
+                "the guest gets at most a copy of a PCI BAR: for the BAR itself, use the KVM \
+                 extension, or serve this device from the host"
             );
         }
         let (held, runs) = found?;
