@@ -56,6 +56,10 @@ impl TwoGuests {
 }
 
 pub fn guest_command(verb: &str, socket: &Path, rest: &[&str]) -> Output {
+    // The status socket, which takes the commands, appears a moment after the guest's.
+    if socket.exists() {
+        status(socket);
+    }
     let mut command = command();
     command.args(["guest", verb]).arg(socket).args(rest);
     command.output().unwrap()
