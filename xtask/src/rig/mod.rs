@@ -108,6 +108,8 @@ pub struct Config {
     /// The memory of each VM. An outer VM has room for the VMs within it, and 1 GiB more.
     #[default(1024)]
     pub memory_mib: u32,
+    /// More memory for each VM, in multiples of 8 KiB.
+    pub extra_kib: u32,
     /// Environment variables for commands on this machine.
     pub host_env: Vec<(String, String)>,
     /// Environment variables for commands in the VMs.

@@ -349,7 +349,7 @@ fn machine(
         memory_mib += DEBUG_KERNEL_MIB;
         kernel_args += DEBUG_KERNEL_ARGS;
     }
-    let memory = format!("{memory_mib}M");
+    let memory = format!("{}K", memory_mib * 1024 + resources.config.extra_kib);
     let mut disks = resources.disks.to_vec();
     let optional = [
         ("share", resources.share.clone()),

@@ -109,6 +109,11 @@ fn run(harness: &Harness, qemu: Option<StockQemu>, mode: Mode, steps: &[Step]) -
         .setup(format!("$PROGRAMS/fault_peer {far}\n{make_disk}"))
         .devices([&quiet, &stream, "/dev/urandom", "/dev/zero", &disk]);
     (config.stock_qemu, config.memory_mib) = (qemu, MEMORY_MIB);
+    if qemu == Some(Bookworm) {
+        // Under emulation, QEMU 7.2 can miss the guest's own writes to RAM whose size is a multiple
+        // of 256 KiB: for such a block it clears the dirty bits without telling the emulated TLB.
+        config.extra_kib = 8;
+    }
     harness.with_rig(config, |rig| {
         rig.guest().sh(FORMAT)?;
         let mut fixture = Fixture {
