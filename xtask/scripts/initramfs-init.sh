@@ -1,8 +1,8 @@
 #!/bin/sh
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 # The first process of a VM, under busybox. Its disks are the Debian root, this run's own files to
-# lay over it, and perhaps those that the kernel's arguments name: the shared directory, and the
-# modules of a kernel other than the root's. What is written stays in memory.
+# lay over it, and perhaps those that the kernel's arguments name: the shared directory, more
+# packages, and the modules of a kernel other than the root's. What is written stays in memory.
 set -e
 # Busybox runs its other applets through /proc/self/exe.
 /bin/busybox mount -t proc proc /proc
@@ -17,7 +17,13 @@ mount -t erofs -o ro /dev/vda /debian
 mount -t erofs -o ro /dev/vdb /payload
 mount -t tmpfs changes /changes
 mkdir /changes/upper /changes/work
-mount -t overlay -o lowerdir=/payload:/debian,upperdir=/changes/upper,workdir=/changes/work root /new
+layers=/payload:/debian
+if [ -n "${packages:-}" ]; then
+    mkdir /packages
+    mount -t erofs -o ro "/dev/$packages" /packages
+    layers=/payload:/packages:/debian
+fi
+mount -t overlay -o "lowerdir=$layers,upperdir=/changes/upper,workdir=/changes/work" root /new
 if [ -n "${modules:-}" ]; then
     mount -t erofs -o ro "/dev/$modules" /modules
     mkdir -p /changes/modules /changes/modules-work /payload-modules

@@ -53,6 +53,9 @@ pub struct Args {
     /// A directory to show read-only at /mnt in each VM
     #[arg(long, value_name = "DIR")]
     share: Option<PathBuf>,
+    /// A Debian package to unpack in each VM, such as usbutils or alsa-utils:i386
+    #[arg(long, value_name = "NAME")]
+    package: Vec<String>,
     /// An argument for the QEMU of the VM that has the devices
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     qemu_arg: Vec<String>,
@@ -103,6 +106,7 @@ fn boot_and_run(args: Args) -> Result<u8> {
         setup: (args.setup).map(|script| format!("exec sh -c {}", cmd::quote(&script))),
         devices: args.device,
         share: args.share,
+        packages: args.package,
         qemu_args: args.qemu_arg,
         daemon_args: args.daemon_arg,
         outer_kernel: args.outer_kernel,

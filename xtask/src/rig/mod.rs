@@ -83,6 +83,8 @@ pub struct Config {
     pub devices: Vec<String>,
     /// A directory for /mnt in each VM.
     pub share: Option<PathBuf>,
+    /// Debian packages to lay over the system of each VM.
+    pub packages: Vec<String>,
     /// QEMU's arguments for the VM that has the devices.
     pub qemu_args: Vec<String>,
     pub guest_qemu_args: Vec<String>,

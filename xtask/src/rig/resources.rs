@@ -15,8 +15,8 @@ use anyhow::{Result, ensure};
 use super::{Config, Vm, option_value};
 use crate::agent::{self, Agent, Deadline, Job, Process, Sink};
 use crate::cmd::Run;
-use crate::setup::Artifacts;
 use crate::setup::stock_qemu::StockQemu;
+use crate::setup::{Artifacts, extra_packages};
 use crate::{checkout, command};
 
 const INIT: &str = include_str!("../../scripts/init.sh");
@@ -39,6 +39,8 @@ pub struct Resources<'a> {
     pub disks: [PathBuf; 2],
     /// An image of the shared directory.
     pub share: Option<PathBuf>,
+    /// An image of `config.packages`.
+    pub packages: Option<PathBuf>,
     listeners: RefCell<HashMap<String, UnixListener>>,
 }
 
@@ -57,8 +59,11 @@ impl<'a> Resources<'a> {
             );
             artifacts.root.make_image(share, &scratch, "share.img")
         });
+        let packages = (!config.packages.is_empty())
+            .then(|| extra_packages::image(&artifacts.root, &config.packages));
         Ok(Self {
             share: share.transpose()?,
+            packages: packages.transpose()?,
             outer_artifacts: config.outer_kernel.map(Artifacts::native).transpose()?,
             artifacts,
             config,

@@ -353,12 +353,13 @@ fn machine(
     let mut disks = resources.disks.to_vec();
     let optional = [
         ("share", resources.share.clone()),
+        ("packages", resources.packages.clone()),
         ("modules", artifacts.root.modules_image()),
     ];
     let optional = optional
         .into_iter()
         .filter_map(|(name, disk)| Some((name, disk?)));
-    for ((name, disk), node) in optional.zip(["vdc", "vdd"]) {
+    for ((name, disk), node) in optional.zip(["vdc", "vdd", "vde"]) {
         kernel_args += &format!(" {name}={node}");
         disks.push(disk);
     }

@@ -51,23 +51,28 @@ pub fn proxy_settings() -> Result<Vec<String>> {
     Ok(proxies.map(str::to_owned).collect())
 }
 
-/// The state directory, and the architecture of the packages.
-pub struct Apt(TempDir, &'static str);
+/// The state directory, and the architectures of the packages, with the native one first.
+pub struct Apt(TempDir, &'static [&'static str]);
 
 impl Apt {
     /// Fetches the index of one suite. `kind` is `deb` or `deb-src`.
     pub fn new(kind: &str, suite: &str) -> Result<Self> {
-        Self::of_architecture("amd64", kind, suite)
+        Self::of_architectures(&["amd64"], kind, suite)
     }
 
     /// Fetches the index of the VMs' release for arm64.
     pub fn for_arm64() -> Result<Self> {
-        Self::of_architecture("arm64", "deb", SUITE)
+        Self::of_architectures(&["arm64"], "deb", SUITE)
     }
 
-    fn of_architecture(architecture: &'static str, kind: &str, suite: &str) -> Result<Self> {
+    /// Fetches the index of the VMs' release, with its 32-bit packages.
+    pub fn with_i386() -> Result<Self> {
+        Self::of_architectures(&["amd64", "i386"], "deb", SUITE)
+    }
+
+    fn of_architectures(names: &'static [&'static str], kind: &str, suite: &str) -> Result<Self> {
         packages::install(packages::ROOT)?;
-        let apt = Self(tempfile::tempdir()?, architecture);
+        let apt = Self(tempfile::tempdir()?, names);
         let dir = apt.0.path();
         fs::create_dir_all(dir.join("lists/partial"))?;
         fs::write(dir.join("status"), "")?;
@@ -105,8 +110,8 @@ impl Apt {
             format!("Dir::State::Lists={state}/lists"),
             format!("Dir::State::Status={state}/status"),
             format!("Dir::Cache={state}"),
-            format!("APT::Architecture={}", self.1),
-            format!("APT::Architectures={}", self.1),
+            format!("APT::Architecture={}", self.1[0]),
+            format!("APT::Architectures={}", self.1.join(",")),
             "Dir::Etc::SourceParts=-".into(),
             "Acquire::Languages=none".into(),
             "Acquire::Retries=3".into(),

@@ -5,6 +5,7 @@ mod apt;
 pub mod arm64;
 pub mod boot;
 mod debug_kernel;
+pub mod extra_packages;
 pub mod kernel;
 pub mod kvm;
 pub mod layers;

@@ -65,6 +65,8 @@ pub struct Root {
     pub release: String,
     /// The start of the cache key of whatever is built in this root.
     pub key: Key,
+    /// As `key`, but the same for every kernel.
+    pub packages_key: Key,
     pub kernel: Kernel,
     /// Where the kernel is unpacked, or `None` for the root's own kernel.
     kernel_dir: Option<PathBuf>,
@@ -96,6 +98,7 @@ impl Root {
         let release = release(&tree)?;
         Ok(Self {
             image: dir.join("root.img"),
+            packages_key: key.clone().with(&release),
             key: key.with(&release),
             kernel: Kernel::default(),
             kernel_dir: None,

@@ -27,6 +27,8 @@ pub struct Suite {
     #[serde(default)]
     pub native_in_guest: bool,
     #[serde(default)]
+    packages: Vec<String>,
+    #[serde(default)]
     pub qemu_args: Vec<String>,
     #[serde(default)]
     pub daemon_args: Vec<String>,
@@ -163,13 +165,14 @@ impl Suite {
         Ok(suite)
     }
 
-    /// Returns a rig configuration with the suite's mode, outer kernel, CPUs and memory.
+    /// Returns a rig configuration with the suite's mode, outer kernel, CPUs, memory and packages.
     pub fn machines(&self, mode: Mode) -> Config {
         let usual = Config::default();
         Config {
             mode,
             outer_kernel: self.outer_kernel.filter(|_| mode.is_nested()),
             cpus: self.cpus,
+            packages: self.packages.clone(),
             memory_mib: self.memory.unwrap_or(usual.memory_mib),
             ..usual
         }
