@@ -11,7 +11,7 @@
 #include <linux/usb/hcd.h>
 
 #include "../sysfs/shim.h"
-#include "../sysfs/stub_device.h"
+#include "tty_sysfs.h"
 
 #define DEVFILE_TTY_LINES	1000
 
@@ -34,8 +34,6 @@ static struct devfile_tty_family {
 	struct ida lines;
 } devfile_tty_families[] = { { "ttyUSB", true }, { "ttyACM", true }, { "ttyDF", false } };
 
-static IF_HAS(CONST_CLASS, const) struct class devfile_tty_port_class = { .name = "usb-serial" };
-
 static struct devfile_tty_family *devfile_tty_family(const struct devfile_identity *identity)
 {
 	struct devfile_tty_family *family = devfile_tty_families;
@@ -48,27 +46,6 @@ static struct devfile_tty_family *devfile_tty_family(const struct devfile_identi
 static unsigned int devfile_tty_first_line(const struct devfile_tty_family *family)
 {
 	return family->usb && READ_ONCE(devfile_tty_guest_has_usb) ? usb_first : 0;
-}
-
-/*
- * Adds the usb-serial port below the USB interface, whose port_number udev puts in the by-id
- * link.
- */
-static struct device *devfile_tty_add_port(struct devfile_identity *identity, int line)
-{
-	char text[VIRTIO_DEVFILE_IDENTITY_DRIVER_SIZE];
-	struct devfile_stub *port;
-
-	if (devfile_tty_family(identity) != devfile_tty_families || !identity->parent)
-		return NULL;
-	port = devfile_stub_alloc(&devfile_tty_port_class, NULL, identity->parent, "ttyUSB%d",
-				  line);
-	if (!port)
-		return ERR_PTR(-ENOMEM);
-	devfile_stub_file(port, "port_number", "%u",
-			  devfile_identity_number(identity, "device/port_number", 10, U8_MAX));
-	devfile_identity_variable(identity, "device/uevent", "DRIVER=", text, sizeof(text));
-	return devfile_stub_add(port, text);
 }
 
 static int devfile_tty_add(struct devfile_identity *identity)
@@ -84,7 +61,7 @@ static int devfile_tty_add(struct devfile_identity *identity)
 	err = devfile_identity_route(identity, MKDEV(family->driver->major, line));
 	if (err)
 		goto err_line;
-	port = devfile_tty_add_port(identity, line);
+	port = family == devfile_tty_families ? devfile_usb_serial_port_add(identity, line) : NULL;
 	err = PTR_ERR_OR_ZERO(port);
 	if (err)
 		goto err_line;
@@ -96,7 +73,7 @@ static int devfile_tty_add(struct devfile_identity *identity)
 	return 0;
 
 err_port:
-	devfile_stub_remove(port);
+	devfile_usb_serial_port_remove(port);
 err_line:
 	ida_free(&family->lines, line);
 	return err;
@@ -108,7 +85,7 @@ static void devfile_tty_remove(struct devfile_identity *identity)
 	unsigned int line = MINOR(identity->dev->devt);
 
 	tty_unregister_device(family->driver, line);
-	devfile_stub_remove(identity->data);
+	devfile_usb_serial_port_remove(identity->data);
 	ida_free(&family->lines, line);
 }
 
@@ -206,12 +183,12 @@ static void devfile_tty_undo_init(unsigned int families)
 	}
 	if (IS_ENABLED(CONFIG_USB))
 		usb_unregister_notify(&devfile_tty_usb_notifier);
-	class_unregister(&devfile_tty_port_class);
+	devfile_tty_sysfs_exit();
 }
 
 static int __init devfile_tty_init(void)
 {
-	int err = class_register(&devfile_tty_port_class);
+	int err = devfile_tty_sysfs_init();
 	unsigned int i;
 
 	if (err)
