@@ -2,10 +2,12 @@
 //! Builds guest-driver/ for the VMs' kernel.
 
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::overlay;
 use super::root::Root;
 use crate::cache::CacheDir;
 use crate::checkout::{self, Snapshot};
@@ -26,7 +28,8 @@ pub fn drop_ins() -> Result<Snapshot> {
 
 /// Builds a copy of `source` in `dir`, and returns what the build printed.
 pub fn make(root: &Root, source: &Snapshot, dir: &Path, options: &[&str]) -> Result<String> {
-    source.write_to(dir)?;
+    let nothing = tempfile::tempdir()?;
+    overlay::apply(source, nothing.path(), dir, &dir.join(".journal"))?;
     let log = dir.join(".log");
     root.command(dir, "make")
         .args(["--silent", "--keep-going", "M=/mnt", "modules"])
@@ -68,14 +71,19 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
         .with(UDEV_RULES)
         .with(source.key().name());
     CacheDir::open("modules")?.get(&key, "building the kernel modules", |out| {
-        let build = tempfile::tempdir()?;
-        eprint!("{}", make(root, &source, build.path(), &[])?);
+        // Each checkout keeps its build tree, so that an edit rebuilds only what it affects.
+        let tree_key = root
+            .key
+            .clone()
+            .with(checkout::top().as_os_str().as_bytes());
+        let (build, _lock) = CacheDir::open("modules-build")?.workspace(&tree_key)?;
+        eprint!("{}", make(root, &source, &build, &[])?);
 
         let modules = out.join("usr/lib/modules").join(&root.release);
         let updates = modules.join("updates");
-        for object in fs::read_to_string(build.path().join("modules.order"))?.lines() {
+        for object in fs::read_to_string(build.join("modules.order"))?.lines() {
             let module = Path::new(object.trim_start_matches("/mnt/")).with_extension("ko");
-            checkout::copy(&build.path().join(&module), &updates.join(&module))?;
+            checkout::copy(&build.join(&module), &updates.join(&module))?;
         }
         for file in fs::read_dir(index(root, &updates)?)? {
             let file = file?;
@@ -83,7 +91,7 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
         }
         drop_ins()?.write_to(&out.join("usr/lib/systemd/system"))?;
         let rules = out.join("usr/lib/udev/rules.d").join(UDEV_RULES);
-        checkout::copy(&build.path().join(UDEV_RULES), &rules)
+        checkout::copy(&build.join(UDEV_RULES), &rules)
     })
 }
 

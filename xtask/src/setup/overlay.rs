@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Lays qemu-device/ or kvm-patches/ over its upstream tree, touching only the files that must
+//! Lays our sources over a build tree, such as QEMU's or KVM's, touching only the files that must
 //! change, so that the next build is incremental.
 
 use std::collections::BTreeSet;
