@@ -138,6 +138,7 @@ static int devfile_apply_nodes(struct devfile_device *dev,
 	struct devfile_node *node, *next;
 	u32 i;
 
+	guard(mutex)(&dev->nodes_lock);
 	/* Removals first, so that a replugged device gets its name back. */
 	list_for_each_entry_safe(node, next, &dev->nodes, device_link)
 		if (!devfile_is_offered(offers, count, node->id))

@@ -148,8 +148,10 @@ static void devfile_remove(struct virtio_device *vdev)
 	disable_delayed_work_sync(&dev->control_work);
 	disable_delayed_work_sync(&dev->windows.revoked_work);
 	disable_work_sync(&dev->windows.state_work);
+	mutex_lock(&dev->nodes_lock);
 	list_for_each_entry_safe(node, next, &dev->nodes, device_link)
 		devfile_node_remove(node);
+	mutex_unlock(&dev->nodes_lock);
 	devfile_epoch_exit(&dev->epoch);
 	devfile_device_put(dev);
 }

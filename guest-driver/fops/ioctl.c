@@ -9,6 +9,7 @@
 #include "../node/file.h"
 #include "../virtio/device.h"
 #include "ioctl.h"
+#include "variable_sets.h"
 
 /*
  * Lower than the limit on a transfer, since the request and the reply both hold the data at once.
@@ -87,6 +88,13 @@ static void devfile_ioctl_renumber(struct devfile_walk *walk, u32 buffer, u32 of
 	struct devfile_ioctl *ioctl = container_of(walk, struct devfile_ioctl, walk);
 
 	devfile_renumber(ioctl->actions.file, ioctl->ranges[buffer].copy + offset, true);
+}
+
+static int devfile_ioctl_look_up(struct devfile_walk *walk, u64 key, u32 cmd)
+{
+	struct devfile_ioctl *ioctl = container_of(walk, struct devfile_ioctl, walk);
+
+	return devfile_variables_look_up(ioctl->actions.file, key, cmd, walk->variables);
 }
 
 static void devfile_ioctl_encode_references(struct devfile_ioctl *ioctl, __le32 *words)
@@ -198,6 +206,7 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		.walk.fetch = devfile_ioctl_fetch,
 		.walk.refer = devfile_ioctl_refer,
 		.walk.renumber = devfile_ioctl_renumber,
+		.walk.look_up = devfile_ioctl_look_up,
 		.walk.cmd = cmd,
 		.walk.arg = arg,
 		.walk.compat = in_compat_syscall(),

@@ -6,6 +6,7 @@
 #include "../node/file.h"
 #include "ioctl_resources.h"
 #include "result_actions.h"
+#include "variable_sets.h"
 
 /* Call before the request is sent. */
 void devfile_actions_init(struct devfile_actions *actions, struct file *file)
@@ -68,6 +69,10 @@ int devfile_run_action(struct devfile_actions *actions, const struct devfile_act
 	case DEVFILE_RENUMBER:
 		devfile_renumber(file, data + action->offset, false);
 		return 0;
+	case DEVFILE_DEVICE:
+		return devfile_translate_device(file, data + action->offset);
+	case DEVFILE_REMEMBER:
+		return devfile_variables_remember(file, action->key, actions->after.variables);
 	case DEVFILE_ADOPT:
 		if (actions->references)
 			devfile_references_adopt(actions->references, action->key, actions->stamp);

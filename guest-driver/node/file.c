@@ -67,6 +67,7 @@ struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct 
 	sema_init(&df->transfers[READ], DEVFILE_TRANSFERS_PER_FILE);
 	sema_init(&df->transfers[WRITE], DEVFILE_TRANSFERS_PER_FILE);
 	devfile_keys_init(&df->keys);
+	mutex_init(&df->sets.lock);
 	xa_init_flags(&df->regions, XA_FLAGS_ALLOC1 | XA_FLAGS_ACCOUNT);
 	df->release = devfile_call_alloc(dev, VIRTIO_DEVFILE_OP_RELEASE, 0, 0);
 	if (!df->release)
@@ -99,6 +100,7 @@ void devfile_file_free(struct devfile_file *df)
 	if (df->readiness.late)
 		devfile_call_put(df->readiness.late);
 	devfile_keys_exit(&df->keys);
+	kfree(df->sets.list);
 	put_device(df->keep);
 	xa_erase_irq(&df->node->dev->files, df->handle);
 	put_device(&df->node->sysfs);

@@ -39,6 +39,18 @@ struct devfile_readiness {
 };
 
 /**
+ * struct devfile_variable_sets - copies of the spec's variables; see fops/variable_sets.c
+ * @lock: protects the fields below
+ * @list: the copies, each with its key
+ * @count: the length of @list
+ */
+struct devfile_variable_sets {
+	struct mutex lock;	/* never held across a call */
+	struct devfile_variable_set *list;
+	u32 count;
+};
+
+/**
  * struct devfile_file - an open file
  * @node: the node that was opened, or whose driver returned the file; holds a reference
  * @spec: the node's spec, or the spec for this kind of returned descriptor
@@ -53,6 +65,7 @@ struct devfile_readiness {
  * @fasync: the receivers of SIGIO; protected by fasync_helper()'s locks
  * @keys: the addresses and descriptors that the file remembers between calls
  * @variables: the spec's variables; each is accessed with READ_ONCE() and WRITE_ONCE()
+ * @sets: what the spec has had remembered of @variables
  * @regions: the file's kept memory, by id
  * @next_region: protected by the lock of @regions
  *
@@ -71,6 +84,7 @@ struct devfile_file {
 	struct fasync_struct *fasync;
 	struct devfile_keys keys;
 	u64 variables[DEVFILE_SPEC_VARIABLES];
+	struct devfile_variable_sets sets;
 	struct xarray regions;
 	u32 next_region;
 };
@@ -100,5 +114,6 @@ struct devfile_call *devfile_file_call(struct file *file, u16 op, size_t body_le
 
 /* translate_number.c */
 void devfile_renumber(struct file *file, void *field, bool to_remote);
+int devfile_translate_device(struct file *file, void *field);
 
 #endif /* _DEVFILE_FILE_H */

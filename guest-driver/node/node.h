@@ -68,6 +68,7 @@ struct devfile_shadows {
  * @shim: the shim that has published the node; NULL if that has been unloaded
  * @name: the name in /dev/devfile; gets a suffix if another node has the same name
  * @devt: the device number whose opens lead to the node, or 0
+ * @shown_devt: the number of the node's file in /dev, or 0; may be read with READ_ONCE()
  * @cdev: the node's own cdev on @devt, from devfile_identity_override(), or NULL
  * @identity: shared with @shim
  *
@@ -88,6 +89,7 @@ struct devfile_node {
 	struct devfile_shim *shim;
 	char name[DEVFILE_UNIQUE_NAME_SIZE];
 	dev_t devt;
+	dev_t shown_devt;
 	struct cdev *cdev;
 	struct devfile_identity identity;
 };

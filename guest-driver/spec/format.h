@@ -76,7 +76,8 @@ struct spec_mapping_rules {
 #define SPEC_MODE_SIGNED	0x1	/* LOAD */
 #define SPEC_MODE_DIR		0x3	/* ARGUMENT, FOLLOW, KEEP, PIN: DEVFILE_DIR_* */
 #define SPEC_MODE_ALWAYS	0x4	/* only the engine uses this, and scale */
-#define SPEC_MODE_KEYED		0x1	/* DESCRIPTOR_IN */
+#define SPEC_MODE_KEYED		0x1	/* DESCRIPTOR_IN, GET_VARIABLE, SET_VARIABLE */
+#define SPEC_MODE_DEVICE	0x1	/* RENUMBER, in results: 8 bytes of major and minor */
 
 struct spec_insn {
 	u8 op;
@@ -124,8 +125,8 @@ enum spec_op {
 	SPEC_OP_TIMESTAMP,	/* the field is a time on clock r[a], in format mode */
 	SPEC_OP_SYNC,		/* r[d] bytes under key r[a] have been filled */
 	SPEC_OP_FORGET,		/* forget the keys from r[a] to r[d] */
-	SPEC_OP_GET_VARIABLE,	/* r[a] = variable imm */
-	SPEC_OP_SET_VARIABLE,	/* variable imm = r[a] */
+	SPEC_OP_GET_VARIABLE,	/* r[a] = variable imm; if keyed, look r[b] up with ioctl r[c] */
+	SPEC_OP_SET_VARIABLE,	/* variable imm = r[a]; if keyed, remember all under r[a] */
 	SPEC_OP_RENUMBER,	/* the shim translates the field's 4 bytes */
 	SPEC_OP_ESCAPE,		/* the engine runs its check number imm */
 	SPEC_OP_EXTEND,		/* follows ARGUMENT: a longer v[0], which the driver gets instead */

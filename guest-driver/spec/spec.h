@@ -112,6 +112,8 @@ static inline bool devfile_reference_is_pinned(const struct devfile_reference *r
  *	the walk.
  * @renumber: optional; called for a 4-byte field, within the valid bytes of a fetched copy, whose
  *	number the shim must translate for the back end
+ * @look_up: optional; replaces @variables with those that belong to a key, which the ioctl @cmd
+ *	can be asked for. An error ends the walk.
  * @variables: the file's spec variables, which are also sent to the engine
  * @proposed: the values that the walk has assigned to variables, for the walk over the results
  * @proposed_mask: a bit for each variable that the walk has assigned; starts as 0
@@ -130,6 +132,7 @@ struct devfile_walk {
 		     const void **data, u32 *valid);
 	int (*refer)(struct devfile_walk *walk, const struct devfile_reference *reference);
 	void (*renumber)(struct devfile_walk *walk, u32 buffer, u32 offset);
+	int (*look_up)(struct devfile_walk *walk, u64 key, u32 cmd);
 	u64 variables[DEVFILE_SPEC_VARIABLES];
 	u64 proposed[DEVFILE_SPEC_VARIABLES];
 	u32 proposed_mask;
@@ -150,6 +153,8 @@ enum devfile_action_type {
 	DEVFILE_FORGET,		/* forget the keys from key to last_key, and unpin their memory */
 	DEVFILE_RENUMBER,	/* the shim must turn the field's number into the guest's */
 	DEVFILE_ADOPT,		/* keep the call's next pinned memory under key */
+	DEVFILE_DEVICE,		/* turn the field's major and minor into the guest's */
+	DEVFILE_REMEMBER,	/* store the walk's variables under key */
 };
 
 enum devfile_time_format {

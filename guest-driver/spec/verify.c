@@ -98,6 +98,9 @@ static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kin
 	case SPEC_OP_FORGET:
 		return insn->a < SPEC_REGISTERS && insn->d < SPEC_REGISTERS;
 	case SPEC_OP_GET_VARIABLE:
+		return insn->a < SPEC_REGISTERS && imm < DEVFILE_SPEC_VARIABLES &&
+		       (!(insn->mode & SPEC_MODE_KEYED) ||
+			(insn->b < SPEC_REGISTERS && insn->c < SPEC_REGISTERS));
 	case SPEC_OP_SET_VARIABLE:
 		return insn->a < SPEC_REGISTERS && imm < DEVFILE_SPEC_VARIABLES;
 	default:

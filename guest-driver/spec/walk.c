@@ -171,6 +171,21 @@ static int renumber(struct walker *w, const struct spec_insn *insn)
 	return found < 0 ? found : 0;
 }
 
+static int get_variable(struct walker *w, const struct spec_insn *insn)
+{
+	u64 *variable = &w->walk->variables[le32_to_cpu(insn->imm)];
+
+	if (insn->mode & SPEC_MODE_KEYED && w->walk->look_up) {
+		int err = w->walk->look_up(w->walk, w->m.regs[insn->b], w->m.regs[insn->c]);
+
+		if (err)
+			return err;
+		*variable = w->m.regs[insn->b];
+	}
+	w->m.regs[insn->a] = *variable;
+	return 0;
+}
+
 static int execute(struct walker *w, const struct spec_insn *insn)
 {
 	switch (insn->op) {
@@ -188,8 +203,7 @@ static int execute(struct walker *w, const struct spec_insn *insn)
 	case SPEC_OP_PIN:
 		return refer(w, insn);
 	case SPEC_OP_GET_VARIABLE:
-		w->m.regs[insn->a] = w->walk->variables[le32_to_cpu(insn->imm)];
-		return 0;
+		return get_variable(w, insn);
 	case SPEC_OP_SET_VARIABLE:
 		w->walk->proposed[le32_to_cpu(insn->imm)] = w->m.regs[insn->a];
 		w->walk->proposed_mask |= 1U << le32_to_cpu(insn->imm);

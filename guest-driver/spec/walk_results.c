@@ -59,8 +59,8 @@ static int execute(struct spec_machine *m, const struct spec_insn *insn,
 		action.clock = m->regs[insn->a];
 		return act_on_field(m, insn, after, &action);
 	case SPEC_OP_RENUMBER:
-		action.type = DEVFILE_RENUMBER;
-		action.width = sizeof(s32);
+		action.type = insn->mode & SPEC_MODE_DEVICE ? DEVFILE_DEVICE : DEVFILE_RENUMBER;
+		action.width = action.type == DEVFILE_DEVICE ? 2 * sizeof(u32) : sizeof(s32);
 		return act_on_field(m, insn, after, &action);
 	case SPEC_OP_SYNC:
 		action.type = DEVFILE_SYNC;
@@ -81,7 +81,9 @@ static int execute(struct spec_machine *m, const struct spec_insn *insn,
 		return 0;
 	case SPEC_OP_SET_VARIABLE:
 		after->variables[le32_to_cpu(insn->imm)] = m->regs[insn->a];
-		return 0;
+		action.type = DEVFILE_REMEMBER;
+		action.key = m->regs[insn->a];
+		return insn->mode & SPEC_MODE_KEYED ? after->act(after, &action) : 0;
 	default:
 		return -ENOTTY;
 	}

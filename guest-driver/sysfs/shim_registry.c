@@ -16,6 +16,7 @@ static DEFINE_XARRAY(devfile_routes);
 
 static void devfile_unpublish(struct devfile_node *node)
 {
+	WRITE_ONCE(node->shown_devt, 0);
 	if (node->devt)
 		xa_erase(&devfile_routes, node->devt);
 	/*
@@ -47,6 +48,7 @@ static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
 		devfile_unpublish(node);
 		return err;
 	}
+	WRITE_ONCE(node->shown_devt, identity->dev->devt);
 	if (node->cdev)
 		devfile_cdev_claim_node(node->cdev, identity->directory, identity->dev);
 	if (dev_get_uevent_suppress(identity->dev)) {

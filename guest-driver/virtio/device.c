@@ -18,6 +18,7 @@ struct devfile_device *devfile_device_alloc(struct virtio_device *vdev)
 	kref_init(&dev->kref);
 	get_device(&vdev->dev);
 	dev->vdev = vdev;
+	mutex_init(&dev->nodes_lock);
 	INIT_LIST_HEAD(&dev->nodes);
 	xa_init_flags(&dev->files, XA_FLAGS_ALLOC1 | XA_FLAGS_LOCK_IRQ);
 	init_rwsem(&dev->peers_lock);

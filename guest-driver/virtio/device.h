@@ -38,7 +38,9 @@
  * @spin_ns: the longest that a caller spins
  * @max_transfer: the most data in one request; 0 until HELLO is answered
  * @control_work: keeps @nodes equal to the host's list
- * @nodes: used only by @control_work, and by remove once that work is disabled
+ * @nodes_lock: protects @nodes. Held across the control calls of a whole update, so wait for it
+ *	killably.
+ * @nodes: changed only by @control_work, and by remove once that work is disabled
  * @files: open files by handle; holding its lock keeps them alive while events are delivered
  * @next_handle: protected by the lock of @files
  * @windows: the shared memory regions in which mappings appear
@@ -76,6 +78,7 @@ struct devfile_device {
 	u32 max_transfer;
 
 	struct delayed_work control_work;
+	struct mutex nodes_lock;	/* taken before the shims' lock */
 	struct list_head nodes;
 	struct xarray files;
 	u32 next_handle;

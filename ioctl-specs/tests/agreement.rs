@@ -167,7 +167,8 @@ fn op_of_action(action: &Action) -> Op {
     match action {
         Action::Recall { .. } => Op::Recall,
         Action::Timestamp { .. } => Op::Timestamp,
-        Action::Renumber { .. } => Op::Renumber,
+        Action::Renumber { .. } | Action::Device { .. } => Op::Renumber,
+        Action::Remember { .. } => Op::SetVariable,
         Action::Sync { .. } => Op::Sync,
         Action::Forget { .. } => Op::Forget,
         Action::Adopt { .. } => Op::Adopt,

@@ -172,6 +172,11 @@ errors! {
     number_in_a_descriptor: rules("t_share", "in: fd in\nin: number") => 5, "`in` reads";
     number_never_sent: "ioctl T_PLAIN: out int { self: number }" => 3, "never sent";
     number_never_returned: after("in", "t_card", "", "card: number") => 5, "never comes back";
+    device_in_an_integer: after("out", "t_port", "", "id: device") => 5, "not a device number";
+    device_in_the_argument: rules("t_port", "node: device") => 4, "move it to an `after` block";
+    look_up_after_the_call: after("in", "t_port", "", "look_up v = id with T_PORT") => 5, "has run by now";
+    look_up_without_an_answer: after("in", "t_port", "look_up v = id with T_SUM", "") => 4, "cannot be asked";
+    look_up_after_a_read: after("in", "t_port", "look_up v = v with T_PORT", "") => 4, "move it up";
     seconds_in_a_struct: after("out", "t_stamps", "secret: opaque", "fine: seconds 0") => 5, "not a time";
     unknown_escape: rules("t_fill", "escape other") => 4, "expected `drm_properties`";
     escape_after_the_call: after("in", "t_fill", "", "escape drm_properties") => 5, "has run by now";

@@ -109,6 +109,24 @@ void devfile_renumber(struct file *file, void *field, bool to_remote)
 	memset(field, 1, 4);
 }
 
+int devfile_translate_device(struct file *file, void *field)
+{
+	memset(field, 1, 8);
+	return 0;
+}
+
+int devfile_variables_remember(struct file *file, u64 key, const u64 *variables)
+{
+	return 0;
+}
+
+int devfile_variables_look_up(struct file *file, u64 key, u32 cmd, u64 *variables)
+{
+	for (u32 i = 0; i < DEVFILE_SPEC_VARIABLES; i++)
+		variables[i] = mostly(&run.choices, 1, 1);
+	return 0;
+}
+
 u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 {
 	return VIRTIO_DEVFILE_HANDLE_FOREIGN;

@@ -199,7 +199,11 @@ impl Results for FakeCaller<'_> {
                 self.check_field(buffer, offset, format.width());
             }
             Action::Renumber { buffer, offset } => self.check_field(buffer, offset, 4),
-            Action::Sync { .. } | Action::Forget { .. } | Action::Adopt { .. } => {}
+            Action::Device { buffer, offset } => self.check_field(buffer, offset, 8),
+            Action::Sync { .. }
+            | Action::Forget { .. }
+            | Action::Adopt { .. }
+            | Action::Remember { .. } => {}
         }
         self.found.actions.push(*action);
         match self.found.actions.len() {

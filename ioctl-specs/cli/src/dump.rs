@@ -139,10 +139,17 @@ fn describe(insn: &Insn) -> String {
         Some(Op::Find) => format!("v{a} = find {field}"),
         Some(Op::Recall) => format!("u{} {field}: recall r{a}", 8 * d),
         Some(Op::Timestamp) => format!("{field}: time on clock r{a}, format {mode}"),
+        Some(Op::Renumber) if mode & MODE_DEVICE != 0 => format!("{field}: device"),
         Some(Op::Renumber) => format!("{field}: number"),
         Some(Op::Escape) => format!("escape {imm}"),
         Some(Op::Sync) => format!("sync r{d} bytes of r{a}"),
         Some(Op::Forget) => format!("forget r{a}..r{d}"),
+        Some(Op::GetVariable) if mode & MODE_KEYED != 0 => {
+            format!("r{a} = variable {imm}, look_up r{b} with r{c}")
+        }
+        Some(Op::SetVariable) if mode & MODE_KEYED != 0 => {
+            format!("remember variable {imm} = r{a}")
+        }
         Some(Op::GetVariable) => format!("r{a} = variable {imm}"),
         Some(Op::SetVariable) => format!("variable {imm} = r{a}"),
         Some(op) => format!("r{a} = {op:?}(r{b}, r{c})"),

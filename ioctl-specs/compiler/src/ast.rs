@@ -185,8 +185,18 @@ pub enum Statement {
     Reference(Field, Reference),
     Renumber(Field),
     Escape(u32, Escape),
+    LookUp(LookUp),
     /// Belongs in an `after` block.
     Action(u32, Action),
+}
+
+/// `look_up VARIABLE = KEY with IOCTL`
+#[derive(Clone)]
+pub struct LookUp {
+    /// Indexes [`File::variables`].
+    pub variable: u32,
+    pub key: Expr,
+    pub ioctl: CText,
 }
 
 #[derive(Clone)]
@@ -211,6 +221,10 @@ pub enum Action {
     Forget(Key, Key),
     /// Indexes [`File::variables`].
     Set(u32, Expr),
+    /// Like `Set`, and then stores all variables under the new value.
+    Remember(u32, Expr),
+    /// The field has a major and a minor number.
+    Device(Field),
 }
 
 /// The widths of a key's parts. They leave the top bit free for the key that `clear` uses, under

@@ -174,8 +174,10 @@ pub const MODE_SIGNED: u8 = 0x1;
 pub const MODE_DIR: u8 = 0x3;
 /// `Argument` and `Follow`: the driver writes the buffer even when it fails.
 pub const MODE_ALWAYS: u8 = 0x4;
-/// `DescriptorIn`: the file remembers the descriptor.
+/// `DescriptorIn`: the file remembers the descriptor. `GetVariable` and `SetVariable`: see there.
 pub const MODE_KEYED: u8 = 0x1;
+/// `Renumber`, in a program over results: the field is a major and a minor number.
+pub const MODE_DEVICE: u8 = 0x1;
 
 /// The mode of a `Timestamp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
@@ -257,11 +259,15 @@ pub enum Op {
     Sync = 28,
     /// The driver no longer uses what is remembered under the keys from `r[a]` to `r[d]`.
     Forget = 29,
-    /// `r[a]` = the variable `imm`
+    /// `r[a]` = the variable `imm`. With [`MODE_KEYED`], in a program over the argument, the guest
+    /// first gives the call the variables that it has under the key `r[b]`, or else those that the
+    /// ioctl `r[c]` sets for that key.
     GetVariable = 30,
-    /// The variable `imm` = `r[a]`
+    /// The variable `imm` = `r[a]`. With [`MODE_KEYED`], in a program over results, the guest then
+    /// stores all variables under the key `r[a]`.
     SetVariable = 31,
-    /// The field, of 4 bytes, is a number that the guest's shim translates.
+    /// The field, of 4 bytes, is a number that the guest's shim translates. With [`MODE_DEVICE`], it
+    /// has 8 bytes, and the guest driver translates it.
     Renumber = 32,
     /// The engine runs its check number `imm`, an [`Escape`], before the call.
     Escape = 33,

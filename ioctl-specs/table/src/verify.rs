@@ -268,6 +268,7 @@ fn insn_is_valid(insn: &Insn, nr_insns: usize, nr_kinds: usize) -> bool {
         Op::Escape => true,
         Op::Adopt => a < REGISTERS,
         Op::Sync | Op::Forget => a < REGISTERS && d < REGISTERS,
+        Op::GetVariable if mode & MODE_KEYED != 0 && b.max(c) >= REGISTERS => false,
         Op::GetVariable | Op::SetVariable => a < REGISTERS && (imm as usize) < VARIABLES,
         _ => a < REGISTERS && b < REGISTERS && c < REGISTERS,
     }

@@ -35,6 +35,10 @@ pub enum Action {
     /// The 4-byte field holds a number from the device's machine, such as a sound card's, which the
     /// guest's shim translates.
     Renumber { buffer: u32, offset: u32 },
+    /// The 8-byte field holds the major and minor numbers of a node of the device's machine.
+    Device { buffer: u32, offset: u32 },
+    /// Stores the variables, as they are now, under `key`.
+    Remember { key: u64 },
 }
 
 /// A finished call's buffers, and the receiver of the [`Action`]s for them.
@@ -89,7 +93,13 @@ fn run(
         match op {
             Op::Find => *machine.view_mut(insn.a) = find(&machine, insn, results)?,
             Op::GetVariable => machine.set(insn.a, variables[insn.imm.get() as usize]),
-            Op::SetVariable => variables[insn.imm.get() as usize] = machine.get(insn.a),
+            Op::SetVariable => {
+                let value = machine.get(insn.a);
+                variables[insn.imm.get() as usize] = value;
+                if insn.mode & MODE_KEYED != 0 {
+                    results.act(&Action::Remember { key: value })?;
+                }
+            }
             _ => {
                 if let Some(action) = action(&machine, op, insn)? {
                     results.act(&action)?;
@@ -134,6 +144,12 @@ fn action(machine: &Machine, op: Op, insn: &Insn) -> Result<Option<Action>, i32>
                     format,
                     clock: machine.get(insn.a),
                 })
+        }
+        Op::Renumber if insn.mode & MODE_DEVICE != 0 => {
+            machine.field(insn, 8)?.map(|offset| Action::Device {
+                buffer: machine.view(insn.b).index,
+                offset,
+            })
         }
         Op::Renumber => machine.field(insn, 4)?.map(|offset| Action::Renumber {
             buffer: machine.view(insn.b).index,

@@ -130,6 +130,10 @@ static int act(struct devfile_after *after, const struct devfile_action *a)
 		       a->clock);
 	else if (a->type == DEVFILE_RENUMBER)
 		printf("renumber %u %u, ", a->buffer, a->offset);
+	else if (a->type == DEVFILE_DEVICE)
+		printf("device %u %u, ", a->buffer, a->offset);
+	else if (a->type == DEVFILE_REMEMBER)
+		printf("remember %llu, ", a->key);
 	else if (a->type == DEVFILE_ADOPT)
 		printf("adopt %llu, ", a->key);
 	else if (a->type == DEVFILE_SYNC)

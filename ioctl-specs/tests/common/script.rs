@@ -207,6 +207,8 @@ fn describe_after(after: &After) -> String {
             )
         }
         Action::Renumber { buffer, offset } => format!("renumber {buffer} {offset}, "),
+        Action::Device { buffer, offset } => format!("device {buffer} {offset}, "),
+        Action::Remember { key } => format!("remember {key}, "),
         Action::Sync { key, len } => format!("sync {key} {len}, "),
         Action::Adopt { key } => format!("adopt {key}, "),
         Action::Forget { key, last_key } => format!("forget {key} {last_key}, "),

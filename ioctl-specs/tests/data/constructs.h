@@ -39,6 +39,7 @@ struct t_stamps {
 	void *secret;
 };
 struct t_card { __s32 card; __u32 seconds; __u32 microseconds; };
+struct t_port { __u32 id; __u32 count; struct { __u32 major; __u32 minor; } node; };
 struct t_record { __u32 stamped; __u32 pad; __u64 ns; };
 
 struct t_aligned { __u64 a; __u32 b; __u32 c; };
@@ -77,4 +78,6 @@ struct t_old_uid { __kernel_uid_t a; };
 #define T_CHECKED	_IO('t', 24)
 #define T_ITEMS		_IOWR('t', 25, struct t_flexible)
 #define T_JOIN		_IO('t', 26)
+#define T_PORT		_IOWR('t', 30, struct t_port)
+#define T_PORT_IDS	_IOW('t', 31, struct t_fill)
 #define T_AXIS(n)	_IOR('t', 0x20 + (n), __u32)

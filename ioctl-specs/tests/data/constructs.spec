@@ -15,6 +15,7 @@ related device/t*
 
 variable clock
 variable frame_size
+variable port
 data struct t_record after { if stamped { ns: time clock } }
 
 rules message {
@@ -125,6 +126,15 @@ ioctl T_CARD: inout struct t_card { card: number } after {
 }
 ioctl T_FRAME_SIZE: value after { set frame_size = arg }
 ioctl T_FRAMES: in struct t_fill { ids: in bytes[count * frame_size] }
+ioctl T_PORT: inout struct t_port after {
+    set frame_size = count
+    remember port = id
+    node: device
+}
+ioctl T_PORT_IDS: in struct t_fill {
+    look_up port = count with T_PORT
+    ids: out __u32[frame_size]
+}
 ioctl T_CHECKED: value { escape drm_properties }
 ioctl T_ITEMS: inout struct t_flexible { items: inout __u32[count] }
 ioctl T_JOIN: value { arg: fd in }

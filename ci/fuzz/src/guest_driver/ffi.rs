@@ -66,6 +66,7 @@ struct Walk<'a, 't> {
     fetch: extern "C" fn(&mut Self, &CBuffer, &mut *const u8, &mut u32) -> c_int,
     refer: extern "C" fn(&mut Self, &CReference) -> c_int,
     renumber: extern "C" fn(&mut Self, u32, u32),
+    look_up: Option<extern "C" fn(&mut Self, u64, u32) -> c_int>,
     variables: [u64; 4],
     proposed: [u64; 4],
     proposed_mask: u32,
@@ -206,7 +207,9 @@ extern "C" fn act(after: &mut After, c: &CAction) -> c_int {
         2 => Action::Sync { key, len },
         3 => Action::Forget { key, last_key },
         4 => Action::Renumber { buffer, offset },
-        _ => Action::Adopt { key },
+        5 => Action::Adopt { key },
+        6 => Action::Device { buffer, offset },
+        _ => Action::Remember { key },
     }))
 }
 
@@ -259,6 +262,7 @@ impl<'a> Spec<'a> {
             fetch,
             refer,
             renumber,
+            look_up: None,
             variables: caller.variables,
             proposed: [0; 4],
             proposed_mask: 0,

@@ -21,7 +21,7 @@ const EMPTY_KEY: i128 = 1 << 63;
 #[derive(Default)]
 pub struct After {
     recalls: bool,
-    reads_variable: bool,
+    pub reads_variable: bool,
 }
 
 impl Lowering<'_> {
@@ -64,6 +64,7 @@ impl Lowering<'_> {
                 "there is nothing to keep: add a `pinned` rule for the argument",
             ),
             (Statement::Escape(line, _), true) => (*line, too_late),
+            (Statement::LookUp(look_up), true) => (look_up.ioctl.line, too_late),
             (Statement::Refuse(refusal), true) => (refusal.errno.line, too_late),
             _ => return Ok(()),
         };
@@ -136,14 +137,6 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn get_variable(&mut self, index: u32, to: u8) {
-        if let Some(after) = &mut self.after {
-            after.reads_variable = true;
-        }
-        self.taint.reads += 1;
-        self.asm.immediate(Op::GetVariable, to, 0, index);
-    }
-
     pub(super) fn action(&mut self, action: &Action) -> Result<()> {
         let mark = self.asm.mark();
         let pair = |a, d| Insn {
@@ -168,15 +161,11 @@ impl Lowering<'_> {
                 let first = self.key(first, Missing::Lowest)?;
                 (Op::Forget, pair(first, self.key(last, Missing::Highest)?))
             }
-            Action::Set(index, value) => {
-                self.sets_variable = true;
-                let insn = Insn {
-                    a: self.value(value)?,
-                    imm: (*index).into(),
-                    ..Insn::default()
-                };
-                (Op::SetVariable, insn)
+            Action::Set(index, value) => (Op::SetVariable, self.set_variable(*index, value, 0)?),
+            Action::Remember(index, key) => {
+                (Op::SetVariable, self.set_variable(*index, key, MODE_KEYED)?)
             }
+            Action::Device(field) => (Op::Renumber, self.device(field)?),
         };
         self.asm.emit(op, insn);
         self.asm.release(mark);
@@ -184,7 +173,7 @@ impl Lowering<'_> {
     }
 
     /// Evaluates `expr` into a new register.
-    fn value(&mut self, expr: &Expr) -> Result<u8> {
+    pub(super) fn value(&mut self, expr: &Expr) -> Result<u8> {
         let register = self.asm.register()?;
         self.expr(expr, register)?;
         Ok(register)
@@ -231,6 +220,25 @@ impl Lowering<'_> {
         Ok(Insn {
             a,
             d: width,
+            ..self.field_operands(&place)
+        })
+    }
+
+    fn device(&mut self, field: &Field) -> Result<Insn> {
+        let place = self.find_result(field)?;
+        let has = |name, at| {
+            let member = place.ty.member(name);
+            member.is_some_and(|(offset, ty)| offset == at && ty.size == 4 && ty.is_integer())
+        };
+        if !has("major", 0) || !has("minor", 4) {
+            bail!(
+                field.line,
+                "`{field}` is not a device number: name a struct of a 32-bit `major` and `minor`"
+            );
+        }
+        self.access(&place, Usage::Number, field)?;
+        Ok(Insn {
+            mode: MODE_DEVICE,
             ..self.field_operands(&place)
         })
     }

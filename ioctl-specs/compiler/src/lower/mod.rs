@@ -8,6 +8,7 @@ mod references;
 mod rules;
 mod scope;
 mod taint;
+mod variables;
 
 use devfile_table::format::*;
 use devfile_table::{DIR_IN, DIR_OUT};

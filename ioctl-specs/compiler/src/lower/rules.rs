@@ -67,6 +67,7 @@ impl Lowering<'_> {
                 self.asm.immediate(Op::Escape, 0, 0, *escape as u32);
                 Ok(Covered::nothing())
             }
+            Statement::LookUp(look_up) => self.look_up(look_up).map(|()| Covered::nothing()),
             Statement::Let(name, value) => self.bind(name, value).map(|()| Covered::nothing()),
             Statement::Action(_, action) => self.action(action).map(|()| Covered::nothing()),
             Statement::Reference(field, Reference::DescriptorIn(None))

@@ -17,7 +17,7 @@ pub struct Taint {
     /// A length is tainted, so the driver may run past its buffer and into later ones.
     pub length: bool,
     /// The condition of an `if` is tainted.
-    condition: bool,
+    pub condition: bool,
     /// The first `opaque` field.
     pub opaque: Option<Field>,
 }
@@ -34,6 +34,7 @@ fn first_description(block: &[Statement]) -> Option<u32> {
         | Statement::Opaque(field)
         | Statement::Reference(field, _)
         | Statement::Renumber(field) => Some(field.line),
+        Statement::LookUp(look_up) => Some(look_up.ioctl.line),
         Statement::Escape(line, _) | Statement::Action(line, _) => Some(*line),
     })
 }

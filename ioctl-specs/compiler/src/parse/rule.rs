@@ -112,6 +112,8 @@ impl Parser<'_> {
             block.push(self.with_condition(refusal)?);
         } else if self.cursor.eat("escape") {
             block.push(Statement::Escape(line, self.escape()?));
+        } else if self.cursor.eat("look_up") {
+            block.push(Statement::LookUp(self.look_up()?));
         } else if self.cursor.eat("if") {
             block.push(self.conditional()?);
         } else if self.cursor.eat("each") {
@@ -141,6 +143,31 @@ impl Parser<'_> {
         }
     }
 
+    fn look_up(&mut self) -> Result<LookUp> {
+        let (variable, key) = self.assignment()?;
+        self.cursor.expect("with")?;
+        let name = self.cursor.word("the name of an ioctl")?;
+        Ok(LookUp {
+            variable,
+            key,
+            ioctl: self.constant(name.to_owned()),
+        })
+    }
+
+    /// Parses `VARIABLE = EXPR`.
+    fn assignment(&mut self) -> Result<(u32, Expr)> {
+        let line = self.cursor.line;
+        let name = self.cursor.word("a variable")?;
+        let Some(index) = self.file.variable(name) else {
+            bail!(
+                line,
+                "there is no variable `{name}`: put `variable {name}` above this line"
+            );
+        };
+        self.cursor.expect("=")?;
+        Ok((index, self.expr()?))
+    }
+
     /// Parses the optional `if` that follows a refusal.
     pub fn with_condition(&mut self, refusal: Refusal) -> Result<Statement> {
         let refuse = Statement::Refuse(refusal);
@@ -164,13 +191,15 @@ impl Parser<'_> {
             Statement::Action(line, Action::Recall(field, None))
         } else if self.cursor.eat("number") {
             Statement::Renumber(field)
+        } else if self.cursor.eat("device") {
+            Statement::Action(line, Action::Device(field))
         } else if self.cursor.eat("seconds") {
             Statement::Action(line, Action::Seconds(field, self.expr()?))
         } else if self.cursor.eat("time") {
             Statement::Action(line, Action::Timestamp(field, self.expr()?))
         } else {
             let target =
-                self.target("`in`, `out`, `inout`, `opaque`, `fd`, `recall`, `clear`, `number`, `seconds` or `time`")?;
+                self.target("`in`, `out`, `inout`, `opaque`, `fd`, `recall`, `clear`, `number`, `device`, `seconds` or `time`")?;
             if self.cursor.eat("pinned") {
                 return Ok(Statement::Reference(field, Reference::Kept(target, None)));
             }
@@ -208,7 +237,6 @@ impl Parser<'_> {
     }
 
     fn action(&mut self) -> Result<Option<Action>> {
-        let line = self.cursor.line;
         Ok(Some(if self.cursor.eat("sync") {
             let len = self.expr()?;
             self.cursor.expect("of")?;
@@ -226,15 +254,11 @@ impl Parser<'_> {
             self.cursor.expect(")")?;
             Action::Forget(first, last)
         } else if self.cursor.eat("set") {
-            let name = self.cursor.word("a variable")?;
-            let Some(index) = self.file.variable(name) else {
-                bail!(
-                    line,
-                    "there is no variable `{name}`: put `variable {name}` above this line"
-                );
-            };
-            self.cursor.expect("=")?;
-            Action::Set(index, self.expr()?)
+            let (variable, value) = self.assignment()?;
+            Action::Set(variable, value)
+        } else if self.cursor.eat("remember") {
+            let (variable, key) = self.assignment()?;
+            Action::Remember(variable, key)
         } else {
             return Ok(None);
         }))
