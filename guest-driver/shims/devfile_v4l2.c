@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The shim for cameras and other video devices: /dev/videoN. */
+/* The shims for cameras and other V4L2 devices: /dev/videoN, /dev/v4l-subdevN and the like. */
 #include <linux/slab.h>
 #include <media/v4l2-dev.h>
 #include <media/v4l2-device.h>
@@ -45,7 +45,7 @@ static void devfile_v4l2_free(struct video_device *video)
 	kfree(dv);
 }
 
-static int devfile_v4l2_add(struct devfile_identity *identity)
+static int devfile_v4l2_register(struct devfile_identity *identity, enum vfl_devnode_type type)
 {
 	struct devfile_v4l2 *dv = kzalloc(sizeof(*dv), GFP_KERNEL);
 	int err;
@@ -78,7 +78,7 @@ static int devfile_v4l2_add(struct devfile_identity *identity)
 	 */
 	dev_set_uevent_suppress(&dv->video.dev, true);
 
-	err = video_register_device(&dv->video, VFL_TYPE_VIDEO, -1);
+	err = video_register_device(&dv->video, type, -1);
 	if (err) {
 		devfile_v4l2_free(&dv->video);
 		return err;
@@ -87,6 +87,31 @@ static int devfile_v4l2_add(struct devfile_identity *identity)
 	identity->dev = &dv->video.dev;
 	identity->data = dv;
 	return 0;
+}
+
+/* All these types have the same ioctls, and so one spec. Only the node's name tells them apart. */
+static int devfile_v4l2_add(struct devfile_identity *identity)
+{
+	static const struct {
+		const char *prefix;
+		enum vfl_devnode_type type;
+	} others[] = {
+		{ "vbi", VFL_TYPE_VBI },
+		{ "radio", VFL_TYPE_RADIO },
+		{ "swradio", VFL_TYPE_SDR },
+		{ "v4l-touch", VFL_TYPE_TOUCH },
+	};
+	unsigned int i;
+
+	for (i = 0; i < ARRAY_SIZE(others); i++)
+		if (strstarts(identity->source, others[i].prefix))
+			return devfile_v4l2_register(identity, others[i].type);
+	return devfile_v4l2_register(identity, VFL_TYPE_VIDEO);
+}
+
+static int devfile_subdev_add(struct devfile_identity *identity)
+{
+	return devfile_v4l2_register(identity, VFL_TYPE_SUBDEV);
 }
 
 static void devfile_v4l2_remove(struct devfile_identity *identity)
@@ -101,8 +126,34 @@ static struct devfile_shim devfile_v4l2_shim = {
 	.add = devfile_v4l2_add,
 	.remove = devfile_v4l2_remove,
 };
-module_driver(devfile_v4l2_shim, devfile_shim_register, devfile_shim_unregister);
+
+static struct devfile_shim devfile_subdev_shim = {
+	.name = "v4l2_subdev",
+	.add = devfile_subdev_add,
+	.remove = devfile_v4l2_remove,
+};
+
+static int __init devfile_v4l2_init(void)
+{
+	int err = devfile_shim_register(&devfile_v4l2_shim);
+
+	if (err)
+		return err;
+	err = devfile_shim_register(&devfile_subdev_shim);
+	if (err)
+		devfile_shim_unregister(&devfile_v4l2_shim);
+	return err;
+}
+module_init(devfile_v4l2_init);
+
+static void __exit devfile_v4l2_exit(void)
+{
+	devfile_shim_unregister(&devfile_subdev_shim);
+	devfile_shim_unregister(&devfile_v4l2_shim);
+}
+module_exit(devfile_v4l2_exit);
 
 MODULE_ALIAS_DEVFILE_SHIM("v4l2");
+MODULE_ALIAS_DEVFILE_SHIM("v4l2_subdev");
 MODULE_DESCRIPTION("virtio-devfile shim for video devices");
 MODULE_LICENSE("GPL");

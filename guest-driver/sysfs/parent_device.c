@@ -5,6 +5,7 @@
  */
 #include <linux/idr.h>
 #include <linux/jhash.h>
+#include <linux/platform_device.h>
 #include <linux/slab.h>
 #include <linux/usb/ch9.h>
 
@@ -210,7 +211,9 @@ static struct devfile_stub *devfile_platform_device(int number)
 {
 	struct devfile_stub *stub;
 
-	stub = devfile_stub_alloc(&devfile_platform_class, NULL, NULL, "devfile.%d", number);
+	/* libcamera accepts a sensor without a firmware node only below /sys/devices/platform. */
+	stub = devfile_stub_alloc(&devfile_platform_class, NULL, &platform_bus, "devfile.%d",
+				  number);
 	/*
 	 * libdrm tells platform devices apart by MODALIAS. The guest makes this one up, and no
 	 * module matches it.

@@ -15,19 +15,19 @@ ioctl MEDIA_IOC_REQUEST_ALLOC: inout int { self: fd out media_request }
 
 # MEDIA_IOC_ENUM_LINKS does not say how long its arrays are: the caller knows that from an earlier
 # MEDIA_IOC_ENUM_ENTITIES. A generous bound would grant the driver the memory after the arrays.
-variable last_entity
-variable last_pads
-variable last_links
+variable entity_id
+variable nr_pads
+variable nr_links
 ioctl MEDIA_IOC_ENUM_ENTITIES: inout struct media_entity_desc after {
-    set last_entity = id
-    set last_pads = pads
-    set last_links = links
+    set nr_pads = pads
+    set nr_links = links
+    remember entity_id = id
+    dev: device
 }
 ioctl MEDIA_IOC_ENUM_LINKS: inout struct media_links_enum {
-    refuse ENOTTY "only the lengths for the last entity are known" if
-        entity != last_entity && (!null(pads) || !null(links))
-    pads: inout struct media_pad_desc[last_pads]
-    links: inout struct media_link_desc[last_links]
+    if !null(pads) || !null(links) { look_up entity_id = entity with MEDIA_IOC_ENUM_ENTITIES }
+    pads: out struct media_pad_desc[nr_pads]
+    links: out struct media_link_desc[nr_links]
 }
 
 # If an array is NULL, its count may hold any value.
@@ -36,4 +36,8 @@ ioctl MEDIA_IOC_G_TOPOLOGY: inout struct media_v2_topology {
     if !null(ptr_interfaces) { ptr_interfaces: inout struct media_v2_interface[num_interfaces] }
     if !null(ptr_pads) { ptr_pads: inout struct media_v2_pad[num_pads] }
     if !null(ptr_links) { ptr_links: inout struct media_v2_link[num_links] }
+} after {
+    each ptr_interfaces {
+        if position() < num_interfaces { devnode: device }
+    }
 }

@@ -11,7 +11,7 @@ sharing concurrent
 allow read, same_thread
 data struct snd_ctl_event
 
-attribute device/id
+attribute device/id, dev
 
 # The timer node comes first, so that a PCM node's timers exist by the time that the node appears.
 related subsystem/timer, device/pcmC*, device/midiC*

@@ -9,7 +9,7 @@ match subsystem sound name pcmC[0-9]*
 allow read, write, mmap, same_thread
 data bytes
 
-attribute device/id, pcm_class
+attribute device/id, pcm_class, dev
 # Capture nodes are not brought along. One is forwarded only if it is named, or with the whole card.
 related subsystem/timer, device/controlC*, device/pcmC*p
 

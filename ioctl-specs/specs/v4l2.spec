@@ -9,11 +9,16 @@ include <time.h>
 include "recent.h"
 
 match subsystem video4linux name video[0-9]*
+match subsystem video4linux name vbi[0-9]*
+match subsystem video4linux name radio[0-9]*
+match subsystem video4linux name swradio[0-9]*
+match subsystem video4linux name v4l-touch[0-9]*
 allow read, write, mmap
 data bytes
 mmap: copy at VIDIOC_QBUF, VIDIOC_PREPARE_BUF, VIDIOC_DQBUF, VIDIOC_STREAMON, VIDIOC_STREAMOFF
 
-attribute name, index
+attribute name, index, dev
+# Of these media nodes, the daemon takes the one whose graph has this node, and the graph's others.
 related device/media*
 
 queries VIDIOC_QUERYCAP, VIDIOC_QUERY*CTRL, VIDIOC_QUERYMENU, VIDIOC_ENUM*

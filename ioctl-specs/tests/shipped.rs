@@ -44,7 +44,8 @@ fn each_node_has_one_spec_or_none() {
         (("input", "event3", 13, 67), "evdev"),
         (("input", "mice", 13, 63), ""),
         (("video4linux", "video0", 81, 0), "v4l2"),
-        (("video4linux", "v4l-subdev0", 81, 1), ""),
+        (("video4linux", "v4l-subdev0", 81, 1), "v4l2_subdev"),
+        (("video4linux", "vbi0", 81, 2), "v4l2"),
         (("media", "media0", 240, 0), "media"),
         (("hidraw", "hidraw2", 241, 2), "hidraw"),
         (("scsi_generic", "sg0", 21, 0), "sg"),
@@ -123,6 +124,7 @@ fn each_spec_has_its_shim_and_operations() {
         ("uverbs", "uverbs", COMMANDS | READ | MMAP),
         ("uverbs_events", "", READ),
         ("v4l2", "v4l2", bytes | MMAP),
+        ("v4l2_subdev", "v4l2_subdev", 0),
     ];
     assert_eq!(found, expected);
 }
@@ -399,11 +401,19 @@ fn media_arrays_need_a_length() {
         })
         .shape()
     };
-    assert_eq!(
-        links_of(7),
-        Ok(vec![(40, INOUT), (40, INOUT), (156, INOUT)])
-    );
+    assert_eq!(links_of(7), Ok(vec![(40, INOUT), (40, OUT), (156, OUT)]));
     assert_eq!(links_of(8), errno(ENOTTY));
+}
+
+#[test]
+fn only_the_interfaces_that_the_driver_filled_are_translated() {
+    let topology = |count| sparse(72, &[(24, count), (32, 0x1000)]);
+    let (sent, filled) = ([topology(3), vec![0; 336]], [topology(2), vec![0; 336]]);
+    let devices = [48, 160].map(|offset| Action::Device { buffer: 1, offset });
+    assert_eq!(
+        actions(&shipped("media"), "MEDIA_IOC_G_TOPOLOGY", &sent, &filled),
+        Ok(devices.into())
+    );
 }
 
 #[test]

@@ -46,7 +46,7 @@ def others():
         check("feature", token.get_feature_report(3, 9), [3])
 
     camera = udev_view.sysfs(DEVICES[3])
-    check("cameras", len(list(Path("/dev").glob("video*"))), 2)
+    check("cameras", len(list(Path("/dev").glob("video*"))), 3)
     check("name", (camera / "name").read_text(), "vivid-000-vid-out\n")
     check("index", (camera / "index").read_text(), "1\n")
     (media,) = (camera / "device").glob("media*")

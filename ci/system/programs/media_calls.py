@@ -10,7 +10,7 @@ import time
 
 from common import DEVICES, buffer, check, holding, peek, run_case, syscall
 
-CAPTURE, OUTPUT, MEDIA = (os.open(path, os.O_RDWR) for path in DEVICES)
+CAPTURE, OUTPUT, MEDIA = (os.open(path, os.O_RDWR) for path in DEVICES[:3])
 NEXT_ENTITY = 1 << 31
 
 

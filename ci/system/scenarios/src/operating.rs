@@ -150,7 +150,7 @@ fn driver_vm(harness: &Harness) -> Result<()> {
     let mut daemon_args = with_status_socket(harness, "--trace");
     daemon_args.push("--deny-ioctl=VIDIOC_S_INPUT".into());
     let config = Config::default()
-        .setup("modprobe vivid; udevadm settle")
+        .setup("modprobe vivid node_types=0x1; udevadm settle")
         .devices(["/dev/video0"])
         .qemu_args(tablet)
         .daemon_args(daemon_args);
@@ -167,7 +167,6 @@ fn driver_vm(harness: &Harness) -> Result<()> {
                 "/dev/video0 video4linux v4l2 read-write vivid-000-vid-cap",
                 "/dev/hidraw0 hidraw hidraw read-write usb:0627:0001:T1",
                 "usb - read-write QEMU USB Tablet",
-                "/dev/vbi0 video4linux - read-write",
             ],
         )?;
         // The engine loses its link, and may end.

@@ -15,7 +15,7 @@ pub const ALL: &[Scenario] = &[Scenario::new(
 
 const KEYBOARD: &str = "--device=/tmp/keyboard";
 
-const SETUP: &str = "modprobe vivid
+const SETUP: &str = "modprobe vivid node_types=0x1
 link=/dev/input/by-id/usb-QEMU_QEMU_USB_Keyboard_K1-event-kbd
 until [ -e $link ]; do sleep 0.1; done
 ln -s $link /tmp/keyboard";

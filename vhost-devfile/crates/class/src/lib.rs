@@ -19,7 +19,7 @@ pub mod tap;
 mod v4l2;
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use devfile_engine::hooks::{Hooks, Target};
 use devfile_node::{Description, Error, Node};
@@ -54,6 +54,12 @@ pub trait Class: Sync {
     /// Fails unless a worker could open all that it needs to serve the node.
     fn check_access(&self, node: &Node) -> Result<(), Error> {
         node.check_permissions()
+    }
+
+    /// The directories in sysfs of the nodes that come along with `node`, given that a `related`
+    /// line of its spec has led to `found`.
+    fn relatives(&self, _node: &Node, found: &Node) -> Result<Vec<PathBuf>, Error> {
+        Ok(Vec::from_iter(found.sysfs().map(PathBuf::from)))
     }
 
     /// Opens the node for a guest. An error is a negated errno.

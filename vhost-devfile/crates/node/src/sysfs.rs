@@ -17,7 +17,8 @@ pub const NAME_ATTRIBUTES: [&str; 5] = [
     "device/id",
 ];
 
-pub(crate) fn numbered_link(is_block: bool, major: u32, minor: u32) -> PathBuf {
+/// The link in `/sys/dev` for a device number.
+pub fn numbered_link(is_block: bool, major: u32, minor: u32) -> PathBuf {
     let kind = if is_block { "block" } else { "char" };
     format!("/sys/dev/{kind}/{major}:{minor}").into()
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use devfile_node::{Description, Error, Node, Origin, identity};
+use itertools::Itertools;
 
 use super::selector::UsbSelector;
 
@@ -119,10 +120,16 @@ pub fn related_nodes(node: &Node, relations: &[Relation]) -> Vec<Result<Arc<Node
         let path = node.description.path.clone();
         node.chosen_by(Origin::Related, &path)
     };
+    let class = devfile_class::of(&node.description);
     let found = relations
         .iter()
         .flat_map(|relation| relation.directories(start))
         .filter_map(|device| unnamed_node_of(&device))
+        .map(|found| class.relatives(node, &found?))
+        .flatten_ok()
+        .filter_map(|device| {
+            device.map_or_else(|error| Some(Err(error)), |it| unnamed_node_of(&it))
+        })
         .map(|found| found.map(as_related))
         .collect();
     // If the node has gone, the search may have started from the next device at its sysfs path.

@@ -16,7 +16,7 @@ type Row = (&'static str, &'static str, &'static str);
 #[rustfmt::skip]
 const CLASSES: &[Row] = &[
     ("tty", "usbserial cdc_acm rfcomm 8250 8250_", "/dev/tty /dev/rfcomm /dev/pts/"),
-    ("v4l2 media", "videodev", "/dev/video /dev/media"),
+    ("v4l2 v4l2_subdev media", "videodev", "/dev/video /dev/v4l /dev/media"),
     ("evdev", "evdev", "/dev/input/"),
     ("hidraw", "hid usbhid", "/dev/hidraw"),
     ("snd_control snd_pcm snd_timer snd_rawmidi", "snd", "/dev/snd/"),
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn a_camera_gets_no_keyboard_disk_or_interface() {
         let modules = "usbcore mc videodev videobuf2_common uvcvideo virtio_devfile_link";
-        assert_eq!(classes(modules, "usb:046d:0825"), "v4l2 media");
+        assert_eq!(classes(modules, "usb:046d:0825"), "v4l2 v4l2_subdev media");
     }
 
     #[test]

@@ -1,25 +1,74 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 
-//! V4L2: `escape v4l2_payloads`, which checks that a control with a pointer really takes one.
+//! V4L2: the nodes that make up a camera, and `escape v4l2_payloads`, which checks that a control
+//! with a pointer really takes one.
 
+mod graph;
+
+use std::fs;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use devfile_base::sys;
 use devfile_base::sys::file::fd_arg;
 use devfile_base::sys::interrupt::syscall;
 use devfile_engine::hooks::{Hooks, IoctlCopies, Target};
+use devfile_node::{Error, Node, sysfs};
 use devfile_protocol::ERESTART;
 use devfile_table::format::Escape;
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 
-use crate::Class;
+use self::graph::Graph;
+use crate::{Class, Properties};
 
 pub(crate) struct V4l2;
 
 impl Class for V4l2 {
+    fn properties(&self) -> Properties {
+        Properties {
+            subsystems: &["video4linux"],
+            ..Properties::default()
+        }
+    }
+
+    /// Sysfs does not say which nodes belong together: one parent may have several cameras, and a
+    /// sensor has a parent of its own. Only the graph behind a media node does.
+    fn relatives(&self, node: &Node, found: &Node) -> std::result::Result<Vec<PathBuf>, Error> {
+        let mut directories = Vec::from_iter(found.sysfs().map(PathBuf::from));
+        if found.description.subsystem != "media" {
+            return Ok(directories);
+        }
+        let own = (node.description.major, node.description.minor);
+        let Some(camera) = graph_of(found)?.camera_with(own) else {
+            return Ok(Vec::new());
+        };
+        let link = |(major, minor)| sysfs::numbered_link(false, major, minor);
+        directories.extend(camera.into_iter().map(link).flat_map(fs::canonicalize));
+        Ok(directories)
+    }
+
     fn hooks(&self, target: &Target) -> Option<Box<dyn Hooks>> {
         target
             .has_escape(Escape::V4l2Payloads)
             .then(|| Box::new(Self) as _)
     }
+}
+
+/// Opening a media node has no effect on its device.
+fn graph_of(media: &Node) -> std::result::Result<Graph, Error> {
+    media.check_permissions()?;
+    let file = media.open_plainly(OFlag::O_RDONLY);
+    let graph = (file.map_err(sys::errno_in)).and_then(|file| Graph::read(file.as_fd()));
+    graph.map_err(|errno| {
+        let path = media.description.path.clone();
+        match errno {
+            // The device is being removed.
+            Errno::ENODEV | Errno::ENXIO | Errno::EIO => Error::Missing(path),
+            _ => Error::Other(path, errno.into()),
+        }
+    })
 }
 
 impl Hooks for V4l2 {
