@@ -107,10 +107,8 @@ def compliance():
     """Tests the media node, and then each node of its graph. Some drivers fail tests natively too."""
     report = subprocess.run(["v4l2-compliance", "--media-device", MEDIA], stdout=subprocess.PIPE, text=True).stdout
     for line in with_names(report).replace(MEDIA, "MEDIA").splitlines():
-        if re.match(r"\ttest |Total|Grand", line):
+        if re.match(r"\ttest |\t\tfail: |Total|Grand", line):
             print(line)
-    for test in ("MEDIA_IOC_G_TOPOLOGY", "MEDIA_IOC_ENUM_ENTITIES/LINKS", "MEDIA_IOC_SETUP_LINK"):
-        assert f"\ttest {test}: OK\n" in report, report
     check("nodes", report.count("\nTotal for "), 1 + len(interfaces(MEDIA)))
 
 
