@@ -13,6 +13,9 @@ related subsystem/timer, device/controlC*, device/pcmC*p
 
 queries SNDRV_RAWMIDI_IOCTL_*PVERSION, SNDRV_RAWMIDI_IOCTL_INFO, SNDRV_RAWMIDI_IOCTL_STATUS
 
+# A file that is open only for reading can set up nothing but its own input buffer.
+queries SNDRV_RAWMIDI_IOCTL_PARAMS
+
 ioctl SNDRV_RAWMIDI_IOCTL_PVERSION: out int
 ioctl SNDRV_RAWMIDI_IOCTL_USER_PVERSION, SNDRV_RAWMIDI_IOCTL_DROP, SNDRV_RAWMIDI_IOCTL_DRAIN: in int
 ioctl SNDRV_RAWMIDI_IOCTL_INFO: inout struct snd_rawmidi_info misdeclared after { card: number }
