@@ -7,23 +7,24 @@
 #include "kernel_io.h"
 
 /*
- * The open replaces these operations, but the VFS sets FMODE_CAN_READ only if they have
- * .read_iter.
+ * The open replaces these operations, but the VFS sets FMODE_CAN_READ and FMODE_CAN_WRITE only if
+ * they have .read_iter and .write_iter.
  */
 static const struct file_operations devfile_kernel_fops = {
 	.owner = THIS_MODULE,
 	.read_iter = devfile_read_iter,
+	.write_iter = devfile_write_iter,
 };
 
 /**
  * devfile_kernel_open_as() - open a node for the shim's own use
  * @identity: the node, which the caller keeps alive
- * @mode: O_RDONLY or O_RDWR
+ * @mode: O_RDONLY, O_WRONLY or O_RDWR, and optionally O_NONBLOCK
  *
  * Like every call on the file, the open waits for the back end, which may never answer. So call
  * this function from a task that can be killed.
  *
- * Return: a file for kernel_read(), the functions below and fput(), or an error
+ * Return: a file for kernel_read(), kernel_write(), the functions below and fput(), or an error
  * pointer.
  */
 struct file *devfile_kernel_open_as(struct devfile_identity *identity, int mode)

@@ -64,6 +64,7 @@ static struct devfile_card *devfile_card_get(struct devfile_identity *identity, 
 	*dc = (struct devfile_card) {
 		.card = card, .origin = origin, .remote_number = remote_number, .users = 1
 	};
+	mutex_init(&dc->devices_lock);
 	/* Only sysfs and /proc show these: CARD_INFO goes to the real card. */
 	devfile_identity_text(identity, "device/id", card->id, sizeof(card->id));
 	strscpy(card->driver, "devfile");
@@ -238,11 +239,17 @@ static int devfile_sound_add(struct devfile_identity *identity)
 	} else {
 		err = devfile_sound_add_stream(identity, dc->card, &name);
 	}
-	if (err)
+	if (err) {
 		devfile_card_put(dc);
-	else
-		devfile_identity_set_renumber(identity, devfile_sound_renumber);
-	return err;
+		return err;
+	}
+	devfile_identity_set_renumber(identity, devfile_sound_renumber);
+	if (name.type == SNDRV_DEVICE_TYPE_CONTROL)
+		dc->control_node = identity;
+	else if (name.type == SNDRV_DEVICE_TYPE_RAWMIDI && name.device < ARRAY_SIZE(dc->midi))
+		dc->midi[name.device].node = identity;
+	devfile_midi_update(dc);
+	return 0;
 }
 
 static void devfile_sound_remove(struct devfile_identity *identity)
@@ -256,6 +263,7 @@ static void devfile_sound_remove(struct devfile_identity *identity)
 		device_unregister(identity->dev);
 		return;
 	}
+	devfile_midi_forget(dc, identity);
 	devfile_identity_set_renumber(identity, NULL);
 	if (identity->dev == devfile_sound_control(dc->card)) {
 		/*

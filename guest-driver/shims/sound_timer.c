@@ -6,12 +6,11 @@
  */
 #include <linux/delay.h>
 #include <linux/file.h>
-#include <linux/kthread.h>
-#include <linux/sched/signal.h>
 #include <sound/timer.h>
 
 #include "../fops/kernel_io.h"
 #include "sound.h"
+#include "sound_thread.h"
 
 /* A card has a timer for each substream; the largest have about a hundred. */
 #define DEVFILE_MAX_TIMERS	512
@@ -46,22 +45,6 @@ struct devfile_mirror {
 	struct completion connected;
 	int err;
 };
-
-static struct task_struct *devfile_thread_start(int (*run)(void *data), void *data)
-{
-	struct task_struct *task = kthread_create(run, data, "devfile-timer");
-
-	if (!IS_ERR(task))
-		wake_up_process(get_task_struct(task));
-	return task;
-}
-
-/* SIGKILL stops the thread even while it waits for a back end that does not answer. */
-static void devfile_thread_stop(struct task_struct *task)
-{
-	send_sig(SIGKILL, task, 1);
-	kthread_stop_put(task);
-}
 
 static void devfile_mirror_deliver(struct snd_timer *timer, const struct devfile_timer_event *event)
 {
@@ -109,18 +92,17 @@ static int devfile_mirror_connect(struct snd_timer *timer)
 	return err > 0 ? -EIO : err;
 }
 
-static int devfile_mirror_read(void *data)
+static void devfile_mirror_read(void *data)
 {
 	struct snd_timer *timer = data;
 	struct devfile_mirror *mirror = timer->private_data;
 	struct devfile_timer_event events[8];
 	ssize_t len, i;
 
-	allow_kernel_signal(SIGKILL);
 	mirror->err = devfile_mirror_connect(timer);
 	complete(&mirror->connected);
 	if (mirror->err)
-		return 0;
+		return;
 
 	while (!kthread_should_stop()) {
 		len = kernel_read(mirror->file, events, sizeof(events), NULL);
@@ -136,7 +118,6 @@ static int devfile_mirror_read(void *data)
 		cond_resched();
 	}
 	fput(mirror->file);
-	return 0;
 }
 
 /* The timer core holds its global mutex here, so wait for the back end only for a limited time. */
@@ -146,13 +127,13 @@ static int devfile_mirror_open(struct snd_timer *timer)
 	int err = -ETIMEDOUT;
 
 	init_completion(&mirror->connected);
-	mirror->reader = devfile_thread_start(devfile_mirror_read, timer);
+	mirror->reader = devfile_sound_thread_start(devfile_mirror_read, timer, "devfile-timer");
 	if (IS_ERR(mirror->reader))
 		return PTR_ERR(mirror->reader);
 	if (wait_for_completion_timeout(&mirror->connected, DEVFILE_OPEN_GRACE))
 		err = mirror->err;
 	if (err)
-		devfile_thread_stop(mirror->reader);
+		devfile_sound_thread_stop(mirror->reader);
 	return err;
 }
 
@@ -160,7 +141,7 @@ static int devfile_mirror_close(struct snd_timer *timer)
 {
 	struct devfile_mirror *mirror = timer->private_data;
 
-	devfile_thread_stop(mirror->reader);
+	devfile_sound_thread_stop(mirror->reader);
 	return 0;
 }
 
@@ -193,6 +174,7 @@ static int devfile_mirror_add(struct devfile_card *dc, struct snd_timer_id *id)
 	struct snd_timer *timer;
 	int err;
 
+	guard(mutex)(&dc->devices_lock);
 	err = snd_timer_new(dc->card, "PCM", id, &timer);
 	if (err)
 		return err;
@@ -229,13 +211,12 @@ static int devfile_timers_list(struct devfile_card *dc, struct file *file)
 	return err;
 }
 
-static int devfile_timers_scan(void *data)
+static void devfile_timers_scan(void *data)
 {
 	struct devfile_card *dc = data;
 	struct file *file;
 	int err;
 
-	allow_kernel_signal(SIGKILL);
 	file = devfile_kernel_open(dc->timer_node);
 	err = PTR_ERR_OR_ZERO(file);
 	if (!err) {
@@ -247,7 +228,6 @@ static int devfile_timers_scan(void *data)
 			 "cannot list its timers (%pe), which dmix needs: see the daemon's log\n",
 			 ERR_PTR(err));
 	complete(&dc->scanned);
-	return 0;
 }
 
 /* Mirrors the card's timers, unless that has been done. */
@@ -260,7 +240,7 @@ void devfile_timers_add(struct devfile_card *dc, struct devfile_identity *timer_
 	init_completion(&dc->scanned);
 	dc->timer_node = timer_node;
 	get_device(timer_node->entry);
-	scanner = devfile_thread_start(devfile_timers_scan, dc);
+	scanner = devfile_sound_thread_start(devfile_timers_scan, dc, "devfile-timer");
 	if (IS_ERR(scanner)) {
 		put_device(timer_node->entry);
 		return;
@@ -274,6 +254,6 @@ void devfile_timers_remove(struct devfile_card *dc)
 {
 	if (!dc->scanner)
 		return;
-	devfile_thread_stop(dc->scanner);
+	devfile_sound_thread_stop(dc->scanner);
 	put_device(dc->timer_node->entry);
 }

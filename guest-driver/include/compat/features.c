@@ -17,6 +17,7 @@
 #include <linux/virtio_config.h>
 #include <linux/workqueue.h>
 #include <sound/core.h>
+#include <sound/seq_device.h>
 
 #if __has_include("linux/filelock.h")
 #include <linux/filelock.h>

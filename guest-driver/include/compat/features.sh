@@ -75,6 +75,7 @@ feature TTY_NO_WORKQUEUE TTY_DRIVER_NO_WORKQUEUE TTY_DRIVER_DYNAMIC_ALLOC
 function_exists SPI_ALLOC_HOST spi_alloc_host spi_alloc_master # 6.2
 feature SND_CTL_DEV_POINTER 'struct device\*ctl_dev;' 'struct device ctl_dev;' # 6.6
 function_exists SND_DEVICE_ALLOC snd_device_alloc snd_device_initialize # 6.6
+feature SND_SEQ_DRIVER_PROBE 'struct snd_seq_driver\{[^}]*\(\*probe\)' 'struct snd_seq_driver\{'
 function_exists GPIO_DEVICE_TO_DEVICE gpio_device_to_device gpiochip_remove # 6.7
 
 # block.h

@@ -78,6 +78,7 @@ pub const SLOW: &[&[Scenario]] = &[
     safety::SLOW,
     short_queue::SLOW,
     snapshots::SLOW,
+    sound::SLOW,
     spec_tools::SLOW,
     stock_qemu::SLOW,
 ];

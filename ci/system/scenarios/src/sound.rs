@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! Forwarded sound cards beside the guest's own card, which moves their numbers up by one.
+//! Forwarded sound cards beside the guest's own card, which moves their numbers up by one, and a
+//! MIDI interface that two guests share.
 
 use std::fs;
 use std::path::Path;
@@ -13,8 +14,15 @@ use xtask::rig::{Config, Rig, option_value};
 
 pub const ALL: &[Scenario] = &[Scenario::new("sound/beside-own-card", 400, beside_own_card)];
 
+pub const SLOW: &[Scenario] = &[Scenario::new("sound/shared-midi", 400, shared_midi)];
+
 const SETUP: &str = "until [ -e /dev/snd/controlC0 ]; do sleep 0.1; done
-modprobe snd_aloop pcm_substreams=4";
+modprobe snd_aloop pcm_substreams=4
+$PROGRAMS/midi_gadget.sh plug";
+
+const MIDI_SETUP: &str = "$PROGRAMS/midi_gadget.sh plug
+modprobe snd_virmidi midi_devs=2
+aconnect 'Virtual Raw MIDI 1-0' 'Virtual Raw MIDI 1-1'";
 
 /// Makes the guest's own card number 0. At boot it races the forwarded cards for that number.
 const RELOAD_OWN_CARD: &str = "until [ $(ls /dev/snd/controlC* | wc -l) = 1 ] &&
@@ -66,11 +74,15 @@ fn play(rig: &Rig, card: u32, wav: &Path) -> Result<()> {
     Ok(())
 }
 
+fn midi(case: &str) -> String {
+    format!("python3 $PROGRAMS/midi.py {case}")
+}
+
 fn beside_own_card(harness: &Harness) -> Result<()> {
     let (own, forwarded_wav) = (harness.work.join("own.wav"), harness.work.join("far.wav"));
     let config = Config::default()
         .setup(SETUP)
-        .devices(["/dev/snd/controlC0", "/dev/snd/controlC1"])
+        .devices([0, 1, 2].map(|card| format!("/dev/snd/controlC{card}")))
         .qemu_args(card_writing(&forwarded_wav))
         .guest_qemu_args(card_writing(&own));
     harness.with_rig(config, |rig| {
@@ -89,17 +101,63 @@ fn beside_own_card(harness: &Harness) -> Result<()> {
         ensure!(native == forwarded, "{native}\nbut forwarded:\n{forwarded}");
         play(rig, 1, &forwarded_wav).context("on the forwarded card")?;
 
-        // The engine dies while a program has a timer open and a DMA buffer mapped.
+        let native = rig.driver().sh(&midi("ports"))?;
+        let forwarded = rig.guest().sh(&midi("ports"))?;
+        ensure!(native == forwarded, "{native}\nbut forwarded:\n{forwarded}");
+        rig.guest().sh(&midi("notes"))?;
+        rig.guest().sh(&midi("sysex"))?;
+
+        // The engine dies while programs have a timer open, a DMA buffer mapped and a MIDI port
+        // connected.
+        let holder = rig.guest().start(&midi("hold"))?;
+        holder.expect_line("connected")?;
         let player = rig.guest().spawn(Job::shell(
             "ALSA_CARD=1 exec aplay -v -f dat /dev/zero 2>&1",
         ))?;
         while !player.line()?.contains("Direct Stream Mixing") {}
         rig.take_engine()?.signal(Signal::SIGKILL)?;
         ensure!(player.wait()?.status != 0, "aplay has not noticed");
+        holder.expect_line("gone")?;
         rig.driver().sh(AWAIT_CLOSED_STREAM)?;
         play(rig, 0, &own).context("on the guest's own card")?;
         rig.guest()
-            .sh("until modprobe -r devfile_sound; do sleep 0.1; done")?;
+            .sh("until modprobe -r devfile_sound devfile_seq; do sleep 0.1; done")?;
         rig.guest_mut().power_off()
+    })
+}
+
+/// Naming only the MIDI nodes makes each arrive before its card's control node.
+fn shared_midi(harness: &Harness) -> Result<()> {
+    let config = Config {
+        guests: 2,
+        ..Config::default()
+    };
+    let nodes = ["midiC0D0", "midiC1D0", "midiC1D1"].map(|name| format!("/dev/snd/{name}"));
+    harness.with_rig(config.setup(MIDI_SETUP).devices(nodes), |rig| {
+        let (first, second) = (&rig.guests()[0], &rig.guests()[1]);
+        first.sh(&midi("virtual"))?;
+
+        let holder = first.start(&midi("hold"))?;
+        holder.expect_line("connected")?;
+        second.expect(&midi("try_cable"), "EAGAIN EAGAIN")?;
+        rig.driver().expect(&midi("try_cable"), "EAGAIN EAGAIN")?;
+        rig.driver().sh("$PROGRAMS/midi_gadget.sh unplug")?;
+        holder.expect_line("gone")?;
+        rig.driver().sh("$PROGRAMS/midi_gadget.sh plug")?;
+        second.sh(&midi("sysex"))?;
+
+        // A back end that does not answer holds up neither a connection nor its end for good.
+        let holder = first.start(&format!("exec {}", midi("hold")))?;
+        holder.expect_line("connected")?;
+        rig.driver().pause()?;
+        holder.signal(Signal::SIGKILL)?;
+        holder.wait()?;
+        first.expect(&midi("try_output"), "ETIMEDOUT")?;
+        rig.driver().resume()?;
+        first.await_output(&midi("try_cable"), "done done")?;
+        first.sh(&midi("notes"))?;
+
+        rig.restart_daemon(&words("--read-only"))?;
+        rig.guest().expect(&midi("try_cable"), "done EACCES")
     })
 }
