@@ -181,6 +181,7 @@ static int kvm_link_connect(struct kvm_link_port *server, struct kvm_link_port *
 	link->owner = r;
 	link->id = server->id;
 	link->max_pinned = server->max_pinned;
+	link->log_dirty = client->log_dirty;
 	kref_init(&link->kref);
 	mutex_init(&link->lock);
 	xa_init_flags(&link->grants, XA_FLAGS_ALLOC | XA_FLAGS_ACCOUNT);
@@ -268,14 +269,19 @@ int kvm_link_create_port(struct kvm *kvm, struct kvm_link_port_args __user *argp
 
 	if (copy_from_user(&args, argp, sizeof(args)))
 		return -EFAULT;
-	if (args.flags & ~KVM_LINK_PORT_SERVER || kvm_arch_has_private_mem(kvm))
+	if (args.flags & ~(KVM_LINK_PORT_SERVER | KVM_LINK_PORT_LOG_DIRTY) ||
+	    kvm_arch_has_private_mem(kvm))
 		return -EINVAL;
+	/* A dirty ring belongs to a vCPU, and no vCPU of the client makes the writes. */
+	if (args.flags & KVM_LINK_PORT_LOG_DIRTY && kvm->dirty_ring_size)
+		return -EOPNOTSUPP;
 
 	port = kzalloc(sizeof(*port), GFP_KERNEL_ACCOUNT);
 	if (!port)
 		return -ENOMEM;
 	port->kvm = kvm;
 	port->server = args.flags & KVM_LINK_PORT_SERVER;
+	port->log_dirty = args.flags & KVM_LINK_PORT_LOG_DIRTY;
 	port->id = args.id;
 	if (port->server)
 		port->max_pinned = capable(CAP_IPC_LOCK) ? ULONG_MAX :

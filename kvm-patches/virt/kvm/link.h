@@ -13,6 +13,7 @@
  * @node: entry in the list of @kvm's ports
  * @link: a reference to the port's latest link, which may be disconnected, or NULL
  * @server: whether @kvm is to be the server
+ * @log_dirty: whether a link's writes to @kvm are to enter its dirty bitmap
  * @id: the number by which the server names the link in a hypercall
  * @max_pinned: the owner's RLIMIT_MEMLOCK in pages
  *
@@ -23,6 +24,7 @@ struct kvm_link_port {
 	struct list_head node;
 	struct kvm_link *link;
 	bool server;
+	bool log_dirty;
 	u32 id;
 	unsigned long max_pinned;
 };
@@ -58,6 +60,7 @@ struct kvm_link_channel {
  * @owner: identifies the link in the table of mapped pages
  * @id: copied from the server's port
  * @max_pinned: copied from the server's port
+ * @log_dirty: copied from the client's port
  * @lock: protects all the fields below, and is held across each copy
  * @client: the client VM; NULL once the link is disconnected, which happens
  *	before either VM is destroyed
@@ -81,6 +84,7 @@ struct kvm_link {
 	int owner;
 	u32 id;
 	unsigned long max_pinned;
+	bool log_dirty;
 	struct mutex lock;	/* outside any mmap_lock, never inside kvm_link_lock */
 	struct kvm *client;
 	struct kvm *server;

@@ -36,10 +36,28 @@ struct kvm_link_grant {
 	struct kvm_link_segment *segments;
 };
 
+/* mark_page_dirty() cannot be used, as the running vCPU is the server's. */
+static void kvm_link_mark_dirty(struct kvm *client, gfn_t gfn)
+{
+	struct kvm_memory_slot *slot;
+
+	guard(srcu)(&client->srcu);
+	slot = gfn_to_memslot(client, gfn);
+	if (slot && slot->dirty_bitmap) {
+		/* Whoever sees the bit must see the new data. */
+		smp_mb__before_atomic();
+		set_bit_le(gfn - slot->base_gfn, slot->dirty_bitmap);
+	}
+}
+
 static void kvm_link_unpin(struct kvm_link *link)
 {
-	if (link->page)
-		unpin_user_pages_dirty_lock(&link->page, 1, link->page_writable);
+	if (!link->page)
+		return;
+
+	if (link->page_writable && link->log_dirty)
+		kvm_link_mark_dirty(link->client, link->page_gfn);
+	unpin_user_pages_dirty_lock(&link->page, 1, link->page_writable);
 	link->page = NULL;
 }
 

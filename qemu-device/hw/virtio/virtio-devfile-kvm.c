@@ -24,6 +24,7 @@ struct kvm_link_port_args {
 
 #define KVM_CAP_LINK            19531
 #define KVM_LINK_PORT_SERVER    1
+#define KVM_LINK_PORT_LOG_DIRTY 2
 #define KVM_CREATE_LINK_PORT    _IOW(0xae, 0xf0, struct kvm_link_port_args)
 #define KVM_LINK_REVOKE         _IO(0xae, 0xf1)
 
@@ -34,7 +35,7 @@ void devfile_kvm_offer(DevfileKvmPort *port, struct vhost_dev *dev,
 {
     static uint32_t last_id;
     struct kvm_link_port_args args = {
-        .flags = server ? KVM_LINK_PORT_SERVER : 0,
+        .flags = server ? KVM_LINK_PORT_SERVER : KVM_LINK_PORT_LOG_DIRTY,
     };
     struct vhost_vring_file file = { .index = PORT_RING };
 

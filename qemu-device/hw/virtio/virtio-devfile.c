@@ -378,7 +378,7 @@ static void devfile_retry_end_epoch(void *opaque)
 
 /*
  * A back end that is cut off during a migration may not have logged all of its
- * writes.  It logs those that KVM makes for it only when it stops the rings.
+ * writes.
  */
 static void devfile_log_all_pages(VirtIODevfile *s)
 {

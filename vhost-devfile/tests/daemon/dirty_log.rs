@@ -155,7 +155,7 @@ impl back_end::Device for FailedDelegate {
 }
 
 #[test]
-fn a_delegate_s_ring_stops_with_all_pages_logged_and_in_a_state_that_loads() {
+fn a_delegate_s_ring_stops_with_no_page_logged_and_in_a_state_that_loads() {
     let directory = tempfile::tempdir().unwrap();
     let socket = directory.path().join("socket");
     let mut listener = Listener::new(&socket, false).unwrap();
@@ -168,6 +168,6 @@ fn a_delegate_s_ring_stops_with_all_pages_logged_and_in_a_state_that_loads() {
     let used_index = device.queues[QUEUE_REQUEST].layout.used_index();
     device.memory.store(used_index, 5);
     device.stop().unwrap();
-    assert_eq!(log.take().len() as u64, device.memory.size() / PAGE);
+    assert_eq!(log.take(), BTreeSet::new());
     assert_eq!(device.queues[QUEUE_REQUEST].base, 5);
 }

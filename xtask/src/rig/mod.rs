@@ -100,6 +100,8 @@ pub struct Config {
     pub outer_extras: Vec<(&'static str, PathBuf)>,
     /// Boot nothing within the outer VM.
     pub outer_only: bool,
+    /// Further VMs that will be launched within the outer VM, which must have ports for them.
+    pub later_inner_vms: Vec<String>,
     /// A script for the outer VM, before it starts the others.
     pub outer_setup: Option<String>,
     pub daemon_args: Vec<String>,

@@ -32,7 +32,8 @@ pub(super) fn boot(resources: &Resources) -> Result<Vm> {
     let mut args = nesting::make(resources.artifacts, &resources.scratch, &extras)?;
     args.extend(["-device".into(), "virtio-serial-pci,id=inner".into()]);
     let guests = (0..resources.config.guests).map(|index| numbered("guest", index));
-    for vm in guests.chain(["driver-vm".into()]) {
+    let later = resources.config.later_inner_vms.iter().cloned();
+    for vm in guests.chain(["driver-vm".into()]).chain(later) {
         // Listen before QEMU starts. QEMU would retry a failed connection, but prints an error
         // first.
         resources.agent_listener(&vm)?;

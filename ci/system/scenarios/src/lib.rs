@@ -110,6 +110,7 @@ pub const NESTED: &[&[Scenario]] = &[
     rdma::NESTED,
     safety::NESTED,
     sharing::NESTED,
+    snapshots::NESTED,
     stock_qemu::NESTED,
 ];
 pub const NESTED_BY_DEFAULT: &[Scenario] = &[kvm_selftests::OURS, kvm::STOPPED_RELAY];

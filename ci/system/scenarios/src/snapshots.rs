@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 //! A guest is saved, restored and migrated while snapshot_user.py uses its devices.
 
-use std::fs::{self, File};
-use std::io::{BufReader, Read};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario, VM_WORK};
 use serde_json::json;
-use xtask::rig::{Config, Mode, Rig, Vm};
+use xtask::rig::{Config, Mode, Rig, Vm, has_kvm};
 use xtask::setup::stock_qemu::StockQemu::{self, Bookworm, Trixie};
 
 use crate::disks::Loop;
+use crate::kvm;
 
 pub const ALL: &[Scenario] = &[
     Scenario::new("snapshots/restore/driver-vm", 400, |it| {
@@ -36,6 +36,11 @@ pub const SLOW: &[Scenario] = &[
     ON_OURS,
 ];
 
+pub const NESTED: &[Scenario] = &[Scenario::new("snapshots/kvm", 400, |it| {
+    let steps = [uses_kvm, migrate_to_file, uses_kvm, restore];
+    run(it, None, Mode::Kvm, &steps)
+})];
+
 /// These make a loop device.
 pub const ROOT_ONLY: &[Scenario] = &[MIGRATE_ON_BOOKWORM, RESTORE_ON_BOOKWORM, ON_TRIXIE, ON_OURS];
 
@@ -57,6 +62,9 @@ const ON_OURS: Scenario = Scenario::new("snapshots/host", 400, |it| {
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MEMORY_MIB: u32 = 320;
 const DISK_MIB: u64 = 8;
+
+/// The size of kvmclock's wall clock, which KVM writes to the guest's RAM when QEMU loads a VM.
+const WALL_CLOCK_BYTES: u64 = 12;
 
 /// A qcow2 file for `savevm`, which QEMU makes and removes by itself.
 const ADD_DRIVE: &str = "drive_add 0 if=none,id=saved,driver=null-co,size=1M,snapshot=on";
@@ -84,6 +92,9 @@ struct Fixture<'a, 'b> {
     /// fault_peer's directory and the disk, where the devices live.
     far: String,
     disk: String,
+    /// A directory on the machine that runs the guest's QEMU.
+    work: PathBuf,
+    runs_on_kvm: bool,
     has_windows: bool,
     is_mapped: bool,
     runs: u32,
@@ -109,6 +120,7 @@ fn run(harness: &Harness, qemu: Option<StockQemu>, mode: Mode, steps: &[Step]) -
         .setup(format!("$PROGRAMS/fault_peer {far}\n{make_disk}"))
         .devices([&quiet, &stream, "/dev/urandom", "/dev/zero", &disk]);
     (config.stock_qemu, config.memory_mib) = (qemu, MEMORY_MIB);
+    config.later_inner_vms = vec![destination_id(1)];
     if qemu == Some(Bookworm) {
         // Under emulation, QEMU 7.2 can miss the guest's own writes to RAM whose size is a multiple
         // of 256 KiB: for such a block it clears the dirty bits without telling the emulated TLB.
@@ -117,6 +129,11 @@ fn run(harness: &Harness, qemu: Option<StockQemu>, mode: Mode, steps: &[Step]) -
     harness.with_rig(config, |rig| {
         rig.guest().sh(FORMAT)?;
         let mut fixture = Fixture {
+            work: match mode.is_nested() {
+                true => "/tmp".into(),
+                false => harness.work.clone(),
+            },
+            runs_on_kvm: mode.is_nested() || has_kvm(),
             has_windows: qemu.or(harness.artifacts.stock_qemu).is_none(),
             is_mapped: false,
             runs: 0,
@@ -127,6 +144,10 @@ fn run(harness: &Harness, qemu: Option<StockQemu>, mode: Mode, steps: &[Step]) -
         };
         steps.iter().try_for_each(|step| step(&mut fixture))
     })
+}
+
+fn destination_id(run: u32) -> String {
+    format!("guest-{run}")
 }
 
 impl Fixture<'_, '_> {
@@ -187,48 +208,64 @@ impl Fixture<'_, '_> {
         self.await_release()
     }
 
-    /// Has QEMU write the guest's RAM to a file.
-    fn dump(&self, name: &str) -> Result<PathBuf> {
-        let path = self.harness.work.join(name);
-        let arguments = json!({ "val": 0, "size": MEMORY_MIB << 20, "filename": path });
-        self.rig.guest().qmp("pmemsave", arguments)?;
-        Ok(path)
+    /// Copies the RAM of the guest, which is stopped, to a file in `work`.
+    fn dump(&self, name: &str) -> Result<()> {
+        let (pid, work) = (self.rig.guest().qemu().pid()?, self.work.display());
+        let script = format!(
+            "ram=$(find /proc/{pid}/fd -lname '/memfd:memory-backend-memfd*' -print -quit)
+            cp --sparse=always $ram '{work}/{name}'"
+        );
+        self.rig.host().sh(&script).map(drop)
+    }
+
+    /// Checks that the dumps `sent` and `loaded` are the same, and removes them.
+    fn compare_dumps(&self) -> Result<()> {
+        let script = format!(
+            "cd '{}'
+            {{ cmp -l sent loaded || [ $? = 1 ]; }} | awk 'NR <= 100 {{ print $1 - 1 }}'
+            rm sent loaded",
+            self.work.display()
+        );
+        let addresses = self.rig.host().sh(&script)?;
+        let addresses: Result<Vec<u64>, _> = addresses.lines().map(str::parse).collect();
+        let addresses = addresses?;
+        let ends = addresses.first().zip(addresses.last());
+        ensure!(
+            ends.is_none_or(|(first, last)| self.runs_on_kvm && last - first < WALL_CLOCK_BYTES),
+            "bytes have arrived out of date, at {addresses:x?}"
+        );
+        Ok(())
+    }
+
+    /// Checks that the log has not made QEMU send most of the RAM again.
+    fn check_pages_sent(&self) -> Result<()> {
+        let info = self.rig.guest().qmp("query-migrate", json!({}))?;
+        let count = |name| info["ram"][name].as_u64().context(name);
+        let sent = (count("normal")? + count("duplicate")?) * count("page-size")?;
+        ensure!(sent < count("total")? * 3 / 2, "too many pages: {info}");
+        Ok(())
     }
 
     /// Ends the QEMU that the guest has left, and continues on the one that `destination` gives.
     fn move_to(&mut self, destination: impl FnOnce(&Rig) -> Result<Vm>) -> Result<()> {
-        let sent = self.dump("sent")?;
+        self.check_pages_sent()?;
+        self.dump("sent")?;
         self.rig.guest_mut().kill()?;
         self.await_release()?;
         let destination = destination(self.rig)?;
         self.rig.adopt_destination(destination)?;
-        compare(&sent, &self.dump("loaded")?)?;
+        self.dump("loaded")?;
+        self.compare_dumps()?;
         self.resume_restored()?;
         self.end_user()
     }
 
     fn move_through_file(&mut self) -> Result<()> {
-        let (file, id) = (self.harness.work.join("vm"), format!("guest-{}", self.runs));
+        let (file, id) = (self.work.join("vm"), destination_id(self.runs));
         self.rig.migrate(&format!("exec:cat >{}", file.display()))?;
         let uri = format!("exec:cat {}", file.display());
         self.move_to(|rig| rig.launch_destination(&id, "guest", &uri))
     }
-}
-
-/// Checks that two dumps of RAM are the same, and removes them.
-fn compare(sent: &Path, loaded: &Path) -> Result<()> {
-    let mut files = [File::open(sent)?, File::open(loaded)?].map(BufReader::new);
-    let mut pages = [[0; 4096]; 2];
-    for address in (0..MEMORY_MIB << 20).step_by(4096) {
-        for (file, page) in files.iter_mut().zip(&mut pages) {
-            file.read_exact(page)?;
-        }
-        ensure!(
-            pages[0] == pages[1],
-            "the page at {address:#x} has arrived out of date"
-        );
-    }
-    Ok([sent, loaded].into_iter().try_for_each(fs::remove_file)?)
 }
 
 /// Takes a snapshot, lets the guest and the disk move on, and goes back to the snapshot twice.
@@ -289,6 +326,11 @@ fn migrate(fixture: &mut Fixture) -> Result<()> {
     fixture.ask_peer("send")?;
     fixture.expect_user("calls", "works works works")?;
     daemon.check_running("the second daemon")
+}
+
+fn uses_kvm(fixture: &mut Fixture) -> Result<()> {
+    let is_linked = || Ok(!kvm::counters(fixture.rig)?.is_null());
+    (fixture.harness.deadline).until("KVM to carry the calls", TIMEOUT, is_linked)
 }
 
 fn driver_vm_stays(fixture: &mut Fixture) -> Result<()> {

@@ -19,6 +19,7 @@
 #define KVM_LINK_MAX_MAP_PAGES	(1 << 20)	/* over all maps of a link */
 
 #define KVM_LINK_PORT_SERVER	(1 << 0)
+#define KVM_LINK_PORT_LOG_DIRTY	(1 << 1)
 
 struct kvm_link_port_args {
 	__u32 flags;

@@ -143,10 +143,3 @@ impl CurrentLog {
         ram.iter().for_each(|region| (**region).bitmap().set(None));
     }
 }
-
-/// Logs every page, for writes whose places this process does not know.
-pub(crate) fn mark_all(ram: &Ram) {
-    for region in ram.iter() {
-        (**region).bitmap().mark_dirty(0, region.size());
-    }
-}

@@ -15,7 +15,7 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, VolatileSlice};
 
-use crate::{Chain, Memory, dirty_log};
+use crate::{Chain, Memory};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -27,7 +27,7 @@ enum Phase {
 }
 
 /// Serves a ring in place of this process, as KVM does. It is called whenever the ring starts or
-/// stops.
+/// stops. It must itself report the pages that it writes to QEMU.
 pub trait Delegate: Send {
     fn start(&self, queue: &Queue, kick: BorrowedFd, call: BorrowedFd);
 
@@ -70,8 +70,6 @@ impl State {
         if let Some(next) = next.or_else(|| Some(used()?.0)) {
             self.queue.set_next_avail(next);
         }
-        // A delegate does not log its writes, which may have gone to any page.
-        dirty_log::mark_all(&self.memory);
     }
 
     fn watch_kick(&self) -> Result<()> {

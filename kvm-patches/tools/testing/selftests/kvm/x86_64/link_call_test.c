@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Tests for KVM_HC_LINK: its operations, and the calls that it must refuse. */
+#include <linux/bitmap.h>
 #include <linux/virtio_ring.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -64,7 +65,7 @@ FIXTURE_SETUP(link)
 	struct kvm_link_irq_args irq = {};
 	int i;
 
-	link_vm_create(&self->client, 0);
+	link_vm_create(&self->client, KVM_LINK_PORT_LOG_DIRTY);
 	link_vm_create(&self->server, KVM_LINK_PORT_SERVER);
 	self->link = link_connect(&self->server, &self->client);
 	ASSERT_GE(self->link, 0);
@@ -235,6 +236,43 @@ TEST_F(link, stopped_queue_is_left_alone)
 	EXPECT_EQ(call(COMPLETE, .grant = grant), 0);
 	EXPECT_EQ(self->used->idx, 1);
 	EXPECT_EQ(call(TAKE), KVM_LINK_TAKEN);
+}
+
+/* Checks that exactly the pages of @gpas are dirty in the client, and clears the log. */
+static void assert_dirty(struct _test_data_link *self, const u64 *gpas, int nr_gpas)
+{
+	DECLARE_BITMAP(expected, LINK_PAGES) = {};
+	DECLARE_BITMAP(dirty, LINK_PAGES);
+	int i;
+
+	for (i = 0; i < nr_gpas; i++)
+		__set_bit((gpas[i] - LINK_GPA) / PAGE_SIZE, expected);
+	kvm_vm_get_dirty_log(self->client.vm, LINK_SLOT, dirty);
+	for (i = 0; i < LINK_PAGES; i++)
+		TEST_ASSERT(test_bit(i, dirty) == test_bit(i, expected), "page %d is wrong", i);
+}
+
+TEST_F(link, exactly_the_written_pages_are_logged)
+{
+	u64 grant = take(self, 0);
+
+	vm_set_user_memory_region(self->client.vm, LINK_SLOT, KVM_MEM_LOG_DIRTY_PAGES, LINK_GPA,
+				  LINK_PAGES * PAGE_SIZE, self->client.ram);
+	ASSERT_EQ(call(READ, .grant = grant, .len = REQUEST_LEN), 0);
+	assert_dirty(self, NULL, 0);
+	ASSERT_EQ(call(WRITE, .grant = grant, .len = REPLY_LEN), 0);
+	assert_dirty(self, (u64[]){ REPLY, REPLY + REPLY_LEN - 1 }, 2);
+	ASSERT_EQ(call(COMPLETE, .grant = grant, .len = 1, .used = REPLY_LEN), 0);
+	assert_dirty(self, (u64[]){ REPLY, USED }, 2);
+}
+
+TEST(dirty_ring_cannot_be_logged_to)
+{
+	struct link_vm client = { .vm = vm_create_barebones() };
+
+	vm_enable_dirty_ring(client.vm, 4096 * sizeof(struct kvm_dirty_gfn));
+	EXPECT_EQ(link_port(&client, KVM_LINK_PORT_LOG_DIRTY, 0), -EOPNOTSUPP);
+	link_vm_destroy(&client);
 }
 
 struct writer {
