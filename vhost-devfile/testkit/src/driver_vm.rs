@@ -142,6 +142,11 @@ impl DriverVm {
         vm
     }
 
+    /// Drops the connection. Returns the arena, if that is in the VM's RAM and so outlasts it.
+    pub fn disconnect(self) -> Option<Memory> {
+        self.arena_in_ram.map(|arena| arena.0)
+    }
+
     pub fn start_session(&mut self) {
         let runs = Vec::from_iter(self.arena_in_ram.iter().map(|arena| arena.1));
         let start = self.send_runs(link::OP_START, &runs);

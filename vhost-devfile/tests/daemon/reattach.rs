@@ -2,6 +2,8 @@
 
 //! `--reattach`: files outlast a replug, and calls outlast a driver VM.
 
+use std::path::{Path, PathBuf};
+
 use devfile_protocol::link::{self, Description, FEATURE_REATTACH, FEATURE_SHARING, Report};
 use devfile_protocol::*;
 use devfile_testkit::driver_vm::DriverVm;
@@ -82,6 +84,7 @@ struct Checkpointed {
     guest: Guest,
     vm: DriverVm,
     node: Description,
+    socket: PathBuf,
     _served: Served,
 }
 
@@ -108,15 +111,31 @@ fn greet(vm: &mut DriverVm) {
     vm.ack(link::OP_SEAT);
 }
 
+fn take_over(vm: &mut DriverVm, node: Description) {
+    greet(vm);
+    vm.ack(link::OP_BIND);
+    assert_eq!(vm.ack(link::OP_RESTORE).request().1, CHECKPOINT);
+    vm.describe(&[node]);
+}
+
 impl Checkpointed {
     fn start(timeout: &str, checkpoint: &[u8]) -> Self {
         Self::offering(port(), timeout, checkpoint)
     }
 
     fn offering(node: Description, timeout: &str, checkpoint: &[u8]) -> Self {
+        Self::on(DriverVm::connect, node, timeout, checkpoint)
+    }
+
+    fn on(
+        connect: fn(&Path) -> DriverVm,
+        node: Description,
+        timeout: &str,
+        checkpoint: &[u8],
+    ) -> Self {
         let (served, socket) =
             Served::relay_for_mock(&["--reattach", "--reattach-timeout", timeout]);
-        let (mut guest, mut vm) = (served.guest(), DriverVm::connect(&socket));
+        let (mut guest, mut vm) = (served.guest(), connect(&socket));
         greet(&mut vm);
         vm.describe(&[node]);
         vm.ack(link::OP_BIND);
@@ -130,6 +149,7 @@ impl Checkpointed {
             guest,
             vm,
             node,
+            socket,
             _served: served,
         }
     }
@@ -154,12 +174,8 @@ impl Checkpointed {
     }
 
     fn restart(&mut self) {
-        let vm = &mut self.vm;
-        vm.start_session();
-        greet(vm);
-        vm.ack(link::OP_BIND);
-        assert_eq!(vm.ack(link::OP_RESTORE).request().1, CHECKPOINT);
-        vm.describe(&[self.node]);
+        self.vm.start_session();
+        take_over(&mut self.vm, self.node);
     }
 
     fn expect_withdrawal(&mut self) {
@@ -195,6 +211,29 @@ fn the_next_engine_gets_every_call_in_order_but_a_write_that_had_begun() {
     assert_answer(&mut relayed.guest, begun, Answer::error(libc::EIO));
     assert!(relayed.vm.try_take(QUEUE_REQUEST).is_none());
     assert_eq!(ids(&mut relayed.guest), [0]);
+}
+
+#[test]
+fn a_write_that_begins_after_the_link_has_dropped_is_not_sent_again() {
+    let Checkpointed {
+        mut guest,
+        mut vm,
+        node,
+        socket,
+        _served,
+    } = Checkpointed::on(DriverVm::with_arena_in_ram, port(), "600", CHECKPOINT);
+    let [begun, unbegun] = [(); 2].map(|()| guest.start_write(FILE, b"once").unwrap());
+    let [first, _] = [(); 2].map(|()| vm.take(QUEUE_REQUEST));
+    // The relay has made its copy of the arena by the time that the rings have stopped.
+    vm.device.stop().unwrap();
+    let arena = vm.disconnect().unwrap();
+    arena.write(first.writable.address, &0i64);
+
+    let mut vm = DriverVm::with_arena_in_ram(&socket);
+    take_over(&mut vm, node);
+    let chain = vm.take(QUEUE_REQUEST);
+    assert_eq!(chain.request().0.id, unbegun.id);
+    assert_answer(&mut guest, begun, Answer::error(libc::EIO));
 }
 
 #[test]

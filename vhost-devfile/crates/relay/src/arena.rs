@@ -10,14 +10,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use devfile_base::sys::{self, Locked};
-use devfile_protocol::link::{ARENA_DATA, RAM_ARENA_SIZE};
-use devfile_virtio::Ram;
+use devfile_protocol::link::{ARENA_DATA, NOT_BEGUN, RAM_ARENA_SIZE};
+use devfile_virtio::{Memory, Ram};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use range_alloc::RangeAllocator;
-use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice, WriteVolatile};
+use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory, VolatileSlice, WriteVolatile};
 
 use crate::arena_in_ram::{ArenaPages, Attached};
 
@@ -141,6 +141,13 @@ impl Arena {
         }
     }
 
+    /// Notes that an engine may go on using the pages in `ram` after the arena has been detached.
+    pub(crate) fn abandon(&self, ram: Memory) {
+        if let Some(pages) = &self.pages {
+            pages.abandoned_in.get_or_init(|| ram);
+        }
+    }
+
     fn map_own_file(&self) -> Result<()> {
         sys::remap(&self.region, 0, self.size() as u64, self.fd(), 0)
     }
@@ -211,6 +218,13 @@ impl Space {
     pub fn reply(&self, len: usize) -> VolatileSlice<'_> {
         self.arena
             .slice(self.writable.start..self.writable.start + len.min(self.writable.len()))
+    }
+
+    /// Whether the reply is still [`NOT_BEGUN`], wherever the engine could have overwritten it.
+    pub(crate) fn is_not_begun(&self) -> bool {
+        let mark = self.reply(size_of_val(&NOT_BEGUN)).read_obj::<i64>(0);
+        let is_unchanged = |pages: &ArenaPages| pages.is_unchanged(self.writable.start, NOT_BEGUN);
+        mark.is_ok_and(|it| it == NOT_BEGUN) && self.arena.pages.as_ref().is_none_or(is_unchanged)
     }
 }
 

@@ -7,16 +7,18 @@
 //! So at each stop the relay *detaches* from them, and keeps a private copy of what is in use.
 
 use std::os::fd::BorrowedFd;
-use std::sync::{RwLock, RwLockReadGuard};
+use std::sync::atomic::Ordering;
+use std::sync::{OnceLock, RwLock, RwLockReadGuard};
 
 use devfile_base::sys::Mapping;
 use devfile_protocol::PAGE_SIZE;
 use devfile_protocol::link::{RAM_ARENA_RUNS, RAM_ARENA_SIZE, Run};
 use devfile_virtio::message::Message;
-use devfile_virtio::{Ram, locate, window};
+use devfile_virtio::{Memory, Ram, locate, window};
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::mman::ProtFlags;
+use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
 /// The pages that the driver VM has offered for the arena.
@@ -24,6 +26,9 @@ pub struct ArenaPages {
     runs: Vec<Run>,
     /// Whether the arena is mapped to the pages. Held for reading while the relay writes there.
     pub(crate) is_attached: RwLock<bool>,
+    /// The VM's RAM, once its QEMU has disconnected. The VM may still be running, so the private
+    /// copy can go out of date. The relay only reads this.
+    pub(crate) abandoned_in: OnceLock<Memory>,
 }
 
 impl ArenaPages {
@@ -35,8 +40,30 @@ impl ArenaPages {
         }
         let mut runs = vec![Run::default(); count];
         start.get_bytes(runs.as_mut_bytes())?;
-        let is_attached = RwLock::new(false);
-        Ok((count > 0).then_some(Self { runs, is_attached }))
+        Ok((count > 0).then_some(Self {
+            runs,
+            is_attached: RwLock::new(false),
+            abandoned_in: OnceLock::new(),
+        }))
+    }
+
+    /// Whether the `value` that the private copy has at `offset` is up to date.
+    pub(crate) fn is_unchanged(&self, offset: usize, value: i64) -> bool {
+        let Some(ram) = self.abandoned_in.get() else {
+            return true;
+        };
+        let found = self.address_of(offset as u64);
+        found.and_then(|address| ram.load(address, Ordering::Acquire).ok()) == Some(value)
+    }
+
+    fn address_of(&self, mut offset: u64) -> Option<GuestAddress> {
+        for run in &self.runs {
+            if offset < run.len {
+                return run.address.checked_add(offset).map(GuestAddress);
+            }
+            offset -= run.len;
+        }
+        None
     }
 
     /// Checks that the pages are the VM's RAM, and finds them in its memory files.

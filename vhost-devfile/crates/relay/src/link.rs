@@ -181,6 +181,14 @@ impl Link {
         self.detach_arena();
     }
 
+    /// Called when the driver VM's QEMU has disconnected. Its engine may not have noticed.
+    pub(crate) fn abandon_arena(&self) {
+        let ram = self.ram();
+        if !self.state.locked().is_arena_released {
+            self.arena.abandon(ram);
+        }
+    }
+
     /// Called when the link's rings stop.
     pub(crate) fn detach_arena(&self) {
         // With the lock, no call is posted to the control ring in the meantime.

@@ -88,6 +88,12 @@ impl Device for LinkDevice {
         }
         session.service.resumed.notify_all();
     }
+
+    fn on_disconnect(session: &Session) {
+        if let Some(link) = session.service.link() {
+            link.abandon_arena();
+        }
+    }
 }
 
 pub(crate) struct Session {

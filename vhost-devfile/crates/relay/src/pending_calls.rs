@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use devfile_base::sys::negated;
 use devfile_control::monitor::Monitor;
-use devfile_protocol::link::NOT_BEGUN;
 use devfile_protocol::{self as wire, ERESTART, Reply, Request};
 use devfile_virtio::{Chain, LiveRing, Ring};
 use nix::errno::Errno;
@@ -22,10 +21,17 @@ use crate::pump::Origin;
 /// More than a well-behaved guest has in flight, cancels included.
 const MAX_PENDING: usize = 1024;
 
+/// How far a call has got.
+pub(crate) enum Progress {
+    NotBegun,
+    /// It is in the arena of the engine that has gone, and a hung engine may yet begin it.
+    Sent(Space),
+    MayHaveBegun,
+}
+
 pub(crate) struct PendingCall {
     pub origin: Origin,
-    /// If the call was sent to the engine that has gone: its space in that engine's arena.
-    pub sent: Option<Space>,
+    pub progress: Progress,
 }
 
 /// The unfinished work of one of the pump's forwarders.
@@ -52,16 +58,25 @@ fn is_repeatable(op: u16) -> bool {
 }
 
 impl PendingCall {
+    /// Finds out whether the engine that has gone had begun the call. Do this once the next engine
+    /// has come, and before that is sent any call, since its arena may lie in the same pages.
+    pub(crate) fn settle(&mut self) {
+        if let Progress::Sent(space) = &self.progress {
+            self.progress = match space.is_not_begun() {
+                true => Progress::NotBegun,
+                false => Progress::MayHaveBegun,
+            };
+        }
+    }
+
+    fn is_not_begun(&self) -> bool {
+        matches!(self.progress, Progress::NotBegun)
+    }
+
     /// Whether the call may go to the next engine: it was never begun, or can be repeated safely.
-    /// Ask only once the next engine has come, since until then a hung engine may still begin it.
     pub(crate) fn may_be_sent(&self, live: &LiveRing, monitor: Option<&Monitor>) -> bool {
-        let is_untouched = |space: &Space| {
-            let mut mark = [0; size_of::<Reply>()];
-            space.reply(mark.len()).copy_to(&mut mark);
-            mark == NOT_BEGUN.as_bytes()
-        };
         // A chain without a header is an event buffer, which can always be sent again.
-        self.sent.as_ref().is_none_or(is_untouched)
+        self.is_not_begun()
             || header(live, &self.origin.chain).is_none_or(|it| is_repeatable(it.op))
             // For a call that its spec marks as repeatable, the engine leaves `NOT_BEGUN` in place
             // only until it writes the reply. It may have crashed after that, but before returning
@@ -97,7 +112,10 @@ impl PendingCalls {
                     chain,
                     sequence: 0,
                 };
-                let call = PendingCall { origin, sent: None };
+                let call = PendingCall {
+                    origin,
+                    progress: Progress::NotBegun,
+                };
                 let cancel =
                     header(&live, &call.origin.chain).filter(|it| it.op == wire::OP_CANCEL);
                 let Some(cancel) = cancel else {
@@ -114,14 +132,14 @@ impl PendingCalls {
                     continue;
                 };
                 let op = header(&live, &target.origin.chain).map(|it| it.op);
-                let result = match target.sent.is_none() || op == Some(wire::OP_READ) {
+                let result = match target.is_not_begun() || op == Some(wire::OP_READ) {
                     true => -i64::from(ERESTART),
                     false => negated(Errno::EIO),
                 };
                 // A `RELEASE`, or an `OPEN` that has been sent, must wait for the next engine.
                 // Failing it could leave a file open there that the guest does not have.
                 if op == Some(wire::OP_RELEASE)
-                    || (op == Some(wire::OP_OPEN) && target.sent.is_some())
+                    || (op == Some(wire::OP_OPEN) && !target.is_not_begun())
                 {
                     self.calls.extend([target, call]);
                     continue;

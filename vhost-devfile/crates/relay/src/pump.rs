@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use crate::arena::{Arena, Space};
 use crate::arena_ring::{ArenaRing, Returned};
 use crate::link::Link;
-use crate::pending_calls::{PendingCall, PendingCalls};
+use crate::pending_calls::{PendingCall, PendingCalls, Progress};
 use crate::{ProtocolViolation, monitor_hooks};
 
 /// While the engine has this many event buffers, the guest need not kick for each new one.
@@ -149,7 +149,7 @@ impl<'a> Forwarder<'a> {
         sent.sort_by_key(|(_, origin)| origin.sequence);
         let sent = sent.into_iter().map(|(space, origin)| PendingCall {
             origin,
-            sent: Some(space),
+            progress: Progress::Sent(space),
         });
         PendingCalls {
             calls: sent.chain(self.backlog.drain(..)).collect(),
@@ -267,6 +267,7 @@ impl<'a> Pump<'a> {
             .zip(pending)
         {
             (forwarder.backlog, forwarder.answers) = (pending.calls, pending.answers);
+            forwarder.backlog.iter_mut().for_each(PendingCall::settle);
         }
     }
 

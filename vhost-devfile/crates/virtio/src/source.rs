@@ -4,13 +4,14 @@
 //! memory. The other implementation uses KVM's hypercalls.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use devfile_base::sys::Waker;
 use nix::Result;
 use nix::errno::Errno;
 
 use crate::ring::AvailIndex;
-use crate::{Chain, Ring, Spinner};
+use crate::{Chain, LiveRing, Ring, Spinner};
 
 /// The lengths of a chain's two parts.
 #[derive(Clone, Copy, Default)]
@@ -66,10 +67,25 @@ pub(crate) struct Rings(pub Vec<Arc<Ring>>);
 #[derive(Default)]
 pub(crate) struct CurrentChain {
     chain: Chain,
+    /// The request's id, which is its first bytes, and is not 0.
+    id: Option<[u8; 8]>,
     /// The index of the chain's ring. The next search starts after that ring, so that a busy ring
     /// cannot starve the others.
     ring: usize,
     avail_indexes: Vec<AvailIndex>,
+}
+
+impl CurrentChain {
+    /// Fails if the chain's memory has been replaced. When a relay goes, a driver VM's QEMU puts
+    /// blank pages in place of the arena. An access just before this check may then have read zeros
+    /// for a request's data, or have left the relay unaware that the request has begun.
+    fn check_present(&self, live: &LiveRing) -> Result<()> {
+        let Some(id) = self.id else { return Ok(()) };
+        fence(Ordering::SeqCst);
+        let mut found = [0; 8];
+        live.read(&self.chain, 0, (&mut found[..]).into())?;
+        (found == id).then_some(()).ok_or(Errno::ENODEV)
+    }
 }
 
 impl Rings {
@@ -118,7 +134,9 @@ impl Source for Rings {
                     writable: current.chain.writable.len(),
                 };
                 let len = front.len().min(sizes.readable);
-                match live.read(&current.chain, 0, (&mut front[..len]).into()) {
+                let read = live.read(&current.chain, 0, (&mut front[..len]).into());
+                current.id = front[..len].first_chunk().copied();
+                match read {
                     Ok(()) => admit(&front[..len], sizes),
                     Err(_) => admit(&[], Sizes::default()),
                 }
@@ -134,12 +152,14 @@ impl Source for Rings {
 
     fn read(&self, current: &CurrentChain, offset: usize, into: &mut [u8]) -> Result<()> {
         let live = self.0[current.ring].wait_live()?;
-        live.read(&current.chain, offset, into.into())
+        live.read(&current.chain, offset, into.into())?;
+        current.check_present(&live)
     }
 
     fn write(&self, current: &CurrentChain, offset: usize, data: &[u8]) -> Result<()> {
         let live = self.0[current.ring].wait_live()?;
-        live.write(&current.chain, offset, data)
+        live.write(&current.chain, offset, data)?;
+        current.check_present(&live)
     }
 
     fn read_back(&self, current: &CurrentChain, offset: usize, into: &mut [u8]) -> Result<()> {
@@ -161,5 +181,58 @@ impl Source for Rings {
         let flushed = live.write(&current.chain, 0, front);
         live.complete(&current.chain, flushed.map_or(0, |()| written));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
+    use virtio_queue::desc::split::Descriptor;
+    use virtio_queue::{Queue, QueueState};
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+    use crate::{Memory, Ram};
+
+    #[test]
+    fn a_chain_whose_memory_has_gone_blank_can_be_neither_read_nor_written() {
+        let (descriptors, available, used, request, reply) = (256, 512, 768, 1024, 2048);
+        let memory = Memory::new(Ram::from_ranges(&[(GuestAddress(0), 4096)]).unwrap());
+        let put = |bytes: &[u8], at| memory.write_slice(bytes, GuestAddress(at)).unwrap();
+        for (at, address, flags) in [
+            (0, request, VRING_DESC_F_NEXT),
+            (16, reply, VRING_DESC_F_WRITE),
+        ] {
+            let descriptor = Descriptor::new(address, 16, flags.try_into().unwrap(), 1);
+            memory
+                .write_obj(descriptor, GuestAddress(descriptors + at))
+                .unwrap();
+        }
+        put(b"its id, its data", request);
+        put(&1u16.to_le_bytes(), available + 2);
+        let queue = Queue::try_from(QueueState {
+            max_size: 2,
+            size: 2,
+            ready: true,
+            desc_table: descriptors,
+            avail_ring: available,
+            used_ring: used,
+            ..QueueState::default()
+        });
+        let (ring, (kick, _)) = (Ring::new(memory.clone()), UnixStream::pair().unwrap());
+        ring.start(queue.unwrap(), kick.into(), || ()).unwrap();
+
+        let (rings, mut current) = (Rings(vec![ring]), CurrentChain::default());
+        rings.take(&mut current, &mut [0; 8], None, |_, _| ());
+        let mut data = [0; 8];
+        rings.read(&current, 8, &mut data).unwrap();
+        assert_eq!(&data, b"its data");
+        rings.write(&current, 0, b"begun").unwrap();
+
+        put(&[0; 4096], 0);
+        assert_eq!(rings.read(&current, 8, &mut data), Err(Errno::ENODEV));
+        assert_eq!(rings.write(&current, 0, b"begun"), Err(Errno::ENODEV));
     }
 }

@@ -87,6 +87,10 @@ pub trait Device: Send + Sync + 'static {
 
     /// Called just before the first ring stops, and just before it starts. QEMU waits meanwhile.
     fn set_stopped(_session: &Self::Session, _is_stopped: bool) {}
+
+    /// Called before the session is dropped, if the cause is the end of the connection. Unlike
+    /// after a reset, the VM may then go on using its rings.
+    fn on_disconnect(_session: &Self::Session) {}
 }
 
 /// Accepts one front end and serves it until it has gone.
@@ -130,6 +134,9 @@ pub fn serve_one<D: Device>(
     }
     // This joins the library's thread, which could otherwise begin another session.
     drop(daemon);
+    if let Some(session) = &backend.state.locked().session {
+        D::on_disconnect(session);
+    }
     backend.reset_device();
     D::set_connected(false);
     Ok(())
