@@ -37,7 +37,7 @@ impl FakeEngine {
         let thread = std::thread::spawn(move || {
             let _ = send_id.send(gettid());
             if let Err(error) = serve(vm, &own_done) {
-                eprintln!("the stand-in for a driver VM has failed: {error:#}");
+                eprintln!("the fake engine has failed: {error:#}");
             }
         });
         Ok(Self {

@@ -177,7 +177,8 @@ impl Share {
                 .is_some_and(|now| now.may_succeed(earlier))
         {
             log::warn!(
-                "{}: not reattached: it may be another disk",
+                "{}: not reattached, as nothing proves that this is the disk that the guest had: \
+                 the guest's open files fail, and it gets this disk as a new one",
                 self.bound_spec.label
             );
             return Err(Errno::ENODEV);
