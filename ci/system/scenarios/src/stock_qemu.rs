@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use xtask::agent::Job;
+use xtask::agent::{Job, Sink};
 use xtask::cmd::words;
 use xtask::rig::{Config, Mode, Rig, option_value};
 use xtask::setup::Artifacts;
@@ -37,6 +37,14 @@ pub const SLOW: &[Scenario] = &[
         lifecycle::live(it, on(Bookworm, Mode::DriverVm))
     }),
     Scenario::new("stock-qemu/debian-12/reset", 400, |it| reset(it, Bookworm)),
+    Scenario::new("stock-qemu/debian-12/restart-in-a-pause", 400, |it| {
+        restart_in_a_pause(it, Bookworm)
+    }),
+    Scenario::new(
+        "stock-qemu/debian-13/camera-for-our-device",
+        400,
+        camera_for_our_device,
+    ),
     Scenario::new("stock-qemu/debian-13/firmware", 120, |it| {
         firmware(it, Trixie)
     }),
@@ -48,6 +56,9 @@ pub const SLOW: &[Scenario] = &[
     }),
     Scenario::new("stock-qemu/debian-13/other-kernels", 900, other_kernels),
     Scenario::new("stock-qemu/debian-13/reset", 400, |it| reset(it, Trixie)),
+    Scenario::new("stock-qemu/debian-13/restart-in-a-pause", 400, |it| {
+        restart_in_a_pause(it, Trixie)
+    }),
     Scenario::new("stock-qemu/debian-13/restarts/driver-vm", 400, |it| {
         restarts(it, Trixie)
     }),
@@ -59,7 +70,7 @@ pub const NESTED: &[Scenario] = &[Scenario::new(
     input_and_hidraw,
 )];
 
-fn on(qemu: StockQemu, mode: Mode) -> Config {
+pub(super) fn on(qemu: StockQemu, mode: Mode) -> Config {
     Config {
         stock_qemu: Some(qemu),
         driver_vm_stock_qemu: Some(qemu),
@@ -95,6 +106,82 @@ fn restarts(harness: &Harness, qemu: StockQemu) -> Result<()> {
         }
         rig.guest_mut().power_off()
     })
+}
+
+/// QEMU 10.0 takes the next daemon up by itself. 7.2 needs the replug that the daemon asks for.
+fn restart_in_a_pause(harness: &Harness, qemu: StockQemu) -> Result<()> {
+    const READ: &str = "head -c 1 /dev/devfile/zero";
+    let [socket, log] = ["added.sock", "added.log"].map(|name| harness.work.join(name));
+    let start_daemon = || {
+        let daemon = Job::new([&harness.artifacts.product()?.daemon])
+            .args(["--device", "/dev/zero", "--socket-path"])
+            .args([&socket]);
+        (harness.host).spawn(daemon.output(Sink::Memory, Sink::File(log.clone())))
+    };
+    let first = start_daemon()?;
+    (harness.deadline).until("the socket", TIMEOUT, || Ok(socket.exists()))?;
+    let (path, reconnect) = (option_value(&socket), qemu.reconnect_option());
+    let device = format!("{DEVICE},id=added,chardev=added,bus=ours");
+    let config = on(qemu, Mode::Host)
+        .devices(["/dev/null"])
+        .guest_qemu_args([
+            "-chardev",
+            &format!("socket,id=added,path={path},{reconnect}"),
+            "-device",
+            "pcie-root-port,id=ours,chassis=1",
+            "-device",
+            &device,
+        ]);
+    harness.with_rig(config, |rig| {
+        let guest = rig.guest();
+        let await_socket = |is_connected| {
+            harness.deadline.until("QEMU's socket", TIMEOUT, || {
+                let chardevs = guest.qmp("query-chardev", json!({}))?;
+                let mut chardevs = chardevs.as_array().into_iter().flatten();
+                let ours = chardevs.find(|it| it["label"] == "added");
+                let name = ours.and_then(|it| it["filename"].as_str());
+                Ok(name.context("no chardev")?.starts_with("disconnected") != is_connected)
+            })
+        };
+        guest.await_true(READ, TIMEOUT)?;
+        guest.pause()?;
+        first.end_with(Signal::SIGTERM)?;
+        await_socket(false)?;
+        let _next = start_daemon()?;
+        await_socket(true)?;
+        guest.resume()?;
+        if qemu == Bookworm {
+            harness.deadline.until("the advice", TIMEOUT, || {
+                Ok(std::fs::read_to_string(&log)?.contains("plug it in again"))
+            })?;
+            guest.qmp("device_del", json!({ "id": "added" }))?;
+            guest.await_true("test ! -e /dev/devfile/zero", TIMEOUT)?;
+            // QEMU releases the id a moment after the guest has released the device.
+            let add = || Ok(add_device(rig).ok());
+            harness.deadline.retry("the device", TIMEOUT, add)?;
+        }
+        guest.await_true(READ, TIMEOUT)?;
+        rig.guest_mut().power_off()
+    })
+}
+
+/// The guest has windows, but no page of this driver VM may enter them, so it must use shadows.
+fn camera_for_our_device(harness: &Harness) -> Result<()> {
+    const CAPTURE: &str = "for case in frames mappings; do python3 $PROGRAMS/camera.py $case; done";
+    let mut config = Config::default()
+        .setup("modprobe vivid node_types=0x1 num_inputs=1 input_types=0")
+        .devices(["/dev/video0"]);
+    config.driver_vm_stock_qemu = Some(Trixie);
+    harness.with_rig(config, |rig| compare(rig, CAPTURE))
+}
+
+fn compare(rig: &Rig, script: &str) -> Result<()> {
+    let (native, forwarded) = (rig.device_side().sh(script)?, rig.guest().sh(script)?);
+    ensure!(
+        !native.is_empty() && native == forwarded,
+        "native:\n{native}\nforwarded:\n{forwarded}"
+    );
+    Ok(())
 }
 
 /// The guest's lock on the real node shows whether its file is still open.
@@ -247,6 +334,10 @@ fn hot_plug(harness: &Harness, qemu: StockQemu) -> Result<()> {
 fn plug(rig: &Rig, backend: &Value) -> Result<()> {
     let chardev = json!({ "id": "added", "backend": backend });
     rig.guest().qmp("chardev-add", chardev)?;
+    add_device(rig)
+}
+
+fn add_device(rig: &Rig) -> Result<()> {
     let device = json!({
         "driver": "vhost-user-blk-pci", "id": "added", "chardev": "added", "bus": "ours",
         "num-queues": 3, "queue-size": 512,
@@ -276,12 +367,5 @@ fn input_and_hidraw(harness: &Harness) -> Result<()> {
         devices: DEVICES.split(' ').map(String::from).collect(),
         ..Config::default()
     };
-    harness.with_rig(config, |rig| {
-        let (native, forwarded) = (rig.host().sh(PROGRAMS)?, rig.guest().sh(PROGRAMS)?);
-        ensure!(
-            !native.is_empty() && native == forwarded,
-            "native:\n{native}\nforwarded:\n{forwarded}"
-        );
-        Ok(())
-    })
+    harness.with_rig(config, |rig| compare(rig, PROGRAMS))
 }

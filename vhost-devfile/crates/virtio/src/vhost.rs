@@ -42,6 +42,12 @@ const MAX_QUEUE_SIZE: usize = 1024;
 const WRONG_DEVICE: &str = "QEMU has connected a device of another type: use vhost-user-blk-pci or \
                             virtio-devfile, as `vhost-devfile doctor` shows";
 
+/// Such a QEMU has dropped its handler for the socket's events, and takes the new connection for
+/// the old one. It sends neither its features nor the VM's memory again, so it cannot be served.
+const NOT_GREETED: &str = "QEMU has missed that the last daemon ended while the VM was paused or \
+                           had no driver bound, as QEMU before 9.1 does: unplug the device and \
+                           plug it in again, or start QEMU again";
+
 /// What differs between a guest's device and a driver VM's link.
 pub struct DeviceType {
     /// The feature bit that names the type.
@@ -109,6 +115,7 @@ pub fn serve_one<D: Device>(
             rings: Vec::new(),
             vrings: Vec::new(),
             session: None,
+            is_greeted: false,
             driver: Driver::Direct,
             marks: Marks::default(),
             has_sent_start_over: false,
@@ -154,6 +161,8 @@ enum Driver {
 }
 
 struct State<S> {
+    /// Whether QEMU has asked for the protocol's features, as it does first on a new connection.
+    is_greeted: bool,
     driver: Driver,
     marks: Marks,
     /// For stale rings, since they were last started.
@@ -290,6 +299,9 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     /// Called before the rings start, and again when a migration begins or ends.
     fn acked_features(&self, features: u64) {
         let state = &mut *self.state.locked();
+        if !state.is_greeted {
+            log::warn!("{NOT_GREETED}");
+        }
         // Look for a disk's features first, since our own bits have another meaning for a disk.
         state.driver = if borrowed::is_our_driver(features) {
             self.channel.forbid();
@@ -307,6 +319,7 @@ impl<D: Device> VhostUserBackend for Backend<D> {
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
+        self.state.locked().is_greeted = true;
         VhostUserProtocolFeatures::MQ
             | VhostUserProtocolFeatures::LOG_SHMFD
             | VhostUserProtocolFeatures::REPLY_ACK
