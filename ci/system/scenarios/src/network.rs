@@ -8,11 +8,24 @@ use anyhow::{Context, Result, ensure};
 use devfile_harness::{Harness, Scenario};
 use serde_json::Value;
 use xtask::agent::{Agent, Job, Process};
-use xtask::rig::{Config, Rig, option_value};
+use xtask::rig::{Config, Mode, Rig, option_value};
+use xtask::setup::stock_qemu::StockQemu::{Bookworm, Trixie};
 
-pub const ALL: &[Scenario] = &[Scenario::new("network/tap", 300, on_a_tap)];
+use crate::stock_qemu;
 
-pub const SLOW: &[Scenario] = &[Scenario::new("network/nics", 900, on_nics)];
+pub const ALL: &[Scenario] = &[Scenario::new("network/tap", 300, |it| {
+    on_a_tap(it, Config::default())
+})];
+
+pub const SLOW: &[Scenario] = &[
+    Scenario::new("network/debian-12/tap", 300, |it| {
+        on_a_tap(it, stock_qemu::on(Bookworm, Mode::DriverVm))
+    }),
+    Scenario::new("network/debian-13/tap", 300, |it| {
+        on_a_tap(it, stock_qemu::on(Trixie, Mode::DriverVm))
+    }),
+    Scenario::new("network/nics", 900, on_nics),
+];
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -73,8 +86,8 @@ fn bring_up_tap(rig: &Rig) -> Result<()> {
     rig.guest().await_true("ping -c 1 -W 1 10.0.9.1", TIMEOUT)
 }
 
-fn on_a_tap(harness: &Harness) -> Result<()> {
-    let config = Config::default().setup(TAP_SETUP).devices(["tap:cable"]);
+fn on_a_tap(harness: &Harness, config: Config) -> Result<()> {
+    let config = config.setup(TAP_SETUP).devices(["tap:cable"]);
     harness.with_rig(config, |rig| {
         let (guest, driver) = (rig.guest(), rig.driver());
         let facts = guest.sh("cd /sys/class/net/$DEVICES; cat address mtu | xargs")?;
