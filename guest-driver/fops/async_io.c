@@ -142,6 +142,13 @@ void devfile_aio_abandon(struct devfile_aio *io)
 }
 EXPORT_SYMBOL_GPL(devfile_aio_abandon);
 
+/* Interrupts the call that was last started, as a signal would. done() gets its real outcome. */
+void devfile_aio_cancel(struct devfile_aio *io)
+{
+	devfile_queue_cancel(io->call);
+}
+EXPORT_SYMBOL_GPL(devfile_aio_cancel);
+
 /* The aio must be idle or abandoned. */
 void devfile_aio_free(struct devfile_aio *io)
 {
@@ -262,3 +269,15 @@ void devfile_aio_ioctl(struct devfile_aio *io, u32 handle, unsigned int cmd, con
 	devfile_aio_start(io);
 }
 EXPORT_SYMBOL_GPL(devfile_aio_ioctl);
+
+/* Starts an ioctl whose argument is a number. It gives 0 or an errno. */
+void devfile_aio_ioctl_value(struct devfile_aio *io, u32 handle, unsigned int cmd, u64 value)
+{
+	struct virtio_devfile_ioctl *body;
+
+	body = devfile_aio_begin(io, VIRTIO_DEVFILE_OP_IOCTL, handle, sizeof(*body), 0);
+	body->cmd = cpu_to_le32(cmd);
+	body->arg = cpu_to_le64(value);
+	devfile_aio_start(io);
+}
+EXPORT_SYMBOL_GPL(devfile_aio_ioctl_value);

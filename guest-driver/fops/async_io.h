@@ -46,6 +46,7 @@ unsigned int devfile_aio_max_segments(const struct devfile_identity *identity);
 struct devfile_aio *devfile_aio_alloc(struct devfile_identity *identity, size_t buffer_size,
 				      devfile_aio_done_t done, void *context);
 void *devfile_aio_buffer(const struct devfile_aio *io);
+void devfile_aio_cancel(struct devfile_aio *io);
 void devfile_aio_abandon(struct devfile_aio *io);
 void devfile_aio_free(struct devfile_aio *io);
 
@@ -53,5 +54,6 @@ void devfile_aio_transfer(struct devfile_aio *io, const struct devfile_transfer 
 void devfile_aio_fsync(struct devfile_aio *io, u32 handle);
 void devfile_aio_ioctl(struct devfile_aio *io, u32 handle, unsigned int cmd, const void *arg,
 		       size_t len);
+void devfile_aio_ioctl_value(struct devfile_aio *io, u32 handle, unsigned int cmd, u64 value);
 
 #endif /* _DEVFILE_ASYNC_IO_H */

@@ -29,12 +29,16 @@ static int devfile_flock_remote(struct file *file, int type, bool wait)
 
 int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
 {
+	const struct devfile_file *df = file->private_data;
 	int type = devfile_lock_field(lock, type);
 	int err;
 
-	/* The file is being closed, which drops the real file's lock anyway. */
-	if (devfile_lock_field(lock, flags) & FL_CLOSE)
+	/* Closing drops the real file's lock, unless a shim keeps that file open. */
+	if (devfile_lock_field(lock, flags) & FL_CLOSE) {
+		if (df && refcount_read(&df->users) > 1)
+			devfile_flock_remote(file, F_UNLCK, false);
 		return locks_lock_file_wait(file, lock);
+	}
 
 	/*
 	 * Drop the local lock first. Otherwise two files that both wait to upgrade would each

@@ -79,7 +79,7 @@ static int devfile_release(struct inode *inode, struct file *file)
 	u16 flags = file->f_flags & O_NONBLOCK ? VIRTIO_DEVFILE_REQ_NONBLOCK : 0;
 
 	/* devfile_kernel_close() has closed the handle already. */
-	if (!df)
+	if (!df || !refcount_dec_and_test(&df->users))
 		return 0;
 	df->release->request->flags = cpu_to_le16(flags);
 	devfile_file_close(df);

@@ -61,10 +61,42 @@ void devfile_kernel_close(struct file *file)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_close);
 
+/**
+ * devfile_kernel_dup() - share a program's real file
+ * @file: a forwarded file that can be polled, and is open for reading and writing
+ *
+ * The real file stays open until both files have been released.
+ *
+ * Return: a blocking file for the functions below and fput(), or an error pointer.
+ */
+struct file *devfile_kernel_dup(struct file *file)
+{
+	struct devfile_file *df = file->private_data;
+	struct file *dup;
+
+	dup = anon_inode_getfile("[devfile]", devfile_file_fops(VIRTIO_DEVFILE_FILE_POLL), df,
+				 O_RDWR);
+	if (!IS_ERR(dup))
+		refcount_inc(&df->users);
+	return dup;
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_dup);
+
+/* Has the real file closed as if a signal were pending, so that its driver waits for nothing. */
+void devfile_kernel_hurry_close(struct file *file)
+{
+	struct devfile_file *df = file->private_data;
+
+	df->release->cancelled = true;
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_hurry_close);
+
 /* The handle to pass to devfile_aio_*(). Once the file is closed, calls on it give -EBADF. */
 u32 devfile_kernel_handle(const struct file *file)
 {
-	return devfile_file_of(file)->handle;
+	const struct devfile_file *df = file->private_data;
+
+	return df->handle;
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_handle);
 
@@ -163,3 +195,10 @@ int devfile_kernel_ioctl_read(struct file *file, unsigned int cmd, void *result,
 	return devfile_kernel_ioctl_buffer(file, cmd, result, 0, len);
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_read);
+
+/* Makes an ioctl that only takes @len bytes, whatever size and direction @cmd encodes. */
+int devfile_kernel_ioctl_write(struct file *file, unsigned int cmd, void *arg, size_t len)
+{
+	return devfile_kernel_ioctl_buffer(file, cmd, arg, len, 0);
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_write);

@@ -10,10 +10,13 @@
 struct file *devfile_kernel_open(struct devfile_identity *identity);
 struct file *devfile_kernel_open_as(struct devfile_identity *identity, int mode);
 void devfile_kernel_close(struct file *file);
+struct file *devfile_kernel_dup(struct file *file);
+void devfile_kernel_hurry_close(struct file *file);
 u32 devfile_kernel_handle(const struct file *file);
 wait_queue_head_t *devfile_kernel_wait_queue(const struct file *file);
 int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg);
 int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value);
 int devfile_kernel_ioctl_read(struct file *file, unsigned int cmd, void *result, size_t len);
+int devfile_kernel_ioctl_write(struct file *file, unsigned int cmd, void *arg, size_t len);
 
 #endif /* _DEVFILE_KERNEL_IO_H */

@@ -62,6 +62,7 @@ struct devfile_file *devfile_file_alloc(struct devfile_node *node, const struct 
 
 	if (!df)
 		return NULL;
+	refcount_set(&df->users, 1);
 	init_waitqueue_head(&df->wait);
 	spin_lock_init(&df->readiness.lock);
 	sema_init(&df->transfers[READ], DEVFILE_TRANSFERS_PER_FILE);

@@ -57,6 +57,8 @@ struct devfile_variable_sets {
  * @handle: identifies the file to the back end
  * @keep: a shim's device that is referenced while the file is open, or NULL
  * @release: the RELEASE call; allocated at open, so that closing cannot fail
+ * @users: how many struct files share the handle; see devfile_kernel_dup()
+ * @shim_data: see devfile_shim_set_file_data()
  * @wait: the tasks that poll the file
  * @sequence: counts the POLL calls that have asked the engine for a wake-up
  * @readiness: the last known poll state
@@ -77,6 +79,8 @@ struct devfile_file {
 	u32 handle;
 	struct device *keep;
 	struct devfile_call *release;
+	refcount_t users;
+	void *shim_data;
 	wait_queue_head_t wait;
 	atomic64_t sequence;
 	struct devfile_readiness readiness;

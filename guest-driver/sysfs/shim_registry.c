@@ -235,28 +235,6 @@ void devfile_shim_unregister(struct devfile_shim *shim)
 EXPORT_SYMBOL_GPL(devfile_shim_unregister);
 
 /**
- * devfile_shim_add_again() - remove and add some of a shim's nodes, to rename them
- * @shim: the shim
- * @wanted: selects the nodes
- *
- * Open files of those nodes go on working.
- */
-void devfile_shim_add_again(struct devfile_shim *shim,
-			    bool (*wanted)(const struct devfile_identity *identity))
-{
-	struct devfile_node *node;
-
-	guard(mutex)(&devfile_shim_lock);
-	list_for_each_entry(node, &devfile_all_nodes, shim_link) {
-		if (node->shim == shim && wanted(&node->identity)) {
-			devfile_unpublish(node);
-			devfile_publish_again(node, shim);
-		}
-	}
-}
-EXPORT_SYMBOL_GPL(devfile_shim_add_again);
-
-/**
  * devfile_identity_open() - open a node, for a subsystem that has its own cdev
  * @identity: the node, which the caller keeps alive
  * @file: gets the core's file operations
@@ -271,6 +249,23 @@ int devfile_identity_open(struct devfile_identity *identity, struct file *file,
 	return devfile_file_open(container_of(identity, struct devfile_node, identity), file, keep);
 }
 EXPORT_SYMBOL_GPL(devfile_identity_open);
+
+/* For a shim that puts operations of its own in front of the core's, which own private_data. */
+void devfile_shim_set_file_data(struct file *file, void *data)
+{
+	struct devfile_file *df = file->private_data;
+
+	df->shim_data = data;
+}
+EXPORT_SYMBOL_GPL(devfile_shim_set_file_data);
+
+void *devfile_shim_file_data(const struct file *file)
+{
+	const struct devfile_file *df = file->private_data;
+
+	return df->shim_data;
+}
+EXPORT_SYMBOL_GPL(devfile_shim_file_data);
 
 /**
  * devfile_identity_route() - lead opens of a device number to a node

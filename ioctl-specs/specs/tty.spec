@@ -54,6 +54,7 @@ ioctl TIOCGSERIAL: out struct serial_struct { iomem_base: opaque }
 # uart_set_info() changes the port, address or IRQ only with a capability that the engine lacks.
 ioctl TIOCSSERIAL: in struct serial_struct { iomem_base: opaque }
 
+# The guest's shim gives the following calls to its own tty.
 ioctl TIOCSTI: refuse EPERM "types into a terminal of the daemon's machine"
 ioctl TIOCCONS: refuse EPERM "takes over the console of the daemon's machine"
 ioctl TIOCSETD: refuse EPERM "attaches network and input drivers on the daemon's machine"
@@ -61,7 +62,7 @@ ioctl TIOCVHANGUP, TIOCSLCKTRMIOS, TIOCSERCONFIG:
     refuse EPERM "would use the daemon's privilege"
 ioctl TIOCSCTTY: refuse EPERM "would give the daemon a controlling terminal"
 ioctl TIOCGPGRP, TIOCSPGRP, TIOCGSID, TIOCNOTTY:
-    refuse ENOTTY "a forwarded tty is nobody's controlling terminal"
+    refuse ENOTTY "the real port is nobody's controlling terminal"
 ioctl TIOCGDEV: refuse ENOTTY "the device number means nothing in the guest"
 ioctl TIOCGPTN, TIOCSPTLCK, TIOCGPTLCK, TIOCPKT, TIOCGPKT, TIOCSIG:
     refuse ENOTTY "for pty masters"

@@ -15,7 +15,7 @@ import time
 import tty
 from pathlib import Path
 
-TCGETS2 = 0x802C542A
+TCGETS2, TIOCVHANGUP = 0x802C542A, 0x5437
 
 
 def make_pty(link):
@@ -46,6 +46,7 @@ def make_input(link):
 class Peer:
     def __init__(self, directory, with_input):
         self.master, self.slave = make_pty(directory / "data")
+        self.path = directory / "data"
         self.control, _ = make_pty(directory / "control")
         self.input = make_input(directory / "event") if with_input else None
         self.raw = termios.tcgetattr(self.slave)
@@ -82,6 +83,21 @@ class Peer:
     def digest(self):
         self.receiver.join()
         return hashlib.sha256(self.received).hexdigest()
+
+    def collect(self, end):
+        received = b""
+        while not received.endswith(bytes.fromhex(end)):
+            received += os.read(self.master, 1)
+        return received.hex()
+
+    def hang_up(self):
+        fcntl.ioctl(self.slave, TIOCVHANGUP)
+        self.reopen()
+
+    def reopen(self):
+        """Replaces the slave's file, which a hang-up makes useless."""
+        os.dup2(fd := os.open(self.path, os.O_RDWR | os.O_NOCTTY), self.slave)
+        os.close(fd)
 
     def settings(self):
         return fcntl.ioctl(self.slave, TCGETS2, bytes(44)).hex()

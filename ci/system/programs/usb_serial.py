@@ -19,7 +19,8 @@ from serial.tools import list_ports
 
 NODES = [os.path.realpath(device) for device in DEVICES]
 BOTH_LINES = termios.TIOCM_DTR | termios.TIOCM_RTS
-TIOCSBRK, TIOCCBRK, TIOCGEXCL = 0x5427, 0x5428, 0x80045440
+TIOCSBRK, TIOCCBRK, TIOCGEXCL, TIOCGDEV = 0x5427, 0x5428, 0x80045440, 0x80045432
+CLOSING_WAIT_OFFSET, CLOSING_WAIT_NONE = 40, 65535
 NOBODY = 65534
 
 
@@ -38,6 +39,14 @@ def udev():
     check("port's driver", (udev_view.sysfs(NODES[0]) / "device/driver").resolve().name, "ftdi_sio")
     check("devices above the ACM ports", len({udev_view.above(node, "idVendor") for node in NODES[2:]}), 1)
     check("their interfaces", len({udev_view.above(node, "bInterfaceNumber") for node in NODES[2:]}), 2)
+
+
+def numbers():
+    for node in NODES[:1] + NODES[2:]:
+        number = os.stat(node).st_rdev
+        print(node, os.major(number), os.minor(number))
+        fd = os.open(node, os.O_RDWR | os.O_NOCTTY)
+        check("TIOCGDEV", struct.unpack("I", fcntl.ioctl(fd, TIOCGDEV, bytes(4))), (number,))
 
 
 def pci_ids():
@@ -70,7 +79,8 @@ def exclusive():
     fd = os.open(NODES[0], os.O_RDWR | os.O_NOCTTY)
     for request, state, second in ((termios.TIOCEXCL, 1, "EBUSY"), (termios.TIOCNXCL, 0, "opened")):
         fcntl.ioctl(fd, request)
-        check("exclusive", struct.unpack("i", fcntl.ioctl(fd, TIOCGEXCL, bytes(4))), (state,))
+        os.close(os.open(NODES[0], os.O_RDWR | os.O_NOCTTY))
+        check("exclusive, after root's open", struct.unpack("i", fcntl.ioctl(fd, TIOCGEXCL, bytes(4))), (state,))
         check("second open", open_as_user("dialout"), second)
 
 
@@ -83,19 +93,29 @@ def data():
             print("all byte values arrive")
 
 
-def modem_lines():
+def open_first_port():
+    """With the argument `terminal`, the port becomes the caller's controlling terminal."""
     fd = os.open(NODES[0], os.O_RDWR | os.O_NOCTTY)
+    if "terminal" in sys.argv:
+        fcntl.ioctl(fd, termios.TIOCSCTTY, 0)
+    return fd
+
+
+def modem_lines():
+    fd = open_first_port()
     for lines in (termios.TIOCM_DTR, termios.TIOCM_RTS, 0, BOTH_LINES):
         fcntl.ioctl(fd, termios.TIOCMSET, struct.pack("i", lines))
         (seen,) = struct.unpack("i", fcntl.ioctl(fd, termios.TIOCMGET, bytes(4)))
         check("lines", seen & BOTH_LINES, lines)
+    os.close(fd)
 
 
 def send_break():
-    fd = os.open(NODES[0], os.O_RDWR | os.O_NOCTTY)
+    fd = open_first_port()
     termios.tcsendbreak(fd, 0)
     fcntl.ioctl(fd, TIOCSBRK)
     fcntl.ioctl(fd, TIOCCBRK)
+    os.close(fd)
 
 
 def with_unsent_bytes():
@@ -126,6 +146,29 @@ def signal_ends_close():
         check("the port is free", time.monotonic() - start < 25, True)
 
 
+def set_closing_wait(fd, centiseconds):
+    settings = bytearray(fcntl.ioctl(fd, termios.TIOCGSERIAL, bytes(72)))
+    struct.pack_into("H", settings, CLOSING_WAIT_OFFSET, centiseconds)
+    fcntl.ioctl(fd, termios.TIOCSSERIAL, bytes(settings))
+    return struct.unpack_from("H", fcntl.ioctl(fd, termios.TIOCGSERIAL, bytes(72)), CLOSING_WAIT_OFFSET)[0]
+
+
+def closing_wait():
+    def unprivileged():
+        os.setuid(NOBODY)
+        check("a user changes it", outcome(set_closing_wait, fd, 1), "EPERM")
+        check("a user keeps it", set_closing_wait(fd, wait), wait)
+
+    for wait in CLOSING_WAIT_NONE, 20:
+        fd = with_unsent_bytes()
+        check("closing_wait", set_closing_wait(fd, wait), wait)
+        assert in_child(unprivileged) == 0
+        start = time.monotonic()
+        os.close(fd)
+        check("close does not wait for the default 30 s", time.monotonic() - start < 25, True)
+    set_closing_wait(os.open(NODES[2], os.O_RDWR | os.O_NOCTTY), 3000)
+
+
 def watch():
     """Prints and returns the requests that reach the FTDI chip, until standard input ends."""
     monitor = os.open("/dev/usbmon0", os.O_RDONLY)
@@ -135,7 +178,8 @@ def watch():
         # From a struct usbmon_packet: the event's type, the flag for "no setup packet", and the
         # setup packet's start.
         kind, no_setup, direction, request, value = struct.unpack_from("8xc5x?25xBBH", os.read(monitor, 65536))
-        if (kind, no_setup, direction) == (b"S", False, 0x40):
+        # A port that becomes a terminal has its flow control, which is request 2, set once more.
+        if (kind, no_setup, direction) == (b"S", False, 0x40) and not (request == 2 and "terminal" in sys.argv):
             print(f"request {request}: {value:#06x}", flush=True)
             requests.append((request, value))
     return requests

@@ -58,6 +58,15 @@ static inline int devfile_find_vqs(struct virtio_device *vdev, unsigned int coun
 #define DEVFILE_TTY_NO_PORTS		0
 #endif
 
+/* The types of the result and of the count in tty_operations.write(). */
+#if DEVFILE_HAS_TTY_WRITE_SIZE_T
+#define devfile_tty_ssize_t		ssize_t
+#define devfile_tty_size_t		size_t
+#else
+#define devfile_tty_ssize_t		int
+#define devfile_tty_size_t		int
+#endif
+
 #if !DEVFILE_HAS_SPI_ALLOC_HOST
 #define spi_alloc_host			spi_alloc_master
 #endif

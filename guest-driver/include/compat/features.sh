@@ -72,6 +72,8 @@ function_exists ANON_INODE_CREATE_GETFILE anon_inode_create_getfile anon_inode_g
 feature VIRTQUEUE_INFO 'struct virtqueue_info\{' '\<virtio_find_vqs\([^)]*vq_callback_t' # 6.11
 function_exists VIRTIO_GET_FEATURES virtio_get_features virtio_has_feature # 6.17
 feature TTY_NO_WORKQUEUE TTY_DRIVER_NO_WORKQUEUE TTY_DRIVER_DYNAMIC_ALLOC
+feature TTY_WRITE_SIZE_T 'ssize_t\(\*write\)\(struct tty_struct' \
+    'int\(\*write\)\(struct tty_struct' # 6.6
 function_exists SPI_ALLOC_HOST spi_alloc_host spi_alloc_master # 6.2
 feature SND_CTL_DEV_POINTER 'struct device\*ctl_dev;' 'struct device ctl_dev;' # 6.6
 function_exists SND_DEVICE_ALLOC snd_device_alloc snd_device_initialize # 6.6

@@ -34,6 +34,7 @@ static inline void devfile_unguard_##kind(struct devfile_guard *held)		\
 DEVFILE_DEFINE_GUARD(mutex, mutex_lock(lock), mutex_unlock(held->lock))
 DEVFILE_DEFINE_GUARD(rwsem_read, down_read(lock), up_read(held->lock))
 DEVFILE_DEFINE_GUARD(rwsem_write, down_write(lock), up_write(held->lock))
+DEVFILE_DEFINE_GUARD(spinlock, spin_lock(lock), spin_unlock(held->lock))
 DEVFILE_DEFINE_GUARD(spinlock_irqsave, spin_lock_irqsave(lock, held.flags),
 		     spin_unlock_irqrestore(held->lock, held->flags))
 DEVFILE_DEFINE_GUARD(rcu, rcu_read_lock(), rcu_read_unlock())

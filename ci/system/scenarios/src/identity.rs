@@ -26,7 +26,7 @@ pub const SLOW: &[Scenario] = &[
         beside_own_usb_serial,
     ),
     Scenario::new(
-        "identity/port-makes-way-for-a-new-usb-bus",
+        "identity/port-keeps-its-name-beside-a-new-usb-bus",
         400,
         new_usb_bus,
     ),
@@ -68,22 +68,27 @@ fn beside_own_usb_serial(harness: &Harness) -> Result<()> {
         .setup(WATCH_PORT)
         .devices(["/dev/ttyUSB0"])
         .qemu_args(usb_serial("FAR"))
-        .guest_qemu_args(usb_serial("OWN"));
+        .guest_qemu_args(words("-chardev null,id=line -device qemu-xhci"));
     harness.with_rig(config, |rig| {
-        let both = "ports ttyUSB0=OWN ttyUSB512=FAR";
-        rig.guest().await_true("test -e /dev/ttyUSB0", TIMEOUT)?;
-        rig.restart_daemon(&[])?;
-        check(rig, both).context("the guest's own first")?;
-
-        rig.guest().qmp("device_del", json!({ "id": "port" }))?;
-        rig.guest().await_true("test ! -e /dev/ttyUSB0", TIMEOUT)?;
-        rig.restart_daemon(&[])?;
         let port = json!({
-            "driver": "usb-serial", "chardev": "line", "always-plugged": true, "serial": "OWN"
+            "driver": "usb-serial", "chardev": "line", "always-plugged": true, "serial": "OWN",
+            "id": "port"
         });
+        rig.guest().qmp("device_add", port.clone())?;
+        rig.guest().await_true("test -e /dev/ttyUSB1", TIMEOUT)?;
+        check(rig, "ports ttyUSB0=FAR ttyUSB1=OWN").context("the forwarded one first")?;
+
+        // Unloading the shim gives its numbers back. It also shows that an old option does no harm.
+        rig.guest().qmp("device_del", json!({ "id": "port" }))?;
+        rig.guest().await_true("test ! -e /dev/ttyUSB1", TIMEOUT)?;
+        rig.guest().sh("rmmod devfile_tty")?;
+        rig.guest().await_true("rmmod devfile_usb_minor", TIMEOUT)?;
         rig.guest().qmp("device_add", port)?;
         rig.guest().await_true("test -e /dev/ttyUSB0", TIMEOUT)?;
-        check(rig, both).context("the forwarded one first")?;
+        rig.guest().sh("modprobe devfile_tty usb_first=8")?;
+        check(rig, "ports ttyUSB0=OWN ttyUSB1=FAR").context("the guest's own first")?;
+        rig.restart_daemon(&[])?;
+        check(rig, "ports ttyUSB0=OWN ttyUSB1=FAR").context("after a restart")?;
 
         let requests = || rig.driver().sh("sed 1d $WORK/requests");
         let early = requests()?;
@@ -106,8 +111,8 @@ fn new_usb_bus(harness: &Harness) -> Result<()> {
         holder.line()?;
 
         rig.guest().sh(&acm_port("OWN"))?;
-        rig.guest().await_true("test -e /dev/ttyACM0", TIMEOUT)?;
-        check(rig, "ports ttyACM0=OWN ttyACM512=FAR")?;
+        rig.guest().await_true("test -e /dev/ttyACM1", TIMEOUT)?;
+        check(rig, "ports ttyACM0=FAR ttyACM1=OWN")?;
         check(rig, "open_ports")?;
         holder.finish()
     })

@@ -26,6 +26,7 @@ mod recovery;
 mod references;
 mod safety;
 pub mod self_test;
+mod serial;
 pub mod sharing;
 mod short_queue;
 mod snapshots;
@@ -76,6 +77,7 @@ pub const SLOW: &[&[Scenario]] = &[
     passthrough::SLOW,
     recovery::SLOW,
     safety::SLOW,
+    serial::SLOW,
     short_queue::SLOW,
     snapshots::SLOW,
     sound::SLOW,
