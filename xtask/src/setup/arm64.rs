@@ -31,7 +31,8 @@ const SYSTEM: &str = "alsa-utils base-files base-passwd bash busybox-static core
                       python3-evdev python3-serial sed strace udev util-linux v4l-utils";
 /// The VMs have these of the kernel's modules, and what they depend on.
 const MODULES: &str = "crc32c_generic drm erofs evdev hid_generic i2c_dev ib_uverbs loop overlay \
-                       snd_aloop spidev uhid uinput usbcore vgem virtio_blk vivid";
+                       snd_aloop snd_seq_midi_event spidev uhid uinput usbcore vgem virtio_blk \
+                       vivid";
 
 /// This checkout's programs that run in an arm64 VM.
 pub struct Arm64 {
