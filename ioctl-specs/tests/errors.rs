@@ -150,6 +150,8 @@ errors! {
     absolute_path: "related /sys/class/*" => 3, "bad path";
     endless_search: "related subsystem/**" => 3, "bad path";
     query_of_no_ioctl: "queries NOTHING*" => 3, "fits none";
+    setting_of_another_device: "setting device/driver/unbind" => 3, "bad setting";
+    setting_upwards: "setting name, device/.." => 3, "bad setting";
     star_in_attribute: "attribute device/*" => 3, "bad path";
 }
 

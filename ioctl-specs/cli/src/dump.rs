@@ -40,6 +40,9 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
     for path in spec.attributes() {
         writeln!(out, "attribute {path}")?;
     }
+    for path in spec.settings() {
+        writeln!(out, "setting {path}")?;
+    }
     for pattern in spec.related() {
         writeln!(out, "related {pattern}")?;
     }

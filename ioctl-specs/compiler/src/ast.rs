@@ -50,6 +50,7 @@ pub struct File {
     pub includes: Vec<CText>,
     pub matchers: Vec<Matcher>,
     pub attributes: Vec<String>,
+    pub settings: Vec<String>,
     pub related: Vec<String>,
     /// Patterns for the names of the ioctls in `queries` lines.
     pub queries: Vec<CText>,

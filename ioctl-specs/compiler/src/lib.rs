@@ -101,6 +101,7 @@ fn check_lengths(file: &ast::File) -> Result<()> {
         ("`match` lines", file.matchers.len(), 4096),
         ("`include` lines", file.includes.len(), 256),
         ("attributes", file.attributes.len(), 256),
+        ("settings", file.settings.len(), 32),
         ("`related` patterns", file.related.len(), 256),
     ];
     match lists.into_iter().find(|(_, count, max)| count > max) {

@@ -26,7 +26,7 @@ mod walk;
 mod walk_results;
 
 pub use matcher::Matcher;
-pub use spec::{Metadata, Spec, is_sysfs_path, split_class_path};
+pub use spec::{Metadata, Spec, is_setting_path, is_sysfs_path, split_class_path};
 pub use verify::{Error, Table};
 pub use walk::{BY_VALUE, Buffer, Call, Reference, Refusal, Source, Target, Walked};
 pub use walk_results::{Action, Results};

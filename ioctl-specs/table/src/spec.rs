@@ -21,6 +21,8 @@ pub struct Metadata {
     #[serde(default)]
     pub attributes: Vec<String>,
     #[serde(default)]
+    pub settings: Vec<String>,
+    #[serde(default)]
     pub related: Vec<String>,
     #[serde(default)]
     pub queries: BTreeSet<String>,
@@ -46,6 +48,13 @@ pub fn is_sysfs_path(path: &str, with_stars: bool) -> bool {
         Some(parts) => parts.iter().all(|part| is_plain_path(part, false)),
         None => is_plain_path(path, with_stars),
     }
+}
+
+/// Whether `path` can name a setting: a file of the node's own, or after `device/` one of its
+/// parent's. It must also fit the protocol's field, and be harmless as a file name in a guest.
+pub fn is_setting_path(path: &str) -> bool {
+    let name = path.strip_prefix("device/").unwrap_or(path);
+    path.len() < 64 && is_plain_path(name, false) && !name.contains(['/', ':'])
 }
 
 fn is_plain_path(path: &str, with_stars: bool) -> bool {
@@ -130,6 +139,11 @@ impl Spec {
         &self.metadata.attributes
     }
 
+    /// The sysfs files that a guest may read and write, relative to `/sys/dev/char/M:m/`.
+    pub fn settings(&self) -> &[String] {
+        &self.metadata.settings
+    }
+
     /// Patterns for the sysfs directories of the nodes that are forwarded along with this one,
     /// relative to `/sys/dev/char/M:m/`. A `*` stands for any characters within a component.
     pub fn related(&self) -> &[String] {
@@ -164,7 +178,9 @@ impl Spec {
         let metadata = serde_json::from_slice(metadata)
             .ok()
             .filter(|it: &Metadata| {
-                all_stay_below(&it.attributes, false) && all_stay_below(&it.related, true)
+                all_stay_below(&it.attributes, false)
+                    && all_stay_below(&it.related, true)
+                    && it.settings.iter().all(|path| is_setting_path(path))
             });
         let metadata = metadata.ok_or("the file's end is damaged")?;
         Ok(Spec { table, metadata })

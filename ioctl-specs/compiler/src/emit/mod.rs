@@ -100,6 +100,7 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
         ioctl_names: ioctl_names.collect(),
         host_only: file.host_only.clone(),
         attributes: file.attributes.clone(),
+        settings: file.settings.clone(),
         related: file.related.clone(),
         queries: named(file, &file.queries)?,
         sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),

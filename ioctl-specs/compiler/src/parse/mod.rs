@@ -119,6 +119,8 @@ impl Parser<'_> {
         } else if self.cursor.eat("attribute") {
             let paths = self.sysfs_paths(false)?;
             self.file.attributes.extend(paths);
+        } else if self.cursor.eat("setting") {
+            self.settings()?;
         } else if self.cursor.eat("related") {
             let paths = self.sysfs_paths(true)?;
             self.file.related.extend(paths);
@@ -160,8 +162,8 @@ impl Parser<'_> {
         } else {
             return self.cursor.expected(
                 "`ioctl`, `optional`, `rules`, `include`, `match`, `allow`, `shim`, `data`, \
-                 `mmap`, `write`, `variable`, `queries`, `attribute`, `related`, `commands`, \
-                 `command`, `host_only`, `sharing`, `state` or `on`",
+                 `mmap`, `write`, `variable`, `queries`, `attribute`, `setting`, `related`, \
+                 `commands`, `command`, `host_only`, `sharing`, `state` or `on`",
             );
         }
         Ok(())
@@ -265,6 +267,21 @@ impl Parser<'_> {
             true => self.block(),
             false => Ok(Vec::new()),
         }
+    }
+
+    fn settings(&mut self) -> Result<()> {
+        let (line, text) = (self.cursor.line, self.cursor.rest_of_line());
+        for path in text.split(',').map(str::trim) {
+            if !devfile_table::is_setting_path(path) {
+                bail!(
+                    line,
+                    "bad setting {path:?}: write `NAME` for a file in the node's directory in \
+                     sysfs, or `device/NAME` for one in its parent's, in at most 63 characters"
+                );
+            }
+            self.file.settings.push(path.to_owned());
+        }
+        Ok(())
     }
 
     fn sysfs_paths(&mut self, with_stars: bool) -> Result<Vec<String>> {
