@@ -14,7 +14,7 @@ modules_install:
 # modules_install runs depmod only beside a System.map, which packaged headers lack.
 install: modules_install
 	PATH="$$PATH:/sbin" depmod $(if $(INSTALL_MOD_PATH),-b $(INSTALL_MOD_PATH)) $(RELEASE)
-	install -D -m 644 -t $(INSTALL_MOD_PATH)/etc/udev/rules.d 10-virtio-devfile.rules
+	install -D -m 644 -t $(INSTALL_MOD_PATH)/etc/udev/rules.d *-virtio-devfile.rules
 	for file in systemd/*/*.conf; do \
 		install -D -m 644 $$file $(INSTALL_MOD_PATH)/etc/systemd/system/$${file#*/} || exit; \
 	done

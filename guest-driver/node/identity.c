@@ -5,6 +5,7 @@
  */
 #include <linux/ctype.h>
 #include <linux/slab.h>
+#include <linux/usb/ch9.h>
 
 #include "node.h"
 
@@ -53,9 +54,74 @@ static bool devfile_accept_hardware(struct devfile_records *records, u32 kind, c
 	return devfile_accept_parent(body);
 }
 
+static bool devfile_accept_interface(struct virtio_devfile_identity_usb_interface *interface,
+				     size_t len)
+{
+	return len >= sizeof(*interface) && devfile_accept_string(interface->name) &&
+	       devfile_accept_parent(&interface->parent);
+}
+
+static size_t devfile_min_descriptor_size(u8 type)
+{
+	switch (type) {
+	case USB_DT_CONFIG:
+		return USB_DT_CONFIG_SIZE;
+	case USB_DT_INTERFACE:
+		return USB_DT_INTERFACE_SIZE;
+	case USB_DT_ENDPOINT:
+		return USB_DT_ENDPOINT_SIZE;
+	default:
+		return sizeof(struct usb_descriptor_header);
+	}
+}
+
+/*
+ * Only programs parse the descriptors, but they rely on the kernel to have checked the lengths.
+ * So require a device descriptor, and then exactly its number of configurations, each made of
+ * whole descriptors.
+ */
+static bool devfile_accept_descriptors(const void *bytes, size_t len)
+{
+	const struct usb_device_descriptor *device = bytes;
+	const struct usb_descriptor_header *next;
+	unsigned int configurations = 0;
+	size_t at;
+
+	if (len < USB_DT_DEVICE_SIZE || device->bLength != USB_DT_DEVICE_SIZE ||
+	    device->bDescriptorType != USB_DT_DEVICE)
+		return false;
+	for (at = USB_DT_DEVICE_SIZE; at < len; at += next->bLength) {
+		next = bytes + at;
+		if (len - at < sizeof(*next) || next->bLength > len - at ||
+		    next->bLength < devfile_min_descriptor_size(next->bDescriptorType))
+			return false;
+		configurations += next->bDescriptorType == USB_DT_CONFIG;
+		if (!configurations)
+			return false;
+	}
+	return configurations == device->bNumConfigurations &&
+	       configurations <= VIRTIO_DEVFILE_IDENTITY_MAX_USB_CONFIGURATIONS;
+}
+
+/* The name of a setting's file: its path, without the prefix for the node's parent. */
+const char *devfile_setting_name(const struct virtio_devfile_identity_setting *setting)
+{
+	size_t skip = strlen(VIRTIO_DEVFILE_IDENTITY_IN_PARENT);
+	const char *path = setting->path;
+
+	return memcmp(path, VIRTIO_DEVFILE_IDENTITY_IN_PARENT, skip) ? path : path + skip;
+}
+
+static bool devfile_accept_setting(const struct virtio_devfile_identity_setting *setting)
+{
+	const char *name = devfile_setting_name(setting), *path = setting->path;
+
+	return devfile_name_is_valid(name, sizeof(setting->path) - (name - path));
+}
+
 static bool devfile_accept_record(struct devfile_records *records, u32 kind, void *body, size_t len)
 {
-	struct virtio_devfile_identity_usb_interface *interface = body;
+	struct virtio_devfile_identity_usb_details *details = body;
 	struct virtio_devfile_identity_attribute *attribute = body;
 	struct virtio_devfile_identity_usb_device *usb = body;
 
@@ -68,9 +134,14 @@ static bool devfile_accept_record(struct devfile_records *records, u32 kind, voi
 	case VIRTIO_DEVFILE_IDENTITY_USB_INTERFACE:
 		if (records->kind != VIRTIO_DEVFILE_IDENTITY_USB_DEVICE || records->interface)
 			return false;
-		records->interface = interface;
-		return len >= sizeof(*interface) && devfile_accept_string(interface->name) &&
-		       devfile_accept_parent(body);
+		records->interface = body;
+		return devfile_accept_interface(body, len);
+	case VIRTIO_DEVFILE_IDENTITY_USB_SIBLING:
+		return devfile_accept_interface(body, len);
+	case VIRTIO_DEVFILE_IDENTITY_USB_DETAILS:
+		return len >= sizeof(*details) && devfile_accept_string(details->configuration);
+	case VIRTIO_DEVFILE_IDENTITY_USB_DESCRIPTORS:
+		return devfile_accept_descriptors(body, len);
 	case VIRTIO_DEVFILE_IDENTITY_PCI:
 		return len >= sizeof(struct virtio_devfile_identity_pci) &&
 		       devfile_accept_hardware(records, kind, body);
@@ -81,6 +152,9 @@ static bool devfile_accept_record(struct devfile_records *records, u32 kind, voi
 		return len >= sizeof(*attribute) &&
 		       len - sizeof(*attribute) <= VIRTIO_DEVFILE_IDENTITY_MAX_VALUE_SIZE &&
 		       memchr(attribute->path, 0, sizeof(attribute->path));
+	case VIRTIO_DEVFILE_IDENTITY_SETTING:
+		return len >= sizeof(struct virtio_devfile_identity_setting) &&
+		       devfile_accept_setting(body);
 	default:
 		return true;
 	}
@@ -120,6 +194,30 @@ int devfile_records_load(struct devfile_records *records, const void *bytes, siz
 }
 
 /**
+ * devfile_records_find() - find the next record of one kind
+ * @records: have been verified
+ * @kind: VIRTIO_DEVFILE_IDENTITY_*
+ * @offset: where to start, at first 0; is advanced past the record
+ * @len: optional; gets the length of the record's body
+ *
+ * Return: the record's body, or NULL.
+ */
+const void *devfile_records_find(const struct devfile_records *records, u32 kind, size_t *offset,
+				 size_t *len)
+{
+	const struct virtio_devfile_identity_record *record;
+
+	while ((record = devfile_next_record(records, offset))) {
+		if (le32_to_cpu(record->kind) != kind)
+			continue;
+		if (len)
+			*len = le32_to_cpu(record->len);
+		return record + 1;
+	}
+	return NULL;
+}
+
+/**
  * devfile_identity_bytes() - find a sysfs file from the device's machine
  * @identity: the node
  * @path: as in an attribute line of the node's spec
@@ -131,15 +229,13 @@ const void *devfile_identity_bytes(const struct devfile_identity *identity, cons
 				   size_t *len)
 {
 	const struct devfile_node *node = container_of(identity, struct devfile_node, identity);
-	const struct virtio_devfile_identity_record *record;
+	const struct virtio_devfile_identity_attribute *attribute;
 	size_t offset = 0;
 
-	while ((record = devfile_next_record(&node->records, &offset))) {
-		const struct virtio_devfile_identity_attribute *attribute = (void *)(record + 1);
-
-		if (le32_to_cpu(record->kind) == VIRTIO_DEVFILE_IDENTITY_ATTRIBUTE &&
-		    !strcmp(attribute->path, path)) {
-			*len = le32_to_cpu(record->len) - sizeof(*attribute);
+	while ((attribute = devfile_records_find(&node->records, VIRTIO_DEVFILE_IDENTITY_ATTRIBUTE,
+						 &offset, len))) {
+		if (!strcmp(attribute->path, path)) {
+			*len -= sizeof(*attribute);
 			return attribute + 1;
 		}
 	}

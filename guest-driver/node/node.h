@@ -3,6 +3,7 @@
 #ifndef _DEVFILE_NODE_H
 #define _DEVFILE_NODE_H
 
+#include <linux/completion.h>
 #include <linux/mutex.h>
 #include <linux/workqueue.h>
 
@@ -11,7 +12,6 @@
 
 struct cdev;
 struct devfile_device;
-struct devfile_parent;
 struct devfile_shim;
 
 /* Room for a node's name and the suffix that makes it unique. */
@@ -61,8 +61,8 @@ struct devfile_shadows {
  * @id: the host's number for the node
  * @spec: verified; points into a table that the node owns
  * @records: the identity records
- * @parent: the stub of the USB, PCI or platform device above the node, or NULL
  * @shadows: the node's shadow mappings; has its own lock
+ * @setting_turn: counts the calls for the node's settings that may still start: 1 or 0
  * @device_link: in devfile_device.nodes, and protected as that list is
  * @shim_link: in the list of all nodes
  * @shim: the shim that has published the node; NULL if that has been unloaded
@@ -70,6 +70,7 @@ struct devfile_shadows {
  * @devt: the device number whose opens lead to the node, or 0
  * @shown_devt: the number of the node's file in /dev, or 0; may be read with READ_ONCE()
  * @cdev: the node's own cdev on @devt, from devfile_identity_override(), or NULL
+ * @settings: the sysfs files of the node's settings, while it is published
  * @identity: shared with @shim
  *
  * @shim_link to @identity are protected by the lock in sysfs/shim_registry.c. The other fields
@@ -81,8 +82,8 @@ struct devfile_node {
 	u32 id;
 	struct devfile_spec spec;
 	struct devfile_records records;
-	struct devfile_parent *parent;
 	struct devfile_shadows shadows;
+	struct completion setting_turn;
 	struct list_head device_link;
 
 	struct list_head shim_link;
@@ -91,11 +92,15 @@ struct devfile_node {
 	dev_t devt;
 	dev_t shown_devt;
 	struct cdev *cdev;
+	struct list_head settings;
 	struct devfile_identity identity;
 };
 
 /* identity.c */
 bool devfile_name_is_valid(const char *name, size_t size);
 int devfile_records_load(struct devfile_records *records, const void *bytes, size_t size);
+const void *devfile_records_find(const struct devfile_records *records, u32 kind, size_t *offset,
+				 size_t *len);
+const char *devfile_setting_name(const struct virtio_devfile_identity_setting *setting);
 
 #endif /* _DEVFILE_NODE_H */

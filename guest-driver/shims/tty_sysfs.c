@@ -4,6 +4,10 @@
 #include "tty_sysfs.h"
 
 static IF_HAS(CONST_CLASS, const) struct class devfile_tty_port_class = { .name = "usb-serial" };
+static struct devfile_stub_bus devfile_tty_port_bus = {
+	.name = "usb-serial",
+	.module = "usbserial",
+};
 
 /*
  * Adds the port, whose port_number udev puts in the by-id link. Returns NULL if the node has no
@@ -20,6 +24,7 @@ struct device *devfile_usb_serial_port_add(struct devfile_identity *identity, in
 				  line);
 	if (!port)
 		return ERR_PTR(-ENOMEM);
+	devfile_stub_list_on(port, &devfile_tty_port_bus);
 	devfile_stub_file(port, "port_number", "%u",
 			  devfile_identity_number(identity, "device/port_number", 10, U8_MAX));
 	devfile_identity_variable(identity, "device/uevent", "DRIVER=", text, sizeof(text));
@@ -33,10 +38,18 @@ void devfile_usb_serial_port_remove(struct device *port)
 
 int devfile_tty_sysfs_init(void)
 {
-	return class_register(&devfile_tty_port_class);
+	int err = class_register(&devfile_tty_port_class);
+
+	if (err)
+		return err;
+	err = devfile_stub_bus_register(&devfile_tty_port_bus);
+	if (err)
+		class_unregister(&devfile_tty_port_class);
+	return err;
 }
 
 void devfile_tty_sysfs_exit(void)
 {
+	devfile_stub_bus_unregister(&devfile_tty_port_bus);
 	class_unregister(&devfile_tty_port_class);
 }

@@ -101,6 +101,7 @@ int devfile_node_add(struct devfile_device *dev, const struct devfile_node_info 
 	node->identity.entry = &node->sysfs;
 	strscpy(node->identity.source, info->name);
 	devfile_shadows_init(&node->shadows);
+	devfile_settings_init(node);
 	device_initialize(&node->sysfs);
 	node->sysfs.class = &devfile_class;
 	node->sysfs.parent = &dev->vdev->dev;

@@ -17,6 +17,7 @@ static DEFINE_XARRAY(devfile_routes);
 static void devfile_unpublish(struct devfile_node *node)
 {
 	WRITE_ONCE(node->shown_devt, 0);
+	devfile_settings_remove(node);
 	if (node->devt)
 		xa_erase(&devfile_routes, node->devt);
 	/*
@@ -44,6 +45,8 @@ static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
 		node->shim = shim;
 		err = sysfs_create_link(&identity->dev->kobj, &node->sysfs.kobj, "devfile");
 	}
+	if (!err)
+		err = devfile_settings_add(node);
 	if (err) {
 		devfile_unpublish(node);
 		return err;

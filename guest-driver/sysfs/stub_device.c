@@ -3,10 +3,10 @@
 #include <linux/slab.h>
 
 #include "../node/node.h"
-#include "stub_device.h"
+#include "stub_bus.h"
 
 #define DEVFILE_STUB_DIRECTORIES	3
-#define DEVFILE_STUB_ENTRIES		20
+#define DEVFILE_STUB_ENTRIES		32
 /* Leaves room for DEVPATH and the like, since the kernel warns if a uevent overflows. */
 #define DEVFILE_STUB_UEVENT_SIZE	(UEVENT_BUFFER_SIZE - 512)
 
@@ -26,7 +26,9 @@ struct devfile_stub {
 	const struct attribute_group *groups[DEVFILE_STUB_DIRECTORIES + 1];
 	struct attribute *files[DEVFILE_STUB_DIRECTORIES][DEVFILE_STUB_ENTRIES + 1];
 	char *variables[DEVFILE_STUB_ENTRIES];
+	struct bin_attribute binary;
 	struct kobject *drivers, *driver;
+	struct devfile_bus_entry bus_entry;
 };
 
 #define to_devfile_stub(device) container_of_const(device, struct devfile_stub, dev)
@@ -37,6 +39,13 @@ static ssize_t devfile_stub_show(struct device *dev, struct device_attribute *at
 
 	memcpy(buf, file->bytes, file->len);
 	return file->len;
+}
+
+static ssize_t devfile_stub_read(struct file *file, struct kobject *kobj,
+				 IF_HAS(CONST_BIN_ATTRIBUTE, const) struct bin_attribute *attr,
+				 char *buf, loff_t pos, size_t len)
+{
+	return memory_read_from_buffer(buf, len, &pos, attr->private, attr->size);
 }
 
 static int devfile_stub_uevent(IF_HAS(CONST_TYPE_CALLBACKS, const) struct device *dev,
@@ -62,6 +71,7 @@ static void devfile_stub_free(struct device *dev)
 			kfree(container_of(*file, struct devfile_stub_file, attr.attr));
 	for (i = 0; i < stub->nr_variables; i++)
 		kfree(stub->variables[i]);
+	kvfree(stub->binary.private);
 	kfree(stub);
 }
 
@@ -130,8 +140,34 @@ void devfile_stub_directory(struct devfile_stub *stub, const char *name)
 }
 EXPORT_SYMBOL_GPL(devfile_stub_directory);
 
-void devfile_stub_bytes(struct devfile_stub *stub, const char *name, const void *bytes,
-			size_t len)
+/* Has the stub listed in @bus's directory. Its name must be one that no real device there has. */
+void devfile_stub_list_on(struct devfile_stub *stub, struct devfile_stub_bus *bus)
+{
+	stub->bus_entry.bus = bus;
+}
+EXPORT_SYMBOL_GPL(devfile_stub_list_on);
+
+/* Gives the stub a node in /dev. */
+void devfile_stub_number(struct devfile_stub *stub, dev_t devt)
+{
+	stub->dev.devt = devt;
+}
+
+/* Adds a file of any size to the stub's top directory. A stub can have one such file. */
+void devfile_stub_binary(struct devfile_stub *stub, const char *name, const void *bytes,
+			 size_t len)
+{
+	if (!devfile_stub_require(stub, !stub->binary.private, -E2BIG))
+		return;
+	stub->binary = (struct bin_attribute)__BIN_ATTR_RO(devfile_stub, len);
+	sysfs_bin_attr_init(&stub->binary);
+	stub->binary.attr.name = name;
+	stub->binary.private = kvmemdup(bytes, len, GFP_KERNEL);
+	devfile_stub_require(stub, stub->binary.private, -ENOMEM);
+}
+
+static void devfile_stub_bytes(struct devfile_stub *stub, const char *name, const void *bytes,
+			       size_t len)
 {
 	bool fits = stub->nr_files < DEVFILE_STUB_ENTRIES && len < PAGE_SIZE;
 	struct devfile_stub_file *file;
@@ -148,6 +184,11 @@ void devfile_stub_bytes(struct devfile_stub *stub, const char *name, const void 
 	file->len = len;
 	memcpy(file->bytes, bytes, len);
 	stub->files[stub->nr_directories - 1][stub->nr_files++] = &file->attr.attr;
+}
+
+void devfile_stub_empty_file(struct devfile_stub *stub, const char *name)
+{
+	devfile_stub_bytes(stub, name, "", 0);
 }
 
 /* Adds a file of one line; @fmt has no newline. */
@@ -198,7 +239,7 @@ static int devfile_stub_link_driver(struct devfile_stub *stub, const char *name)
 }
 
 /**
- * devfile_stub_add() - register a stub, and send its uevent
+ * devfile_stub_add() - register a stub, and send the uevents of a device that is added and bound
  * @stub: freed on failure
  * @driver: the real driver's name; left out unless it is a valid file name
  *
@@ -218,13 +259,22 @@ struct device *devfile_stub_add(struct devfile_stub *stub, const char *driver)
 		put_device(dev);
 		return ERR_PTR(err);
 	}
-	err = driven ? devfile_stub_link_driver(stub, driver) : 0;
+	if (stub->bus_entry.bus) {
+		stub->bus_entry.dev = dev;
+		devfile_bus_entry_add(&stub->bus_entry);
+	}
+	if (stub->binary.private)
+		err = device_create_bin_file(dev, &stub->binary);
+	if (!err && driven)
+		err = devfile_stub_link_driver(stub, driver);
 	if (err) {
 		devfile_stub_remove(dev);
 		return ERR_PTR(err);
 	}
 	dev_set_uevent_suppress(dev, false);
 	kobject_uevent(&dev->kobj, KOBJ_ADD);
+	if (driven)
+		kobject_uevent(&dev->kobj, KOBJ_BIND);
 	return dev;
 }
 EXPORT_SYMBOL_GPL(devfile_stub_add);
@@ -234,6 +284,8 @@ void devfile_stub_remove(struct device *dev)
 {
 	if (!dev)
 		return;
+	if (to_devfile_stub(dev)->bus_entry.bus)
+		devfile_bus_entry_remove(&to_devfile_stub(dev)->bus_entry);
 	kobject_put(to_devfile_stub(dev)->driver);
 	kobject_put(to_devfile_stub(dev)->drivers);
 	device_unregister(dev);

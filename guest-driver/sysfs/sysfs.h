@@ -30,6 +30,11 @@ void devfile_parents_detach(struct devfile_node *node);
 int devfile_parents_init(void);
 void devfile_parents_exit(void);
 
+/* settings.c */
+void devfile_settings_init(struct devfile_node *node);
+int devfile_settings_add(struct devfile_node *node);
+void devfile_settings_remove(struct devfile_node *node);
+
 /* shim_registry.c */
 int devfile_shim_attach(struct devfile_node *node);
 void devfile_shim_detach(struct devfile_node *node);

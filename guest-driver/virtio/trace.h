@@ -31,6 +31,8 @@
 	{ VIRTIO_DEVFILE_OP_LLSEEK,	"llseek" },		\
 	{ VIRTIO_DEVFILE_OP_FSYNC,	"fsync" },		\
 	{ VIRTIO_DEVFILE_OP_FLOCK,	"flock" },		\
+	{ VIRTIO_DEVFILE_OP_SETTING_READ, "setting_read" },	\
+	{ VIRTIO_DEVFILE_OP_SETTING_WRITE, "setting_write" },	\
 	{ VIRTIO_DEVFILE_OP_KEEP,	"keep" },		\
 	{ VIRTIO_DEVFILE_OP_UNKEEP,	"unkeep" },		\
 	{ VIRTIO_DEVFILE_OP_STORE,	"store" },		\

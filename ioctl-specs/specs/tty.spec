@@ -15,6 +15,9 @@ data bytes
 
 attribute device/port_number, device/uevent
 
+# When an FTDI adapter or an 8250 UART passes on the bytes that it has received.
+setting device/latency_timer, device/event_char, rx_trig_bytes
+
 queries TCGET*, TIOCG*, TIOCMGET, TIOCMIWAIT, TIOCSERGETLSR, TIOCOUTQ, FIONREAD
 
 # The guest's VFS answers FIONBIO, FIOASYNC, FIOCLEX, FIONCLEX and FIOQSIZE.

@@ -85,6 +85,54 @@ static void check_hardware(const struct devfile_records *records)
 	}
 }
 
+/* Walks the descriptors as a program does that trusts their lengths. */
+static void check_descriptors(const u8 *bytes, size_t len)
+{
+	unsigned int configurations = 0;
+	size_t at;
+
+	assert(len >= USB_DT_DEVICE_SIZE);
+	for (at = 0; at < len; at += bytes[at]) {
+		assert(bytes[at] >= 2 && at + bytes[at] <= len);
+		assert(bytes[at + 1] != USB_DT_INTERFACE || bytes[at] >= USB_DT_INTERFACE_SIZE);
+		configurations += bytes[at + 1] == USB_DT_CONFIG;
+	}
+	assert(configurations == bytes[USB_DT_DEVICE_SIZE - 1]);
+}
+
+static void check_setting(const struct virtio_devfile_identity_setting *setting)
+{
+	const char *name = devfile_setting_name(setting);
+
+	check_line(setting->path, sizeof(setting->path));
+	assert(name[0] && name[0] != '.' && !strchr(name, '/'));
+}
+
+static void check_further_records(const struct devfile_records *records)
+{
+	const struct virtio_devfile_identity_usb_interface *sibling;
+	const struct virtio_devfile_identity_usb_details *details;
+	const void *body;
+	size_t at, len;
+
+#define for_each_record(body, kind) \
+	for (at = 0; (body = devfile_records_find(records, kind, &at, &len));)
+
+	for_each_record(details, VIRTIO_DEVFILE_IDENTITY_USB_DETAILS) {
+		assert(len >= sizeof(*details));
+		check_line(details->configuration, sizeof(details->configuration));
+	}
+	for_each_record(sibling, VIRTIO_DEVFILE_IDENTITY_USB_SIBLING) {
+		assert(len >= sizeof(*sibling));
+		check_parent(&sibling->parent);
+		check_line(sibling->name, sizeof(sibling->name));
+	}
+	for_each_record(body, VIRTIO_DEVFILE_IDENTITY_USB_DESCRIPTORS)
+		check_descriptors(body, len);
+	for_each_record(body, VIRTIO_DEVFILE_IDENTITY_SETTING)
+		check_setting(body);
+}
+
 static void check_attribute(const struct devfile_node *node, const char *path)
 {
 	const struct devfile_identity *identity = &node->identity;
@@ -107,6 +155,7 @@ bool guest_accepts_identity(const void *bytes, size_t size)
 
 	if (accepted) {
 		check_hardware(&node.records);
+		check_further_records(&node.records);
 		check_attribute(&node, "uevent");
 		check_attribute(&node, "id");
 	}

@@ -11,7 +11,7 @@ here=$(dirname "$(readlink -f "$0")")
 # The version ends in a hash of the sources, so two versions never share a directory.
 version=$(sed -n 's/^PACKAGE_VERSION="\(.*\)"$/\1/p' "$here/dkms.conf")
 running=$(uname -r)
-rules=/etc/udev/rules.d/10-virtio-devfile.rules
+rules=/etc/udev/rules.d
 
 die() {
     echo "install.sh: $*" >&2
@@ -56,7 +56,7 @@ uninstall() {
     for each in $(known_versions); do
         remove "$each"
     done
-    rm -f $rules /etc/systemd/system/*.d/virtio-devfile.conf
+    rm -f $rules/*-virtio-devfile.rules /etc/systemd/system/*.d/virtio-devfile.conf
     echo "The driver is removed. If it is loaded, it stays so until the next boot."
 }
 
@@ -101,7 +101,7 @@ install_built() {
         has_state "$kernel" installed || dkms install -m $name -v "$version" -k "$kernel"
     done
     cd "/usr/src/$name-$version"
-    install -D -m 644 "${rules##*/}" $rules
+    install -D -m 644 -t $rules ./*-virtio-devfile.rules
     for file in systemd/*/*.conf; do
         install -D -m 644 "$file" "/etc/systemd/system/${file#*/}"
     done

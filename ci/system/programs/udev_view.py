@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 
 NUMBERED = ("DEVPATH", "DEVNAME", "DEVLINKS", "MAJOR", "MINOR", "USEC_", "ID_PATH", "ID_FOR_SEAT")
-# udev derives these properties from a USB interface's MODALIAS, which a forwarded interface lacks.
-BY_MODALIAS = ("ID_USB_CLASS_FROM_", "ID_USB_SUBCLASS_FROM_", "ID_USB_PROTOCOL_FROM_", "ID_AUTOSUSPEND")
 USB_DEVICE_FILES = (
     "idVendor idProduct bcdDevice version speed bDeviceClass bDeviceSubClass bDeviceProtocol "
     "bNumInterfaces bConfigurationValue manufacturer product serial"
@@ -49,7 +47,7 @@ def show(node):
         # udev lists tags in the order of a hash with a random key.
         if name.endswith("TAGS"):
             print(f"  {name}={sorted(value.split(':'))}")
-        elif not name.startswith(NUMBERED + BY_MODALIAS):
+        elif not name.startswith(NUMBERED):
             print(f"  {name}={value}")
     for link in links_by_id(node):
         print(" ", link)

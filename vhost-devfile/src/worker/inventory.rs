@@ -18,7 +18,6 @@ use devfile_ipc::inventory::{Listing, Request, SysfsQuery, TakenNode};
 use devfile_node::{Node, NodeKey, NodeParts};
 use nix::Result;
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use serde::de::DeserializeOwned;
 
 pub struct Client {
@@ -72,19 +71,23 @@ impl Client {
         let (class, own) = (devfile_class::of(&node.description), self.clone());
         node.opener = Some(match class.properties().is_opened_by_supervisor {
             true => Box::new(move |node, flags| {
-                node.open_if_present(|| own.open(key, flags).map_err(negated))
+                let request = Request::Open(key, flags.bits());
+                node.open_if_present(|| own.open(&request).map(OwnedFd::from).map_err(negated))
             }),
             false => Box::new(|node, flags| class.open(node, flags)),
         });
+        let own = self.clone();
+        node.setting_opener = Some(Box::new(move |path, access| {
+            own.open(&Request::OpenSetting(key, path.into(), access.bits()))
+        }));
         Ok((Arc::new(node), taken.identity))
     }
 
-    /// Has the supervisor open the node.
-    fn open(&self, key: NodeKey, flags: OFlag) -> Result<OwnedFd> {
-        let request = Request::Open(key, flags.bits());
-        let (opened, file) = self.ask::<std::result::Result<(), i32>>(&request)?;
+    /// Has the supervisor open a file.
+    fn open(&self, request: &Request) -> Result<File> {
+        let (opened, file) = self.ask::<std::result::Result<(), i32>>(request)?;
         opened.map_err(Errno::from_raw)?;
-        Ok(file.ok_or(Errno::EMFILE)?.into())
+        file.ok_or(Errno::EMFILE)
     }
 
     /// Waits for a later generation, or until `until`. [`Self::cancel_wait`] with the same flag

@@ -167,6 +167,7 @@ impl NodeProvider for LocalNodes {
     fn bind(&self, key: NodeKey, id: u32, binding: &Binding) -> Result<Vec<u8>> {
         let query = SysfsQuery {
             attributes: binding.attributes.to_vec(),
+            settings: binding.settings.to_vec(),
             related: binding.related.to_vec(),
         };
         let mut state = self.state.locked();

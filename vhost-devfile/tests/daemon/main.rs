@@ -38,6 +38,7 @@ mod relay_nodes;
 mod released;
 mod revocations;
 mod sandbox;
+mod settings;
 mod shadows;
 mod shared_relay;
 mod sockets;

@@ -4,12 +4,13 @@
 
 use std::time::{Duration, Instant};
 
+use devfile_protocol::identity::{Record, SETTING, Setting};
 use devfile_protocol::link::{self, Bind, Description};
 use devfile_protocol::{FEATURE_DIRECT, field};
 use devfile_table::Table;
 use devfile_testkit::driver_vm::{DriverVm, zero_named};
 use devfile_testkit::{Answer, Guest};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::hotplug::{await_ids, ids, resources};
 use crate::offer::{features, identity, kind};
@@ -109,6 +110,23 @@ fn only_a_well_formed_identity_reaches_the_guest() {
     assert_eq!(identity(guest, 0), Answer::error(libc::ENOENT));
     assert_eq!(identity(guest, 1), Answer::bytes(RECORD));
     fixture.served.expect_log("identity is malformed");
+}
+
+#[test]
+fn a_driver_vm_cannot_add_a_setting_to_those_of_the_spec() {
+    let record = Record {
+        kind: SETTING,
+        len: size_of::<Setting>().try_into().unwrap(),
+    };
+    let setting = Setting {
+        path: field("device/modalias").unwrap(),
+        ..Setting::default()
+    };
+    let mut fixture = Fixture::start(&[]);
+    fixture.change_to(&[zero(1), zero(2)]);
+    fixture.bind(0, &[record.as_bytes(), setting.as_bytes()].concat());
+    fixture.bind(0, &[]);
+    await_ids(&mut fixture.guest, &[1]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use crate::cmd::{self, Run};
 use crate::command;
 
 const INDEX_MODULES: &str = include_str!("../../scripts/index-modules.sh");
-const UDEV_RULES: &str = "10-virtio-devfile.rules";
+const UDEV_RULES: [&str; 2] = ["10-virtio-devfile.rules", "99-virtio-devfile.rules"];
 
 pub fn source() -> Result<Snapshot> {
     Snapshot::take(&checkout::top().join("guest-driver"), |_| true)
@@ -68,7 +68,7 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
         .key
         .clone()
         .with(INDEX_MODULES)
-        .with(UDEV_RULES)
+        .with(UDEV_RULES.join(" "))
         .with(source.key().name());
     CacheDir::open("modules")?.get(&key, "building the kernel modules", |out| {
         // Each checkout keeps its build tree, so that an edit rebuilds only what it affects.
@@ -90,8 +90,9 @@ pub fn installed(root: &Root) -> Result<PathBuf> {
             checkout::copy(&file.path(), &modules.join(file.file_name()))?;
         }
         drop_ins()?.write_to(&out.join("usr/lib/systemd/system"))?;
-        let rules = out.join("usr/lib/udev/rules.d").join(UDEV_RULES);
-        checkout::copy(&build.join(UDEV_RULES), &rules)
+        let rules = out.join("usr/lib/udev/rules.d");
+        let copy = |name: &&str| checkout::copy(&build.join(name), &rules.join(name));
+        UDEV_RULES.iter().try_for_each(copy)
     })
 }
 

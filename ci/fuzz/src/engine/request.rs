@@ -497,6 +497,10 @@ fn seeds() -> Vec<Vec<u8>> {
             one(OP_FLOCK, &[&[0; 8]]),
         ],
         vec![
+            one(OP_SETTING_READ, &[&[0; size_of::<Setting>()]]),
+            one(OP_SETTING_WRITE, &[&[0; size_of::<Setting>()]]),
+        ],
+        vec![
             one(OP_KEEP, &[keep.as_bytes()]),
             one(OP_STORE, &[part.as_bytes(), &[1; 8]]),
             one(OP_FETCH, &[part.as_bytes()]),

@@ -24,6 +24,39 @@ fn attribute(path: &str, value: &[u8]) -> Vec<u8> {
     record(ATTRIBUTE, &[Attribute { path }.as_bytes(), value].concat())
 }
 
+fn setting(path: &str) -> Vec<u8> {
+    let setting = Setting {
+        path: field(path).unwrap(),
+        flags: SETTING_READABLE | SETTING_WRITABLE,
+        reserved: 0,
+    };
+    record(SETTING, setting.as_bytes())
+}
+
+/// A device with two configurations.
+const DESCRIPTORS: [&[u8]; 6] = [
+    &[18, 1, 0, 2, 0, 0, 0, 8, 3, 4, 1, 0x60, 0, 4, 1, 2, 3, 2],
+    &[9, 2, 28, 0, 1, 1, 0, 0x80, 50],
+    &[9, 4, 0, 0, 1, 255, 255, 255, 0],
+    &[3, 36, 0],
+    &[7, 5, 0x81, 2, 64, 0, 0],
+    &[9, 2, 9, 0, 0, 2, 0, 0x80, 50],
+];
+
+fn usb_extras(sibling: &UsbInterface) -> Vec<u8> {
+    let details = UsbDetails {
+        ports: [255; MAX_USB_DEPTH],
+        configuration: field("two\nlines").unwrap(),
+        ..UsbDetails::new_zeroed()
+    };
+    let records = [
+        record(USB_DETAILS, details.as_bytes()),
+        record(USB_DESCRIPTORS, &DESCRIPTORS.concat()),
+        record(USB_SIBLING, sibling.as_bytes()),
+    ];
+    records.concat()
+}
+
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let parent = Parent {
         key: 1,
@@ -61,6 +94,9 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
     ];
     let mut seeds = Vec::from(hardware.map(|records| [records, attributes.clone()].concat()));
     seeds.push(attribute("id", &[b'1'; MAX_VALUE_SIZE]));
+    seeds.push([usb.concat(), usb_extras(&interface)].concat());
+    seeds.push(record(USB_DESCRIPTORS, &DESCRIPTORS.concat()));
+    seeds.extend(["device/latency_timer", &"s".repeat(PATH_SIZE - 1)].map(setting));
     seeds
 }
 

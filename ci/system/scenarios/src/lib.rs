@@ -34,6 +34,7 @@ mod sound;
 mod spec_tools;
 mod stock_qemu;
 mod timestamps;
+mod usb_identity;
 
 use devfile_harness::Scenario;
 
@@ -83,6 +84,7 @@ pub const SLOW: &[&[Scenario]] = &[
     sound::SLOW,
     spec_tools::SLOW,
     stock_qemu::SLOW,
+    usb_identity::SLOW,
 ];
 
 /// These build systems of their own around the default kernel, or trace that kernel, so they are

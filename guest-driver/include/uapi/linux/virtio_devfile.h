@@ -89,6 +89,8 @@ struct virtio_devfile_window_state {
 #define VIRTIO_DEVFILE_OP_SPOOL_READ	50
 #define VIRTIO_DEVFILE_OP_SPOOL_DROP	51
 #define VIRTIO_DEVFILE_OP_FLOCK		52
+#define VIRTIO_DEVFILE_OP_SETTING_READ	53
+#define VIRTIO_DEVFILE_OP_SETTING_WRITE	54
 #define VIRTIO_DEVFILE_OP_SHADOW	56
 #define VIRTIO_DEVFILE_OP_UNSHADOW	57
 #define VIRTIO_DEVFILE_OP_SHADOW_READ	58
@@ -390,6 +392,16 @@ struct virtio_devfile_flock {
 struct virtio_devfile_fsync {
 	__le32 datasync;
 	__le32 reserved;
+};
+
+#define VIRTIO_DEVFILE_SETTING_PATH_SIZE 64
+#define VIRTIO_DEVFILE_MAX_SETTING_SIZE	4096
+
+/* A sysfs file that the node's identity lists. In SETTING_WRITE, followed by len bytes. */
+struct virtio_devfile_setting {
+	__le32 node;
+	__le32 len;
+	__u8 path[VIRTIO_DEVFILE_SETTING_PATH_SIZE];
 };
 
 #define VIRTIO_DEVFILE_EVENT_READY	1	/* value: a poll mask */

@@ -13,6 +13,10 @@
 #define VIRTIO_DEVFILE_IDENTITY_PCI		3
 #define VIRTIO_DEVFILE_IDENTITY_PLATFORM	4	/* the body is only an identity_parent */
 #define VIRTIO_DEVFILE_IDENTITY_ATTRIBUTE	5
+#define VIRTIO_DEVFILE_IDENTITY_USB_DETAILS	16
+#define VIRTIO_DEVFILE_IDENTITY_USB_DESCRIPTORS	17	/* the body is as in sysfs */
+#define VIRTIO_DEVFILE_IDENTITY_USB_SIBLING	18	/* the body is an identity_usb_interface */
+#define VIRTIO_DEVFILE_IDENTITY_SETTING		19
 
 /* Followed by len bytes, padded to 8. An identity is a sequence of these records. */
 struct virtio_devfile_identity_record {
@@ -61,8 +65,29 @@ struct virtio_devfile_identity_usb_interface {
 	struct virtio_devfile_identity_usb_class class_code;
 	__u8 number;
 	__u8 nr_endpoints;
-	__u8 reserved[3];
+	__u8 alternate_setting;
+	__u8 reserved[2];
 	__u8 name[VIRTIO_DEVFILE_IDENTITY_STRING_SIZE];
+};
+
+#define VIRTIO_DEVFILE_IDENTITY_MAX_USB_DEPTH	7
+#define VIRTIO_DEVFILE_IDENTITY_MAX_USB_CONFIGURATIONS 8
+
+/* Where a USB device is attached, and how it is configured. */
+struct virtio_devfile_identity_usb_details {
+	__le32 controller;	/* stands for the root hub, also across reboots */
+	__le32 root_speed;	/* kbit/s */
+	__le16 max_power;	/* mA */
+	__u8 bus;
+	__u8 address;
+	/* The ports that lead from the root hub to the device. A 0 ends the list early. */
+	__u8 ports[VIRTIO_DEVFILE_IDENTITY_MAX_USB_DEPTH];
+	__u8 attributes;	/* bmAttributes */
+	__u8 rx_lanes;
+	__u8 tx_lanes;
+	__u8 max_packet_size;	/* bMaxPacketSize0 */
+	__u8 nr_configurations;
+	__u8 configuration[VIRTIO_DEVFILE_IDENTITY_STRING_SIZE];
 };
 
 struct virtio_devfile_identity_pci {
@@ -89,6 +114,19 @@ struct virtio_devfile_identity_pci {
 /* Followed by the file's bytes, to the end of the record. */
 struct virtio_devfile_identity_attribute {
 	__u8 path[VIRTIO_DEVFILE_IDENTITY_PATH_SIZE];
+};
+
+#define VIRTIO_DEVFILE_IDENTITY_SETTING_READABLE 0x1
+#define VIRTIO_DEVFILE_IDENTITY_SETTING_WRITABLE 0x2
+
+/* The path is a name, after this prefix if the file is in the node's parent. */
+#define VIRTIO_DEVFILE_IDENTITY_IN_PARENT	"device/"
+
+/* A sysfs file that the guest reads and writes with SETTING_READ and SETTING_WRITE. */
+struct virtio_devfile_identity_setting {
+	__u8 path[VIRTIO_DEVFILE_IDENTITY_PATH_SIZE];
+	__le32 flags;
+	__le32 reserved;
 };
 
 #endif /* _UAPI_LINUX_VIRTIO_DEVFILE_IDENTITY_H */

@@ -28,6 +28,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Binding<'a> {
     pub table: &'a Table,
     pub attributes: &'a [String],
+    pub settings: &'a [String],
     pub related: &'a [String],
     pub sharing: &'a SharePolicy,
     /// Set for a node that is being reattached: its description under the previous provider, and
@@ -60,6 +61,7 @@ impl<'a> Binding<'a> {
         Self {
             table: spec.table(),
             attributes: spec.attributes(),
+            settings: spec.settings(),
             // A related node brings no further nodes. Otherwise a speaker would bring its card's
             // mixer, and the mixer would bring the microphone.
             related: match node.origin {
@@ -163,7 +165,7 @@ impl NodeRegistry {
             Err(Errno::ENOENT | Errno::EMFILE) => return Ok(false),
             identity => identity?,
         };
-        if !identity::check(&identity) {
+        if !identity::check(&identity) || !identity::has_only_settings(&identity, spec.settings()) {
             log::warn!("{}: not offered: its identity is malformed", node.name);
             self.nodes.insert(key, None);
             return Ok(false);

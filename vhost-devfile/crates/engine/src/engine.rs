@@ -36,7 +36,7 @@ use crate::readiness::Readiness;
 use crate::scratch::Scratch;
 use crate::sharing::{Share, ShareHandle};
 use crate::transfer::{self, spool};
-use crate::{ioctl, shadow};
+use crate::{ioctl, setting, shadow};
 
 /// How long a reset waits for drivers to release the guest's pages.
 const RESET_GRACE: Duration = Duration::from_secs(2);
@@ -278,6 +278,8 @@ impl Engine {
             wire::OP_UNSHADOW => file()?.shadows.close(&message.get()?),
             wire::OP_SHADOW_READ => file()?.shadows.read(message),
             wire::OP_SHADOW_WRITE => file()?.shadows.write(message),
+            wire::OP_SETTING_READ => setting::read(self, message),
+            wire::OP_SETTING_WRITE => setting::write(self, &thread.caller, message),
             wire::OP_CLOCK => message.put(&read_clocks()).map(|()| 0),
             _ => Err(Errno::ENOSYS),
         }

@@ -13,6 +13,7 @@
 //! | Poll, `fasync`, `flock`, seek and sync | `file` |
 //! | Memory that a driver keeps | `kept_memory` |
 //! | Mappings that cannot be put in a window | `shadow` |
+//! | Files in sysfs | `setting` |
 //!
 //! [`sharing`] decides when a call may reach a device that other guests use too, and [`hooks`] is
 //! where a class of device adds checks of its own.
@@ -31,6 +32,7 @@ mod kept_memory;
 mod opener;
 mod readiness;
 mod scratch;
+mod setting;
 mod shadow;
 pub mod sharing;
 mod transfer;

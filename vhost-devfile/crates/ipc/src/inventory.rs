@@ -17,12 +17,16 @@ pub enum Request {
     /// Has the supervisor open a node that a worker may not, with these flags. Answered with a
     /// `Result<(), i32>` and the open file.
     Open(NodeKey, i32),
+    /// Likewise, for the file of one of a node's settings.
+    OpenSetting(NodeKey, String, i32),
 }
 
-/// The `attribute` and `related` lines of a node's spec, which the supervisor looks up in sysfs.
+/// The `attribute`, `setting` and `related` lines of a node's spec, which the supervisor looks up in
+/// sysfs.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SysfsQuery {
     pub attributes: Vec<String>,
+    pub settings: Vec<String>,
     pub related: Vec<String>,
 }
 

@@ -16,4 +16,4 @@ pub use description::{Description, NodeKey, Origin};
 pub use error::{Error, is_missing};
 pub use medium::Medium;
 pub use name::{is_valid_name, last_component, valid_name_like};
-pub use node::{Node, NodeParts, Opener};
+pub use node::{Node, NodeParts, Opener, SettingOpener};

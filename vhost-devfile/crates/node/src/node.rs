@@ -13,6 +13,7 @@ use devfile_base::sandbox;
 use devfile_base::sys::{self, negated};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, Group, faccessat};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +45,9 @@ pub struct NodeParts {
 /// Opens a node in the way that its class needs. An error is a negated errno.
 pub type Opener = Box<dyn Fn(&Node, OFlag) -> Result<OwnedFd, i64> + Send + Sync>;
 
+/// Opens the file of one of a node's settings, with this access mode.
+pub type SettingOpener = Box<dyn Fn(&str, OFlag) -> nix::Result<File> + Send + Sync>;
+
 pub struct Node {
     pub description: Description,
     /// An `O_PATH` descriptor, which pins the inode without calling the driver's `open`.
@@ -70,6 +74,9 @@ pub struct Node {
     pub input_parent: Option<PathBuf>,
     /// If set, [`Self::open`] calls this function instead of a plain `open`.
     pub opener: Option<Opener>,
+    /// Set in a worker, whose sandbox keeps it out of sysfs: [`Self::open_setting`] then calls this
+    /// function.
+    pub setting_opener: Option<SettingOpener>,
 }
 
 impl Node {
@@ -136,6 +143,7 @@ impl Node {
             may_get_backing: false,
             input_parent: None,
             opener: None,
+            setting_opener: None,
         })
     }
 
@@ -175,6 +183,7 @@ impl Node {
             may_get_backing: false,
             input_parent: None,
             opener: None,
+            setting_opener: None,
         }
     }
 
@@ -274,6 +283,22 @@ impl Node {
     /// Opens the node with exactly these flags.
     pub fn open_plainly(&self, flags: OFlag) -> Result<OwnedFd, i64> {
         self.open_if_present(|| sys::file::reopen(self.inode.as_fd(), flags))
+    }
+
+    /// Opens the sysfs file `path`, with no more privilege than a worker has. The caller must have
+    /// checked that the node's spec names it.
+    pub fn open_setting(&self, path: &str, access: OFlag) -> nix::Result<File> {
+        if let Some(open) = &self.setting_opener {
+            return open(path, access);
+        }
+        let path = self.sysfs().ok_or(Errno::ENOENT)?.join(path);
+        let flags = access & OFlag::O_ACCMODE | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let open = || nix::fcntl::open(&path, flags, Mode::empty()).map_err(negated);
+        let opened = self.open_if_present(|| sandbox::without_capabilities(open));
+        let file = File::from(opened.map_err(sys::errno_in)?);
+        // A directory's descriptor would lead to other files.
+        let is_file = file.metadata().is_ok_and(|it| it.is_file());
+        is_file.then_some(file).ok_or(Errno::ENOENT)
     }
 
     /// Calls `open`, and fails with `ENODEV` if the device has gone before or during that.

@@ -59,6 +59,8 @@ shared_with_c! {
     const OP_SPOOL_READ: u16 = 50;
     const OP_SPOOL_DROP: u16 = 51;
     const OP_FLOCK: u16 = 52;
+    const OP_SETTING_READ: u16 = 53;
+    const OP_SETTING_WRITE: u16 = 54;
     const OP_SHADOW: u16 = 56;
     const OP_UNSHADOW: u16 = 57;
     const OP_SHADOW_READ: u16 = 58;
@@ -67,6 +69,9 @@ shared_with_c! {
     const FLOCK_UNLOCK: u32 = 0;
     const FLOCK_SHARED: u32 = 1;
     const FLOCK_EXCLUSIVE: u32 = 2;
+
+    const SETTING_PATH_SIZE: usize = 64;
+    const MAX_SETTING_SIZE: usize = 4096;
 
     const REQ_NONBLOCK: u16 = 0x1;
     const REQ_POLL_IDLE: u16 = 0x2;
@@ -330,6 +335,12 @@ shared_with_c! {
     struct Fsync = fsync {
         datasync: u32,
         reserved: u32,
+    }
+
+    struct Setting = setting {
+        node: u32,
+        len: u32,
+        path: [u8; SETTING_PATH_SIZE],
     }
 
     struct Event = event {

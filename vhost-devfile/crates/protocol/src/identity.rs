@@ -8,14 +8,23 @@ shared_with_c! {
     const PCI: u32 = 3;
     const PLATFORM: u32 = 4;
     const ATTRIBUTE: u32 = 5;
+    const USB_DETAILS: u32 = 16;
+    const USB_DESCRIPTORS: u32 = 17;
+    const USB_SIBLING: u32 = 18;
+    const SETTING: u32 = 19;
 
     const DRIVER_SIZE: usize = 32;
     const STRING_SIZE: usize = 256;
     const MAX_USB_CLASSES: usize = 32;
+    const MAX_USB_DEPTH: usize = 7;
+    const MAX_USB_CONFIGURATIONS: usize = 8;
     const PATH_SIZE: usize = 64;
     const MAX_VALUE_SIZE: usize = 4096;
     const PLACE: &str = "@place";
     const LINK_NAME: &str = "@name";
+    const SETTING_READABLE: u32 = 0x1;
+    const SETTING_WRITABLE: u32 = 0x2;
+    const IN_PARENT: &str = "device/";
 
     struct Record = record {
         kind: u32,
@@ -56,8 +65,24 @@ shared_with_c! {
         class_code: UsbClass,
         number: u8,
         nr_endpoints: u8,
-        reserved: [u8; 3],
+        alternate_setting: u8,
+        reserved: [u8; 2],
         name: [u8; STRING_SIZE],
+    }
+
+    struct UsbDetails = usb_details {
+        controller: u32,
+        root_speed: u32,
+        max_power: u16,
+        bus: u8,
+        address: u8,
+        ports: [u8; MAX_USB_DEPTH],
+        attributes: u8,
+        rx_lanes: u8,
+        tx_lanes: u8,
+        max_packet_size: u8,
+        nr_configurations: u8,
+        configuration: [u8; STRING_SIZE],
     }
 
     struct Pci = pci {
@@ -73,5 +98,11 @@ shared_with_c! {
 
     struct Attribute = attribute {
         path: [u8; PATH_SIZE],
+    }
+
+    struct Setting = setting {
+        path: [u8; PATH_SIZE],
+        flags: u32,
+        reserved: u32,
     }
 }

@@ -99,9 +99,9 @@ pub const CHANNEL_REQUEST: u16 = 1;
 pub const OP_HELLO: u16 = 96;
 /// Answered with a [`Description`] of each node.
 pub const OP_DESCRIBE: u16 = 97;
-/// [`Bind`], followed by a compiled spec, its attributes, its related patterns, and the node's
-/// sharing policy in JSON. Each attribute and pattern ends with a NUL. Answered with the node's
-/// identity.
+/// [`Bind`], followed by a compiled spec, its attributes, its related patterns, the node's
+/// sharing policy in JSON, and to the end of the request its settings. Each attribute, pattern and
+/// setting ends with a NUL. Answered with the node's identity.
 pub const OP_BIND: u16 = 98;
 /// [`crate::Mmap`], and with [`FEATURE_REVOKE`] a token; answered with [`Held`] and its [`Run`]s.
 pub const OP_HOLD: u16 = 99;

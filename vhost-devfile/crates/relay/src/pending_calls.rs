@@ -55,6 +55,7 @@ fn is_repeatable(op: u16) -> bool {
         OP_OPEN, OP_RELEASE, OP_READ, OP_POLL, OP_FASYNC, OP_FLOCK, OP_CLOCK, OP_CANCEL,
     ]
     .contains(&op)
+        || op == wire::OP_SETTING_READ
 }
 
 impl PendingCall {

@@ -136,7 +136,8 @@ impl NodeProvider for Link {
             related_size: size(&related)?,
             sharing_size: size(&sharing)?,
         };
-        let body = [bind.as_bytes(), table, &attributes, &related, &sharing].concat();
+        let mut body = [bind.as_bytes(), table, &attributes, &related, &sharing].concat();
+        body.extend(nul_terminated(binding.settings));
         self.call(OP_BIND, 0, &body, MAX_IDENTITY_SIZE)
     }
 

@@ -95,12 +95,17 @@ impl Message<'_> {
     }
 
     pub fn get_bytes(&mut self, into: &mut [u8]) -> Result<()> {
-        if into.len() > self.readable.saturating_sub(self.read) {
+        if into.len() > self.unread() {
             return Err(Errno::EPROTO);
         }
         self.grants.read(self.read, into)?;
         self.read += into.len();
         Ok(())
+    }
+
+    /// How many bytes of the request are left.
+    pub fn unread(&self) -> usize {
+        self.readable.saturating_sub(self.read)
     }
 
     pub fn skip_padding(&mut self) {

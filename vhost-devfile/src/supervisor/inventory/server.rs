@@ -3,6 +3,7 @@
 //! Answers a worker's requests for nodes. The worker is not trusted, so it gets only the nodes that
 //! the user selected.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -14,7 +15,7 @@ use devfile_control::spec_registry::SpecRegistry;
 use devfile_ipc::channel;
 use devfile_ipc::inventory::{Request, SysfsQuery, TakenNode};
 use devfile_node::{Description, Node, NodeKey, Origin, identity};
-use devfile_table::{Spec, is_sysfs_path};
+use devfile_table::{Spec, is_setting_path, is_sysfs_path};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
@@ -24,6 +25,11 @@ use super::sysfs::Relation;
 /// The limit on a node's `related` patterns, far above any spec's. Each pattern costs a search of
 /// sysfs in every scan.
 const MAX_PATTERNS: usize = 32;
+
+/// The settings that one worker may open, for each node that it has taken. In a driver VM the worker
+/// itself names them, as its relay has told it. So only its first request for a node counts, which it
+/// makes before the guest hears of that node.
+type Settings = BTreeMap<NodeKey, Vec<String>>;
 
 pub struct Server {
     inventory: Arc<Inventory>,
@@ -83,11 +89,12 @@ impl Server {
     }
 
     fn answer(&self, worker: u64, socket: &UnixStream) -> io::Error {
+        let mut settings = Settings::new();
         loop {
             let answered = channel::receive(socket).and_then(|(request, _)| match request {
                 Request::List => channel::send(socket, &self.inventory.list(), None),
                 Request::Take { key, query } => {
-                    let (taken, node) = self.taken(worker, key, query).unzip();
+                    let (taken, node) = self.taken(worker, key, query, &mut settings).unzip();
                     channel::send(socket, &taken, node.as_deref().map(Node::inode))
                 }
                 Request::TakeBacking(key) => {
@@ -95,21 +102,36 @@ impl Server {
                     let backing = node.as_ref().and_then(|node| node.backing.as_deref());
                     channel::send(socket, &backing.map(Node::parts), backing.map(Node::inode))
                 }
-                Request::Open(key, flags) => {
-                    let node = self.allowed(key).ok_or(Errno::ENODEV);
-                    let flags = OFlag::from_bits_retain(flags);
-                    let file = match self.read_only && flags.intersects(OFlag::O_ACCMODE) {
-                        true => Err(Errno::EACCES),
-                        false => node.and_then(|it| open_for_worker(&it, flags)),
-                    };
-                    let opened = file.as_ref().map(drop).map_err(|errno| *errno as i32);
-                    channel::send(socket, &opened, file.as_ref().ok().map(AsFd::as_fd))
+                Request::Open(key, flags) => self.send_opened(socket, key, flags, open_for_worker),
+                Request::OpenSetting(key, path, flags) => {
+                    let is_named = settings.get(&key).is_some_and(|it| it.contains(&path));
+                    self.send_opened(socket, key, flags, |node, flags| match is_named {
+                        true => node.open_setting(&path, flags).map(OwnedFd::from),
+                        false => Err(Errno::ENOENT),
+                    })
                 }
             });
             if let Err(error) = answered {
                 return error;
             }
         }
+    }
+
+    fn send_opened(
+        &self,
+        socket: &UnixStream,
+        key: NodeKey,
+        flags: i32,
+        open: impl FnOnce(&Node, OFlag) -> nix::Result<OwnedFd>,
+    ) -> io::Result<()> {
+        let node = self.allowed(key).ok_or(Errno::ENODEV);
+        let flags = OFlag::from_bits_retain(flags);
+        let file = match self.read_only && flags.intersects(OFlag::O_ACCMODE) {
+            true => Err(Errno::EACCES),
+            false => node.and_then(|node| open(&node, flags)),
+        };
+        let opened = file.as_ref().map(drop).map_err(|errno| *errno as i32);
+        channel::send(socket, &opened, file.as_ref().ok().map(AsFd::as_fd))
     }
 
     fn allowed(&self, key: NodeKey) -> Option<Arc<Node>> {
@@ -122,18 +144,24 @@ impl Server {
         &self,
         worker: u64,
         key: NodeKey,
-        query: SysfsQuery,
+        mut query: SysfsQuery,
+        settings: &mut Settings,
     ) -> Option<(TakenNode, Arc<Node>)> {
         let node = self.inventory.node(key)?;
+        let mut named = std::mem::take(&mut query.settings);
         let (attributes, relations) = match &self.spec_registry {
             Some(spec_registry) => {
                 let (_, spec) = spec_registry.choose(&node.description).ok()?;
+                named = spec.settings().to_vec();
                 let relations = spec.related().iter().cloned().map(Relation::Anywhere);
                 (spec.attributes().to_vec(), relations.collect())
             }
             None => sanitize_query(query, &node.description),
         };
-        let mut identity = identity::describe(node.sysfs_link(), &attributes);
+        named.retain(|path| is_setting_path(path));
+        settings.retain(|key, _| self.inventory.node(*key).is_some());
+        let settings = settings.entry(key).or_insert(named);
+        let mut identity = identity::describe(node.sysfs_link(), &attributes, settings);
         let link_name = self.inventory.link_name(key);
         if let Some(name) = link_name.filter(|it| *it != node.description.name) {
             identity::add_link_name(&mut identity, &name);
@@ -211,6 +239,7 @@ mod tests {
             let (client, key, _registration) = client_of(spec_registry);
             let query = SysfsQuery {
                 attributes: vec!["/proc/version".into(), "../null/dev".into()],
+                settings: vec!["subsystem/null/dev".into(), "power".into()],
                 related: ["subsystem/null", "../null", "**"].map(String::from).into(),
             };
             let (node, identity) = client.take(key, query).unwrap();
@@ -218,6 +247,16 @@ mod tests {
             assert_eq!(identity, b"");
             assert_eq!(client.list().unwrap().1.len(), 1);
             assert!(client.take(key + 1, SysfsQuery::default()).is_err());
+
+            let second_thoughts = SysfsQuery {
+                settings: vec!["dev".into()],
+                ..SysfsQuery::default()
+            };
+            client.take(key, second_thoughts).unwrap();
+            for path in ["subsystem/null/dev", "power", "dev"] {
+                let opened = node.open_setting(path, OFlag::O_RDONLY);
+                assert_eq!(opened.err(), Some(Errno::ENOENT), "{path}");
+            }
         }
     }
 

@@ -223,7 +223,10 @@ impl LinkControl {
             0 => Default::default(),
             size => get_json(message, size as usize)?,
         };
+        let size = message.unread().try_into().map_err(|_| Errno::E2BIG)?;
+        let settings = get_texts(message, size)?;
         let binding = Binding {
+            settings: &settings,
             table: &table,
             attributes: &attributes,
             related: &related,

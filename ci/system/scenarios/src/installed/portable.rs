@@ -80,6 +80,7 @@ pub fn driver_tarball(harness: &Harness) -> Result<()> {
     let system = Container::start(harness, "guest", &layers, &[], &binds)?;
     system.sh(&format!("cd /root; {INSTALL}"))?;
     system.sh("cmp {/root/*,/etc/udev/rules.d}/10-virtio-devfile.rules")?;
+    system.sh("cmp {/root/*,/etc/udev/rules.d}/99-virtio-devfile.rules")?;
     let installed = system.sh(VERSIONS)?;
     ensure!(installed.ends_with(": installed\n1"), installed);
     boot_with(harness, &system)?;

@@ -121,9 +121,17 @@ impl Call<'_> {
         }
     }
 
+    fn node(&self, id: u32) -> String {
+        match self.open_objects.locked().node_name(id) {
+            Some(name) => format!("\"{name}\""),
+            None => format!("node={id}"),
+        }
+    }
+
     fn arguments(&mut self) -> Option<String> {
         let rest = match self.header.op {
             wire::OP_OPEN => return self.open(),
+            wire::OP_SETTING_READ | wire::OP_SETTING_WRITE => return self.setting(),
             wire::OP_RELEASE | wire::OP_FSYNC => return Some(self.file()),
             wire::OP_MUNMAP | wire::OP_REFILL => {
                 let munmap: wire::Munmap = self.bytes.body()?;
@@ -205,11 +213,13 @@ impl Call<'_> {
         }
         let others = flags((open.flags & !access).into(), OPEN_FLAGS);
         words.extend(Some(others.as_str()).filter(|others| *others != "0"));
-        let words = words.join("|");
-        Some(match self.open_objects.locked().node_name(open.node) {
-            Some(name) => format!("\"{name}\", {words}"),
-            None => format!("node={}, {words}", open.node),
-        })
+        Some(format!("{}, {}", self.node(open.node), words.join("|")))
+    }
+
+    fn setting(&mut self) -> Option<String> {
+        let setting: wire::Setting = self.bytes.body()?;
+        let (node, path) = (self.node(setting.node), wire::text(&setting.path)?);
+        Some(format!("{node}, {path:?}, {}", setting.len))
     }
 
     fn transfer(&mut self) -> Option<String> {

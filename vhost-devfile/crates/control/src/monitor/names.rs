@@ -10,7 +10,7 @@ use devfile_table::format::{Entry, ioc_size};
 use nix::errno::Errno;
 
 /// The operations that are counted. The last stands for all unknown ones.
-pub const OPERATIONS: [(u16, &str); 29] = [
+pub const OPERATIONS: [(u16, &str); 31] = [
     (wire::OP_READ, "read"),
     (wire::OP_WRITE, "write"),
     (wire::OP_IOCTL, "ioctl"),
@@ -39,6 +39,8 @@ pub const OPERATIONS: [(u16, &str); 29] = [
     (wire::OP_UNSHADOW, "unshadow"),
     (wire::OP_SHADOW_READ, "shadow_read"),
     (wire::OP_SHADOW_WRITE, "shadow_write"),
+    (wire::OP_SETTING_READ, "setting_read"),
+    (wire::OP_SETTING_WRITE, "setting_write"),
     (u16::MAX, "unknown"),
 ];
 

@@ -80,6 +80,15 @@ impl<'a> Waiter<'a> {
         }
     }
 
+    pub(super) fn to_write_setting(caller: &'a Caller) -> Self {
+        Self {
+            caller: Some(caller),
+            file_state: None,
+            timeout: Some(NONBLOCKING_TIMEOUT),
+            ..Self::to_map(0)
+        }
+    }
+
     pub(super) fn to_open(share: &Share, caller: &'a Caller) -> Self {
         Self {
             caller: Some(caller),

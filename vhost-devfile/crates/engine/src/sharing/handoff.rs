@@ -20,7 +20,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::state::{Attachment, FileState, Phase, State};
-use super::{Share, ShareEvent, saved_ioctl, settings};
+use super::{Share, ShareEvent, saved_ioctl, settings, sysfs_settings};
 use crate::File;
 
 /// How often the holder tells the waiting guests that it is not idle.
@@ -220,7 +220,8 @@ impl Share {
             alarm.iter_mut().for_each(|it| it.start_after(timeout));
             self.run_model_call(file, cmd, arg);
         }
-        let settings = self.state.locked().context.of(None);
+        let mut settings = self.state.locked().context.of(None);
+        settings.retain(|it| sysfs_settings::parse(it).is_none());
         for setting in settings {
             let now =
                 saved_ioctl::read_again(&file.bound_spec, file.fd(), &self.policy.model, &setting);
@@ -356,13 +357,23 @@ impl Share {
         drop(state);
         // These settings come from other guests' workers, which may be compromised. Replay only the
         // spec's setters: any other ioctl could block for ever.
-        let is_setting =
-            |it: &SavedIoctl| saved_ioctl::getter(&self.policy.model, it.cmd).is_some();
+        let is_setting = |it: &SavedIoctl| {
+            saved_ioctl::getter(&self.policy.model, it.cmd).is_some()
+                || sysfs_settings::parse(it).is_some()
+        };
         originals.retain(|it| {
             is_setting(it) && !guest_settings.iter().any(|setting| setting.replaces(it))
         });
-        let set =
-            |setting: &SavedIoctl| saved_ioctl::run(&file.bound_spec, file.fd(), setting).map(drop);
+        let set = |setting: &SavedIoctl| {
+            let Some((path, value)) = sysfs_settings::parse(setting) else {
+                return saved_ioctl::run(&file.bound_spec, file.fd(), setting).map(drop);
+            };
+            // Do not fail the guest's files: the driver may be seeing this value for the first time.
+            if let Err(errno) = self.apply_setting(path, value) {
+                log::info!("{}: cannot restore {path:?}: {errno}", self.label());
+            }
+            Ok(())
+        };
         // Try the failures a second time, because a setting may be valid only once another has been
         // undone.
         originals.reverse();

@@ -18,6 +18,7 @@ mod quota;
 mod saved_ioctl;
 mod settings;
 mod state;
+mod sysfs_settings;
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};

@@ -5,11 +5,14 @@
 
 use devfile_protocol::identity::{
     ATTRIBUTE, Attribute, MAX_USB_CLASSES, MAX_VALUE_SIZE, PCI, PLATFORM, Parent, Pci, Record,
-    USB_DEVICE, USB_INTERFACE, UsbDevice, UsbInterface,
+    SETTING, Setting, USB_DESCRIPTORS, USB_DETAILS, USB_DEVICE, USB_INTERFACE, USB_SIBLING,
+    UsbDetails, UsbDevice, UsbInterface,
 };
 use devfile_protocol::{MAX_IDENTITY_SIZE, padded, text};
+use devfile_table::is_setting_path;
 use zerocopy::FromBytes;
 
+use super::descriptors;
 use crate::is_valid_name;
 
 /// Splits `identity` into the kind and body of each record. `None` unless they fill it exactly.
@@ -47,13 +50,20 @@ fn record_is_valid(kind: u32, body: &[u8]) -> bool {
                 && usize::from(device.nr_classes) <= MAX_USB_CLASSES
                 && strings.iter().all(|string| string.contains(&0))
         }),
-        USB_INTERFACE => starts_with_valid(body, |interface: UsbInterface, _| {
+        USB_INTERFACE | USB_SIBLING => starts_with_valid(body, |interface: UsbInterface, _| {
             parent_is_valid(&interface.parent) && interface.name.contains(&0)
         }),
+        USB_DETAILS => starts_with_valid(body, |details: UsbDetails, _| {
+            details.configuration.contains(&0)
+        }),
+        USB_DESCRIPTORS => descriptors::are_valid(body),
         PCI => starts_with_valid(body, |pci: Pci, _| parent_is_valid(&pci.parent)),
         PLATFORM => starts_with_valid(body, |parent: Parent, _| parent_is_valid(&parent)),
         ATTRIBUTE => starts_with_valid(body, |attribute: Attribute, value| {
             attribute.path.contains(&0) && value.len() <= MAX_VALUE_SIZE
+        }),
+        SETTING => starts_with_valid(body, |setting: Setting, _| {
+            text(&setting.path).is_some_and(is_setting_path)
         }),
         _ => true,
     }
@@ -77,4 +87,15 @@ pub fn check(identity: &[u8]) -> bool {
     ) && records
         .iter()
         .all(|&(kind, body)| record_is_valid(kind, body))
+}
+
+/// Whether `identity` has no setting but those in `allowed`. A setting's name becomes that of a file
+/// in the guest, so a driver VM must not choose it.
+pub fn has_only_settings(identity: &[u8], allowed: &[String]) -> bool {
+    let is_allowed =
+        |setting: Setting, _: &[u8]| (allowed.iter()).any(|path| text(&setting.path) == Some(path));
+    records(identity).is_some_and(|records| {
+        let mut settings = records.iter().filter(|(kind, _)| *kind == SETTING);
+        settings.all(|(_, body)| starts_with_valid(body, is_allowed))
+    })
 }

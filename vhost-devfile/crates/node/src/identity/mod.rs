@@ -4,6 +4,7 @@
 //! `docs/internals/identity.md`.
 
 mod check;
+mod descriptors;
 mod parents;
 mod sysfs;
 #[cfg(test)]
@@ -11,13 +12,19 @@ mod tests;
 
 use std::path::Path;
 
-pub use check::check;
-use devfile_protocol::identity::{ATTRIBUTE, Attribute, LINK_NAME, PLACE, Record};
+pub use check::{check, has_only_settings};
+use devfile_protocol::identity::{
+    ATTRIBUTE, Attribute, LINK_NAME, PLACE, Record, SETTING, SETTING_READABLE, SETTING_WRITABLE,
+    Setting,
+};
 use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
 use parents::Hardware;
 use sha2::{Digest, Sha256};
 use sysfs::Device;
 use zerocopy::IntoBytes;
+
+/// The optional records leave this much room, for those that are added to a finished identity.
+const RESERVE: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UsbIds {
@@ -59,13 +66,27 @@ pub fn place(sysfs: &Path) -> Option<String> {
     Some(Hardware::of(&Device::at(sysfs)?)?.place())
 }
 
-fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
-    let mut identity = Vec::new();
-    for (kind, body) in Hardware::of(node).iter().flat_map(Hardware::records) {
+fn setting(node: &Device, path: &str) -> Option<Setting> {
+    let mode = node.mode(path)?;
+    let flag_if = |bits: u32, flag: u32| if mode & bits == 0 { 0 } else { flag };
+    Some(Setting {
+        path: field(path)?,
+        // The guest lets everyone read a readable setting, and only root write a writable one.
+        flags: flag_if(0o004, SETTING_READABLE) | flag_if(0o222, SETTING_WRITABLE),
+        reserved: 0,
+    })
+}
+
+fn describe_device(node: &Device, attributes: &[String], settings: &[String]) -> Vec<u8> {
+    let (mut identity, hardware) = (Vec::new(), Hardware::of(node));
+    for (kind, body) in hardware.iter().flat_map(Hardware::records) {
         append(&mut identity, kind, &body);
     }
-    if let Some(place) = Hardware::of(node).map(|it| it.place()) {
+    if let Some(place) = hardware.as_ref().map(Hardware::place) {
         add_attribute(&mut identity, PLACE, digest(&place).to_string().as_bytes());
+    }
+    for setting in settings.iter().filter_map(|path| setting(node, path)) {
+        append(&mut identity, SETTING, setting.as_bytes());
     }
     for path in attributes {
         let Some(value) = node.attribute(path).or_else(|| node.whole().bytes(path)) else {
@@ -75,13 +96,19 @@ fn describe_device(node: &Device, attributes: &[String]) -> Vec<u8> {
             log::warn!("{node}: no room for the attribute {path}: name fewer or shorter ones");
         }
     }
+    for (kind, body) in hardware.iter().flat_map(Hardware::optional_records) {
+        if identity.len() + body.len() + RESERVE <= MAX_IDENTITY_SIZE {
+            append(&mut identity, kind, &body);
+        }
+    }
     identity
 }
 
-/// Builds a node's identity from its parent devices and those of `attributes` that it has. A node
-/// that sysfs does not know, such as a pty, has an empty identity.
-pub fn describe(sysfs: &Path, attributes: &[String]) -> Vec<u8> {
-    Device::at(sysfs).map_or_else(Vec::new, |node| describe_device(&node, attributes))
+/// Builds a node's identity from its parent devices, and those of `attributes` and `settings` that
+/// it has. A node that sysfs does not know, such as a pty, has an empty identity.
+pub fn describe(sysfs: &Path, attributes: &[String], settings: &[String]) -> Vec<u8> {
+    let describe = |node| describe_device(&node, attributes, settings);
+    Device::at(sysfs).map_or_else(Vec::new, describe)
 }
 
 fn usb_ids_of(node: &Device) -> Option<UsbIds> {

@@ -3,16 +3,15 @@
 //! Finds the hardware that a node belongs to, and turns it into typed records.
 
 use devfile_protocol::identity::{
-    MAX_USB_CLASSES, PCI, PLATFORM, Parent, Pci, USB_DEVICE, USB_INTERFACE, UsbClass, UsbDevice,
-    UsbInterface,
+    MAX_USB_DEPTH, PCI, PLATFORM, Parent, Pci, USB_DESCRIPTORS, USB_DETAILS, USB_DEVICE,
+    USB_INTERFACE, USB_SIBLING, UsbClass, UsbDetails, UsbDevice, UsbInterface,
 };
-use devfile_protocol::{field, text};
+use devfile_protocol::{MAX_IDENTITY_SIZE, field, text};
 use zerocopy::IntoBytes;
 
 use super::check::is_driver_name;
 use super::sysfs::Device;
-
-const USB_DT_INTERFACE: u8 = 4;
+use super::{descriptors, digest};
 
 pub(crate) enum Hardware {
     Usb {
@@ -46,15 +45,8 @@ impl Hardware {
 
     pub(crate) fn place(&self) -> String {
         match self {
-            // Bus numbers depend on the order of probing, so name the root hub by its controller
-            // and its speed. A controller has one root hub for each speed.
             Self::Usb { device, .. } => {
-                let is_root = |it: &Device| it.text("devpath").as_deref() == Some("0");
-                let root = device.ancestors().find(is_root);
-                let hub = root.and_then(|root| {
-                    let controller = root.ancestors().next()?.name();
-                    Some(format!("{controller}/usb-{}", root.text("speed")?))
-                });
+                let hub = root_hub(device).as_ref().and_then(root_hub_name);
                 let ports = device.text("devpath").unwrap_or_else(|| device.name());
                 format!("{}/{ports}", hub.unwrap_or_default())
             }
@@ -77,6 +69,37 @@ impl Hardware {
         };
         records.into_iter().map_while(|record| record).collect()
     }
+
+    /// The further records of a USB device, most important first. A guest can do without them.
+    pub(crate) fn optional_records(&self) -> Vec<(u32, Vec<u8>)> {
+        let Self::Usb { device, interface } = self else {
+            return Vec::new();
+        };
+        let details = usb_details(device).map(|body| (USB_DETAILS, body.as_bytes().to_vec()));
+        let descriptors = Some(usb_descriptors(device)).filter(|it| descriptors::are_valid(it));
+        let own = interface.as_ref().map(Device::name);
+        let others = device.children().into_iter();
+        let siblings = others
+            .filter(|child| Some(child.name()) != own)
+            .filter_map(|child| usb_interface(&child))
+            .map(|body| (USB_SIBLING, body.as_bytes().to_vec()));
+        (details.into_iter())
+            .chain(descriptors.map(|body| (USB_DESCRIPTORS, body)))
+            .chain(siblings)
+            .collect()
+    }
+}
+
+fn root_hub(device: &Device) -> Option<Device> {
+    let is_root = |it: &Device| it.text("devpath").as_deref() == Some("0");
+    device.ancestors().find(is_root)
+}
+
+/// Bus numbers depend on the order of probing, so this names a root hub by its controller and its
+/// speed. A controller has one root hub for each speed.
+fn root_hub_name(root: &Device) -> Option<String> {
+    let controller = root.ancestors().next()?.name();
+    Some(format!("{controller}/usb-{}", root.text("speed")?))
 }
 
 /// As much of a file's text as fits in a field; empty if there is no such file.
@@ -106,25 +129,9 @@ fn usb_class(device: &Device, prefix: &str) -> Option<UsbClass> {
     })
 }
 
-/// The distinct classes of the interface descriptors in `descriptors`, in their order.
-fn interface_classes(mut descriptors: &[u8]) -> Vec<UsbClass> {
-    let mut classes = Vec::new();
-    while let Some(&len @ 2..) = descriptors.first()
-        && let Some((descriptor, rest)) = descriptors.split_at_checked(len.into())
-    {
-        if let [_, USB_DT_INTERFACE, _, _, _, base, subclass, protocol, ..] = *descriptor {
-            let class = UsbClass {
-                base,
-                subclass,
-                protocol,
-            };
-            if !classes.contains(&class) && classes.len() < MAX_USB_CLASSES {
-                classes.push(class);
-            }
-        }
-        descriptors = rest;
-    }
-    classes
+fn usb_descriptors(device: &Device) -> Vec<u8> {
+    let descriptors = device.bytes_up_to("descriptors", MAX_IDENTITY_SIZE);
+    descriptors.unwrap_or_default()
 }
 
 /// The USB speed in kbit/s. Sysfs gives Mbit/s, as `1.5`, `480` or `unknown`.
@@ -137,7 +144,7 @@ fn speed(device: &Device) -> Option<u32> {
 
 fn usb_device(device: &Device) -> Option<UsbDevice> {
     let version = device.text("version")?.trim().replace('.', "");
-    let classes = interface_classes(&device.bytes("descriptors").unwrap_or_default());
+    let classes = descriptors::interface_classes(&usb_descriptors(device));
     let mut record = UsbDevice {
         parent: parent(device)?,
         vendor_id: device.hex("idVendor")?,
@@ -158,12 +165,36 @@ fn usb_device(device: &Device) -> Option<UsbDevice> {
     Some(record)
 }
 
+fn usb_details(device: &Device) -> Option<UsbDetails> {
+    let (root, path) = (root_hub(device)?, device.text("devpath")?);
+    let mut ports = [0; MAX_USB_DEPTH];
+    for (index, port) in path.split('.').enumerate() {
+        *ports.get_mut(index)? = port.parse().ok()?;
+    }
+    let max_power = device.text("bMaxPower").unwrap_or_default();
+    Some(UsbDetails {
+        controller: digest(&root_hub_name(&root)?),
+        root_speed: speed(&root)?,
+        max_power: max_power.trim_end_matches("mA").parse().unwrap_or(0),
+        bus: device.decimal("busnum")?,
+        address: device.decimal("devnum")?,
+        ports,
+        attributes: device.hex("bmAttributes").unwrap_or(0),
+        rx_lanes: device.decimal("rx_lanes").unwrap_or(1),
+        tx_lanes: device.decimal("tx_lanes").unwrap_or(1),
+        max_packet_size: device.decimal("bMaxPacketSize0")?,
+        nr_configurations: device.decimal("bNumConfigurations")?,
+        configuration: string(device, "configuration"),
+    })
+}
+
 fn usb_interface(device: &Device) -> Option<UsbInterface> {
     Some(UsbInterface {
         parent: parent(device)?,
         class_code: usb_class(device, "bInterface")?,
         number: device.hex("bInterfaceNumber")?,
         nr_endpoints: device.hex("bNumEndpoints")?,
+        alternate_setting: device.decimal("bAlternateSetting").unwrap_or(0),
         name: string(device, "interface"),
         ..UsbInterface::default()
     })

@@ -28,6 +28,15 @@ impl Device {
         self.0.ancestors().skip(1).map(|path| Self(path.into()))
     }
 
+    /// The directories in the device's own, in the order of their names.
+    pub(crate) fn children(&self) -> Vec<Self> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
+        let mut paths = Vec::from_iter(directories.map(|entry| entry.path()));
+        paths.sort();
+        paths.into_iter().map(Self).collect()
+    }
+
     pub(crate) fn name(&self) -> String {
         crate::last_component(&self.0)
     }
@@ -46,12 +55,20 @@ impl Device {
 
     /// The first `MAX_VALUE_SIZE` bytes of a file.
     pub(crate) fn bytes(&self, path: &str) -> Option<Vec<u8>> {
+        self.bytes_up_to(path, MAX_VALUE_SIZE)
+    }
+
+    pub(crate) fn bytes_up_to(&self, path: &str, limit: usize) -> Option<Vec<u8>> {
         let file = File::open(self.0.join(path)).ok()?;
         let mut bytes = Vec::new();
-        file.take(MAX_VALUE_SIZE as u64)
-            .read_to_end(&mut bytes)
-            .ok()?;
+        file.take(limit as u64).read_to_end(&mut bytes).ok()?;
         Some(bytes)
+    }
+
+    /// The permission bits of a regular file.
+    pub(crate) fn mode(&self, path: &str) -> Option<u32> {
+        let metadata = fs::symlink_metadata(self.0.join(path)).ok()?;
+        metadata.is_file().then(|| metadata.mode())
     }
 
     /// Reads the file that a spec's `attribute` line names, which may be in another class's device.

@@ -61,7 +61,7 @@ impl Sysfs {
 
     fn describe(&self, path: &str, attributes: &[&str]) -> Vec<u8> {
         let attributes: Vec<_> = attributes.iter().map(ToString::to_string).collect();
-        let identity = describe_device(&self.device(path), &attributes);
+        let identity = describe_device(&self.device(path), &attributes, &[]);
         assert!(check(&identity));
         identity
     }
@@ -87,7 +87,7 @@ fn made_of(records: &[(u32, &[u8])]) -> Vec<u8> {
 #[test]
 fn a_usb_node_has_its_device_its_interface_and_the_attributes_that_exist() {
     let identity = Sysfs::new().describe(TTY, &["absent", "name"]);
-    let expected = [USB_DEVICE, USB_INTERFACE, ATTRIBUTE, ATTRIBUTE];
+    let expected = [USB_DEVICE, USB_INTERFACE, ATTRIBUTE, ATTRIBUTE, USB_SIBLING];
     assert_eq!(kinds(&identity), expected);
     assert!(records(&identity).unwrap()[2].1.starts_with(b"@place\0"));
     let device: UsbDevice = body(&identity, 0);
@@ -148,20 +148,71 @@ fn interface_classes_are_listed_once_up_to_a_broken_descriptor() {
     assert_eq!([device.classes[0].base, device.classes[1].base], [3, 8]);
 }
 
+/// A device descriptor that announces `configurations`, followed by `rest`.
+fn descriptors(configurations: u8, rest: &[&[u8]]) -> Vec<u8> {
+    [&[18, 1][..], &[0; 15], &[configurations], &rest.concat()].concat()
+}
+
+const CONFIGURATION: &[u8] = &[9, 2, 9, 0, 0, 1, 0, 0x80, 50];
+
+#[test]
+fn descriptors_come_whole_or_not_at_all() {
+    let sysfs = Sysfs::new();
+    let sent = |count| {
+        let file = descriptors(1, &[CONFIGURATION, &[255; 255].repeat(count)]);
+        sysfs.write("pci/1-1/descriptors", &file);
+        let identity = sysfs.describe(TTY, &[]);
+        let records = records(&identity).unwrap();
+        let found = records.iter().find(|it| it.0 == USB_DESCRIPTORS);
+        found.map(|it| it.1 == file)
+    };
+    assert_eq!([40, 60, 100].map(sent), [Some(true), None, None]);
+}
+
+#[test]
+fn malformed_descriptors_fail_the_check() {
+    let passes = |body: &[u8]| check(&made_of(&[(USB_DESCRIPTORS, body)]));
+    assert!(passes(&descriptors(2, &[CONFIGURATION; 2])));
+    for (fault, body) in [
+        ("no device", CONFIGURATION.to_vec()),
+        ("too few", descriptors(2, &[CONFIGURATION])),
+        ("too many", descriptors(9, &[CONFIGURATION; 9])),
+        ("stray", descriptors(1, &[&[2, 36], CONFIGURATION])),
+        ("endless", descriptors(1, &[CONFIGURATION, &[0, 36]])),
+        ("overlong", descriptors(1, &[CONFIGURATION, &[3, 36]])),
+        ("short interface", descriptors(1, &[CONFIGURATION, &[2, 4]])),
+    ] {
+        assert!(!passes(&body), "{fault}");
+    }
+}
+
+#[test]
+fn a_setting_is_a_named_file_that_exists() {
+    let named = ["absent", "name", "subsystem"].map(String::from);
+    let identity = describe_device(&Sysfs::new().device(TTY), &[], &named);
+    assert_eq!(kinds(&identity)[3..], [SETTING, USB_SIBLING]);
+    assert_eq!(text(&body::<Setting>(&identity, 3).path), Some("name"));
+    assert!(has_only_settings(&identity, &named));
+    assert!(!has_only_settings(&identity, &named[..1]));
+}
+
 #[test]
 fn what_is_too_long_is_cut_or_left_out() {
     let sysfs = Sysfs::new();
     sysfs.write("pci/1-1/product", "é".repeat(200).as_bytes());
     sysfs.write(&format!("{TTY}/large"), &[1; 5000]);
     let identity = sysfs.describe(TTY, &["large"; 5]);
-    assert_eq!(kinds(&identity)[3..], [ATTRIBUTE; 3]);
+    assert_eq!(
+        kinds(&identity)[3..],
+        [ATTRIBUTE, ATTRIBUTE, ATTRIBUTE, USB_SIBLING]
+    );
     let device: UsbDevice = body(&identity, 0);
     assert_eq!(text(&device.product), Some("é".repeat(127).as_str()));
 }
 
 #[test]
 fn a_node_without_hardware_has_an_empty_identity() {
-    assert!(describe("/sys/dev/char/1:3".as_ref(), &[]).is_empty());
+    assert!(describe("/sys/dev/char/1:3".as_ref(), &[], &[]).is_empty());
     assert_eq!(usb_ids("/sys/dev/char/1:3".as_ref()), None);
 }
 
