@@ -11,6 +11,9 @@ sharing concurrent
 allow read
 data bytes
 
+# The calls that are not refused change only the caller's own instance of a timer.
+queries SNDRV_TIMER_IOCTL_*
+
 ioctl SNDRV_TIMER_IOCTL_NEXT_DEVICE: inout struct snd_timer_id
 ioctl SNDRV_TIMER_IOCTL_TREAD64: in int
 ioctl SNDRV_TIMER_IOCTL_SELECT: in struct snd_timer_select {
