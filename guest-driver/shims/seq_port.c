@@ -24,9 +24,8 @@
 /* The longest form of another event: a parameter change, which is four messages. */
 #define DEVFILE_SEQ_MAX_MESSAGE		12
 #define DEVFILE_SEQ_OPEN_GRACE		(10 * HZ)
-/* snd_rawmidi_drain_output() gives a device this long to take this many bytes. */
+/* snd_rawmidi_drain_output() gives a device this long. */
 #define DEVFILE_SEQ_DRAIN_TIME		(10 * HZ)
-#define DEVFILE_SEQ_DRAIN_BYTES		SZ_4K
 
 static struct file *devfile_seq_open_node(struct devfile_seq_stream *stream)
 {
@@ -104,7 +103,7 @@ static void devfile_seq_deliver(struct devfile_seq_port *port, const u8 *bytes, 
 			*cells += DIV_ROUND_UP(event.data.ext.len, sizeof(event));
 		event.source = port->info.addr;
 		event.dest.client = SNDRV_SEQ_ADDRESS_SUBSCRIBERS;
-		/* Only an atomic delivery avoids the lock under which this thread is stopped. */
+		/* Only an atomic delivery avoids list_mutex, under which we are stopped. */
 		snd_seq_kernel_client_dispatch(event.source.client, &event, true, 0);
 		memset(&event, 0, sizeof(event));
 	}
@@ -266,23 +265,17 @@ static bool devfile_seq_is_drained(struct devfile_seq_port *port)
 	       READ_ONCE(port->is_gone);
 }
 
-/* Waits for the queued output, for as long as the device takes it at a reasonable rate. */
+/* The wait is limited as natively, since a client's close holds up the whole sequencer. */
 static void devfile_seq_drain(struct devfile_seq_port *port)
 {
-	unsigned int queued;
-	long left;
+	long left = wait_event_interruptible_timeout(port->wait, devfile_seq_is_drained(port),
+						     DEVFILE_SEQ_DRAIN_TIME);
 
-	do {
-		queued = kfifo_len(&port->queue);
-		left = wait_event_interruptible_timeout(port->wait, devfile_seq_is_drained(port),
-							DEVFILE_SEQ_DRAIN_TIME);
-	} while (!left && queued - kfifo_len(&port->queue) >= DEVFILE_SEQ_DRAIN_BYTES);
-
-	/* A local device would have the last events of a program that is killed: its note-offs. */
+	/* A native device would have the last events of a program that is killed: its note-offs. */
 	if (left < 0)
 		wait_event_timeout(port->wait, devfile_seq_is_drained(port), HZ);
 	else if (!left)
-		dev_warn_ratelimited(&port->seq->dev, "port %u takes no output: dropping the rest\n",
+		dev_warn_ratelimited(&port->seq->dev, "port %u is too slow: dropping the rest\n",
 				     port->info.addr.port);
 }
 

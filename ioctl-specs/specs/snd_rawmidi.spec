@@ -13,7 +13,7 @@ related subsystem/timer, device/controlC*, device/pcmC*p
 
 queries SNDRV_RAWMIDI_IOCTL_*PVERSION, SNDRV_RAWMIDI_IOCTL_INFO, SNDRV_RAWMIDI_IOCTL_STATUS
 
-# A file that is open only for reading can set up nothing but its own input buffer.
+# alsa-lib needs this to read. It sets up the input's buffer and framing, as any reader may.
 queries SNDRV_RAWMIDI_IOCTL_PARAMS
 
 ioctl SNDRV_RAWMIDI_IOCTL_PVERSION: out int
