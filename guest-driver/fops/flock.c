@@ -6,7 +6,7 @@
  */
 #include "fops.h"
 
-static int devfile_flock_remote(struct file *file, int type, bool wait)
+static int devfile_flock_remote(struct file *file, int type, enum devfile_wait how)
 {
 	struct virtio_devfile_flock *body;
 	struct devfile_call *call;
@@ -19,9 +19,9 @@ static int devfile_flock_remote(struct file *file, int type, bool wait)
 	body->kind = cpu_to_le32(type == F_WRLCK ? VIRTIO_DEVFILE_FLOCK_EXCLUSIVE :
 				 type == F_RDLCK ? VIRTIO_DEVFILE_FLOCK_SHARED :
 						   VIRTIO_DEVFILE_FLOCK_UNLOCK);
-	body->wait = cpu_to_le32(wait);
+	body->wait = cpu_to_le32(how == DEVFILE_WAIT_INTERRUPTIBLE);
 
-	err = devfile_call_run(call, wait ? DEVFILE_WAIT_INTERRUPTIBLE : DEVFILE_WAIT_KILLABLE, 0);
+	err = devfile_call_run(call, how, 0);
 	devfile_call_put(call);
 	/* As with a real device, flock succeeds after an unplug. An older engine has no FLOCK. */
 	return err == -ENODEV || err == -DEVFILE_UNKNOWN_OP ? 0 : err;
@@ -36,7 +36,7 @@ int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
 	/* Closing drops the real file's lock, unless a shim keeps that file open. */
 	if (devfile_lock_field(lock, flags) & FL_CLOSE) {
 		if (df && refcount_read(&df->users) > 1)
-			devfile_flock_remote(file, F_UNLCK, false);
+			devfile_flock_remote(file, F_UNLCK, DEVFILE_WAIT_CLEANUP);
 		return locks_lock_file_wait(file, lock);
 	}
 
@@ -54,14 +54,14 @@ int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
 	 * Try without waiting first. A call that may block needs admission, and could queue
 	 * behind calls that are waiting for this file's lock.
 	 */
-	err = devfile_flock_remote(file, type, false);
+	err = devfile_flock_remote(file, type, DEVFILE_WAIT_KILLABLE);
 	if (err == -EAGAIN && IS_SETLKW(cmd))
-		err = devfile_flock_remote(file, type, true);
+		err = devfile_flock_remote(file, type, DEVFILE_WAIT_INTERRUPTIBLE);
 	if (err || type == F_UNLCK)
 		return err;
 
 	err = locks_lock_file_wait(file, lock);
 	if (err)
-		devfile_flock_remote(file, F_UNLCK, false);
+		devfile_flock_remote(file, F_UNLCK, DEVFILE_WAIT_KILLABLE);
 	return err;
 }

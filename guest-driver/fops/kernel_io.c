@@ -82,7 +82,10 @@ struct file *devfile_kernel_dup(struct file *file)
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_dup);
 
-/* Has the real file closed as if a signal were pending, so that its driver waits for nothing. */
+/*
+ * Has the real file closed as if a signal were pending, so that its driver waits for nothing. The
+ * ioctls that follow count as cleanups, for which a kernel thread waits only a limited time.
+ */
 void devfile_kernel_hurry_close(struct file *file)
 {
 	struct devfile_file *df = file->private_data;
@@ -123,6 +126,15 @@ void *devfile_encode_flat_ioctl(struct virtio_devfile_ioctl *body, unsigned int 
 	return buffer + 1;
 }
 
+static enum devfile_wait devfile_kernel_wait(const struct file *file)
+{
+	const struct devfile_file *df = file->private_data;
+
+	/* A task that is exiting cannot be killed. */
+	return df->release->cancelled || current->flags & PF_EXITING ? DEVFILE_WAIT_CLEANUP :
+								       DEVFILE_WAIT_KILLABLE;
+}
+
 /* Makes an ioctl whose argument is a number. */
 int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value)
 {
@@ -136,7 +148,7 @@ int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value)
 	body = devfile_call_body(call);
 	body->cmd = cpu_to_le32(cmd);
 	body->arg = cpu_to_le64(value);
-	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, INT_MAX);
+	ret = devfile_call_run(call, devfile_kernel_wait(file), INT_MAX);
 	devfile_call_put(call);
 	return ret;
 }
@@ -158,7 +170,7 @@ static int devfile_kernel_ioctl_buffer(struct file *file, unsigned int cmd, void
 	memcpy(devfile_encode_flat_ioctl(devfile_call_body(call), cmd, max(in_len, out_len)), arg,
 	       in_len);
 
-	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, INT_MAX);
+	ret = devfile_call_run(call, devfile_kernel_wait(file), INT_MAX);
 	if (ret >= 0 && out_len) {
 		if (devfile_call_results_len(call) < counts_len + out_len)
 			ret = devfile_call_malformed(call);

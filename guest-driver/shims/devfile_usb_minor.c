@@ -138,15 +138,18 @@ static int devfile_placeholder_control(struct devfile_placeholder *placeholder, 
 
 static int devfile_hcd_enqueue(struct usb_hcd *hcd, struct urb *urb, gfp_t flags)
 {
+	unsigned long irq_flags;
 	int ret;
 
 	if (!usb_pipecontrol(urb->pipe))
 		return -ENODEV;
 	ret = devfile_placeholder_control(devfile_placeholder_of(hcd), urb);
 	urb->actual_length = max(ret, 0);
-	/* The completion runs in a bottom half, which should start at once. */
+	/* Do as an interrupt handler would, after which the completion runs in a bottom half. */
 	local_bh_disable();
+	local_irq_save(irq_flags);
 	usb_hcd_giveback_urb(hcd, urb, min(ret, 0));
+	local_irq_restore(irq_flags);
 	local_bh_enable();
 	return 0;
 }

@@ -18,6 +18,9 @@
 #include "../sysfs/shim.h"
 #include "tty_stream.h"
 
+/* The fields before the first pointer, which are the same for 32-bit programs. */
+#define DEVFILE_SERIAL_COMMON_SIZE	offsetofend(struct serial_struct, closing_wait2)
+
 struct devfile_tty_family;
 
 /**
@@ -29,19 +32,16 @@ struct devfile_tty_family;
  * @cdev: takes the opens of the port's node
  * @parent: the usb-serial port above the node in sysfs, or NULL
  * @stream: runs in local mode
- * @spinlock: protects @real and @readers
+ * @spinlock: protects @real and @callers
  * @real: the real file that @stream uses, or NULL in direct mode; changed under the tty's lock too
- * @readers: the tasks that are in a direct read
+ * @callers: the tasks that are in a call of the real port's
  * @raw: the settings that the real port was last given in local mode; under the termios lock
  * @unrestored: the real port hung up in raw mode, and should get @cooked; under the tty's lock
  * @cooked: the settings that programs had made when local mode ended
- * @opener_lock: held while @opener is set
- * @opener: the task that is opening a struct devfile_tty_file's @local
  * @lock: protects the fields below; taken inside the tty's lock
- * @files: the open files of the node
+ * @files: the open files of the node; changed under @spinlock too
  * @exclusive: it was this guest that set TIOCEXCL on the real port
- * @own_waits: the guest has set @close_delay and @closing_wait, which the real port's then do not
- *	equal
+ * @own_waits: the guest has set @close_delay and @closing_wait, which replace the real port's
  * @close_delay: as in struct serial_struct
  * @closing_wait: likewise
  */
@@ -56,13 +56,10 @@ struct devfile_tty {
 
 	spinlock_t spinlock;	/* never taken in interrupts */
 	struct file *real;
-	struct list_head readers;
+	struct list_head callers;
 	struct termios2 raw;
 	bool unrestored;
 	struct termios2 cooked;
-
-	struct mutex opener_lock;	/* taken before the tty core's locks */
-	struct task_struct *opener;
 
 	struct mutex lock;	/* held across calls */
 	struct list_head files;
@@ -90,6 +87,18 @@ struct devfile_tty_file {
 	struct tty_struct *tty;
 };
 
+/**
+ * struct devfile_tty_caller - a task that is in a call of the real port's, which may block
+ * @link: in the port's list
+ * @task: the task
+ * @is_read: the call would take input
+ */
+struct devfile_tty_caller {
+	struct list_head link;
+	struct task_struct *task;
+	bool is_read;
+};
+
 static inline struct devfile_tty *devfile_tty_of(const struct tty_struct *tty)
 {
 	return container_of(tty->port, struct devfile_tty, port);
@@ -104,8 +113,17 @@ static inline bool devfile_tty_is_local(const struct devfile_tty *port)
 struct devfile_tty *devfile_tty_get(dev_t devt);
 
 /* tty_file.c */
+extern const struct file_operations devfile_tty_fops;
+void devfile_tty_caller_enter(struct devfile_tty *port, struct devfile_tty_caller *caller,
+			      bool is_read);
+void devfile_tty_caller_leave(struct devfile_tty *port, struct devfile_tty_caller *caller);
+void devfile_tty_restart_calls(struct devfile_tty *port, bool only_reads);
+void devfile_tty_end_sigio(struct devfile_tty_file *tf);
+int devfile_tty_review_mode(struct devfile_tty_file *tf);
+
+/* tty_open.c */
 extern const struct file_operations devfile_tty_open_fops;
-void devfile_tty_restart_reads(struct devfile_tty *port);
+int devfile_tty_release(struct inode *inode, struct file *file);
 
 /* tty_local.c */
 int devfile_tty_enter_local(struct tty_struct *tty, struct file *file);
@@ -113,6 +131,8 @@ void devfile_tty_leave_local(struct tty_port *tty_port);
 void devfile_tty_restore_settings(struct devfile_tty *port, struct file *real);
 struct file *devfile_tty_get_real(struct devfile_tty *port);
 int devfile_tty_send_settings(struct tty_struct *tty, struct file *real);
+int devfile_tty_send_raw(struct tty_struct *tty, struct file *real);
+int devfile_tty_drop_lines(struct file *real);
 
 /* tty_ops.c */
 extern const struct tty_operations devfile_tty_ops;
@@ -124,6 +144,5 @@ void devfile_tty_resume_exclusive(struct devfile_tty *port, struct file *holder)
 int devfile_tty_get_serial(struct file *real, struct devfile_tty *port, struct serial_struct *ss);
 int devfile_tty_set_serial(struct file *real, struct devfile_tty *port,
 			   const struct serial_struct *ss);
-void devfile_tty_remove_file(struct devfile_tty_file *tf);
 
 #endif /* _DEVFILE_TTY_H */

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Chooses the name and number of a port: ttyUSBn, ttyACMn or ttyDFn. */
-#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
-
 #include <linux/fs.h>
 #include <linux/kmod.h>
 #include <linux/module.h>
@@ -85,8 +83,8 @@ int devfile_tty_line_get(struct devfile_tty_family *family)
 		if (ret == -EOPNOTSUPP) {
 			family->shared = false;
 		} else {
-			pr_warn("cannot reserve a low %s number: %pe\n", family->prefix,
-				ERR_PTR(ret));
+			pr_warn(KBUILD_MODNAME ": cannot reserve a low %s number: %pe\n",
+				family->prefix, ERR_PTR(ret));
 			first = DEVFILE_TTY_FIRST_UNSHARED;
 		}
 	}

@@ -45,8 +45,9 @@ static void devfile_tty_import(struct ktermios *to, const struct termios2 *from)
  * Returns settings under which the real port changes no byte, and marks breaks and errors. It keeps
  * the flags that its driver acts on.
  */
-static struct termios2 devfile_tty_raw(const struct ktermios *wanted)
+static struct termios2 devfile_tty_raw(const struct tty_struct *tty)
 {
+	const struct ktermios *wanted = &tty->termios;
 	tcflag_t kept = IGNBRK | IGNPAR | INPCK | IXOFF;
 	struct termios2 raw = {
 		.c_cflag = wanted->c_cflag,
@@ -59,44 +60,55 @@ static struct termios2 devfile_tty_raw(const struct ktermios *wanted)
 
 	/*
 	 * The real port obeys XOFF a round trip sooner. But at a terminal, Ctrl-C must restart the
-	 * output, and other disciplines want to see the byte.
+	 * output, and other disciplines want to see the byte. And once the guest has seen an XOFF,
+	 * it must see the XON too.
 	 */
-	if (wanted->c_line == N_TTY && !(wanted->c_lflag & ISIG))
+	if (wanted->c_line == N_TTY && !(wanted->c_lflag & ISIG) && !tty->flow.stopped)
 		kept |= IXON | IXANY;
 	raw.c_iflag = (wanted->c_iflag & kept) | PARMRK;
 	return raw;
 }
 
-static int devfile_tty_send_raw(struct devfile_tty *port, struct file *real, struct termios2 *raw)
+/* Brings the real port up to date with @tty's settings. Returns 1 if it was already. */
+int devfile_tty_send_raw(struct tty_struct *tty, struct file *real)
 {
-	int err = devfile_kernel_ioctl(real, TCSETS2, raw);
+	struct devfile_tty *port = devfile_tty_of(tty);
+	struct termios2 raw = devfile_tty_raw(tty);
+	int err;
 
-	if (err)
+	if (!memcmp(&raw, &port->raw, sizeof(raw)))
+		return 1;
+	devfile_tty_stream_settle(&port->stream);
+	err = devfile_kernel_ioctl(real, TCSETS2, &raw);
+	if (err < 0)
 		return err;
-	port->raw = *raw;
-	WRITE_ONCE(port->stream.ignores_breaks, raw->c_iflag & IGNBRK);
+	port->raw = raw;
+	WRITE_ONCE(port->stream.ignores_breaks, raw.c_iflag & IGNBRK);
 	return 0;
 }
 
 /*
- * Brings the real port up to date with @tty's settings, which then show what the hardware has made
- * of them. The caller holds the termios lock for writing.
+ * Likewise, and has @tty's settings show what the hardware has made of them. The caller holds the
+ * termios lock for writing.
  */
 int devfile_tty_send_settings(struct tty_struct *tty, struct file *real)
 {
-	struct termios2 raw = devfile_tty_raw(&tty->termios);
-	struct devfile_tty *port = devfile_tty_of(tty);
-	int err;
+	struct termios2 result;
+	int ret;
 
-	if (!memcmp(&raw, &port->raw, sizeof(raw)))
-		return 0;
-	devfile_tty_stream_settle(&port->stream);
-	err = devfile_tty_send_raw(port, real, &raw) ?: devfile_kernel_ioctl(real, TCGETS2, &raw);
-	if (err)
-		return err;
-	devfile_tty_import_hardware(&tty->termios, &raw);
-	port->raw = devfile_tty_raw(&tty->termios);
+	ret = devfile_tty_send_raw(tty, real) ?: devfile_kernel_ioctl(real, TCGETS2, &result);
+	if (ret)
+		return min(ret, 0);
+	devfile_tty_import_hardware(&tty->termios, &result);
+	devfile_tty_of(tty)->raw = devfile_tty_raw(tty);
 	return 0;
+}
+
+int devfile_tty_drop_lines(struct file *real)
+{
+	int lines = TIOCM_DTR | TIOCM_RTS;
+
+	return devfile_kernel_ioctl_write(real, TIOCMBIC, &lines, sizeof(lines));
 }
 
 /* Opening a port raises DTR and RTS, so this uses the program's own real file if that will do. */
@@ -127,7 +139,7 @@ int devfile_tty_enter_local(struct tty_struct *tty, struct file *file)
 {
 	struct devfile_tty *port = devfile_tty_of(tty);
 	struct ktermios wanted = tty->termios;
-	struct termios2 cooked, raw;
+	struct termios2 cooked;
 	struct winsize size;
 	struct file *real;
 	int err;
@@ -145,18 +157,20 @@ int devfile_tty_enter_local(struct tty_struct *tty, struct file *file)
 	tty_set_termios(tty, &wanted);
 	scoped_guard(mutex, &tty->winsize_mutex)
 		tty->winsize = size;
+	/* The port's buffer may have input from the last time that it was in local mode. */
+	tty_ldisc_flush(tty);
 
-	raw = devfile_tty_raw(&wanted);
-	err = devfile_tty_send_raw(port, real, &raw) ?:
+	port->raw = (struct termios2) {};
+	err = devfile_tty_send_raw(tty, real) ?:
 	      devfile_tty_stream_start(&port->stream, port->identity, real);
 	if (err) {
-		/* A caller that was killed does not learn whether the settings have changed. */
+		/* Put the settings back. Even a call that has failed may have changed them. */
 		devfile_kernel_ioctl(real, TCSETS2, &cooked);
 		goto err_put;
 	}
 	scoped_guard(spinlock, &port->spinlock)
 		WRITE_ONCE(port->real, real);
-	devfile_tty_restart_reads(port);
+	devfile_tty_restart_calls(port, true);
 	wake_up_interruptible_all(&tty->read_wait);
 	return 0;
 
@@ -174,16 +188,22 @@ void devfile_tty_leave_local(struct tty_port *tty_port)
 	struct devfile_tty *port = container_of(tty_port, struct devfile_tty, port);
 	struct tty_struct *tty = tty_port->itty;
 	struct file *real = port->real;
+	bool files_linger;
 
 	if (!real)
 		return;
-	scoped_guard(spinlock, &port->spinlock)
+	scoped_guard(spinlock, &port->spinlock) {
 		WRITE_ONCE(port->real, NULL);
+		files_linger = !list_empty(&port->files);
+	}
 	devfile_tty_export(&port->cooked, &tty->termios);
 
-	devfile_tty_stream_end(&port->stream, real);
-	port->unrestored = devfile_kernel_ioctl(real, TCSETS2, &port->cooked) == -EIO;
 	devfile_kernel_hurry_close(real);
+	devfile_tty_stream_end(&port->stream, real);
+	port->unrestored = devfile_kernel_ioctl(real, TCSETS2, &port->cooked);
+	/* Files that have been hung up keep the real port open, so it would not drop its lines. */
+	if (files_linger && C_HUPCL(tty))
+		devfile_tty_drop_lines(real);
 	fput(real);
 }
 

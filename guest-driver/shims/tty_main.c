@@ -49,8 +49,7 @@ static struct devfile_tty *devfile_tty_alloc(struct devfile_identity *identity)
 	port->family = devfile_tty_family(identity->source);
 	devfile_tty_stream_init(&port->stream, &port->port);
 	spin_lock_init(&port->spinlock);
-	INIT_LIST_HEAD(&port->readers);
-	mutex_init(&port->opener_lock);
+	INIT_LIST_HEAD(&port->callers);
 	mutex_init(&port->lock);
 	INIT_LIST_HEAD(&port->files);
 	return port;

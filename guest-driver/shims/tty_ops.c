@@ -79,15 +79,16 @@ static int devfile_tty_tiocmset(struct tty_struct *tty, unsigned int set, unsign
 	return devfile_tty_call(tty, devfile_kernel_ioctl_write, cmd, &lines, sizeof(lines));
 }
 
-/* The real port stays open until the files are closed, so it would not drop its lines by itself. */
 static void devfile_tty_hangup(struct tty_struct *tty)
 {
-	int lines = TIOCM_DTR | TIOCM_RTS;
+	struct devfile_tty *port = devfile_tty_of(tty);
+	struct devfile_tty_file *tf;
 
-	devfile_tty_stream_settle(devfile_tty_stream(tty));
-	if (C_HUPCL(tty))
-		devfile_tty_call(tty, devfile_kernel_ioctl_write, TIOCMBIC, &lines, sizeof(lines));
-	devfile_tty_restart_reads(devfile_tty_of(tty));
+	devfile_tty_restart_calls(port, false);
+	scoped_guard(spinlock, &port->spinlock)
+		list_for_each_entry(tf, &port->files, link)
+			devfile_tty_end_sigio(tf);
+	devfile_tty_stream_settle(&port->stream);
 	tty_port_hangup(tty->port);
 }
 
@@ -104,12 +105,18 @@ static unsigned int devfile_tty_write_room(struct tty_struct *tty)
 
 static unsigned int devfile_tty_chars_in_buffer(struct tty_struct *tty)
 {
+	/* A hang-up waits for those who wait for the output, so they must not wait for it. */
+	if (test_bit(TTY_HUPPING, &tty->flags))
+		return 0;
 	return devfile_tty_stream_pending(devfile_tty_stream(tty));
 }
 
 static void devfile_tty_flush_buffer(struct tty_struct *tty)
 {
-	/* A session's exit hangs up, and its last words would have left a local port by then. */
+	/*
+	 * Keep the output at a hang-up, and let devfile_tty_hangup() give it a moment. A session's
+	 * exit hangs up at once, when a native port would already have sent its last bytes.
+	 */
 	if (!test_bit(TTY_HUPPING, &tty->flags))
 		devfile_tty_stream_flush(devfile_tty_stream(tty));
 }
@@ -121,7 +128,7 @@ static void devfile_tty_wait_until_sent(struct tty_struct *tty, int timeout)
 
 	if (!real)
 		return;
-	devfile_tty_drain(port->identity, real, timeout);
+	devfile_tty_drain(tty, port->identity, real, timeout);
 	fput(real);
 }
 
@@ -156,6 +163,16 @@ static void devfile_tty_set_termios(struct tty_struct *tty, const struct ktermio
 	fput(real);
 }
 
+static void devfile_tty_set_ldisc(struct tty_struct *tty)
+{
+	struct file *real = devfile_tty_get_real(devfile_tty_of(tty));
+
+	if (!real)
+		return;
+	devfile_tty_send_raw(tty, real);
+	fput(real);
+}
+
 static int devfile_tty_break_ctl(struct tty_struct *tty, int on)
 {
 	return devfile_tty_call(tty, devfile_kernel_ioctl_value, on ? TIOCSBRK : TIOCCBRK, 0);
@@ -183,9 +200,19 @@ static int devfile_tty_op_set_serial(struct tty_struct *tty, struct serial_struc
 	return devfile_tty_call(tty, devfile_tty_set_serial, devfile_tty_of(tty), ss);
 }
 
-static int devfile_tty_user_ioctl(struct file *real, unsigned int cmd, unsigned long arg)
+/* Makes a program's own ioctl, which may block until a hang-up. */
+static int devfile_tty_user_ioctl(struct file *real, struct tty_struct *tty, unsigned int cmd,
+				  unsigned long arg)
 {
-	return real->f_op->unlocked_ioctl(real, cmd, arg);
+	struct devfile_tty *port = devfile_tty_of(tty);
+	struct devfile_tty_caller caller;
+	int ret = -EIO;
+
+	devfile_tty_caller_enter(port, &caller, false);
+	if (!test_bit(TTY_HUPPING, &tty->flags) && devfile_tty_is_local(port))
+		ret = real->f_op->unlocked_ioctl(real, cmd, arg);
+	devfile_tty_caller_leave(port, &caller);
+	return ret;
 }
 
 static int devfile_tty_output_queue(struct tty_struct *tty, int __user *result)
@@ -217,10 +244,13 @@ static int devfile_tty_ioctl(struct tty_struct *tty, unsigned int cmd, unsigned 
 		tty_ldisc_flush(tty);
 		return -ENOIOCTLCMD;
 	case TCXONC:
-		/* An XON or XOFF must overtake the output. */
-		if (arg != TCIOFF && arg != TCION)
-			return -ENOIOCTLCMD;
-		fallthrough;
+		/*
+		 * An XON or XOFF must overtake the output. And output that the guest has not
+		 * stopped may have been stopped in direct mode.
+		 */
+		if (arg == TCIOFF || arg == TCION || (arg == TCOON && !tty->flow.stopped))
+			return devfile_tty_call(tty, devfile_tty_user_ioctl, tty, cmd, arg);
+		return -ENOIOCTLCMD;
 	case TIOCMIWAIT:
 	case TIOCSERGETLSR:
 	case TIOCGRS485:
@@ -228,7 +258,7 @@ static int devfile_tty_ioctl(struct tty_struct *tty, unsigned int cmd, unsigned 
 	case TIOCGISO7816:
 	case TIOCSISO7816:
 		devfile_tty_stream_settle(devfile_tty_stream(tty));
-		return devfile_tty_call(tty, devfile_tty_user_ioctl, cmd, arg);
+		return devfile_tty_call(tty, devfile_tty_user_ioctl, tty, cmd, arg);
 	}
 	return -ENOIOCTLCMD;
 }
@@ -249,6 +279,7 @@ const struct tty_operations devfile_tty_ops = {
 	.throttle = devfile_tty_throttle,
 	.unthrottle = devfile_tty_unthrottle,
 	.set_termios = devfile_tty_set_termios,
+	.set_ldisc = devfile_tty_set_ldisc,
 	.break_ctl = devfile_tty_break_ctl,
 	.resize = devfile_tty_resize,
 	.tiocmget = devfile_tty_tiocmget,

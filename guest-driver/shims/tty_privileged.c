@@ -82,7 +82,7 @@ int devfile_tty_get_serial(struct file *real, struct devfile_tty *port, struct s
 
 static void devfile_tty_set_own_waits(struct devfile_tty *port, const struct serial_struct *ss)
 {
-	port->own_waits = true;
+	WRITE_ONCE(port->own_waits, true);
 	port->close_delay = ss->close_delay;
 	port->closing_wait = ss->closing_wait;
 	port->port.closing_wait = ss->closing_wait == ASYNC_CLOSING_WAIT_NONE ?
@@ -93,13 +93,16 @@ static void devfile_tty_set_own_waits(struct devfile_tty *port, const struct ser
 int devfile_tty_set_serial(struct file *real, struct devfile_tty *port,
 			   const struct serial_struct *ss)
 {
-	struct serial_struct now, next = *ss;
+	struct serial_struct now, next;
 	bool changes_waits;
 	int err;
 
 	err = devfile_kernel_ioctl_read(real, TIOCGSERIAL, &now, sizeof(now));
 	if (err)
 		return err;
+	/* The other fields are addresses of the hardware, which cannot be changed. */
+	memcpy(&next, &now, sizeof(next));
+	memcpy(&next, ss, DEVFILE_SERIAL_COMMON_SIZE);
 	next.close_delay = now.close_delay;
 	next.closing_wait = now.closing_wait;
 
@@ -115,28 +118,4 @@ int devfile_tty_set_serial(struct file *real, struct devfile_tty *port,
 		devfile_tty_set_own_waits(port, ss);
 	mutex_unlock(&port->lock);
 	return err;
-}
-
-/* Prepares for the close of @tf's real file. */
-void devfile_tty_remove_file(struct devfile_tty_file *tf)
-{
-	struct devfile_tty *port = tf->port;
-	bool waits_here;
-
-	scoped_guard(mutex, &port->lock) {
-		list_del(&tf->link);
-		if (!list_empty(&port->files))
-			return;
-		/* The real port may stay open, and the guest could then never lift its lock. */
-		if (port->exclusive)
-			devfile_kernel_ioctl_value(tf->file, TIOCNXCL, 0);
-		port->exclusive = false;
-		/* In local mode, the tty core waits. */
-		waits_here = port->own_waits && !devfile_tty_is_local(port);
-	}
-	if (!waits_here)
-		return;
-	if (port->port.closing_wait != ASYNC_CLOSING_WAIT_NONE)
-		devfile_tty_drain(port->identity, tf->file, port->port.closing_wait);
-	devfile_kernel_hurry_close(tf->file);
 }

@@ -9,6 +9,8 @@
 
 /* How long to wait before a read that has failed, or that has no room, is tried again. */
 #define DEVFILE_TTY_RETRY_DELAY		(HZ / 10)
+/* How often a port that has no read in flight is checked for a hang-up. */
+#define DEVFILE_TTY_CHECK_INTERVAL	HZ
 /* How long a change of settings waits for earlier output, which flow control may be holding up. */
 #define DEVFILE_TTY_SETTLE_TIMEOUT	(HZ / 4)
 /* With PARMRK, a bad byte comes after 0xff 0x00, and a good 0xff comes twice. */
@@ -84,11 +86,11 @@ static void devfile_tty_deliver(struct devfile_tty_stream *stream, const u8 *byt
 	tty_flip_buffer_push(port);
 }
 
-static void devfile_tty_retry_later(struct devfile_tty_stream *stream)
+static void devfile_tty_run_later(struct devfile_tty_stream *stream, unsigned long delay)
 {
 	guard(spinlock_irqsave)(&stream->lock);
 	if (stream->running)
-		queue_delayed_work(system_highpri_wq, &stream->work, DEVFILE_TTY_RETRY_DELAY);
+		queue_delayed_work(system_highpri_wq, &stream->work, delay);
 }
 
 static void devfile_tty_receive(struct devfile_tty_stream *stream)
@@ -103,17 +105,19 @@ static void devfile_tty_receive(struct devfile_tty_stream *stream)
 			rx->busy = true;
 			tty_port_tty_hangup(stream->port, false);
 		} else if (!devfile_tty_was_interrupted(rx->result)) {
-			devfile_tty_retry_later(stream);
+			devfile_tty_run_later(stream, DEVFILE_TTY_RETRY_DELAY);
 			return;
 		}
 	}
-	/* While nothing is read, the real port's buffer fills, and its own flow control acts. */
-	if (rx->busy || READ_ONCE(stream->throttled))
+	if (rx->busy)
 		return;
-	if (tty_buffer_space_avail(stream->port) > DEVFILE_TTY_BUFFER_SIZE)
+	/* While nothing is read, the real port's buffer fills, and its own flow control acts. */
+	if (READ_ONCE(stream->throttled))
+		devfile_tty_run_later(stream, DEVFILE_TTY_CHECK_INTERVAL);
+	else if (tty_buffer_space_avail(stream->port) > DEVFILE_TTY_BUFFER_SIZE)
 		devfile_tty_call_transfer(rx, false, DEVFILE_TTY_BUFFER_SIZE);
 	else
-		devfile_tty_retry_later(stream);
+		devfile_tty_run_later(stream, DEVFILE_TTY_RETRY_DELAY);
 }
 
 static void devfile_tty_note_written(struct devfile_tty_stream *stream, s64 result)
@@ -137,6 +141,13 @@ static void devfile_tty_control(struct devfile_tty_stream *stream, unsigned int 
 	devfile_aio_ioctl_value(stream->tx.aio, stream->handle, cmd, value);
 }
 
+/* Without a read, only another call shows a hang-up. Repeating TCXONC changes nothing. */
+static bool devfile_tty_check_is_due(const struct devfile_tty_stream *stream)
+{
+	return !stream->rx.busy && READ_ONCE(stream->throttled) &&
+	       time_after_eq(jiffies, stream->next_check);
+}
+
 static void devfile_tty_transmit(struct devfile_tty_stream *stream)
 {
 	struct devfile_tty_call *tx = &stream->tx;
@@ -146,6 +157,8 @@ static void devfile_tty_transmit(struct devfile_tty_stream *stream)
 
 	if (ended && stream->tx_is_write)
 		devfile_tty_note_written(stream, tx->result);
+	else if (ended && (tx->result == -EIO || tx->result == -ENODEV) && !stream->rx.busy)
+		tty_port_tty_hangup(stream->port, false);
 
 	scoped_guard(spinlock_irqsave, &stream->lock) {
 		flush = stream->flush;
@@ -165,7 +178,8 @@ static void devfile_tty_transmit(struct devfile_tty_stream *stream)
 			devfile_aio_cancel(tx->aio);
 	} else if (flush) {
 		devfile_tty_control(stream, TCFLSH, TCOFLUSH);
-	} else if (stopped != stream->real_stopped) {
+	} else if (stopped != stream->real_stopped || devfile_tty_check_is_due(stream)) {
+		stream->next_check = jiffies + DEVFILE_TTY_CHECK_INTERVAL;
 		stream->real_stopped = stopped;
 		devfile_tty_control(stream, TCXONC, stopped ? TCOOFF : TCOON);
 	} else if (stream->unsent && !stopped) {
@@ -215,6 +229,7 @@ int devfile_tty_stream_start(struct devfile_tty_stream *stream, struct devfile_i
 		return -ENOMEM;
 	}
 	stream->handle = devfile_kernel_handle(real);
+	stream->next_check = jiffies;
 	stream->mark = 0;
 	stream->real_stopped = false;
 
@@ -293,8 +308,8 @@ void devfile_tty_stream_set_throttled(struct devfile_tty_stream *stream, bool th
 }
 
 /*
- * Lets the bytes that have been written reach the real driver. On a local port they would be there
- * already, so a change of a modem line or of the speed must not overtake them.
+ * Lets the bytes that have been written reach the real driver. On a native port they would be
+ * there already, so a change of a modem line or of the speed must not overtake them.
  */
 void devfile_tty_stream_settle(struct devfile_tty_stream *stream)
 {
@@ -304,23 +319,40 @@ void devfile_tty_stream_settle(struct devfile_tty_stream *stream)
 				    DEVFILE_TTY_SETTLE_TIMEOUT);
 }
 
-static void devfile_tty_drained(void *done, s64 result)
+struct devfile_tty_drainer {
+	struct task_struct *task;
+	bool done;
+};
+
+static void devfile_tty_drained(void *context, s64 result)
 {
-	complete(done);
+	struct devfile_tty_drainer *drainer = context;
+	struct task_struct *task = drainer->task;
+
+	/* @drainer may go at once. The task cannot, as this runs in an RCU read section. */
+	smp_store_release(&drainer->done, true);
+	wake_up_process(task);
 }
 
-/* Waits until the real port has sent its output, for a signal, or for @timeout unless that is 0. */
-void devfile_tty_drain(struct devfile_identity *identity, struct file *real, long timeout)
+/*
+ * Waits until the real port has sent its output. A signal and a hang-up end the wait, and so does
+ * @timeout unless it is 0.
+ */
+void devfile_tty_drain(struct tty_struct *tty, struct devfile_identity *identity, struct file *real,
+		       long timeout)
 {
-	DECLARE_COMPLETION_ONSTACK(done);
-	struct devfile_aio *aio = devfile_aio_alloc(identity, 0, devfile_tty_drained, &done);
+	struct devfile_tty_drainer drainer = { .task = current };
+	struct devfile_aio *aio = devfile_aio_alloc(identity, 0, devfile_tty_drained, &drainer);
 
 	if (!aio)
 		return;
 	/* With 1, TCSBRK is tcdrain(). */
 	devfile_aio_ioctl_value(aio, devfile_kernel_handle(real), TCSBRK, 1);
-	timeout = wait_for_completion_interruptible_timeout(&done, timeout ?: MAX_SCHEDULE_TIMEOUT);
-	if (timeout <= 0) {
+	wait_event_interruptible_timeout(tty->write_wait,
+					 READ_ONCE(drainer.done) ||
+					 test_bit(TTY_HUPPING, &tty->flags),
+					 timeout ?: MAX_SCHEDULE_TIMEOUT);
+	if (!smp_load_acquire(&drainer.done)) {	/* pairs with devfile_tty_drained() */
 		devfile_aio_abandon(aio);
 		synchronize_rcu();
 	}

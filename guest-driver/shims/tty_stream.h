@@ -36,6 +36,7 @@ struct devfile_tty_call {
  * @rx: the read
  * @tx: the write, or an ioctl that must not overtake it
  * @tx_is_write: which of those @tx is
+ * @next_check: when to ask next whether the real port has hung up, in jiffies
  * @mark: how many bytes of a PARMRK sequence the last read ended with
  * @real_stopped: the real port has been told to stop its output
  * @lock: protects the fields from @running to @output
@@ -55,6 +56,7 @@ struct devfile_tty_stream {
 	struct devfile_tty_call rx;
 	struct devfile_tty_call tx;
 	bool tx_is_write;
+	unsigned long next_check;
 	u8 mark;
 	bool real_stopped;
 
@@ -84,6 +86,7 @@ void devfile_tty_stream_set_stopped(struct devfile_tty_stream *stream, bool stop
 void devfile_tty_stream_set_throttled(struct devfile_tty_stream *stream, bool throttled);
 void devfile_tty_stream_settle(struct devfile_tty_stream *stream);
 
-void devfile_tty_drain(struct devfile_identity *identity, struct file *real, long timeout);
+void devfile_tty_drain(struct tty_struct *tty, struct devfile_identity *identity, struct file *real,
+		       long timeout);
 
 #endif /* _DEVFILE_TTY_STREAM_H */

@@ -98,6 +98,7 @@ class Peer:
         """Replaces the slave's file, which a hang-up makes useless."""
         os.dup2(fd := os.open(self.path, os.O_RDWR | os.O_NOCTTY), self.slave)
         os.close(fd)
+        termios.tcflow(self.slave, termios.TCOON)
 
     def settings(self):
         return fcntl.ioctl(self.slave, TCGETS2, bytes(44)).hex()

@@ -15,7 +15,19 @@ import threading
 import tty
 from pathlib import Path
 
-from common import DEVICES, ask_peer, check, in_child, open_port, outcome, run_case, sleeps_in, wait_until
+from common import (
+    DEVICES,
+    ask_peer,
+    check,
+    holding,
+    in_child,
+    open_port,
+    outcome,
+    run_case,
+    sleeps_in,
+    syscall,
+    wait_until,
+)
 
 PORT = os.path.realpath(DEVICES[0])
 TIOCVHANGUP, N_SLCAN = 0x5437, 17
@@ -43,6 +55,10 @@ def take_terminal():
     fd = open_port()
     fcntl.ioctl(fd, termios.TIOCSCTTY, 0)
     return fd
+
+
+def waiting(fd):
+    return struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0]
 
 
 def answer(command):
@@ -124,7 +140,7 @@ def bulk_data():
     def session():
         fd, data = take_terminal(), random.Random(2).randbytes(100_000) + b"\xff\x00\x00\xff\xff"
         ask_peer("later", 0, "send", data.hex())
-        wait_until(lambda: struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0] > 4000)
+        wait_until(lambda: waiting(fd) > 4000)
         with open(fd, "rb", closefd=False) as port:
             check("read", port.read(len(data)) == data, True)
 
@@ -145,7 +161,7 @@ def raw_port_is_not_read_ahead():
         send("ab")
         for byte in b"a", b"b":
             fd = os.open(PORT, os.O_RDWR)
-            check("it is the terminal", os.tcgetpgrp(fd), os.getpid())
+            check("it is the terminal", os.tcgetpgrp(fd) == os.getpid(), True)
             check("read", os.read(fd, 1), byte)
             os.close(fd)
 
@@ -187,16 +203,40 @@ def vhangup_revokes():
     check("a new file", os.read(fd, 100), b"y")
 
 
-def far_end_hangs_up():
+def vhangup_ends_a_drain():
     def session():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        fd = take_terminal()
+        settings = fcntl.ioctl(fd, termios.TCGETS, bytes(36))
+        termios.tcflow(fd, termios.TCOOFF)
+        os.set_blocking(fd, False)
+        outcome(os.write, fd, b"x")
+        setter = threading.Thread(target=syscall, args=("ioctl", fd, termios.TCSETSW, holding(settings)))
+        setter.start()
+        # A native pty keeps no output, so there the call has ended, and the thread's files are gone.
+        wait_until(lambda: outcome(sleeps_in, setter, "ioctl"))
+        fcntl.ioctl(fd, TIOCVHANGUP)
+        setter.join()
+
+    in_session(session)
+    ask_peer("reopen")
+
+
+def far_end_hangs_up():
+    def session(unread):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         fd = take_terminal()
+        if unread:
+            ask_peer("send", "61" * unread)
+            wait_until(lambda: waiting(fd) > 4000)
         ask_peer("hang_up")
         check("signal", signal.sigwait([signal.SIGHUP]), signal.SIGHUP)
         check("read", os.read(fd, 1), b"")
         check("write", outcome(os.write, fd, b"x"), "EIO")
 
-    in_session(session)
+    in_session(lambda: session(0))
+    # With much unread input, the terminal is throttled.
+    in_session(lambda: session(6000))
 
 
 def slcan():
