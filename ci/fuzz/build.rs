@@ -7,11 +7,12 @@ use std::{env, fs};
 
 const DRIVER: &str = "../../guest-driver";
 const FAKE_KERNEL: &str = "../../ioctl-specs/tests/c/kernel.h";
+const ROUND_TRIP: &str = "../../ioctl-specs/tests/c/round_trip.c";
 
 /// Headers that only the kernel has. They are created empty: [`FAKE_KERNEL`] and the files in `c/`
 /// define what the parsers need from them.
-const KERNEL_HEADERS: &str = "align bitops blk_types compat ctype file fs math64 minmax overflow \
-                              pagemap signal sizes slab string uaccess";
+const KERNEL_HEADERS: &str = "align bitops blk_types compat compiler ctype file fs math64 minmax overflow \
+                              pagemap sched signal sizes slab string uaccess";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
@@ -20,9 +21,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::write(out.join(format!("linux/{name}.h")), "")?;
     }
 
-    let sources =
-        ["verify", "machine", "walk", "walk_results"].map(|s| format!("{DRIVER}/spec/{s}.c"));
-    for path in ["c", DRIVER, FAKE_KERNEL] {
+    let sources = ["convert", "verify", "machine", "walk", "walk_results"]
+        .map(|s| format!("{DRIVER}/spec/{s}.c"));
+    for path in ["c", DRIVER, FAKE_KERNEL, ROUND_TRIP] {
         println!("cargo::rerun-if-changed={path}");
     }
 
@@ -48,6 +49,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include(out)
         .include(format!("{DRIVER}/include/uapi"))
         .files(sources)
+        .file(ROUND_TRIP)
         .files(["c/replies.c", "c/identity.c", "c/ioctl.c", "c/layout.c"])
         .compile("guest");
     Ok(())

@@ -53,11 +53,12 @@ static int devfile_fsync(struct file *file, loff_t start, loff_t end, int datasy
 
 static long devfile_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
+	const struct devfile_spec *spec = devfile_file_spec(file);
 	struct devfile_node *node = devfile_file_node(file);
 	long ret;
 	int err;
 
-	if (!devfile_spec_is_sync_point(devfile_file_spec(file), cmd))
+	if (!devfile_spec_is_sync_point(spec, devfile_compat_number(spec, cmd)))
 		return devfile_ioctl_run(file, cmd, arg, false);
 	err = devfile_sync_point(node, false);
 	if (err)

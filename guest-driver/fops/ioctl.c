@@ -37,10 +37,32 @@ static void devfile_ioctl_free(struct devfile_ioctl *ioctl)
 
 	if (ioctl->references)
 		devfile_references_finish(ioctl->references, ioctl->delivered);
-	for (range = ioctl->ranges; range < devfile_ranges_end(ioctl); range++)
+	for (range = ioctl->ranges; range < devfile_ranges_end(ioctl); range++) {
 		kvfree(range->copy);
+		kvfree(range->narrow.bytes);
+		kvfree(range->narrow.active);
+	}
+	kvfree(ioctl->answer);
 	if (ioctl->ranges != ioctl->inline_ranges)
 		kvfree(ioctl->ranges);
+}
+
+static int devfile_range_fetch(struct devfile_range *range)
+{
+	u32 len = range->buffer.len;
+
+	/* NULL stays NULL for the real driver, even if this caller has mapped address 0. */
+	if (!range->user || !access_ok(range->user, len))
+		len = 0;
+	if (range->buffer.dir & DEVFILE_DIR_IN) {
+		range->copy = kvmalloc(len, GFP_KERNEL_ACCOUNT);
+		if (!range->copy)
+			return -ENOMEM;
+		range->valid = len - copy_from_user(range->copy, range->user, len);
+	} else {
+		range->valid = len - fault_in_safe_writeable(range->user, len);
+	}
+	return 0;
 }
 
 /* The walk bounds the number of buffers and the sum of their lengths. */
@@ -48,31 +70,30 @@ static int devfile_ioctl_fetch(struct devfile_walk *walk, const struct devfile_b
 			       const void **data, u32 *valid)
 {
 	struct devfile_ioctl *ioctl = container_of(walk, struct devfile_ioctl, walk);
-	void __user *address = u64_to_user_ptr(buffer->address);
-	struct devfile_range range = { .buffer = *buffer };
-	u32 len = buffer->len;
+	struct devfile_range *range;
+	u64 address = buffer->address;
+	int err;
 
 	if (ioctl->count == ioctl->capacity && devfile_ioctl_grow(ioctl))
 		return -ENOMEM;
-
-	/* NULL stays NULL for the real driver, even if this caller has mapped address 0. */
-	if (!address || !access_ok(address, len))
-		len = 0;
-	if (buffer->dir & DEVFILE_DIR_IN) {
-		range.copy = kvmalloc(len, GFP_KERNEL_ACCOUNT);
-		if (!range.copy)
-			return -ENOMEM;
-		range.valid = len - copy_from_user(range.copy, address, len);
-		ioctl->in_len += ALIGN(range.valid, 8);
-	} else {
-		range.valid = len - fault_in_safe_writeable(address, len);
+	range = &ioctl->ranges[ioctl->count++];
+	*range = (struct devfile_range) { .buffer = *buffer };
+	if (ioctl->conversion.entry) {
+		devfile_convert_find(&ioctl->conversion, walk->site, buffer->len, &range->narrow);
+		/* As compat_ptr(): a cast to a 64-bit field may have extended the address's sign. */
+		address = (u32)address;
 	}
-	if (buffer->dir & DEVFILE_DIR_OUT)
-		ioctl->out_len += ALIGN(range.valid, 8);
+	range->user = u64_to_user_ptr(address);
+	err = range->narrow.layout ? devfile_compat_fetch(ioctl, range) : devfile_range_fetch(range);
+	if (err)
+		return err;
 
-	ioctl->ranges[ioctl->count++] = range;
-	*data = range.copy;
-	*valid = range.valid;
+	if (buffer->dir & DEVFILE_DIR_IN)
+		ioctl->in_len += ALIGN(range->valid, 8);
+	if (buffer->dir & DEVFILE_DIR_OUT)
+		ioctl->out_len += ALIGN(range->valid, 8);
+	*data = range->copy;
+	*valid = range->valid;
 	return 0;
 }
 
@@ -209,7 +230,6 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		.walk.look_up = devfile_ioctl_look_up,
 		.walk.cmd = cmd,
 		.walk.arg = arg,
-		.walk.compat = in_compat_syscall(),
 		.walk.command = command,
 		.walk.max_bytes = min_t(u32, node->dev->max_transfer, DEVFILE_MAX_IOCTL_DATA),
 		.ranges = ioctl.inline_ranges,
@@ -219,7 +239,9 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 
 	devfile_actions_init(&ioctl.actions, file);
 	devfile_read_variables(file, ioctl.walk.variables);
-	ret = devfile_spec_walk(devfile_file_spec(file), &ioctl.walk);
+	ret = in_compat_syscall() ? devfile_compat_begin(file, &ioctl) : 0;
+	if (!ret)
+		ret = devfile_spec_walk(devfile_file_spec(file), &ioctl.walk);
 	switch (ret) {
 	case 0:
 		ret = devfile_ioctl_forward(file, &ioctl);
@@ -231,7 +253,7 @@ long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, b
 		break;
 	case DEVFILE_WALK_NO_COMPAT:
 		dev_warn_ratelimited(&node->sysfs,
-				     "%s: %s %#x has another layout for 32-bit %s: use a 64-bit program\n",
+				     "%s: its spec has no layout of %s %#x for 32-bit %s: use a 64-bit program\n",
 				     node->identity.source, command ? "command" : "ioctl", cmd,
 				     current->comm);
 		ret = unknown;

@@ -3,6 +3,7 @@
 #ifndef _DEVFILE_IOCTL_H
 #define _DEVFILE_IOCTL_H
 
+#include "../spec/convert.h"
 #include "../virtio/call.h"
 #include "ioctl_resources.h"
 #include "result_actions.h"
@@ -13,6 +14,8 @@
 /**
  * struct devfile_range - a buffer of the caller's that the spec walk has found
  * @buffer: the buffer's address, length and direction
+ * @user: where the caller has it
+ * @narrow: the form in which an i386 program has it. The other fields are about the wide form.
  * @valid: how many leading bytes the caller can access
  * @copy: a copy of those bytes, if the real driver reads them
  * @written: how many bytes of the buffer the reply holds
@@ -20,6 +23,8 @@
  */
 struct devfile_range {
 	struct devfile_buffer buffer;
+	void __user *user;
+	struct devfile_narrow narrow;
 	u32 valid;
 	void *copy;
 	u32 written;
@@ -29,6 +34,8 @@ struct devfile_range {
 /**
  * struct devfile_ioctl - one ioctl, private to its caller
  * @walk: the walk of the spec over the argument
+ * @conversion: has an entry if the caller is an i386 program whose buffers are converted
+ * @answer: the results of the last ioctl that the conversion has asked for, or NULL
  * @ranges: the buffers that the walk has found, in order
  * @count: the number of @ranges
  * @capacity: the room in @ranges
@@ -41,6 +48,8 @@ struct devfile_range {
  */
 struct devfile_ioctl {
 	struct devfile_walk walk;
+	struct devfile_conversion conversion;
+	void *answer;
 	struct devfile_range *ranges;
 	u32 count;
 	u32 capacity;
@@ -70,6 +79,11 @@ static inline size_t devfile_counts_len(const struct devfile_ioctl *ioctl)
 
 /* ioctl.c */
 long devfile_ioctl_run(struct file *file, unsigned int cmd, unsigned long arg, bool command);
+
+/* ioctl_compat.c */
+unsigned int devfile_compat_number(const struct devfile_spec *spec, unsigned int cmd);
+int devfile_compat_begin(struct file *file, struct devfile_ioctl *ioctl);
+int devfile_compat_fetch(struct devfile_ioctl *ioctl, struct devfile_range *range);
 
 /* ioctl_reply.c */
 int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct devfile_call *call,

@@ -123,20 +123,36 @@ static int devfile_ioctl_walk_after(struct file *file, struct devfile_ioctl *ioc
 	return err;
 }
 
-static int devfile_ioctl_copy_back(struct devfile_ioctl *ioctl)
+static int devfile_range_copy_back(struct devfile_ioctl *ioctl, struct devfile_range *range,
+				   bool succeeded)
+{
+	struct devfile_narrow *narrow = &range->narrow;
+	const u8 *bytes = range->wire;
+	u32 len = range->written;
+
+	if (narrow->layout) {
+		int err = devfile_convert_narrow(&ioctl->conversion, narrow, range->wire, len,
+						 succeeded);
+
+		if (err)
+			return err;
+		bytes = narrow->bytes;
+		len = min(devfile_narrow_len(narrow, len), narrow->user_len);
+	}
+	if (!copy_to_user(range->user, bytes, len))
+		return 0;
+	/* Read-only memory is not an error if the real driver has changed nothing. */
+	return !range->copy || memcmp(range->copy, range->wire, range->written) ? -EFAULT : 0;
+}
+
+static int devfile_ioctl_copy_back(struct devfile_ioctl *ioctl, bool succeeded)
 {
 	struct devfile_range *range;
 	int err = 0;
 
-	for (range = ioctl->ranges; range < devfile_ranges_end(ioctl); range++) {
-		void __user *address = u64_to_user_ptr(range->buffer.address);
-
-		if (!range->written || !copy_to_user(address, range->wire, range->written))
-			continue;
-		/* Read-only memory is not an error if the real driver has changed nothing. */
-		if (!range->copy || memcmp(range->copy, range->wire, range->written))
-			err = -EFAULT;
-	}
+	for (range = ioctl->ranges; range < devfile_ranges_end(ioctl); range++)
+		if (range->written)
+			err = devfile_range_copy_back(ioctl, range, succeeded) ?: err;
 	return err;
 }
 
@@ -160,5 +176,5 @@ int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct
 	 * Copy back even if an action failed, so that the caller can tell which buffer it has
 	 * lost.
 	 */
-	return devfile_ioctl_copy_back(ioctl) ?: err;
+	return devfile_ioctl_copy_back(ioctl, succeeded) ?: err;
 }

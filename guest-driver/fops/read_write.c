@@ -6,6 +6,7 @@
 #include <linux/compat.h>
 #include <linux/sched/signal.h>
 
+#include "../spec/convert.h"
 #include "../virtio/device.h"
 #include "../virtio/spool.h"
 #include "fops.h"
@@ -13,6 +14,9 @@
 
 /* Up to this size, copying the data is cheaper than pinning its pages. */
 #define DEVFILE_COPY_MAX	PAGE_SIZE
+
+/* The most bytes of converted records in one call. A larger read or write is a short one. */
+#define DEVFILE_CONVERT_MAX	SZ_64K
 
 /*
  * Counts the iovec segments in the next @len bytes, and stores their lengths if @lengths is
@@ -52,8 +56,6 @@ static struct devfile_call *devfile_transfer_call(struct kiocb *iocb, const stru
 		call = devfile_file_call(iocb->ki_filp, VIRTIO_DEVFILE_OP_WRITE, head + room, 0);
 	if (!call)
 		return NULL;
-	/* splice, whose pages are the kernel's, holds its pipe's lock. */
-	call->under_lock = !user_backed_iter(iter);
 	body = devfile_call_body(call);
 	body->offset = cpu_to_le64(iocb->ki_pos);
 	body->len = cpu_to_le32(len);
@@ -271,7 +273,7 @@ static ssize_t devfile_transfer_run(struct file *file, struct devfile_call *call
  * admitted.
  */
 static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter, size_t len,
-				      bool spools, bool first)
+				      bool spools, bool first, bool under_lock)
 {
 	struct file *file = iocb->ki_filp;
 	struct devfile_file *df = file->private_data;
@@ -290,6 +292,7 @@ static ssize_t devfile_transfer_piece(struct kiocb *iocb, struct iov_iter *iter,
 		return -ERESTARTSYS;
 	call = devfile_transfer_call(iocb, iter, len);
 	if (call) {
+		call->under_lock = under_lock;
 		ret = devfile_admit(call, len, file, &df->wait, events) ?:
 		      devfile_transfer_run(file, call, iter, spools, first);
 		devfile_call_put(call);
@@ -320,6 +323,72 @@ static bool devfile_transfer_goes_on(struct file *file, const struct iov_iter *i
 	       devfile_poll_now(file, EPOLLIN) & EPOLLIN;
 }
 
+/* Moves the records in @wide, which has their 64-bit form, and converts them from or to @iter. */
+static ssize_t devfile_transfer_converted(struct kiocb *iocb, struct iov_iter *iter,
+					  struct devfile_conversion *conversion,
+					  struct devfile_narrow *narrow, const struct kvec *wide)
+{
+	size_t len = devfile_narrow_len(narrow, wide->iov_len);
+	bool reading = iov_iter_rw(iter) == READ;
+	struct iov_iter own = *iter;
+	ssize_t ret;
+
+	/* The conversion of records has no programs, and so cannot fail. */
+	if (!reading) {
+		if (copy_from_iter(narrow->bytes, len, &own) != len)
+			return -EFAULT;
+		devfile_convert_widen(conversion, narrow, wide->iov_base, wide->iov_len);
+	}
+	iov_iter_kvec(&own, iov_iter_rw(iter), wide, 1, wide->iov_len);
+	ret = devfile_transfer_piece(iocb, &own, wide->iov_len, false, true, false);
+	if (ret <= 0)
+		return ret;
+
+	len = devfile_narrow_len(narrow, ret);
+	if (!len)
+		return -EIO;
+	if (!reading) {
+		iov_iter_advance(iter, len);
+		return len;
+	}
+	devfile_convert_narrow(conversion, narrow, wide->iov_base, ret, true);
+	return copy_to_iter(narrow->bytes, len, iter) ?: -EFAULT;
+}
+
+/* A 32-bit program's read or write of records that have another layout for it. */
+static ssize_t devfile_transfer_compat(struct kiocb *iocb, struct iov_iter *iter)
+{
+	struct devfile_node *node = devfile_file_node(iocb->ki_filp);
+	u32 max_len = min_t(u32, node->dev->max_transfer, DEVFILE_CONVERT_MAX);
+	struct devfile_conversion conversion;
+	struct devfile_narrow narrow;
+	ssize_t ret = -ENOMEM;
+	struct kvec wide;
+	size_t len;
+
+	if (!devfile_caller_is_i386() ||
+	    !devfile_convert_find_records(devfile_file_spec(iocb->ki_filp), &conversion, &narrow)) {
+		dev_warn_ratelimited(&node->sysfs,
+				     "%s: its spec has no layout of the data for 32-bit %s: use a 64-bit program\n",
+				     node->identity.source, current->comm);
+		return -EOPNOTSUPP;
+	}
+
+	/* Ask only for the whole records that the caller has room for, so that none is lost. */
+	len = min_t(size_t, iov_iter_count(iter), devfile_narrow_len(&narrow, max_len));
+	wide.iov_len = devfile_wide_len(&narrow, devfile_accessible_len(iter, len));
+	if (iov_iter_count(iter) && !wide.iov_len)
+		return devfile_wide_len(&narrow, len) ? -EFAULT : -EINVAL;
+
+	wide.iov_base = kvmalloc(wide.iov_len, GFP_KERNEL_ACCOUNT);
+	narrow.bytes = kvzalloc(len, GFP_KERNEL_ACCOUNT);
+	if (wide.iov_base && narrow.bytes)
+		ret = devfile_transfer_converted(iocb, iter, &conversion, &narrow, &wide);
+	kvfree(narrow.bytes);
+	kvfree(wide.iov_base);
+	return ret;
+}
+
 static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 spec_flag)
 {
 	const struct devfile_spec *spec = devfile_file_spec(iocb->ki_filp);
@@ -330,12 +399,10 @@ static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 s
 
 	if (!(spec->flags & spec_flag))
 		return -EINVAL;
-	if (in_compat_syscall() && !(spec->flags & DEVFILE_SPEC_COMPAT_DATA)) {
-		dev_warn_ratelimited(&node->sysfs,
-				     "%s: its data has another layout for 32-bit %s: use a 64-bit program\n",
-				     node->identity.source, current->comm);
-		return -EOPNOTSUPP;
-	}
+	/* A shim's own buffers have the 64-bit layout, whichever task it runs in. */
+	if (in_compat_syscall() && user_backed_iter(iter) &&
+	    !(spec->flags & DEVFILE_SPEC_COMPAT_DATA))
+		return devfile_transfer_compat(iocb, iter);
 
 	if (iov_iter_count(iter) > DEVFILE_COPY_MAX)
 		max_spool = devfile_spool_max_len(node->dev);
@@ -345,7 +412,9 @@ static ssize_t devfile_transfer(struct kiocb *iocb, struct iov_iter *iter, u32 s
 
 	do {
 		len = min(iov_iter_count(iter), max_len);
-		ret = devfile_transfer_piece(iocb, iter, len, max_spool, !total);
+		/* splice, whose pages are the kernel's, holds its pipe's lock. */
+		ret = devfile_transfer_piece(iocb, iter, len, max_spool, !total,
+					     !user_backed_iter(iter));
 		if (ret < 0)
 			return total ?: ret;
 		total += ret;

@@ -23,4 +23,11 @@
 #error "virtio-devfile needs a kernel with 4 KiB pages: it maps and pins memory in those"
 #endif
 
+/* Specs have the 32-bit layouts of i386 alone. Those of x32 and of 32-bit Arm are different. */
+#ifdef CONFIG_X86_64
+#define devfile_caller_is_i386()	in_ia32_syscall()
+#else
+#define devfile_caller_is_i386()	false
+#endif
+
 #endif /* _DEVFILE_ARCH_H */

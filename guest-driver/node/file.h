@@ -67,6 +67,7 @@ struct devfile_variable_sets {
  * @fasync: the receivers of SIGIO; protected by fasync_helper()'s locks
  * @keys: the addresses and descriptors that the file remembers between calls
  * @variables: the spec's variables; each is accessed with READ_ONCE() and WRITE_ONCE()
+ * @compat_variables: likewise, those for converting the calls of 32-bit programs
  * @sets: what the spec has had remembered of @variables
  * @regions: the file's kept memory, by id
  * @next_region: protected by the lock of @regions
@@ -88,6 +89,7 @@ struct devfile_file {
 	struct fasync_struct *fasync;
 	struct devfile_keys keys;
 	u64 variables[DEVFILE_SPEC_VARIABLES];
+	u64 compat_variables[DEVFILE_SPEC_VARIABLES];
 	struct devfile_variable_sets sets;
 	struct xarray regions;
 	u32 next_region;

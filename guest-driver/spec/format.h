@@ -19,6 +19,7 @@
 #define SPEC_HAS_MAPPING_RULES	0x400	/* struct spec_mapping_rules follows the extras */
 #define SPEC_FOR_ARM64		0x10000	/* it has arm64's numbers and layouts */
 #define SPEC_NOT_FOR_X86_64	0x20000
+#define SPEC_HAS_COMPAT		0x40000	/* the table ends with struct spec_compat */
 
 #define SPEC_REGISTERS		16
 #define SPEC_VIEWS		8
@@ -133,7 +134,92 @@ enum spec_op {
 	SPEC_OP_DESCRIPTOR_VALUE, /* the argument is a descriptor for the driver */
 	SPEC_OP_PIN,		/* as KEEP, but with no key yet, and never a copy */
 	SPEC_OP_ADOPT,		/* the call's next pinned memory gets the key r[a] */
+
+	/* Only in a layout's programs, where v[0] is one element in its 64-bit form. */
+	SPEC_OP_CHOOSE = 64,	/* the union members with the bits in scale are active */
+	SPEC_OP_STORE,		/* the field's d bytes = r[a] */
+	SPEC_OP_ASK,		/* v[1] = the results of ioctl imm on scale bytes of v[0] */
 };
+
+/*
+ * Counts the parts that convert the calls of i386 programs. They precede it, in this order. Their
+ * programs have code of their own, in which the start 0 stands for no program.
+ */
+struct spec_compat {
+	__le16 nr_entries;
+	__le16 nr_layouts;
+	__le16 nr_moves;
+	__le16 nr_insns;
+	__le16 record;		/* the index of the layout for read and write plus 1, or 0 */
+} __packed;
+
+/*
+ * Maps i386 ioctl numbers to the 64-bit ones from number on. The program at i386.start may lower
+ * the size in SPEC_REG_SIZE. Unless i386.flags is SPEC_ENTRY_COMPAT, the argument cannot be
+ * converted.
+ */
+struct spec_compat_entry {
+	struct spec_entry i386;
+	__le32 number;
+	__le16 first_layout;
+	__le16 nr_layouts;
+} __packed;
+
+#define SPEC_LAYOUT_SINGLE	0x1	/* one element, and then bytes that need no conversion */
+#define SPEC_LAYOUT_SIZED	0x2	/* the size in the ioctl number is the buffer's length */
+
+/* Converts the elements of the buffer that the instruction number site of a program fetches. */
+struct spec_layout {
+	__le16 site;
+	__le16 flags;
+	__le16 narrow_size;
+	__le16 wide_size;
+	__le16 first_move;
+	__le16 nr_moves;
+	__le16 before;		/* runs over each element once it has been widened */
+	__le16 after;		/* runs over each element of the results of a call that succeeds */
+} __packed;
+
+#define SPEC_MOVE_SIGNED	0x1
+
+/* Locates count adjacent fields in both forms. Applies if the active bits under mask are value. */
+struct spec_move {
+	__le16 narrow;
+	__le16 wide;
+	__le16 narrow_width;
+	__le16 wide_width;
+	__le16 count;
+	__le16 flags;
+	__le16 mask;
+	__le16 value;
+} __packed;
+
+/* The following are valid only for a table with SPEC_HAS_COMPAT. */
+static inline const struct spec_compat *spec_compat(const struct spec_header *header)
+{
+	return (const void *)header + le32_to_cpu(header->size) - sizeof(struct spec_compat);
+}
+
+static inline const struct spec_insn *spec_compat_code(const struct spec_compat *compat)
+{
+	return (const struct spec_insn *)compat - le16_to_cpu(compat->nr_insns);
+}
+
+static inline const struct spec_move *spec_moves(const struct spec_compat *compat)
+{
+	return (const struct spec_move *)spec_compat_code(compat) - le16_to_cpu(compat->nr_moves);
+}
+
+static inline const struct spec_layout *spec_layouts(const struct spec_compat *compat)
+{
+	return (const struct spec_layout *)spec_moves(compat) - le16_to_cpu(compat->nr_layouts);
+}
+
+static inline const struct spec_compat_entry *spec_compat_entries(const struct spec_compat *compat)
+{
+	return (const struct spec_compat_entry *)spec_layouts(compat) -
+	       le16_to_cpu(compat->nr_entries);
+}
 
 static inline const struct spec_entry *spec_entries(const struct spec_header *header)
 {

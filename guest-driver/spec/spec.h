@@ -119,13 +119,14 @@ static inline bool devfile_reference_is_pinned(const struct devfile_reference *r
  * @proposed_mask: a bit for each variable that the walk has assigned; starts as 0
  * @cmd: the ioctl's number
  * @arg: the ioctl's argument
- * @compat: the caller has the 32-bit ABI
+ * @compat: the caller has the 32-bit ABI, and @fetch does not convert its buffers
  * @command: the call is a write. @arg is the data's address, and @cmd the data's first 32 bits,
  *	with the write's length in the bits where an ioctl number has its size.
  * @max_bytes: the limit on the sum of the buffers' lengths, each padded to 8
  * @wire_arg: out: what to send as the argument
  * @after: out: if not 0, a call that succeeds needs devfile_spec_walk_after()
  * @barred: out: the spec refuses every call of this number; nothing was fetched
+ * @site: out: during @fetch, the place of the fetching instruction in the ioctl's program
  */
 struct devfile_walk {
 	int (*fetch)(struct devfile_walk *walk, const struct devfile_buffer *buffer,
@@ -144,6 +145,7 @@ struct devfile_walk {
 	u64 wire_arg;
 	u32 after;
 	bool barred;
+	u16 site;
 };
 
 enum devfile_action_type {

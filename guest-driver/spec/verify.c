@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Checks a table once, so that the walker can index without further checks. */
 #include <linux/errno.h>
+#include <linux/ioctl.h>
 #include <linux/string.h>
 
 #include "format.h"
@@ -103,10 +104,25 @@ static bool insn_is_valid(const struct spec_insn *insn, u32 nr_insns, u32 nr_kin
 			(insn->b < SPEC_REGISTERS && insn->c < SPEC_REGISTERS));
 	case SPEC_OP_SET_VARIABLE:
 		return insn->a < SPEC_REGISTERS && imm < DEVFILE_SPEC_VARIABLES;
+	case SPEC_OP_STORE:
+		return field_is_valid(insn) && !insn->b &&
+		       (insn->d == 1 || insn->d == 2 || insn->d == 4 || insn->d == 8);
+	case SPEC_OP_ASK:
+		return le16_to_cpu(insn->scale) <= _IOC_SIZE(imm);
 	default:
 		/* Accept an unknown opcode here. The walker fails only the calls that reach it. */
 		return true;
 	}
+}
+
+static bool code_is_valid(const struct spec_insn *code, u32 nr_insns, u32 nr_kinds)
+{
+	u32 i;
+
+	for (i = 0; i < nr_insns; i++)
+		if (!insn_is_valid(&code[i], nr_insns, nr_kinds))
+			return false;
+	return nr_insns && code[nr_insns - 1].op == SPEC_OP_END;
 }
 
 static bool extras_are_valid(const struct spec_header *header, size_t size)
@@ -154,14 +170,70 @@ static bool sections_are_valid(const struct spec_header *header, size_t size)
 			      sizeof(struct spec_insn), size))
 		return false;
 
-	if (!nr_insns || spec_code(header)[nr_insns - 1].op != SPEC_OP_END)
-		return false;
 	for (i = 0; i < nr_entries; i++)
 		if (!entry_is_valid(&spec_entries(header)[i], nr_insns))
 			return false;
-	for (i = 0; i < nr_insns; i++)
-		if (!insn_is_valid(&spec_code(header)[i], nr_insns, nr_kinds))
+	return code_is_valid(spec_code(header), nr_insns, nr_kinds);
+}
+
+/* Whether @count items of @width, from @start on, end within @limit. */
+static bool run_is_within(__le16 start, __le16 count, u32 width, __le16 limit)
+{
+	return le16_to_cpu(start) + le16_to_cpu(count) * width <= le16_to_cpu(limit);
+}
+
+static bool move_is_valid(const struct spec_move *move, const struct spec_layout *layout)
+{
+	u32 narrow = le16_to_cpu(move->narrow_width), wide = le16_to_cpu(move->wide_width);
+
+	return narrow && narrow <= wide &&
+	       run_is_within(move->narrow, move->count, narrow, layout->narrow_size) &&
+	       run_is_within(move->wide, move->count, wide, layout->wide_size);
+}
+
+static bool layout_is_valid(const struct spec_layout *layout, const struct spec_compat *compat)
+{
+	u32 i, first = le16_to_cpu(layout->first_move), nr_insns = le16_to_cpu(compat->nr_insns);
+
+	if (!layout->narrow_size ||
+	    le16_to_cpu(layout->narrow_size) > le16_to_cpu(layout->wide_size) ||
+	    le16_to_cpu(layout->before) >= nr_insns || le16_to_cpu(layout->after) >= nr_insns ||
+	    !run_is_within(layout->first_move, layout->nr_moves, 1, compat->nr_moves))
+		return false;
+	for (i = 0; i < le16_to_cpu(layout->nr_moves); i++)
+		if (!move_is_valid(&spec_moves(compat)[first + i], layout))
 			return false;
+	return true;
+}
+
+static bool compat_is_valid(const struct spec_header *header, size_t size)
+{
+	const struct spec_compat *compat = spec_compat(header);
+	u32 nr_entries = le16_to_cpu(compat->nr_entries), nr_insns = le16_to_cpu(compat->nr_insns);
+	u32 nr_layouts = le16_to_cpu(compat->nr_layouts), record = le16_to_cpu(compat->record);
+	const struct spec_layout *layout;
+	u32 i;
+
+	if (size < sizeof(*header) + nr_entries * sizeof(struct spec_compat_entry) +
+		   nr_layouts * sizeof(*layout) +
+		   le16_to_cpu(compat->nr_moves) * sizeof(struct spec_move) +
+		   nr_insns * sizeof(struct spec_insn) + sizeof(*compat))
+		return false;
+	if (!code_is_valid(spec_compat_code(compat), nr_insns, 0) || record > nr_layouts)
+		return false;
+	for (i = 0; i < nr_entries; i++) {
+		const struct spec_compat_entry *entry = &spec_compat_entries(compat)[i];
+
+		if (!entry_is_valid(&entry->i386, nr_insns) ||
+		    !run_is_within(entry->first_layout, entry->nr_layouts, 1, compat->nr_layouts))
+			return false;
+	}
+	for (i = 0; i < nr_layouts; i++) {
+		layout = &spec_layouts(compat)[i];
+		if (!layout_is_valid(layout, compat) ||
+		    (i + 1 == record && (layout->flags || layout->before || layout->after)))
+			return false;
+	}
 	return true;
 }
 
@@ -186,6 +258,8 @@ int devfile_spec_verify(struct devfile_spec *spec, const void *table, size_t siz
 	if (!header->name[0] || !name_is_valid(header->name) || !name_is_valid(header->shim))
 		return -EINVAL;
 	if (!extras_are_valid(header, size) || !sections_are_valid(header, size))
+		return -EINVAL;
+	if (le32_to_cpu(header->flags) & SPEC_HAS_COMPAT && !compat_is_valid(header, size))
 		return -EINVAL;
 
 	spec->nr_sync_points = 0;

@@ -15,6 +15,7 @@ struct walker {
 	struct spec_machine m;
 	const struct spec_header *header;
 	struct devfile_walk *walk;
+	const struct spec_insn *first;
 	u32 nr_buffers;
 	u32 nr_references;
 	u32 bytes_left;
@@ -37,6 +38,7 @@ static int fetch(struct walker *w, const struct spec_insn *insn,
 
 	buffer->len = len;
 	buffer->dir = insn->mode & SPEC_MODE_DIR;
+	w->walk->site = insn - w->first;
 	err = w->walk->fetch(w->walk, buffer, &data, &valid);
 	if (err)
 		return err;
@@ -272,7 +274,8 @@ int devfile_spec_walk(const struct devfile_spec *spec, struct devfile_walk *walk
 	w.m.regs[SPEC_REG_SIZE] = _IOC_SIZE(walk->cmd);
 	w.m.code = spec_code(header);
 	w.m.next = le16_to_cpu(entry->start);
-	walk->barred = w.m.code[w.m.next].op == SPEC_OP_REFUSE;
+	w.first = &w.m.code[w.m.next];
+	walk->barred = w.first->op == SPEC_OP_REFUSE;
 	return run(&w);
 }
 

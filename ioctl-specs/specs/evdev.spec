@@ -31,10 +31,14 @@ ioctl EVIOCGVERSION: out int
 ioctl EVIOCGID: out struct input_id
 ioctl EVIOCGNAME(len), EVIOCGPHYS(len), EVIOCGUNIQ(len): out bytes[len] up_to_result
 
-# Capabilities and state. bits_to_user() rounds a bitmap to the caller's long.
+# Capabilities and state
 ioctl EVIOCGBIT(0..EV_MAX, len), EVIOCGPROP(len),
     EVIOCGKEY(len), EVIOCGLED(len), EVIOCGSND(len), EVIOCGSW(len):
-    out bytes[len] up_to_result no_compat
+    out bytes[len] up_to_result
+
+# bits_to_user() rounds a bitmap up to the caller's long. These have at most 32 bits.
+compat EVIOCGPROP, EVIOCGLED, EVIOCGSND, EVIOCGSW { len = min(len, 4) }
+compat EVIOCGBIT { if !(cmd & EV_MAX in (EV_KEY, EV_ABS, EV_FF)) { len = min(len, 4) } }
 
 # Older versions of the struct are shorter, and the driver fills only the fields that it knows.
 ioctl EVIOCGABS(0..ABS_MAX): inout struct input_absinfo any_size

@@ -46,6 +46,18 @@ ioctl SNDRV_CTL_IOCTL_ELEM_ADD, SNDRV_CTL_IOCTL_ELEM_REPLACE: inout struct snd_c
 }
 ioctl SNDRV_CTL_IOCTL_ELEM_REMOVE: inout struct snd_ctl_elem_id
 
+# Two types of element have longs. A value does not state its type, so look that up, as
+# control_compat.c does.
+rules longs {
+    if type in (SNDRV_CTL_ELEM_TYPE_BOOLEAN, SNDRV_CTL_ELEM_TYPE_INTEGER) { value.integer: active }
+}
+compat SNDRV_CTL_IOCTL_ELEM_INFO after { use longs }
+compat SNDRV_CTL_IOCTL_ELEM_ADD, SNDRV_CTL_IOCTL_ELEM_REPLACE { use longs }
+compat SNDRV_CTL_IOCTL_ELEM_READ, SNDRV_CTL_IOCTL_ELEM_WRITE {
+    let type = ask(SNDRV_CTL_IOCTL_ELEM_INFO, id, type)
+    use longs
+}
+
 # Decibel scales, channel maps and the like
 ioctl SNDRV_CTL_IOCTL_TLV_READ, SNDRV_CTL_IOCTL_TLV_WRITE, SNDRV_CTL_IOCTL_TLV_COMMAND:
     inout struct snd_ctl_tlv { tlv: inout bytes[length] }

@@ -113,10 +113,57 @@ ioctl SNDRV_PCM_IOCTL_READI_FRAMES: inout struct snd_xferi always misdeclared {
     buf: inout bytes[frames * channels * sample_bits / 8]
 }
 ioctl SNDRV_PCM_IOCTL_WRITEN_FRAMES: inout struct snd_xfern always misdeclared {
-    bufs: in __u64[channels] { self: in bytes[frames * sample_bits / 8] }
+    bufs: in unsigned long[channels] { self: in bytes[frames * sample_bits / 8] }
 }
 ioctl SNDRV_PCM_IOCTL_READN_FRAMES: inout struct snd_xfern always misdeclared {
-    bufs: in __u64[channels] { self: inout bytes[frames * sample_bits / 8] }
+    bufs: in unsigned long[channels] { self: inout bytes[frames * sample_bits / 8] }
+}
+
+# Positions wrap at the largest product of the buffer's size and a power of 2 that suits the
+# caller's long: see recalculate_boundary(). A 32-bit caller's boundary divides the driver's.
+compat variable known_boundary
+compat variable last_appl_ptr
+compat SNDRV_PCM_IOCTL_HW_PARAMS after {
+    let size = intervals[9].min    # SNDRV_PCM_HW_PARAM_BUFFER_SIZE
+    let a = size << 16 * (size < 1 << 15)
+    let b = a << 8 * (a < 1 << 23)
+    let c = b << 4 * (b < 1 << 27)
+    let d = c << 2 * (c < 1 << 29)
+    let e = d << (d < 1 << 30)
+    set known_boundary = e >> (e + size > 0x7fffffff)
+    set last_appl_ptr = 0
+}
+# A file that joined a stream (O_APPEND) has not seen the size. 2^30 is right for a power of 2.
+rules find_boundary { let wrap = known_boundary + (!known_boundary << 30) }
+
+# A threshold at the boundary has a special meaning. The caller gets only the low half back.
+compat SNDRV_PCM_IOCTL_SW_PARAMS {
+    use find_boundary
+    if stop_threshold >= wrap { stop_threshold = stop_threshold | 0x7fffffff00000000 }
+    if silence_size >= wrap { silence_size = silence_size | 0x7fffffff00000000 }
+} after {
+    if !known_boundary { set known_boundary = boundary >> 32 }
+    boundary = known_boundary
+}
+compat SNDRV_PCM_IOCTL_STATUS, SNDRV_PCM_IOCTL_STATUS_EXT after {
+    use find_boundary
+    appl_ptr = appl_ptr % wrap
+    hw_ptr = hw_ptr % wrap
+    avail = avail % wrap
+}
+compat SNDRV_PCM_IOCTL_SYNC_PTR {
+    # Of the driver's positions that the caller's stands for, take the nearest to the last one.
+    if known_boundary && !(flags & SNDRV_PCM_SYNC_PTR_APPL) {
+        refuse EINVAL "beyond the boundary" if c.control.appl_ptr >= known_boundary
+        let ahead = last_appl_ptr + known_boundary / 2
+        let laps = (max(ahead, c.control.appl_ptr) - c.control.appl_ptr) / known_boundary
+        c.control.appl_ptr = c.control.appl_ptr + laps * known_boundary
+    }
+} after {
+    use find_boundary
+    set last_appl_ptr = c.control.appl_ptr
+    c.control.appl_ptr = c.control.appl_ptr % wrap
+    s.status.hw_ptr = s.status.hw_ptr % wrap
 }
 
 # A stream that holds no samples can be closed, and set up again later.

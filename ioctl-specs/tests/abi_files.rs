@@ -21,7 +21,10 @@ fn every_construct_survives_the_text_form() {
     let stored = Names::of(&text, &path).unwrap().to_string();
     let names = Names::parse(&stored, &path).unwrap();
     assert_eq!(names.to_string(), stored);
-    assert!(names.compile(&text).unwrap().does_the_same_as(&CONSTRUCTS));
+    let spec = names.compile(&text).unwrap();
+    assert!(spec.does_the_same_as(&CONSTRUCTS));
+    let [stored, fresh] = [&spec, &*CONSTRUCTS].map(|it| it.table().compat().to_bytes());
+    assert_eq!(stored, fresh);
 }
 
 #[test]

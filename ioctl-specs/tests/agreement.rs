@@ -6,6 +6,7 @@ mod common;
 
 use std::collections::HashSet;
 
+use common::round_trip::Trip;
 use common::script::Script;
 use common::*;
 use devfile_spec::Spec;
@@ -297,15 +298,9 @@ fn the_test_spec_uses_every_opcode() {
             .is_some()
         })
         .collect();
-    assert_eq!(
-        CONSTRUCTS
-            .table()
-            .code()
-            .iter()
-            .map(|insn| insn.op)
-            .collect::<HashSet<_>>(),
-        known
-    );
+    let table = CONSTRUCTS.table();
+    let code = table.code().iter().chain(&table.compat().code);
+    assert_eq!(code.map(|insn| insn.op).collect::<HashSet<_>>(), known);
 }
 
 #[test]
@@ -396,6 +391,60 @@ fn c_and_rust_verify_and_walk_mutated_tables_alike() {
             .iter()
             .filter(|line| line.ends_with(outcome))
             .count();
+        assert!(count >= 20, "only {count} records end in {outcome}");
+    }
+    script.assert_c_agrees();
+}
+
+/// Adds the conversion of one random buffer of an i386 program's call, or of random records.
+fn convert_randomly(script: &mut Script, rng: &mut Rng, table: &Table) {
+    let compat = table.compat();
+    let (cmd, layout, site) = match rng.choice(&compat.entries).filter(|_| rng.u8(..8) != 0) {
+        Some(entry) => {
+            let size = with_size(0, 4 * rng.u32(..40)) & !entry.i386.mask.get();
+            let cmd = rng.u32(entry.i386.first.get()..=entry.i386.last.get()) | size;
+            let layout = rng.choice(compat.layouts_of(entry));
+            (cmd, layout, Some(layout.map_or(0, |it| it.site.get())))
+        }
+        None => (0, compat.record_layout(), None),
+    };
+    let size = layout.map_or(0, |layout| layout.narrow_size.get().min(2000));
+    let constants: Vec<u32> = immediates(&compat.code, Op::Const).collect();
+    let len = u32::from(size) * rng.u32(1..3);
+    let narrow = random_bytes(rng, len, &constants);
+    script.convert(table, Trip::new(compat, cmd, site, narrow, rng.u8(..9)));
+}
+
+#[test]
+fn c_and_rust_convert_alike_also_with_mutated_tables() {
+    let (mut script, mut rng) = (Script::default(), Rng::with_seed(SEED));
+    for spec in specs() {
+        let (bytes, compat) = (spec.table().as_bytes(), spec.table().compat());
+        script.verify(bytes);
+        for _ in 0..20 * compat.entries.len() + 20 {
+            convert_randomly(&mut script, &mut rng, spec.table());
+        }
+        for _ in 0..compat.size().min(500) {
+            let mut mutant = bytes.to_vec();
+            let at = bytes.len() - 1 - rng.usize(..compat.size());
+            mutant[at] = match rng.bool() {
+                true => mutant[at] ^ 1 << rng.u8(..8),
+                false => rng.u8(..24),
+            };
+            if let Some(mutant) = script.verify(&mutant) {
+                (0..8).for_each(|_| convert_randomly(&mut script, &mut rng, &mutant));
+            }
+        }
+    }
+    for outcome in [
+        "invalid",
+        "converted 0",
+        "converted 1",
+        "conversion 2",
+        "conversion 22",
+    ] {
+        let lines = script.expected.iter();
+        let count = lines.filter(|line| line.ends_with(outcome)).count();
         assert!(count >= 20, "only {count} records end in {outcome}");
     }
     script.assert_c_agrees();

@@ -273,7 +273,7 @@ fn a_call_has_at_most_2048_buffers() {
 }
 
 #[test]
-fn compat_callers_get_only_layouts_that_are_the_same_on_i386() {
+fn only_layouts_that_are_the_same_for_32_bit_callers_need_no_conversion() {
     let cases = [
         ("struct t_aligned", true),
         ("struct t_packed", true),

@@ -180,6 +180,14 @@ errors! {
     look_up_without_an_answer: after("in", "t_port", "look_up v = id with T_SUM", "") => 4, "cannot be asked";
     look_up_after_a_read: after("in", "t_port", "look_up v = v with T_PORT", "") => 4, "move it up";
     seconds_in_a_struct: after("out", "t_stamps", "secret: opaque", "fine: seconds 0") => 5, "not a time";
+    compat_without_ioctl: "compat T_FILL { count = 0 }" => 3, "no ioctl T_FILL";
+    compat_twice: "ioctl T_PLAIN: in int\ncompat T_PLAIN\ncompat T_PLAIN" => 5, "already";
+    compat_without_results: "ioctl T_PLAIN: in int\ncompat T_PLAIN after { self = 0 }" => 4, "would never run";
+    compat_follows: "ioctl T_FILL: inout struct t_fill\ncompat T_FILL { ids: in int }" => 3, "cannot take";
+    compat_shares_variable: "variable v\nioctl T_PLAIN: in int\ncompat T_PLAIN { self = v }" => 4, "share no variables";
+    compat_asks_with_rules: "ioctl T_CARD: inout struct t_card { card: number }\ncompat T_CARD { card = ask(T_CARD, card, card) }" => 4, "cannot make";
+    active_too_late: "ioctl T_VALUES: inout struct t_values\ncompat T_VALUES { id = 0\nu.longs: active }" => 5, "put it first";
+    assignment_in_rules: rules("t_fill", "count = 0") => 4, "move it to a `compat` line";
     unknown_escape: rules("t_fill", "escape other") => 4, "expected `drm_properties`";
     escape_after_the_call: after("in", "t_fill", "", "escape drm_properties") => 5, "has run by now";
     mmap_without_refusal: "mmap: opaque" => 3, "expected `refuse`, `copy`, `anonymous` or `cache`";

@@ -16,6 +16,8 @@ use crate::setup::root::Root;
 
 const GENERATOR: &str = "devfile-spec-abi";
 const ABI: &str = "abi";
+/// The line from which on a file is about i386 programs.
+const I386: &[u8] = b"abi i386\n";
 
 fn specs_dir() -> PathBuf {
     checkout::top().join("ioctl-specs/specs")
@@ -32,7 +34,11 @@ pub fn update() -> Result<()> {
 
 /// Fails unless the stored files are what `update` would write.
 pub fn check() -> Result<()> {
-    compare(for_x86_64()?, "are out of date: run `cargo xtask specs`")
+    compare(
+        for_x86_64()?,
+        stored()?,
+        "are out of date: run `cargo xtask specs`",
+    )
 }
 
 /// Fails unless the stored files are also true of arm64.
@@ -49,15 +55,23 @@ pub fn check_on_arm64() -> Result<()> {
         "aarch64-linux-gnu-gcc -Iinclude",
         work.path(),
     )?;
-    compare(fresh, "differ on arm64")
+    let mut stored = stored()?;
+    for text in stored.0.values_mut() {
+        let i386 = text.windows(I386.len()).position(|line| line == I386);
+        text.truncate(i386.unwrap_or(text.len()));
+    }
+    compare(fresh, stored, "differ on arm64")
+}
+
+fn stored() -> Result<Snapshot> {
+    Snapshot::take(&specs_dir().join(ABI), |_| true)
 }
 
 fn for_x86_64() -> Result<Snapshot> {
     generate(&Root::get()?, "gcc", tempfile::tempdir()?.path())
 }
 
-fn compare(Snapshot(fresh): Snapshot, complaint: &str) -> Result<()> {
-    let stored = Snapshot::take(&specs_dir().join(ABI), |_| true)?.0;
+fn compare(Snapshot(fresh): Snapshot, Snapshot(stored): Snapshot, complaint: &str) -> Result<()> {
     let mut names = BTreeSet::from_iter(fresh.keys().chain(stored.keys()));
     names.retain(|name| fresh.get(*name) != stored.get(*name));
     ensure!(

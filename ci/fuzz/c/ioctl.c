@@ -4,6 +4,8 @@
  * The caller's memory and the back end's answer come from the fuzzer's input. Keys, kept memory and
  * clocks are fakes.
  */
+#include <linux/ioctl.h>
+
 #include "fake_call.h"
 #include "spec/spec.h"
 
@@ -11,6 +13,7 @@
 #define _DEVFILE_DEVICE_H
 #define _DEVFILE_FILE_H
 #define _DEVFILE_FILE_STATE_H
+#define _DEVFILE_KERNEL_IO_H
 #define _DEVFILE_USER_MEM_H
 
 #define BIT(n)				(1U << (n))
@@ -18,13 +21,10 @@
 #define IS_ERR_OR_NULL(pointer)		(!(pointer))
 #define PTR_ERR(pointer)		0
 #define PTR_ERR_OR_ZERO(pointer)	0
-#define READ_ONCE(place)		(place)
 #define U64_MAX				(~0ULL)
-#define WRITE_ONCE(place, value)	((place) = (value))
 #define __user
 #define access_ok(address, len)		true
 #define atomic64_read(counter)		(*(counter))
-#define cond_resched()
 #define container_of(at, type, field)	((type *)((char *)(at) - offsetof(type, field)))
 #define cpu_to_le16			__cpu_to_le16
 #define cpu_to_le32			__cpu_to_le32
@@ -32,10 +32,13 @@
 #define dev_warn_ratelimited(...)
 #define fput(file)			((void)(file))
 #define get_file(file)
-#define in_compat_syscall()		false
+#define devfile_caller_is_i386()	run.is_i386
+#define in_compat_syscall()		run.is_i386
 #define kfree				free
 #define krealloc(old, size, flags)	realloc(old, size)
+#define kvcalloc(n, size, flags)	calloc(n, size)
 #define kvfree				free
+#define kvzalloc(size, flags)		calloc(size, 1)
 #define kvmalloc(size, flags)		malloc(size)
 #define kvmalloc_array(n, size, flags)	calloc(n, size)
 #define le32_to_cpup(at)		(*(at))
@@ -55,7 +58,11 @@ struct devfile_key { u64 value; struct devfile_region *region; };
 struct devfile_keys { u64 stamp; };
 struct devfile_device { u32 max_transfer; };
 struct devfile_node { struct devfile_device *dev; };
-struct devfile_file { u32 handle; struct devfile_keys keys; u64 variables[DEVFILE_SPEC_VARIABLES]; };
+struct devfile_file {
+	u32 handle;
+	struct devfile_keys keys;
+	u64 variables[DEVFILE_SPEC_VARIABLES], compat_variables[DEVFILE_SPEC_VARIABLES];
+};
 struct file { void *private_data; };
 
 #include "fops/ioctl.h"
@@ -77,7 +84,7 @@ static _Thread_local struct run {
 	struct devfile_buffer found[MAX_BUFFERS];
 	u32 valid[MAX_BUFFERS];
 	u32 count, next_copy, nr_new_fds;
-	bool cancelled;
+	bool cancelled, is_i386;
 } run;
 
 #define devfile_file_node(file)				(&run.node)
@@ -127,6 +134,12 @@ int devfile_variables_look_up(struct file *file, u64 key, u32 cmd, u64 *variable
 	return 0;
 }
 
+static int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg)
+{
+	read_bytes(&run.data, arg, _IOC_SIZE(cmd));
+	return rarely(&run.choices) ? -ENOENT : 0;
+}
+
 u32 devfile_passed_fd_get(struct file *parent, s64 fd, struct file **held)
 {
 	return VIRTIO_DEVFILE_HANDLE_FOREIGN;
@@ -174,10 +187,18 @@ static size_t copy_from_user(void *to, const void *address, size_t len)
 static bool is_granted(u32 index, const void *address, const void *bytes, size_t len)
 {
 	const struct devfile_buffer *buffer = &run.found[index];
+	const struct devfile_narrow *narrow = &run.ioctl->ranges[index].narrow;
+	u64 start = run.ioctl->conversion.entry ? (u32)buffer->address : buffer->address;
 
-	if (buffer->address != (u64)address || !(buffer->dir & DEVFILE_DIR_OUT) ||
-	    len > run.valid[index])
+	if (start != (u64)address || !(buffer->dir & DEVFILE_DIR_OUT) || len > run.valid[index])
 		return false;
+	/* The slots are offsets in the wide form, from which the narrow one was made. */
+	if (narrow->layout) {
+		if (len > narrow->user_len || len > devfile_narrow_len(narrow, run.valid[index]))
+			return false;
+		bytes = run.ioctl->ranges[index].wire;
+		len = run.ioctl->ranges[index].written;
+	}
 	for (u32 i = index + 1; i < run.count; i++) {
 		const struct devfile_buffer *child = &run.found[i];
 		u64 pointer = 0;
@@ -196,6 +217,11 @@ static size_t copy_to_user(void *address, const void *bytes, size_t len)
 {
 	void *copy = memcpy(malloc(len), bytes, len);
 
+	/* A reply may end within a converted buffer's first element. */
+	if (!len) {
+		free(copy);
+		return 0;
+	}
 	while (run.next_copy < run.count && !is_granted(run.next_copy, address, copy, len))
 		run.next_copy++;
 	assert(run.next_copy++ < run.count);
@@ -208,7 +234,9 @@ static int record_buffer(struct devfile_walk *walk, const struct devfile_buffer 
 {
 	int err = run.fetch(walk, buffer, data, valid);
 
-	assert(!err && run.count < MAX_BUFFERS);
+	assert((!err || run.is_i386) && run.count < MAX_BUFFERS);
+	if (err)
+		return err;
 	run.found[run.count] = *buffer;
 	run.valid[run.count++] = *valid;
 	return 0;
@@ -256,10 +284,11 @@ static s64 answer(struct devfile_call *call, s64 max)
 #define devfile_spec_walk walk_and_record
 #include "../../../guest-driver/fops/result_actions.c"
 #include "../../../guest-driver/fops/ioctl.c"
+#include "../../../guest-driver/fops/ioctl_compat.c"
 #include "../../../guest-driver/fops/ioctl_resources.c"
 #include "../../../guest-driver/fops/ioctl_reply.c"
 
-bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command,
+bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command, bool is_i386,
 			   struct input_reader choices, struct input_reader data)
 {
 	struct devfile_device dev = { .max_transfer = 1 << 15 };
@@ -272,6 +301,7 @@ bool guest_accepts_results(const void *table, size_t size, u32 cmd, bool command
 	run.node.dev = &dev;
 	run.count = run.next_copy = run.nr_new_fds = 0;
 	run.cancelled = false;
+	run.is_i386 = is_i386;
 	assert(!devfile_spec_verify(&run.spec, table, size));
 	for (u32 i = 0; i < DEVFILE_SPEC_VARIABLES; i++)
 		df.variables[i] = mostly(&run.choices, 1, 1);

@@ -13,5 +13,5 @@ REPEATED(devfile_spec, 88, nr_sync_points, 80);
 REPEATED(devfile_buffer, 24, slot, 20);
 REPEATED(devfile_reference, 56, key, 48);
 REPEATED(devfile_action, 56, len, 48);
-REPEATED(devfile_walk, 136, barred, 132);
+REPEATED(devfile_walk, 136, site, 134);
 REPEATED(devfile_after, 48, variables, 16);

@@ -11,6 +11,9 @@ pub mod table;
 mod unit_test;
 mod walk;
 
+#[path = "../../../ioctl-specs/tests/common/round_trip.rs"]
+mod round_trip;
+
 use std::path::PathBuf;
 use std::{env, fs};
 

@@ -2,11 +2,14 @@
 //! The `table` target: the guest driver's C and the engine's Rust must accept the same tables, and
 //! every walk must give both the same result. An input is a table, then the choices for the walks.
 
-use devfile_table::format::{CACHE_UC, Entry, Extras, HAS_MAPPING_RULES, Header, Insn, Op};
+use devfile_table::format::{
+    CACHE_UC, Entry, Extras, HAS_COMPAT, HAS_MAPPING_RULES, Header, Insn, Op,
+};
 use devfile_table::{Call, Refusal, Table, Target as Referent};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::guest_driver::ffi;
+use crate::round_trip::Trip;
 use crate::walk::{self, FakeCaller, Found, check_errno};
 use crate::{InputReader, Target, spec};
 
@@ -14,8 +17,9 @@ pub const TARGET: Target = Target { seeds, run };
 
 const MAX_CALLS: usize = 4;
 
-/// Returns a table with only `entry`, so that a mutation is likely to hit the code that runs.
-fn extract(table: &Table, entry: &Entry) -> Vec<u8> {
+/// Returns a table with only `entry`, and perhaps the conversions, so that a mutation is likely to
+/// hit the code that runs.
+fn extract(table: &Table, entry: &Entry, with_compat: bool) -> Vec<u8> {
     let start = u32::from(entry.start.get());
     let starts = table.entries().iter().map(|other| other.start.get().into());
     let end = starts.filter(|&other| other > start as usize).min();
@@ -35,7 +39,11 @@ fn extract(table: &Table, entry: &Entry) -> Vec<u8> {
 
     let (mut header, rest) = Header::read_from_prefix(table.as_bytes()).expect("verified");
     let (extras, _) = Extras::read_from_prefix(rest).expect("the compiler writes them");
-    let kinds = &table.as_bytes()[extras.kinds_offset.get() as usize..];
+    let mut kinds = &table.as_bytes()[extras.kinds_offset.get() as usize..];
+    if !with_compat {
+        kinds = &kinds[..kinds.len() - table.compat().size()];
+        header.flags &= !HAS_COMPAT;
+    }
     let word = |value: usize| u32::try_from(value).expect("a table is short").into();
     let code_offset = size_of::<Header>() + size_of::<Extras>() + size_of::<Entry>();
     let kinds_offset = code_offset + code.as_bytes().len();
@@ -65,7 +73,8 @@ fn seeds() -> Vec<Vec<u8>> {
     for spec in spec::all_specs() {
         let table = spec.table();
         let entries = one_entry_per_program(table);
-        seeds.extend(entries.iter().map(|entry| extract(table, entry)));
+        seeds.extend(entries.iter().map(|entry| extract(table, entry, false)));
+        seeds.extend(entries.first().map(|entry| extract(table, entry, true)));
         seeds.push(table.as_bytes().to_vec());
     }
     // Keep one seed of each length: most ioctls take one flat struct, and differ only in its size.
@@ -121,6 +130,28 @@ fn compare_record(table: &Table, c_spec: &ffi::Spec, call: &Call, reader: &Input
     assert_eq!((c.found, c.variables), (rust.found, variables));
 }
 
+/// Converts one buffer of an i386 program's call, or some records.
+fn compare_conversion(table: &Table, c_spec: &ffi::Spec, mut reader: InputReader) {
+    let compat = table.compat();
+    let (cmd, layout, site) = match reader.choose(&compat.entries).filter(|_| !reader.rarely()) {
+        Some(entry) => {
+            let layout = reader.choose(compat.layouts_of(entry));
+            let site = layout.map_or(0, |layout| layout.site.get());
+            (walk::call(&entry.i386, &mut reader).cmd, layout, Some(site))
+        }
+        None => (0, compat.record_layout(), None),
+    };
+    let size = layout.map_or(0, |layout| usize::from(layout.narrow_size));
+    let (salt, more) = (reader.get(), reader.below(32));
+    let mut rust = Trip::new(compat, cmd, site, reader.bytes(size + more), salt);
+    let mut c = rust.clone();
+    let outcome = rust.run(compat).inspect_err(|&errno| check_errno(errno));
+    assert_eq!(c_spec.round_trip(&mut c), outcome, "C is on the left");
+    if outcome.is_ok() {
+        assert_eq!(c, rust);
+    }
+}
+
 /// Runs both verifiers and both walkers, and compares them. Returns whether the table is valid.
 pub(crate) fn compare(bytes: &[u8], mut reader: InputReader) -> bool {
     // A copy of exactly its size, so that AddressSanitizer sees a read past it.
@@ -141,6 +172,7 @@ pub(crate) fn compare(bytes: &[u8], mut reader: InputReader) -> bool {
         .into_iter()
         .filter_map(Result::err)
         .for_each(check_errno);
+    compare_conversion(&table, &c_spec, reader.clone());
     for index in 0..MAX_CALLS {
         let entry = reader.choose(table.entries());
         let call = walk::call(entry.unwrap_or(&Entry::new_zeroed()), &mut reader);

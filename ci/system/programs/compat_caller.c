@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * Checks that a 32-bit caller gets either the right result, or a refusal that leaves its memory
- * unchanged. Devices: device_peer.py's data, control and event.
+ * Makes a 32-bit program's calls on a port and a gamepad. Devices: device_peer.py's data, control
+ * and event.
  */
 #include <asm/termbits.h>
 #include <errno.h>
@@ -22,9 +22,15 @@ static void check(const char *claim, int holds)
 		exit(1);
 }
 
+/* Specs have only i386's 32-bit layouts, so another program may be refused what differs. */
 static int refused(int result)
 {
-	return result < 0 && (errno == ENOTTY || errno == EINVAL || errno == EOPNOTSUPP);
+#ifdef __i386__
+	(void)result;
+	return 0;
+#else
+	return result < 0 && (errno == ENOTTY || errno == EOPNOTSUPP);
+#endif
 }
 
 static void use_port(int port)
@@ -47,20 +53,28 @@ static void use_pad(int pad, int control)
 	struct input_event events[4] = {0};
 	struct input_id id;
 	char name[32], answer;
+	unsigned long bits[8];
 	int result;
 
 	check("EVIOCGID", !ioctl(pad, EVIOCGID, &id) && id.product == 0x5678);
 	check("EVIOCGNAME", ioctl(pad, EVIOCGNAME(sizeof(name)), name) == 12 &&
 			    !strcmp(name, "far end pad"));
+	result = ioctl(pad, EVIOCGBIT(0, sizeof(bits)), bits);
+	check("one long of types", refused(result) || (result == 4 && bits[0] & 1 << EV_KEY));
+	result = ioctl(pad, EVIOCGBIT(EV_ABS, sizeof(bits)), bits);
+	check("two longs of axes", refused(result) || result == 8);
 
 	check("commands sent", write(control, commands, strlen(commands)) > 0);
 	for (int lines = 0; lines < 2 && read(control, &answer, 1) == 1;)
 		lines += answer == '\n';
+	check("part of an event", read(pad, events, sizeof(*events) - 1) < 0);
 	result = read(pad, events, sizeof(events));
-	check("events right or refused",
-	      refused(result) ? events[0].type == 0 :
-				result == sizeof(events) && events[0].code == BTN_SOUTH &&
-				events[0].value == 1 && events[2].code == BTN_SOUTH);
+	check("events", refused(result) ? events[0].type == 0 :
+					  result == sizeof(events) && events[0].code == BTN_SOUTH &&
+					  events[0].value == 1 && events[2].code == BTN_SOUTH);
+	memset(events, 0, sizeof(events));
+	result = write(pad, events, sizeof(events));
+	check("events written", refused(result) || result == sizeof(events));
 }
 
 int main(void)

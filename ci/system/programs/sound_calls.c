@@ -63,6 +63,46 @@ static void own_element(void)
 	SHOW(ioctl(control, SNDRV_CTL_IOCTL_ELEM_REMOVE, &info.id));
 }
 
+/* Writes and reads an element of longs, and one of 64-bit numbers. */
+static void numeric_elements(void)
+{
+	struct snd_ctl_elem_info info = {
+		.id = { .iface = SNDRV_CTL_ELEM_IFACE_CARD, .name = "Longs" },
+		.type = SNDRV_CTL_ELEM_TYPE_INTEGER,
+		.count = 128,
+		.value.integer = { .min = -100, .max = 100, .step = 1 },
+	};
+	struct snd_ctl_elem_value value = { .value.integer.value = { -7, 8, [127] = -9 } }, back;
+
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_ADD, &info));
+	info = (struct snd_ctl_elem_info) { .id = info.id };
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_INFO, &info));
+	CHECK(info.value.integer.min == -100 && info.value.integer.max == 100);
+	value.id = info.id;
+	back = (struct snd_ctl_elem_value) { .id = info.id };
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_WRITE, &value));
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_READ, &back));
+	CHECK(!memcmp(&back.value, &value.value, sizeof(value.value)));
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_REMOVE, &info.id));
+	SHOW(ioctl(control, SNDRV_CTL_IOCTL_ELEM_READ, &back));
+
+	info = (struct snd_ctl_elem_info) {
+		.id = { .iface = SNDRV_CTL_ELEM_IFACE_CARD, .name = "Wide" },
+		.type = SNDRV_CTL_ELEM_TYPE_INTEGER64,
+		.count = 2,
+		.value.integer64 = { .min = -1, .max = 1LL << 40 },
+	};
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_ADD, &info));
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_INFO, &info));
+	CHECK(info.value.integer64.min == -1 && info.value.integer64.max == 1LL << 40);
+	value = back = (struct snd_ctl_elem_value) { .id = info.id };
+	value.value.integer64.value[1] = 5LL << 32 | 6;
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_WRITE, &value));
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_READ, &back));
+	CHECK(back.value.integer64.value[1] == (5LL << 32 | 6));
+	MUST(ioctl(control, SNDRV_CTL_IOCTL_ELEM_REMOVE, &info.id));
+}
+
 static void fix(struct snd_pcm_hw_params *params, int which, unsigned int value)
 {
 	if (which <= SNDRV_PCM_HW_PARAM_LAST_MASK)
@@ -104,6 +144,7 @@ static int open_stream(int device, char direction)
 	fix(&hard, SNDRV_PCM_HW_PARAM_PERIODS, 4);
 	MUST(ioctl(fd, SNDRV_PCM_IOCTL_HW_PARAMS, &hard));
 	MUST(ioctl(fd, SNDRV_PCM_IOCTL_SW_PARAMS, &soft));
+	printf("boundary: %lu\n", soft.boundary);
 	MUST(ioctl(fd, SNDRV_PCM_IOCTL_PREPARE));
 	return fd;
 }
@@ -126,7 +167,8 @@ static int open_timer(void)
 	MUST(ioctl(fd, SNDRV_TIMER_IOCTL_TREAD, &on));
 	MUST(ioctl(fd, SNDRV_TIMER_IOCTL_SELECT, &select));
 	MUST(ioctl(fd, SNDRV_TIMER_IOCTL_INFO, &info));
-	CHECK(info.card == card && info.resolution == 250000000);
+	/* Linux tells a 32-bit caller only a fixed resolution, which a stream's timer lacks. */
+	CHECK(info.card == card && (sizeof(long) == 4 || info.resolution == 250000000));
 	MUST(ioctl(fd, SNDRV_TIMER_IOCTL_PARAMS, &params));
 	MUST(ioctl(fd, SNDRV_TIMER_IOCTL_START));
 	return fd;
@@ -188,7 +230,8 @@ static void streams(void)
 	MUST(ioctl(out, SNDRV_PCM_IOCTL_WRITEI_FRAMES, &transfer));
 	CHECK(transfer.result == 4 * PERIOD && transfer.buf == samples);
 	SHOW(ioctl(out, SNDRV_PCM_IOCTL_WRITEI_FRAMES, &transfer));
-	CHECK(transfer.result == -EAGAIN);
+	/* Linux stores the error only for a 64-bit caller. */
+	CHECK(sizeof(long) == 4 || transfer.result == -EAGAIN);
 	MUST(ioctl(out, SNDRV_PCM_IOCTL_REWIND, &frames));
 	MUST(ioctl(out, SNDRV_PCM_IOCTL_DELAY, &delay));
 	CHECK(frames == 100 && delay == 4 * PERIOD - 100);
@@ -232,6 +275,7 @@ int main(int argc, char **argv)
 	MUST(ioctl(control, SNDRV_CTL_IOCTL_PCM_INFO, &pcm));
 	CHECK(pcm.card == card);
 	own_element();
+	numeric_elements();
 	streams();
 	return 0;
 }

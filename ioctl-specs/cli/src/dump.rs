@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use devfile_spec::Spec;
 use devfile_table::format::*;
 use devfile_table::{
-    ANONYMOUS, ASYNC_OWNER, COMMANDS, COMPAT_DATA, MMAP, READ, SAME_THREAD, STREAM, WRITE,
+    ANONYMOUS, ASYNC_OWNER, COMMANDS, COMPAT_DATA, Compat, MMAP, READ, SAME_THREAD, STREAM, WRITE,
 };
 
 const FLAGS: [(u32, &str); 9] = [
@@ -80,7 +80,53 @@ pub fn dump(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
     for (index, insn) in table.code().iter().enumerate() {
         writeln!(out, "{index:5}  {}", describe(insn))?;
     }
+    dump_compat(spec, out)
+}
+
+fn dump_compat(spec: &Spec, out: &mut impl Write) -> io::Result<()> {
+    let (table, compat) = (spec.table(), spec.table().compat());
+    writeln!(out)?;
+    for why in spec.not_for_i386() {
+        writeln!(out, "not for i386: {why}")?;
+    }
+    for entry in compat.entries.iter().filter(|it| it.i386.flags != 0) {
+        let mut named = table.entries().iter().zip(spec.ioctl_names());
+        let found = named.find(|(native, _)| native.first == entry.number);
+        let name = found.map_or("", |(_, name)| name);
+        let Entry { first, start, .. } = entry.i386;
+        let size = format!("size at {start}");
+        let size = words(&[(start != 0, &size)]);
+        writeln!(out, "i386 {name:28} {first:#010x}{size}")?;
+        for layout in compat.layouts_of(entry) {
+            let site = layout.site;
+            writeln!(out, "    +{site}: {}", describe_layout(compat, layout))?;
+        }
+    }
+    if let Some(layout) = compat.record_layout() {
+        writeln!(out, "i386 record: {}", describe_layout(compat, layout))?;
+    }
+    for (index, insn) in compat.code.iter().enumerate().skip(1) {
+        writeln!(out, "{index:5}  {}", describe(insn))?;
+    }
     Ok(())
+}
+
+/// Shows each move as `NARROW:WIDTH>WIDE:WIDTH`, with `s` if it extends the sign.
+fn describe_layout(compat: &Compat, layout: &Layout) -> String {
+    let describe_move = |it: &Move| {
+        let sign = if it.flags & MOVE_SIGNED != 0 { "s" } else { "" };
+        let count = format!("x{}", it.count);
+        let condition = format!("if {:#x}={:#x}", it.mask, it.value);
+        let more = words(&[(it.count != 1, &count), (it.mask != 0, &condition)]);
+        let (from, to) = (it.narrow_width, it.wide_width);
+        format!(", {}:{from}>{}:{to}{sign}{more}", it.narrow, it.wide)
+    };
+    let moves: String = compat.moves_of(layout).iter().map(describe_move).collect();
+    let before = format!("before at {}", layout.before);
+    let after = format!("after at {}", layout.after);
+    let programs = words(&[(layout.before != 0, &before), (layout.after != 0, &after)]);
+    let (from, to) = (layout.narrow_size, layout.wide_size);
+    format!("{from} to {to} bytes{programs}{moves}")
 }
 
 /// Joins the words whose flag is true, each after a space.
@@ -155,6 +201,9 @@ fn describe(insn: &Insn) -> String {
         }
         Some(Op::GetVariable) => format!("r{a} = variable {imm}"),
         Some(Op::SetVariable) => format!("variable {imm} = r{a}"),
+        Some(Op::Choose) => format!("active |= {scale:#x}"),
+        Some(Op::Store) => format!("u{} {field} = r{a}", 8 * d),
+        Some(Op::Ask) => format!("v1 = ask {imm:#x} with {scale} bytes"),
         Some(op) => format!("r{a} = {op:?}(r{b}, r{c})"),
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use devfile_table::Matcher;
-use devfile_table::format::{Escape, Op};
+use devfile_table::format::{Escape, Op, VARIABLES};
 
 use crate::parse;
 
@@ -55,6 +55,7 @@ pub struct File {
     /// Patterns for the names of the ioctls in `queries` lines.
     pub queries: Vec<CText>,
     pub variables: Vec<String>,
+    pub compat_variables: Vec<String>,
     /// The names of the specs for the descriptors that ioctls create.
     pub kinds: Vec<String>,
     pub ioctls: Vec<Ioctl>,
@@ -64,9 +65,12 @@ pub struct File {
 }
 
 impl File {
-    /// The index of the variable with this name.
+    /// The index of the variable with this name. The indexes of `compat` variables follow all those
+    /// that the others can have.
     pub fn variable(&self, name: &str) -> Option<u32> {
-        let index = self.variables.iter().position(|own| own == name)?;
+        let within = |names: &[String]| names.iter().position(|own| own == name);
+        let of_compat = || Some(VARIABLES + within(&self.compat_variables)?);
+        let index = within(&self.variables).or_else(of_compat)?;
         index.try_into().ok()
     }
 
@@ -115,7 +119,16 @@ pub struct Ioctl {
     pub form: Form,
     pub argument: Argument,
     pub after: Vec<Statement>,
+    pub compat: Option<CompatRules>,
     pub c_names: Vec<CName>,
+}
+
+/// A `compat` line: what the layouts alone do not tell about converting an i386 program's argument.
+#[derive(Clone)]
+pub struct CompatRules {
+    pub line: u32,
+    pub before: Vec<Statement>,
+    pub after: Vec<Statement>,
 }
 
 /// An ioctl's macro, with its arguments.
@@ -189,6 +202,9 @@ pub enum Statement {
     LookUp(LookUp),
     /// Belongs in an `after` block.
     Action(u32, Action),
+    /// This and the next belong in a `compat` line. The unions around the field hold that field.
+    Active(Field),
+    Assign(Field, Expr),
 }
 
 /// `look_up VARIABLE = KEY with IOCTL`
@@ -269,6 +285,9 @@ pub enum Expr {
     Position(u32),
     /// Sums over the elements behind a pointer: an expression of each, or the elements themselves.
     Sum(Field, Option<Box<Expr>>),
+    /// Makes the named ioctl with the first field, and gives the second field of its results.
+    Ask(CText, Field, Field),
+    Remainder(Box<Expr>, Box<Expr>),
     Not(Box<Expr>),
     And(Box<Expr>, Box<Expr>),
     Or(Box<Expr>, Box<Expr>),

@@ -3,10 +3,12 @@
 //!
 //! There are four stages. `parse` reads the text into an `ast`. `c` asks the C compiler for the
 //! constants and types that the text names. `lower` checks each ioctl's rules and generates its
-//! program. `emit` joins the programs into a table, and adds the metadata.
+//! program. `emit` joins the programs into a table, and adds the metadata. It has `compat` derive
+//! the conversions for i386 programs, from that ABI's answers to the same questions.
 
 mod ast;
 mod c;
+mod compat;
 mod emit;
 pub mod input;
 mod lower;

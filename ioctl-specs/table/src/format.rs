@@ -21,6 +21,8 @@ pub const HAS_MAPPING_RULES: u32 = 0x400;
 /// are only x86-64's.
 pub const FOR_ARM64: u32 = 0x1_0000;
 pub const NOT_FOR_X86_64: u32 = 0x2_0000;
+/// A flag about the layout: the table ends with [`CompatCounts`].
+pub const HAS_COMPAT: u32 = 0x4_0000;
 
 pub const REGISTERS: u8 = 16;
 /// The number of buffers that a program can address at once. A child buffer's view must have a
@@ -150,6 +152,72 @@ impl Entry {
     pub fn is_command(&self) -> bool {
         self.flags & ENTRY_COMMAND != 0
     }
+}
+
+/// Counts the parts that convert the calls of i386 programs. They precede it, in this order, so
+/// older readers ignore them. Their programs have code of their own, in which the start 0 stands
+/// for no program.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct CompatCounts {
+    pub nr_entries: U16,
+    pub nr_layouts: U16,
+    pub nr_moves: U16,
+    pub nr_insns: U16,
+    /// The index of the layout for the records of `read` and `write`, plus 1, or 0 if there is none.
+    pub record: U16,
+}
+
+/// Maps i386 ioctl numbers to 64-bit ones, and lists the buffers whose two forms differ.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct CompatEntry {
+    /// The program may lower [`REG_SIZE`], and has the number in [`REG_VALUE`]. Unless the flags are
+    /// [`ENTRY_COMPAT`], the argument cannot be converted.
+    pub i386: Entry,
+    /// The 64-bit number for `i386.first`.
+    pub number: U32,
+    pub first_layout: U16,
+    pub nr_layouts: U16,
+}
+
+/// The buffer has one element, and then bytes that need no conversion.
+pub const LAYOUT_SINGLE: u16 = 0x1;
+/// The size in the ioctl's number is the buffer's length. Such a layout is its entry's first.
+pub const LAYOUT_SIZED: u16 = 0x2;
+
+/// Converts a buffer's elements between their i386 form, the *narrow* one, and the *wide* one.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Layout {
+    /// The instruction that fetches the buffer, counted from the start of the ioctl's program.
+    pub site: U16,
+    pub flags: U16,
+    pub narrow_size: U16,
+    pub wide_size: U16,
+    pub first_move: U16,
+    pub nr_moves: U16,
+    /// The program for each element that has been widened.
+    pub before: U16,
+    /// The program for each element of the results, if the call succeeds.
+    pub after: U16,
+}
+
+pub const MOVE_SIGNED: u16 = 0x1;
+
+/// Locates `count` adjacent fields in both forms of an element. It applies if the bits of the
+/// active union members that are under `mask` equal `value`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Move {
+    pub narrow: U16,
+    pub wide: U16,
+    pub narrow_width: U16,
+    pub wide_width: U16,
+    pub count: U16,
+    pub flags: U16,
+    pub mask: U16,
+    pub value: U16,
 }
 
 /// An instruction. [`Op`] says what its operands mean.
@@ -282,6 +350,15 @@ pub enum Op {
     /// `keep as`, in a program over results: gives the key `r[a]` to the next memory that the call
     /// pinned.
     Adopt = 37,
+    /// From here on, only for a [`Layout`]'s programs, in which `v[0]` is one element in its wide
+    /// form. The union members whose bits `scale` has are active. Before the call, this widens the
+    /// element anew.
+    Choose = 64,
+    /// The field, of `d` bytes, gets `r[a]`.
+    Store = 65,
+    /// `v[1]` = the results of the ioctl `imm`, whose argument is the first `scale` bytes of `v[0]`
+    /// and then zeros
+    Ask = 66,
 }
 
 /// A check that no table can express, and that the engine therefore has as code.

@@ -12,6 +12,8 @@
 
 #![forbid(unsafe_code)]
 
+mod compat;
+mod convert;
 mod engine_checks;
 pub mod format;
 mod machine;
@@ -25,6 +27,8 @@ mod verify;
 mod walk;
 mod walk_results;
 
+pub use compat::Compat;
+pub use convert::{Converter, Narrow};
 pub use matcher::Matcher;
 pub use spec::{Metadata, Spec, is_setting_path, is_sysfs_path, split_class_path};
 pub use verify::{Error, Table};

@@ -110,6 +110,10 @@ impl<'a> Machine<'a> {
         Err(E2BIG)
     }
 
+    pub fn jump(&mut self, start: u16) {
+        self.next = start.into();
+    }
+
     pub fn get(&self, register: u8) -> u64 {
         self.registers[usize::from(register)]
     }

@@ -31,6 +31,9 @@ pub struct Metadata {
     pub sharing: Vec<(Sharing, Option<Matcher>)>,
     #[serde(default)]
     pub model: Model,
+    /// For each operation that i386 programs cannot use: its name, a colon and the reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_for_i386: Vec<String>,
 }
 
 /// Splits an attribute path of the form `CLASS[FILE]/REST`. The node's sysfs file `FILE` holds the
@@ -134,6 +137,11 @@ impl Spec {
         self.metadata.host_only.as_deref()
     }
 
+    /// The operations that i386 programs cannot use, each with the reason.
+    pub fn not_for_i386(&self) -> &[String] {
+        &self.metadata.not_for_i386
+    }
+
     /// The sysfs files that the shim needs, relative to `/sys/dev/char/M:m/`.
     pub fn attributes(&self) -> &[String] {
         &self.metadata.attributes
@@ -151,9 +159,18 @@ impl Spec {
     }
 
     /// Whether both have the same operations and programs, whichever machine they were compiled for.
+    /// The i386 layouts do not count, since not every machine can derive them.
     pub fn does_the_same_as(&self, other: &Spec) -> bool {
-        let past_header = |spec: &Spec| spec.to_bytes().split_off(size_of::<Header>());
-        self.table.flags() == other.table.flags() && past_header(self) == past_header(other)
+        let parts = |Spec { table, metadata }: &Spec| {
+            let end = table.as_bytes().len() - table.compat().size();
+            let metadata = Metadata {
+                not_for_i386: Vec::new(),
+                ..metadata.clone()
+            };
+            let programs = table.as_bytes()[size_of::<Header>()..end].to_vec();
+            (table.flags(), programs, serde_json::to_vec(&metadata).ok())
+        };
+        parts(self) == parts(other)
     }
 
     /// Whether a file starts with the magic number of a compiled spec. Nothing else is checked.

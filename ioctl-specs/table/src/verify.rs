@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use zerocopy::{FromBytes, Immutable};
 
+use crate::Compat;
 use crate::format::*;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +30,8 @@ pub enum Error {
     Unterminated,
     #[error("the table's record is malformed")]
     Record,
+    #[error("the table's part for 32-bit callers is malformed")]
+    Compat,
 }
 
 /// A verified table. Clones share their storage.
@@ -46,6 +49,7 @@ struct Parts {
     extras: Extras,
     mapping: MappingRules,
     sync_points: Vec<Entry>,
+    compat: Compat,
 }
 
 impl Table {
@@ -91,6 +95,10 @@ impl Table {
         {
             return Err(Error::Record);
         }
+        let compat = match header.flags.get() & HAS_COMPAT {
+            0 => Compat::default(),
+            _ => Compat::parse(rest).ok_or(Error::Compat)?,
+        };
 
         Ok(Table(Arc::new(Parts {
             bytes: bytes.to_vec(),
@@ -103,6 +111,7 @@ impl Table {
             extras,
             mapping,
             sync_points: sync_points.to_vec(),
+            compat,
         })))
     }
 
@@ -181,6 +190,11 @@ impl Table {
         self.sync_points().iter().any(|entry| entry.covers(cmd))
     }
 
+    /// How the guest converts the calls of i386 programs.
+    pub fn compat(&self) -> &Compat {
+        &self.0.compat
+    }
+
     pub fn write_start(&self) -> Option<u32> {
         self.0.extras.write_start.get().checked_sub(1)
     }
@@ -233,11 +247,11 @@ fn kinds(bytes: &[u8], extras: &Extras) -> Result<Vec<String>, Error> {
     names.iter().map(|field| name(field)).collect()
 }
 
-fn entry_is_valid(entry: &Entry, nr_insns: usize) -> bool {
+pub(crate) fn entry_is_valid(entry: &Entry, nr_insns: usize) -> bool {
     entry.first.get() <= entry.last.get() && usize::from(entry.start.get()) < nr_insns
 }
 
-fn insn_is_valid(insn: &Insn, nr_insns: usize, nr_kinds: usize) -> bool {
+pub(crate) fn insn_is_valid(insn: &Insn, nr_insns: usize, nr_kinds: usize) -> bool {
     let Insn {
         a, b, c, d, mode, ..
     } = *insn;
@@ -270,6 +284,9 @@ fn insn_is_valid(insn: &Insn, nr_insns: usize, nr_kinds: usize) -> bool {
         Op::Sync | Op::Forget => a < REGISTERS && d < REGISTERS,
         Op::GetVariable if mode & MODE_KEYED != 0 && b.max(c) >= REGISTERS => false,
         Op::GetVariable | Op::SetVariable => a < REGISTERS && (imm as usize) < VARIABLES,
+        Op::Choose => true,
+        Op::Store => field_is_valid && b == 0 && matches!(d, 1 | 2 | 4 | 8),
+        Op::Ask => u32::from(insn.scale.get()) <= ioc_size(imm),
         _ => a < REGISTERS && b < REGISTERS && c < REGISTERS,
     }
 }

@@ -23,4 +23,7 @@ typedef __s64 s64;
 #define min(a, b)		((a) < (b) ? (a) : (b))
 #define max(a, b)		((a) > (b) ? (a) : (b))
 #define sign_extend64(x, bit)	((s64)((x) << (63 - (bit))) >> (63 - (bit)))
+#define READ_ONCE(place)	(place)
+#define WRITE_ONCE(at, value)	((at) = (value))
+#define cond_resched()
 #define U32_MAX			0xffffffffU

@@ -11,6 +11,9 @@
 
 #include "spec/format.h"
 
+int guest_round_trip(const struct devfile_spec *spec, u32 *cmd, int site, u8 *bytes, u8 *wide,
+		     u32 wide_len, u8 salt, u64 *variables);
+
 struct replay {
 	struct devfile_walk walk;
 	struct devfile_after after;
@@ -186,6 +189,37 @@ static void replay_walk(const struct devfile_spec *spec, struct replay *replay)
 	free_contents(replay);
 }
 
+static void print_hex(const u8 *bytes, u32 len)
+{
+	while (len--)
+		printf("%02x", *bytes++);
+	putchar(' ');
+}
+
+static void replay_conversion(const struct devfile_spec *spec)
+{
+	u32 cmd = read_number(), len, wide_len;
+	int site = read_number(), result;
+	u8 salt = read_number(), *narrow, *wide;
+	u64 v[DEVFILE_SPEC_VARIABLES];
+
+	wide_len = read_number();
+	wide = calloc(wide_len, 1);
+	read_exactly(v, sizeof(v));
+	narrow = read_bytes(&len);
+	result = guest_round_trip(spec, &cmd, site, narrow, wide, wide_len, salt, v);
+	if (result < 0) {
+		printf("conversion %d\n", -result);
+	} else {
+		printf("%u ", cmd);
+		print_hex(narrow, len);
+		print_hex(wide, wide_len);
+		printf("[%llu, %llu, %llu, %llu] converted %d\n", v[0], v[1], v[2], v[3], result);
+	}
+	free(narrow);
+	free(wide);
+}
+
 int main(void)
 {
 	static struct devfile_buffer buffers[SPEC_MAX_BUFFERS];
@@ -202,6 +236,10 @@ int main(void)
 	while ((kind = getchar()) != EOF) {
 		if (kind == 'W') {
 			replay_walk(&spec, &replay);
+			continue;
+		}
+		if (kind == 'C') {
+			replay_conversion(&spec);
 			continue;
 		}
 		if (kind == 'A' || kind == 'R') {

@@ -2,6 +2,7 @@
 //! Helpers for compiling specs and recording walks. Each test binary uses only some of them.
 #![allow(dead_code)]
 
+pub mod round_trip;
 pub mod script;
 
 use std::path::{Path, PathBuf};
@@ -192,7 +193,7 @@ pub fn time(offset: u32, format: TimeFormat, clock: u64) -> Action {
     }
 }
 
-/// Whether a 32-bit caller may make the named ioctl.
+/// Whether a 32-bit caller may make the named ioctl without any conversion.
 pub fn allows_compat(spec: &Spec, name: &str) -> bool {
     let mut call = call(number(spec, name));
     call.compat = true;

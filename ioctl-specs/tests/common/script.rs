@@ -7,11 +7,12 @@ use std::process::Command;
 
 use devfile_table::Target;
 
+use super::round_trip::Trip;
 use super::*;
 
 /// Kernel headers that the guest's code includes. They are replaced by empty files, and
 /// `c/kernel.h` has the definitions.
-const KERNEL_HEADERS: [&str; 6] = ["align", "bitops", "math64", "minmax", "overflow", "string"];
+const KERNEL_HEADERS: &str = "align bitops compiler math64 minmax overflow sched string";
 
 /// The input for `c/replay.c`, and the lines that it must print.
 #[derive(Default)]
@@ -106,12 +107,34 @@ impl Script {
             .push(describe_after(&walk_read(table, variables, record)));
     }
 
+    pub fn convert(&mut self, table: &Table, mut trip: Trip) {
+        self.input.push(b'C');
+        self.numbers(&[
+            trip.cmd.into(),
+            trip.site.map_or(u64::MAX, u64::from),
+            trip.salt.into(),
+            trip.wide.len() as u64,
+        ]);
+        self.numbers(&trip.variables);
+        self.bytes(&trip.narrow);
+        self.expected.push(match trip.run(table.compat()) {
+            Ok(converted) => {
+                let hex =
+                    |bytes: &[u8]| String::from_iter(bytes.iter().map(|it| format!("{it:02x}")));
+                let (cmd, narrow, wide) = (trip.cmd, hex(&trip.narrow), hex(&trip.wide));
+                let (variables, converted) = (trip.variables, u8::from(converted));
+                format!("{cmd} {narrow} {wide} {variables:?} converted {converted}")
+            }
+            Err(errno) => format!("conversion {errno}"),
+        });
+    }
+
     pub fn assert_c_agrees(&self) {
         let scratch = tempfile::tempdir().unwrap();
         let (input, replay) = (scratch.path().join("input"), scratch.path().join("replay"));
         fs::write(&input, &self.input).unwrap();
         fs::create_dir(scratch.path().join("linux")).unwrap();
-        for name in KERNEL_HEADERS {
+        for name in KERNEL_HEADERS.split(' ') {
             fs::write(scratch.path().join(format!("linux/{name}.h")), "").unwrap();
         }
 
@@ -135,6 +158,8 @@ impl Script {
                 ])
                 .args([
                     test_file("c/replay.c"),
+                    test_file("c/round_trip.c"),
+                    driver.join("spec/convert.c"),
                     driver.join("spec/verify.c"),
                     driver.join("spec/machine.c"),
                     driver.join("spec/walk.c"),

@@ -42,6 +42,12 @@ struct t_card { __s32 card; __u32 seconds; __u32 microseconds; };
 struct t_port { __u32 id; __u32 count; struct { __u32 major; __u32 minor; } node; };
 struct t_record { __u32 stamped; __u32 pad; __u64 ns; };
 
+struct t_kind_of { __u32 id; __u32 kind; };
+struct t_values { __u32 id; __u32 scale; union { long longs[2]; long long wides[2]; } u; };
+struct t_shapes { __u32 kind; union { struct { void *data; __u32 len; } far; __u32 near[3]; } u; };
+struct t_tailed { long first; __u32 count; __u8 items[]; };
+struct t_timed { __u32 id; struct __kernel_old_timeval time; __u8 flag:1; };
+
 struct t_aligned { __u64 a; __u32 b; __u32 c; };
 struct t_padded { __u32 a; __u64 b; };
 struct t_tail_padded { __u64 a; __u32 b; };
@@ -81,3 +87,7 @@ struct t_old_uid { __kernel_uid_t a; };
 #define T_PORT		_IOWR('t', 30, struct t_port)
 #define T_PORT_IDS	_IOW('t', 31, struct t_fill)
 #define T_AXIS(n)	_IOR('t', 0x20 + (n), __u32)
+#define T_KIND_OF	_IOWR('t', 0x30, struct t_kind_of)
+#define T_VALUES	_IOWR('t', 0x31, struct t_values)
+#define T_MESSAGES(len)	_IOC(_IOC_WRITE, 't', 0x32, len)
+#define T_TAILED	_IOWR('t', 0x33, struct t_tailed)

@@ -139,6 +139,20 @@ ioctl T_CHECKED: value { escape drm_properties }
 ioctl T_ITEMS: inout struct t_flexible { items: inout __u32[count] }
 ioctl T_JOIN: value { arg: fd in }
 
+ioctl T_MESSAGES(len): in struct t_message[len / sizeof(struct t_message)] { use message }
+ioctl T_TAILED: inout struct t_tailed { items: inout bytes[count] }
+ioctl T_KIND_OF: inout struct t_kind_of
+ioctl T_VALUES: inout struct t_values
+compat variable last_scale
+compat T_VALUES {
+    if ask(T_KIND_OF, id, kind) == T_NUMBER { u.longs: active }
+    if !scale { scale = last_scale }
+} after {
+    set last_scale = scale
+    scale = scale % 8
+}
+compat T_NAME { len = min(len, 16) }
+
 host_only "pinning"
 commands __u32
 command T_REGISTER: __u32 + struct t_lent { address: inout bytes[len] pinned } after { keep as (used) }

@@ -48,6 +48,7 @@ unsafe extern "C" {
         size: usize,
         cmd: u32,
         command: bool,
+        is_i386: bool,
         choices: CReader,
         data: CReader,
     ) -> bool;
@@ -55,11 +56,15 @@ unsafe extern "C" {
 
 static SPECS: LazyLock<Vec<Spec>> = LazyLock::new(|| spec::all_specs().collect());
 
-/// One ioctl or command for each distinct program in each spec's table.
-static CALLS: LazyLock<Vec<(&Spec, Entry)>> = LazyLock::new(|| {
+/// One ioctl or command for each distinct program in each spec's table, and, marked with `true`,
+/// each ioctl that is converted for i386 programs.
+static CALLS: LazyLock<Vec<(&Spec, Entry, bool)>> = LazyLock::new(|| {
     let calls = SPECS.iter().flat_map(|spec| {
         let entries = table::one_entry_per_program(spec.table());
-        entries.into_iter().map(move |entry| (spec, entry))
+        let converted = spec.table().compat().entries.iter();
+        let converted = converted.filter(|entry| entry.nr_layouts != 0);
+        let native = entries.into_iter().map(move |entry| (spec, entry, false));
+        native.chain(converted.map(move |entry| (spec, entry.i386, true)))
     });
     calls.collect()
 });
@@ -115,7 +120,7 @@ fn seeds() -> Vec<Vec<u8>> {
 fn run(input: &[u8]) -> bool {
     let mut reader = InputReader::new(input);
     let kind = reader.below(MessageKind::Ioctl as usize + 1);
-    let (spec, entry) = &CALLS[usize::from(reader.get::<u16>()) % CALLS.len()];
+    let (spec, entry, is_i386) = &CALLS[usize::from(reader.get::<u16>()) % CALLS.len()];
     let cmd =
         entry.last.get() | u32::from(reader.get::<u8>()) << IOC_SIZE_SHIFT & !entry.mask.get();
     let choices = CReader::of(reader.blob());
@@ -127,7 +132,17 @@ fn run(input: &[u8]) -> bool {
     }
     let (table, command) = (spec.table().as_bytes(), entry.is_command());
     // SAFETY: the function only reads the table and the two slices.
-    unsafe { guest_accepts_results(table.as_ptr(), table.len(), cmd, command, choices, data) }
+    unsafe {
+        guest_accepts_results(
+            table.as_ptr(),
+            table.len(),
+            cmd,
+            command,
+            *is_i386,
+            choices,
+            data,
+        )
+    }
 }
 
 #[test]

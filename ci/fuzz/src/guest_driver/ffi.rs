@@ -11,6 +11,7 @@ use devfile_table::{
 };
 use zerocopy::{IntoBytes, TryFromBytes};
 
+use crate::round_trip::Trip;
 use crate::walk::{FakeCaller, is_command};
 
 const NO_PARENT: u32 = u32::MAX;
@@ -78,6 +79,7 @@ struct Walk<'a, 't> {
     wire_arg: u64,
     after: u32,
     barred: bool,
+    site: u16,
     caller: &'a mut FakeCaller<'t>,
     table: &'a Table,
 }
@@ -97,6 +99,16 @@ unsafe extern "C" {
     fn devfile_spec_walk(spec: &Spec, walk: &mut Walk) -> c_int;
     fn devfile_spec_walk_after(spec: &Spec, walk: *const Walk, after: &mut After) -> c_int;
     fn devfile_spec_walk_read(spec: &Spec, after: &mut After) -> c_int;
+    fn guest_round_trip(
+        spec: &Spec,
+        cmd: &mut u32,
+        site: c_int,
+        narrow: *mut u8,
+        wide: *mut u8,
+        wide_len: u32,
+        salt: u8,
+        variables: &mut [u64; 4],
+    ) -> c_int;
     fn guest_accepts_identity(bytes: *const u8, size: usize) -> bool;
 }
 
@@ -274,6 +286,7 @@ impl<'a> Spec<'a> {
             wire_arg: 0,
             after: 0,
             barred: false,
+            site: 0,
             caller,
             table,
         };
@@ -292,6 +305,29 @@ impl<'a> Spec<'a> {
         // SAFETY: as above; C reads only its own fields of the first walk.
         let run = |after: &mut After| unsafe { devfile_spec_walk_after(self, first, after) };
         Ok((walked, walk_results(walk.caller, run)))
+    }
+
+    /// Like [`Trip::run`].
+    pub fn round_trip(&self, trip: &mut Trip) -> Result<bool, i32> {
+        let wide_len = trip.wide.len().try_into().expect("a buffer is short");
+        // SAFETY: the spec is verified, and `Trip::new` has made both forms' lengths fit each other.
+        let result = unsafe {
+            guest_round_trip(
+                self,
+                &mut trip.cmd,
+                trip.site.map_or(-1, c_int::from),
+                trip.narrow.as_mut_ptr(),
+                trip.wide.as_mut_ptr(),
+                wide_len,
+                trip.salt,
+                &mut trip.variables,
+            )
+        };
+        if result < 0 {
+            Err(-result)
+        } else {
+            Ok(result > 0)
+        }
     }
 
     pub fn walk_read(&self, caller: &mut FakeCaller) -> Result<(), i32> {

@@ -7,6 +7,7 @@
 //! constant NAME = VALUE
 //! type NAME = TYPE
 //!     OFFSET NAME TYPE      a member of the record above; `-` stands for no name
+//! abi NAME                  what follows is for i386, where that differs from the ABI above
 //! ```
 //!
 //! A `TYPE` is `signed`, `unsigned`, `pointer`, `record` or `other`, and then its size in bytes.
@@ -26,23 +27,40 @@ use crate::{Fault, Result};
 const INDENT: &str = "    ";
 const NO_NAME: &str = "-";
 
+/// The names of [`Headers::i386`].
+const I386_NAMES: [&str; 2] = ["i386", "i386-time64"];
+
 impl fmt::Display for Headers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for name in &self.absent {
             writeln!(f, "absent {name}")?;
         }
-        for (name, value) in &self.constants {
-            match value {
-                ..0x100 => writeln!(f, "constant {name} = {value}")?,
-                _ => writeln!(f, "constant {name} = {value:#x}")?,
-            }
-        }
-        for (name, ty) in &self.types {
-            write!(f, "type {name} = ")?;
-            write_type(f, ty, 1)?;
+        write_differences(f, self, &Headers::default())?;
+        let mut above = self;
+        for (headers, name) in self.i386.iter().zip(I386_NAMES) {
+            writeln!(f, "abi {name}")?;
+            write_differences(f, headers, above)?;
+            above = headers;
         }
         Ok(())
     }
+}
+
+fn write_differences(f: &mut fmt::Formatter<'_>, own: &Headers, above: &Headers) -> fmt::Result {
+    for (name, value) in &own.constants {
+        match value {
+            _ if above.constants.get(name) == Some(value) => {}
+            ..0x100 => writeln!(f, "constant {name} = {value}")?,
+            _ => writeln!(f, "constant {name} = {value:#x}")?,
+        }
+    }
+    for (name, ty) in &own.types {
+        if above.types.get(name) != Some(ty) {
+            write!(f, "type {name} = ")?;
+            write_type(f, ty, 1)?;
+        }
+    }
+    Ok(())
 }
 
 /// Ends the current line with `ty`. A record's members follow, indented `depth` times.
@@ -78,10 +96,19 @@ pub fn parse(text: &str) -> Result<Headers> {
         architectures: FOR_ARM64,
         ..Headers::default()
     };
+    let (mut i386, mut names) = (Vec::<Headers>::new(), I386_NAMES.into_iter().peekable());
     while let Some((line, number)) = lines.next() {
-        parse_entry(line, &mut lines, &mut headers)
+        let current = i386.last_mut().unwrap_or(&mut headers);
+        let begins = |name: &&str| line.strip_prefix("abi ") == Some(*name);
+        if names.next_if(begins).is_some() {
+            let next = current.clone();
+            i386.push(next);
+            continue;
+        }
+        parse_entry(line, &mut lines, current)
             .ok_or_else(|| Fault::at(number, "this entry is damaged"))?;
     }
+    headers.i386 = i386;
     Ok(headers)
 }
 

@@ -41,15 +41,16 @@ fn relocated(object: &object::File, name: &str) -> Result<Vec<u8>> {
     let mut data = section.data()?.to_vec();
     for (offset, relocation) in section.relocations() {
         if let (RelocationTarget::Symbol(symbol), 32) = (relocation.target(), relocation.size()) {
-            let value = object
-                .symbol_by_index(symbol)?
-                .address()
-                .wrapping_add_signed(relocation.addend());
             let place = data
                 .get_mut(usize::try_from(offset)?..)
                 .and_then(<[u8]>::first_chunk_mut);
-            *place.ok_or("a relocation lies outside its section")? =
-                u32::try_from(value)?.to_le_bytes();
+            let place = place.ok_or("a relocation lies outside its section")?;
+            let addend = match relocation.has_implicit_addend() {
+                true => u32::from_le_bytes(*place).into(),
+                false => relocation.addend(),
+            };
+            let address = object.symbol_by_index(symbol)?.address();
+            *place = u32::try_from(address.wrapping_add_signed(addend))?.to_le_bytes();
         }
     }
     Ok(data)
@@ -98,7 +99,9 @@ impl<'a> Unit<'a> {
         let size = number(entry, gimli::DW_AT_byte_size)?.unwrap_or(0);
 
         Ok(Rc::new(match entry.tag() {
-            gimli::DW_TAG_pointer_type => Type::new(8, Kind::Pointer),
+            gimli::DW_TAG_pointer_type => {
+                Type::new(self.0.encoding().address_size.into(), Kind::Pointer)
+            }
             gimli::DW_TAG_array_type => return self.array(entry),
             gimli::DW_TAG_structure_type | gimli::DW_TAG_union_type => {
                 Type::new(size, Kind::Record(self.members(entry)?))
@@ -136,11 +139,11 @@ impl<'a> Unit<'a> {
 
     fn members(&self, record: &Entry<'a>) -> Result<Vec<Member>> {
         let member = |entry: &Entry<'a>| {
-            let ty = match entry.attr_value(gimli::DW_AT_bit_size) {
-                Some(_) => Rc::new(Type::new(0, Kind::Other)),
-                None => self.type_of(entry)?,
-            };
             let offset = number(entry, gimli::DW_AT_data_member_location)?.unwrap_or(0);
+            let (offset, ty) = match number(entry, gimli::DW_AT_bit_size)? {
+                Some(bits) => bit_field(entry, offset, bits)?,
+                None => (offset, self.type_of(entry)?),
+            };
             Ok(Member {
                 name: self.name(entry)?,
                 offset,
@@ -150,6 +153,16 @@ impl<'a> Unit<'a> {
         let members = self.children(Some(record), gimli::DW_TAG_member)?;
         members.iter().map(member).collect()
     }
+}
+
+/// The offset and the type of the bytes that hold a bit-field.
+fn bit_field(entry: &Entry, offset: u32, bits: u32) -> Result<(u32, Rc<Type>)> {
+    let (offset, size) = match number(entry, gimli::DW_AT_data_bit_offset)? {
+        Some(first) => (first / 8, (first % 8 + bits).div_ceil(8)),
+        // Older DWARF names the integer that contains the field.
+        None => (offset, number(entry, gimli::DW_AT_byte_size)?.unwrap_or(0)),
+    };
+    Ok((offset, Rc::new(Type::new(size, Kind::Other))))
 }
 
 fn base_kind(entry: &Entry, size: u32) -> Kind {

@@ -23,7 +23,7 @@ const TYPE_VARIABLE: &str = "devfile_type_";
 /// Separates the parts of a command's type. C has no such type, so each part is looked up alone.
 pub const PART_SEPARATOR: &str = " + ";
 const PRELUDE: &str = "\
-#if !(defined(__x86_64__) || defined(__AARCH64EL__)) || defined(__ILP32__)
+#if !defined(DEVFILE_I386) && (!(defined(__x86_64__) || defined(__AARCH64EL__)) || defined(__ILP32__))
 #error specs describe the ABI of x86-64 or arm64, and need a C compiler for one of them
 #endif
 #include <linux/errno.h>
@@ -31,7 +31,20 @@ const PRELUDE: &str = "\
 #include <linux/types.h>
 ";
 
-#[derive(Default)]
+/// The x86-64 headers of Linux and of the C library serve i386 too, so no 32-bit package is needed.
+/// Debian's compiler only does not look for them in their directory.
+const I386: [&str; 4] = [
+    "-m32",
+    "-DDEVFILE_I386",
+    "-idirafter",
+    "/usr/include/x86_64-linux-gnu",
+];
+const TIME64: [&str; 2] = ["-D_TIME_BITS=64", "-D_FILE_OFFSET_BITS=64"];
+/// The one header of glibc's that only its 32-bit package has. It lists functions, so an empty file
+/// will do.
+const I386_STUBS: &str = "gnu/stubs-32.h";
+
+#[derive(Clone, Default)]
 pub struct Headers {
     pub(super) constants: BTreeMap<String, i128>,
     pub(super) types: BTreeMap<String, Rc<Type>>,
@@ -39,6 +52,9 @@ pub struct Headers {
     pub absent: Vec<String>,
     /// The table's flags for the architectures that all this is true of.
     pub architectures: u32,
+    /// The same names on i386: with a 32-bit `time_t`, and then with a 64-bit one if that may differ.
+    /// Empty if the C compiler cannot tell.
+    pub i386: Vec<Headers>,
 }
 
 impl Headers {
@@ -64,8 +80,19 @@ impl Headers {
                 CName::Type(name) => probe.ctype(name),
             }
         }
-        let headers = probe.run(directory)?;
-        Ok(Headers { absent, ..headers })
+        let mut headers = probe.run(directory)?;
+        headers.absent = absent;
+        if headers.architectures & NOT_FOR_X86_64 == 0
+            && let Ok(time32) = probe.run_with(directory, &I386)
+        {
+            let differs = time32.constants != headers.constants || time32.types != headers.types;
+            headers.i386.push(time32);
+            if differs {
+                let time64 = probe.run_with(directory, &[&I386[..], &TIME64].concat());
+                headers.i386.extend(time64.ok());
+            }
+        }
+        Ok(headers)
     }
 
     pub fn contains(&self, c_name: &CName) -> bool {
@@ -166,7 +193,11 @@ impl Probe {
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 
-    pub fn run(self, directory: &Path) -> Result<Headers> {
+    pub fn run(&self, directory: &Path) -> Result<Headers> {
+        self.run_with(directory, &[])
+    }
+
+    fn run_with(&self, directory: &Path, abi: &[&str]) -> Result<Headers> {
         self.check_includes(directory)?;
         let source = format!(
             "{}__attribute__((section(\"{CONSTANTS_SECTION}\")))\n\
@@ -174,11 +205,8 @@ impl Probe {
             self.declarations, self.initializers
         );
         // A plain `char` is unsigned on arm64, which would change what a spec's comparisons mean.
-        let object = compile(
-            &source,
-            directory,
-            &["-c", "-g", "-gz=none", "-fsigned-char"],
-        )?;
+        let options = ["-c", "-g", "-gz=none", "-fsigned-char"];
+        let object = compile(&source, directory, &[&options[..], abi].concat())?;
         self.read(&object).map_err(|error| {
             Fault::general(format!(
                 "cannot read the C compiler's output ({error}): set CC to gcc"
@@ -186,7 +214,7 @@ impl Probe {
         })
     }
 
-    fn read(self, object: &[u8]) -> dwarf::Result<Headers> {
+    fn read(&self, object: &[u8]) -> dwarf::Result<Headers> {
         let object = object::File::parse(object)?;
         let section = object
             .section_by_name(CONSTANTS_SECTION)
@@ -197,7 +225,7 @@ impl Probe {
         if object.architecture() == Architecture::Aarch64 {
             headers.architectures = FOR_ARM64 | NOT_FOR_X86_64;
         }
-        for text in self.constants {
+        for text in self.constants.iter().cloned() {
             let (bits, negative) = words.next().zip(words.next()).ok_or("too few constants")?;
             let value = if negative != 0 {
                 bits.cast_signed().into()
@@ -207,13 +235,13 @@ impl Probe {
             headers.constants.insert(text, value);
         }
         let mut variables = dwarf::variables(&object, TYPE_VARIABLE)?;
-        for (index, text) in self.types.into_iter().enumerate() {
+        for (index, text) in self.types.iter().cloned().enumerate() {
             let ty = variables
                 .remove(&format!("{TYPE_VARIABLE}{index}"))
                 .ok_or("no DWARF")?;
             headers.types.insert(text, ty);
         }
-        for text in self.joined {
+        for text in self.joined.iter().cloned() {
             let parts = text
                 .split(PART_SEPARATOR)
                 .map(|part| headers.types.get(part).cloned());
@@ -230,6 +258,10 @@ fn compile(source: &str, directory: &Path, options: &[&str]) -> Result<Vec<u8>> 
     let scratch = tempfile::tempdir().map_err(scratch_error)?;
     let [input, output] = ["probe.c", "probe.o"].map(|name| scratch.path().join(name));
     fs::write(&input, source).map_err(scratch_error)?;
+    let stubs = scratch.path().join(I386_STUBS);
+    let made = stubs.parent().map_or(Ok(()), fs::create_dir);
+    made.and_then(|()| fs::write(stubs, ""))
+        .map_err(scratch_error)?;
 
     let command = env::var("CC").unwrap_or_default();
     let mut words = command.split_whitespace();
@@ -237,6 +269,7 @@ fn compile(source: &str, directory: &Path, options: &[&str]) -> Result<Vec<u8>> 
     let result = Command::new(program)
         .args(words)
         .args(options)
+        .args([Path::new("-idirafter"), scratch.path()])
         .args(["-Werror=implicit-function-declaration", "-iquote"])
         .args([directory, &input, Path::new("-o"), &output])
         .env("LC_ALL", "C")

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-//! C types as x86-64 or arm64 lays them out.
+//! C types as one ABI lays them out.
 
 use std::rc::Rc;
 
 use crate::ast::PathStep;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Type {
     pub size: u32,
     pub kind: Kind,
@@ -13,7 +13,7 @@ pub struct Type {
     pub varies_by_abi: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Kind {
     Integer {
         signed: bool,
@@ -26,11 +26,11 @@ pub enum Kind {
     },
     /// A struct or a union.
     Record(Vec<Member>),
-    /// A bit-field or a floating-point number.
+    /// A floating-point number, or the bytes that hold a bit-field.
     Other,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Member {
     pub name: Option<String>,
     pub offset: u32,

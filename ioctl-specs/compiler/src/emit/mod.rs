@@ -13,6 +13,7 @@ use zerocopy::little_endian::U32;
 
 use crate::ast::{Argument, CText, Data, File, Form, Ioctl};
 use crate::c::headers::Headers;
+use crate::compat::{self, Native};
 use crate::lower::{lower, lower_mmap, lower_record, lower_write};
 use crate::{Fault, Result, bail};
 
@@ -39,6 +40,7 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
     let mapping = mapping_rules(file, headers, mapping, &sync_points)?;
     let entries_offset = EXTRAS_END + mapping.len();
     let kinds: Vec<_> = file.kinds.iter().map(|kind| padded(kind)).collect();
+    let mut natives = Vec::new();
     for ioctl in &file.ioctls {
         let CText { text: name, line } = &ioctl.number.name;
         let (cmd, mut entry) = numbers(ioctl, headers)?;
@@ -65,6 +67,11 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
         entry.start = u16::try_from(start).expect("within MAX_SIZE").into();
         entry.flags = program.flags.into();
         entries.push(entry);
+        natives.push(Native {
+            ioctl,
+            entry,
+            fetches: program.fetches,
+        });
     }
     if code.insns.is_empty() {
         code.insns.push(Insn {
@@ -81,7 +88,14 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
     if !mapping.is_empty() {
         header.flags |= HAS_MAPPING_RULES;
     }
-    header.size = word(kinds_offset + kinds.as_bytes().len());
+    let size = kinds_offset + kinds.as_bytes().len();
+    // `Table::restrict` adds two instructions.
+    let room = MAX_SIZE.saturating_sub(size + 2 * size_of::<Insn>());
+    let compat = compat::derive(file, headers, &natives, header.flags.get(), room)?;
+    if !compat.bytes.is_empty() {
+        header.flags |= HAS_COMPAT;
+    }
+    header.size = word(size + compat.bytes.len());
     let bytes = [
         header.as_bytes(),
         extras.as_bytes(),
@@ -89,6 +103,7 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
         entries.as_bytes(),
         code.insns.as_bytes(),
         kinds.as_bytes(),
+        &compat.bytes,
     ]
     .concat();
     let table = Table::parse(&bytes)
@@ -105,6 +120,7 @@ pub fn emit(file: &File, headers: &Headers) -> Result<Spec> {
         queries: named(file, &file.queries)?,
         sharing: defaults.map(|line| (line.1, line.2.clone())).collect(),
         model: model::resolve(file, headers, &entries)?,
+        not_for_i386: compat.left_out,
     };
     Ok(Spec::new(table, metadata))
 }
@@ -150,7 +166,7 @@ fn named(file: &File, patterns: &[CText]) -> Result<BTreeSet<String>> {
 
 /// Returns the ioctl's first number as the header defines it, and an entry that covers all of its
 /// numbers.
-fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
+pub fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
     let number = &ioctl.number;
     let value = |text: &CText| {
         let value = headers.constant(text);
@@ -193,7 +209,7 @@ fn numbers(ioctl: &Ioctl, headers: &Headers) -> Result<(u32, Entry)> {
     Ok((first, entry))
 }
 
-fn overlap(one: &Entry, other: &Entry) -> bool {
+pub fn overlap(one: &Entry, other: &Entry) -> bool {
     let mask = one.mask & other.mask;
     one.first & mask <= other.last & mask && other.first & mask <= one.last & mask
 }
@@ -271,13 +287,13 @@ fn header(file: &File, entries_offset: usize, entries: &[Entry], code: &[Insn]) 
 
 /// The table's code section. Identical programs are stored once.
 #[derive(Default)]
-struct Code {
-    insns: Vec<Insn>,
+pub struct Code {
+    pub insns: Vec<Insn>,
     starts: HashMap<Vec<u8>, u32>,
 }
 
 impl Code {
-    fn add(&mut self, program: Vec<Insn>) -> u32 {
+    pub fn add(&mut self, program: Vec<Insn>) -> u32 {
         let known = self.starts.entry(program.as_bytes().to_vec());
         *known.or_insert_with(|| {
             let start = u32::try_from(self.insns.len()).expect("within MAX_SIZE");

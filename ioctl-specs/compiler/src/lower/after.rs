@@ -46,6 +46,10 @@ impl Lowering<'_> {
     pub(super) fn check_placement(&self, statement: &Statement) -> Result<()> {
         let too_late = "the call has run by now: move this out of the `after` block";
         let (line, problem) = match (statement, self.after.is_some()) {
+            (Statement::Active(field) | Statement::Assign(field, _), _) => (
+                field.line,
+                "this converts a 32-bit caller's struct: move it to a `compat` line",
+            ),
             (Statement::Action(_, Action::Set(..)), false) => return Ok(()),
             (Statement::Action(line, _), false) => {
                 (*line, "this acts on results: move it to an `after` block")

@@ -55,6 +55,16 @@ impl Lowering<'_> {
             Expr::Field(field) => return self.named(field, to),
             Expr::Sum(pointer, term) => return self.sum(pointer, term.as_deref(), to),
             Expr::Binary(op, left, right) => return self.binary(*op, left, right, to),
+            Expr::Ask(ioctl, given, wanted) => return self.ask(ioctl, given, wanted, to),
+            Expr::Remainder(left, right) => {
+                self.expr(left, to)?;
+                let (divisor, whole) = (self.value(right)?, self.asm.register()?);
+                self.asm.calculate(Op::Div, whole, to, divisor);
+                self.asm.calculate(Op::Mul, whole, whole, divisor);
+                self.asm.calculate(Op::Sub, to, to, whole);
+                self.asm.release(divisor);
+                return Ok(TopBit::Magnitude);
+            }
             Expr::Null(field) => {
                 let pointer = self.find_pointer(field, Self::find)?;
                 self.access(&pointer, Usage::Nullness, field)?;
@@ -131,7 +141,7 @@ impl Lowering<'_> {
         }
         if !self.is_field(field) {
             if let Some(index) = self.file.variable(&name) {
-                self.get_variable(index, to);
+                self.get_variable(index, to)?;
                 return Ok(TopBit::Magnitude);
             }
             if self.size_name == Some(&name) {
@@ -146,7 +156,7 @@ impl Lowering<'_> {
         self.number(&self.find(field)?, field, to)
     }
 
-    fn number(&mut self, place: &Scope, field: &Field, to: u8) -> Result<TopBit> {
+    pub(super) fn number(&mut self, place: &Scope, field: &Field, to: u8) -> Result<TopBit> {
         let signed = match place.ty.kind {
             Kind::Integer { signed } => signed,
             Kind::Pointer => bail!(
@@ -158,6 +168,7 @@ impl Lowering<'_> {
                 "`{field}` is not a plain integer: name a field that is"
             ),
         };
+        self.check_unambiguous(place, field)?;
         self.access(place, Usage::Number, field)?;
         self.load(place, signed, to);
         Ok(match place.ty.size {

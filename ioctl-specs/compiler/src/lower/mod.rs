@@ -3,6 +3,7 @@
 
 mod after;
 mod assembler;
+pub mod compat;
 mod expr;
 mod references;
 mod rules;
@@ -13,7 +14,7 @@ mod variables;
 use devfile_table::format::*;
 use devfile_table::{DIR_IN, DIR_OUT};
 
-use crate::ast::{Argument, CText, Data, File, Form, Ioctl, Refusals, Target};
+use crate::ast::{Argument, CText, Data, Field, File, Form, Ioctl, Refusals, Target};
 use crate::c::headers::Headers;
 use crate::{Result, bail};
 use after::After;
@@ -28,6 +29,15 @@ pub struct Program {
     /// Jump targets are relative to the start of this program.
     pub code: Vec<Insn>,
     pub flags: u16,
+    pub fetches: Vec<Fetch>,
+}
+
+/// An instruction that fetches a buffer. The argument's comes first.
+pub struct Fetch {
+    pub site: u32,
+    pub target: Target,
+    /// The instruction fetches the argument again, and `target` describes this flexible array.
+    pub flexible: Option<Field>,
 }
 
 struct Lowering<'a> {
@@ -49,6 +59,9 @@ struct Lowering<'a> {
     /// A `set` rule has been seen. Variables are saved only by a walk over the results, so the
     /// program then needs an `after` part, even an empty one.
     sets_variable: bool,
+    /// Set within a program that converts an i386 program's buffer.
+    compat: Option<compat::State<'a>>,
+    fetches: Vec<Fetch>,
     taint: Taint,
     asm: Assembler,
     /// Every buffer that a rule has described so far.
@@ -87,6 +100,7 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
         Argument::Pointer(target) => {
             lowering.argument(target, cmd)?;
             let same = !target.modifiers.no_compat
+                && ioctl.compat.is_none()
                 && lowering.buffers.len() == 1
                 && headers.ctype(&target.element).is_same_on_i386();
             if same { ENTRY_COMPAT } else { 0 }
@@ -100,8 +114,11 @@ pub fn lower(file: &File, headers: &Headers, ioctl: &Ioctl, cmd: u32) -> Result<
     if lowering.is_command {
         flags |= ENTRY_COMMAND;
     }
-    let code = lowering.asm.finish();
-    Ok(Program { code, flags })
+    Ok(Program {
+        code: lowering.asm.finish(),
+        flags,
+        fetches: lowering.fetches,
+    })
 }
 
 /// The program for each record that is read.
@@ -150,6 +167,8 @@ impl<'a> Lowering<'a> {
             pins: false,
             after: None,
             sets_variable: false,
+            compat: None,
+            fetches: Vec::new(),
             taint: Taint::default(),
             asm: Assembler::new(name.line),
             buffers: Vec::new(),
@@ -196,6 +215,7 @@ impl<'a> Lowering<'a> {
             }
         }
         let fetch = self.fetch(target, len)?;
+        self.note_fetch(target, None);
         self.asm.emit(Op::Argument, fetch);
         self.asm.release(len);
 
@@ -205,6 +225,15 @@ impl<'a> Lowering<'a> {
             self.refuse_unknown_tail(self.buffers[buffer].element.size)?;
         }
         self.elements(buffer, target)
+    }
+
+    /// Records that the next instruction fetches a buffer.
+    fn note_fetch(&mut self, target: &Target, flexible: Option<&Field>) {
+        self.fetches.push(Fetch {
+            site: self.asm.here(),
+            target: target.clone(),
+            flexible: flexible.cloned(),
+        });
     }
 
     /// Refuses a command whose length differs from its type's. A driver may read past the end of a

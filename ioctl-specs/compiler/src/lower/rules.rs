@@ -60,8 +60,15 @@ impl Lowering<'_> {
     }
 
     fn statement(&mut self, statement: &Statement) -> Result<Covered> {
-        self.check_placement(statement)?;
+        match self.compat {
+            Some(_) => self.check_compat_placement(statement)?,
+            None => self.check_placement(statement)?,
+        }
         match statement {
+            Statement::Active(field) => self.activate(field).map(|()| Covered::nothing()),
+            Statement::Assign(field, value) => {
+                self.assign(field, value).map(|()| Covered::nothing())
+            }
             Statement::Renumber(field) => self.renumber(field).map(|()| Covered::nothing()),
             Statement::Escape(_, escape) => {
                 self.asm.immediate(Op::Escape, 0, 0, *escape as u32);
@@ -141,7 +148,7 @@ impl Lowering<'_> {
         covered
     }
 
-    fn within(&mut self, scope: Scope, block: &[Statement]) -> Result<Covered> {
+    pub(super) fn within(&mut self, scope: Scope, block: &[Statement]) -> Result<Covered> {
         self.scopes.push(scope);
         let covered = self.block(block);
         self.scopes.pop();
@@ -200,6 +207,7 @@ impl Lowering<'_> {
         let fetch = self.fetch(target, len)?;
         let child = self.new_buffer(target)?;
         let (a, b) = (self.buffers[child].view, self.buffers[pointer.buffer].view);
+        self.note_fetch(target, None);
         self.asm.emit(
             Op::Follow,
             Insn {
@@ -247,6 +255,7 @@ impl Lowering<'_> {
         self.length(target, len)?;
         self.asm.apply(Op::Add, len, array.offset)?;
         let fetch = self.fetch(target, len)?;
+        self.note_fetch(target, Some(field));
         self.asm.emit(Op::Extend, fetch);
         self.asm.release(len);
         Ok(())

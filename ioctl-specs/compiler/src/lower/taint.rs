@@ -33,6 +33,8 @@ fn first_description(block: &[Statement]) -> Option<u32> {
         Statement::Follow(field, _)
         | Statement::Opaque(field)
         | Statement::Reference(field, _)
+        | Statement::Active(field)
+        | Statement::Assign(field, _)
         | Statement::Renumber(field) => Some(field.line),
         Statement::LookUp(look_up) => Some(look_up.ioctl.line),
         Statement::Escape(line, _) | Statement::Action(line, _) => Some(*line),

@@ -11,12 +11,27 @@ use crate::{Result, bail};
 const ENOTTY: u32 = 25;
 
 impl Lowering<'_> {
-    pub(super) fn get_variable(&mut self, index: u32, to: u8) {
+    pub(super) fn get_variable(&mut self, index: u32, to: u8) -> Result<()> {
         if let Some(after) = &mut self.after {
             after.reads_variable = true;
         }
-        self.taint.reads += 1;
+        // A conversion ends before the walk sees its buffer, and so hides nothing from the engine.
+        self.taint.reads += u32::from(self.compat.is_none());
+        let index = self.own_variable(index)?;
         self.asm.immediate(Op::GetVariable, to, 0, index);
+        Ok(())
+    }
+
+    /// Turns an index from `File::variable` into the one for this kind of program.
+    fn own_variable(&self, index: u32) -> Result<u32> {
+        let count = u32::try_from(VARIABLES).expect("a few");
+        if (index >= count) != self.compat.is_some() {
+            bail!(
+                self.name.line,
+                "`compat` lines and other rules share no variables: declare one for each, with `compat variable` and `variable`"
+            );
+        }
+        Ok(index % count)
     }
 
     pub(super) fn set_variable(&mut self, index: u32, value: &Expr, mode: u8) -> Result<Insn> {
@@ -24,7 +39,7 @@ impl Lowering<'_> {
         Ok(Insn {
             a: self.value(value)?,
             mode,
-            imm: index.into(),
+            imm: self.own_variable(index)?.into(),
             ..Insn::default()
         })
     }
@@ -58,7 +73,7 @@ impl Lowering<'_> {
             b: key,
             c: found,
             mode: MODE_KEYED,
-            imm: look_up.variable.into(),
+            imm: self.own_variable(look_up.variable)?.into(),
             ..Insn::default()
         };
         self.asm.emit(Op::GetVariable, operands);

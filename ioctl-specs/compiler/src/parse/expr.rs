@@ -4,7 +4,7 @@
 use devfile_table::format::Op;
 
 use super::Parser;
-use crate::ast::{Expr, Field, PathStep};
+use crate::ast::{CText, Expr, Field, PathStep};
 use crate::{Result, bail};
 
 /// The binary operators, from lowest precedence to highest. Unlike in C, `flags & X == Y` means
@@ -17,7 +17,7 @@ const LEVELS: [&[&str]; 8] = [
     &["&"],
     &["<<", ">>"],
     &["+", "-"],
-    &["*", "/"],
+    &["*", "/", "%"],
 ];
 
 /// The limit for one expression. Each operand can deepen the tree, which later stages traverse by
@@ -36,6 +36,7 @@ fn combine(operator: &str, left: Expr, right: Expr) -> Expr {
     let op = match operator {
         "||" => return Expr::Or(left, right),
         "&&" => return Expr::And(left, right),
+        "%" => return Expr::Remainder(left, right),
         "!=" => return not(Expr::Binary(Op::Equal, left, right)),
         "<=" => return not(Expr::Binary(Op::Less, right, left)),
         ">=" => return not(Expr::Binary(Op::Less, left, right)),
@@ -158,6 +159,13 @@ impl Parser<'_> {
                 self.cursor.expect(",")?;
                 Expr::Binary(op, Box::new(left), Box::new(self.inner_expr()?))
             }
+            "ask" => {
+                let ioctl = CText::new(self.cursor.word("an ioctl")?, self.cursor.line);
+                self.cursor.expect(",")?;
+                let given = self.field()?;
+                self.cursor.expect(",")?;
+                Expr::Ask(ioctl, given, self.field()?)
+            }
             "sum" => {
                 let pointer = self.field()?;
                 self.file.summed.insert(pointer.path.clone());
@@ -166,7 +174,7 @@ impl Parser<'_> {
             }
             _ => bail!(
                 self.cursor.line,
-                "there is no function `{function}`: use `max`, `min`, `negative`, `null`, `position`, `sizeof` or `sum`"
+                "there is no function `{function}`: use `ask`, `max`, `min`, `negative`, `null`, `position`, `sizeof` or `sum`"
             ),
         })
     }

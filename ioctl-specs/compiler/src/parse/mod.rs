@@ -3,6 +3,7 @@
 //! describes the language.
 
 mod command;
+mod compat;
 mod cursor;
 mod expr;
 pub mod model;
@@ -152,7 +153,9 @@ impl Parser<'_> {
             let refusal = self.refusal()?;
             self.add_refusal("write", refusal, |file| &mut file.write)?;
         } else if self.cursor.eat("variable") {
-            self.variable()?;
+            self.variable(|file| &mut file.variables)?;
+        } else if self.cursor.eat("compat") {
+            self.compat()?;
         } else if self.cursor.eat("sharing") {
             self.sharing()?;
         } else if self.cursor.eat("state") {
@@ -163,7 +166,7 @@ impl Parser<'_> {
             return self.cursor.expected(
                 "`ioctl`, `optional`, `rules`, `include`, `match`, `allow`, `shim`, `data`, \
                  `mmap`, `write`, `variable`, `queries`, `attribute`, `setting`, `related`, \
-                 `commands`, `command`, `host_only`, `sharing`, `state` or `on`",
+                 `commands`, `command`, `compat`, `host_only`, `sharing`, `state` or `on`",
             );
         }
         Ok(())
@@ -234,21 +237,21 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn variable(&mut self) -> Result<()> {
+    fn variable(&mut self, list: fn(&mut File) -> &mut Vec<String>) -> Result<()> {
         let (line, name) = (self.cursor.line, self.new_name()?);
-        if self.file.variables.contains(&name) {
+        if self.file.variable(&name).is_some() {
             bail!(
                 line,
                 "the variable `{name}` exists: remove one `variable` line"
             );
         }
-        if self.file.variables.len() == VARIABLES {
+        if list(&mut self.file).len() == VARIABLES {
             bail!(
                 line,
                 "a file has at most {VARIABLES} variables: pack two into one"
             );
         }
-        self.file.variables.push(name);
+        list(&mut self.file).push(name);
         Ok(())
     }
 
@@ -390,6 +393,7 @@ impl Parser<'_> {
                 form,
                 argument: argument.clone(),
                 after: after.clone(),
+                compat: None,
                 c_names,
             });
         }

@@ -78,10 +78,10 @@ impl Parser<'_> {
         Ok(block)
     }
 
-    /// Whether `WORD:` comes next. That tells a field named `use` or `each` from the keyword.
+    /// Whether `WORD:` or `WORD =` comes next. That tells a field named `use` or `each` from the keyword.
     fn sees_rule(&self) -> bool {
         let mut ahead = self.cursor.clone();
-        ahead.word("a field").is_ok() && ahead.sees(":")
+        ahead.word("a field").is_ok() && (ahead.sees(":") || ahead.sees("="))
     }
 
     fn statement(&mut self, block: &mut Vec<Statement>) -> Result<()> {
@@ -179,10 +179,15 @@ impl Parser<'_> {
 
     fn field_rule(&mut self) -> Result<Statement> {
         let field = self.field()?;
+        if self.cursor.eat_with_newlines("=") {
+            return Ok(Statement::Assign(field, self.expr()?));
+        }
         self.cursor.expect(":")?;
         let line = field.line;
         Ok(if self.cursor.eat("opaque") {
             Statement::Opaque(field)
+        } else if self.cursor.eat("active") {
+            Statement::Active(field)
         } else if self.cursor.eat("fd") {
             Statement::Reference(field, self.descriptor()?)
         } else if self.cursor.eat("recall") {

@@ -53,6 +53,11 @@ fn errno(number: impl TryInto<i32>) -> String {
 
 pub fn check_call(table: &Table, state: &mut FileState, call: &Call) -> CallReport {
     let mut outcome = CallReport::default();
+    if call.compat && matches!(table.compat().number(call.cmd), Ok((_, true))) {
+        let problem = "the guest would convert this 32-bit call: trace a 64-bit program";
+        outcome.add(Level::Note, problem, String::new);
+        return outcome;
+    }
     match walk(table, call, &mut state.variables) {
         Ok(declared) => {
             let mut checker = CallChecker {
