@@ -5,6 +5,7 @@
  * times when the real file is closed.
  */
 #include "fops.h"
+#include "kernel_io.h"
 
 static int devfile_flock_remote(struct file *file, int type, enum devfile_wait how)
 {
@@ -27,16 +28,25 @@ static int devfile_flock_remote(struct file *file, int type, enum devfile_wait h
 	return err == -ENODEV || err == -DEVFILE_UNKNOWN_OP ? 0 : err;
 }
 
-int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
+/**
+ * devfile_kernel_flock() - serve flock for a file that a shim has not handed to the core
+ * @real: a forwarded file that holds the lock for @file alone, or NULL to lock only in the guest
+ * @file: the caller's file
+ * @cmd: as for the file operation
+ * @lock: likewise
+ *
+ * Return: 0 or an errno.
+ */
+int devfile_kernel_flock(struct file *real, struct file *file, int cmd, struct file_lock *lock)
 {
-	const struct devfile_file *df = file->private_data;
+	const struct devfile_file *df = real ? real->private_data : NULL;
 	int type = devfile_lock_field(lock, type);
 	int err;
 
 	/* Closing drops the real file's lock, unless a shim keeps that file open. */
-	if (devfile_lock_field(lock, flags) & FL_CLOSE) {
+	if (!real || (devfile_lock_field(lock, flags) & FL_CLOSE)) {
 		if (df && refcount_read(&df->users) > 1)
-			devfile_flock_remote(file, F_UNLCK, DEVFILE_WAIT_CLEANUP);
+			devfile_flock_remote(real, F_UNLCK, DEVFILE_WAIT_CLEANUP);
 		return locks_lock_file_wait(file, lock);
 	}
 
@@ -54,14 +64,20 @@ int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
 	 * Try without waiting first. A call that may block needs admission, and could queue
 	 * behind calls that are waiting for this file's lock.
 	 */
-	err = devfile_flock_remote(file, type, DEVFILE_WAIT_KILLABLE);
+	err = devfile_flock_remote(real, type, DEVFILE_WAIT_KILLABLE);
 	if (err == -EAGAIN && IS_SETLKW(cmd))
-		err = devfile_flock_remote(file, type, DEVFILE_WAIT_INTERRUPTIBLE);
+		err = devfile_flock_remote(real, type, DEVFILE_WAIT_INTERRUPTIBLE);
 	if (err || type == F_UNLCK)
 		return err;
 
 	err = locks_lock_file_wait(file, lock);
 	if (err)
-		devfile_flock_remote(file, F_UNLCK, DEVFILE_WAIT_KILLABLE);
+		devfile_flock_remote(real, F_UNLCK, DEVFILE_WAIT_KILLABLE);
 	return err;
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_flock);
+
+int devfile_flock(struct file *file, int cmd, struct file_lock *lock)
+{
+	return devfile_kernel_flock(file, file, cmd, lock);
 }

@@ -19,7 +19,7 @@ static const struct file_operations devfile_kernel_fops = {
 /**
  * devfile_kernel_open_as() - open a node for the shim's own use
  * @identity: the node, which the caller keeps alive
- * @mode: O_RDONLY, O_WRONLY or O_RDWR, and optionally O_NONBLOCK
+ * @mode: O_RDONLY, O_WRONLY or O_RDWR, and optionally O_NONBLOCK and O_APPEND
  *
  * Like every call on the file, the open waits for the back end, which may never answer. So call
  * this function from a task that can be killed.
@@ -34,6 +34,7 @@ struct file *devfile_kernel_open_as(struct devfile_identity *identity, int mode)
 
 	if (IS_ERR(file))
 		return file;
+	file->f_flags |= mode & O_APPEND;
 	err = devfile_file_open(container_of(identity, struct devfile_node, identity), file, NULL);
 	if (err) {
 		fput(file);
@@ -214,3 +215,55 @@ int devfile_kernel_ioctl_write(struct file *file, unsigned int cmd, void *arg, s
 	return devfile_kernel_ioctl_buffer(file, cmd, arg, len, 0);
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_write);
+
+/* Makes an ioctl that reads and writes its argument, whatever direction @cmd encodes. */
+int devfile_kernel_ioctl_update(struct file *file, unsigned int cmd, void *arg)
+{
+	return devfile_kernel_ioctl_buffer(file, cmd, arg, _IOC_SIZE(cmd), _IOC_SIZE(cmd));
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_update);
+
+/**
+ * devfile_kernel_ioctl_nested() - make an ioctl whose argument points to data for the driver
+ * @file: from devfile_kernel_open()
+ * @cmd: the ioctl number, which gives the argument's size
+ * @arg: the argument, which the driver reads and writes; the results are not checked
+ * @slot: the offset in @arg of its only pointer, whose value is ignored
+ * @data: what the driver is to read there
+ * @data_len: its length, which must be the one that the spec finds in @arg
+ *
+ * Return: the driver's result, or an errno.
+ */
+int devfile_kernel_ioctl_nested(struct file *file, unsigned int cmd, void *arg, size_t slot,
+				const void *data, u32 data_len)
+{
+	size_t len = _IOC_SIZE(cmd), counts_len = 2 * sizeof(__le32);
+	struct virtio_devfile_buffer *buffers;
+	struct virtio_devfile_ioctl *body;
+	struct devfile_call *call;
+	void *bytes;
+	int ret;
+
+	call = devfile_file_call(file, VIRTIO_DEVFILE_OP_IOCTL,
+				 sizeof(*body) + 2 * sizeof(*buffers) + ALIGN(len, 8) +
+				 ALIGN(data_len, 8), counts_len + ALIGN(len, 8));
+	if (!call)
+		return -ENOMEM;
+	body = devfile_call_body(call);
+	buffers = devfile_encode_flat_ioctl(body, cmd, len);
+	body->nr_buffers = cpu_to_le16(2);
+	buffers->len = cpu_to_le32(data_len);
+	buffers->valid = cpu_to_le32(data_len);
+	bytes = memcpy(buffers + 1, arg, len);
+	put_unaligned_le64(1, bytes + slot);
+	memcpy(bytes + ALIGN(len, 8), data, data_len);
+
+	ret = devfile_call_run(call, DEVFILE_WAIT_KILLABLE, INT_MAX);
+	if (ret >= 0 && devfile_call_results_len(call) < counts_len + len)
+		ret = devfile_call_malformed(call);
+	else if (ret >= 0)
+		memcpy(arg, devfile_call_results(call) + counts_len, len);
+	devfile_call_put(call);
+	return ret;
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_ioctl_nested);

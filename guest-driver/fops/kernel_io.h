@@ -18,5 +18,9 @@ int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg);
 int devfile_kernel_ioctl_value(struct file *file, unsigned int cmd, u64 value);
 int devfile_kernel_ioctl_read(struct file *file, unsigned int cmd, void *result, size_t len);
 int devfile_kernel_ioctl_write(struct file *file, unsigned int cmd, void *arg, size_t len);
+int devfile_kernel_ioctl_update(struct file *file, unsigned int cmd, void *arg);
+int devfile_kernel_ioctl_nested(struct file *file, unsigned int cmd, void *arg, size_t slot,
+				const void *data, u32 data_len);
+int devfile_kernel_flock(struct file *real, struct file *file, int cmd, struct file_lock *lock);
 
 #endif /* _DEVFILE_KERNEL_IO_H */

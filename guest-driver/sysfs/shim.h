@@ -41,9 +41,13 @@ struct devfile_shim {
 
 int devfile_shim_register(struct devfile_shim *shim);
 void devfile_shim_unregister(struct devfile_shim *shim);
+void devfile_shim_add_again(struct devfile_shim *shim,
+			    bool (*wanted)(const struct devfile_identity *identity));
 
 struct cdev *devfile_cdev_add(dev_t first, unsigned int count, struct module *owner);
 void devfile_cdev_claim_node(const struct cdev *cdev, const char *directory, struct device *dev);
+int devfile_identity_add_late(struct devfile_identity *identity,
+			      int (*add)(struct devfile_identity *identity));
 int devfile_identity_route(struct devfile_identity *identity, dev_t devt);
 int devfile_identity_override(struct devfile_identity *identity, dev_t devt, struct module *owner);
 int devfile_identity_open(struct devfile_identity *identity, struct file *file,

@@ -33,24 +33,16 @@ static void devfile_unpublish(struct devfile_node *node)
 	node->cdev = NULL;
 }
 
-static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
+/* Finishes a node whose shim has set identity->dev. */
+static int devfile_announce(struct devfile_node *node)
 {
 	struct devfile_identity *identity = &node->identity;
-	int err;
+	int err = sysfs_create_link(&identity->dev->kobj, &node->sysfs.kobj, "devfile");
 
-	identity->directory = "";
-	identity->data = NULL;
-	err = shim->add(identity);
-	if (!err) {
-		node->shim = shim;
-		err = sysfs_create_link(&identity->dev->kobj, &node->sysfs.kobj, "devfile");
-	}
 	if (!err)
 		err = devfile_settings_add(node);
-	if (err) {
-		devfile_unpublish(node);
+	if (err)
 		return err;
-	}
 	WRITE_ONCE(node->shown_devt, identity->dev->devt);
 	if (node->cdev)
 		devfile_cdev_claim_node(node->cdev, identity->directory, identity->dev);
@@ -60,6 +52,48 @@ static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
 	}
 	return 0;
 }
+
+static int devfile_publish(struct devfile_node *node, struct devfile_shim *shim)
+{
+	struct devfile_identity *identity = &node->identity;
+	int err;
+
+	identity->dev = NULL;
+	identity->directory = "";
+	identity->data = NULL;
+	err = shim->add(identity);
+	if (!err) {
+		node->shim = shim;
+		err = identity->dev ? devfile_announce(node) : 0;
+	}
+	if (err)
+		devfile_unpublish(node);
+	return err;
+}
+
+/**
+ * devfile_identity_add_late() - make a node appear after the shim's add() has returned
+ * @identity: the node, whose add() has left @identity->dev unset
+ * @add: does the rest of add(), under the same rules
+ *
+ * For a shim that must first ask the real device, which add() may not wait for. Call this function
+ * from a thread that the shim's remove() kills and waits for. remove() runs even if this fails.
+ *
+ * Return: 0, or an errno.
+ */
+int devfile_identity_add_late(struct devfile_identity *identity,
+			      int (*add)(struct devfile_identity *identity))
+{
+	int err = mutex_lock_killable(&devfile_shim_lock);
+
+	if (err)
+		return err;
+	err = add(identity) ?:
+	      devfile_announce(container_of(identity, struct devfile_node, identity));
+	mutex_unlock(&devfile_shim_lock);
+	return err;
+}
+EXPORT_SYMBOL_GPL(devfile_identity_add_late);
 
 static void devfile_publish_again(struct devfile_node *node, struct devfile_shim *shim)
 {
@@ -146,7 +180,7 @@ ssize_t devfile_shim_show_name(struct devfile_node *node, char *buf)
 ssize_t devfile_shim_show_devname(struct devfile_node *node, char *buf)
 {
 	guard(mutex)(&devfile_shim_lock);
-	if (!node->shim || !node->identity.directory)
+	if (!node->shim || !node->identity.dev || !node->identity.directory)
 		return 0;
 	if (node->shim == &devfile_plain_shim)
 		return sysfs_emit(buf, DEVFILE_DIRECTORY "%s\n", node->name);
@@ -236,6 +270,26 @@ void devfile_shim_unregister(struct devfile_shim *shim)
 	module_put(shim->held);
 }
 EXPORT_SYMBOL_GPL(devfile_shim_unregister);
+
+/**
+ * devfile_shim_add_again() - remove and add some of a shim's nodes
+ * @shim: the shim
+ * @wanted: selects the nodes
+ */
+void devfile_shim_add_again(struct devfile_shim *shim,
+			    bool (*wanted)(const struct devfile_identity *identity))
+{
+	struct devfile_node *node;
+
+	guard(mutex)(&devfile_shim_lock);
+	list_for_each_entry(node, &devfile_all_nodes, shim_link) {
+		if (node->shim == shim && wanted(&node->identity)) {
+			devfile_unpublish(node);
+			devfile_publish_again(node, shim);
+		}
+	}
+}
+EXPORT_SYMBOL_GPL(devfile_shim_add_again);
 
 /**
  * devfile_identity_open() - open a node, for a subsystem that has its own cdev
