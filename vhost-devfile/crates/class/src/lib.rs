@@ -132,6 +132,10 @@ pub trait SettingsUndo: Send {
 
     /// Gives the device the settings of `holder`, or with `None` those of the host.
     fn apply(&mut self, node: &Node, holder: Option<Member>, has_open_files: bool);
+
+    /// For a device that all use at once: the changes stay until the first member that has made one
+    /// has left.
+    fn apply_shared(&mut self, node: &Node);
 }
 
 /// The class of every node that needs nothing special.

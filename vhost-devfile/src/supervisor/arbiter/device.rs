@@ -137,6 +137,9 @@ impl Device {
         let (Some(node), Some(settings)) = (&self.node, &mut self.settings) else {
             return;
         };
+        if (self.members.values()).any(|it| it.sharing == Sharing::Concurrent) {
+            return settings.apply_shared(node);
+        }
         let holder = self.members.iter().find(|it| it.1.ownership.turn.is_some());
         let holder = holder.filter(|it| !it.1.has_yielded);
         settings.apply(

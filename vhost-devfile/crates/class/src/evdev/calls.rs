@@ -7,8 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use devfile_base::sys::{Locked, negated};
+use devfile_engine::File;
 use devfile_engine::hooks::Hooks;
-use devfile_engine::sharing::{Interposer, Ioctl, QueueState, Share, ShareEvent, State, Transfer};
+use devfile_engine::sharing::{
+    Interposer, Ioctl, QueueState, Share, ShareEvent, ShareHandle, State, Transfer,
+};
 use devfile_ipc::arbiter::{Request, SavedIoctl, client};
 use devfile_node::Node;
 use devfile_table::model::{Call, Field, Sharing};
@@ -26,6 +29,21 @@ pub(super) struct EvdevHooks(Arc<Mutex<Input>>);
 impl Hooks for EvdevHooks {
     fn interposer(&self) -> Option<&dyn Interposer> {
         Some(self)
+    }
+
+    /// The calls on a concurrent device may pass the interposer by, but a guest's settings must not
+    /// outlast the guest there either.
+    fn around_call(
+        &self,
+        handle: &ShareHandle,
+        _: &File,
+        call: Call,
+        run: &mut dyn FnMut() -> Result<i64>,
+    ) -> Result<i64> {
+        if matches!(call, Call::Ioctl(cmd) if ioctls::is_setter(cmd)) {
+            self.announce_changes(handle.share())?;
+        }
+        run()
     }
 }
 
@@ -91,8 +109,8 @@ impl Interposer for EvdevHooks {
         }
     }
 
-    fn add_file(&self, serial: u64, fd: Option<BorrowedFd>) {
-        let mut queue = Queue::default();
+    fn add_file(&self, serial: u64, flags: OFlag, fd: Option<BorrowedFd>) {
+        let mut queue = Queue::new(flags.contains(OFlag::O_APPEND));
         if let Some(fd) = fd {
             queue.stale = self.refresh_stale_keys(fd);
         }
@@ -166,7 +184,6 @@ impl Interposer for EvdevHooks {
             if (remapping.flatten()).is_some_and(|(old, new)| old != new && is_in_chord(old)) {
                 return Ok(Some(negated(Errno::EPERM)));
             }
-            self.announce_changes(share)?;
         }
         Ok(self.locked(share, |it| {
             it.pump();

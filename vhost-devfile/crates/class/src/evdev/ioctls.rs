@@ -22,6 +22,7 @@ pub(super) const EV_LED: u16 = 0x11;
 pub(super) const EV_SND: u16 = 0x12;
 pub(super) const EV_FF: u16 = 0x15;
 pub(super) const SYN_REPORT: u16 = 0;
+pub(super) const SYN_CONFIG: u16 = 1;
 pub(super) const SYN_DROPPED: u16 = 3;
 pub(super) const MSC_SCAN: u16 = 4;
 pub(super) const ABS_MT_SLOT: u16 = 0x2f;

@@ -14,6 +14,10 @@ use super::ioctls::*;
 /// Bounds the queue of a file that is never read, which grows by the key releases at each switch.
 const MAX_EVENTS: usize = 1 << 16;
 
+/// The least room in the queue of a guest's input driver. The console and other handlers in a kernel
+/// never lose events, so this queue must outlast a burst, such as a barcode scanner's.
+const DRIVER_EVENTS: usize = 4096;
+
 const MICROSECONDS: i64 = 1_000_000;
 
 /// The keys that are down.
@@ -67,6 +71,8 @@ fn offset_of(clock: libc::clockid_t, last: i64) -> i64 {
 /// One file's unread events, and the state of the device as that file has seen it.
 #[derive(Default)]
 pub(super) struct Queue {
+    /// The reader is the guest's input driver, which keeps a copy of the device's state.
+    is_drivers: bool,
     events: VecDeque<Event>,
     /// How many of the events are in complete packets, and so can be read.
     readable: usize,
@@ -95,6 +101,13 @@ pub(super) struct Queue {
 }
 
 impl Queue {
+    pub(super) fn new(is_drivers: bool) -> Self {
+        Self {
+            is_drivers,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn has_events(&self) -> bool {
         self.readable > 0
     }
@@ -106,6 +119,10 @@ impl Queue {
         still.retain(&now);
         (self.stale, self.hides_scans) = (now, still != *before);
         self.has_ended = self.is_revoked;
+        // `SYN_CONFIG` tells the driver to fetch the device's state, and to send its own settings.
+        if self.is_drivers && !self.has_ended {
+            self.announce([SYN_CONFIG, SYN_REPORT].map(|code| Event::new(EV_SYN, code, 0)));
+        }
     }
 
     pub(super) fn read_masks(&mut self, fd: BorrowedFd) {
@@ -189,7 +206,17 @@ impl Queue {
             return;
         }
         let event = self.stamp(*event, event.seconds * MICROSECONDS + event.microseconds);
-        self.append(event, size);
+        let least = if self.is_drivers { DRIVER_EVENTS } else { 0 };
+        self.append(event, size.max(least));
+    }
+
+    /// Adds events that do not come from the device.
+    fn announce(&mut self, events: impl IntoIterator<Item = Event>) {
+        let time = now(libc::CLOCK_MONOTONIC);
+        for event in events {
+            let event = self.stamp(event, time);
+            self.append(event, MAX_EVENTS);
+        }
     }
 
     /// Moves readable events to `data`, and returns the number of bytes.
@@ -213,11 +240,7 @@ impl Queue {
         if !events.is_empty() || self.events.len() > self.readable {
             events.push(Event::new(EV_SYN, SYN_REPORT, 0));
         }
-        let time = now(libc::CLOCK_MONOTONIC);
-        for event in events {
-            let event = self.stamp(event, time);
-            self.append(event, MAX_EVENTS);
-        }
+        self.announce(events);
         (self.down, self.touches) = Default::default();
     }
 
@@ -377,6 +400,22 @@ mod tests {
         assert_eq!(read(&mut input), []);
         push(&mut input, &[SYN]);
         assert_eq!(read(&mut input), [(EV_SYN, SYN_DROPPED, 0), motion, SYN]);
+    }
+
+    #[test]
+    fn a_drivers_queue_outlasts_a_burst() {
+        let (mut input, burst) = (Queue::new(true), [(EV_REL, 0, 1), SYN].repeat(20));
+        push(&mut input, &burst);
+        assert_eq!(read(&mut input), burst);
+    }
+
+    #[test]
+    fn only_a_driver_is_told_that_it_has_the_device_again() {
+        for (is_drivers, told) in [(true, vec![(EV_SYN, SYN_CONFIG, 0), SYN]), (false, vec![])] {
+            let mut input = Queue::new(is_drivers);
+            input.enter_foreground(&Codes::default(), Codes::default());
+            assert_eq!(read(&mut input), told);
+        }
     }
 
     #[test]

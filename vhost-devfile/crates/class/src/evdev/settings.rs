@@ -45,6 +45,14 @@ impl SettingsUndo for InputSettings {
             .apply(node, holder.filter(|_| has_open_files));
         self.outputs.apply(node, holder);
     }
+
+    /// The host's console sets the lights too, so they are left alone.
+    fn apply_shared(&mut self, node: &Node) {
+        let applied = self.behaviour.applied.as_ref().map(|applied| applied.0);
+        let staying = applied.filter(|member| self.behaviour.changes.contains_key(member));
+        let first = self.behaviour.changes.keys().next().copied();
+        self.behaviour.apply(node, staying.or(first));
+    }
 }
 
 /// One group of settings, and each member's changes to it.

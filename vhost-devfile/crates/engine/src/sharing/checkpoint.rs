@@ -123,7 +123,7 @@ impl Engine {
             file.share_handle = Some(share_handle);
             let file = Arc::new(file);
             if let Some(interposer) = share.interposer() {
-                interposer.add_file(serial, None);
+                interposer.add_file(serial, flags, None);
             }
             let mut state = share.state.locked();
             let file_state = FileState::new(&file, flags, Attachment::Closed);

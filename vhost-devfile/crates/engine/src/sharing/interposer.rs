@@ -13,6 +13,7 @@ use devfile_ipc::arbiter::{Ownership, SavedIoctl};
 use devfile_node::Node;
 use devfile_table::model::Call;
 use nix::Result;
+use nix::fcntl::OFlag;
 
 use super::calls::Data;
 use super::{Ioctl, Share, State};
@@ -21,7 +22,7 @@ pub trait Interposer {
     fn notify(&self, share: &Share, state: &State, event: ShareEvent);
 
     /// Makes the queue for a new file. `fd` is the real file, if the file is on the device.
-    fn add_file(&self, serial: u64, fd: Option<BorrowedFd>);
+    fn add_file(&self, serial: u64, flags: OFlag, fd: Option<BorrowedFd>);
 
     fn queue_state(&self, serial: u64) -> Option<QueueState>;
 

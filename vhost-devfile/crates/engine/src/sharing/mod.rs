@@ -319,6 +319,7 @@ impl Share {
         if let Some(interposer) = self.interposer() {
             interposer.add_file(
                 serial,
+                flags,
                 (file_state.attachment == Attachment::Attached).then(|| file.fd()),
             );
         }
