@@ -12,7 +12,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Parser, ValueEnum};
 use devfile_base::limits::MAX_GUESTS;
 use devfile_base::sandbox::Sandbox;
-use devfile_control::spec_registry::SpecRegistry;
+use devfile_control::input_kinds::{InputKind, InputKinds};
+use devfile_control::spec_registry::{ANY_CLASS, SpecRegistry};
 use devfile_node::Node;
 use devfile_virtio::Notify;
 use log::LevelFilter;
@@ -93,6 +94,20 @@ pub struct Args {
     /// For `driver-vm run`: a class to allow if there is no --allow-class
     #[arg(long, value_name = "NAME", hide = true, conflicts_with = "link")]
     image_class: Vec<String>,
+
+    /// Let input devices send only the events of a keyboard, pointer or gamepad; may be repeated
+    /// [default: any from this machine or with --allow-class '*', and otherwise gamepad]
+    #[arg(
+        long,
+        value_name = "KIND",
+        value_delimiter = ',',
+        conflicts_with = "link"
+    )]
+    allow_input: Vec<InputKind>,
+
+    /// For `driver-vm run`: a further kind to allow if there is no --allow-input
+    #[arg(long, value_name = "KIND", hide = true, conflicts_with = "link")]
+    seen_input: Vec<InputKind>,
 
     #[command(flatten)]
     restrictions: Restrictions,
@@ -204,6 +219,17 @@ impl Args {
         Ok(guests.chain(nodes.map(|node| (node, 1))).collect())
     }
 
+    /// What an input device may be, or `None` for anything. The host's own drivers are trusted.
+    fn input_kinds(&self) -> Option<InputKinds> {
+        if !self.allow_input.is_empty() {
+            return Some(self.allow_input.iter().copied().collect());
+        }
+        let is_trusted =
+            self.link_socket.is_empty() || self.allow_class.iter().any(|it| it == ANY_CLASS);
+        let seen = self.seen_input.iter().copied();
+        (!is_trusted).then(|| seen.chain([InputKind::Gamepad]).collect())
+    }
+
     fn role(&self, nodes: &[Arc<Node>]) -> anyhow::Result<Role> {
         if !self.link.is_empty() {
             let notify = self.notify.map(Notify::from);
@@ -212,6 +238,7 @@ impl Args {
         let mut spec_registry = specs::load(&self.spec, &self.allow_class)?;
         self.restrictions.apply(spec_registry.specs_mut())?;
         spec_registry.sharing = (&self.sharing).into();
+        spec_registry.input_kinds = self.input_kinds();
         let notify = self.notify.map_or(Notify::Adaptive, Notify::from);
         if !self.link_socket.is_empty() {
             if self.allow_class.is_empty() {

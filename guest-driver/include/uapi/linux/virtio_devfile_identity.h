@@ -111,6 +111,12 @@ struct virtio_devfile_identity_pci {
 #define VIRTIO_DEVFILE_IDENTITY_PLACE		"@place"
 #define VIRTIO_DEVFILE_IDENTITY_LINK_NAME	"@name"
 
+/*
+ * This prefix and the path of a bitmap name an attribute in the same format, with the bits that the
+ * guest may believe. The host puts it first, and a reader takes the first attribute of a path.
+ */
+#define VIRTIO_DEVFILE_IDENTITY_ALLOWED		"@allowed/"
+
 /* Followed by the file's bytes, to the end of the record. */
 struct virtio_devfile_identity_attribute {
 	__u8 path[VIRTIO_DEVFILE_IDENTITY_PATH_SIZE];

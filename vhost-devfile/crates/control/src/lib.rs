@@ -5,6 +5,7 @@
 //! The engine on the host and the relay both answer the guest's control [`queue`] with this crate,
 //! and count its calls with the [`monitor`].
 
+pub mod input_kinds;
 pub mod monitor;
 pub mod node_registry;
 pub mod offer;

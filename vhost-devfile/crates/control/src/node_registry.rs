@@ -14,6 +14,7 @@ use devfile_table::{Spec, Table};
 use nix::Result;
 use nix::errno::Errno;
 
+use crate::input_kinds;
 use crate::offer::{Offer, OfferedNode};
 use crate::spec_registry::SpecRegistry;
 
@@ -165,11 +166,19 @@ impl NodeRegistry {
             Err(Errno::ENOENT | Errno::EMFILE) => return Ok(false),
             identity => identity?,
         };
-        if !identity::check(&identity) || !identity::has_only_settings(&identity, spec.settings()) {
+        let is_valid =
+            identity::check(&identity) && identity::has_only_settings(&identity, spec.settings());
+        let is_input = spec.table().shim() == input_kinds::SHIM;
+        let identity = match &spec_registry.input_kinds {
+            _ if !is_valid => None,
+            Some(kinds) if is_input => input_kinds::limit(&node.name, &identity, kinds),
+            _ => Some(identity),
+        };
+        let Some(identity) = identity else {
             log::warn!("{}: not offered: its identity is malformed", node.name);
             self.nodes.insert(key, None);
             return Ok(false);
-        }
+        };
         let offered = OfferedNode {
             entry: wire::Node {
                 id,

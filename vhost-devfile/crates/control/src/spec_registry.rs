@@ -9,10 +9,11 @@ use devfile_node::{Description, Origin};
 use devfile_table::{Spec, Table};
 use serde::{Deserialize, Serialize};
 
+use crate::input_kinds::InputKinds;
 use crate::sharing_choices::SharingChoices;
 
 /// The value of `--allow-class` that allows every class.
-const ANY_CLASS: &str = "*";
+pub const ANY_CLASS: &str = "*";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,6 +50,8 @@ pub struct SpecRegistry {
     /// The subsystems whose nodes lead to stored data, and so are offered only by their own paths.
     storage: Vec<String>,
     pub sharing: SharingChoices,
+    /// What an input device may be. `None` sets no limit.
+    pub input_kinds: Option<InputKinds>,
 }
 
 impl SpecRegistry {
@@ -62,6 +65,7 @@ impl SpecRegistry {
             allowed: None,
             storage,
             sharing: SharingChoices::default(),
+            input_kinds: None,
         }
     }
 

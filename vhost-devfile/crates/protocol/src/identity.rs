@@ -25,6 +25,7 @@ shared_with_c! {
     const SETTING_READABLE: u32 = 0x1;
     const SETTING_WRITABLE: u32 = 0x2;
     const IN_PARENT: &str = "device/";
+    const ALLOWED: &str = "@allowed/";
 
     struct Record = record {
         kind: u32,

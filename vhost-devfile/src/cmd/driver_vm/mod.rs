@@ -7,7 +7,7 @@ mod build;
 pub mod image;
 pub mod init;
 mod nic;
-mod run;
+pub mod run;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -119,11 +119,13 @@ impl Change {
             None => self.selection.entries(spec, None)?,
             Some(name) => {
                 let existing = group::find(&domains.before, name)?;
+                let mut entries = self.selection.entries(spec, existing.as_ref())?;
+                entries.extend(self.selection.new_input_records(existing.as_ref()));
                 let new = Group {
                     name: name.clone(),
                     domains: Vec::new(),
                     driver_vm: self.selection.driver_vm()?,
-                    entries: self.selection.entries(spec, existing.as_ref())?,
+                    entries,
                 };
                 existing
                     .into_iter()
@@ -163,6 +165,7 @@ impl Change {
         let named = self.selection.group()?;
         let existing = named.as_ref().and_then(|it| metadata::group(&present, it));
         let mut removed = self.selection.entries(None, existing)?;
+        removed.extend(self.selection.input_records(existing));
         if let Some(name) = named.clone() {
             removed = vec![Entry::Group(Group {
                 name,

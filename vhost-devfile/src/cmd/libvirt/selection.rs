@@ -11,6 +11,7 @@ use nix::unistd::{User, geteuid};
 
 use super::group::{self, DriverVm, Group};
 use super::metadata::Entry;
+use crate::cmd::driver_vm::run::input;
 use crate::supervisor::inventory::record::Record;
 
 #[derive(clap::Args)]
@@ -53,6 +54,12 @@ pub fn absolute(text: &str) -> Result<String> {
     path.map_err(|path| anyhow!("{}: a domain's XML holds only UTF-8", path.display()))
 }
 
+fn input_record<'a>(group: &'a Group, device: &str) -> Option<&'a Entry> {
+    let prefix = input::record_prefix(device);
+    let is_record = |it: &&Entry| matches!(it, Entry::Argument(text) if text.starts_with(&prefix));
+    group.entries.iter().find(is_record)
+}
+
 impl Selection {
     pub fn group(&self) -> Result<Option<String>> {
         match (&self.group, &self.driver_vm) {
@@ -89,6 +96,21 @@ impl Selection {
             image: absolute(image)?,
             user: user.name,
         }))
+    }
+
+    /// The group's records of what each `--usb` device is: a keyboard, a pointer or a gamepad.
+    pub fn input_records(&self, group: Option<&Group>) -> Vec<Entry> {
+        let records = self.usb.iter().filter_map(|it| input_record(group?, it));
+        records.cloned().collect()
+    }
+
+    /// A record for each `--usb` input device that has none. One that exists is kept, since the
+    /// driver VM may have reprogrammed the device since.
+    pub fn new_input_records(&self, group: Option<&Group>) -> Vec<Entry> {
+        let is_new = |device: &&String| group.and_then(|it| input_record(it, device)).is_none();
+        let new = self.usb.iter().filter(is_new);
+        let records = new.filter_map(|device| input::record(Path::new("/"), device));
+        records.map(Entry::Argument).collect()
     }
 
     /// `existing` is the group as it is now, if there is one.

@@ -17,14 +17,14 @@ use devfile_protocol::identity::{
     ATTRIBUTE, Attribute, LINK_NAME, PLACE, Record, SETTING, SETTING_READABLE, SETTING_WRITABLE,
     Setting,
 };
-use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded};
+use devfile_protocol::{MAX_IDENTITY_SIZE, field, padded, text};
 use parents::Hardware;
 use sha2::{Digest, Sha256};
 use sysfs::Device;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The optional records leave this much room, for those that are added to a finished identity.
-const RESERVE: usize = 512;
+const RESERVE: usize = 2048;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UsbIds {
@@ -52,6 +52,26 @@ fn add_attribute(identity: &mut Vec<u8>, path: &str, value: &[u8]) -> Option<()>
 /// Sets the node's name in the guest's `/dev/devfile`, in place of the kernel's name.
 pub fn add_link_name(identity: &mut Vec<u8>, name: &str) {
     add_attribute(identity, LINK_NAME, name.as_bytes());
+}
+
+/// The value of the first attribute at `path`, as the guest would find it.
+pub fn attribute<'a>(identity: &'a [u8], path: &str) -> Option<&'a [u8]> {
+    let records = check::records(identity)?.into_iter();
+    records
+        .filter(|it| it.0 == ATTRIBUTE)
+        .find_map(|(_, body)| {
+            let (header, value) = Attribute::read_from_prefix(body).ok()?;
+            (text(&header.path)? == path).then_some(value)
+        })
+}
+
+/// Puts an attribute before all records, where it overrides any other with its path. `None` if
+/// there is no room.
+pub fn prepend_attribute(identity: &[u8], path: &str, value: &[u8]) -> Option<Vec<u8>> {
+    let mut longer = Vec::new();
+    add_attribute(&mut longer, path, value)?;
+    longer.extend(identity);
+    (longer.len() <= MAX_IDENTITY_SIZE).then_some(longer)
 }
 
 /// A 32-bit hash of `text`. Names in the guest are derived from it, so the algorithm must never

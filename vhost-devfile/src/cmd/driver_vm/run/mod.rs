@@ -6,6 +6,7 @@
 mod child;
 mod classes;
 mod console;
+pub mod input;
 mod links;
 mod pci;
 mod qemu;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
 use devfile_class::tap;
+use devfile_control::input_kinds::InputKind;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::console::Console;
@@ -71,6 +73,20 @@ pub struct Args {
     /// of the image's modules, and of each --device]
     #[arg(long, value_name = "NAME", requires = "socket_path")]
     allow_class: Vec<String>,
+
+    /// Let the VM send only the events of a keyboard, pointer or gamepad; may be repeated
+    /// [default: gamepad, and what the host sees each --usb device to be]
+    #[arg(
+        long,
+        value_name = "KIND",
+        value_delimiter = ',',
+        requires = "socket_path"
+    )]
+    allow_input: Vec<InputKind>,
+
+    /// For `libvirt attach`: what the host has seen a --usb device to be
+    #[arg(long, value_name = "DEVICE=KIND,...", hide = true)]
+    usb_input: Vec<input::Record>,
 
     /// The VM's memory; an unpatched QEMU gets 66 MiB more for each link
     #[arg(long, value_name = "MIB", default_value = "128")]
@@ -183,7 +199,8 @@ pub async fn run(args: &Args) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut relay = Relay::start(args, &classes::of(&image.manifest, &devices))?;
+    let classes = classes::of(&image.manifest, &devices);
+    let mut relay = Relay::start(args, &classes, &input::seen(args))?;
     let serve = async {
         relay.wait_until_ready().await?;
         tokio::select! {

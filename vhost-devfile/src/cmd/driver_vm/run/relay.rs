@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use devfile_control::input_kinds::InputKinds;
 use nix::sys::signal::Signal;
 use tokio::process::Child;
 
@@ -31,7 +32,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start(args: &Args, classes: &[&str]) -> Result<Self> {
+    pub fn start(args: &Args, classes: &[&str], seen_input: &InputKinds) -> Result<Self> {
         let links = args.link_sockets();
         // The relay creates its sockets in order, so it is ready once the last one exists.
         let link_socket = links[args.socket_path.len().saturating_sub(1)].clone();
@@ -48,6 +49,12 @@ impl Relay {
                 .args(group.flat_map(|it| ["--socket-group", it]))
                 .args(args.allow_class.iter().flat_map(|c| ["--allow-class", c]))
                 .args(classes.iter().flat_map(|it| ["--image-class", it]))
+                .args(
+                    args.allow_input
+                        .iter()
+                        .map(|it| format!("--allow-input={it}")),
+                )
+                .args(seen_input.iter().map(|it| format!("--seen-input={it}")))
                 .args(&args.relay_arg)
                 .spawn()
         };

@@ -130,6 +130,12 @@ impl Choice {
         Ok(format!("usb:{}", device.ids))
     }
 
+    /// The device's directory in sysfs, if exactly one device is meant.
+    pub fn directory(&self, root: &Path) -> Option<PathBuf> {
+        let device = self.devices(root).into_iter().exactly_one().ok()?;
+        Some(root.join("sys/bus/usb/devices").join(device.port))
+    }
+
     fn devices(&self, root: &Path) -> Vec<Device> {
         let name = self.to_string();
         let entries = fs::read_dir(root.join("sys/bus/usb/devices"));
