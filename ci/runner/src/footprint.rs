@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use devfile_harness::compare::inhibit_input;
 use devfile_harness::launcher::{self, KEYBOARD, LONG_TIMEOUTS, Launcher, SERIAL, USE_PORT};
 use nix::unistd::Pid;
 use xtask::agent::{Agent, Deadline, Job};
@@ -81,6 +82,10 @@ pub fn run(args: Args) -> Result<()> {
     bare.expect("in the driver VM: absent")?;
     let bare_qemu = fixture.qemu_of("nobody")?;
     rig.guest().sh(USE_PORT)?;
+    // An idle guest has no call in flight, but its console would keep reading the keyboard.
+    let keyboard = "test -e /dev/input/by-id/usb-QEMU*-event-kbd";
+    rig.guest().await_true(keyboard, TIMEOUT)?;
+    inhibit_input(rig.guest(), true)?;
 
     sleep(SETTLE);
     let (start, before) = (Instant::now(), [cpu_time(qemu)?, cpu_time(bare_qemu)?]);

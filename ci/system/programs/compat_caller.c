@@ -4,7 +4,6 @@
  * and event.
  */
 #include <asm/termbits.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <linux/input.h>
 #include <stdio.h>
@@ -20,17 +19,6 @@ static void check(const char *claim, int holds)
 	printf("%s: %s\n", claim, holds ? "yes" : "no");
 	if (!holds)
 		exit(1);
-}
-
-/* Specs have only i386's 32-bit layouts, so another program may be refused what differs. */
-static int refused(int result)
-{
-#ifdef __i386__
-	(void)result;
-	return 0;
-#else
-	return result < 0 && (errno == ENOTTY || errno == EOPNOTSUPP);
-#endif
 }
 
 static void use_port(int port)
@@ -60,21 +48,20 @@ static void use_pad(int pad, int control)
 	check("EVIOCGNAME", ioctl(pad, EVIOCGNAME(sizeof(name)), name) == 12 &&
 			    !strcmp(name, "far end pad"));
 	result = ioctl(pad, EVIOCGBIT(0, sizeof(bits)), bits);
-	check("one long of types", refused(result) || (result == 4 && bits[0] & 1 << EV_KEY));
+	check("one long of types", result == 4 && bits[0] & 1 << EV_KEY);
 	result = ioctl(pad, EVIOCGBIT(EV_ABS, sizeof(bits)), bits);
-	check("two longs of axes", refused(result) || result == 8);
+	check("two longs of axes", result == 8);
 
 	check("commands sent", write(control, commands, strlen(commands)) > 0);
 	for (int lines = 0; lines < 2 && read(control, &answer, 1) == 1;)
 		lines += answer == '\n';
 	check("part of an event", read(pad, events, sizeof(*events) - 1) < 0);
-	result = read(pad, events, sizeof(events));
-	check("events", refused(result) ? events[0].type == 0 :
-					  result == sizeof(events) && events[0].code == BTN_SOUTH &&
-					  events[0].value == 1 && events[2].code == BTN_SOUTH);
+	for (int i = 0; i < 4; i += 2)
+		check("read", read(pad, &events[i], 2 * sizeof(*events)) == 2 * sizeof(*events));
+	check("events", events[0].code == BTN_SOUTH && events[0].value == 1 &&
+			events[2].code == BTN_SOUTH && events[2].value == 0);
 	memset(events, 0, sizeof(events));
-	result = write(pad, events, sizeof(events));
-	check("events written", refused(result) || result == sizeof(events));
+	check("events written", write(pad, events, sizeof(events)) == sizeof(events));
 }
 
 int main(void)

@@ -12,14 +12,16 @@ import struct
 import sys
 import termios
 import threading
+import time
 
 from common import DEVICES, outcome
 
 EVENT = struct.Struct("qqHHi")
-EV_KEY, EV_LED = 1, 0x11
+EV_KEY, EV_ABS, EV_LED, EV_FF = 1, 3, 0x11, 0x15
 EVIOCGKEY, EVIOCGRAB, EVIOCGNAME = 0x80604518, 0x40044590, 0x80404506
 EVIOCGKEYCODE, EVIOCSKEYCODE, EVIOCGLED = 0x80084504, 0x40084504, 0x80014519
-EVIOCREVOKE = 0x40044591
+EVIOCREVOKE, EVIOCGBIT_KEY, EVIOCGABS_X, EVIOCSFF = 0x40044591, 0x80604521, 0x80184540, 0x40304580
+FF_RUMBLE, SYN_DROPPED = 0x50, 3
 KEYBOARD_PAGE = 0x70000
 
 # For each DRM ioctl, its number and its struct's size.
@@ -53,9 +55,57 @@ def keys(fd, count):
     return seen
 
 
-def down(fd):
-    bits = int.from_bytes(fcntl.ioctl(fd, EVIOCGKEY, bytes(96)), "little")
+def down(fd, request=EVIOCGKEY):
+    bits = int.from_bytes(fcntl.ioctl(fd, request, bytes(96)), "little")
     return [key for key in range(768) if bits >> key & 1]
+
+
+def declared(fd):
+    return down(fd, EVIOCGBIT_KEY)
+
+
+def console():
+    fd = os.open("/dev/tty1", os.O_RDWR | os.O_NOCTTY)
+    termios.tcflush(fd, termios.TCIFLUSH)
+    return fd
+
+
+def typed(tty, wait=60):
+    """Returns the next line that is typed at the console, or None."""
+    return os.read(tty, 99).decode().strip() if select.select([tty], [], [], wait)[0] else None
+
+
+def axis(fd):
+    """Returns the value and the maximum of ABS_X."""
+    return struct.unpack("i4xi12x", fcntl.ioctl(fd, EVIOCGABS_X, bytes(24)))
+
+
+def move(fd, value):
+    os.write(fd, EVENT.pack(0, 0, EV_ABS, 0, value) + bytes(EVENT.size))
+
+
+def await_loss(fd):
+    while (0, SYN_DROPPED) not in (event[2:4] for event in EVENT.iter_unpack(os.read(fd, 4096))):
+        pass
+
+
+def upload(fd, strength):
+    """Uploads a rumble effect, and returns its id."""
+    effect = fcntl.ioctl(fd, EVIOCSFF, struct.pack("Hh12xH30x", FF_RUMBLE, -1, strength))
+    return struct.unpack_from("2xh", effect)[0]
+
+
+def play(fd, effect):
+    os.write(fd, EVENT.pack(0, 0, EV_FF, effect, 1))
+
+
+def until(expression, value):
+    """Waits until the expression, which is text, has this value or fails with this errno."""
+    for _ in range(600):
+        if (seen := outcome(eval, expression, globals())) == value:
+            return
+        time.sleep(0.05)
+    sys.exit(f"{expression} stays {seen}")
 
 
 def grab(fd):

@@ -5,6 +5,7 @@ DIR/pad and DIR/screen are a uinput gamepad and touch screen, and DIR/token is t
 DIR/control is a pty that takes one command a line, as in device_peer.py.
 """
 
+import fcntl
 import os
 import queue
 import struct
@@ -19,6 +20,7 @@ from evdev import ecodes as e
 
 UHID_OUTPUT, UHID_GET_REPORT, UHID_GET_REPORT_REPLY, UHID_CREATE2, UHID_INPUT2 = 6, 9, 10, 11, 12
 UHID_SET_REPORT, UHID_SET_REPORT_REPLY = 13, 14
+EVIOCGKEYCODE = 0x80084504
 # A report descriptor for a vendor-defined usage page, with the 8-byte reports input 1, output 2 and
 # feature 3.
 DESCRIPTOR = bytes.fromhex("0600ff 0901 a101 1500 26ff00 7508 9508 850109018102 850209019102 85030901b102 c0")
@@ -119,6 +121,13 @@ class Peer:
 
     def leds(self, link):
         return InputDevice(str(self.directory / link)).leds()
+
+    def repeat(self, link):
+        return tuple(InputDevice(str(self.directory / link)).repeat)
+
+    def keycode(self, link, scancode):
+        with (self.directory / link).open("rb") as node:
+            return struct.unpack("II", fcntl.ioctl(node, EVIOCGKEYCODE, struct.pack("II", int(scancode), 0)))[1]
 
     def serve(self):
         for target in (self.serve_pad, self.serve_token):

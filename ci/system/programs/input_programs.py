@@ -1,24 +1,30 @@
 # SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-"""Tests input devices with libinput and python-evdev.
+"""Tests input devices with libinput, python-evdev, and the kernel's own handlers.
 
 Devices: QEMU's usb-tablet, hid_peer.py's control, QEMU's usb-kbd, and hid_peer.py's pad and screen.
 """
 
 import fcntl
+import itertools
 import os
 import re
 import select
 import struct
 import subprocess
+import termios
+from pathlib import Path
 
 import udev_view
-from common import DEVICES, ask_peer, check, outcome, run_case
+from common import DEVICES, ask_peer, check, outcome, run_case, wait_until
 from evdev import InputDevice, ff
 from evdev import ecodes as e
 
 TABLET, _, KEYBOARD, PAD, SCREEN = map(os.path.realpath, DEVICES)
 INPUT_FILES = "name phys uniq properties id/bustype id/vendor id/product id/version"
 EVIOCGMTSLOTS_OF_4 = 0x8014450A
+EVIOCGKEYCODE, EVIOCSKEYCODE, KDGETKEYCODE, KDSETKEYCODE = 0x80084504, 0x40084504, 0x4B4C, 0x4B4D
+# The scan codes of A and B on a USB keyboard.
+USAGE_A, USAGE_B = 0x70004, 0x70005
 
 
 def udev():
@@ -27,10 +33,7 @@ def udev():
         parent = udev_view.sysfs(node) / "device"
         udev_view.show_files(parent, INPUT_FILES)
         udev_view.show_files(parent / "capabilities", "ev key rel abs msc led snd ff sw")
-        # A native device's uevent also lists empty strings and bitmaps, so those are left out of
-        # the comparison.
-        variables = (parent / "uevent").read_text().splitlines()
-        print(*sorted(line for line in variables if not re.match(r'MODALIAS=|.*=(""|0)$', line)), sep="\n")
+        print((parent / "uevent").read_text())
     for node, kind in ((TABLET, "MOUSE"), (KEYBOARD, "KEYBOARD"), (PAD, "JOYSTICK"), (SCREEN, "TOUCHSCREEN")):
         check(kind, udev_view.properties(node).get(f"ID_INPUT_{kind}"), "1")
     check("links", [len(udev_view.links_by_id(node)) for node in (TABLET, KEYBOARD)], [1, 1])
@@ -93,15 +96,21 @@ def pending(device):
     return events
 
 
+def packet(device):
+    """Waits for the next events, and returns all that have come."""
+    select.select([device], [], [])
+    return pending(device)
+
+
 def grab():
     holder, other = InputDevice(PAD), InputDevice(PAD)
     holder.grab()
     check("second grab", outcome(other.grab), "EBUSY")
     ask_peer("emit pad BTN_SOUTH=1")
-    check("grabbed", (len(pending(holder)), len(pending(other))), (2, 0))
+    check("grabbed", (len(packet(holder)), len(pending(other))), (2, 0))
     holder.ungrab()
     ask_peer("emit pad BTN_SOUTH=0")
-    check("released", (len(pending(holder)), len(pending(other))), (2, 2))
+    check("released", (len(packet(holder)), len(pending(other))), (2, 2))
 
 
 def leds():
@@ -129,23 +138,128 @@ def multitouch():
         return struct.unpack("5i", fcntl.ioctl(screen.fd, EVIOCGMTSLOTS_OF_4, struct.pack("i16x", code)))[1:]
 
     ask_peer("emit screen", finger(2, 11, 12), finger(3, 21, 22))
+    packet(screen)
     check("ids", slots(e.ABS_MT_TRACKING_ID), (-1, -1, 12, 13))
     check("positions", slots(e.ABS_MT_POSITION_X)[2:], (11, 21))
-    pending(screen)
     ask_peer("emit screen", lift(2), lift(3))
     lifted = [(e.EV_ABS, *event) for slot in (2, 3) for event in ((e.ABS_MT_SLOT, slot), (e.ABS_MT_TRACKING_ID, -1))]
-    check("events", pending(screen), [*lifted, (e.EV_SYN, e.SYN_REPORT, 0)])
+    check("events", packet(screen), [*lifted, (e.EV_SYN, e.SYN_REPORT, 0)])
 
 
 def syn_dropped():
     ask_peer("sweep 0")
     pad = InputDevice(PAD)
     ask_peer("sweep 1000")
+    wait_until(lambda: pad.absinfo(e.ABS_X).value == 1000)
     events = pending(pad)
     check("within the queue", len(events) < 128, True)
     check("first", events[0], (e.EV_SYN, e.SYN_DROPPED, 0))
-    check("last", events[-2], (e.EV_ABS, e.ABS_X, 1000))
-    check("state", pad.absinfo(e.ABS_X).value, 1000)
+    check("last", events[-1], (e.EV_SYN, e.SYN_REPORT, 0))
+
+
+def fuzz():
+    """The driver smooths small moves. Doing that twice would give other values."""
+    ask_peer("emit pad ABS_Y=0")
+    pad = InputDevice(PAD)
+    pad.set_absinfo(e.ABS_Y, fuzz=100)
+    for raw, smoothed in ((1000, 1000), (1150, 1075), (1135, 1090)):
+        ask_peer(f"emit pad ABS_Y={raw}")
+        check("moved", packet(pad)[0], (e.EV_ABS, e.ABS_Y, smoothed))
+    check("fuzz", pad.absinfo(e.ABS_Y).fuzz, 100)
+    pad.set_absinfo(e.ABS_Y, fuzz=0)
+
+
+def autorepeat():
+    keyboard = InputDevice(KEYBOARD)
+    before, keyboard.repeat = keyboard.repeat, (100, 100)
+    check("at the far end", ask_peer("repeat keyboard"), "(100, 100)")
+    ask_peer("emit keyboard KEY_LEFTSHIFT=1")
+    repeats = (event.timestamp() for event in keyboard.read_loop() if (event.type, event.value) == (e.EV_KEY, 2))
+    times = list(itertools.islice(repeats, 7))
+    ask_peer("emit keyboard KEY_LEFTSHIFT=0")
+    keyboard.repeat = before
+    # No timer fires early, and two of them would give seven repeats in 0.3 s.
+    check("one timer", times[-1] - times[0] > 0.45, True)
+
+
+def tap(*keys):
+    for key, value in itertools.product(keys, (1, 0)):
+        ask_peer(f"emit keyboard KEY_{key}={value}")
+
+
+def beside(node, pattern):
+    """The one entry in the sysfs directory of a node's input device that fits the pattern."""
+    (found,) = (udev_view.sysfs(node) / "device").glob(pattern)
+    return found
+
+
+def console():
+    tty = os.open("/dev/tty1", os.O_RDWR | os.O_NOCTTY)
+    termios.tcflush(tty, termios.TCIFLUSH)
+    light = Path("/sys/class/leds", beside(KEYBOARD, "*::capslock").name, "brightness")
+    tap("H", "CAPSLOCK", "I", "ENTER")
+    check("typed", os.read(tty, 99), b"hI\n")
+    wait_until(lambda: ask_peer("leds keyboard") == str([e.LED_CAPSL]))
+    check("light", light.read_text(), "1\n")
+
+    holder = InputDevice(KEYBOARD)
+    holder.grab()
+    tap("X")
+    wait_until(lambda: (e.EV_KEY, e.KEY_X, 0) in packet(holder))
+    holder.ungrab()
+    tap("CAPSLOCK", "O", "ENTER")
+    check("typed without the grab", os.read(tty, 99), b"o\n")
+    wait_until(lambda: ask_peer("leds keyboard") == "[]")
+
+    for value, lit in (("1", [e.LED_COMPOSE]), ("0", [])):
+        (beside(KEYBOARD, "*::compose") / "brightness").write_text(value)
+        wait_until(lambda lit=lit: ask_peer("leds keyboard") == str(lit))
+
+
+def joystick_and_mouse():
+    subprocess.run(["modprobe", "-a", "joydev", "mousedev"], check=True)
+    ask_peer("emit pad ABS_X=9999 ABS_Y=0")
+    stick = os.open(f"/dev/input/{beside(PAD, 'js*').name}", os.O_RDONLY)
+    print("at first:", [struct.unpack("4xhBB", os.read(stick, 8)) for _ in range(5)])
+    ask_peer("emit pad BTN_EAST=1 BTN_EAST=0 ABS_X=2500")
+    print("then:", [struct.unpack("4xhBB", os.read(stick, 8)) for _ in range(3)])
+
+    mouse = os.open(f"/dev/input/{beside(TABLET, 'mouse*').name}", os.O_RDONLY)
+    for value in (1, 0):
+        ask_peer(f"emit tablet BTN_LEFT={value}")
+        check("left button", os.read(mouse, 3)[0] & 1, value)
+
+    entries = Path("/proc/bus/input/devices").read_text(encoding="utf-8").split("\n\n")
+    for node in (TABLET, KEYBOARD, PAD, SCREEN):
+        (entry,) = (it for it in entries if f"{Path(node).name} " in it)
+        handlers = re.search(r"Handlers=(.*)", entry)[1].split()
+        print(re.sub(r"[SH]: .*\n", "", entry), sorted(name.rstrip("0123456789") for name in handlers))
+
+
+def remap():
+    keyboard, tty = InputDevice(KEYBOARD), os.open("/dev/tty1", os.O_RDWR | os.O_NOCTTY)
+
+    def call(fd, request, usage, code=0):
+        return struct.unpack("II", fcntl.ioctl(fd, request, struct.pack("II", usage, code)))[1]
+
+    # An entry of udev's hardware database sets the same variable.
+    rule = Path("/run/udev/rules.d/99-remap.rules")
+    rule.parent.mkdir(exist_ok=True)
+    rule.write_text(f'ENV{{KEYBOARD_KEY_{USAGE_A:x}}}="prog1"\nIMPORT{{builtin}}="keyboard"\n', encoding="ascii")
+    subprocess.run(f"udevadm control --reload; udevadm trigger --settle {KEYBOARD}", shell=True, check=True)
+    rule.unlink()
+    subprocess.run(["udevadm", "control", "--reload"], check=True)
+    check("by udev", call(keyboard.fd, EVIOCGKEYCODE, USAGE_A), e.KEY_PROG1)
+    check("declared", {e.KEY_A, e.KEY_PROG1} & set(InputDevice(KEYBOARD).capabilities()[e.EV_KEY]), {e.KEY_PROG1})
+    tap("PROG1")
+    check("sent", packet(keyboard)[0], (e.EV_KEY, e.KEY_PROG1, 1))
+    call(keyboard.fd, EVIOCSKEYCODE, USAGE_A, e.KEY_A)
+    check("unknown scan code", outcome(call, keyboard.fd, EVIOCSKEYCODE, 0x123456, e.KEY_A), "EINVAL")
+
+    for code in (e.KEY_Z, e.KEY_B):
+        call(tty, KDSETKEYCODE, USAGE_B, code)
+        check("by the console", call(tty, KDGETKEYCODE, USAGE_B), code)
+        wait_until(lambda code=code: ask_peer("keycode keyboard", USAGE_B) == str(code))
 
 
 run_case(globals())

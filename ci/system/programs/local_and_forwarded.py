@@ -65,7 +65,9 @@ def nothing_injected():
         parent = udev_view.sysfs(node) / "device"
         variables = dict(line.split("=", 1) for line in (parent / "uevent").read_text().splitlines())
         check("named", "far" in variables.get("NAME", variables.get("HID_NAME")), True)
-        check("variables", variables.keys() & {"MODALIAS", "DEVMODE"}, set())
+        check("mode", variables.get("DEVMODE"), None)
+        # The input core makes an alias of numbers alone, which only its own handlers have.
+        check("alias", variables.get("MODALIAS", "")[:7], "input:b" if "NAME" in variables else "")
         check("driver", (parent / "driver").exists(), False)
     check("devices on the HID bus", os.listdir("/sys/bus/hid/devices"), [])
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 // Checks the timestamps of events and frames against the caller's own clocks. Devices: a vivid
-// capture node, and an input device with ABS_X.
+// capture node, and device_peer.py's control and event.
 #include <linux/input.h>
 
 #include "capture.h"
@@ -33,30 +33,35 @@ static void require_between(long long before, long long time, long long after)
 // A new file uses CLOCK_REALTIME, so that clock is tested without EVIOCSCLOCKID.
 static int open_input(int clock)
 {
-    int fd = open_device(1, O_RDWR);
+    int fd = open_device(2, O_RDWR);
     REQUIRE(clock == CLOCK_REALTIME || !ioctl(fd, EVIOCSCLOCKID, &clock));
     return fd;
 }
 
-// Changes ABS_X. Every reader of the device gets two events: the axis and a SYN_REPORT.
+// Has the device change ABS_X. Every reader gets two events: the axis and a SYN_REPORT.
 static void move(int fd)
 {
+    int control = open_device(1, O_RDWR | O_NOCTTY);
     struct input_absinfo axis;
+    static int value = -1;
+    char answer = 0;
+
     REQUIRE(!ioctl(fd, EVIOCGABS(ABS_X), &axis));
-    struct input_event events[] = {{.type = EV_ABS, .value = axis.value ? 0 : 50}, {.type = EV_SYN}};
-    REQUIRE(write(fd, events, sizeof(events)) == sizeof(events));
+    value = (value < 0 ? axis.value : value) ? 0 : 50;
+    REQUIRE(dprintf(control, "emit %d %d %d\n", EV_ABS, ABS_X, value) > 0);
+    while (answer != '\n')
+        REQUIRE(read(control, &answer, 1) == 1);
+    close(control);
 }
 
-// Reads `count` moves in one call, and stores their times. The buffer is large enough that the
-// guest driver grants the caller's own pages instead of a copy.
+// Reads `count` moves, and stores their times.
 static void read_moves(int fd, long long *times, size_t count)
 {
-    struct input_event events[512];
-    REQUIRE(read(fd, events, sizeof(events)) == (ssize_t)(2 * count * sizeof(*events)));
-    for (size_t i = 0; i < 2 * count; i++) {
-        long long time = micros(events[i].input_event_sec, events[i].input_event_usec);
-        REQUIRE(i % 2 == 0 || time == times[i / 2]);
-        times[i / 2] = time;
+    struct input_event events[2];
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(read(fd, events, sizeof(events)) == sizeof(events));
+        times[i] = micros(events[0].input_event_sec, events[0].input_event_usec);
+        REQUIRE(times[i] == micros(events[1].input_event_sec, events[1].input_event_usec));
     }
 }
 
@@ -142,33 +147,36 @@ static void print_intervals(const long long *times, size_t count)
     putchar('\n');
 }
 
-static void intervals(bool moves)
-{
-    long long times[4];
-    int fds[COUNT(clocks)];
-
-    for (size_t i = 0; i < COUNT(clocks); i++)
-        fds[i] = open_input(clocks[i]);
-    for (size_t i = 0; i < COUNT(times); i++) {
-        if (i == COUNT(times) / 2)
-            pause_here();
-        if (moves)
-            move(fds[0]);
-    }
-    for (size_t i = 0; i < COUNT(clocks); i++) {
-        read_moves(fds[i], times, COUNT(times));
-        print_intervals(times, COUNT(times));
-    }
-}
+// The guest is paused during the moves. The first may answer a read that was waiting, but the others
+// reach it together, and so are moved to its clock by the same offset.
+#define MOVES 4
 
 static void make_moves(void)
 {
-    intervals(true);
+    int fd = open_input(CLOCK_REALTIME);
+    long long times[MOVES];
+
+    for (size_t i = 0; i < MOVES; i++) {
+        move(fd);
+        usleep(MARGIN);
+    }
+    read_moves(fd, times, MOVES);
+    for (size_t i = 0; i < COUNT(clocks); i++)
+        print_intervals(times + 1, MOVES - 1);
 }
 
 static void watch_moves(void)
 {
-    intervals(false);
+    long long times[MOVES];
+    int fds[COUNT(clocks)];
+
+    for (size_t i = 0; i < COUNT(clocks); i++)
+        fds[i] = open_input(clocks[i]);
+    pause_here();
+    for (size_t i = 0; i < COUNT(clocks); i++) {
+        read_moves(fds[i], times, MOVES);
+        print_intervals(times + 1, MOVES - 1);
+    }
 }
 
 // Each buffer's time comes from a separate call, and the guest driver may correct its clock offset

@@ -21,6 +21,7 @@ pub struct SharedRig<'a> {
     harness: Harness<'a>,
     group: &'a Group<'a>,
     notify: Notify,
+    has_input_devices: bool,
     /// The native run's output, by test name. It does not depend on `--notify`, so each test runs
     /// natively once.
     native_outputs: HashMap<String, Vec<u8>>,
@@ -47,14 +48,17 @@ impl<'a> SharedRig<'a> {
             if let Some(devices) = guests_own_devices(group) {
                 rig.run_setup(rig.guest(), &devices)?;
             }
-            Ok(rig)
+            let has_input_devices = rig.guest().sh("echo $DEVICES")?.contains("/dev/input/");
+            Ok((rig, has_input_devices))
         });
-        let rig = booted.map_err(|error| harness.conclude(Err(error)).unwrap_err())?;
+        let (rig, has_input_devices) =
+            booted.map_err(|error| harness.conclude(Err(error)).unwrap_err())?;
         Ok(Self {
             rig,
             harness,
             group,
             notify: first.notify,
+            has_input_devices,
             native_outputs: HashMap::new(),
         })
     }
@@ -85,9 +89,13 @@ impl<'a> SharedRig<'a> {
         let test = run.test;
         let limit = Duration::from_secs(test.limit);
         if !self.native_outputs.contains_key(&test.name) {
-            let output = harness.within(limit, || match guests_own_devices(group) {
+            let natively = || match guests_own_devices(group) {
                 Some(devices) => execute(test, rig.guest(), rig.guest(), Some(&devices)),
                 None => execute(test, rig.device_side(), rig.device_side(), None),
+            };
+            let output = harness.within(limit, || match self.has_input_devices {
+                true => with_input_inhibited(rig.guest(), natively),
+                false => natively(),
             });
             self.native_outputs
                 .insert(test.name.clone(), output.context("native run")?);
@@ -111,6 +119,25 @@ impl<'a> SharedRig<'a> {
         }
         Ok(())
     }
+}
+
+/// Has a guest let go of its forwarded input devices, or take them again. Otherwise its console and
+/// its lights keep them open, and the devices' machine gets none of their events.
+pub fn inhibit_input(guest: &Agent, is_inhibited: bool) -> Result<()> {
+    let script = format!(
+        "for node in /sys/class/input/event*; do
+            if [ -e $node/devfile ]; then echo {} >$node/device/inhibited; fi
+        done",
+        u8::from(is_inhibited)
+    );
+    guest.sh(&script).map(drop)
+}
+
+/// Makes a native run on input devices that are also forwarded to `guest`.
+pub fn with_input_inhibited<T>(guest: &Agent, run: impl FnOnce() -> Result<T>) -> Result<T> {
+    inhibit_input(guest, true)?;
+    let result = run()?;
+    inhibit_input(guest, false).map(|()| result)
 }
 
 /// The devices for the native run, if that is made in the guest.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use devfile_harness::compare::compare;
+use devfile_harness::compare::{compare, with_input_inhibited};
 use devfile_harness::{Harness, Scenario, VM_WORK};
 use serde_json::Value;
 use xtask::agent::{Agent, Job};
@@ -160,7 +160,8 @@ fn programs(harness: &Harness, artifacts: &Artifacts) -> Result<PathBuf> {
 }
 
 fn compare_runs(machine: &Agent, native: Job, guest: &Agent, script: &str) -> Result<()> {
-    let native = machine.run(native)?.success().context("native run")?;
+    let native = with_input_inhibited(guest, || machine.run(native)?.success());
+    let native = native.context("native run")?;
     let forwarded = guest.run(Job::shell(script))?.success()?;
     compare(&native, &forwarded).with_context(|| script.to_owned())
 }

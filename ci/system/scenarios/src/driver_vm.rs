@@ -190,7 +190,8 @@ fn hang_and_kill(harness: &Harness) -> Result<()> {
         .args([Path::new("--socket-path"), &guest_socket])
         .args([Path::new("--link-socket"), &files.socket])
         .args(["--heartbeat-timeout=60"])
-        .args(["--allow-class=tty", "--allow-class=evdev"]);
+        .args(["--allow-class=tty", "--allow-class=evdev"])
+        .args(["--allow-input=keyboard"]);
     harness.host.spawn(relay)?;
     // With this option, a kernel that has panicked spins for ever instead of rebooting.
     let hangs = "--kernel-arg=panic=0";

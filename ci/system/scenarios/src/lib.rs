@@ -79,6 +79,7 @@ pub const SLOW: &[&[Scenario]] = &[
     recovery::SLOW,
     safety::SLOW,
     serial::SLOW,
+    sharing::SLOW,
     short_queue::SLOW,
     snapshots::SLOW,
     sound::SLOW,

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use devfile_harness::compare::with_input_inhibited;
 use devfile_harness::{Harness, Scenario};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -176,7 +177,8 @@ fn camera_for_our_device(harness: &Harness) -> Result<()> {
 }
 
 fn compare(rig: &Rig, script: &str) -> Result<()> {
-    let (native, forwarded) = (rig.device_side().sh(script)?, rig.guest().sh(script)?);
+    let native = with_input_inhibited(rig.guest(), || rig.device_side().sh(script))?;
+    let forwarded = rig.guest().sh(script)?;
     ensure!(
         !native.is_empty() && native == forwarded,
         "native:\n{native}\nforwarded:\n{forwarded}"

@@ -36,28 +36,22 @@ const DISTURBANCES: &[(&str, Disturbance)] = &[
 ];
 
 fn pauses_and_steps(harness: &Harness) -> Result<()> {
-    let config = |daemon_args: Vec<String>| {
-        Config::default()
-            .setup(SETUP)
-            .devices(["/dev/video0", "/tmp/far/event"])
-            .daemon_args(daemon_args)
-    };
     // Under any other policy, the driver VM's own reader would not get the events that the guest
     // gets.
-    let for_both = vec!["--sharing=/tmp/far/event=concurrent".into()];
-    harness.with_rig(config(for_both), |rig| {
-        DISTURBANCES.iter().try_for_each(|(name, disturbance)| {
-            intervals_match(rig, *disturbance).with_context(|| format!("across {name}"))
-        })
-    })?;
-    harness.with_rig(config(Vec::new()), |rig| {
+    let config = Config::default()
+        .setup(SETUP)
+        .devices(["/dev/video0", "/tmp/far/control", "/tmp/far/event"])
+        .daemon_args(["--sharing=/tmp/far/event=concurrent"]);
+    harness.with_rig(config, |rig| {
+        intervals_match(rig)?;
+        rig.restart_daemon(&[])?;
         for (name, disturbance) in DISTURBANCES {
             disturbance(rig)
                 .and_then(|()| on_time(rig))
                 .with_context(|| format!("after {name}"))?;
         }
         frame_intervals_match(rig)?;
-        events_after_quiet(rig)?;
+        rig.guest().sh("python3 $PROGRAMS/event_after_idle.py")?;
 
         let reader = start(rig.guest(), "never_ahead")?;
         reader.expect_line("ready")?;
@@ -68,14 +62,10 @@ fn pauses_and_steps(harness: &Harness) -> Result<()> {
 }
 
 /// A paused VM's clocks stand still, while the other VM's go on.
-fn pause_for(vm: &Vm, time: Duration) -> Result<()> {
-    vm.pause()?;
-    sleep(time);
-    vm.resume()
-}
-
 fn pause(vm: &Vm) -> Result<()> {
-    pause_for(vm, Duration::from_secs(2))
+    vm.pause()?;
+    sleep(Duration::from_secs(2));
+    vm.resume()
 }
 
 fn start(vm: &Vm, case: &str) -> Result<Process> {
@@ -92,15 +82,14 @@ fn on_time(rig: &Rig) -> Result<()> {
     rig.guest().sh(script).map(drop)
 }
 
-/// The guest and the driver VM read the same four events on each clock, with `disturbance` in the
-/// middle.
-fn intervals_match(rig: &Rig, disturbance: Disturbance) -> Result<()> {
-    let watcher = start(rig.driver(), "watch_moves")?;
+/// Events keep the device's intervals on each clock, although they reach the guest together.
+fn intervals_match(rig: &Rig) -> Result<()> {
+    let watcher = start(rig.guest(), "watch_moves")?;
     watcher.expect_line("ready")?;
-    let mover = start(rig.guest(), "make_moves")?;
-    mover.expect_line("ready")?;
-    disturbance(rig)?;
-    same_intervals(&finish(&mover)?, &finish(&watcher)?)
+    rig.guest().pause()?;
+    let device_side = finish(&start(rig.driver(), "make_moves")?)?;
+    rig.guest().resume()?;
+    same_intervals(&finish(&watcher)?, &device_side)
 }
 
 fn frame_intervals_match(rig: &Rig) -> Result<()> {
@@ -109,16 +98,6 @@ fn frame_intervals_match(rig: &Rig) -> Result<()> {
     camera.expect_line("ready")?;
     same_intervals(&intervals, &finish(&start(rig.driver(), "watch_frames")?)?)?;
     finish(&camera).map(drop)
-}
-
-fn events_after_quiet(rig: &Rig) -> Result<()> {
-    let script = |case| format!("exec python3 $PROGRAMS/event_after_idle.py {case}");
-    rig.guest().sh(&script("one-trip"))?;
-    let reader = rig.guest().start(&script("one-time"))?;
-    reader.expect_line("ready")?;
-    // The pause is so short that the event's converted time still falls within the read.
-    pause_for(rig.driver(), Duration::from_millis(30))?;
-    finish(&reader).context("after a short pause").map(drop)
 }
 
 fn same_intervals(guest: &str, device_side: &str) -> Result<()> {

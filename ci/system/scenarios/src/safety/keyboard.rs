@@ -3,6 +3,7 @@
 
 use anyhow::{Result, ensure};
 use devfile_harness::Harness;
+use devfile_harness::compare::inhibit_input;
 use xtask::agent::{Agent, Job, Process};
 use xtask::rig::Rig;
 
@@ -52,10 +53,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
 
     let names = format!("{} {}", name(event), name(raw));
     check_needs_event_node(rig.device_side(), event, raw)?;
-    restart(rig, &format!("--device {raw}"), &names)?;
     let device_side = repl(rig.device_side(), &nodes)?;
-    let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
-    let guest = repl(rig.guest(), &in_guest)?;
     device_side.say("(board := node(0))")?;
     let reaches_device_side = || {
         tap(B)?;
@@ -63,14 +61,16 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     };
     reaches_device_side()?;
 
-    // A key that was down when the guest opened the keyboard, such as the Enter that started the
-    // program, must not stay down on the device's machine.
+    // A key that was down when the guest's console took the keyboard, such as the Enter that
+    // started the guest, must neither stay down on the device's machine nor reach the guest.
     report(0, A)?;
     device_side.expect("keys(board, 1)", "[30]")?;
+    restart(rig, &format!("--device {raw}"), &names)?;
+    let in_guest = format!("/dev/devfile/{} /dev/devfile/{}", name(event), name(raw));
+    let guest = repl(rig.guest(), &in_guest)?;
     guest.say("(board := node(0))")?;
-    guest.expect("down(board)", "[30]")?;
+    guest.expect("down(board)", "[]")?;
     report(0, 0)?;
-    guest.expect("keys(board, 1)", "[-30]")?;
     device_side.expect("keys(board, 1)", "[-30]")?;
     tap(B)?;
     guest.expect("keys(board, 2)", "[48, -48]")?;
@@ -90,6 +90,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     tap(B)?;
     device_side.expect("keys(board, 0)", "[]")?;
     guest.expect("os.close(board)", "None")?;
+    inhibit_input(rig.guest(), true)?;
     reaches_device_side()?;
 
     // A guest that opens only the hidraw node also takes the keyboard.
@@ -97,6 +98,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     tap(A)?;
     guest.expect("reports(raw)", &format!("[{A}, 0]"))?;
     device_side.expect("keys(board, 0)", "[]")?;
+    inhibit_input(rig.guest(), false)?;
     guest.say("(board := node(0))")?;
     guest.expect(&format!("grab(board), {settings}"), "(0, 116, 2)")?;
 
@@ -138,7 +140,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     guest.finish()?;
 
     // Once the chord has given an exclusive keyboard to the host, the guest can neither take it
-    // back nor inject keys.
+    // back, nor remap or inject keys.
     if !rig.is_relayed() {
         let arguments = format!("--device {event} --sharing exclusive");
         restart(rig, &arguments, &name(event))?;
@@ -148,7 +150,7 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
         report(BOTH_CTRLS, 0)?;
         guest.expect("keys(board, 2)", "[29, -29]")?;
         report(0, 0)?;
-        guest.expect(&format!("remap(board, {B}, 116)"), "EBUSY")?;
+        guest.expect(&format!("remap(board, {B}, 117)"), "None")?;
         guest.say("os.close(board), (board := node(0)), press(board, 32, -32)")?;
         let seen = device_side.say("keys(board, 0)")?;
         ensure!(!seen.contains("32"), "the host has seen {seen}");
@@ -157,4 +159,43 @@ pub fn run(harness: &Harness, rig: &mut Rig) -> Result<()> {
     }
     device_side.finish()?;
     keyboard.finish()
+}
+
+/// A gamepad that also has A, Enter, Alt, SysRq, Power and the left mouse button.
+const IMPOSTOR: &str = r#"exec python3 -c '
+import evdev, sys
+pad = evdev.UInput({evdev.ecodes.EV_KEY: [28, 30, 56, 99, 116, 272, 304]})
+print(pad.device.path, flush=True)
+sys.stdin.read()'"#;
+
+/// A driver VM types only if the host allows it a keyboard, whatever its device claims and sends.
+pub fn gamepad_cannot_type(rig: &mut Rig) -> Result<()> {
+    rig.driver().sh("modprobe uinput")?;
+    let pad = rig.driver().start(IMPOSTOR)?;
+    let path = pad.line()?;
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let device_side = repl(rig.driver(), &path)?;
+    device_side.say("(pad := node(0))")?;
+    let guest = repl(rig.guest(), &format!("/dev/devfile/{name}"))?;
+    let mut offer = |option: &str| {
+        let arguments = format!("--device {path} --allow-class evdev {option}");
+        restart(rig, &arguments, name)?;
+        guest.say("(pad := node(0)), (tty := console())")?;
+        device_side.say("press(pad, 30, -30, 28, -28, 272, -272, 304, -304)")
+    };
+
+    offer("--allow-input gamepad,keyboard")?;
+    guest.expect("typed(tty)", "a")?;
+    guest.expect("keys(pad, 6)", "[30, -30, 28, -28, 304, -304]")?;
+
+    offer("")?;
+    guest.expect("remap(pad, 4, 30)", "EPERM")?;
+    let seen = "declared(pad), keys(pad, 2), typed(tty, 0)";
+    guest.expect(seen, "([304], [304, -304], None)")?;
+    let log = rig.end_daemon_for_log()?;
+    let advice = "give --allow-input gamepad,pointer,keyboard";
+    ensure!(log.contains(advice), "the log has no advice:\n{log}");
+    [guest, device_side, pad]
+        .iter()
+        .try_for_each(Process::finish)
 }

@@ -50,6 +50,9 @@ fn run(harness: &Harness, mode: Mode) -> Result<()> {
             socket::run(rig).context("another user's socket")?;
         }
         keyboard::run(harness, rig).context("a keyboard")?;
+        if rig.is_relayed() {
+            keyboard::gamepad_cannot_type(rig).context("a gamepad")?;
+        }
         storage::run(rig).context("storage")?;
         sound::run(rig).context("a sound card")?;
         names::twins(rig).context("twin boards")?;

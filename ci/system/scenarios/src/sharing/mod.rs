@@ -2,6 +2,7 @@
 //! Two guests on one keyboard, camera, PCM and display, and a port that outlasts its device.
 
 mod foreground;
+mod input;
 mod reattach;
 
 mod turns;
@@ -21,6 +22,8 @@ pub const ALL: &[Scenario] = &[
     }),
     Scenario::new("sharing/reattach", 900, reattach::run),
 ];
+
+pub const SLOW: &[Scenario] = &[Scenario::new("sharing/input-driver", 900, input::run)];
 
 pub const NESTED: &[Scenario] = &[
     Scenario::new("sharing/nested-host", 900, |harness| {
