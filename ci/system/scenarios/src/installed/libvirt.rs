@@ -25,6 +25,16 @@ const NEWEST_HOST: &[&str] = &[
     "seabios/trixie-backports",
 ];
 
+/// The packages of a host with Debian 13's own libvirt and QEMU.
+const TRIXIE_HOST: &[&str] = &[
+    // Our QEMU needs this if it was linked on Debian 12.
+    "libaio1/bookworm",
+    "libvirt-clients",
+    "libvirt-daemon",
+    "libvirt-daemon-driver-qemu",
+    "qemu-system-x86",
+];
+
 const ATTACH: &str = "vhost-devfile libvirt attach guest --device /dev/ttyUSB0 --device /dev/zero";
 const DETACH: &str = "vhost-devfile libvirt detach guest";
 
@@ -165,6 +175,39 @@ pub fn snapshots(harness: &Harness) -> Result<()> {
         host.sh(AWAIT_NO_NODES)?;
         replug(host, guest, &boot, ATTACH)?;
         set_speed(host, guest, 57600)
+    })
+}
+
+/// A managed save under Debian 13's libvirt, on that release's QEMU and then on ours.
+pub fn managed_save(harness: &Harness) -> Result<()> {
+    let (built, qemu) = Packages::build_with_qemu(&harness.work)?;
+    let debs = vec![built.daemon.as_path(), &qemu];
+    let host = Host {
+        layers: Layers::of_vms(&harness.artifacts.root)?.with(TRIXIE_HOST, &debs)?,
+        debs,
+        domain: host::domain("q35"),
+        payload: None,
+    };
+    host.run(harness, |host, guest| {
+        for (option, speed) in [
+            ("", 57600),
+            ("--emulator /usr/bin/qemu-system-devfile", 19200),
+        ] {
+            host.sh(&format!(
+                "if virsh domstate guest | grep running; then virsh destroy guest; fi
+                {ATTACH} {option}; virsh start guest"
+            ))?;
+            let boot = guest.opened()?;
+            replug(
+                host,
+                guest,
+                &boot,
+                "virsh managedsave guest; virsh start guest",
+            )
+            .with_context(|| format!("after `attach {option}`"))?;
+            set_speed(host, guest, speed)?;
+        }
+        Ok(())
     })
 }
 

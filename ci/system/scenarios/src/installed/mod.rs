@@ -18,6 +18,7 @@ use devfile_harness::{Harness, Scenario};
 const LIBVIRT: Scenario = scenario("installed/libvirt-lifecycle", libvirt::lifecycle);
 const OWN_DEVICE: Scenario = scenario("installed/libvirt-own-device", libvirt::own_device);
 const SNAPSHOTS: Scenario = scenario("installed/libvirt-snapshots", libvirt::snapshots);
+const MANAGED_SAVE: Scenario = scenario("installed/libvirt-managed-save", libvirt::managed_save);
 const RUNNING: Scenario = scenario("installed/libvirt-running", libvirt::running);
 const UPGRADE: Scenario = scenario("installed/libvirt-upgrade", libvirt::upgrade);
 const GROUPS: Scenario = scenario("installed/libvirt-driver-vm", groups::run);
@@ -31,11 +32,32 @@ const TARBALL: Scenario = scenario("installed/driver-tarball", portable::driver_
 
 pub const ALL: &[Scenario] = &[LIBVIRT];
 pub const SLOW: &[Scenario] = &[
-    OWN_DEVICE, SNAPSHOTS, RUNNING, UPGRADE, GROUPS, APPARMOR, PACKAGES, README, BY_HAND, CARGO,
-    STATIC, TARBALL,
+    OWN_DEVICE,
+    SNAPSHOTS,
+    MANAGED_SAVE,
+    RUNNING,
+    UPGRADE,
+    GROUPS,
+    APPARMOR,
+    PACKAGES,
+    README,
+    BY_HAND,
+    CARGO,
+    STATIC,
+    TARBALL,
 ];
 pub const ROOT_ONLY: &[Scenario] = &[
-    LIBVIRT, OWN_DEVICE, SNAPSHOTS, RUNNING, UPGRADE, GROUPS, APPARMOR, PACKAGES, README, BY_HAND,
+    LIBVIRT,
+    OWN_DEVICE,
+    SNAPSHOTS,
+    MANAGED_SAVE,
+    RUNNING,
+    UPGRADE,
+    GROUPS,
+    APPARMOR,
+    PACKAGES,
+    README,
+    BY_HAND,
     TARBALL,
 ];
 
