@@ -107,6 +107,22 @@ static int devfile_ioctl_act(struct devfile_after *after, const struct devfile_a
 	return devfile_run_action(&ioctl->actions, action, data);
 }
 
+/* The spec's actions reach a buffer through its parent's results, so those must have its slot. */
+static bool devfile_ioctl_is_reachable(struct devfile_ioctl *ioctl)
+{
+	struct devfile_range *range, *parent;
+
+	for (range = ioctl->ranges; range < devfile_ranges_end(ioctl); range++) {
+		if (!range->written || range->buffer.parent == DEVFILE_NO_PARENT)
+			continue;
+		parent = &ioctl->ranges[range->buffer.parent];
+		if (parent->buffer.dir & DEVFILE_DIR_OUT &&
+		    parent->written < range->buffer.slot + sizeof(u64))
+			return false;
+	}
+	return true;
+}
+
 static int devfile_ioctl_walk_after(struct file *file, struct devfile_ioctl *ioctl)
 {
 	int err;
@@ -169,6 +185,8 @@ int devfile_ioctl_deliver(struct file *file, struct devfile_ioctl *ioctl, struct
 		return err;
 	if ((len && !devfile_ioctl_decode(ioctl, devfile_call_results(call), len)) ||
 	    !devfile_ioctl_restore(ioctl))
+		return devfile_call_malformed(call);
+	if (succeeded && ioctl->walk.after && !devfile_ioctl_is_reachable(ioctl))
 		return devfile_call_malformed(call);
 	if (succeeded && ioctl->walk.after)
 		err = devfile_ioctl_walk_after(file, ioctl);

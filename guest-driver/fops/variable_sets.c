@@ -67,7 +67,14 @@ int devfile_variables_remember(struct file *file, u64 key, const u64 *variables)
 	struct devfile_variable_set *set;
 
 	guard(mutex)(&df->sets.lock);
-	set = devfile_sets_find(&df->sets, key) ?: devfile_sets_add(&df->sets, key);
+	set = devfile_sets_find(&df->sets, key);
+	if (set) {
+		/* The caller may have sized its arrays by any of the answers. */
+		for (unsigned int i = 0; i < DEVFILE_SPEC_VARIABLES; i++)
+			set->variables[i] = min(set->variables[i], variables[i]);
+		return 0;
+	}
+	set = devfile_sets_add(&df->sets, key);
 	if (!set)
 		return -ENOMEM;
 	memcpy(set->variables, variables, sizeof(set->variables));
@@ -156,10 +163,15 @@ static int devfile_variables_query(struct file *file, u32 key, u32 cmd, u64 *var
 	return err;
 }
 
-/* Fills in the variables that the file remembers under @key, or else asks the driver with @cmd. */
+/* Fills in the variables that the file has under @key. A file with none asks, through @cmd. */
 int devfile_variables_look_up(struct file *file, u64 key, u32 cmd, u64 *variables)
 {
+	struct devfile_file *df = file->private_data;
+
 	if (devfile_variables_recall(file, key, variables))
 		return 0;
+	/* The back end may have answered the caller's question under another key. */
+	if (READ_ONCE(df->sets.count))
+		return -EINVAL;
 	return devfile_variables_query(file, key, cmd, variables);
 }
