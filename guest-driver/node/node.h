@@ -63,6 +63,7 @@ struct devfile_shadows {
  * @records: the identity records
  * @shadows: the node's shadow mappings; has its own lock
  * @setting_turn: counts the calls for the node's settings that may still start: 1 or 0
+ * @settings_closing: the settings' files are being removed, so their calls stop waiting
  * @device_link: in devfile_device.nodes, and protected as that list is
  * @shim_link: in the list of all nodes
  * @shim: the shim that has published the node; NULL if that has been unloaded
@@ -84,6 +85,7 @@ struct devfile_node {
 	struct devfile_records records;
 	struct devfile_shadows shadows;
 	struct completion setting_turn;
+	bool settings_closing;
 	struct list_head device_link;
 
 	struct list_head shim_link;

@@ -10,11 +10,10 @@
 #include "../virtio/device.h"
 #include "sysfs.h"
 
-/*
- * The removal of a sysfs file waits for its readers and writers, so they must not wait for the
- * back end for ever. This is twice the time for which USB drivers wait for a device.
- */
+/* Twice the time for which USB drivers wait for a device. */
 #define DEVFILE_SETTING_TIMEOUT	(10 * HZ)
+/* The removal of a sysfs file waits for its readers and writers, who look for it this often. */
+#define DEVFILE_SETTING_RECHECK	(HZ / 20)
 
 /**
  * struct devfile_setting - a setting's file
@@ -48,16 +47,26 @@ static int devfile_setting_run(struct devfile_node *node, struct devfile_call *c
 {
 	long left = wait_for_completion_killable_timeout(&node->setting_turn,
 							 DEVFILE_SETTING_TIMEOUT);
+	unsigned long deadline = jiffies + left;
 
 	if (left <= 0)
 		return left ? -EINTR : -ETIMEDOUT;
+	if (READ_ONCE(node->settings_closing)) {
+		complete(&node->setting_turn);
+		return -ENODEV;
+	}
 	get_device(&node->sysfs);
 	call->context = node;
 	call->destructor = devfile_setting_end_turn;
 	devfile_call_start(call);
-	if (devfile_call_wait_timeout(call, left, 0))
-		return devfile_call_result(call, max);
+	do {
+		if (devfile_call_wait_timeout(call, DEVFILE_SETTING_RECHECK, 0))
+			return devfile_call_result(call, max);
+	} while (!READ_ONCE(node->settings_closing) && !fatal_signal_pending(current) &&
+		 time_before(jiffies, deadline));
 	devfile_queue_withdraw(call);
+	if (READ_ONCE(node->settings_closing))
+		return -ENODEV;
 	return fatal_signal_pending(current) ? -EINTR : -ETIMEDOUT;
 }
 
@@ -186,9 +195,14 @@ void devfile_settings_remove(struct devfile_node *node)
 {
 	struct devfile_setting *setting, *next;
 
+	/* Lend a turn, which each waiter passes on as it leaves. */
+	WRITE_ONCE(node->settings_closing, true);
+	complete(&node->setting_turn);
 	list_for_each_entry_safe(setting, next, &node->settings, link) {
 		device_remove_file(setting->dev, &setting->attr);
 		list_del(&setting->link);
 		kfree(setting);
 	}
+	wait_for_completion(&node->setting_turn);
+	WRITE_ONCE(node->settings_closing, false);
 }

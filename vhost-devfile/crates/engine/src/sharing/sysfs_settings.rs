@@ -67,9 +67,9 @@ impl Share {
     pub(super) fn apply_setting(&self, path: &str, value: &[u8]) -> Result<usize> {
         let mut file = self.open_setting(path, OFlag::O_WRONLY)?;
         let mut before = vec![0; MAX_SETTING_SIZE];
-        if self.changes_hands()
-            && let Ok(len) = self.read_setting(path, &mut before)
-        {
+        if self.changes_hands() {
+            // A value that cannot be read back could not be undone for the next guest.
+            let len = self.read_setting(path, &mut before)?;
             let original = saved(path, &before[..len]);
             (self.state.locked()).tell_arbiter(|member| Request::Original(member, original));
         }
@@ -99,7 +99,11 @@ impl Share {
         let _recording = self.recording.locked();
         let len = match admission {
             Some(_) => ClaimRef::new(self).and_then(|_claim| self.apply_setting(path, value))?,
-            None => (self.open_setting(path, OFlag::O_WRONLY)).map(|_| value.len())?,
+            None => {
+                self.open_setting(path, OFlag::O_RDONLY)?;
+                self.open_setting(path, OFlag::O_WRONLY)?;
+                value.len()
+            }
         };
         let mut state = self.state.locked();
         state.context.set(None, saved(path, value));
