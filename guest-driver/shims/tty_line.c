@@ -27,7 +27,7 @@ static struct devfile_tty_family devfile_tty_families[] = {
 
 #define DEVFILE_TTY_OTHERS	(&devfile_tty_families[ARRAY_SIZE(devfile_tty_families) - 1])
 
-/* Protects the families and devfile_tty_reserver. */
+/* Protects the families. */
 static DEFINE_MUTEX(devfile_tty_lines_lock);
 /* That function is in a module of its own, since a guest may lack the USB modules that it needs. */
 static typeof(&devfile_usb_minor_reserve) devfile_tty_reserver;
@@ -47,8 +47,6 @@ static int devfile_tty_line_reserve(struct devfile_tty_family *family)
 	struct tty_struct *tty;
 	int err;
 
-	if (!devfile_tty_reserver)
-		devfile_tty_reserver = symbol_request(devfile_usb_minor_reserve);
 	if (!devfile_tty_reserver)
 		return -EOPNOTSUPP;
 	do {
@@ -130,9 +128,12 @@ int __init devfile_tty_lines_init(void)
 	for (i = 0; i < ARRAY_SIZE(devfile_tty_families); i++)
 		xa_init_flags(&devfile_tty_families[i].lines, XA_FLAGS_ALLOC);
 	err = alloc_chrdev_region(&first, 0, DEVFILE_TTY_LINES, DEVFILE_TTY_OTHERS->prefix);
-	if (!err)
-		DEVFILE_TTY_OTHERS->major = MAJOR(first);
-	return err;
+	if (err)
+		return err;
+	DEVFILE_TTY_OTHERS->major = MAJOR(first);
+	/* Load that module now, so that the name of a port does not decide what is loaded. */
+	devfile_tty_reserver = symbol_request(devfile_usb_minor_reserve);
+	return 0;
 }
 
 /* Every number has been put back. */
