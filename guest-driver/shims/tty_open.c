@@ -111,7 +111,8 @@ static int devfile_tty_open_direct(struct devfile_tty_file *tf)
 
 	/* The cdev keeps this module loaded. */
 	tf->direct = file->f_op;
-	file->f_op = fops_get(&devfile_tty_fops);
+	__module_get(THIS_MODULE);
+	file->f_op = &devfile_tty_fops;
 	devfile_shim_set_file_data(file, tf);
 	return 0;
 }
