@@ -104,7 +104,7 @@ impl Selection {
         records.cloned().collect()
     }
 
-    /// A record for each `--usb` input device that has none. One that exists is kept, since the
+    /// A record for each `--usb` device that has none. One that exists is kept, since the
     /// driver VM may have reprogrammed the device since.
     pub fn new_input_records(&self, group: Option<&Group>) -> Vec<Entry> {
         let is_new = |device: &&String| group.and_then(|it| input_record(it, device)).is_none();

@@ -2,8 +2,11 @@
 
 //! Tests of what `attach` and `detach` do to a domain's XML.
 
+use clap::Parser;
+
 use super::group::{self, DriverVm, Group};
 use super::runtime::Runtime;
+use super::selection::Selection;
 use super::setting::Setting;
 use super::{Emulator, Entry, Xml, command_line, disk, domain, metadata};
 use crate::cmd::qemu::FrontEnd;
@@ -389,6 +392,42 @@ fn a_driver_vm_is_stored_and_does_not_mix_with_the_host() {
     let args = group::find([&xml], "g").unwrap().unwrap().daemon_args();
     assert_eq!(args, ["driver-vm", "run", "/a <b>", "--usb=0403:6001"]);
     assert!(try_attach(&join(PLAIN, "g", &["/dev/a"]), &driver_vm, Emulator::Same).is_err());
+}
+
+#[test]
+fn what_a_usb_device_is_gets_stored_once_even_if_it_is_absent() {
+    #[derive(Parser)]
+    struct Options {
+        #[command(flatten)]
+        selection: Selection,
+    }
+    // Linux has at most 64 USB buses, so no device is at this port.
+    let selection = Options::parse_from(["attach", "--driver-vm=/vm", "--usb=255-1"]).selection;
+    let mut entries = selection.entries(None, None).unwrap();
+    entries.extend(selection.new_input_records(None));
+    let added = [Entry::Group(Group {
+        name: "g".into(),
+        domains: Vec::new(),
+        driver_vm: Some(DriverVm {
+            image: "/vm".into(),
+            user: "u".into(),
+        }),
+        entries,
+    })];
+    let xml = Xml::new(try_attach(PLAIN, &added, Emulator::Same).unwrap()).unwrap();
+    let stored = group::find([&xml], "g").unwrap().unwrap();
+
+    let record = "--usb-input=255-1=gamepad";
+    assert_eq!(
+        stored.daemon_args(),
+        ["driver-vm", "run", "/vm", "--usb=255-1", record]
+    );
+    // A second `attach` keeps the record, and `detach` finds it.
+    assert!(selection.new_input_records(Some(&stored)).is_empty());
+    assert_eq!(
+        selection.input_records(Some(&stored)),
+        [Entry::Argument(record.into())]
+    );
 }
 
 #[test]

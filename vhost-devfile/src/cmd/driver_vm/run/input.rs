@@ -49,10 +49,17 @@ pub fn record_prefix(device: &str) -> String {
     format!("--usb-input={device}=")
 }
 
-/// The option that records what a device is now, if it is an input device and is plugged in.
+/// The option that records what a device is now, or `None` if `device` is no value of `--usb`.
+///
+/// A device that is absent or of no kind needs a record too, or it would be looked at again after a
+/// driver VM has had it. It counts as a gamepad, which every driver VM may be.
 pub fn record(root: &Path, device: &str) -> Option<String> {
-    let kinds = of_usb(&device.parse::<usb::Choice>().ok()?.directory(root)?);
-    (!kinds.is_empty()).then(|| record_prefix(device) + &input_kinds::list(&kinds))
+    let directory = device.parse::<usb::Choice>().ok()?.directory(root);
+    let mut kinds = directory.map_or_else(InputKinds::new, |it| of_usb(&it));
+    if kinds.is_empty() {
+        kinds.insert(Gamepad);
+    }
+    Some(record_prefix(device) + &input_kinds::list(&kinds))
 }
 
 /// The subdirectories, without those that links lead to.
@@ -123,7 +130,7 @@ pub(super) fn seen(args: &Args) -> InputKinds {
                 (device.directory(Path::new("/"))).map_or_else(InputKinds::new, |it| of_usb(&it))
             }
         };
-        if !kinds.is_empty() && args.allow_input.is_empty() {
+        if kinds.iter().any(|kind| *kind != Gamepad) && args.allow_input.is_empty() {
             log::info!(
                 "--usb {device}: taken for a {}",
                 input_kinds::list(&kinds).replace(',', " and a ")
@@ -198,18 +205,26 @@ mod tests {
         );
         let receiver = [("03:01:01", None), ("03:01:02", None)];
         assert_eq!(recorded(&receiver).unwrap(), "pointer,keyboard");
-        assert_eq!(recorded(&[("03:00:00", None)]), None);
+    }
+
+    #[test]
+    fn a_device_that_is_absent_or_of_no_kind_is_recorded_as_a_gamepad() {
+        assert_eq!(recorded(&[("03:00:00", None)]).unwrap(), "gamepad");
+        let empty = tempfile::tempdir().unwrap();
+        assert_eq!(
+            record(empty.path(), "1-2").unwrap(),
+            "--usb-input=1-2=gamepad"
+        );
     }
 
     #[test]
     fn neither_a_gamepad_nor_a_camera_nor_a_headset_is_taken_for_a_keyboard() {
         let pad = [("03:01:01", Some(LETTERS)), ("03:00:00", Some(PAD_BUTTONS))];
         assert_eq!(recorded(&pad).unwrap(), "gamepad");
-        assert_eq!(recorded(&[("0e:01:00", Some("100000 0 0 0"))]), None);
-        assert_eq!(
-            recorded(&[("01:01:00", None), ("03:00:00", Some(VOLUME_KEYS))]),
-            None
-        );
+        let camera = [("0e:01:00", Some("100000 0 0 0"))];
+        assert_eq!(recorded(&camera).unwrap(), "gamepad");
+        let headset = [("01:01:00", None), ("03:00:00", Some(VOLUME_KEYS))];
+        assert_eq!(recorded(&headset).unwrap(), "gamepad");
     }
 
     #[test]
