@@ -132,16 +132,20 @@ impl InputKind {
 
     /// What a device is whose `capabilities/key` in sysfs is `keys`. A gamepad or a mouse that also
     /// has keys is no keyboard, and nor is a camera with a button or a headset with volume keys.
-    pub fn of_keys(keys: &str) -> Option<Self> {
+    pub fn of_keys(keys: &str) -> InputKinds {
         let codes = parse(keys);
         let has = |range: RangeInclusive<usize>| codes.iter().any(|code| range.contains(code));
+        let mut kinds = InputKinds::new();
         if has(BTN_MOUSE) || has(BTN_DIGI) {
-            Some(Self::Pointer)
-        } else if has(BTN_JOYSTICK) || has(BTN_WHEEL) {
-            Some(Self::Gamepad)
-        } else {
-            has(TYPING_KEYS).then_some(Self::Keyboard)
+            kinds.insert(Self::Pointer);
         }
+        if has(BTN_JOYSTICK) || has(BTN_WHEEL) {
+            kinds.insert(Self::Gamepad);
+        }
+        if kinds.is_empty() && has(TYPING_KEYS) {
+            kinds.insert(Self::Keyboard);
+        }
+        kinds
     }
 }
 
@@ -268,9 +272,13 @@ mod tests {
     #[test]
     fn a_few_keys_make_no_keyboard_of_a_gamepad_or_a_mouse() {
         let kind = |keys: &[usize]| InputKind::of_keys(&format(|code| keys.contains(&code)));
-        assert_eq!(kind(&[KEY_A]), Some(Keyboard));
-        assert_eq!(kind(&[KEY_A, BTN_SOUTH]), Some(Gamepad));
-        assert_eq!(kind(&[KEY_A, BTN_LEFT]), Some(Pointer));
-        assert_eq!(kind(&[]), None);
+        assert_eq!(kind(&[KEY_A]), InputKinds::from([Keyboard]));
+        assert_eq!(kind(&[KEY_A, BTN_SOUTH]), InputKinds::from([Gamepad]));
+        assert_eq!(kind(&[KEY_A, BTN_LEFT]), InputKinds::from([Pointer]));
+        assert_eq!(
+            kind(&[BTN_SOUTH, BTN_LEFT]),
+            InputKinds::from([Gamepad, Pointer])
+        );
+        assert!(kind(&[]).is_empty());
     }
 }

@@ -88,7 +88,7 @@ fn of_boot_protocol(interface: &Path) -> Option<InputKind> {
 /// The kinds of the input devices that the host's drivers have made at or below `directory`.
 fn of_drivers(directory: &Path) -> InputKinds {
     match attribute(directory, "capabilities/key") {
-        Some(keys) => InputKind::of_keys(&keys).into_iter().collect(),
+        Some(keys) => InputKind::of_keys(&keys),
         None => children(directory)
             .iter()
             .flat_map(|it| of_drivers(it))
@@ -96,16 +96,27 @@ fn of_drivers(directory: &Path) -> InputKinds {
     }
 }
 
+/// Whether an interface could be a gamepad's without the host knowing: it is a HID or vendor's
+/// interface, and no driver has looked at it. `usbfs` stands for a program, such as QEMU.
+fn may_hide_gamepad(interface: &Path) -> bool {
+    let class = attribute(interface, "bInterfaceClass").unwrap_or_default();
+    let driver = fs::read_link(interface.join("driver"));
+    let has_driver = driver.is_ok_and(|it| !it.ends_with("usbfs"));
+    matches!(class.as_str(), "03" | "ff") && !has_driver && of_boot_protocol(interface).is_none()
+}
+
 fn of_usb(device: &Path) -> InputKinds {
     let mut kinds = InputKinds::new();
+    let mut may_be_gamepad = false;
     // The children of a hub include the devices that are plugged into it.
     let is_interface = |it: &PathBuf| it.join("bInterfaceClass").exists();
     for interface in children(device).into_iter().filter(is_interface) {
         kinds.extend(of_drivers(&interface));
         kinds.extend(of_boot_protocol(&interface));
+        may_be_gamepad |= may_hide_gamepad(&interface);
     }
     // Some gamepads can also pose as a keyboard. Whether one may type is for the user to say.
-    if kinds.contains(&Gamepad) {
+    if may_be_gamepad || kinds.contains(&Gamepad) {
         kinds.remove(&Keyboard);
     }
     kinds
@@ -143,15 +154,22 @@ pub(super) fn seen(args: &Args) -> InputKinds {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use super::*;
 
     const LETTERS: &str = "1000000000007 ff9f207ac14057ff febeffdfffefffff fffffffffffffffe";
     const VOLUME_KEYS: &str = "e000000000000 0";
     const MOUSE_BUTTONS: &str = "1f0000 0 0 0 0";
     const PAD_BUTTONS: &str = "7fdb000000000000 0 0 0 0";
+    const PAD_AND_MOUSE_BUTTONS: &str = "7fdb0000001f0000 0 0 0 0";
 
     /// Records a device whose interfaces have these classes, and these keys if they have a driver.
     fn recorded(interfaces: &[(&str, Option<&str>)]) -> Option<String> {
+        recorded_with("usbhid", interfaces)
+    }
+
+    fn recorded_with(driver: &str, interfaces: &[(&str, Option<&str>)]) -> Option<String> {
         let root = tempfile::tempdir().unwrap();
         let write = |path: &str, text: &str| {
             let path = root.path().join("sys/bus/usb/devices/1-2").join(path);
@@ -173,6 +191,8 @@ mod tests {
                     &format!("1-2:1.{number}/0003:1209/input/input7/capabilities/key"),
                     keys,
                 );
+                let link = format!("sys/bus/usb/devices/1-2/1-2:1.{number}/driver");
+                symlink(format!("../../drivers/{driver}"), root.path().join(link)).unwrap();
             }
         }
         let option = record(root.path(), "1209:1209")?;
@@ -225,6 +245,26 @@ mod tests {
         assert_eq!(recorded(&camera).unwrap(), "gamepad");
         let headset = [("01:01:00", None), ("03:00:00", Some(VOLUME_KEYS))];
         assert_eq!(recorded(&headset).unwrap(), "gamepad");
+    }
+
+    #[test]
+    fn a_device_that_may_also_be_a_gamepad_does_not_type() {
+        let keyboard = ("03:01:01", Some(LETTERS));
+        for class in ["ff:5d:01", "03:00:00"] {
+            assert_eq!(recorded(&[keyboard, (class, None)]).unwrap(), "gamepad");
+            let claimed = [("03:01:01", Some("0")), (class, Some("0"))];
+            assert_eq!(recorded_with("usbfs", &claimed).unwrap(), "gamepad");
+        }
+        let with_mouse = [keyboard, ("03:00:00", Some(PAD_AND_MOUSE_BUTTONS))];
+        assert_eq!(recorded(&with_mouse).unwrap(), "gamepad,pointer");
+    }
+
+    #[test]
+    fn a_keyboard_with_volume_keys_or_a_card_reader_types() {
+        let keyboard = ("03:01:01", Some(LETTERS));
+        for other in [("03:00:00", Some(VOLUME_KEYS)), ("0b:00:00", None)] {
+            assert_eq!(recorded(&[keyboard, other]).unwrap(), "keyboard");
+        }
     }
 
     #[test]
