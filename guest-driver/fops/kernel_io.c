@@ -3,6 +3,7 @@
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
 
+#include "../virtio/device.h"
 #include "fops.h"
 #include "kernel_io.h"
 
@@ -94,6 +95,22 @@ void devfile_kernel_hurry_close(struct file *file)
 	df->release->cancelled = true;
 }
 EXPORT_SYMBOL_GPL(devfile_kernel_hurry_close);
+
+/*
+ * Notes that a wait for the node's back end has run out. Until its next answer, a shim can then
+ * skip such waits on all of its nodes, so that they do not add up.
+ */
+void devfile_kernel_note_stall(struct devfile_identity *identity)
+{
+	WRITE_ONCE(container_of(identity, struct devfile_node, identity)->dev->stalled, true);
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_note_stall);
+
+bool devfile_kernel_is_stalled(struct devfile_identity *identity)
+{
+	return READ_ONCE(container_of(identity, struct devfile_node, identity)->dev->stalled);
+}
+EXPORT_SYMBOL_GPL(devfile_kernel_is_stalled);
 
 /* The handle to pass to devfile_aio_*(). Once the file is closed, calls on it give -EBADF. */
 u32 devfile_kernel_handle(const struct file *file)

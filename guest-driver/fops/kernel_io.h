@@ -12,6 +12,8 @@ struct file *devfile_kernel_open_as(struct devfile_identity *identity, int mode)
 void devfile_kernel_close(struct file *file);
 struct file *devfile_kernel_dup(struct file *file);
 void devfile_kernel_hurry_close(struct file *file);
+void devfile_kernel_note_stall(struct devfile_identity *identity);
+bool devfile_kernel_is_stalled(struct devfile_identity *identity);
 u32 devfile_kernel_handle(const struct file *file);
 wait_queue_head_t *devfile_kernel_wait_queue(const struct file *file);
 int devfile_kernel_ioctl(struct file *file, unsigned int cmd, void *arg);

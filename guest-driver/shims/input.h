@@ -230,7 +230,7 @@ void devfile_input_kick(struct devfile_input *in);
 int devfile_input_ask(struct devfile_input *in, struct devfile_input_request *request,
 		      long timeout);
 void devfile_input_settle(struct devfile_input *in);
-int devfile_input_get(struct devfile_input *in, long timeout);
+int devfile_input_get(struct devfile_input *in, bool briefly);
 void devfile_input_put(struct devfile_input *in);
 
 /* input_events.c */

@@ -62,25 +62,37 @@ int devfile_input_ask(struct devfile_input *in, struct devfile_input_request *re
 	return request->result;
 }
 
-static int devfile_input_catch_up(struct devfile_input *in, long timeout)
+/*
+ * Callers that hold the input core's locks wait @briefly, and not at all for a back end that has
+ * stalled. They may come here once for each effect, or for each device.
+ */
+static int devfile_input_catch_up(struct devfile_input *in, bool briefly)
 {
 	struct devfile_input_request request = {};
+	int err;
 
 	devfile_input_kick(in);
 	/* Handlers open the device while the control thread is registering it. */
 	if (current == in->control)
 		return 0;
-	return devfile_input_ask(in, &request, timeout);
+	if (!briefly)
+		return devfile_input_ask(in, &request, DEVFILE_INPUT_ANSWER_TIMEOUT);
+	if (devfile_kernel_is_stalled(in->identity))
+		return -ETIMEDOUT;
+	err = devfile_input_ask(in, &request, DEVFILE_INPUT_SETTLE_TIMEOUT);
+	if (err == -ETIMEDOUT)
+		devfile_kernel_note_stall(in->identity);
+	return err;
 }
 
 /* Waits until the real device has all changes so far, unless that takes long. */
 void devfile_input_settle(struct devfile_input *in)
 {
-	devfile_input_catch_up(in, DEVFILE_INPUT_SETTLE_TIMEOUT);
+	devfile_input_catch_up(in, true);
 }
 
 /* Adds a user, also on failure, and waits for the real file. Returns why that is not open, or 0. */
-int devfile_input_get(struct devfile_input *in, long timeout)
+int devfile_input_get(struct devfile_input *in, bool briefly)
 {
 	bool is_open;
 
@@ -88,7 +100,7 @@ int devfile_input_get(struct devfile_input *in, long timeout)
 	in->users++;
 	is_open = !in->error && !in->gone;
 	spin_unlock_irq(&in->lock);
-	return is_open ? 0 : devfile_input_catch_up(in, timeout);
+	return is_open ? 0 : devfile_input_catch_up(in, briefly);
 }
 
 /* The last user waits for the real file to be closed, so that others then find the device free. */

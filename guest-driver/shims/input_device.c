@@ -13,7 +13,7 @@ static struct devfile_shim devfile_input_shim;
  */
 static int devfile_input_open(struct input_dev *dev)
 {
-	devfile_input_get(input_get_drvdata(dev), DEVFILE_INPUT_SETTLE_TIMEOUT);
+	devfile_input_get(input_get_drvdata(dev), true);
 	return 0;
 }
 

@@ -30,7 +30,7 @@ static const struct file_operations *devfile_input_evdev(const struct file *file
 static int devfile_input_node_open(struct inode *inode, struct file *file)
 {
 	struct devfile_input *in = devfile_input_of(file);
-	int err = devfile_input_get(in, DEVFILE_INPUT_ANSWER_TIMEOUT);
+	int err = devfile_input_get(in, false);
 
 	/* With --reattach, the device may be away for longer. Its events come when it is back. */
 	if (err == -ETIMEDOUT)

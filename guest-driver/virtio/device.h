@@ -23,6 +23,7 @@
  * @vdev: holds a reference; once the device has stopped, use it only for logging
  * @epoch: ends the binding when the back end starts a new epoch
  * @stopped: the device has been reset; protected by the device lock
+ * @stalled: a shim's wait has run out, and no queue has had an answer since; only a hint
  * @nr_queues: the number of virtqueues of all types; constant
  * @queues: by virtqueue index; the event queue's is unused
  * @control_slots: bounds the calls on the control queue
@@ -61,6 +62,7 @@ struct devfile_device {
 	struct virtio_device *vdev;
 	struct devfile_epoch epoch;
 	bool stopped;
+	bool stalled;
 
 	unsigned int nr_queues;
 	struct devfile_queue queues[VIRTIO_DEVFILE_MAX_QUEUES];

@@ -271,6 +271,11 @@ static void devfile_queue_collect(struct devfile_queue *queue, struct list_head 
 		return;
 	do {
 		while ((chain = virtqueue_get_buf(queue->vq, &used))) {
+			struct devfile_device *dev = queue->vq->vdev->priv;
+
+			/* All queues share this flag's cache line, so write it only if needed. */
+			if (READ_ONCE(dev->stalled))
+				WRITE_ONCE(dev->stalled, false);
 			WRITE_ONCE(queue->stalled, false);
 			queue->silent_since = 0;
 			devfile_chain_end(chain, 0, used, finished);
