@@ -9,6 +9,9 @@
 #include "input.h"
 
 #define DEVFILE_INPUT_RESTART_DELAY	(HZ / 50)
+/* In each period, all readers together get this much CPU time at a raised priority. */
+#define DEVFILE_INPUT_BUDGET_PERIOD	(HZ / 10)
+#define DEVFILE_INPUT_BUDGET_NS		(10 * NSEC_PER_MSEC)
 
 /* The real device has applied the fuzz already, and the input core cannot be told so. */
 static void devfile_input_report_axis(struct devfile_input *in, unsigned int code, s32 value)
@@ -251,27 +254,70 @@ static bool devfile_input_report(struct devfile_input *in, const struct input_ev
 	}
 }
 
+/*
+ * Other drivers report from interrupts, so busy programs must not delay events. But a back end that
+ * floods the guest must not starve its programs either. @charged is the reader's CPU time as of its
+ * last call.
+ */
+static void devfile_input_set_priority(u64 *charged)
+{
+	static DEFINE_SPINLOCK(budget_lock);
+	static unsigned long period_start;
+	static u64 used;
+	u64 runtime = READ_ONCE(current->se.sum_exec_runtime);
+	bool is_spent;
+
+	spin_lock(&budget_lock);
+	if (jiffies - period_start >= DEVFILE_INPUT_BUDGET_PERIOD) {
+		period_start = jiffies;
+		used = 0;
+	}
+	used += runtime - *charged;
+	is_spent = used > DEVFILE_INPUT_BUDGET_NS;
+	spin_unlock(&budget_lock);
+	*charged = runtime;
+	set_user_nice(current, is_spent ? 0 : MIN_NICE);
+}
+
+/* Whether @event is a SYN_CONFIG, and another follows before @end. Each costs many calls. */
+static bool devfile_input_is_superseded(const struct input_event *event,
+					const struct input_event *end)
+{
+	if (event->type != EV_SYN || event->code != SYN_CONFIG)
+		return false;
+	while (++event < end)
+		if (event->type == EV_SYN && event->code == SYN_CONFIG)
+			return true;
+	return false;
+}
+
 static int devfile_input_read_events(struct devfile_input *in)
 {
 	bool in_packet = false, has_lost = false;
-	const struct input_event *event;
+	const struct input_event *event, *end;
 	loff_t position = 0;
+	u64 charged = 0;
 	ssize_t len;
 
 	while (!READ_ONCE(in->stop_reading)) {
+		devfile_input_set_priority(&charged);
 		len = kernel_read(in->file, in->read, sizeof(in->read), &position);
 		if (len == -ERESTARTSYS || len == -EINTR || len == -EAGAIN || len == -ENOMEM) {
 			schedule_timeout_interruptible(DEVFILE_INPUT_RESTART_DELAY);
 			continue;
 		}
+		/* ENOTCONN is the shim's code for a file that it may open again at once. */
 		if (len <= 0 || len % sizeof(*event))
-			return len < 0 ? len : -EIO;
+			return len < 0 && len != -ENOTCONN ? len : -EIO;
 		if (in->state_ignored && !READ_ONCE(in->dev->inhibited)) {
 			in->state_ignored = false;
 			devfile_input_fetch_axes_and_switches(in);
 		}
 
-		for (event = in->read; event < in->read + len / sizeof(*event); event++) {
+		end = in->read + len / sizeof(*event);
+		for (event = in->read; event < end; event++) {
+			if (devfile_input_is_superseded(event, end))
+				continue;
 			if (event->type != EV_SYN || event->code != SYN_REPORT) {
 				has_lost |= event->type == EV_SYN && event->code == SYN_DROPPED;
 				in_packet |= devfile_input_report(in, event);
@@ -298,8 +344,6 @@ int devfile_input_read(void *data)
 
 	/* A signal from before this call is lost, but @stop_reading was set before it. */
 	allow_kernel_signal(SIGKILL);
-	/* Other drivers report from interrupts, so busy programs must not delay events. */
-	set_user_nice(current, MIN_NICE);
 	err = devfile_input_read_events(in);
 
 	devfile_input_lift_fingers(in->dev);
