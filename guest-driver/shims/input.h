@@ -11,6 +11,7 @@
 
 #include <linux/input.h>
 #include <linux/kfifo.h>
+#include <linux/notifier.h>
 #include <linux/sched/signal.h>
 #include <linux/xarray.h>
 
@@ -84,6 +85,8 @@ struct devfile_input_key {
  * @uniq: for @dev
  * @allowed_keys: the keys that the host lets this device have
  * @control: the control thread
+ * @pm_notifier: sets @suspending
+ * @suspending: the guest is about to sleep, or has not finished waking
  * @cdev: takes the opens of eventN, if @evdev is set
  * @evdev: an inode that leads to evdev's own cdev, and holds a reference to that; or NULL
  * @grab_lock: serializes changes of @grabber
@@ -137,6 +140,8 @@ struct devfile_input {
 	char uniq[DEVFILE_INPUT_TEXT_SIZE];
 	DECLARE_BITMAP(allowed_keys, KEY_CNT);
 	struct task_struct *control;
+	struct notifier_block pm_notifier;
+	bool suspending;
 
 	struct cdev cdev;
 	struct inode *evdev;

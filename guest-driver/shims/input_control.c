@@ -4,9 +4,9 @@
  * program or a handler such as the console has the device open, so that in between another guest,
  * or the device's machine, can use it.
  */
-#include <linux/freezer.h>
 #include <linux/kthread.h>
 #include <linux/sched/signal.h>
+#include <linux/suspend.h>
 
 #include "input.h"
 
@@ -341,9 +341,40 @@ static int devfile_input_start(struct devfile_input *in)
 	return 0;
 }
 
+/*
+ * A suspend turns the lights off, at a time when the virtio device may take no calls. So the thread
+ * rests meanwhile. It is not freezable, as the freezer would have to wait for the back end.
+ */
+static int devfile_input_pm_notify(struct notifier_block *block, unsigned long action, void *unused)
+{
+	struct devfile_input *in = container_of(block, struct devfile_input, pm_notifier);
+
+	switch (action) {
+	case PM_SUSPEND_PREPARE:
+	case PM_HIBERNATION_PREPARE:
+	case PM_RESTORE_PREPARE:
+		WRITE_ONCE(in->suspending, true);
+		break;
+	case PM_POST_SUSPEND:
+	case PM_POST_HIBERNATION:
+	case PM_POST_RESTORE:
+		WRITE_ONCE(in->suspending, false);
+		devfile_input_kick(in);
+		break;
+	}
+	return NOTIFY_DONE;
+}
+
+/* A request is served even during a suspend: its caller cannot freeze before it has the answer. */
+static bool devfile_input_may_serve(struct devfile_input *in)
+{
+	return !READ_ONCE(in->suspending) || !list_empty(&in->requests);
+}
+
 static bool devfile_input_has_work(struct devfile_input *in)
 {
-	return READ_ONCE(in->kicked) || READ_ONCE(in->gone) || !list_empty(&in->requests);
+	return (READ_ONCE(in->kicked) && !READ_ONCE(in->suspending)) || READ_ONCE(in->gone) ||
+	       !list_empty(&in->requests);
 }
 
 int devfile_input_control(void *data)
@@ -354,16 +385,18 @@ int devfile_input_control(void *data)
 
 	/* A signal from before this call is lost, but @gone was set before that was sent. */
 	allow_kernel_signal(SIGKILL);
+	in->pm_notifier.notifier_call = devfile_input_pm_notify;
+	register_pm_notifier(&in->pm_notifier);
 	err = READ_ONCE(in->gone) ? -ENODEV : devfile_input_start(in);
-	/* A suspend turns the lights off, at a time when the virtio device may take no calls. */
-	set_freezable();
 	while (!err && !READ_ONCE(in->gone)) {
-		devfile_input_serve(in);
+		if (devfile_input_may_serve(in))
+			devfile_input_serve(in);
 		retries = !in->file && (READ_ONCE(in->users) || !in->probed);
-		wait_event_freezable_timeout(in->work, devfile_input_has_work(in),
-					     retries ? DEVFILE_INPUT_RETRY_DELAY :
-						       MAX_SCHEDULE_TIMEOUT);
+		wait_event_interruptible_timeout(in->work, devfile_input_has_work(in),
+						 retries ? DEVFILE_INPUT_RETRY_DELAY :
+							   MAX_SCHEDULE_TIMEOUT);
 	}
+	unregister_pm_notifier(&in->pm_notifier);
 	if (!READ_ONCE(in->gone))
 		dev_err(in->identity->entry, "%s: cannot add the input device: %pe\n",
 			in->identity->source, ERR_PTR(err));
