@@ -115,11 +115,36 @@ int devfile_input_setkeycode(struct input_dev *dev, const struct input_keymap_en
 	return 0;
 }
 
+/*
+ * The real device has refused to set @key to @entry, and still sends another code, which the input
+ * core would drop. The key stays marked as changed, since that code may be from an earlier change.
+ */
+static void devfile_input_revert_key(struct devfile_input *in, struct devfile_input_key *key,
+				     struct input_keymap_entry *entry)
+{
+	struct input_dev *dev = in->dev;
+	unsigned int refused = entry->keycode;
+
+	if (devfile_input_ioctl_update(in, EVIOCGKEYCODE_V2, entry) || entry->keycode > KEY_MAX)
+		return;
+	spin_lock_irq(&dev->event_lock);
+	/* The guest may have made a newer change meanwhile. */
+	if (!key->unsent) {
+		key->entry.keycode = entry->keycode;
+		if (!devfile_input_maps_to(in, refused))
+			__clear_bit(refused, dev->keybit);
+		if (entry->keycode != KEY_RESERVED && test_bit(entry->keycode, in->allowed_keys))
+			__set_bit(entry->keycode, dev->keybit);
+	}
+	spin_unlock_irq(&dev->event_lock);
+}
+
 /* Sends the changes that the real device lacks, or with @all every one. For the control thread. */
 void devfile_input_send_keymap(struct devfile_input *in, bool all)
 {
 	struct devfile_input_key *key;
 	struct input_keymap_entry entry;
+	int err;
 
 	for (key = in->keys; key < in->keys + in->nr_keys; key++) {
 		if (!(all ? READ_ONCE(key->changed) : READ_ONCE(key->unsent)))
@@ -128,10 +153,13 @@ void devfile_input_send_keymap(struct devfile_input *in, bool all)
 		entry = key->entry;
 		key->unsent = false;
 		spin_unlock_irq(&in->dev->event_lock);
-		if (devfile_input_ioctl(in, EVIOCSKEYCODE_V2, &entry) == -EBUSY) {
+		err = devfile_input_ioctl(in, EVIOCSKEYCODE_V2, &entry);
+		if (err == -EBUSY) {
 			WRITE_ONCE(key->unsent, true);
 			return;
 		}
+		if (err < 0)
+			devfile_input_revert_key(in, key, &entry);
 	}
 }
 
