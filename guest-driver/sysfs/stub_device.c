@@ -5,7 +5,6 @@
 #include "../node/node.h"
 #include "stub_bus.h"
 
-#define DEVFILE_STUB_DIRECTORIES	3
 #define DEVFILE_STUB_ENTRIES		32
 /* Leaves room for DEVPATH and the like, since the kernel warns if a uevent overflows. */
 #define DEVFILE_STUB_UEVENT_SIZE	(UEVENT_BUFFER_SIZE - 512)
@@ -20,11 +19,11 @@ struct devfile_stub_file {
 struct devfile_stub {
 	struct device dev;
 	int err;
-	unsigned int nr_directories, nr_files, nr_variables;
+	unsigned int nr_files, nr_variables;
 	size_t uevent_size;
-	struct attribute_group directories[DEVFILE_STUB_DIRECTORIES];
-	const struct attribute_group *groups[DEVFILE_STUB_DIRECTORIES + 1];
-	struct attribute *files[DEVFILE_STUB_DIRECTORIES][DEVFILE_STUB_ENTRIES + 1];
+	struct attribute_group group;
+	const struct attribute_group *groups[2];
+	struct attribute *files[DEVFILE_STUB_ENTRIES + 1];
 	char *variables[DEVFILE_STUB_ENTRIES];
 	struct bin_attribute binary;
 	struct kobject *drivers, *driver;
@@ -66,9 +65,8 @@ static void devfile_stub_free(struct device *dev)
 	struct attribute **file;
 	unsigned int i;
 
-	for (i = 0; i < stub->nr_directories; i++)
-		for (file = stub->files[i]; *file; file++)
-			kfree(container_of(*file, struct devfile_stub_file, attr.attr));
+	for (file = stub->files; *file; file++)
+		kfree(container_of(*file, struct devfile_stub_file, attr.attr));
 	for (i = 0; i < stub->nr_variables; i++)
 		kfree(stub->variables[i]);
 	kvfree(stub->binary.private);
@@ -113,32 +111,18 @@ struct devfile_stub *devfile_stub_alloc(IF_HAS(CONST_CLASS, const) struct class 
 	stub->dev.type = &devfile_stub_type;
 	stub->dev.class = class;
 	stub->dev.parent = parent;
+	stub->group.attrs = stub->files;
+	stub->groups[0] = &stub->group;
 	stub->dev.groups = stub->groups;
 	va_start(args, fmt);
 	name.va = &args;
 	stub->err = dev_set_name(&stub->dev, "%pV", &name);
 	va_end(args);
-	devfile_stub_directory(stub, NULL);
 	if (devtype)
 		devfile_stub_variable(stub, "DEVTYPE=%s", devtype);
 	return stub;
 }
 EXPORT_SYMBOL_GPL(devfile_stub_alloc);
-
-/* The files that follow go into this subdirectory. */
-void devfile_stub_directory(struct devfile_stub *stub, const char *name)
-{
-	unsigned int i = stub->nr_directories;
-
-	if (!devfile_stub_require(stub, i < DEVFILE_STUB_DIRECTORIES, -E2BIG))
-		return;
-	stub->directories[i].name = name;
-	stub->directories[i].attrs = stub->files[i];
-	stub->groups[i] = &stub->directories[i];
-	stub->nr_directories++;
-	stub->nr_files = 0;
-}
-EXPORT_SYMBOL_GPL(devfile_stub_directory);
 
 /* Has the stub listed in @bus's directory. Its name must be one that no real device there has. */
 void devfile_stub_list_on(struct devfile_stub *stub, struct devfile_stub_bus *bus)
@@ -153,7 +137,7 @@ void devfile_stub_number(struct devfile_stub *stub, dev_t devt)
 	stub->dev.devt = devt;
 }
 
-/* Adds a file of any size to the stub's top directory. A stub can have one such file. */
+/* Adds a file of any size to the stub. A stub can have one such file. */
 void devfile_stub_binary(struct devfile_stub *stub, const char *name, const void *bytes,
 			 size_t len)
 {
@@ -183,7 +167,7 @@ static void devfile_stub_bytes(struct devfile_stub *stub, const char *name, cons
 	file->attr.show = devfile_stub_show;
 	file->len = len;
 	memcpy(file->bytes, bytes, len);
-	stub->files[stub->nr_directories - 1][stub->nr_files++] = &file->attr.attr;
+	stub->files[stub->nr_files++] = &file->attr.attr;
 }
 
 void devfile_stub_empty_file(struct devfile_stub *stub, const char *name)

@@ -49,7 +49,6 @@ __printf(4, 5)
 struct devfile_stub *devfile_stub_alloc(IF_HAS(CONST_CLASS, const) struct class *class,
 					const char *devtype, struct device *parent,
 					const char *fmt, ...);
-void devfile_stub_directory(struct devfile_stub *stub, const char *name);
 void devfile_stub_list_on(struct devfile_stub *stub, struct devfile_stub_bus *bus);
 void devfile_stub_number(struct devfile_stub *stub, dev_t devt);
 void devfile_stub_binary(struct devfile_stub *stub, const char *name, const void *bytes,
