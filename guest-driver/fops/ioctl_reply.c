@@ -41,6 +41,9 @@ static bool devfile_ioctl_set(struct devfile_ioctl *ioctl, u32 parent, u32 slot,
 	if (slot >= range->written)
 		return false;
 	memcpy(range->wire + slot, &value, min(width, range->written - slot));
+	/* A 32-bit caller gets only whole elements. */
+	if (range->narrow.layout && range->written < range->valid)
+		return false;
 	return width <= range->written - slot;
 }
 

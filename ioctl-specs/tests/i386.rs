@@ -179,6 +179,10 @@ fn what_cannot_be_converted_is_refused_with_its_reason() {
             "in struct t_shapes { if u.far.len { u.far.data: in int } else { u: opaque } }",
             "lies in the union",
         ),
+        (
+            "in struct t_shapes { if !null(u.far.data) { u.far.data: in int } else { u: opaque } }",
+            "lies in the union",
+        ),
     ];
     for (target, reason) in cases {
         let spec = plain(target).spec;

@@ -67,12 +67,14 @@ impl Lowering<'_> {
             }
             Expr::Null(field) => {
                 let pointer = self.find_pointer(field, Self::find)?;
+                self.check_unambiguous(&pointer, field)?;
                 self.access(&pointer, Usage::Nullness, field)?;
                 self.load(&pointer, false, to);
                 self.not(to);
             }
             Expr::Negative(field) => {
                 let descriptor = self.find_descriptor(field, Self::find)?;
+                self.check_unambiguous(&descriptor, field)?;
                 self.access(&descriptor, Usage::Sign, field)?;
                 self.load(&descriptor, true, to);
                 self.asm.calculate(Op::LessSigned, to, to, REG_ZERO);
