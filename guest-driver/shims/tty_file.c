@@ -40,14 +40,16 @@ void devfile_tty_caller_enter(struct devfile_tty *port, struct devfile_tty_calle
 {
 	caller->task = current;
 	caller->is_read = is_read;
-	guard(spinlock)(&port->spinlock);
+	spin_lock(&port->spinlock);
 	list_add(&caller->link, &port->callers);
+	spin_unlock(&port->spinlock);
 }
 
 void devfile_tty_caller_leave(struct devfile_tty *port, struct devfile_tty_caller *caller)
 {
-	guard(spinlock)(&port->spinlock);
+	spin_lock(&port->spinlock);
 	list_del(&caller->link);
+	spin_unlock(&port->spinlock);
 }
 
 /*
@@ -58,13 +60,14 @@ void devfile_tty_restart_calls(struct devfile_tty *port, bool only_reads)
 {
 	struct devfile_tty_caller *caller;
 
-	guard(spinlock)(&port->spinlock);
+	spin_lock(&port->spinlock);
 	list_for_each_entry(caller, &port->callers, link) {
 		if (only_reads && !caller->is_read)
 			continue;
 		set_tsk_thread_flag(caller->task, TIF_NOTIFY_SIGNAL);
 		wake_up_process(caller->task);
 	}
+	spin_unlock(&port->spinlock);
 }
 
 static ssize_t devfile_tty_transfer(struct kiocb *iocb, struct iov_iter *iter)

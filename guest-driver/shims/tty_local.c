@@ -7,8 +7,12 @@
 /* Returns the real file for fput(), or NULL in direct mode. */
 struct file *devfile_tty_get_real(struct devfile_tty *port)
 {
-	guard(spinlock)(&port->spinlock);
-	return port->real ? get_file(port->real) : NULL;
+	struct file *real;
+
+	spin_lock(&port->spinlock);
+	real = port->real ? get_file(port->real) : NULL;
+	spin_unlock(&port->spinlock);
+	return real;
 }
 
 /* The result has c_line 0, since the real port's discipline is always N_TTY. */

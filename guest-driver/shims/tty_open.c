@@ -17,13 +17,15 @@ static LIST_HEAD(devfile_tty_openers);
 /* Returns NULL unless the caller is in devfile_tty_open_local(). */
 static const struct file_operations *devfile_tty_opener_fops(void)
 {
+	const struct file_operations *fops = NULL;
 	struct devfile_tty_opener *opener;
 
-	guard(spinlock)(&devfile_tty_openers_lock);
+	spin_lock(&devfile_tty_openers_lock);
 	list_for_each_entry(opener, &devfile_tty_openers, link)
 		if (opener->task == current)
-			return opener->fops;
-	return NULL;
+			fops = opener->fops;
+	spin_unlock(&devfile_tty_openers_lock);
+	return fops;
 }
 
 /*

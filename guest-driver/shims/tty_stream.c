@@ -29,8 +29,8 @@ static void devfile_tty_call_done(void *context, s64 result)
 
 	call->result = result;
 	smp_store_release(&call->done, true);	/* pairs with devfile_tty_call_collect() */
-	guard(spinlock_irqsave)(&call->stream->lock);
-	devfile_tty_kick(call->stream);
+	scoped_guard(spinlock_irqsave, &call->stream->lock)
+		devfile_tty_kick(call->stream);
 }
 
 /* Returns whether the call has just ended. */
@@ -88,9 +88,10 @@ static void devfile_tty_deliver(struct devfile_tty_stream *stream, const u8 *byt
 
 static void devfile_tty_run_later(struct devfile_tty_stream *stream, unsigned long delay)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	if (stream->running)
-		queue_delayed_work(system_highpri_wq, &stream->work, delay);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		if (stream->running)
+			queue_delayed_work(system_highpri_wq, &stream->work, delay);
+	}
 }
 
 static void devfile_tty_receive(struct devfile_tty_stream *stream)
@@ -126,12 +127,13 @@ static void devfile_tty_note_written(struct devfile_tty_stream *stream, s64 resu
 
 	if (devfile_tty_was_interrupted(result))
 		return;
-	guard(spinlock_irqsave)(&stream->lock);
-	/* A write that has failed may have sent some bytes, so it is not made again. */
-	if (result < 0)
-		result = stream->unsent;
-	stream->unsent -= result;
-	memmove(buffer, buffer + result, stream->unsent);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		/* A write that has failed may have sent some bytes, so it is not made again. */
+		if (result < 0)
+			result = stream->unsent;
+		stream->unsent -= result;
+		memmove(buffer, buffer + result, stream->unsent);
+	}
 }
 
 static void devfile_tty_control(struct devfile_tty_stream *stream, unsigned int cmd, u64 value)
@@ -233,12 +235,13 @@ int devfile_tty_stream_start(struct devfile_tty_stream *stream, struct devfile_i
 	stream->mark = 0;
 	stream->real_stopped = false;
 
-	guard(spinlock_irqsave)(&stream->lock);
-	stream->running = true;
-	stream->throttled = false;
-	stream->stopped = false;
-	stream->flush = false;
-	devfile_tty_kick(stream);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		stream->running = true;
+		stream->throttled = false;
+		stream->stopped = false;
+		stream->flush = false;
+		devfile_tty_kick(stream);
+	}
 	return 0;
 }
 
@@ -265,46 +268,57 @@ void devfile_tty_stream_end(struct devfile_tty_stream *stream, struct file *real
 unsigned int devfile_tty_stream_write(struct devfile_tty_stream *stream, const u8 *bytes,
 				      size_t count)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	if (!stream->running)
-		return 0;
-	devfile_tty_kick(stream);
-	return kfifo_in(&stream->output, bytes, min_t(size_t, count, DEVFILE_TTY_BUFFER_SIZE));
+	unsigned int taken = min_t(size_t, count, DEVFILE_TTY_BUFFER_SIZE);
+
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		taken = stream->running ? kfifo_in(&stream->output, bytes, taken) : 0;
+		devfile_tty_kick(stream);
+	}
+	return taken;
 }
 
 unsigned int devfile_tty_stream_room(struct devfile_tty_stream *stream)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	return stream->running ? kfifo_avail(&stream->output) : 0;
+	unsigned int room = 0;
+
+	scoped_guard(spinlock_irqsave, &stream->lock)
+		room = stream->running ? kfifo_avail(&stream->output) : 0;
+	return room;
 }
 
 /* Returns how many bytes the real port has not taken yet. */
 unsigned int devfile_tty_stream_pending(struct devfile_tty_stream *stream)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	return stream->unsent + kfifo_len(&stream->output);
+	unsigned int pending = 0;
+
+	scoped_guard(spinlock_irqsave, &stream->lock)
+		pending = stream->unsent + kfifo_len(&stream->output);
+	return pending;
 }
 
 void devfile_tty_stream_flush(struct devfile_tty_stream *stream)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	kfifo_reset(&stream->output);
-	stream->flush = true;
-	devfile_tty_kick(stream);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		kfifo_reset(&stream->output);
+		stream->flush = true;
+		devfile_tty_kick(stream);
+	}
 }
 
 void devfile_tty_stream_set_stopped(struct devfile_tty_stream *stream, bool stopped)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	WRITE_ONCE(stream->stopped, stopped);
-	devfile_tty_kick(stream);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		WRITE_ONCE(stream->stopped, stopped);
+		devfile_tty_kick(stream);
+	}
 }
 
 void devfile_tty_stream_set_throttled(struct devfile_tty_stream *stream, bool throttled)
 {
-	guard(spinlock_irqsave)(&stream->lock);
-	WRITE_ONCE(stream->throttled, throttled);
-	devfile_tty_kick(stream);
+	scoped_guard(spinlock_irqsave, &stream->lock) {
+		WRITE_ONCE(stream->throttled, throttled);
+		devfile_tty_kick(stream);
+	}
 }
 
 /*
